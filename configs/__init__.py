@@ -1,0 +1,1 @@
+"""The bundled experiments, a file each. Installed as `octjax.configs`."""

@@ -1,0 +1,34 @@
+"""Self-supervised pretraining on longitudinal retinal scans, in JAX."""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Each name is imported when first used, so that `import octjax` and `octjax --help` are quick.
+_HOMES = {
+    "InputError": "octjax.errors",
+    "Objective": "octjax.objectives.base",
+    "PairRule": "octjax.data.pairs",
+    "inspect": "octjax.workflows.inspect",
+    "load_config": "octjax.workflows.config",
+    "load_encoder": "octjax.encoders.load",
+    "open_store": "octjax.data.store",
+    "pair_masks": "octjax.data.pairs",
+    "prepare": "octjax.workflows.prepare",
+    "pretrain": "octjax.workflows.pretrain",
+    "simulate": "octjax.workflows.simulate",
+}
+__all__ = [*_HOMES, "losses"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "losses":
+        return importlib.import_module("octjax.losses")
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'octjax' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

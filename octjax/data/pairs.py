@@ -1,0 +1,191 @@
+"""Pairing rules: which two scans belong together, and which are known to differ.
+
+One rule drives both the sampler (on NumPy arrays) and the masks inside the step (on JAX arrays), so the
+two cannot disagree. A rule's relations therefore use operators only: `==`, `<`, `&`, `abs` and the like.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jaxtyping import Array, ArrayLike, Bool
+
+from octjax.errors import InputError
+
+DAYS_PER_YEAR = 365.25
+MIN_GAP_DAYS = 0.02 * DAYS_PER_YEAR
+
+Columns = Mapping[str, Any]
+"""Numeric arrays by name, an entry per scan."""
+
+
+def scan_columns(scans: pd.DataFrame) -> dict[str, np.ndarray]:
+    """The roles of a table of scans as numbers that a device can compare.
+
+    `scan` is the row number, and `patient` and `slice` are codes. `eye` is 0 (left), 1 (right) or -1
+    (unknown). `day` counts from the patient's first scan, and is NaN where unknown.
+    """
+    patient = pd.factorize(scans["patient_id"])[0]
+    day = scans["day"] - scans["day"].groupby(patient).transform("min")
+    return {
+        "scan": np.arange(len(scans), dtype=np.int32),
+        "patient": patient.astype(np.int32),
+        "eye": pd.Index(["L", "R"]).get_indexer(scans["eye"]).astype(np.int32),
+        "slice": pd.factorize(scans["slice"])[0].astype(np.int32),
+        "day": day.to_numpy(np.float32, na_value=np.nan),
+    }
+
+
+class PairRule:
+    """Subclass it and write `positive`; scans of different patients are negative unless you say otherwise.
+
+    Both relations take the columns of two sets of scans, shaped to broadcast against each other:
+
+        class FellowEyes(octjax.PairRule):
+            def positive(self, a, b):
+                return (a["eye"] >= 0) & (b["eye"] >= 0) & (a["eye"] != b["eye"])
+    """
+
+    within: ClassVar[tuple[str, ...]] = ("patient",)
+    """Scans are positive only if they agree in these columns, so partners are sought in small groups."""
+
+    def columns(self, scans: pd.DataFrame) -> dict[str, np.ndarray]:
+        """The numbers that the relations read. Extend it to use other columns of the manifest."""
+        return scan_columns(scans)
+
+    def check(self, scans: pd.DataFrame) -> None:
+        """Raises `InputError` if these scans lack something that the rule needs."""
+
+    def positive(self, a: Columns, b: Columns) -> Any:
+        """Whether `b` is a partner of `a`, given two different scans that agree in `within`."""
+        raise NotImplementedError
+
+    def negative(self, a: Columns, b: Columns) -> Any:
+        """Whether two scans that are not positive are known to differ. All other pairs are ignored."""
+        return a["patient"] != b["patient"]
+
+    def masks(self, columns: Columns) -> tuple[Bool[Array, "rows rows"], Bool[Array, "rows rows"]]:
+        """The positive and negative pairs among a batch's rows. Two rows of one scan are positive."""
+        a = {name: values[:, None] for name, values in columns.items()}
+        b = {name: values[None, :] for name, values in columns.items()}
+        positive = self.positive(a, b)
+        for name in self.within:
+            positive = positive & (a[name] == b[name])
+        positive = positive | (a["scan"] == b["scan"])
+        return positive & ~jnp.eye(len(positive), dtype=bool), self.negative(a, b) & ~positive
+
+
+@dataclass(frozen=True)
+class SameScan(PairRule):
+    """Standard SimCLR and BYOL: the views of one scan are positive, and all else is negative."""
+
+    within = ("scan",)
+
+    def positive(self, a: Columns, b: Columns) -> Any:
+        return a["scan"] == b["scan"]
+
+    def negative(self, a: Columns, b: Columns) -> Any:
+        return a["scan"] != b["scan"]
+
+
+@dataclass(frozen=True)
+class SamePatient(PairRule):
+    """Any two scans of a patient are positive: for cohorts without eye or time."""
+
+    def positive(self, a: Columns, b: Columns) -> Any:
+        return a["patient"] == b["patient"]
+
+
+@dataclass(frozen=True)
+class _Visits(PairRule):
+    """Rules that pair one slice of one eye across visits."""
+
+    min_gap_days: float
+    max_gap_days: float
+    within = ("patient", "eye", "slice")
+    remedy: ClassVar[str] = ""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.min_gap_days < self.max_gap_days:
+            raise InputError(
+                f"Gaps need 0 ≤ min_gap_days < max_gap_days, not {self.min_gap_days} and {self.max_gap_days}."
+            )
+
+    def check(self, scans: pd.DataFrame) -> None:
+        needs = {"eye": "an eye (column `eye`)", "day": "a time (column `date`, `day`, `week` or `month`)"}
+        if missing := [words for role, words in needs.items() if scans[role].isna().all()]:
+            raise InputError(
+                f"This method pairs visits of one eye, but no training scan has {' or '.join(missing)}. "
+                f"Add what is missing to the manifest and prepare the store again{self.remedy}."
+            )
+
+
+@dataclass(frozen=True)
+class SameEye(_Visits):
+    """Holland et al., eq. 1: visits of one eye with min_gap < |Δt| ≤ max_gap are positive."""
+
+    min_gap_days: float = MIN_GAP_DAYS
+    max_gap_days: float = DAYS_PER_YEAR
+    remedy = ", or pair any two scans of a patient with --config.pairs.rule=same_patient"
+
+    def positive(self, a: Columns, b: Columns) -> Any:
+        gap = abs(a["day"] - b["day"])
+        return (a["eye"] >= 0) & (self.min_gap_days < gap) & (gap <= self.max_gap_days)
+
+
+@dataclass(frozen=True)
+class LaterVisit(_Visits):
+    """Emre et al.: a scan's partners are the later visits of its eye with min_gap ≤ Δt ≤ max_gap."""
+
+    min_gap_days: float = 30.0
+    max_gap_days: float = 360.0
+
+    def positive(self, a: Columns, b: Columns) -> Any:
+        gap = b["day"] - a["day"]
+        return (a["eye"] >= 0) & (self.min_gap_days <= gap) & (gap <= self.max_gap_days)
+
+
+def named_rule(rule: str, min_gap_days: float, max_gap_days: float | None) -> PairRule:
+    """The rule that a config names. Only rules over visits read the gaps; `None` is unbounded."""
+    gaps = min_gap_days, math.inf if max_gap_days is None else max_gap_days
+    match rule:
+        case "same_scan":
+            return SameScan()
+        case "same_patient":
+            return SamePatient()
+        case "same_eye":
+            return SameEye(*gaps)
+        case "later_visit":
+            return LaterVisit(*gaps)
+    raise InputError(f"Unknown pairing rule {rule!r}. Use same_scan, same_patient, same_eye or later_visit.")
+
+
+def pair_masks(
+    patient: ArrayLike,
+    eye: ArrayLike,
+    day: ArrayLike,
+    *,
+    scan: ArrayLike | None = None,
+    rule: str = "same_eye",
+    min_gap_days: float = 7.305,
+    max_gap_days: float | None = 365.25,
+) -> tuple[Bool[Array, "rows rows"], Bool[Array, "rows rows"]]:
+    """The positive and negative pairs among a batch's rows (Holland et al., eq. 1).
+
+    `patient`, `eye` and `scan` are integer codes; eye -1 and day NaN are unknown. Two rows of one `scan`
+    are positive. To keep slices apart, give each slice of an eye its own eye code. Under `jax.jit`, the
+    rule and the gaps are static.
+    """
+    patient = jnp.asarray(patient)
+    columns = {
+        "scan": jnp.arange(len(patient)) if scan is None else jnp.asarray(scan),
+        "patient": patient,
+        "eye": jnp.asarray(eye),
+        "slice": jnp.zeros_like(patient),
+        "day": jnp.asarray(day, dtype=float),
+    }
+    return named_rule(rule, min_gap_days, max_gap_days).masks(columns)

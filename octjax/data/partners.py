@@ -1,0 +1,59 @@
+"""Finds each scan's partners under a pairing rule, in memory that grows only with the number of scans."""
+
+import numpy as np
+import pandas as pd
+
+from octjax.data.pairs import PairRule
+
+CANDIDATES_AT_ONCE = 1 << 18
+
+
+class PartnerIndex:
+    """Sorts scans into the groups that a rule pairs within, and asks the rule only inside a group.
+
+    `counts[i]` is the number of partners of row `i`, so a symmetric rule has `counts.sum() // 2` pairs.
+    """
+
+    def __init__(self, scans: pd.DataFrame, rule: PairRule) -> None:
+        self.rule = rule
+        # In the device's precision, so that a gap on a boundary falls on the same side here and in the masks.
+        self.columns = {name: _as_32_bit(values) for name, values in rule.columns(scans).items()}
+        keys = pd.DataFrame({name: self.columns[name] for name in rule.within})
+        group = keys.groupby(list(keys), sort=False).ngroup().fillna(-1).to_numpy(np.int64)
+        unknown = group < 0  # NaN equals nothing, so each such row is a group of its own.
+        group = np.where(unknown, group.max(initial=-1) + unknown.cumsum(), group)
+        sizes = np.bincount(group)
+        self._order = np.argsort(group, kind="stable")
+        self._start = (sizes.cumsum() - sizes)[group]
+        self._size = sizes[group]
+
+        self.counts = np.zeros(len(scans), np.int64)
+        chunk = self._size[self._order].cumsum() // CANDIDATES_AT_ONCE
+        for rows in np.split(self._order, np.flatnonzero(np.diff(chunk)) + 1):
+            self.counts[rows] = np.bincount(self.partners(rows)[0], minlength=len(rows))
+
+    def partners(self, anchors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Every pair of these rows: the anchor's position in `anchors` (ascending), and the partner's row."""
+        sizes = self._size[anchors]
+        position = np.repeat(np.arange(len(anchors)), sizes)
+        shift = np.repeat(self._start[anchors] - (sizes.cumsum() - sizes), sizes)
+        first, second = anchors[position], self._order[np.arange(len(position)) + shift]
+        keep = self.rule.positive(self.take(first), self.take(second)) & (first != second)
+        return position[keep], second[keep]
+
+    def draw(self, anchors: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """A partner for each anchor, uniform over its partners; the anchor itself where it has none."""
+        counts = self.counts[anchors]
+        paired = counts > 0
+        picks = (counts.cumsum() - counts)[paired] + rng.integers(counts[paired])
+        drawn = anchors.copy()
+        drawn[paired] = self.partners(anchors)[1][picks]
+        return drawn
+
+    def take(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: values[rows] for name, values in self.columns.items()}
+
+
+def _as_32_bit(values: np.ndarray) -> np.ndarray:
+    values = np.asarray(values)
+    return values.astype({"f": np.float32, "b": bool}.get(values.dtype.kind, np.int32))

@@ -1,0 +1,1 @@
+"""A run or an untrained network as something that embeds scans."""

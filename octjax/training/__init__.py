@@ -1,0 +1,1 @@
+"""The one training step, and the loop, checkpoints and logs around it."""

@@ -1,0 +1,19 @@
+"""What all tests share: four CPU devices, strict rank promotion, and the real scans where present."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+# Set before JAX starts, and inherited by the processes that tests start.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of public scans, which is not part of the repository."""
+    folder = Path(os.environ.get("OCTJAX_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("the public scans are absent: set OCTJAX_TEST_DATA to their folder")
+    return folder
