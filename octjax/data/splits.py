@@ -1,0 +1,86 @@
+"""Who must share a split, and the seeded assignment of those groups to train, val and test."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from octjax.errors import InputError
+
+SPLITS = ("train", "val", "test")
+DEFAULT_SHARES = (70.0, 15.0, 15.0)
+MAX_CLASSES = 20
+"""A numeric label with more values than this is a measurement, not a set of classes."""
+
+
+def parse_shares(split: str | Sequence[float]) -> tuple[float, ...]:
+    """The shares of train, val and test from "70/15/15" or three numbers."""
+    try:
+        shares = tuple(map(float, split.split("/") if isinstance(split, str) else split))
+    except ValueError:
+        shares = ()
+    if len(shares) != len(SPLITS) or min(shares) < 0 or not 0 < sum(shares) < math.inf:
+        raise InputError(f"--split takes the shares of train, val and test, like 70/15/15, not {split!r}.")
+    return shares
+
+
+def join_groups(scans: pd.DataFrame) -> pd.Series:
+    """Each scan's group: all that is linked by a patient, a given `group_id` or identical pixels.
+
+    A group takes the first of its names in sorted order, so that row order does not matter.
+    """
+    names = scans["group_id"].fillna(scans["patient_id"])
+    rows = np.arange(len(scans))
+    keys = [scans["patient_id"], names, *([scans["pixel_hash"]] if "pixel_hash" in scans else [])]
+    first_alike = np.concatenate([pd.Series(rows).groupby(key.to_numpy()).transform("min") for key in keys])
+    links = coo_array((np.ones(len(first_alike)), (np.tile(rows, len(keys)), first_alike)), (len(rows),) * 2)
+    return names.groupby(connected_components(links, directed=False)[1]).transform("min")
+
+
+def groups_in_several_splits(scans: pd.DataFrame) -> list[str]:
+    splits = scans.groupby("group_id")["split"].nunique()
+    return list(splits.index[splits > 1])
+
+
+def assign_splits(
+    scans: pd.DataFrame, shares: Sequence[float] = DEFAULT_SHARES, stratify: Sequence[str] = (), seed: int = 0
+) -> pd.Series:
+    """A split for each scan, the same for all of a group, with patients in the proportions of `shares`.
+
+    Groups are sorted by site, then by stratum, then by a seeded hash of their name, and dealt in that order
+    to whichever split is furthest below its share. So every stratum, and the whole, is in proportion.
+    """
+    patients = scans.groupby("group_id")["patient_id"].nunique()
+    keys = pd.DataFrame({column: _strata(scans, column) for column in ("site", *stratify)})
+    lots = [hashlib.sha256(f"{seed}:{name}".encode()).hexdigest() for name in patients.index]
+    order = np.lexsort([lots, *keys.loc[patients.index].to_numpy().T[::-1]])
+    dealt = _deal(patients.to_numpy()[order], np.divide(shares, sum(shares)))
+    return scans["group_id"].map(pd.Series(np.array(SPLITS)[dealt], patients.index[order]))
+
+
+def _strata(scans: pd.DataFrame, column: str) -> pd.Series:
+    """A code for each group: its rarest value, since rare classes are the ones that a split may miss."""
+    values = scans[column]
+    if pd.api.types.is_numeric_dtype(values) and values.nunique() > MAX_CLASSES:
+        values = pd.qcut(values.groupby(scans["group_id"]).transform("median"), 4, duplicates="drop")
+    codes, classes = pd.factorize(values, sort=True)
+    by_rarity = np.argsort(np.bincount(codes[codes >= 0], minlength=len(classes)), kind="stable")
+    rank = np.append(np.argsort(by_rarity), len(classes))  # Unlabelled scans, code -1, come last.
+    return pd.Series(rank[codes], scans.index).groupby(scans["group_id"]).min()
+
+
+def _deal(sizes: np.ndarray, fractions: np.ndarray) -> np.ndarray:
+    held = np.zeros(len(fractions))
+    dealt = np.zeros(len(sizes), int)
+    for position, size in enumerate(sizes):
+        empty = (held == 0) & (fractions > 0)
+        # In a tiny cohort, the last groups go to the splits that have none.
+        wanting = empty if len(sizes) - position <= empty.sum() else fractions > 0
+        shortfall = np.round(fractions * (held.sum() + size) - held, 9)  # Ties must not hang on rounding.
+        dealt[position] = np.where(wanting, shortfall, -np.inf).argmax()
+        held[dealt[position]] += size
+    return dealt
