@@ -1,0 +1,99 @@
+"""The healthy eye: what stays with it from visit to visit, and the faint marks of age and sex."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+from scipy.ndimage import gaussian_filter
+
+from octjax.simulation.shapes import Beads, Profile, Ripple, bell
+
+REFERENCE_AGE = 75.0
+GRAIN_SHAPE = (96, 304)
+GRAIN_CELL_UM = (10.0, 24.0)
+
+# Rows of choroidal vessels, small under Bruch's membrane and large by the sclera: the distance between
+# vessels in µm, then the row's depth and half-height as shares of the choroid's thickness.
+CHOROID_ROWS = ((85, 0.2, 0.09), (140, 0.36, 0.16), (220, 0.56, 0.24), (320, 0.72, 0.28))
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """One eye. The numbers are nearly its fellow's; the patterns of vessels and tissue are its own."""
+
+    inner_scale: float  # Thickness of the nerve fibre to outer plexiform layers, against the average eye.
+    outer_scale: float  # Likewise for the photoreceptors' nuclei.
+    nerve_fibre_scale: float
+    pit_width_um: float
+    pit_floor: float  # The share of the inner layers that runs on through the fovea.
+    choroid_um: float  # Under the fovea, at the reference age.
+    sag_um: float  # How far the curve of the globe lifts the retina 3 mm from the fovea.
+    pigment: float  # Scales the light that the choroid absorbs.
+    hyaloid_gap_um: float  # From the retina to the back of the vitreous; 0 where that is not seen.
+    contour: Ripple
+    choroid_contour: Ripple
+    unevenness: tuple[Ripple, ...]
+    retinal_vessels: Beads
+    choroid_vessels: tuple[Beads, ...]
+    grain: Float[np.ndarray, "depth width"]  # Mottling of the tissue, which unlike speckle stays put.
+
+
+def draw_fellow_eyes(rng: np.random.Generator, *, male: bool) -> tuple[Anatomy, Anatomy]:
+    shared = rng.standard_normal(9)
+    return _draw_eye(rng, shared, male), _draw_eye(rng, shared, male)
+
+
+def _draw_eye(rng: np.random.Generator, shared: np.ndarray, male: bool) -> Anatomy:
+    # Each trait correlates at 0.9 between fellow eyes.
+    traits = np.sqrt(0.9) * shared + np.sqrt(0.1) * rng.standard_normal(len(shared))
+    inner, outer, fibres, width, floor, choroid, sag, pigment, hyaloid = traits.clip(-2.5, 2.5)
+    grain = gaussian_filter(rng.standard_normal(GRAIN_SHAPE, np.float32), 0.6, mode="wrap")
+    return Anatomy(
+        inner_scale=1 + 0.06 * inner + 0.03 * male,
+        outer_scale=1 + 0.08 * outer + 0.04 * male,
+        nerve_fibre_scale=1 + 0.15 * fibres,
+        pit_width_um=570 + 75 * width - 45 * male,
+        pit_floor=0.05 * np.exp(0.6 * floor),
+        choroid_um=225 * np.exp(0.27 * choroid),
+        sag_um=105 + 70 * sag,
+        pigment=np.exp(0.2 * pigment),
+        hyaloid_gap_um=max(0, 170 * (hyaloid - 0.6)),
+        contour=Ripple.draw(rng, 6000),
+        choroid_contour=Ripple.draw(rng, 2500),
+        unevenness=tuple(Ripple.draw(rng, wavelength_um) for wavelength_um in (900, 800, 500, 450)),
+        retinal_vessels=Beads.draw(rng, 330, fill=(0.12, 0.3), occupied=0.4),
+        choroid_vessels=tuple(Beads.draw(rng, row[0], (0.6, 0.98), occupied=0.85) for row in CHOROID_ROWS),
+        grain=grain / grain.std(),
+    )
+
+
+def healthy_thickness_um(eye: Anatomy, x_um: Profile, age: float) -> dict[str, Profile]:
+    """The thickness of each band of a healthy eye."""
+    years = age - REFERENCE_AGE
+    pit = 1 - (1 - eye.pit_floor) * bell(x_um, eye.pit_width_um)
+    inner = eye.inner_scale * pit
+    neurons = inner * (1 - 0.003 * years)
+    rim = bell(np.abs(x_um) - 950, 1150) * (1 + 0.08 * np.tanh(x_um / 800))
+    # Nerve fibres gather towards the optic disc, and hardly any cross the temporal side.
+    fibres = 11 + 46 * (np.maximum(x_um, 0) / 3000) ** 1.2
+    cones = bell(x_um, 330)
+    uneven = [ripple(x_um) for ripple in eye.unevenness]
+    flat = np.ones_like(x_um)
+    choroid = eye.choroid_um * np.exp(-0.013 * years) * (0.55 + 0.45 * bell(x_um + 400, 3000))
+    return {
+        "nerve_fibre": 3 + neurons * eye.nerve_fibre_scale * fibres * (1 + 0.06 * uneven[0]),
+        "ganglion": neurons * (22 + 34 * rim) * (1 + 0.03 * uneven[1]),
+        "inner_plexiform": neurons * (28 + 14 * rim) * (1 - 0.03 * uneven[1]),
+        "inner_nuclear": inner * (27 + 14 * rim) * (1 + 0.05 * uneven[2]),
+        "outer_plexiform": inner * (22 + 6 * rim) * (1 + 0.09 * uneven[3]),
+        "outer_nuclear": eye.outer_scale * (50 + 20 * bell(x_um, 2000) + 36 * bell(x_um, 560))
+        - 2 * uneven[3],
+        "limiting_membrane": 6 * flat,
+        "myoid": 16 + 5 * cones,
+        "ellipsoid": 13 * flat,
+        "outer_segments": 12 + 13 * cones,
+        "interdigitation": 14 * flat,
+        "pigment_epithelium": 20 * flat,
+        "bruch": (5 + 0.03 * years) * flat,
+        "choroid": choroid * (1 + 0.07 * eye.choroid_contour(x_um)),
+    }

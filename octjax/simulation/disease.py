@@ -1,0 +1,193 @@
+"""The course of age-related macular degeneration (AMD) in one eye: drusen, then atrophy or fluid.
+
+`years` counts from the patient's first visit. The whole course is drawn in advance, so that the state
+at any time is a pure function of it, and visits only look at it.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+
+from octjax.simulation.shapes import Beads, Profile, Ripple, bell, dome
+
+STAGES = ("healthy", "early", "intermediate", "late")
+MEDIUM_DRUSE_UM, LARGE_DRUSE_UM = 63.0, 125.0
+
+CONTROL_SHARE = 0.17
+WET_SHARE = 0.55
+SPEED_LOG_DEVIATION = 0.45
+FELLOW_SPEED_CORRELATION = 0.7
+NEWBORN_DRUSE_UM = 25.0
+TALLEST_DRUSEN_UM = 170.0
+DRUSE_GROWTH_PER_YEAR = 0.21
+ATROPHY_SPREAD_UM_PER_YEAR = 160.0
+# The hazard of late disease rises with the drusen's cross-section, and is half its ceiling at this area.
+HAZARD_CEILING_PER_YEAR = 0.45
+HALF_HAZARD_AREA_UM2 = 80_000.0
+# Eyes are at risk from before the first visit, so that some arrive with late disease.
+RISK_STEP_YEARS = 0.25
+AT_RISK_YEARS = np.arange(-5, 4, RISK_STEP_YEARS)
+
+
+@dataclass(frozen=True)
+class Drusen:
+    x_um: Float[np.ndarray, "drusen"]
+    born_years: Float[np.ndarray, "drusen"]
+    full_width_um: Float[np.ndarray, "drusen"]
+    aspect: Float[np.ndarray, "drusen"]  # Height over width.
+    growth_per_year: float
+
+    def width_um(self, years: float | np.ndarray) -> Float[np.ndarray, "*times drusen"]:
+        """Logistic growth; a druse is a speck of `NEWBORN_DRUSE_UM` at birth and nothing before."""
+        age = np.asarray(years)[..., None] - self.born_years
+        to_grow = (self.full_width_um / NEWBORN_DRUSE_UM - 1) * np.exp(-self.growth_per_year * age.clip(0))
+        return (age >= 0) * self.full_width_um / (1 + to_grow)
+
+    def height_um(self, x_um: Profile, years: float | np.ndarray) -> Float[np.ndarray, "*times columns"]:
+        width_um = self.width_um(years)[..., None, :]
+        offset = 2 * (x_um[:, None] - self.x_um) / np.maximum(width_um, NEWBORN_DRUSE_UM)
+        # Neighbours merge into a plateau; a plain sum would pile them into a spike.
+        merged_um = np.linalg.norm(self.aspect * width_um * np.maximum(1 - offset**2, 0), axis=-1)
+        return TALLEST_DRUSEN_UM * np.tanh(merged_um / TALLEST_DRUSEN_UM)
+
+    def area_um2(self, years: float | np.ndarray) -> Float[np.ndarray, "*times"]:
+        """The cross-section of the drusen within the scan."""
+        x_um = np.linspace(-3000, 3000, 101)
+        return np.trapezoid(self.height_um(x_um, years), x_um)
+
+
+@dataclass(frozen=True)
+class Course:
+    speed: float  # Against the median eye's.
+    drusen: Drusen
+    late_years: float  # When late disease begins; infinite if it never does.
+    late_type: str
+    seats_um: Float[np.ndarray, "3"]  # Where late disease begins, and where further atrophy follows.
+    seat_delays_years: Float[np.ndarray, "3"]
+    # The size that a wet lesion tends to.
+    lesion_radius_um: float
+    detachment_um: float
+    subretinal_fluid_um: float
+    fibrosis_um: float
+    oedema_um: float
+    fluid_side: float
+    roughness: Ripple
+    cysts: tuple[Beads, Beads]
+    foci: Beads
+
+    def stage(self, years: float) -> str:
+        if years >= self.late_years:
+            return "late"
+        widest_um = self.drusen.width_um(years).max()
+        return STAGES[int(widest_um >= MEDIUM_DRUSE_UM) + int(widest_um > LARGE_DRUSE_UM)]
+
+
+@dataclass(frozen=True)
+class Lesions:
+    """What disease has done to each column by a given time."""
+
+    drusen_um: Profile
+    atrophy: Profile  # The share of the pigment epithelium that is lost.
+    photoreceptor_loss: Profile  # The share lost around atrophy.
+    detachment_um: Profile  # New vessels and fibrous tissue under the pigment epithelium.
+    fibrosis_um: Profile  # Bright material above it.
+    subretinal_fluid_um: Profile
+    oedema_um: Profile  # Swelling of the retina by cysts.
+
+
+def draw_fellow_courses(rng: np.random.Generator) -> tuple[Course, Course]:
+    # A retina clinic: most patients have had drusen for years, and some come for other reasons.
+    drusen_years = rng.uniform(-25, 3) if rng.random() < CONTROL_SHARE else rng.uniform(3, 28)
+    shared, own = np.sqrt(FELLOW_SPEED_CORRELATION), np.sqrt(1 - FELLOW_SPEED_CORRELATION)
+    speeds = np.exp(SPEED_LOG_DEVIATION * (shared * rng.standard_normal() + own * rng.standard_normal(2)))
+    count = rng.uniform(7, 24)
+    right, left = (_draw_course(rng, speed, drusen_years + rng.normal(0, 1.5), count) for speed in speeds)
+    return right, left
+
+
+def _draw_course(rng: np.random.Generator, speed: float, drusen_years: float, mean_count: float) -> Course:
+    """`drusen_years` is how long the median eye takes to reach this one's state at the first visit."""
+    count = 3 + rng.poisson(mean_count)
+    x_um = rng.normal(0, 1150, count).clip(-2700, 2700)
+    drusen = Drusen(
+        x_um=x_um,
+        born_years=(np.append(0, rng.uniform(0, 16, count - 1)) - drusen_years) / speed,
+        # The large, soft drusen gather under the fovea.
+        full_width_um=(240 + 340 * bell(x_um, 1400)) * rng.lognormal(0, 0.3, count),
+        aspect=rng.uniform(0.13, 0.24, count),
+        growth_per_year=DRUSE_GROWTH_PER_YEAR * speed,
+    )
+    late_years = _draw_late_years(rng, drusen)
+    widest = np.argsort(-drusen.width_um(min(late_years, AT_RISK_YEARS[-1])), kind="stable")
+    return Course(
+        speed=speed,
+        drusen=drusen,
+        late_years=late_years,
+        late_type="wet" if rng.random() < WET_SHARE else "dry",
+        seats_um=x_um[widest[:3]].clip(-1800, 1800),
+        seat_delays_years=np.append(0, rng.exponential(2.5, 2)) / speed,
+        lesion_radius_um=rng.uniform(800, 1600),
+        detachment_um=rng.uniform(50, 210),
+        subretinal_fluid_um=rng.uniform(60, 170),
+        fibrosis_um=max(0, rng.uniform(-50, 110)),
+        oedema_um=rng.uniform(80, 190) * (rng.random() < 0.6),
+        fluid_side=rng.uniform(0.3, 0.8) * rng.choice([-1, 1]),
+        roughness=Ripple.draw(rng, 750),
+        cysts=(Beads.draw(rng, 130, (0.65, 0.95), 0.8), Beads.draw(rng, 240, (0.75, 0.97), 0.9)),
+        foci=Beads.draw(rng, 210, (0.2, 0.4), occupied=0.4),
+    )
+
+
+def _draw_late_years(rng: np.random.Generator, drusen: Drusen) -> float:
+    """The hazard depends only on drusen that the scan shows, and is zero until one is large."""
+    area_um2 = drusen.area_um2(AT_RISK_YEARS)
+    at_risk = drusen.width_um(AT_RISK_YEARS).max(axis=1) > LARGE_DRUSE_UM
+    hazard = at_risk * HAZARD_CEILING_PER_YEAR * area_um2 / (area_um2 + HALF_HAZARD_AREA_UM2)
+    struck = rng.random(len(hazard)) < -np.expm1(-hazard * RISK_STEP_YEARS)
+    return AT_RISK_YEARS[struck.argmax()] + rng.uniform(0, RISK_STEP_YEARS) if struck.any() else np.inf
+
+
+def lesions(course: Course, x_um: Profile, years: float) -> Lesions:
+    drusen_um = course.drusen.height_um(x_um, years)
+    none = np.zeros_like(x_um)
+    if years < course.late_years:
+        return Lesions(drusen_um, none, none, none, none, none, none)
+    late_for_years = years - course.late_years
+
+    if course.late_type == "dry":
+        # Each patch appears 300 µm wide, so that an eye called late always shows it.
+        patch_years = late_for_years - course.seat_delays_years
+        radius_um = 150 + ATROPHY_SPREAD_UM_PER_YEAR * course.speed * patch_years
+        inside_um = (radius_um - np.abs(x_um[:, None] - course.seats_um))[:, patch_years >= 0].max(axis=1)
+        atrophy = np.clip(0.5 + inside_um / 90, 0, 1)
+        loss = np.clip(0.85 + inside_um / 260, 0, 1)
+        # Drusen collapse before the epithelium over them dies.
+        collapse = np.clip(0.9 + inside_um / 600, 0, 0.93)
+        return Lesions(drusen_um * (1 - collapse), atrophy, loss, none, none, none, none)
+
+    # Fluid arrives abruptly, and then grows; scarring comes later.
+    grown = 1 - 0.55 * np.exp(-course.speed * late_for_years / 1.2)
+    scarred = -np.expm1(-course.speed * late_for_years / 2)
+    offset = (x_um - 0.6 * course.seats_um[0]) / course.lesion_radius_um
+    spread = np.sqrt(grown)
+    rough = np.maximum(1 + 0.13 * course.roughness(x_um), 0)
+    return Lesions(
+        drusen_um=drusen_um,
+        atrophy=none,
+        photoreceptor_loss=none,
+        detachment_um=course.detachment_um * grown * dome(offset / spread) * rough,
+        fibrosis_um=course.fibrosis_um * scarred * dome((offset + 0.2 * course.fluid_side) / (0.6 * spread)),
+        subretinal_fluid_um=course.subretinal_fluid_um * grown * dome((offset - course.fluid_side) / spread),
+        oedema_um=course.oedema_um * grown * dome(offset / (1.3 * spread)),
+    )
+
+
+def letters_lost(course: Course, years: float) -> float:
+    """Acuity lost to disease, which depends on how much of it lies under the fovea."""
+    x_um = np.linspace(-750, 750, 31)
+    found = lesions(course, x_um, years)
+    # Vision does not return when drusen collapse, so they count at the size they would have had.
+    lost = 0.06 * course.drusen.height_um(x_um, years) + 42 * found.atrophy + 0.25 * found.fibrosis_um
+    lost += 0.06 * (found.detachment_um + found.subretinal_fluid_um) + 0.12 * found.oedema_um
+    return float(np.average(lost, weights=bell(x_um, 450)))
