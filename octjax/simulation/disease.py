@@ -127,7 +127,7 @@ def _draw_course(rng: np.random.Generator, speed: float, drusen_years: float, me
         late_type="wet" if rng.random() < WET_SHARE else "dry",
         seats_um=x_um[widest[:3]].clip(-1800, 1800),
         seat_delays_years=np.append(0, rng.exponential(2.5, 2)) / speed,
-        lesion_radius_um=rng.uniform(800, 1600),
+        lesion_radius_um=rng.uniform(1100, 1900),
         detachment_um=rng.uniform(50, 210),
         subretinal_fluid_um=rng.uniform(60, 170),
         fibrosis_um=max(0, rng.uniform(-50, 110)),

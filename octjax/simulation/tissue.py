@@ -114,6 +114,7 @@ def _diseased_thickness_um(healthy: dict[str, Profile], found: Lesions, step_um:
     nuclear_um = healthy["outer_nuclear"] * (1 - 0.9 * draped(found.photoreceptor_loss, 70))
     give_um = lift_um - draped(lift_um, 170) + 0.2 * draped(found.drusen_um, 170)
     bands["outer_nuclear"] = np.maximum(nuclear_um - give_um, 0.2 * nuclear_um) + 0.7 * found.oedema_um
+    # Where it is lost as well, the layer above sags into the gap.
     sunken = np.maximum(found.photoreceptor_loss - draped(found.photoreceptor_loss, 400), 0)
     bands["inner_nuclear"] = healthy["inner_nuclear"] * (1 + 2 * sunken) + 0.3 * found.oedema_um
     bands["choroid"] = healthy["choroid"] * (1 - 0.25 * draped(found.atrophy, 300))
