@@ -119,7 +119,7 @@ class _Visits(PairRule):
         needs = {"eye": "an eye (column `eye`)", "day": "a time (column `date`, `day`, `week` or `month`)"}
         if missing := [words for role, words in needs.items() if scans[role].isna().all()]:
             raise InputError(
-                f"This method pairs visits of one eye, but no training scan has {' or '.join(missing)}. "
+                f"This method pairs visits of one eye, but no scan has {' or '.join(missing)}. "
                 f"Add what is missing to the manifest and prepare the store again{self.remedy}."
             )
 

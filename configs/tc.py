@@ -1,0 +1,16 @@
+"""Time-equivariant contrastive learning (Emre et al.).
+
+octjax pretrain --config tc --data STORE --workdir RUN
+
+The paper's ablations are --config.objective.displace=False and --config.objective.upsilon=0.
+"""
+
+from ml_collections import ConfigDict
+
+from octjax.configs._emre import FEATURES, emre
+
+
+def get_config(size: str = "paper") -> ConfigDict:
+    config = emre(size, "tc")
+    config.objective.update(forecaster=(2 * FEATURES[size],), beta=1.0, upsilon=0.5, displace=True)
+    return config

@@ -1,0 +1,202 @@
+"""Views of a scan, written for one image and lifted by `vmap`. They follow torchvision's conventions.
+
+Drawing a view's parameters is apart from applying them, so that a mask can move with its image.
+Cropping, resizing, flipping and blurring are matrix products; only rotation gathers pixels.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, UInt8
+
+Image = Float[Array, "height width channels"]
+Size = tuple[int, int]
+LUMA = (0.299, 0.587, 0.114)
+
+
+class Draw(NamedTuple):
+    """The random choices of one view."""
+
+    degrees: Array  # anticlockwise
+    shift: Array  # (down, right) in pixels
+    box: Array  # (top, left, height, width) in the centre crop
+    flip: Array
+    brightness: Array
+    contrast: Array
+    contrast_first: Array
+    blur_sigma: Array  # 0 for none
+    solarise: Array
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """How a scan reaches a trained encoder: a centre crop, a resize, and (x / 255 - mean) / std."""
+
+    size: Size
+    crop: tuple[float, float] = (1.0, 1.0)
+    mean: float = 0.0
+    std: float = 1.0
+
+    def __call__(self, scan: UInt8[Array, "height width channels"]) -> Image:
+        image = centre_crop(scan.astype(float) / 255, self.crop)
+        return (resized_crop(image, (0, 0, *image.shape[:2]), self.size) - self.mean) / self.std
+
+
+@dataclass(frozen=True)
+class Views:
+    """A recipe for random views. Steps run in the order of the fields; lengths are fractions of the scan."""
+
+    size: Size
+    bin_to: Size | None = None  # saves work for small views: blocks of pixels are averaged, down to this size
+    jitter_first: bool = False  # brightness and contrast change before the geometry, not after it
+    shift: float = 0.0
+    rotation_degrees: float = 0.0
+    centre_crop: tuple[float, float] = (1.0, 1.0)
+    area: tuple[float, float] = (1.0, 1.0)
+    aspect: tuple[float, float] = (3 / 4, 4 / 3)
+    flip_probability: float = 0.0
+    jitter_probability: float = 0.0
+    brightness: float = 0.0
+    contrast: float = 0.0
+    blur_probability: float = 0.0
+    blur_kernel: int = 21  # in pixels of the view, as is sigma
+    blur_sigma: tuple[float, float] = (0.1, 2.0)
+    solarise_probability: float = 0.0
+    solarise_threshold: float = 0.5
+    mean: float = 0.0
+    std: float = 1.0
+
+    def __call__(self, key: Array, scan: UInt8[Array, "height width channels"]) -> Image:
+        image = bin_pixels(scan.astype(float) / 255, self.bin_to)
+        return self.apply(self.draw(key, image.shape), image)
+
+    def draw(self, key: Array, shape: tuple[int, ...]) -> Draw:
+        # One call to the generator, as each further one is more for the compiler to unroll.
+        numbers, for_box = jnp.split(jax.random.uniform(key, (33,)), [11])
+        turn, down, right, flip, jitter, bright, contrast, order, blur, sigma, solarise = numbers
+        jittered = jitter < self.jitter_probability
+        return Draw(
+            degrees=self.rotation_degrees * (2 * turn - 1),
+            shift=jnp.round(self.shift * jnp.array([shape[0] * (2 * down - 1), shape[1] * (2 * right - 1)])),
+            box=_crop_box(for_box, _scaled(shape, self.centre_crop), self.area, self.aspect),
+            flip=flip < self.flip_probability,
+            brightness=1 + jittered * self.brightness * (2 * bright - 1),
+            contrast=1 + jittered * self.contrast * (2 * contrast - 1),
+            contrast_first=order < 0.5,
+            blur_sigma=(blur < self.blur_probability) * _between(sigma, *self.blur_sigma),
+            solarise=solarise < self.solarise_probability,
+        )
+
+    def apply(self, draw: Draw, image: Image) -> Image:
+        if self.jitter_first:
+            image = self.move(draw, jitter(image, draw.brightness, draw.contrast, draw.contrast_first))
+        else:
+            image = jitter(self.move(draw, image), draw.brightness, draw.contrast, draw.contrast_first)
+        if self.blur_probability:
+            image = blur(image, draw.blur_sigma, self.blur_kernel)
+        if self.solarise_probability:
+            image = jnp.where(draw.solarise & (image >= self.solarise_threshold), 1 - image, image)
+        return (image - self.mean) / self.std
+
+    def move(self, draw: Draw, image: Image) -> Image:
+        """The geometry alone. Apply it to a mask with its image's draw."""
+        if self.rotation_degrees or self.shift:
+            image = rotate(image, draw.degrees, draw.shift)
+        return resized_crop(centre_crop(image, self.centre_crop), draw.box, self.size, draw.flip)
+
+
+def grey(image: Image) -> Float[Array, "height width 1"]:
+    return image if image.shape[-1] == 1 else (image @ jnp.array(LUMA))[..., None]
+
+
+def bin_pixels(image: Image, least: Size | None) -> Image:
+    """Averages the largest square blocks that leave the image at least this large."""
+    block = 1 if least is None else min(image.shape[0] // least[0], image.shape[1] // least[1])
+    if block <= 1:
+        return image
+    height, width = image.shape[0] // block, image.shape[1] // block
+    blocks = image[: height * block, : width * block].reshape(height, block, width, block, -1)
+    # Written as a sum of slices, which runs several times faster on CPUs than a reduction.
+    return jnp.asarray(sum(blocks[:, y, :, x] for y in range(block) for x in range(block))) / block**2
+
+
+def jitter(image: Image, brightness: ArrayLike, contrast: ArrayLike, contrast_first: ArrayLike) -> Image:
+    """Scales brightness, and contrast about the mean grey, in either order, clipping after each."""
+    image = jnp.clip(image * jnp.where(contrast_first, 1, brightness), 0, 1)
+    image = jnp.clip(contrast * image + (1 - contrast) * grey(image).mean(), 0, 1)
+    return jnp.clip(image * jnp.where(contrast_first, brightness, 1), 0, 1)
+
+
+def rotate(image: Image, degrees: ArrayLike, shift: Array) -> Image:
+    """Turns anticlockwise about the centre, then shifts by (down, right). Bilinear, black outside."""
+    height, width, _ = image.shape
+    middle_y, middle_x = (height - 1) / 2, (width - 1) / 2
+    y, x = jnp.arange(height)[:, None] - middle_y - shift[0], jnp.arange(width)[None] - middle_x - shift[1]
+    cos, sin = jnp.cos(jnp.deg2rad(degrees)), jnp.sin(jnp.deg2rad(degrees))
+    source = [cos * y + sin * x + middle_y, cos * x - sin * y + middle_x]
+    return jax.vmap(lambda plane: jax.scipy.ndimage.map_coordinates(plane, source, order=1), 2, 2)(image)
+
+
+def centre_crop(image: Image, fraction: tuple[float, float]) -> Image:
+    height, width = _scaled(image.shape, fraction)
+    top, left = round((image.shape[0] - height) / 2), round((image.shape[1] - width) / 2)
+    return image[top : top + height, left : left + width]
+
+
+def resized_crop(image: Image, box: Array | tuple[int, ...], size: Size, flip: ArrayLike = False) -> Image:
+    """The box (top, left, height, width), resized bilinearly with antialiasing, and mirrored if `flip`."""
+    top, left, height, width = box
+    rows = _resize_matrix(image.shape[0], top, height, size[0])
+    columns = _resize_matrix(image.shape[1], left, width, size[1])
+    return _transform(image, rows, jnp.where(flip, columns[::-1], columns))
+
+
+def blur(image: Image, sigma: ArrayLike, kernel: int) -> Image:
+    """A Gaussian cut off at `kernel` pixels across, with the edges reflected."""
+
+    def matrix(length: int) -> Array:
+        def gaussian(distance: Array) -> Array:
+            return jnp.exp(-0.5 * (distance / jnp.maximum(sigma, 1e-3)) ** 2) * (distance <= kernel // 2)
+
+        i, j, last = jnp.arange(length)[:, None], jnp.arange(length)[None], length - 1
+        weights = gaussian(abs(i - j)) + gaussian(i + j) * (j > 0) + gaussian(2 * last - i - j) * (j < last)
+        return weights / weights.sum(axis=1, keepdims=True)
+
+    return _transform(image, matrix(image.shape[0]), matrix(image.shape[1]))
+
+
+def _resize_matrix(length: int, start: ArrayLike, extent: ArrayLike, size: int) -> Array:
+    """Triangular weights that widen with the reduction, so that every pixel of the box counts."""
+    scale = jnp.asarray(extent) / size
+    pixel = jnp.arange(length)[None] + 0.5 - start
+    distance = abs(pixel - (jnp.arange(size)[:, None] + 0.5) * scale) / jnp.maximum(scale, 1)
+    weights = jax.nn.relu(1 - distance) * ((pixel > 0) & (pixel < extent))
+    return weights / weights.sum(axis=1, keepdims=True)
+
+
+def _transform(image: Image, rows: Array, columns: Array) -> Image:
+    return jnp.einsum("yh,hwc,xw->yxc", rows, image, columns)
+
+
+def _crop_box(numbers: Array, size: Size, area: tuple[float, float], aspect: tuple[float, float]) -> Array:
+    """The first of ten random boxes that fits; failing that, the largest central one of an allowed shape."""
+    areas = size[0] * size[1] * _between(numbers[:10], *area)
+    aspects = jnp.exp(_between(numbers[10:20], math.log(aspect[0]), math.log(aspect[1])))
+    tries = jnp.round(jnp.sqrt(jnp.stack([areas / aspects, areas * aspects], axis=1)))
+    whole = jnp.array(size)
+    fits = ((tries >= 1) & (tries <= whole[None])).all(axis=1)
+    largest = jnp.array([min(size[0], round(size[1] / aspect[0])), min(size[1], round(size[0] * aspect[1]))])
+    extent = jnp.where(fits.any(), tries[fits.argmax()], largest)
+    corner = jnp.where(fits.any(), jnp.floor(numbers[20:] * (whole - extent + 1)), (whole - extent) // 2)
+    return jnp.concatenate([corner, extent])
+
+
+def _between(uniform: Array, low: float, high: float) -> Array:
+    return low + (high - low) * uniform
+
+
+def _scaled(shape: tuple[int, ...], fraction: tuple[float, float]) -> Size:
+    return max(1, round(shape[0] * fraction[0])), max(1, round(shape[1] * fraction[1]))

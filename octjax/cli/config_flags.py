@@ -1,0 +1,34 @@
+"""The flags of every command that runs a config."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from octjax.errors import InputError
+
+if TYPE_CHECKING:
+    from ml_collections import ConfigDict
+
+
+def add_config_flags(parser: argparse.ArgumentParser, example: str) -> None:
+    parser.add_argument(
+        "--config",
+        required=True,
+        help=f"a file or a bundled name: {example} is the paper's setting, {example}:small suits a CPU, and "
+        f"{example}:smoke takes seconds",
+    )
+    parser.add_argument("--data", required=True, metavar="STORE", help="a folder made by `octjax prepare`")
+    parser.add_argument("--workdir", required=True, metavar="RUN", help="the folder to write")
+    parser.epilog = "Change any field with --config.KEY=VALUE, as in --config.optimizer.learning_rate=1e-3."
+    parser.set_defaults(overrides=[])  # asks `main` for the arguments that argparse does not know
+
+
+def config_from(args: argparse.Namespace) -> "ConfigDict":
+    from octjax.workflows.config import load_config
+
+    overrides = {}
+    for flag in args.overrides:
+        key, equals, value = flag.removeprefix("--config.").partition("=")
+        if not (flag.startswith("--config.") and equals):
+            raise InputError(f"Unknown argument {flag!r}. Config fields are set with --config.KEY=VALUE.")
+        overrides[key] = value
+    return load_config(args.config, overrides)

@@ -1,0 +1,48 @@
+"""Grain feeds the devices: uint8 batches, read and transferred ahead of the step."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any
+
+import grain
+import jax
+import numpy as np
+
+from octjax.data.sampling import Sampler
+
+
+class Loader:
+    """Batch n is a pure function of (seed, n), so a run resumes exactly, on any number of devices.
+
+    `arrays` are the store's, by name, and `rows` are the store's rows in the sampler's table. A batch has
+    each array as batch × rows × ..., and the sampler's columns under "columns".
+    """
+
+    def __init__(
+        self,
+        arrays: Mapping[str, np.ndarray],
+        rows: np.ndarray,
+        sampler: Sampler,
+        seed: int,
+        sharding: jax.sharding.Sharding,
+    ) -> None:
+        self.arrays, self.rows, self.sampler, self.seed, self.sharding = arrays, rows, sampler, seed, sharding
+
+    def batch(self, number: int) -> dict[str, Any]:
+        drawn = self.sampler.draw(np.random.default_rng([self.seed, number]))
+        return {
+            **{name: self._gather(array, self.rows[drawn]) for name, array in self.arrays.items()},
+            "columns": {name: self._gather(values, drawn) for name, values in self.sampler.columns.items()},
+        }
+
+    @contextmanager
+    def batches(self, start: int, stop: int) -> Iterator[Iterator[dict[str, Any]]]:
+        dataset = grain.MapDataset.range(start, stop).map(self.batch)
+        options = grain.ReadOptions(num_threads=4, prefetch_buffer_size=4)
+        with closing(iter(dataset.to_iter_dataset(options))) as iterator:
+            yield iterator
+
+    def _gather(self, array: np.ndarray, rows: np.ndarray) -> jax.Array:
+        # The callback is asked for this host's devices alone, so each host reads only its share.
+        shape = (*rows.shape, *array.shape[1:])
+        return jax.make_array_from_callback(shape, self.sharding, lambda index: array[rows[index[0]]])

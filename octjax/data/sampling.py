@@ -1,0 +1,107 @@
+"""Samplers: which rows of a table of scans make up a batch."""
+
+from typing import Protocol
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Int
+
+from octjax.data.pairs import LaterVisit, PairRule, SameScan
+from octjax.data.partners import PartnerIndex
+from octjax.errors import InputError
+
+NEAR_MISS_DAYS = 14
+
+
+class Sampler(Protocol):
+    batch_size: int
+    columns: dict[str, np.ndarray]
+    """What the step may know of each scan."""
+    epoch_size: int
+    """Examples in one epoch."""
+
+    def draw(self, rng: np.random.Generator) -> Int[np.ndarray, "batch rows"]:
+        """The rows of one batch, using no randomness but `rng`."""
+
+    def describe(self) -> str:
+        """What there is to draw from, for the user."""
+
+
+class PartnerSampler:
+    """Draws anchors uniformly, and for each a partner uniformly from its positives.
+
+    A scan without a partner is paired with itself, or with `drop_unpaired` is never drawn.
+    """
+
+    def __init__(self, scans: pd.DataFrame, rule: PairRule, batch_size: int, drop_unpaired: bool) -> None:
+        self._index = _index(scans, rule)
+        self._drop = drop_unpaired and not isinstance(rule, SameScan)
+        self._anchors = np.flatnonzero(self._index.counts) if self._drop else np.arange(len(scans))
+        self.batch_size, self.columns, self.epoch_size = batch_size, self._index.columns, len(self._anchors)
+
+    def draw(self, rng: np.random.Generator) -> Int[np.ndarray, "batch 2"]:
+        anchors = rng.choice(self._anchors, self.batch_size, replace=len(self._anchors) < self.batch_size)
+        return np.stack([anchors, self._index.draw(anchors, rng)], axis=1)
+
+    def describe(self) -> str:
+        counts = self._index.counts
+        if isinstance(self._index.rule, SameScan):
+            return f"Each of {len(counts):,} scans is paired with a second view of itself."
+        fate = "are left out" if self._drop else "are paired with a second view of themselves"
+        return (
+            f"{np.count_nonzero(counts):,} of {len(counts):,} scans have a partner "
+            f"({counts[counts > 0].mean():.1f} on average); {np.sum(counts == 0):,} have none and {fate}."
+        )
+
+
+class PatientSampler:
+    """Emre et al.: at most one pair per patient in a batch, uniform over that patient's pairs."""
+
+    def __init__(self, scans: pd.DataFrame, rule: PairRule, batch_size: int, pairs_per_epoch: int) -> None:
+        self._scans, self._index = scans, _index(scans, rule)
+        patient = self._index.columns["patient"]
+        # Number the pairs patient by patient; a pair's number then leads to its anchor.
+        self._rows = np.argsort(patient, kind="stable")
+        self._pairs_up_to_row = self._index.counts[self._rows].cumsum()
+        pairs = np.bincount(patient, weights=self._index.counts).astype(np.int64)
+        self._first_pair, self._pairs = (pairs.cumsum() - pairs)[pairs > 0], pairs[pairs > 0]
+        if batch_size > len(self._pairs):
+            raise InputError(
+                f"A batch holds one pair per patient, but batch_size is {batch_size} and only "
+                f"{len(self._pairs)} of {len(pairs)} patients have a pair under {rule}. "
+                f"Pass --config.batch_size={len(self._pairs)} or less, or widen the gaps in config.pairs."
+            )
+        self.batch_size, self.columns = batch_size, self._index.columns
+        self.epoch_size = pairs_per_epoch * len(self._pairs)
+
+    def draw(self, rng: np.random.Generator) -> Int[np.ndarray, "batch 2"]:
+        patients = rng.choice(len(self._pairs), self.batch_size, replace=False)
+        pair = self._first_pair[patients] + rng.integers(self._pairs[patients])
+        anchors = self._rows[np.searchsorted(self._pairs_up_to_row, pair, side="right")]
+        return np.stack([anchors, self._index.draw(anchors, rng)], axis=1)
+
+    def describe(self) -> str:
+        rule, pairs = self._index.rule, self._pairs.sum()
+        text = f"{len(self._pairs):,} patients have {pairs:,} pairs."
+        if isinstance(rule, LaterVisit):
+            longer = LaterVisit(rule.min_gap_days, rule.max_gap_days + NEAR_MISS_DAYS)
+            shorter = LaterVisit(max(rule.min_gap_days - NEAR_MISS_DAYS, 0), rule.max_gap_days)
+            above, below = (
+                PartnerIndex(self._scans, near).counts.sum() - pairs for near in (longer, shorter)
+            )
+            text += (
+                f" Lost within {NEAR_MISS_DAYS} days of the range: {below:,} under {rule.min_gap_days:g} days"
+                f" and {above:,} over {rule.max_gap_days:g}."
+            )
+        return text
+
+
+def _index(scans: pd.DataFrame, rule: PairRule) -> PartnerIndex:
+    rule.check(scans)
+    index = PartnerIndex(scans, rule)
+    if not index.counts.any() and not isinstance(rule, SameScan):
+        raise InputError(
+            f"None of the {len(scans):,} scans has a partner under {rule}. `octjax inspect` counts the pairs "
+            "in a store; change the gaps or the rule in config.pairs."
+        )
+    return index

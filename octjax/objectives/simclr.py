@@ -1,0 +1,28 @@
+"""SimCLR (Chen et al.). Under a rule that pairs visits it is SimCLR-ME (Holland et al.)."""
+
+from dataclasses import dataclass
+
+import flax.linen as nn
+from jaxtyping import Array
+
+from octjax import losses
+from octjax.data.pairs import PairRule
+from octjax.models.heads import MLP
+from octjax.objectives.base import Batch, Metrics, Networks, Objective, positives_per_anchor
+
+
+@dataclass(frozen=True)
+class SimCLR(Objective):
+    projector: tuple[int, ...]
+    temperature: float
+    q: float | None
+    prior: float
+
+    def heads(self, encoder: nn.Module, rule: PairRule) -> dict[str, nn.Module]:
+        return {"projector": MLP(self.projector, encoder.dtype)}
+
+    def loss(self, net: Networks, batch: Batch) -> tuple[Array, Metrics]:
+        z = net.projector(net.encoder(batch.join(*batch.views)))
+        positive, negative = batch.masks()
+        loss = losses.nt_xent(z, positive, negative, temperature=self.temperature, q=self.q, prior=self.prior)
+        return loss, positives_per_anchor(positive)

@@ -1,0 +1,48 @@
+"""Time-equivariant contrastive learning (Emre et al., eq. 5)."""
+
+from dataclasses import dataclass
+from typing import cast
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from octjax import losses
+from octjax.data.pairs import LaterVisit, PairRule
+from octjax.models.heads import Forecaster
+from octjax.objectives.base import Batch, Metrics, Networks
+from octjax.objectives.vicreg import TimeAware
+
+
+@dataclass(frozen=True)
+class TC(TimeAware):
+    """VIC(g(r1), g(r2)) + β·(MSE(r1 + u, r2) + υ·mean softplus(-‖u‖)), where u = ρ([r1, dt]).
+
+    The paper's ablations are `upsilon=0`, and `displace=False`, where ρ itself is the forecast.
+    """
+
+    forecaster: tuple[int, ...]  # ρ's hidden sizes
+    beta: float
+    upsilon: float
+    displace: bool
+
+    def heads(self, encoder: nn.Module, rule: PairRule) -> dict[str, nn.Module]:
+        gaps = cast(LaterVisit, rule)
+        forecaster = Forecaster(
+            self.forecaster, gaps.min_gap_days, gaps.max_gap_days, self.displace, encoder.dtype, self.init_std
+        )
+        return {**super().heads(encoder, rule), "forecaster": forecaster}
+
+    def loss(self, net: Networks, batch: Batch) -> tuple[Array, Metrics]:
+        r1, r2 = (net.encoder(view) for view in batch.views)
+        forecast = net.forecaster(r1, batch.gap_days)
+        vic = self.vic(net.projector(r1), net.projector(r2))
+        equivariance = losses.equivariance(forecast, r2)
+        penalty = losses.displacement_penalty(forecast - r1) if self.displace else jnp.zeros(())
+        metrics = {
+            "vic": vic,
+            "equivariance": equivariance,
+            "penalty": penalty,
+            "displacement_norm": jnp.linalg.norm(forecast - r1, axis=1).mean(),
+        }
+        return vic + self.beta * (equivariance + self.upsilon * penalty), metrics

@@ -1,0 +1,74 @@
+"""Orbax checkpoints: written in the background, whole or not at all, and checked when read."""
+
+import shutil
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+from jaxtyping import Array
+
+from octjax.errors import InputError, warn
+from octjax.training.step import State
+
+KEPT = 2  # the newest, and one to fall back on
+
+
+class Checkpoints:
+    """Use it in a `with` block, which waits at its end for the last write."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+        options = ocp.CheckpointManagerOptions(max_to_keep=KEPT, cleanup_tmp_directories=True)
+        self._manager = ocp.CheckpointManager(self.folder, options=options)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._manager.close()
+
+    def save(self, step: int, state: State) -> None:
+        self._manager.save(step, args=ocp.args.StandardSave({"state": state, "checksum": _checksum(state)}))
+
+    def restore(self, like: State) -> State | None:
+        """The newest whole checkpoint, laid out as the abstract state `like`; None if none was written."""
+        target = {
+            "state": like,
+            "checksum": jax.ShapeDtypeStruct((), jnp.uint32, sharding=like.step.sharding),
+        }
+        damaged: dict[int, str] = {}
+        for step in sorted(self._manager.all_steps(), reverse=True):
+            try:
+                saved = self._manager.restore(step, args=ocp.args.StandardRestore(target))
+                if _checksum(saved["state"]) != saved["checksum"]:
+                    raise ValueError("its checksum does not match")
+            except Exception as error:  # Orbax and TensorStore raise many kinds, the base class among them.
+                damaged[step] = str(error).partition("\n")[0][:200]
+                continue
+            for newer, cause in damaged.items():
+                self._set_aside(newer, f"({cause}), so the run goes on from step {step}")
+            return saved["state"]
+        if damaged:
+            causes = "; ".join(f"step {step}: {cause}" for step, cause in damaged.items())
+            raise InputError(
+                f"No checkpoint in {self.folder} can be read ({causes}). "
+                "Restore the folder from a copy, or start again in another workdir."
+            )
+        return None
+
+    def _set_aside(self, step: int, consequence: str) -> None:
+        kept_as = self.folder.with_name(f"damaged-checkpoint-{step}")
+        shutil.rmtree(kept_as, ignore_errors=True)
+        (self.folder / str(step)).rename(kept_as)
+        self._manager.reload()
+        warn(f"The checkpoint of step {step} is damaged {consequence}. It was moved to {kept_as}.")
+
+
+@jax.jit
+def _checksum(state: State) -> Array:
+    """The sum of all 32-bit words. Orbax notices a missing or short file, but not a changed number."""
+    words = [jax.lax.bitcast_convert_type(leaf, jnp.uint32) for leaf in jax.tree.leaves(state)]
+    return jnp.stack([leaf.sum(dtype=jnp.uint32) for leaf in words]).sum(dtype=jnp.uint32)

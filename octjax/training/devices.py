@@ -1,0 +1,63 @@
+"""Where and how the step runs: the data mesh, the precision, and the compilation cache."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from octjax.errors import InputError
+
+
+class DataMesh:
+    """Batches are split over the devices, and every device holds the whole state.
+
+    The compiler adds the reductions, so losses and BatchNorm see the global batch by construction.
+    """
+
+    def __init__(self, devices: Sequence[jax.Device] | None = None) -> None:
+        self.devices = list(devices or jax.devices())
+        mesh = Mesh(self.devices, ("data",), axis_types=(AxisType.Auto,))
+        self.split = NamedSharding(mesh, PartitionSpec("data"))
+        self.whole = NamedSharding(mesh, PartitionSpec())
+
+    def __str__(self) -> str:
+        return f"{len(self.devices)} × {self.devices[0].device_kind}"
+
+    def jit(self, function: Callable[..., Any], *, donate: bool = False) -> Any:
+        """Compiles a function of (state, batch). With `donate`, the result reuses the state's memory."""
+        return jax.jit(
+            function,
+            in_shardings=(self.whole, self.split),
+            out_shardings=self.whole,
+            donate_argnums=(0,) if donate else (),
+        )
+
+    def check_batch_size(self, batch_size: int) -> None:
+        count = len(self.devices)
+        if batch_size % count:
+            raise InputError(
+                f"batch_size is {batch_size}, which {count} devices cannot share equally. "
+                f"Pass a multiple of {count}, such as --config.batch_size={max(batch_size // count, 1) * count}."
+            )
+
+
+def activation_dtype(precision: str) -> jnp.dtype:
+    """`auto` is bfloat16 on GPUs and TPUs, and float32 on CPUs, where bfloat16 is slower."""
+    if precision == "auto":
+        precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    if precision not in ("bfloat16", "float32"):
+        raise InputError(f"Unknown precision {precision!r}. Use auto, bfloat16 or float32.")
+    return jnp.dtype(precision)
+
+
+def keep_compilations() -> None:
+    """Turns on JAX's persistent cache, unless the user has already chosen a folder for it."""
+    if not jax.config.jax_compilation_cache_dir:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "octjax" / "xla"
+        compilation_cache.set_cache_dir(str(folder))
+        compilation_cache.reset_cache()  # anything compiled earlier has settled that there is no cache

@@ -1,0 +1,40 @@
+"""A run's log: `metrics.jsonl` and TensorBoard events, with the same numbers in both."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from tensorboardX import SummaryWriter
+
+from octjax.files import whole_file
+from octjax.training.run import Run
+
+
+class Log:
+    """Forgets what was logged after step `start`, as a resumed run takes those steps again."""
+
+    def __init__(self, run: Run, start: int) -> None:
+        self._path: Path = run.path / Run.METRICS
+        kept = [row for row in run.logged_rows() if row["step"] <= start]
+        with whole_file(self._path) as file:
+            file.writelines(f"{json.dumps(row)}\n".encode() for row in kept)
+        self._board = SummaryWriter(str(run.path.absolute() / "tensorboard"), purge_step=start + 1)
+
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        # JSON has no NaN.
+        row = {"step": step} | {
+            name: value if math.isfinite(value) else None for name, value in values.items()
+        }
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(f"{json.dumps(row)}\n")
+        for name, value in values.items():
+            if math.isfinite(value):
+                self._board.add_scalar(name, value, step)
+
+    def picture(self, name: str, pixels: np.ndarray) -> None:
+        self._board.add_image(name, pixels, 0, dataformats="HWC")
+
+    def close(self) -> None:
+        self._board.close()

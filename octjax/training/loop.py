@@ -1,0 +1,128 @@
+"""A Python loop round one jitted, donated step. Between logs, the host never waits for the device."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from PIL import Image
+
+from octjax.data.loader import Loader
+from octjax.errors import TrainingError, warn
+from octjax.objectives.base import Metrics
+from octjax.progress import progress
+from octjax.training.checkpoints import Checkpoints
+from octjax.training.devices import DataMesh
+from octjax.training.diagnostics import CollapseWatch, contact_sheet
+from octjax.training.log import Log
+from octjax.training.run import Run
+from octjax.training.step import State, Trainer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Callback:
+    """Called every so many steps and after the last. The scalars that it returns are logged."""
+
+    every: int
+    function: Callable[[int, State], dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Loop:
+    trainer: Trainer
+    loader: Loader
+    mesh: DataMesh
+    log_every: int
+    checkpoint_every: int
+    max_skipped_in_a_row: int
+    callbacks: Sequence[Callback] = ()
+    on_checkpoint: Callable[[int, State], None] = lambda step, state: None
+
+    def fit(self, run: Run) -> State:
+        """Trains to the last step, from the run's newest checkpoint if it has one."""
+        with Checkpoints(run.path / Run.CHECKPOINTS) as checkpoints:
+            state = self._start(checkpoints)
+            start, steps = int(state.step), self.trainer.steps
+            if start:
+                logger.info(
+                    f"Resuming from step {start:,}." if start < steps else "This run is already finished."
+                )
+            with closing(Log(run, start)) as log:
+                if start == 0:
+                    self._draw_pairs(state, run, log)
+                if start < steps:
+                    return self._train(state, log, checkpoints)
+            self.on_checkpoint(start, state)  # a kill may have come between the checkpoint and this
+            return state
+
+    def _start(self, checkpoints: Checkpoints) -> State:
+        init = self.mesh.jit(self.trainer.init)
+        arguments = np.uint32(self.loader.seed), self.loader.batch(0)
+        return checkpoints.restore(init.eval_shape(*arguments)) or init(*arguments)
+
+    def _draw_pairs(self, state: State, run: Run, log: Log) -> None:
+        augment = self.mesh.jit(lambda state, raw: self.trainer.augment(state, raw).views)
+        sheet = contact_sheet(augment(state, self.loader.batch(0)), self.trainer.model.views)
+        Image.fromarray(sheet).save(run.path / Run.PAIRS)
+        log.picture("pairs", sheet)
+
+    def _train(self, state: State, log: Log, checkpoints: Checkpoints) -> State:
+        start, steps = int(state.step), self.trainer.steps
+        images_per_step = self.loader.sampler.batch_size * len(self.trainer.model.objective.view_rows)
+        logger.info("Compiling the step.")
+        train_step = (
+            self.mesh.jit(self.trainer.step, donate=True).lower(state, self.loader.batch(0)).compile()
+        )
+        watch = CollapseWatch()
+        unread: list[tuple[Metrics, jax.Array]] = []
+
+        with self.loader.batches(start, steps) as batches, progress("Training", steps, start) as advance:
+            since = time.perf_counter()
+            for step, batch in enumerate(batches, start=start + 1):
+                state, report = train_step(state, batch)
+                unread.append((report.metrics, report.skipped_in_a_row))
+
+                last = step == steps
+                due = [callback for callback in self.callbacks if last or step % callback.every == 0]
+                saving = last or step % self.checkpoint_every == 0
+                if not (due or saving or step % self.log_every == 0):
+                    continue
+
+                row = self._read(step, jax.device_get(unread))
+                row["images_per_second"] = len(unread) * images_per_step / (time.perf_counter() - since)
+                since = time.perf_counter()
+                row |= {"skipped": int(state.skipped), **watch(step, np.asarray(report.features))}
+                for callback in due:
+                    row |= callback.function(step, state)
+                log.write(step, row)
+                advance(len(unread), f"loss {row['loss']:.4g}  {row['images_per_second']:,.0f} images/s")
+                unread.clear()
+                if saving:
+                    checkpoints.save(step, state)
+                    self.on_checkpoint(step, state)
+        return state
+
+    def _read(self, step: int, reports: list[tuple[Metrics, np.ndarray]]) -> dict[str, float]:
+        """Each metric's mean over the finite steps up to `step`. Stops a run that keeps skipping."""
+        skipped = {
+            n: int(in_a_row) for n, (_, in_a_row) in enumerate(reports, step - len(reports) + 1) if in_a_row
+        }
+        for number, in_a_row in skipped.items():
+            if in_a_row >= self.max_skipped_in_a_row:
+                raise TrainingError(
+                    f"The loss or its gradient was not finite {in_a_row} times in a row, from step "
+                    f"{number - in_a_row + 1} to step {number}. Start again with a lower learning rate, or "
+                    "with --config.precision=float32."
+                )
+        if skipped:
+            warn(f"Not finite, and so skipped: step {', '.join(map(str, skipped))}.")
+        finite = [metrics for metrics, in_a_row in reports if not in_a_row]
+        return {
+            name: float(np.mean([float(metrics[name]) for metrics in finite])) if finite else np.nan
+            for name in reports[0][0]
+        }

@@ -1,0 +1,82 @@
+"""Binds an objective to an encoder, views and a pairing rule: from raw batches to losses and gradients."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+from jaxtyping import Array
+
+from octjax.augment import Views
+from octjax.data.pairs import PairRule
+from octjax.models.resnet import ResNet
+from octjax.objectives.base import Batch, Metrics, Networks, Objective, Weights
+
+RawBatch = Mapping[str, Any]
+"""What the loader yields."""
+
+
+class Forward(NamedTuple):
+    loss: Array
+    metrics: Metrics
+    batch_stats: dict[str, Any]
+    features: Array  # from the encoder's first pass
+
+
+class _Bound(nn.Module):
+    """Lets a plain function call named networks, while Flax keeps track of their weights and statistics."""
+
+    networks: Callable[[], dict[str, nn.Module]]
+
+    @nn.compact
+    def __call__(self, function: Callable[[Networks, Batch], Any], batch: Batch) -> Any:
+        bound = {name: network.copy(parent=self, name=name) for name, network in self.networks().items()}
+        return function(SimpleNamespace(**bound), batch)
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    objective: Objective
+    encoder: ResNet
+    views: Views
+    rule: PairRule
+
+    def networks(self) -> dict[str, nn.Module]:
+        return {"encoder": self.encoder, **self.objective.heads(self.encoder, self.rule)}
+
+    def augment(self, key: Array, raw: RawBatch) -> Batch:
+        batch = Batch(self.rule, raw["columns"], {name: raw[name] for name in self.objective.arrays})
+        return replace(batch, views=tuple(self.objective.augment(key, batch, self.views)))
+
+    def init(self, key: Array, raw: RawBatch) -> Weights:
+        """Fresh weights. Only the batch's shapes matter."""
+        variables = _Bound(self.networks).init(key, self.objective.loss, self.augment(key, raw))
+        params = variables["params"]
+        frozen = {name: params.pop(name) for name in self.objective.frozen}
+        return self.objective.init(Weights(params, frozen, variables.get("batch_stats", {})))
+
+    def gradients(self, weights: Weights, batch: Batch) -> tuple[dict[str, Any], Forward]:
+        """The raw gradient of the loss, and what the forward pass gave."""
+
+        def forward(params: dict[str, Any]) -> tuple[Array, Forward]:
+            (loss, metrics), changed = _Bound(self.networks).apply(
+                _variables(weights.replace(params=params)),
+                self.objective.loss,
+                batch,
+                mutable=["batch_stats", "intermediates"],
+                capture_intermediates=lambda module, _: module.path == ("encoder",),
+            )
+            features = changed["intermediates"]["encoder"]["__call__"][0]
+            return loss, Forward(loss, metrics, changed.get("batch_stats", {}), features)
+
+        return jax.grad(forward, has_aux=True)(weights.params)
+
+    def score(self, weights: Weights, batch: Batch) -> Array:
+        """The objective's validation score, with BatchNorm on its running statistics."""
+        return _Bound(self.networks).apply(_variables(weights), self.objective.score, batch)
+
+
+def _variables(weights: Weights) -> dict[str, Any]:
+    return {"params": {**weights.params, **weights.frozen}, "batch_stats": weights.batch_stats}

@@ -1,0 +1,137 @@
+"""Decides whether a command may start or resume the run in a folder."""
+
+import difflib
+import dis
+import inspect
+import json
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import pandas as pd
+from filelock import FileLock, Timeout
+from flax.traverse_util import flatten_dict
+
+import octjax
+from octjax.data.store import Store
+from octjax.errors import InputError, warn
+from octjax.files import whole_file
+from octjax.training.run import FORMAT_VERSION, Run
+
+LOCK = ".lock"
+FREE_TO_CHANGE = ("log_every", "checkpoint_every", "validate_every", "max_skipped_in_a_row")
+
+
+@contextmanager
+def claim(
+    workdir: Path, config: dict[str, Any], store: Store, scans: pd.DataFrame, supplied: dict[str, object]
+) -> Iterator[Run]:
+    """Holds the folder for a run of this config on these scans; `supplied` are the user's own objects."""
+    record = {
+        **config,
+        "octjax": {
+            "format_version": FORMAT_VERSION,
+            "versions": {"octjax": octjax.__version__}
+            | {name: version(name) for name in ("jax", "flax", "optax", "orbax-checkpoint", "numpy")},
+            "store": {"fingerprint": store.fingerprint, "cohort": store.cohort},
+            "supplied": {role: describe(thing) for role, thing in supplied.items()},
+        },
+    }
+    text = json.dumps(_without_infinity(record), indent=2, default=str)
+    run = Run(workdir)
+    started = (workdir / Run.RECORD).exists()
+    if started:
+        _ = run.record  # refuses another program's folder before anything is written in it
+    elif workdir.exists() and (workdir.is_file() or any(path.name[0] != "." for path in workdir.iterdir())):
+        raise InputError(f"{workdir} exists and is not a run. Choose a new or empty folder as the workdir.")
+    workdir.mkdir(parents=True, exist_ok=True)
+    try:
+        # The system frees this lock when its process dies, so a killed job never blocks its requeue.
+        held = FileLock(workdir / LOCK).acquire(blocking=False)
+    except Timeout:
+        raise InputError(
+            f"Another process is training in {workdir}. Stop it, or choose another workdir."
+        ) from None
+    with held:
+        if run.has_checkpoint():
+            _check_same_run(run, json.loads(text))
+        with whole_file(workdir / Run.RECORD) as file:
+            file.write(f"{text}\n".encode())
+        with whole_file(workdir / Run.TRAINED_ON) as file:
+            scans[["patient_id", "pixel_hash"]].to_parquet(file, index=False)
+        yield run
+
+
+def describe(thing: object) -> list[str]:
+    """An object's settings and the code of its classes, as lines that change when it is edited."""
+    lines = [f"{name} = {value!r}" for name, value in sorted(vars(thing).items())]
+    for cls in type(thing).__mro__[:-1]:
+        lines.append(f"class {cls.__name__}")
+        if cls.__module__.partition(".")[0] == "octjax":
+            continue
+        # Method by method, as a notebook keeps the source of functions but not of classes.
+        for name, member in vars(cls).items():
+            function = getattr(member, "__func__", getattr(member, "fget", member))
+            if name.startswith("__") and name not in ("__init__", "__call__"):
+                continue
+            if isinstance(function, FunctionType):
+                lines += _code(function)
+            else:
+                lines.append(f"    {name} = {member!r}")
+    return [re.sub(r" at 0x[0-9a-f]+", "", line) for line in lines]
+
+
+def _code(function: FunctionType) -> list[str]:
+    try:
+        return inspect.getsource(function).splitlines()
+    except OSError:  # typed at a prompt, or made by `dataclass`
+        values = [
+            step.argrepr for step in dis.get_instructions(function) if "code object" not in step.argrepr
+        ]
+        return [f"    def {function.__name__}: {' '.join(filter(None, values))}"]
+
+
+def _check_same_run(run: Run, new: dict[str, Any]) -> None:
+    old = run.record
+    was, now = old.pop("octjax"), new.pop("octjax")
+    before, after = flatten_dict(old, sep="."), flatten_dict(new, sep=".")
+    lengthened = new["steps"] > old["steps"]
+    ignored = (*FREE_TO_CHANGE, "steps", "epochs") if lengthened else FREE_TO_CHANGE
+    differences = [
+        f"config.{key}: {before.get(key)!r} → {after.get(key)!r}"
+        for key in sorted(before.keys() | after.keys())
+        if key not in ignored and before.get(key) != after.get(key)
+    ]
+    if was["store"]["fingerprint"] != now["store"]["fingerprint"]:
+        differences.append(
+            f"the store's scans, their order, roles or splits (fingerprint {was['store']['fingerprint']} → "
+            f"{now['store']['fingerprint']})"
+        )
+    for role in sorted(was["supplied"].keys() | now["supplied"].keys()):
+        code = (side["supplied"].get(role, []) for side in (was, now))
+        differences += difflib.unified_diff(*code, f"{role}, then", f"{role}, now", n=1, lineterm="")  # type: ignore
+    if differences:
+        raise InputError(
+            f"{run.path} holds a different run, so it cannot be resumed:\n  "
+            + "\n  ".join(differences)
+            + "\n"
+            "Undo the change to resume it, or choose another workdir."
+        )
+    if lengthened:
+        warn(
+            f"steps rises from {old['steps']:,} to {new['steps']:,}. The warm-up, the cosine and any moving "
+            "average are stretched over the new length, so the learning rate jumps back up, and the result "
+            f"will differ from a run of {new['steps']:,} steps from the start."
+        )
+
+
+def _without_infinity(value: Any) -> Any:
+    """JSON has no infinity; in a config, None means the same."""
+    if isinstance(value, dict):
+        return {key: _without_infinity(inner) for key, inner in value.items()}
+    return None if isinstance(value, float) and math.isinf(value) else value

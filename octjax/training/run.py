@@ -1,0 +1,71 @@
+"""A run on disk.
+
+config.json          the resolved config, with the format version, library versions and the store's fingerprint
+trained_on.parquet   the patient and pixel hash of every training scan
+metrics.jsonl        a row per logged step; tensorboard/ has the same
+checkpoints/         the whole training state
+encoder.safetensors  the encoder and its preprocessing, as of the newest checkpoint
+"""
+
+import html
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pandas as pd
+
+from octjax.errors import InputError
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `octjax.pretrain` returns. It can stand wherever its folder's path can."""
+
+    path: Path
+
+    RECORD: ClassVar[str] = "config.json"
+    TRAINED_ON: ClassVar[str] = "trained_on.parquet"
+    METRICS: ClassVar[str] = "metrics.jsonl"
+    CHECKPOINTS: ClassVar[str] = "checkpoints"
+    ENCODER: ClassVar[str] = "encoder.safetensors"
+    PAIRS: ClassVar[str] = "pairs.png"
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """The contents of `config.json`."""
+        try:
+            record = json.loads((self.path / self.RECORD).read_text(encoding="utf-8"))
+            version = record["octjax"]["format_version"]
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{self.path} is not a run of octjax: its {self.RECORD} is missing, damaged or another program's."
+            ) from error
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"{self.path} has run format {version}, but this octjax reads formats up to {FORMAT_VERSION}. "
+                "Upgrade octjax to open it."
+            )
+        return record
+
+    @property
+    def metrics(self) -> pd.DataFrame:
+        return pd.DataFrame(self.logged_rows())
+
+    def logged_rows(self) -> list[dict[str, Any]]:
+        path = self.path / self.METRICS
+        # What follows the last newline is empty, or a row that a kill cut short.
+        lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def has_checkpoint(self) -> bool:
+        return any(step.name.isdigit() for step in (self.path / self.CHECKPOINTS).glob("*"))
+
+    def _repr_html_(self) -> str:
+        return f"<p>Run {html.escape(str(self.path))}</p>{self.metrics.tail().to_html(index=False)}"

@@ -1,0 +1,103 @@
+"""The one training step: augment, model, loss, update. It knows no mesh; its callers apply `jit`."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jaxtyping import Array
+
+from octjax.objectives.base import Batch, Metrics, Weights
+from octjax.training.model import Model, RawBatch
+
+
+class State(struct.PyTreeNode):
+    step: Array
+    skipped: Array  # steps that were not finite, and so changed nothing
+    skipped_in_a_row: Array
+    key: Array  # never changes: each step folds its number into it
+    weights: Weights
+    optimizer: optax.OptState
+
+
+class Report(NamedTuple):
+    """What a step tells the log. It stays on the device until then."""
+
+    metrics: Metrics
+    skipped_in_a_row: Array
+    features: Array
+
+
+@dataclass(frozen=True)
+class AdamW:
+    """AdamW with a linear warm-up over a fraction of the run, then a cosine to zero."""
+
+    learning_rate: float
+    weight_decay: float
+    warmup: float
+    b1: float
+    b2: float
+
+    def direction(self) -> optax.GradientTransformation:
+        """The update at a learning rate of 1. The rate follows the run's step, which skips also advance."""
+        return optax.adamw(1.0, self.b1, self.b2, weight_decay=self.weight_decay)
+
+    def rate(self, step: Array, steps: int) -> Array:
+        warmup_steps = round(self.warmup * steps)
+        rising = (step + 1) / max(warmup_steps, 1)
+        falling = (1 + jnp.cos(jnp.pi * (step - warmup_steps) / max(steps - warmup_steps, 1))) / 2
+        return self.learning_rate * jnp.where(step < warmup_steps, rising, falling)
+
+
+@dataclass(frozen=True, eq=False)
+class Trainer:
+    """Pure functions that start and advance a run of `steps` steps."""
+
+    model: Model
+    optimizer: AdamW
+    steps: int
+
+    def init(self, seed: Array, raw: RawBatch) -> State:
+        weights_key, views_key = jax.random.split(
+            jax.random.PRNGKey(seed)
+        )  # plain words, which any checkpoint can hold
+        weights = self.model.init(weights_key, raw)
+        zero = jnp.zeros((), jnp.int32)
+        optimizer = self.optimizer.direction().init(weights.params)
+        return State(zero, zero, zero, views_key, weights, optimizer)
+
+    def augment(self, state: State, raw: RawBatch) -> Batch:
+        return self.model.augment(jax.random.fold_in(state.key, state.step), raw)
+
+    def step(self, state: State, raw: RawBatch) -> tuple[State, Report]:
+        return self.update(state, self.augment(state, raw))
+
+    def update(self, state: State, batch: Batch) -> tuple[State, Report]:
+        """A step on ready-made views. If anything is not finite, only the counters advance."""
+        gradients, forward = self.model.gradients(state.weights, batch)
+        rate = self.optimizer.rate(state.step, self.steps)
+        direction, optimizer = self.optimizer.direction().update(
+            gradients, state.optimizer, state.weights.params
+        )
+        params = optax.apply_updates(state.weights.params, optax.tree.scale(rate, direction))
+        weights = state.weights.replace(params=params, batch_stats=forward.batch_stats)
+        weights = self.model.objective.after_update(weights, state.step / self.steps)
+
+        gradient_norm = optax.tree.norm(gradients)
+        finite = jnp.isfinite(forward.loss + gradient_norm + optax.tree.sum(forward.batch_stats))
+        state = state.replace(
+            step=state.step + 1,
+            skipped=state.skipped + ~finite,
+            skipped_in_a_row=jnp.where(finite, 0, state.skipped_in_a_row + 1),
+            weights=optax.tree.where(finite, weights, state.weights),
+            optimizer=optax.tree.where(finite, optimizer, state.optimizer),
+        )
+        metrics = {
+            "loss": forward.loss,
+            **forward.metrics,
+            "gradient_norm": gradient_norm,
+            "learning_rate": rate,
+        }
+        return state, Report(metrics, state.skipped_in_a_row, forward.features)

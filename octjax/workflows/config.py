@@ -1,0 +1,122 @@
+"""Finds a config by name or path, applies overrides, and checks its values."""
+
+import ast
+import difflib
+import importlib
+import math
+import pkgutil
+import runpy
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from flax.traverse_util import flatten_dict
+from ml_collections import ConfigDict
+
+import octjax.configs
+from octjax.errors import InputError
+
+_WORDS = {"true": True, "false": False, "none": None, "inf": math.inf}
+
+
+def load_config(config: str | Path, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+    """A bundled config (`"byol_me"`, `"byol_me:small"`) or a file with `get_config` (`"mine.py:small"`).
+
+    Overrides have dotted keys, as in `{"pairs.rule": "same_patient"}`, and text is read as the field's type.
+    The result is locked, so that a misspelt key is an error.
+    """
+    name, colon, size = str(config).rpartition(":")
+    if not colon or Path(config).is_file():
+        name, size = str(config), ""
+    get_config = _find(name)
+    loaded = (get_config(size) if size else get_config()).lock()
+    for key, value in (overrides or {}).items():
+        _override(loaded, key, value)
+    return loaded
+
+
+def _find(name: str) -> Callable[..., ConfigDict]:
+    bundled = [
+        module.name for module in pkgutil.iter_modules(octjax.configs.__path__) if module.name[0] != "_"
+    ]
+    if name in bundled:
+        return importlib.import_module(f"octjax.configs.{name}").get_config
+    if not (name.endswith(".py") and Path(name).is_file()):
+        raise InputError(f"{name!r} is neither a Python file nor a bundled config ({', '.join(bundled)}).")
+    members = runpy.run_path(name)
+    if "get_config" not in members:
+        raise InputError(f"{name} has no get_config(). Define one that returns an ml_collections.ConfigDict.")
+    return members["get_config"]
+
+
+def _override(config: ConfigDict, key: str, value: Any) -> None:
+    keys = flatten_dict(config.to_dict(), sep=".")
+    if key not in keys:
+        close = [known for known in keys if known.endswith(f".{key}") or known.startswith(f"{key}.")]
+        close = close or difflib.get_close_matches(key, keys, n=1)
+        hint = f"Did you mean {' or '.join(close)}?" if close else f"It has {', '.join(keys)}."
+        raise InputError(f"The config has no key {key!r}. {hint}")
+    parent, _, field = key.rpartition(".")
+    section = config[parent] if parent else config
+    kind = section.get_type(field)
+    try:
+        section[field] = _parse(value, kind) if isinstance(value, str) and kind is not str else value
+    except (SyntaxError, TypeError, ValueError):
+        raise InputError(f"config.{key} takes a {kind.__name__}, like {keys[key]}, not {value!r}.") from None
+
+
+def _parse(text: str, kind: type) -> Any:
+    value = _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(text)
+    if kind is tuple and value is not None:
+        return tuple(value) if isinstance(value, list | tuple) else (value,)
+    return int(value) if kind is int and isinstance(value, float) and value.is_integer() else value
+
+
+def _each(test: Callable[[Any], bool], length: int | None = None) -> Callable[[Any], bool]:
+    return lambda values: len(values) == (length or max(len(values), 1)) and all(map(test, values))
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, int) and value >= 1
+
+
+_OPTIONAL = {"steps", "epochs", "validate_every", "width", "max_gap_days", "q"}
+_LIMITS: list[tuple[str, Callable[[Any], bool], str]] = [
+    ("from 0 to 2³¹ - 1", lambda x: 0 <= x < 2**31, "seed steps epochs"),
+    ("at least 2", lambda x: x >= 2, "batch_size"),
+    ("at least 1", _is_count, "log_every checkpoint_every validate_every max_skipped_in_a_row"),
+    ("at least 1", _is_count, "width pairs_per_patient"),
+    ("odd and at least 1", lambda x: x >= 1 and x % 2 == 1, "blur_kernel"),
+    ("above 0", lambda x: 0 < x < math.inf, "learning_rate temperature q std init_std"),
+    ("0 or more", lambda x: 0 <= x < math.inf, "weight_decay rotation_degrees min_gap_days beta upsilon"),
+    (
+        "0 or more",
+        lambda x: 0 <= x < math.inf,
+        "invariance variance covariance gap_weight equivariance_weight",
+    ),
+    ("from 0 to 1", lambda x: 0 <= x <= 1, "warmup tau shift brightness contrast solarise_threshold"),
+    ("from 0 to 1", lambda x: 0 <= x <= 1, "flip_probability jitter_probability blur_probability"),
+    ("from 0 to 1", lambda x: 0 <= x <= 1, "solarise_probability"),
+    ("from 0 to below 1", lambda x: 0 <= x < 1, "b1 b2 prior"),
+    ("a height and a width in pixels", _each(_is_count, 2), "size"),
+    ("two fractions above 0 and up to 1", _each(lambda x: 0 < x <= 1, 2), "area centre_crop embedding_crop"),
+    ("two numbers above 0", _each(lambda x: x > 0, 2), "aspect blur_sigma"),
+    ("one or more layer sizes", _each(_is_count), "projector predictor forecaster gap_head"),
+]
+
+
+def check_values(config: ConfigDict) -> None:
+    """Refuses values that would otherwise fail deep in the step, or train on nonsense without failing."""
+    for key, value in flatten_dict(config.to_dict(), sep=".").items():
+        field = key.rpartition(".")[2]
+        if value is None and field in _OPTIONAL:
+            continue
+        for wanted, holds, fields in _LIMITS:
+            try:
+                valid = field not in fields.split() or holds(value)
+            except TypeError:
+                valid = False
+            if not valid:
+                raise InputError(f"config.{key} must be {wanted}, not {value!r}.")
+    if config.steps is None and config.epochs is None:
+        raise InputError("Set config.steps or config.epochs.")

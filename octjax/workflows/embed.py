@@ -1,0 +1,39 @@
+"""`octjax embed`: the features of every scan in a store, as an `.npz` file."""
+
+import os
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from octjax.data.store import Store, open_store
+from octjax.encoders.encoder import Encoder
+from octjax.encoders.load import load_encoder
+from octjax.errors import InputError
+from octjax.files import whole_file
+from octjax.training.devices import keep_compilations
+
+
+def embed(
+    encoder: Encoder | str | os.PathLike[str], store: Store | str | os.PathLike[str], out: Path
+) -> np.ndarray:
+    """Writes `features` and `path`, row for row with the store. Only earlier features are overwritten."""
+    if out.suffix != ".npz":
+        raise InputError(f"The features go in a NumPy archive, so --out must end in .npz, unlike {out}.")
+    if out.exists() and not _holds_features(out):
+        raise InputError(f"{out} exists and was not written by `octjax embed`. Choose another --out.")
+    store = open_store(store)
+    keep_compilations()
+    encoder = load_encoder(encoder)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with whole_file(out) as file:
+        features = encoder.embed(store.images)
+        np.savez(file, features=features, path=store.scans["path"].to_numpy(dtype=str))
+    return features
+
+
+def _holds_features(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return sorted(archive.namelist()) == ["features.npy", "path.npy"]
