@@ -2,7 +2,6 @@
 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import FieldReference
-
 from octjax.configs._base import base
 
 

@@ -4,7 +4,6 @@ octjax pretrain --config essl --data STORE --workdir RUN
 """
 
 from ml_collections import ConfigDict
-
 from octjax.configs import augself
 
 

@@ -35,8 +35,8 @@ class Encoder:
     def __repr__(self) -> str:
         height, width = self.preprocessing.size
         return (
-            f"Encoder({self.network.architecture}, {height}×{width}×{self.channels} → {self.features} features"
-            f"{', can advance' if self.forecaster else ''})"
+            f"Encoder({self.network.architecture}, {height}×{width}×{self.channels} → "
+            f"{self.features} features{', can advance' if self.forecaster else ''})"
         )
 
     @cached_property

@@ -1,4 +1,4 @@
-"""ESSL as Emre et al. adapt it: the gap is told from two visits, and VIC is on two more views of the first."""
+"""ESSL as Emre et al. adapt it: the gap is told from two visits, and VIC on two more views of the first."""
 
 from octjax.objectives.augself import AugSelf
 

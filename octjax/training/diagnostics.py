@@ -44,7 +44,7 @@ class CollapseWatch:
         collapsed = spread < COLLAPSED_SPREAD or (rank < COLLAPSED_RANK and len(features) >= 16)
         if collapsed and not self._collapsed:
             warn(
-                f"The features have collapsed at step {step:,} (spread {spread:.3g}, effective rank {rank:.3g}): "
+                f"The features have collapsed at step {step:,} (spread {spread:.3g}, rank {rank:.3g}): "
                 "the encoder barely tells scans apart. Look at pairs.png in the run, and try a lower "
                 "learning rate or a larger batch."
             )

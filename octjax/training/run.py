@@ -1,6 +1,6 @@
 """A run on disk.
 
-config.json          the resolved config, with the format version, library versions and the store's fingerprint
+config.json          the resolved config, with versions and the store's fingerprint
 trained_on.parquet   the patient and pixel hash of every training scan
 metrics.jsonl        a row per logged step; tensorboard/ has the same
 checkpoints/         the whole training state
@@ -45,12 +45,12 @@ class Run:
             version = record["octjax"]["format_version"]
         except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
             raise InputError(
-                f"{self.path} is not a run of octjax: its {self.RECORD} is missing, damaged or another program's."
+                f"{self.path} is not a run: its {self.RECORD} is missing, damaged or another program's."
             ) from error
         if version > FORMAT_VERSION:
             raise InputError(
-                f"{self.path} has run format {version}, but this octjax reads formats up to {FORMAT_VERSION}. "
-                "Upgrade octjax to open it."
+                f"{self.path} has run format {version}, but this octjax reads formats up to "
+                f"{FORMAT_VERSION}. Upgrade octjax to open it."
             )
         return record
 
