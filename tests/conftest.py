@@ -17,3 +17,22 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("the public scans are absent: set OCTJAX_TEST_DATA to their folder")
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Tests share their compilations with each other, and leave the user's cache alone."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    from octjax.training.devices import keep_compilations
+
+    keep_compilations()
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    """Forty simulated patients at 32×40."""
+    import octjax
+
+    folder = tmp_path_factory.mktemp("cohort")
+    manifest = octjax.simulate("oct", folder / "scans", patients=40, size=(32, 40))
+    return octjax.prepare(manifest, folder / "store", size=(32, 40))
