@@ -10,14 +10,19 @@ _HOMES = {
     "InputError": "octjax.errors",
     "Objective": "octjax.objectives.base",
     "PairRule": "octjax.data.pairs",
+    "evaluate": "octjax.workflows.evaluate",
+    "export": "octjax.workflows.export",
     "inspect": "octjax.workflows.inspect",
     "load_config": "octjax.workflows.config",
     "load_encoder": "octjax.encoders.load",
     "open_store": "octjax.data.store",
     "pair_masks": "octjax.data.pairs",
+    "predict": "octjax.workflows.predict",
     "prepare": "octjax.workflows.prepare",
     "pretrain": "octjax.workflows.pretrain",
+    "report": "octjax.workflows.report",
     "simulate": "octjax.workflows.simulate",
+    "train": "octjax.workflows.train",
 }
 __all__ = [*_HOMES, "losses"]
 

@@ -9,11 +9,12 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from octjax.data.roles import column_name, label_columns
 from octjax.errors import InputError
 
 SPLITS = ("train", "val", "test")
 DEFAULT_SHARES = (70.0, 15.0, 15.0)
-MAX_CLASSES = 20
+MAX_GRADES = 10
 """A numeric label with more values than this is a measurement, not a set of classes."""
 
 
@@ -28,6 +29,10 @@ def parse_shares(split: str | Sequence[float]) -> tuple[float, ...]:
     return shares
 
 
+def is_measurement(label: pd.Series) -> bool:
+    return pd.api.types.is_numeric_dtype(label) and label.nunique() > MAX_GRADES
+
+
 def join_groups(scans: pd.DataFrame) -> pd.Series:
     """Each scan's group: all that is linked by a patient, a given `group_id` or identical pixels.
 
@@ -36,14 +41,39 @@ def join_groups(scans: pd.DataFrame) -> pd.Series:
     names = scans["group_id"].fillna(scans["patient_id"])
     rows = np.arange(len(scans))
     keys = [scans["patient_id"], names, *([scans["pixel_hash"]] if "pixel_hash" in scans else [])]
-    first_alike = np.concatenate([pd.Series(rows).groupby(key.to_numpy()).transform("min") for key in keys])
+    first_alike = np.concatenate([_first_alike(key) for key in keys])
     links = coo_array((np.ones(len(first_alike)), (np.tile(rows, len(keys)), first_alike)), (len(rows),) * 2)
     return names.groupby(connected_components(links, directed=False)[1]).transform("min")
+
+
+def _first_alike(key: pd.Series) -> np.ndarray:
+    """The first row with each row's key; the row itself where the key is missing."""
+    rows = pd.Series(np.arange(len(key)), key.index)
+    return rows.groupby(key).transform("min").fillna(rows).to_numpy(np.int64)
 
 
 def groups_in_several_splits(scans: pd.DataFrame) -> list[str]:
     splits = scans.groupby("group_id")["split"].nunique()
     return list(splits.index[splits > 1])
+
+
+def complete_splits(
+    scans: pd.DataFrame, split: str | Sequence[float] | None, stratify: str | Sequence[str], seed: int
+) -> pd.Series:
+    """Keeps the given splits. A blank takes the split of its group, and groups without one are assigned."""
+    names = [column_name(name) for name in (stratify.split(",") if isinstance(stratify, str) else stratify)]
+    known = ["site", "eye", *label_columns(scans)]
+    if unknown := [name for name in names if name not in known]:
+        raise InputError(f"--stratify names {unknown[0]!r}, but the columns are {', '.join(known)}.")
+    splits = scans["split"].fillna(scans.groupby("group_id")["split"].transform("min"))
+    if splits.notna().all():
+        if names:
+            raise InputError(
+                "--stratify cannot change the source's own splits. Split anew with --split 70/15/15."
+            )
+        return splits
+    shares = DEFAULT_SHARES if split in (None, "given") else parse_shares(split)
+    return splits.fillna(assign_splits(scans[splits.isna()], shares, names, seed))
 
 
 def assign_splits(
@@ -65,7 +95,7 @@ def assign_splits(
 def _strata(scans: pd.DataFrame, column: str) -> pd.Series:
     """A code for each group: its rarest value, since rare classes are the ones that a split may miss."""
     values = scans[column]
-    if pd.api.types.is_numeric_dtype(values) and values.nunique() > MAX_CLASSES:
+    if is_measurement(values):
         values = pd.qcut(values.groupby(scans["group_id"]).transform("median"), 4, duplicates="drop")
     codes, classes = pd.factorize(values, sort=True)
     by_rarity = np.argsort(np.bincount(codes[codes >= 0], minlength=len(classes)), kind="stable")

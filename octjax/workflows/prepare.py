@@ -1,46 +1,117 @@
-"""From a manifest to a store."""
+"""`prepare`: from manifests, folders or TFDS datasets to a store."""
 
-import hashlib
-import json
+import os
+from contextlib import closing
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import pandas as pd
-from PIL import Image
 
-from octjax.data.roles import ALWAYS
-from octjax.data.splits import assign_splits, join_groups
-from octjax.data.store import FORMAT_VERSION, Store, fingerprint, open_store
-from octjax.progress import progress
+from octjax.data.cautions import cautions, shared_splits
+from octjax.data.cohort import add_labels, finish_table
+from octjax.data.decoding import decode_scans
+from octjax.data.labels import join_labels, read_records
+from octjax.data.options import Location, Options
+from octjax.data.problems import Problems
+from octjax.data.sources.opening import Sources
+from octjax.data.sources.read import read_sources
+from octjax.data.staging import staged_folder
+from octjax.data.store import Store, is_store, open_store
+from octjax.data.writing import StoreWriter, holds_only_a_store, replace_labels
+from octjax.errors import InputError, warn
+
+# All else shapes pixels, pairs or splits, which a store keeps for good.
+_FOR_LABELS = {
+    "labels",
+    "label_columns",
+    "tolerance_days",
+    "encoding",
+    "date_format",
+    "decimal",
+    "similar_ids",
+    "skip_bad",
+}
 
 
-def prepare(source: str | Path, out: str | Path, size: tuple[int, int] = (208, 256)) -> Store:
-    source, out = Path(source), Path(out)
-    text = ("path", "patient_id", "eye", "site", "group_id", "split")
-    scans = pd.read_csv(source, dtype=dict.fromkeys(text, "str"))
-    if "date" in scans:
-        scans["day"] = (pd.to_datetime(scans.pop("date")) - pd.Timestamp(0)).dt.days
-    for role in ALWAYS:
-        column = scans[role] if role in scans else pd.Series(np.nan, scans.index)
-        scans[role] = column.astype("str" if role in text else float)
-    out.mkdir(parents=True)
-    images = np.lib.format.open_memmap(out / "images.npy", "w+", np.uint8, (len(scans), *size, 1))
-    with progress("Reading", len(scans)) as advance:
-        for row, path in enumerate(scans["path"]):
-            image = Image.open(source.parent / path).convert("L")
-            images[row, ..., 0] = image.resize(size[::-1], Image.Resampling.BILINEAR)
-            advance()
-    images.flush()
-    scans["pixel_hash"] = [hashlib.sha256(image.tobytes()).hexdigest()[:32] for image in images]
-    scans["group_id"] = join_groups(scans)
-    scans["split"] = scans["split"].fillna(assign_splits(scans))
-    scans.to_parquet(out / "scans.parquet")
-    record = {
-        "format_version": FORMAT_VERSION,
-        "fingerprint": fingerprint(scans),
-        "cohort": source.resolve().parent.name,
-        "spacing_um": None,
-        "shapes": {"images": images.shape},
-    }
-    (out / "store.json").write_text(json.dumps(record))
+def prepare(
+    source: Sources | Store,
+    out: Location | None = None,
+    size: tuple[int, int] = (208, 256),
+    *,
+    cohort: str | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> Store:
+    """Reads scans into a store at `out`, which appears whole or not at all.
+
+    `source` is a manifest (a file or a DataFrame), a folder or "tfds:NAME"; a list of those; or a dict of
+    them by site name. `size` is (height, width). The other keywords are the flags of `octjax prepare`:
+
+        octjax.prepare("visits.xlsx", "store", columns={"eye": "Laterality"}, split="80/10/10")
+
+    Given a store and `labels=TABLE`, it updates that store's labels and nothing else.
+    """
+    settings = Options(size=size, **options)
+    if isinstance(source, Store) or (isinstance(source, str | os.PathLike) and is_store(source)):
+        return _update_labels(open_store(source).path, out, settings, cohort, overwrite)
+    if out is None:
+        raise InputError("Say where the store goes, with --out STORE.")
+
+    with staged_folder(Path(out), "store", holds_only_a_store, overwrite) as folder:
+        problems = Problems()
+        listing = read_sources(source, settings, problems, folder.parent / "scratch", need_paths=True)
+        # All that needs no pixels comes first, so that a mistake does not cost hours of decoding.
+        scans = add_labels(listing, settings, problems)
+        if not problems.spoil(scans["_origin"]).any():
+            _refuse_shared_splits(finish_table(scans, settings), settings)
+
+        with closing(StoreWriter(folder, settings.channels)) as writer:
+            scans = decode_scans(scans, settings, problems, writer.add)
+            skipped = problems.settle(listing.scans["_origin"], settings.skip_bad)
+            scans = finish_table(scans, settings)
+            _refuse_shared_splits(scans, settings)
+            record = {
+                "cohort": cohort or listing.cohort or Path(out).resolve().name,
+                "time": listing.time,
+                "sources": listing.names,
+                "options": asdict(settings),
+                "skipped": skipped,
+            }
+            writer.finish(scans, record)
+    for message in cautions(scans, listing.time):
+        warn(message)
     return open_store(out)
+
+
+def _refuse_shared_splits(scans: pd.DataFrame, settings: Options) -> None:
+    if settings.split != "given" and (message := shared_splits(scans)):
+        raise InputError(f"{message} To keep them as they are, pass --split given.")
+
+
+def _update_labels(
+    path: Path, out: Location | None, settings: Options, cohort: str | None, overwrite: bool
+) -> Store:
+    defaults = asdict(Options())
+    others = [
+        name
+        for name, value in asdict(settings).items()
+        if name not in _FOR_LABELS and value != defaults[name]
+    ]
+    elsewhere = out is not None and Path(out).resolve() != path.resolve()
+    if settings.labels is None or others or elsewhere or cohort:
+        raise InputError(
+            f"{path} is a store already, and only its labels can change. Pass --labels TABLE, with "
+            "--label-column for its headers, and no --out. For anything else, prepare the source again."
+        )
+    records = read_records(settings.labels, settings)
+
+    def relabel(store: Store) -> pd.DataFrame:
+        first = store.record["options"]
+        ids = {
+            "patient_ids": first["patient_ids"],
+            "similar_ids": settings.similar_ids or first["similar_ids"],
+        }
+        return join_labels(store.scans, store.record["time"], records, replace(settings, **ids), overwrite)
+
+    return replace_labels(path, relabel)

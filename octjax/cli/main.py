@@ -1,0 +1,60 @@
+"""The `octjax` command: finds the subcommand, shows notes and warnings, and turns errors into exit codes."""
+
+import argparse
+import importlib.util
+import logging
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from octjax import __version__
+from octjax.errors import InputError, OctjaxWarning, TrainingError
+from octjax.progress import console
+
+# Each module has `add_parser(commands)` and `run(args)`, and leaves heavy imports to `run`.
+_NAMES = "simulate prepare inspect pretrain train evaluate embed predict export report"
+_MODULES = [f"octjax.cli.{name}" for name in _NAMES.split()]
+COMMANDS = [importlib.import_module(name) for name in _MODULES if importlib.util.find_spec(name)]
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        console.print(record.getMessage())
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    console.print(f"warning: {message}", style="yellow")
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="octjax", description="Self-supervised pretraining on longitudinal retinal scans."
+    )
+    parser.add_argument("--version", action="version", version=f"octjax {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in COMMANDS:
+        command.add_parser(commands).set_defaults(run=command.run)
+    args, rest = parser.parse_known_args(argv)
+    if rest and "overrides" not in args:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    args.overrides = rest
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parse(argv)
+    logger = logging.getLogger("octjax")
+    logger.handlers, logger.propagate = [_Notes()], False
+    logger.setLevel(logging.INFO)
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", OctjaxWarning)
+        warnings.showwarning = _show_warning
+        try:
+            args.run(args)
+        except (InputError, TrainingError, OSError) as error:
+            console.print(f"error: {error}", style="red")
+            return 2 if isinstance(error, InputError) else 1
+        except KeyboardInterrupt:
+            console.print("Interrupted.")
+            return 130
+    return 0

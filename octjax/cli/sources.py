@@ -1,0 +1,124 @@
+"""The flags that say how to read a source, which `prepare` and `inspect` share."""
+
+import argparse
+import re
+from pathlib import Path
+from typing import Any
+
+from octjax.errors import InputError
+
+
+def add_source_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds flags that appear in the parsed arguments only if given, so that defaults live in one place."""
+    parser.add_argument(
+        "sources",
+        nargs="+",
+        metavar="SOURCE",
+        help="a manifest (CSV, TSV, xlsx, Parquet), a folder, tfds:NAME or a store; several as SITE=SOURCE",
+    )
+
+    def group(title: str) -> Any:
+        return parser.add_argument_group(title, argument_default=argparse.SUPPRESS).add_argument
+
+    add = group("tables and folders")
+    add(
+        "--column",
+        dest="columns",
+        action="append",
+        type=_mapping,
+        metavar="ROLE=HEADER",
+        help="the header that holds a role, like eye=Laterality; may be repeated",
+    )
+    add("--pattern", help="read roles from paths, like '{patient_id}/W{week}/{eye}/*'")
+    add("--root", metavar="FOLDER", help="where a manifest's paths start (default: its own folder)")
+    add("--encoding", help="of a text table that is not UTF-8, UTF-16 or Windows-1252")
+    add("--date-format", metavar="FORMAT", help="like %%d/%%m/%%Y, where the dates leave it open")
+    add("--decimal", choices=(".", ","), metavar="MARK", help="'.' or ',', where the numbers leave it open")
+    add("--skip-bad", action="store_true", help="leave out bad rows and unreadable files, and record them")
+
+    add = group("patients")
+    add("--patient-per-image", action="store_true", help="a file without a patient id is its own patient")
+    add("--patient-ids", choices=("global", "per-site"), help="whether an id is one person at every site")
+    add("--similar-ids", choices=("same", "different"), help="whether 007 and 7 are one patient")
+
+    add = group("pixels")
+    add("--size", type=_pair, metavar="HxW", help="of the stored scans (default: 208x256)")
+    add("--channels", type=int, choices=(1, 3), help="default: 3 if any scan has colour, else 1")
+    add("--slices", choices=("central", "all"), help="the B-scans taken from a volume (default: central)")
+    add("--modality", help="the DICOM files to take: OPT (OCT) or OP (photographs)")
+    add("--pixel-range", type=_pair, metavar="BLACK:WHITE", help="of pixels with more than 8 bits, like 0:1")
+    add("--remove-white-borders", action="store_true", help="blacken the white edges of registered B-scans")
+    add(
+        "--spacing-um",
+        type=_pair,
+        metavar="AXIALxLATERAL",
+        help="resample to these µm per pixel, then crop or pad to --size",
+    )
+    add(
+        "--source-spacing-um", type=_pair, metavar="AXIALxLATERAL", help="of scans that do not give their own"
+    )
+
+    add = group("splits")
+    add(
+        "--split",
+        metavar="TRAIN/VAL/TEST",
+        help="split anew in these shares, or 'given' to keep splits that share patients "
+        "(default: the source's own, else 70/15/15)",
+    )
+    add("--stratify", metavar="COLUMN,...", help="keep these columns in proportion in each split")
+    add("--seed", type=int, help="of the split (default: 0)")
+
+    add = group("labels from another table")
+    add("--labels", metavar="TABLE", help="joined by patient, eye and nearest date")
+    add(
+        "--label-column",
+        dest="label_columns",
+        action="append",
+        type=_mapping,
+        metavar="ROLE=HEADER",
+        help="as --column, for that table",
+    )
+    add(
+        "--tolerance-days",
+        type=float,
+        metavar="DAYS",
+        help="how far a record may be from a scan (default: 0)",
+    )
+
+
+def source_arguments(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
+    """The source and the keywords for `prepare` or `inspect`."""
+    from dataclasses import fields
+
+    from octjax.data.options import Options
+
+    options = {field.name: getattr(args, field.name) for field in fields(Options) if field.name in args}
+    options |= {name: dict(options[name]) for name in ("columns", "label_columns") if name in options}
+
+    named = [
+        text.split("=", 1)
+        for text in args.sources
+        if re.match(r"[^/\\=]+=.", text) and not Path(text).exists()
+    ]
+    if not named:
+        return args.sources if len(args.sources) > 1 else args.sources[0], options
+    if len(dict(named)) < len(args.sources):
+        raise InputError(
+            "Give every source a site name of its own, like north=a.csv south=b.csv, or give none."
+        )
+    return dict(named), options
+
+
+def _mapping(text: str) -> tuple[str, str]:
+    role, _, header = text.partition("=")
+    if not header:
+        raise argparse.ArgumentTypeError(f"write ROLE=HEADER, like eye=Laterality, not {text!r}")
+    return role.strip().lower(), header
+
+
+def _pair(text: str) -> tuple[float, float]:
+    try:
+        first, second = map(float, re.split("[xX×:]", text))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"write two numbers, like 208x256 or 0:4095, not {text!r}") from None
+    return first, second

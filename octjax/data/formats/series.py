@@ -1,0 +1,52 @@
+"""What all formats share: the description of a volume, and the scaling of pixels to eight bits."""
+
+import datetime
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from octjax.errors import InputError
+
+PixelRange = tuple[float, float] | None
+"""The values of black and white, where the user has declared them."""
+
+
+@dataclass(frozen=True, slots=True)
+class Series:
+    """A volume or a single picture in a file. What the file does not say is None."""
+
+    frames: int
+    patient_id: str | None = None
+    eye: str | None = None
+    date: datetime.date | None = None
+    spacing_um: tuple[float, float] | None = None
+    modality: str | None = None
+    uid: str | None = None
+    """Shared by the files of a volume that has a file for each slice; `number` orders those."""
+    number: int | None = None
+
+
+def spacing_from_mm(axial_mm: float | None, lateral_mm: float | None) -> tuple[float, float] | None:
+    if axial_mm and lateral_mm and 0 < axial_mm < math.inf and 0 < lateral_mm < math.inf:
+        return 1000 * float(axial_mm), 1000 * float(lateral_mm)
+    return None
+
+
+def to_uint8(pixels: np.ndarray, declared: PixelRange, native: PixelRange = None) -> np.ndarray:
+    """Maps black and white to 0 and 255: by the declared range, or else by the format's `native` one.
+
+    A picture's own extremes are never used, since they would give each scan another contrast.
+    """
+    if pixels.dtype == np.uint8 and native in (None, (0, 255)):
+        return pixels
+    if not np.isfinite(pixels).all():
+        raise InputError("has pixels that are NaN or infinite. Replace them with the value of black.")
+    span = declared or native
+    if span is None:
+        raise InputError(
+            f"has {pixels.dtype} pixels, here from {pixels.min():g} to {pixels.max():g}. "
+            "Declare the values of black and white, like --pixel-range 0:1."
+        )
+    scaled = (pixels.astype(np.float32) - span[0]) * (255 / (span[1] - span[0]))
+    return scaled.clip(0, 255).round().astype(np.uint8)

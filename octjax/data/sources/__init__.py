@@ -1,0 +1,1 @@
+"""Manifests, folders and TFDS datasets, each read into one table of scans."""

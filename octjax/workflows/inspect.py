@@ -1,0 +1,93 @@
+"""`inspect`: what a cohort can support, before any time is spent on training."""
+
+import logging
+import os
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from octjax.data.cautions import cautions
+from octjax.data.cohort import add_labels, finish_table
+from octjax.data.decoding import decode_scans
+from octjax.data.options import Options
+from octjax.data.problems import Problems, some
+from octjax.data.sources.opening import Sources
+from octjax.data.sources.read import read_sources
+from octjax.data.store import Store, is_store, open_store
+from octjax.data.summary import Summary, summarise
+from octjax.errors import InputError, warn
+
+log = logging.getLogger(__name__)
+
+
+class _Cohort(NamedTuple):
+    scans: pd.DataFrame
+    time: str | None
+    skipped: list[str]
+    """The faults of rows that are left out."""
+    unreadable: list[str]
+    """The faults of files whose rows are still counted."""
+
+
+def inspect(source: Sources | Store, *, images: bool = True, **options: Any) -> Summary:
+    """Counts the patients, visits, pairs and labels of a store, or of anything that `prepare` takes.
+
+    The result is a dict that prints as a report. A source's images are read, where they exist, to find
+    duplicates and faults; `images=False` saves that time. The other keywords are those of `prepare`.
+    """
+    settings = Options(**options)
+    if isinstance(source, Store) or (isinstance(source, str | os.PathLike) and is_store(source)):
+        store = open_store(source)
+        if settings != Options():
+            raise InputError(
+                f"{store.path} is a store, and is inspected as it is. Options apply to a source."
+            )
+        cohort = _Cohort(store.scans, store.record["time"], store.record["skipped"], unreadable=[])
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            cohort = _read(source, settings, images, Path(scratch))
+
+    messages = cautions(cohort.scans, cohort.time)
+    if cohort.unreadable:
+        messages.append(f"Counted, but `prepare` would refuse: {some(cohort.unreadable, between=' ')}")
+    for message in messages:
+        warn(message)
+    return Summary(
+        summarise(cohort.scans),
+        time=cohort.time,
+        skipped=cohort.skipped,
+        unreadable=cohort.unreadable,
+        warnings=messages,
+    )
+
+
+def _read(source: Sources, settings: Options, images: bool, scratch: Path) -> _Cohort:
+    """The table as `prepare` would make it."""
+    problems = Problems()
+    listing = read_sources(source, settings, problems, scratch, need_paths=False)
+    scans = add_labels(listing, settings, problems)
+    bad_rows = problems.spoil(scans["_origin"])
+    if images and any(Path(file).exists() for file in scans["_file"].dropna()):
+        scans = scans.assign(
+            pixel_hash=decode_scans(scans, settings, problems, keep=lambda _: None)["pixel_hash"]
+        )
+    elif images and scans["_file"].notna().any():
+        log.info(
+            "None of the files exists (such as %s), so only the table is inspected.",
+            scans["_file"].dropna().iloc[0],
+        )
+
+    # A bad row would make the counts wrong. A bad image would not, so it alone is only a warning.
+    if settings.skip_bad or bad_rows.any():
+        skipped = problems.settle(scans["_origin"], settings.skip_bad)
+        return _Cohort(
+            finish_table(scans[~problems.spoil(scans["_origin"])], settings),
+            listing.time,
+            skipped,
+            unreadable=[],
+        )
+    return _Cohort(
+        finish_table(scans, settings), listing.time, skipped=[], unreadable=problems.lines(scans["_origin"])
+    )

@@ -1,0 +1,124 @@
+"""A manifest as people save it gives the same store as the clean one."""
+
+import datetime
+from pathlib import Path
+
+import openpyxl
+import pandas as pd
+import pytest
+
+import octjax
+from octjax import InputError
+
+
+def text(table, **options):
+    return table.to_csv(index=False, **options)
+
+
+def with_dates(table, form):
+    return table.assign(date=pd.to_datetime(table["date"]).dt.strftime(form))
+
+
+def spaced(table):
+    header, *rows = text(table).splitlines()
+    return "\n".join([header, "", *rows[:3], ",,,,,", header, *rows[3:], "", ",,,,,"])
+
+
+SAVED = {
+    "tabs": lambda table: text(table, sep="\t").encode(),
+    "semicolons and decimal commas": lambda table: text(table, sep=";", decimal=",").encode(),
+    "byte-order mark": lambda table: text(table).encode("utf-8-sig"),
+    "Excel's Unicode text": lambda table: text(table, sep="\t", lineterminator="\r\n").encode("utf-16"),
+    "Windows": lambda table: text(table, lineterminator="\r\n").replace("/", "\\").encode("cp1252"),
+    "title": lambda table: ("Macula clinic, export of May\nSite:;North\n\n" + text(table, sep=";")).encode(),
+    "empty rows and a repeated header": lambda table: spaced(table).encode(),
+    "headers": lambda table: text(
+        table, header=["PATH", " Patient ID ", "Eye", "Date", "LogMAR", "Diagnosis"]
+    ).encode(),
+    "NA": lambda table: text(table, na_rep="NA").encode(),
+    "padding": lambda table: text(table.assign(patient_id=" " + table["patient_id"] + "\u00a0")).encode(),
+    "protected ids": lambda table: text(table.assign(patient_id='="' + table["patient_id"] + '"')).encode(),
+    "OS and OD": lambda table: text(table.replace({"eye": {"L": "os", "R": "O.D."}})).encode(),
+    "left and right": lambda table: text(table.replace({"eye": {"L": "Left", "R": "RIGHT"}})).encode(),
+    "day first": lambda table: text(with_dates(table, "%d.%m.%Y")).encode(),
+    "month first": lambda table: text(with_dates(table, "%m/%d/%y %I:%M %p")).encode(),
+}
+
+
+def assert_is_the_clinic(store):
+    scans = store.scans
+    assert list(scans["path"]) == [f"scans/{number}.png" for number in range(8)]
+    assert list(scans["patient_id"][::2]) == ["007", "012", "Zoë", "120"]
+    assert "".join(scans["eye"]) == "LLRRLLRR"
+    assert list(scans["day"]) == [18720, 18895] * 4  # 51 years with 13 leap days, and 92 or 267 days more.
+    assert list(scans["logmar"].fillna(9)) == [0.5, 0.25, 1.125, 9, -0.1, 0, 0.3, 1]
+    assert list(scans["diagnosis"].fillna("")[2:7]) == ["œdème", "", "None", "None", "AMD, wet"]
+    assert list(scans)[-2:] == ["logmar", "diagnosis"]
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_text_as_people_save_it(way, clinic, prepare):
+    Path("saved.csv").write_bytes(SAVED[way](clinic))
+    assert_is_the_clinic(prepare("saved.csv"))
+
+
+def test_every_kind_of_table_gives_one_store(clinic, prepare):
+    typed = clinic.assign(date=pd.to_datetime(clinic["date"]) + pd.Timedelta(hours=23))
+    typed.set_index("patient_id").to_parquet("saved.parquet")
+    typed.to_excel("saved.xlsx", index=False, startrow=2, startcol=1)
+    clean = prepare("clinic.csv")
+    assert_is_the_clinic(clean)
+    for source in ("saved.parquet", "saved.xlsx", typed):
+        store = prepare(source)
+        pd.testing.assert_frame_equal(store.scans, clean.scans)
+        assert store.fingerprint == clean.fingerprint
+
+
+def test_a_workbook_is_read_as_it_is_shown(picture, prepare):
+    picture("a.png")
+    workbook = openpyxl.Workbook()
+    workbook.active.append(["Notes on the export"])
+    sheet = workbook.create_sheet("Visits")
+    sheet.append(["path", "patient_id", "date"])
+    sheet.append(["a.png", 7, datetime.date(1970, 2, 1)])
+    sheet["B2"].number_format = "000"
+    workbook.save("book.xlsx")
+    assert prepare("book.xlsx").scans.loc[0, ["patient_id", "day"]].tolist() == ["007", 31]
+
+    workbook.copy_worksheet(sheet).title = "Old"
+    workbook["Old"]["B2"] = 8
+    workbook.save("book.xlsx")
+    with pytest.raises(InputError, match=r"book\.xlsx#Visits"):
+        prepare("book.xlsx")
+    assert prepare("book.xlsx#Old").scans["patient_id"][0] == "008"
+
+
+def test_another_encoding_can_be_named(clinic, prepare):
+    Path("saved.csv").write_bytes(text(clinic.assign(diagnosis="отёк", patient_id="1")).encode("cp1251"))
+    assert prepare("saved.csv", encoding="cp1251").scans["diagnosis"][0] == "отёк"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "", "has no rows"),
+        ("a.csv", "path,patient_id\n", "has no rows"),
+        (
+            "a.csv",
+            "file,mrn\na.png,1",
+            "gives no patient_id; it has file, mrn. Name its column with --column",
+        ),
+        ("a.csv", "patient_id,eye,Eye\n1,L,R", 'two columns of one name, "eye" and "Eye"'),
+        ("a.csv", "patient_id,eye,eye\n1,L,R", "two columns of one name"),
+        ("a.csv", 'patient_id,note\n1,ok\n2,"open\n3,ok\n', "row 3: .* unmatched quotation mark"),
+        ("a.csv", "patient_id,logmar\n1,0,5\n2,1", "row 2: has 3 cells under 2 headers"),
+        ("a.csv", "patient_id\n\0\0\0\0\0\0\0\0", "is not text"),
+        ("a.xlsx", "patient_id\n1", "cannot be read as a table"),
+        ("a.parquet", "PAR1", "cannot be read as a table"),
+        ("a.xls", "", "Save it as .xlsx or CSV"),
+    ],
+)
+def test_a_broken_table_is_explained(name, content, message):
+    Path(name).write_text(content)
+    with pytest.raises(InputError, match=message):
+        octjax.inspect(name)
