@@ -1,0 +1,67 @@
+"""The fields that every evaluation config has."""
+
+from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
+
+from octjax.configs._base import base
+
+
+def probes(size: str) -> ConfigDict:
+    base(size)  # refuses an unknown size
+    config = ConfigDict()
+    config.seed = 0
+    config.tasks = {}
+    config.only = ()  # names of tasks; empty is all
+    config.baseline = ""  # the encoder that the others are set against; by default, the first
+    config.resamples = 2_000
+    config.allow_overlap = False
+    config.cache = ""  # a folder for features; by default, ~/.cache/octjax/features
+    config.synthesis_days = placeholder(float)  # adds a TC-syn row for each encoder that can forecast
+
+    config.subsets = {
+        "sizes": placeholder(tuple),  # unset is seven sizes from 20 to `most`, and () is all labels
+        "most": 10_000,
+        "seeds": 5,
+        "folds": 0,  # 0 keeps the store's train and val
+        "validation_share": 0.0,  # above 0, validation labels come out of each size
+    }
+    config.views = {"count": 0, "rotation_degrees": 10.0, "shift": 0.04, "brightness": 0.1, "contrast": 0.1}
+
+    # "standard" converges whatever the features' scale; "paper" is the config's own paper's.
+    config.probe = "standard"
+    config.probes = {"standard": settings(standardise=True, ridge=True, learning_rate=0.2, batch_size=1024)}
+    config.probes.standard.update(
+        penalties=(1e-4, 1e-3, 1e-2, 1e-1, 1.0), steps=1_000, warmup=0.05, validate_every=20, patience=300
+    )
+
+    if size == "small":
+        config.resamples = 1_000
+        config.probes.standard.update(batch_size=512, steps=400, patience=200)
+    if size == "smoke":
+        config.resamples = 100
+        config.subsets.update(sizes=(20, 100), seeds=2)
+        config.probes.standard.update(batch_size=128, steps=60)
+    return config
+
+
+def settings(**fields: object) -> ConfigDict:
+    config = ConfigDict(
+        {
+            "standardise": False,
+            "ridge": False,
+            "learning_rate": placeholder(float),
+            "weight_decay": 0.0,
+            "penalties": (0.0,),
+            "positive_weight": 1.0,
+            "batch_size": placeholder(int),
+            "steps": placeholder(int),  # if unset, worked out from `epochs`
+            "epochs": placeholder(int),
+            "warmup": 0.0,
+            "cosine": True,
+            "validate_every": placeholder(int),  # unset keeps the last step
+            "validate_epochs": (),  # pairs of (from this step on, every so many epochs)
+            "patience": placeholder(int),  # steps without gain on validation
+        }
+    )
+    config.update(fields)
+    return config

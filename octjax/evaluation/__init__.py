@@ -1,0 +1,1 @@
+"""Tasks, label subsets, probes, and the comparison of encoders on them."""

@@ -1,0 +1,84 @@
+"""What is compared: an encoder, a trained model or a file of features, with all that is known of its past."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from octjax.encoders.encoder import Encoder
+from octjax.encoders.load import load_encoder
+from octjax.errors import InputError, warn
+from octjax.evaluation.leakage import run_behind, seen_by
+from octjax.evaluation.predictor import FILE, Predictor, digest, read_predictors
+from octjax.training.run import Run
+
+Source = str | os.PathLike[str] | Encoder
+
+
+@dataclass(frozen=True, eq=False)
+class Entrant:
+    name: str
+    member: int
+    """Counts the sources that share a name."""
+    source: str | None
+    """As it can be found from any folder; None for an encoder that was passed in memory."""
+    encoder: Encoder | None
+    """None for a file of features."""
+    run: Run | None
+
+    @classmethod
+    def load(cls, name: str, member: int, source: Source) -> "Entrant":
+        if isinstance(source, Encoder):
+            return cls(name, member, None, source, None)
+        text = str(Path(source).resolve()) if Path(source).exists() else os.fspath(source)
+        if text.endswith(".npz"):
+            return cls(name, member, text, None, None)
+        return cls(name, member, text, load_encoder(text), run_behind(text))
+
+    def seen(self) -> pd.DataFrame | None:
+        return self.run and seen_by(self.run)
+
+    def describe(self) -> dict[str, Any]:
+        """For the report, and so without paths."""
+        untrained = (self.source or "").startswith("random:")
+        record, origin = self.run.record if self.run else {}, self.encoder and self.encoder.origin
+        if untrained:
+            kind, overlap = "untrained", "nothing to check"
+        elif self.run:
+            kind = f"{record['method']}, {record['steps']:,} steps, seed {record['seed']}"
+            overlap = "checked; overlap unchecked for the weights it started from" if origin else "checked"
+        else:
+            kind, overlap = "outside weights" if self.encoder else "features from a file", "overlap unchecked"
+        return {
+            "name": self.name,
+            "kind": f"{kind} ({origin})" if origin else kind,
+            "network": repr(self.encoder).removeprefix("Encoder(").removesuffix(")") if self.encoder else "",
+            "overlap": overlap,
+            "log": self.run.logged_rows() if self.run else [],
+        }
+
+
+def load_trained(source: str | os.PathLike[str]) -> tuple[Run, Predictor]:
+    """A run of `octjax train`, with the head that goes on its encoder."""
+    run = Run(Path(source))
+    if run.record.get("method") != "supervised":
+        raise InputError(f"{source} is not a run of `octjax train`. Give other encoders with --encoder.")
+    [predictor] = read_predictors(run.path)
+    if (step := max((row["step"] for row in run.logged_rows()), default=0)) < run.record["steps"]:
+        warn(f"{source} is at step {step:,} of an unfinished run of {run.record['steps']:,}.")
+    return run, predictor
+
+
+def encoder_of(predictor: Predictor, run: Run, source: Source | None = None) -> Encoder:
+    """The very encoder that a predictor was fitted to, from where it then was or from `source`."""
+    if predictor.digest is None:
+        raise InputError(f"{predictor.encoder} was a file of features, so it cannot embed new scans.")
+    encoder = load_encoder(source or predictor.source or run)
+    if digest(encoder) != predictor.digest:
+        raise InputError(
+            f"{source or predictor.source or run.path} is no longer the encoder that {run.path / FILE} was fitted "
+            "to. Restore it, or run the command that made this run again."
+        )
+    return encoder

@@ -1,0 +1,94 @@
+"""The features of a store's scans: embedded once and then cached, or read from a file made elsewhere."""
+
+import hashlib
+import os
+import zipfile
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from octjax.augment import Preprocessing, Views
+from octjax.data.problems import some
+from octjax.data.store import Store
+from octjax.encoders.encoder import Encoder
+from octjax.errors import InputError
+from octjax.files import whole_file
+
+Features = Float[np.ndarray, "scans features"]
+
+
+class FeatureCache:
+    """Files are named by a digest of the weights, the preprocessing and the pixels, and so never go stale."""
+
+    def __init__(self, store: Store, folder: str | None) -> None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        self.store, self.folder = store, Path(folder) if folder else home / "octjax" / "features"
+
+    def plain(self, encoder: Encoder) -> Features:
+        return self._fetch(encoder, "", lambda: encoder.embed(self.store.images))
+
+    def augmented(self, encoder: Encoder, views: Views, seed: int) -> Features:
+        return self._fetch(
+            encoder, f"{views} {seed}", lambda: encoder.embed_views(self.store.images, views, seed)
+        )
+
+    @cached_property
+    def _pixels(self) -> str:
+        return f"{self.store.images.shape} {hashlib.sha256(self.store.images.data).hexdigest()}"
+
+    def _fetch(self, encoder: Encoder, recipe: str, embed: Callable[[], Features]) -> Features:
+        key = hashlib.sha256(f"{encoder.fingerprint} {self._pixels} {recipe}".encode()).hexdigest()[:32]
+        path = self.folder / f"{key}.npy"
+        try:
+            return np.load(path)
+        except (FileNotFoundError, ValueError, EOFError):
+            features = embed()
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with whole_file(path) as file:
+            np.save(file, features)
+        return features
+
+
+def weak_views(section: Mapping[str, float], preprocessing: Preprocessing) -> Views:
+    """Views that, but for a random turn, shift and change of light, are what an encoder is shown in testing."""
+    return Views(
+        preprocessing.size,
+        shift=section["shift"],
+        rotation_degrees=section["rotation_degrees"],
+        centre_crop=preprocessing.crop,
+        area=(4.0, 4.0),  # No such box fits, so the whole centre crop is taken,
+        aspect=(1e-3, 1e3),  # whatever its shape.
+        jitter_probability=1.0,
+        brightness=section["brightness"],
+        contrast=section["contrast"],
+        mean=preprocessing.mean,
+        std=preprocessing.std,
+    )
+
+
+def read_features(path: Path, store: Store) -> Features:
+    """An archive with `features` and each row's `path`, in any order, as `octjax embed` writes it."""
+    try:
+        with np.load(path) as archive:
+            features, paths = archive["features"].astype(np.float32), pd.Index(archive["path"].astype(str))
+        if features.ndim != 2 or len(features) != len(paths) or not features.size:
+            raise ValueError(f"it has {len(paths):,} paths and features shaped {features.shape}")
+    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"Cannot read features from {path} ({error}). Write it with "
+            "numpy.savez(FILE, features=scans × features, path=an array of text)."
+        ) from error
+    wanted = pd.Index(store.scans["path"])
+    if paths.equals(wanted):
+        return features
+    if paths.has_duplicates or wanted.has_duplicates:
+        raise InputError(f"Some scans share a path, so {path} must list exactly the store's scans, in order.")
+    if missing := list(wanted.difference(paths)):
+        raise InputError(
+            f"{path} has no features for {some(missing)}. Give a row for every scan of {store.path}."
+        )
+    return features[paths.get_indexer(wanted)]

@@ -1,0 +1,59 @@
+"""The bootstrap over patients.
+
+`Draws` hold a statistic of the test set as it is, followed by the same statistic of each resample. Draws made
+with the same weights are paired, so their difference is the draws of a difference.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Shaped
+
+Draws = Float[np.ndarray, " 1+resamples"]
+LEVEL = 0.95
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+def patient_weights(
+    patients: Shaped[np.ndarray, " scans"], resamples: int, seed: int
+) -> Float[np.ndarray, "scans 1+resamples"]:
+    """How often each scan counts: once in the first column, then as often as its patient was drawn."""
+    names, patient = np.unique(patients, return_inverse=True)
+    return _counts(len(names), resamples, [seed])[patient]
+
+
+def mean_over_repeats(draws: Float[np.ndarray, "repeats 1+resamples"], stream: list[int]) -> Draws:
+    """The mean of several repeats, which each resample also draws anew, so that intervals cover them.
+
+    Equally many repeats with the same `stream` of random numbers are drawn alike, and so stay paired.
+    """
+    return (_counts(len(draws), draws.shape[1] - 1, stream) * draws).mean(axis=0)
+
+
+def estimate(draws: Draws) -> Estimate:
+    """The value with its 95% percentile interval. Resamples that leave it undefined are passed over."""
+    defined = draws[1:][~np.isnan(draws[1:])]
+    if np.isnan(draws[0]) or not len(defined):
+        return Estimate(float(draws[0]), np.nan, np.nan)
+    # Without interpolation, since draws may be infinite.
+    low, high = np.quantile(defined, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], method="inverted_cdf")
+    return Estimate(float(draws[0]), float(low), float(high))
+
+
+def labels_to_match(
+    sizes: Float[np.ndarray, " sizes"], curve: Float[np.ndarray, "sizes 1+resamples"], target: Draws
+) -> Draws:
+    """The smallest of the ascending `sizes` at which the curve reaches the target; infinite if none does."""
+    reached = curve >= target
+    needed = np.where(reached.any(axis=0), sizes[reached.argmax(axis=0)], np.inf)
+    return np.where(np.isnan(target), np.nan, needed)
+
+
+def _counts(items: int, resamples: int, stream: list[int]) -> Float[np.ndarray, "items 1+resamples"]:
+    drawn = np.random.default_rng(stream).multinomial(items, np.full(items, 1 / items), resamples)
+    return np.ascontiguousarray(np.vstack([np.ones(items), drawn]).T, np.float32)
