@@ -1,4 +1,4 @@
-"""The fields that every pretraining config has."""
+"""The fields that every training config has."""
 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
@@ -22,8 +22,11 @@ def base(size: str) -> ConfigDict:
     config.validate_every = placeholder(int)  # logs the objective's score on the validation split
     config.max_skipped_in_a_row = 10
 
+    config.start_from = placeholder(str)  # a run, a weights file or hf:REPO, in place of `encoder`
     config.encoder = {"architecture": "resnet50", "width": placeholder(int)}
-    config.optimizer = {"learning_rate": 5e-4, "b1": 0.9, "b2": 0.999}
+    config.optimizer = {"learning_rate": 5e-4, "b1": 0.9, "b2": 0.999, "layer_decay": placeholder(float)}
+    # Logs a linear probe of this label, as for --label, on validation patients; by default, at checkpoints.
+    config.monitor = {"label": placeholder(str), "every": placeholder(int)}
 
     if size == "small":
         config.update(log_every=20, checkpoint_every=200)

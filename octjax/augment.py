@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike, Float, UInt8
 
 Image = Float[Array, "height width channels"]
 Size = tuple[int, int]
+Levels = float | tuple[float, ...]  # one for all channels, or one for each channel that a network takes
 LUMA = (0.299, 0.587, 0.114)
 
 
@@ -37,12 +38,12 @@ class Preprocessing:
 
     size: Size
     crop: tuple[float, float] = (1.0, 1.0)
-    mean: float = 0.0
-    std: float = 1.0
+    mean: Levels = 0.0
+    std: Levels = 1.0
 
     def __call__(self, scan: UInt8[Array, "height width channels"]) -> Image:
         image = centre_crop(scan.astype(float) / 255, self.crop)
-        return (resized_crop(image, (0, 0, *image.shape[:2]), self.size) - self.mean) / self.std
+        return normalise(resized_crop(image, (0, 0, *image.shape[:2]), self.size), self.mean, self.std)
 
 
 @dataclass(frozen=True)
@@ -66,8 +67,8 @@ class Views:
     blur_sigma: tuple[float, float] = (0.1, 2.0)
     solarise_probability: float = 0.0
     solarise_threshold: float = 0.5
-    mean: float = 0.0
-    std: float = 1.0
+    mean: Levels = 0.0
+    std: Levels = 1.0
 
     def __call__(self, key: Array, scan: UInt8[Array, "height width channels"]) -> Image:
         image = bin_pixels(scan.astype(float) / 255, self.bin_to)
@@ -99,13 +100,20 @@ class Views:
             image = blur(image, draw.blur_sigma, self.blur_kernel)
         if self.solarise_probability:
             image = jnp.where(draw.solarise & (image >= self.solarise_threshold), 1 - image, image)
-        return (image - self.mean) / self.std
+        return normalise(image, self.mean, self.std)
 
     def move(self, draw: Draw, image: Image) -> Image:
         """The geometry alone. Apply it to a mask with its image's draw."""
         if self.rotation_degrees or self.shift:
             image = rotate(image, draw.degrees, draw.shift)
         return resized_crop(centre_crop(image, self.centre_crop), draw.box, self.size, draw.flip)
+
+
+def normalise(image: Image, mean: Levels, std: Levels) -> Image:
+    """(image - mean) / std. Given a value a channel, it returns that many channels, from grey or colour."""
+    shift, scale = (jnp.reshape(jnp.asarray(levels), (1, 1, -1)) for levels in (mean, std))
+    image = (image - shift) / scale
+    return grey(image) if isinstance(mean, tuple) and len(mean) == 1 else image
 
 
 def grey(image: Image) -> Float[Array, "height width 1"]:

@@ -14,8 +14,13 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
     try:
         with partial.open("wb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+        sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def sync(file: Path) -> None:
+    """Waits until a file is on the disk, so that a power cut cannot leave the name without the contents."""
+    with file.open("r+b") as opened:
+        os.fsync(opened.fileno())

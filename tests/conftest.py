@@ -36,3 +36,38 @@ def store(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cohort")
     manifest = octjax.simulate("oct", folder / "scans", patients=40, size=(32, 40))
     return octjax.prepare(manifest, folder / "store", size=(32, 40))
+
+
+@pytest.fixture(
+    params=["simclr", "byol", "simclr_me", "byol_me", "tc", "vicreg", "tinc", "augself", "essl", "equimod"]
+)
+def method(request):
+    """Each bundled pretraining config. A new one added here gets every check of the step."""
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def set_up(store):
+    """Builds a config's trainer, a batch from the store, and a state filled in without compiling `init`."""
+    import jax
+    import numpy as np
+
+    import octjax
+    from octjax.training.devices import DataMesh
+    from octjax.training.step import AdamW, Trainer
+    from octjax.workflows.pretrain import build_loader, build_model
+
+    def build(name, dtype="float32", overrides=None):
+        config = octjax.load_config(name, {"batch_size": 8, **(overrides or {})})
+        trainer = Trainer(build_model(config, np.dtype(dtype)), AdamW(**config.optimizer), steps=10)
+        raw = jax.device_get(build_loader(config, trainer.model, store, "train", DataMesh()).batch(0))
+        state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(trainer.init, 0, raw))
+        rng = np.random.default_rng(0)
+
+        def fill(path, x):
+            centre = 1.0 if path[-1].key in ("scale", "var") else 0.0
+            return rng.uniform(centre - 0.4, centre + 0.4, x.shape).astype(x.dtype)
+
+        return trainer, state.replace(weights=jax.tree.map_with_path(fill, state.weights)), raw
+
+    return build

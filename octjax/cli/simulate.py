@@ -2,15 +2,8 @@
 
 import argparse
 
+from octjax.cli.sources import number_pair
 from octjax.simulation import DEFAULT_PATIENTS, DEFAULT_SIZE, KINDS
-
-
-def _size(text: str) -> tuple[int, int]:
-    try:
-        rows, columns = map(int, text.lower().replace("×", "x").split("x"))
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size. Write it as 208x256.") from None
-    return rows, columns
 
 
 def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
@@ -31,7 +24,7 @@ def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
     parser.add_argument("--seed", type=int, default=0, metavar="S", help="(default: %(default)s)")
     parser.add_argument(
         "--size",
-        type=_size,
+        type=number_pair,
         default="{}x{}".format(*DEFAULT_SIZE),
         metavar="HxW",
         help="in pixels; the field of view stays the same (default: %(default)s)",

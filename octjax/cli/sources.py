@@ -42,20 +42,20 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     add("--similar-ids", choices=("same", "different"), help="whether 007 and 7 are one patient")
 
     add = group("pixels")
-    add("--size", type=_pair, metavar="HxW", help="of the stored scans (default: 208x256)")
+    add("--size", type=number_pair, metavar="HxW", help="of the stored scans (default: 208x256)")
     add("--channels", type=int, choices=(1, 3), help="default: 3 if any scan has colour, else 1")
     add("--slices", choices=("central", "all"), help="the B-scans taken from a volume (default: central)")
     add("--modality", help="the DICOM files to take: OPT (OCT) or OP (photographs)")
-    add("--pixel-range", type=_pair, metavar="BLACK:WHITE", help="of pixels with more than 8 bits, like 0:1")
+    add("--pixel-range", type=number_pair, metavar="BLACK:WHITE", help="of pixels with more than 8 bits, like 0:1")
     add("--remove-white-borders", action="store_true", help="blacken the white edges of registered B-scans")
     add(
         "--spacing-um",
-        type=_pair,
+        type=number_pair,
         metavar="AXIALxLATERAL",
         help="resample to these µm per pixel, then crop or pad to --size",
     )
     add(
-        "--source-spacing-um", type=_pair, metavar="AXIALxLATERAL", help="of scans that do not give their own"
+        "--source-spacing-um", type=number_pair, metavar="AXIALxLATERAL", help="of scans that do not give their own"
     )
 
     add = group("splits")
@@ -116,9 +116,10 @@ def _mapping(text: str) -> tuple[str, str]:
     return role.strip().lower(), header
 
 
-def _pair(text: str) -> tuple[float, float]:
+def number_pair(text: str) -> tuple[float, float]:
+    """Such as 208x256, 7x23.4 or 0:4095. Whole numbers come as integers."""
     try:
-        first, second = map(float, re.split("[xX×:]", text))
+        first, second = (int(part) if part.isdigit() else float(part) for part in re.split("[xX×:]", text))
     except ValueError:
-        raise argparse.ArgumentTypeError(f"write two numbers, like 208x256 or 0:4095, not {text!r}") from None
+        raise argparse.ArgumentTypeError(f"write two numbers, like 208x256, not {text!r}") from None
     return first, second

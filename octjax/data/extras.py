@@ -15,5 +15,5 @@ def require(module: str, extra: str, purpose: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise MissingExtra(
-            f"{purpose} needs an extra ({error}). Run: pip install 'octjax[{extra}]'"
+            f"{purpose} needs an extra ({error}). In octjax's source folder, run: pip install '.[{extra}]'"
         ) from error

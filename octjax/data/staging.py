@@ -9,45 +9,65 @@ from pathlib import Path
 import filelock
 
 from octjax.errors import InputError
+from octjax.files import sync
 
 
 @contextmanager
-def staged_folder(out: Path, kind: str, is_ours: Callable[[Path], bool], overwrite: bool) -> Iterator[Path]:
+def staged_folder(
+    out: Path, kind: str, is_ours: Callable[[Path], bool] | None = None, overwrite: bool = False
+) -> Iterator[Path]:
     """Yields an empty folder, which becomes `out` if the block ends well.
 
-    An existing `out` is replaced only with `overwrite`, and only if `is_ours` says that it holds a `kind` of
-    ours and nothing else.
+    An `out` that is not empty is replaced only with `overwrite`, and only if `is_ours` says that it holds a
+    `kind` of ours and nothing else.
     """
 
     def check() -> None:
-        if os.path.ismount(target):
-            raise InputError(f"{out} is the top of a disk. Choose a folder inside it for --out.")
-        if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        if not target.exists() or (target.is_dir() and set(target.iterdir()) <= {_workspace_of(target)}):
             return
+        if is_ours is None or _must_stay(target):
+            raise InputError(f"{out} exists and is not an empty folder. Choose a new folder for the {kind}.")
         if not (target.is_dir() and is_ours(target)):
             raise InputError(f"{out} exists and holds something other than a {kind}. Choose another --out.")
         if not overwrite:
             raise InputError(f"{out} holds a {kind} already. Choose another --out, or pass --overwrite.")
 
-    target = out.resolve()
+    target = out.expanduser().resolve()
     check()
     with workspace(target) as work:
         check()
         (new := work / "new").mkdir()
         yield new
-        for file in new.iterdir():
+        for file in filter(Path.is_file, new.iterdir()):
             sync(file)
         check()
-        if target.exists():
-            target.rename(work / "old")
-        new.rename(target)
+        if _must_stay(target):
+            # In this order the file that makes it a store or a cohort comes last.
+            for entry in sorted(new.iterdir(), key=lambda entry: (entry.is_file(), entry.name)):
+                entry.rename(target / entry.name)
+        else:
+            if target.exists():
+                target.rename(work / "old")
+            new.rename(target)
+
+
+def _must_stay(folder: Path) -> bool:
+    """The top of a disk and the working directory can be filled, but not swapped for another folder."""
+    return os.path.ismount(folder) or folder == Path.cwd()
+
+
+def _workspace_of(target: Path) -> Path:
+    return (target if _must_stay(target) else target.parent) / f".{target.name}.partial"
 
 
 @contextmanager
 def workspace(target: Path) -> Iterator[Path]:
-    """A hidden folder beside `target`, held by one process. The lock dies with it, however it is killed."""
-    work = target.with_name(f".{target.name}.partial")
-    work.mkdir(parents=True, exist_ok=True)
+    """A hidden folder on `target`'s disk, held by one process. The lock dies with it, however it is killed."""
+    work = _workspace_of(target)
+    try:
+        work.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write {target}: {error.strerror}. Choose another folder.") from None
     try:
         lock = filelock.FileLock(work / "lock").acquire(blocking=False)
     except filelock.Timeout:
@@ -69,9 +89,3 @@ def _clear(work: Path, target: Path) -> None:
         (work / "old").rename(target)
     for name in ("new", "old", "scratch"):
         shutil.rmtree(work / name, ignore_errors=True)
-
-
-def sync(file: Path) -> None:
-    """Waits until a file is on the disk, so that a power cut cannot leave the name without the contents."""
-    with file.open("r+b") as opened:
-        os.fsync(opened.fileno())

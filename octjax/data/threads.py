@@ -1,8 +1,8 @@
-"""Reads files on several threads. The decoders release the GIL, and threads need no copies of the pixels."""
+"""Works on files in several threads. The codecs release the GIL, and threads need no copies of the pixels."""
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -12,10 +12,10 @@ Result = TypeVar("Result")
 MAX_THREADS = 16
 
 
-def in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def in_order(function: Callable[[Item], Result], items: Iterable[Item], most_threads: int | None = None) -> Generator[Result, None, None]:
     """Like `map`, but in parallel. It runs only a little ahead, so results never pile up in memory."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = min(cores, MAX_THREADS)
+    threads = min(cores, most_threads or MAX_THREADS)
     pending: deque[Future[Result]] = deque()
     pool = ThreadPoolExecutor(threads)
     try:

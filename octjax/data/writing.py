@@ -12,7 +12,7 @@ import pandas as pd
 from octjax import __version__
 from octjax.data.decoding import Decoded
 from octjax.data.roles import SPACING_ROLES
-from octjax.data.staging import sync, workspace
+from octjax.data.staging import workspace
 from octjax.data.store import (
     FORMAT_VERSION,
     RECORD_FILE,
@@ -22,6 +22,7 @@ from octjax.data.store import (
     is_store,
     open_store,
 )
+from octjax.files import whole_file
 
 ARRAYS = ("images", "masks", "layers")
 SPACING_AGREES_WITHIN = 0.01
@@ -115,17 +116,15 @@ class _GrowingArray:
 
 
 def holds_only_a_store(folder: Path) -> bool:
-    ours = {RECORD_FILE, SCANS_FILE, ".DS_Store", *(f"{kind}.npy" for kind in ARRAYS)}
+    litter = {".DS_Store", f".{SCANS_FILE}.partial"}
+    ours = {RECORD_FILE, SCANS_FILE, *(f"{kind}.npy" for kind in ARRAYS), *litter}
     return is_store(folder) and all(file.name in ours for file in folder.iterdir())
 
 
 def replace_labels(path: Path, relabel: Callable[[Store], pd.DataFrame]) -> Store:
     """Swaps a store's table for one with other labels, in one step. The fingerprint does not change."""
-    with workspace(path.resolve()) as work:
-        (new := work / "new").mkdir()
-        relabel(open_store(path)).to_parquet(new / SCANS_FILE, index=False)
-        sync(new / SCANS_FILE)
-        (new / SCANS_FILE).replace(path / SCANS_FILE)
+    with workspace(path.resolve()), whole_file(path / SCANS_FILE) as file:
+        relabel(open_store(path)).to_parquet(file, index=False)
     return open_store(path)
 
 

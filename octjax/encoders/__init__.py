@@ -1,1 +1,1 @@
-"""A run or an untrained network as something that embeds scans."""
+"""A run, outside weights or an untrained network as something that embeds scans and exports."""

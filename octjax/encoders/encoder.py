@@ -1,36 +1,42 @@
 """A trained network with its preprocessing: scans in, features out."""
 
+import hashlib
+import json
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.traverse_util import flatten_dict
 from jaxtyping import Array, Float, UInt8
 from numpy.typing import ArrayLike
 
-from octjax.augment import Preprocessing, grey
+from octjax.augment import Preprocessing, Views
 from octjax.errors import InputError, warn
 from octjax.models.heads import Forecaster
-from octjax.models.resnet import ResNet
+from octjax.models.networks import Network, describe_network
 from octjax.progress import progress
 from octjax.training.devices import DataMesh
 
-SCANS_PER_DEVICE = 64
+SCANS_PER_DEVICE = (1, 8, 64)  # the smallest that holds all scans, so a few scans are not padded to many
+FORECASTER_FIELDS = ("hidden", "min_gap_days", "max_gap_days", "displace")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Encoder:
     """Made by `octjax.load_encoder`."""
 
-    network: ResNet
+    network: Network
     preprocessing: Preprocessing
     channels: int
     variables: dict[str, Any]
     """Flax variables by network: "encoder", and "forecaster" if there is one."""
     forecaster: Forecaster | None = None
+    origin: str | None = None
+    """The layout and SHA-256 of the outside weights that it is, or started from. It names no path."""
 
     def __repr__(self) -> str:
         height, width = self.preprocessing.size
@@ -45,26 +51,44 @@ class Encoder:
         images = jax.ShapeDtypeStruct((1, *self.preprocessing.size, self.channels), jnp.float32)
         return jax.eval_shape(self.network.apply, self.variables["encoder"], images).shape[1]
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hex digest of the weights, the architecture, the precision and the preprocessing."""
+        digest = hashlib.sha256(json.dumps([self.describe(), jnp.dtype(self.network.dtype).name]).encode())
+        for name, array in sorted(flatten_dict(self.variables, sep="/").items()):
+            digest.update(f"{name} {array.shape}".encode())
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()[:32]
+
+    def describe(self) -> dict[str, Any]:
+        """All that makes this encoder what it is, but for its weights and precision, ready for JSON."""
+        return {
+            "network": describe_network(self.network),
+            "channels": self.channels,
+            "preprocessing": asdict(self.preprocessing),
+            "forecaster": self.forecaster
+            and {name: getattr(self.forecaster, name) for name in FORECASTER_FIELDS},
+        }
+
     def embed(
         self, images: UInt8[np.ndarray, "scans height width channels"]
     ) -> Float[np.ndarray, "scans features"]:
         """The features of scans of any size, grey or colour. A memory map is read a batch at a time."""
-        images = np.asarray(images)
-        if images.dtype != np.uint8 or images.ndim != 4 or images.shape[3] not in (1, 3):
-            raise InputError(
-                "embed takes uint8 pixels shaped scans × height × width × channels (1 or 3), "
-                f"not {images.dtype} shaped {images.shape}."
-            )
-        features = np.empty((len(images), self.features), np.float32)
-        batch_size = SCANS_PER_DEVICE * jax.device_count()
-        with progress("Embedding", len(images)) as advance:
-            for start in range(0, len(images), batch_size):
-                batch = images[start : start + batch_size]
-                # One shape, so one compilation; and a scan's features never depend on its neighbours.
-                padded = np.pad(batch, [(0, batch_size - len(batch)), (0, 0), (0, 0), (0, 0)])
-                features[start : start + batch_size] = np.asarray(self._embed(padded))[: len(batch)]
-                advance(len(batch))
-        return features
+        return self._in_batches(images, None, 0)
+
+    def embed_views(
+        self, images: UInt8[np.ndarray, "scans height width channels"], views: Views, seed: int
+    ) -> Float[np.ndarray, "scans features"]:
+        """The features of one random view of each scan, drawn from the seed and the scan's row alone.
+
+        The size and the normalisation of `views` give way to the encoder's own.
+        """
+        return self._in_batches(images, self.fit_views(views), seed)
+
+    def fit_views(self, views: Views) -> Views:
+        """The same recipe, ending in this encoder's size, channels and normalisation."""
+        own = self._preprocess
+        return replace(views, size=own.size, mean=own.mean, std=own.std)
 
     def advance(
         self, features: Float[np.ndarray, "scans features"], days: ArrayLike
@@ -97,15 +121,36 @@ class Encoder:
             )
         return np.array(self._advance(features, days))
 
-    @cached_property
-    def _embed(self) -> Callable[[np.ndarray], Array]:
-        def embed(variables: dict[str, Any], scans: Array) -> Any:
-            images = jax.vmap(self.preprocessing)(scans)
-            images = jax.vmap(grey)(images) if self.channels == 1 else images
-            return self.network.apply(variables, jnp.broadcast_to(images, (*images.shape[:3], self.channels)))
+    def _in_batches(self, images: np.ndarray, views: Views | None, seed: int) -> np.ndarray:
+        images = np.asarray(images)
+        if images.dtype != np.uint8 or images.ndim != 4 or images.shape[3] not in (1, 3):
+            raise InputError(
+                "embed takes uint8 pixels shaped scans × height × width × channels (1 or 3), "
+                f"not {images.dtype} shaped {images.shape}."
+            )
+        features = np.empty((len(images), self.features), np.float32)
+        sizes = [scans * jax.device_count() for scans in SCANS_PER_DEVICE]
+        batch_size = next((size for size in sizes if size >= len(images)), sizes[-1])
+        embed, state = _compile(self.network, views or self._preprocess), (self._on_device, np.uint32(seed))
+        with progress("Embedding", len(images)) as advance:
+            for start in range(0, len(images), batch_size):
+                batch, rows = images[start : start + batch_size], np.arange(start, start + batch_size)
+                # One shape, so one compilation. A scan's features never depend on its neighbours.
+                padded = np.pad(batch, [(0, batch_size - len(batch)), (0, 0), (0, 0), (0, 0)])
+                features[start : start + batch_size] = np.asarray(embed(state, (rows, padded)))[: len(batch)]
+                advance(len(batch))
+        return features
 
-        mesh = DataMesh()
-        return jax.tree_util.Partial(mesh.jit(embed), jax.device_put(self.variables["encoder"], mesh.whole))
+    @cached_property
+    def _preprocess(self) -> Preprocessing:
+        """With a mean and a deviation a channel, it also brings scans to the network's channels."""
+        own = self.preprocessing
+        mean, std = (tuple(np.broadcast_to(levels, self.channels).tolist()) for levels in (own.mean, own.std))
+        return replace(own, mean=mean, std=std)
+
+    @cached_property
+    def _on_device(self) -> dict[str, Any]:
+        return jax.device_put(self.variables["encoder"], DataMesh().whole)
 
     @cached_property
     def _advance(self) -> Callable[[np.ndarray, np.ndarray], Array]:
@@ -113,3 +158,17 @@ class Encoder:
         return jax.tree_util.Partial(
             jax.jit(self.forecaster.apply), jax.device_put(self.variables["forecaster"])
         )
+
+
+@lru_cache(maxsize=32)
+def _compile(network: Network, prepare: Preprocessing | Views) -> Callable[..., Array]:
+    """Encoders that differ only in their weights share one compiled function."""
+
+    def embed(state: tuple[dict[str, Any], Array], batch: tuple[Array, Array]) -> Any:
+        (variables, seed), (rows, scans) = state, batch
+        if isinstance(prepare, Preprocessing):
+            return network.apply(variables, jax.vmap(prepare)(scans))
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), rows)
+        return network.apply(variables, jax.vmap(prepare)(keys, scans))
+
+    return DataMesh().jit(embed)

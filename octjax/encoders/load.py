@@ -8,33 +8,61 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from octjax.augment import Preprocessing
+from octjax.encoders import hub
 from octjax.encoders.encoder import Encoder
-from octjax.encoders.weights_file import read_encoder
+from octjax.encoders.outside import LAYOUTS, TIMM_FILES, import_encoder
+from octjax.encoders.tensor_files import read_tensors
+from octjax.encoders.weights_file import METADATA_KEY, restore_encoder
 from octjax.errors import InputError
-from octjax.models.resnet import ResNet
+from octjax.models.networks import build_network
 from octjax.training.devices import activation_dtype
 from octjax.training.run import Run
 
 
 def load_encoder(source: str | os.PathLike[str] | Encoder, *, precision: str = "auto") -> Encoder:
-    """A run, its `encoder.safetensors`, or `random:ARCHITECTURE` for an untrained network at 224×224."""
+    """A run, a weights file, `hf:OWNER/NAME[/FILE]`, or `random:ARCHITECTURE` for an untrained network.
+
+    Outside weights that do not record how pixels were scaled take a layout first, as in `simclr:FILE`:
+    `imagenet`, `inception`, `simclr`, `radimagenet` or `retfound`.
+    """
     if isinstance(source, Encoder):
         return source
     dtype = activation_dtype(precision)
-    if isinstance(source, str) and source.startswith("random:"):
-        return _untrained(source.removeprefix("random:"), dtype)
-    path = Path(source)
-    if path.is_dir():
-        _ = Run(path).record  # refuses other folders and newer formats
-        path /= Run.ENCODER
-        if not path.exists():
-            raise InputError(f"{path.parent} has no encoder yet. Run its `pretrain` command again to go on.")
+    source = os.fspath(source)
+    prefix, colon, rest = source.partition(":")
+    if colon and prefix == "random":
+        return _untrained(rest, dtype)
+    layout, source = (prefix, rest) if colon and prefix in LAYOUTS else (None, source)
+    path = hub.download(source.removeprefix("hf:")) if source.startswith("hf:") else _find_file(source)
+    file = read_tensors(path)
+    if METADATA_KEY not in file.metadata:
+        return import_encoder(file, layout, dtype)
+    if layout:
+        raise InputError(f"octjax wrote {path}, so it records its own preprocessing. Leave out `{layout}:`.")
+    return restore_encoder(file, dtype)
+
+
+def _find_file(source: str) -> Path:
+    path = Path(source).expanduser()  # after `simclr:`, the shell leaves ~ alone
     if not path.exists():
-        raise InputError(f"{path} does not exist. Give a run, a weights file or random:ARCHITECTURE.")
-    return read_encoder(path, dtype)
+        raise InputError(
+            f"{path} does not exist. Give a run, a weights file, hf:REPO or random:ARCHITECTURE. Before a "
+            f"file or hf:REPO may come a layout: {', '.join(f'{layout}:' for layout in LAYOUTS)}"
+        )
+    if not path.is_dir():
+        return path
+    for name in TIMM_FILES:
+        if (path / name).exists():
+            return path / name
+    _ = Run(path).record  # refuses other folders and newer formats
+    if not (path / Run.ENCODER).exists():
+        raise InputError(
+            f"{path} has no encoder yet. If it is a training run, run its command again to go on."
+        )
+    return path / Run.ENCODER
 
 
 def _untrained(architecture: str, dtype: DTypeLike) -> Encoder:
-    network, preprocessing = ResNet(architecture, dtype=dtype), Preprocessing((224, 224))
+    network, preprocessing = build_network(architecture, dtype=dtype), Preprocessing((224, 224))
     variables = jax.jit(network.init)(jax.random.key(0), jnp.zeros((1, *preprocessing.size, 1)))
     return Encoder(network, preprocessing, 1, {"encoder": variables})

@@ -4,89 +4,62 @@ The file names no patient and no path.
 """
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import DTypeLike
 
 from octjax.augment import Preprocessing
 from octjax.encoders.encoder import Encoder
+from octjax.encoders.pytorch_names import from_pytorch
+from octjax.encoders.shapes import check_shapes, expected_variables
+from octjax.encoders.tensor_files import TensorFile, write_tensors
 from octjax.errors import InputError, warn
-from octjax.files import whole_file
 from octjax.models.heads import Forecaster
-from octjax.models.resnet import ResNet
+from octjax.models.networks import build_network
 
 FORMAT_VERSION = 1
-FORECASTER_FIELDS = ("hidden", "min_gap_days", "max_gap_days", "displace")
+METADATA_KEY = "octjax"
 
 
 def save_encoder(encoder: Encoder, path: Path, step: int, steps: int) -> None:
     """Writes the encoder as it is after `step` of a run's `steps`."""
-    description = {
-        "format_version": FORMAT_VERSION,
-        "network": {"architecture": encoder.network.architecture, "width": encoder.network.width},
-        "channels": encoder.channels,
-        "preprocessing": asdict(encoder.preprocessing),
-        "forecaster": encoder.forecaster
-        and {name: getattr(encoder.forecaster, name) for name in FORECASTER_FIELDS},
-        "step": step,
-        "steps": steps,
-    }
-    # safetensors writes an array's memory as it lies, and a copy is always in row order.
-    arrays = jax.tree.map(
-        lambda array: array.copy(), flatten_dict(jax.device_get(encoder.variables), sep="/")
-    )
-    with whole_file(path) as file:
-        file.write(safetensors.numpy.save(arrays, {"octjax": json.dumps(description)}))
+    tensors = flatten_dict(jax.device_get(encoder.variables), sep="/")
+    write_tensors(path, tensors, encoder_metadata(encoder, step=step, steps=steps))
 
 
-def read_encoder(path: Path, dtype: DTypeLike) -> Encoder:
+def encoder_metadata(encoder: Encoder, **more: Any) -> dict[str, str]:
+    description = {"format_version": FORMAT_VERSION, **encoder.describe(), "origin": encoder.origin, **more}
+    return {METADATA_KEY: json.dumps(description)}
+
+
+def restore_encoder(file: TensorFile, dtype: DTypeLike) -> Encoder:
+    """From a run's file, or from an export, whose weights have PyTorch's names."""
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            description = json.loads((file.metadata() or {})["octjax"], object_hook=_with_tuples)
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, KeyError) as error:
-        raise InputError(f"{path} is damaged, or is not an encoder that octjax wrote ({error}).") from error
-    if description["format_version"] > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has encoder format {description['format_version']}, but this octjax reads formats up to "
-            f"{FORMAT_VERSION}. Upgrade octjax to open it."
-        )
-    encoder = Encoder(
-        ResNet(**description["network"], dtype=dtype),
-        Preprocessing(**description["preprocessing"]),
-        description["channels"],
-        unflatten_dict(arrays, sep="/"),
-        description["forecaster"] and Forecaster(**description["forecaster"]),
-    )
-    _check_weights(path, encoder)
-    if description["step"] < description["steps"]:
-        warn(f"{path} is from step {description['step']:,} of an unfinished run of {description['steps']:,}.")
-    return encoder
+        description = json.loads(file.metadata[METADATA_KEY], object_hook=_with_tuples)
+        if description["format_version"] > FORMAT_VERSION:
+            raise InputError(
+                f"{file.path} has encoder format {description['format_version']}, but this octjax reads "
+                f"formats up to {FORMAT_VERSION}. Upgrade octjax to open it."
+            )
+        network = build_network(**description["network"], dtype=dtype)
+        preprocessing, channels = Preprocessing(**description["preprocessing"]), description["channels"]
+        forecaster = description["forecaster"] and Forecaster(**description["forecaster"])
+    except (json.JSONDecodeError, KeyError, TypeError) as error:
+        raise InputError(f"{file.path} is damaged: its description cannot be read ({error}).") from error
 
-
-def _check_weights(path: Path, encoder: Encoder) -> None:
-    def init(key: jax.Array) -> dict[str, Any]:
-        images = jnp.zeros((1, *encoder.preprocessing.size, encoder.channels))
-        features, variables = encoder.network.init_with_output(key, images)
-        forecaster = encoder.forecaster.init(key, features, jnp.zeros(1)) if encoder.forecaster else {}
-        return {"encoder": variables, "forecaster": forecaster}
-
-    wanted, found = (
-        {name: array.shape for name, array in flatten_dict(tree, sep="/").items()}
-        for tree in (jax.eval_shape(init, jax.random.key(0)), encoder.variables)
-    )
-    if faults := [
-        f"{name}: expected {wanted.get(name, 'nothing')}, found {found.get(name, 'nothing')}"
-        for name in sorted(wanted.keys() | found.keys())
-        if wanted.get(name) != found.get(name)
-    ]:
-        raise InputError(f"The weights in {path} do not fit its architecture:\n  " + "\n  ".join(faults))
+    expected = expected_variables(network, (*preprocessing.size, channels), forecaster)
+    complaint = f"The weights in {file.path} do not fit its architecture, {network.architecture}"
+    if description.get("names") == "pytorch":
+        variables = {"encoder": from_pytorch(network, file.tensors, expected["encoder"], complaint)}
+    else:
+        check_shapes(flatten_dict(expected, sep="/"), file.tensors, complaint)
+        variables = unflatten_dict(file.tensors, sep="/")
+    if (step := description.get("step")) != (steps := description.get("steps")):
+        warn(f"{file.path} is from step {step:,} of an unfinished run of {steps:,}.")
+    return Encoder(network, preprocessing, channels, variables, forecaster, description.get("origin"))
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:

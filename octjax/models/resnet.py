@@ -74,3 +74,11 @@ class ResNet(nn.Module):
                 convolutions = bottleneck if layout.bottleneck else basic
                 x = Block(convolutions, self.dtype, name=f"layer{stage + 1}_{block}")(x)
         return x.mean(axis=(1, 2), dtype=parameter_dtype(self.dtype))
+
+    @nn.nowrap
+    def depth(self, name: str) -> int:
+        """How deep `params[name]` lies: 0 for the stem, then one a block, then any head."""
+        stages = enumerate(LAYOUTS[self.architecture].blocks, start=1)
+        names = [f"layer{stage}_{block}" for stage, blocks in stages for block in range(blocks)]
+        layers = {layer: depth for depth, layer in enumerate(names, start=1)}
+        return {"conv1": 0, "bn1": 0, **layers}.get(name, len(layers) + 1)

@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from octjax.augment import Views
 from octjax.data.pairs import PairRule
-from octjax.models.resnet import ResNet
+from octjax.models.networks import Network
 from octjax.objectives.base import Batch, Metrics, Networks, Objective, Weights
 
 RawBatch = Mapping[str, Any]
@@ -39,20 +39,25 @@ class _Bound(nn.Module):
 @dataclass(frozen=True, eq=False)
 class Model:
     objective: Objective
-    encoder: ResNet
+    encoder: Network
     views: Views
     rule: PairRule
+    start: dict[str, Any] | None = None
+    """The encoder's Flax variables to start from; None for random ones."""
 
     def networks(self) -> dict[str, nn.Module]:
         return {"encoder": self.encoder, **self.objective.heads(self.encoder, self.rule)}
 
     def augment(self, key: Array, raw: RawBatch) -> Batch:
         batch = Batch(self.rule, raw["columns"], {name: raw[name] for name in self.objective.arrays})
-        return replace(batch, views=tuple(self.objective.augment(key, batch, self.views)))
+        made = self.objective.augment(key, batch, self.views)
+        return made if isinstance(made, Batch) else replace(batch, views=tuple(made))
 
     def init(self, key: Array, raw: RawBatch) -> Weights:
-        """Fresh weights. Only the batch's shapes matter."""
+        """The weights before the first step. Only the batch's shapes matter."""
         variables = _Bound(self.networks).init(key, self.objective.loss, self.augment(key, raw))
+        for collection, tree in (self.start or {}).items():
+            variables.setdefault(collection, {})["encoder"] = tree
         params = variables["params"]
         frozen = {name: params.pop(name) for name in self.objective.frozen}
         return self.objective.init(Weights(params, frozen, variables.get("batch_stats", {})))

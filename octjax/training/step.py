@@ -1,7 +1,7 @@
 """The one training step: augment, model, loss, update. It knows no mesh; its callers apply `jit`."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import optax
 from flax import struct
 from jaxtyping import Array
 
+from octjax.models.networks import Network
 from octjax.objectives.base import Batch, Metrics, Weights
 from octjax.training.model import Model, RawBatch
 
@@ -39,6 +40,7 @@ class AdamW:
     warmup: float
     b1: float
     b2: float
+    layer_decay: float | None = None
 
     def direction(self) -> optax.GradientTransformation:
         """The update at a learning rate of 1. The rate follows the run's step, which skips also advance."""
@@ -50,6 +52,16 @@ class AdamW:
         falling = (1 + jnp.cos(jnp.pi * (step - warmup_steps) / max(steps - warmup_steps, 1))) / 2
         return self.learning_rate * jnp.where(step < warmup_steps, rising, falling)
 
+    def by_layer(self, direction: dict[str, Any], encoder: Network) -> dict[str, Any]:
+        """Heads learn at the full rate, and each layer below them at `layer_decay` times the one above."""
+        if self.layer_decay is None:
+            return direction
+        layers = {
+            name: optax.tree.scale(self.layer_decay ** (encoder.depth("head") - encoder.depth(name)), layer)
+            for name, layer in direction["encoder"].items()
+        }
+        return direction | {"encoder": layers}
+
 
 @dataclass(frozen=True, eq=False)
 class Trainer:
@@ -59,10 +71,13 @@ class Trainer:
     optimizer: AdamW
     steps: int
 
+    def starting_from(self, start: dict[str, Any] | None) -> "Trainer":
+        """Lets starting weights be an argument of a compiled `init`, where they would be huge constants."""
+        return replace(self, model=replace(self.model, start=start))
+
     def init(self, seed: Array, raw: RawBatch) -> State:
-        weights_key, views_key = jax.random.split(
-            jax.random.PRNGKey(seed)
-        )  # plain words, which any checkpoint can hold
+        # Keys of plain words, which any checkpoint can hold.
+        weights_key, views_key = jax.random.split(jax.random.PRNGKey(seed))
         weights = self.model.init(weights_key, raw)
         zero = jnp.zeros((), jnp.int32)
         optimizer = self.optimizer.direction().init(weights.params)
@@ -81,6 +96,7 @@ class Trainer:
         direction, optimizer = self.optimizer.direction().update(
             gradients, state.optimizer, state.weights.params
         )
+        direction = self.optimizer.by_layer(direction, self.model.encoder)
         params = optax.apply_updates(state.weights.params, optax.tree.scale(rate, direction))
         weights = state.weights.replace(params=params, batch_stats=forward.batch_stats)
         weights = self.model.objective.after_update(weights, state.step / self.steps)

@@ -66,7 +66,12 @@ def _override(config: ConfigDict, key: str, value: Any) -> None:
 
 
 def _parse(text: str, kind: type) -> Any:
-    value = _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(text)
+    try:
+        value = _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(text)
+    except (SyntaxError, ValueError):
+        if kind is not tuple:
+            raise
+        value = [word.strip() for word in text.split(",") if word.strip()]  # names need no quotes
     if kind is tuple and value is not None:
         return tuple(value) if isinstance(value, list | tuple) else (value,)
     return int(value) if kind is int and isinstance(value, float) and value.is_integer() else value
@@ -80,12 +85,12 @@ def _is_count(value: Any) -> bool:
     return isinstance(value, int) and value >= 1
 
 
-_OPTIONAL = {"steps", "epochs", "validate_every", "width", "max_gap_days", "q"}
+_OPTIONAL = {"steps", "epochs", "validate_every", "every", "width", "max_gap_days", "q", "layer_decay"}
 _LIMITS: list[tuple[str, Callable[[Any], bool], str]] = [
     ("from 0 to 2³¹ - 1", lambda x: 0 <= x < 2**31, "seed steps epochs"),
     ("at least 2", lambda x: x >= 2, "batch_size"),
     ("at least 1", _is_count, "log_every checkpoint_every validate_every max_skipped_in_a_row"),
-    ("at least 1", _is_count, "width pairs_per_patient"),
+    ("at least 1", _is_count, "width pairs_per_patient every"),
     ("odd and at least 1", lambda x: x >= 1 and x % 2 == 1, "blur_kernel"),
     ("above 0", lambda x: 0 < x < math.inf, "learning_rate temperature q std init_std"),
     ("0 or more", lambda x: 0 <= x < math.inf, "weight_decay rotation_degrees min_gap_days beta upsilon"),
@@ -97,6 +102,7 @@ _LIMITS: list[tuple[str, Callable[[Any], bool], str]] = [
     ("from 0 to 1", lambda x: 0 <= x <= 1, "warmup tau shift brightness contrast solarise_threshold"),
     ("from 0 to 1", lambda x: 0 <= x <= 1, "flip_probability jitter_probability blur_probability"),
     ("from 0 to 1", lambda x: 0 <= x <= 1, "solarise_probability"),
+    ("above 0 and up to 1", lambda x: 0 < x <= 1, "layer_decay"),
     ("from 0 to below 1", lambda x: 0 <= x < 1, "b1 b2 prior"),
     ("a height and a width in pixels", _each(_is_count, 2), "size"),
     ("two fractions above 0 and up to 1", _each(lambda x: 0 < x <= 1, 2), "area centre_crop embedding_crop"),

@@ -1,22 +1,45 @@
-"""`export`: a store in a form that other tools read."""
+"""`export`: an encoder or a store in a form that other tools read."""
 
 from pathlib import Path
 
 from octjax.data.options import Location
 from octjax.data.staging import staged_folder
-from octjax.data.store import Store, open_store
+from octjax.data.store import Store, is_store, open_store
 from octjax.data.tfds_export import write_dataset
+from octjax.encoders.encoder import Encoder
+from octjax.encoders.export import export_encoder, is_export
+from octjax.encoders.load import load_encoder
+from octjax.errors import InputError
 
 
-def export(source: Location | Store, out: Location, *, overwrite: bool = False) -> Path:
-    """Writes a store as a TFDS dataset of ArrayRecord files, for `tfds.builder_from_directory(out)`."""
-    store = open_store(source)
-    with staged_folder(Path(out), "dataset", _holds_only_an_export, overwrite) as folder:
-        write_dataset(store, folder)
-    return Path(out)
+def export(source: Location | Store | Encoder, out: Location, *, overwrite: bool = False) -> Path:
+    """Writes a run's encoder as safetensors for torchvision or timm, or a store as a TFDS dataset.
+
+    The dataset is of ArrayRecord files, for `tfds.builder_from_directory(out)`.
+    """
+    out = Path(out)
+    if isinstance(source, Store) or (not isinstance(source, Encoder) and is_store(source)):
+        store = open_store(source)
+        with staged_folder(out, "dataset", _holds_only_a_dataset, overwrite) as folder:
+            write_dataset(store, folder)
+    else:
+        encoder = load_encoder(source)
+        _check_weights_path(out, overwrite)
+        out.parent.mkdir(parents=True, exist_ok=True)
+        export_encoder(encoder, out)
+    return out
 
 
-def _holds_only_an_export(folder: Path) -> bool:
+def _holds_only_a_dataset(folder: Path) -> bool:
     described = {"dataset_info.json", "features.json", "metadata.json"}
     others = {file.name for file in folder.iterdir() if not file.match("octjax*.array_record-*")}
     return others == described and any(folder.glob("octjax*.array_record-*"))
+
+
+def _check_weights_path(out: Path, overwrite: bool) -> None:
+    if out.suffix != ".safetensors":
+        raise InputError(f"An encoder goes in one file, so --out must end in .safetensors, unlike {out}.")
+    if out.exists() and not is_export(out):
+        raise InputError(f"{out} exists and was not written by `octjax export`. Choose another --out.")
+    if out.exists() and not overwrite:
+        raise InputError(f"{out} holds an export already. Choose another --out, or pass --overwrite.")

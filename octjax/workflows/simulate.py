@@ -1,11 +1,7 @@
 """Writes a simulated cohort as an ordinary manifest with its files."""
 
 import csv
-import os
-import tempfile
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -14,6 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from octjax.data.staging import staged_folder
+from octjax.data.threads import in_order
 from octjax.errors import InputError
 from octjax.progress import progress
 from octjax.simulation import DEFAULT_PATIENTS, DEFAULT_SIZE, KINDS
@@ -40,19 +38,16 @@ def simulate(
     """
     _check_arguments(kind, patients, seed, size)
     out = Path(out).expanduser()
-    with _whole_folder(out) as folder:
+    with staged_folder(out, "cohort") as folder:
         (folder / "images").mkdir()
         (folder / "layers").mkdir()
         write_patient = partial(_write_patient, folder, seed=seed, size=size)
         rows = []
-        pool = ThreadPoolExecutor(min(_cores(), MOST_THREADS))
-        try:
-            with progress("Simulating patients", patients) as advance:
-                for patient_rows in pool.map(write_patient, range(patients)):
-                    rows += patient_rows
-                    advance()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        written = in_order(write_patient, range(patients), MOST_THREADS)
+        with closing(written), progress("Simulating patients", patients) as advance:
+            for patient_rows in written:
+                rows += patient_rows
+                advance()
         with (folder / "manifest.csv").open("w", newline="", encoding="utf-8") as file:
             manifest = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
             manifest.writeheader()
@@ -75,38 +70,6 @@ def _check_arguments(kind: str, patients: int, seed: int, size: tuple[int, int])
             f"size is {size!r}. Pass rows and columns, each a whole number from {SIDE_LIMITS[0]} to "
             f"{SIDE_LIMITS[1]}, such as {DEFAULT_SIZE}."
         )
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@contextmanager
-def _whole_folder(out: Path) -> Iterator[Path]:
-    """Yields a hidden folder whose contents become those of `out` if the block ends without an error."""
-    target = out.resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InputError(f"{out} exists and is not an empty folder. Choose a new folder, or remove this one.")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        home = target if target.exists() else target.parent
-        scratch = tempfile.TemporaryDirectory(prefix=f".{target.name}.partial-", dir=home)
-    except OSError as error:
-        raise InputError(
-            f"Cannot create {out}: {error.strerror}. Choose a folder you can write to."
-        ) from None
-    with scratch:
-        # The scratch folder is private to its owner; one made inside it has the usual permissions.
-        folder = Path(scratch.name, "cohort")
-        folder.mkdir()
-        yield folder
-        if home != target:
-            folder.rename(target)
-            return
-        # An existing folder may be a mount point or someone's working directory, so it is filled, not
-        # replaced. The manifest, which makes it a cohort, comes last.
-        for entry in sorted(folder.iterdir(), key=Path.is_file):
-            entry.rename(target / entry.name)
 
 
 def _write_patient(folder: Path, number: int, *, seed: int, size: tuple[int, int]) -> list[dict[str, Any]]:

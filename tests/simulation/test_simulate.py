@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -42,7 +43,7 @@ def test_the_manifest_describes_the_files(manifest):
 
 @pytest.mark.parametrize("cores", [1, 4])
 def test_a_seed_gives_the_same_bytes_on_any_number_of_cores(manifest, tmp_path, monkeypatch, cores):
-    monkeypatch.setattr(workflow, "_cores", lambda: cores)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores), raising=False)
     assert contents(octjax.simulate("oct", tmp_path, **TINY)) == contents(manifest)
 
 
@@ -129,4 +130,4 @@ def test_a_bad_argument_is_quoted_and_nothing_is_written(tmp_path, name, value):
 def test_the_command_shows_how_to_write_a_size(tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["simulate", "oct", "--out", str(tmp_path), "--size", "208"])
-    assert "Write it as 208x256" in capsys.readouterr().err
+    assert "like 208x256" in capsys.readouterr().err

@@ -37,7 +37,7 @@ def list_folder(folder: Path) -> Table:
     if others:
         log.info("Passed over what is not a scan: %s.", some(sorted(map(str, others))))
     if not files:
-        raise InputError(f"{folder} holds no scans in a format that octjax reads. See docs/sources.md.")
+        raise InputError(f"{folder} holds no scans in a format that octjax reads. See docs/data.md.")
 
     paths = pd.Series([file.relative_to(folder).as_posix() for file in files], list(map(str, files)), "str")
     layout = paths.str.extract(f"(?i)^(?P<split>{_FIELDS['split']})/(?:(?P<label>[^/]+)/[^/]+$)?")

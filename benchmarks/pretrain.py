@@ -1,0 +1,201 @@
+"""Times pretraining in octjax and in PyTorch on the device that is present, with generated pixels.
+
+    python benchmarks/pretrain.py --json FILE               the paper's BYOL-ME on an accelerator
+    python benchmarks/pretrain.py --preset cpu --json FILE  the :small configs
+    python benchmarks/pretrain.py --step-cost --json FILE   each time-aware method beside VICReg
+
+Images are views through the online encoder, two for each pair. docs/performance.md explains the rest.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import platform
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import throughput  # noqa: F401  (first: it finds octjax)
+
+# isort: split
+import jax
+from throughput import step_cost
+from throughput.cohort import resolved_config, write_cohort
+from throughput.job import Job
+from throughput.processes import EXIT_SECONDS, find_device, run_job
+
+import octjax
+from octjax.files import whole_file
+from octjax.models.resnet import LAYOUTS
+
+
+class Preset(NamedTuple):
+    size: str
+    methods: tuple[str, ...]
+    window_steps: int
+    seconds: float  # of timing for each system, or for all rounds of --step-cost
+
+
+METHODS = ("byol_me", "simclr_me", "tc")
+TIME_AWARE = ("tc", "vicreg", "tinc", "augself", "equimod", "essl")  # in the order of their turns
+PRESETS = {
+    "paper": Preset("paper", ("byol_me",), window_steps=32, seconds=12),
+    "cpu": Preset("small", METHODS, window_steps=5, seconds=5),
+    "smoke": Preset("smoke", METHODS, window_steps=2, seconds=0),
+}
+# In order, with the most of a method's minutes that each may take. The shares add up to more than 1, so
+# that slow compilers cost the last rows and not the two that matter most.
+SYSTEMS = {"torch-tuned": 0.55, "octjax": 0.45, "octjax-step": 0.3, "torch-usual": 0.3}
+PACKAGES = ("jax", "jaxlib", "flax", "optax", "grain", "torch", "torchvision", "triton")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    add("--json", type=Path, metavar="FILE", help="written again after each row")
+    add("--preset", choices=PRESETS, help="default: paper on an accelerator or with --step-cost, else cpu")
+    add("--methods", nargs="+", choices=METHODS, help="default: byol_me for paper, else all")
+    add("--systems", nargs="+", choices=SYSTEMS, help="default: all, or on a TPU octjax's two")
+    add("--step-cost", action="store_true", help="time the time-aware methods in turn, in octjax alone")
+    add("--batch-size", type=int, metavar="PAIRS", help="default: the config's")
+    add("--precision", choices=("bfloat16", "float32"), help="default: float32 on a CPU, else bfloat16")
+    add("--seconds", type=float, help="to time each system for, or all rounds of --step-cost")
+    add("--minutes", type=float, default=8, help="the most that a method's systems take (default: 8)")
+    add("--compile-mode", default="default", metavar="MODE", help="for torch.compile")
+    add("--cache", type=Path, metavar="DIR", help="keep compilations here (default: compile from cold)")
+    arguments = parser.parse_args()
+    if arguments.step_cost and (arguments.methods or arguments.systems):
+        parser.error("--step-cost has its own methods and system; leave out --methods and --systems")
+    return arguments
+
+
+def main() -> int:
+    started, arguments = time.time(), parse_arguments()
+    backend, device = find_device()
+    name = arguments.preset or ("cpu" if backend == "cpu" and not arguments.step_cost else "paper")
+    preset = PRESETS[name] if arguments.seconds is None else PRESETS[name]._replace(seconds=arguments.seconds)
+    overrides = {"precision": arguments.precision or ("float32" if backend == "cpu" else "bfloat16")}
+    if arguments.batch_size is not None:
+        overrides["batch_size"] = arguments.batch_size
+    report = {"preset": name, **overrides, "hardware": hardware(backend, device), "versions": versions()}
+    save(report, arguments.json)  # a path that cannot be written fails now
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        cache = (arguments.cache or Path(scratch) / "cache").absolute()
+        if arguments.step_cost:
+            jax.config.update("jax_compilation_cache_dir", str(cache / "step-cost"))
+            compare_methods(preset, overrides, report, arguments.json)
+            return 0
+        jax.config.update("jax_platforms", "cpu")  # the device is for the systems' own processes
+        report |= {"window_steps": preset.window_steps, "compile_mode": arguments.compile_mode, "rows": []}
+        wanted = arguments.systems or [name for name in SYSTEMS if backend != "tpu" or "octjax" in name]
+        for method in dict.fromkeys(arguments.methods or preset.methods):
+            config = resolved_config(f"{method}:{preset.size}", overrides)
+            job = Job(
+                system="",
+                method=method,
+                config=config,
+                layout=layout(**config["encoder"]),
+                platform=backend,
+                cores=report["hardware"]["cores"],
+                cohort=Path(scratch),
+                window_steps=preset.window_steps,
+                seconds=preset.seconds,
+                compile_mode=arguments.compile_mode,
+            )
+            write_cohort(job)
+            budget = 60 * arguments.minutes
+            for system in (name for name in SYSTEMS if name in wanted):
+                deadline = min(time.time() + SYSTEMS[system] * budget, started + budget - 2 * EXIT_SECONDS)
+                job = replace(job, system=system, deadline=deadline)
+                row = run_job(job, cache / method / ("octjax" if job.framework == "octjax" else system))
+                report["rows"].append(row | {"batch_size": config["batch_size"]})
+                report["ratios"] = ratios(report["rows"])
+                save(report, arguments.json)
+                print(describe(row), flush=True)
+            started = time.time()
+    for method, against in report["ratios"].items():
+        print(f"{method:<10} octjax ÷ " + ", ".join(f"{name} {ratio:.2f}" for name, ratio in against.items()))
+    return int(any("error" in row for row in report["rows"]))
+
+
+def compare_methods(
+    preset: Preset, overrides: dict[str, Any], report: dict[str, Any], path: Path | None
+) -> None:
+    names = {method: f"{method}:{preset.size}" for method in TIME_AWARE}
+    # FLOPs are counted at the config's own batch, whichever is timed.
+    flops = {
+        method: step_cost.count_flops(resolved_config(name, {"precision": overrides["precision"]}))
+        for method, name in names.items()
+    }
+    steppers = {method: step_cost.stepper(resolved_config(name, overrides)) for method, name in names.items()}
+    # A CPU's steps are too long to spare one, and its first is like the others.
+    steps = 1 if jax.default_backend() == "cpu" else preset.window_steps // 4
+    if steps > 1:
+        step_cost.one_round(steppers, 0, steps)
+    rounds, start = [], time.perf_counter()
+    for number in itertools.count():
+        rounds.append(step_cost.one_round(steppers, number, steps))
+        report["step_cost"] = step_cost.summary(rounds, flops)
+        save(report, path)
+        if number and time.perf_counter() - start >= preset.seconds:
+            break
+    line = "{method:<8} time {time_ratio:.3f} ({lowest:.3f} to {highest:.3f})  FLOPs {flops_ratio:.4f}"
+    print(f"Beside vicreg, over {len(rounds)} rounds:", *map(line.format_map, report["step_cost"]), sep="\n")
+
+
+def layout(architecture: str, width: int | None) -> dict[str, Any]:
+    return LAYOUTS[architecture]._asdict() | ({"width": width} if width else {})
+
+
+def ratios(rows: list[dict[str, Any]]) -> dict[str, dict[str, float]]:
+    """For each method, octjax's speed over that of each other system that has one."""
+    speeds = {(row["method"], row["system"]): row["images_per_second"] for row in rows if "error" not in row}
+    found: dict[str, dict[str, float]] = {}
+    for (method, system), speed in speeds.items():
+        if system != "octjax" and (method, "octjax") in speeds:
+            found.setdefault(method, {})[system] = round(speeds[method, "octjax"] / speed, 3)
+    return found
+
+
+def describe(row: dict[str, Any]) -> str:
+    name = f"{row['method']:<10} {row['system']:<12}"
+    if "error" in row:
+        return "\n    ".join([f"{name} {row['error']} after {row['wall_seconds']} s", *row["log"][-5:]])
+    speed = "{images_per_second:>8,.0f} images/s ({slowest:,.0f} to {fastest:,.0f})".format_map(row)
+    return f"{name} {speed}, compiled in {row['compile_seconds']} s{' (cached)' * row['compile_cached']}"
+
+
+def hardware(backend: str, device: str) -> dict[str, Any]:
+    if sys.platform == "linux":
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+        cpu, cores = next(names, platform.machine()), len(os.sched_getaffinity(0))
+    else:
+        cpu, cores = platform.processor(), os.cpu_count() or 1
+    return {"platform": backend, "device": device, "cpu": cpu, "cores": cores}
+
+
+def versions() -> dict[str, str]:
+    found = {name: package.version for name in PACKAGES for package in distributions(name=name)}
+    return {"python": platform.python_version(), "octjax": octjax.__version__, **found}
+
+
+def save(report: dict[str, Any], path: Path | None) -> None:
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with whole_file(path) as file:
+            file.write(f"{json.dumps(report, indent=2)}\n".encode())
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except (octjax.InputError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

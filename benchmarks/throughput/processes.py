@@ -1,0 +1,61 @@
+"""Runs each job in a process of its own, so that one that fails or hangs costs a row and no more."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from throughput.job import Job
+
+EXIT_SECONDS = 5  # kept back from the stopwatch, for writing the row and leaving
+
+
+def find_device() -> tuple[str, str]:
+    """JAX's platform and the name of its first device. Asking in this process would hold the device."""
+    ask = "import jax; device = jax.devices()[0]; print(device.platform); print(device.device_kind)"
+    answer = subprocess.run([sys.executable, "-c", ask], stdout=subprocess.PIPE, text=True, check=True)
+    platform, kind = answer.stdout.splitlines()[-2:]
+    return platform, kind
+
+
+def run_job(job: Job, cache: Path) -> dict[str, Any]:
+    """The job's row. The compilers keep their work in `cache`, and the row says if any was there before."""
+    cache.mkdir(parents=True, exist_ok=True)
+    row = {"system": job.system, "method": job.method, "compile_cached": any(cache.iterdir())}
+    order, answer, log = (
+        job.cohort / f"{job.method}-{job.system}.{end}" for end in ("pickle", "json", "log")
+    )
+    order.write_bytes(pickle.dumps(job))
+    start = time.time()
+    try:
+        with log.open("wb") as output:  # a pipe would stay open in any workers that outlive a killed job
+            subprocess.run(
+                [sys.executable, "-m", "throughput", order, answer],
+                env=os.environ | _environment(job, cache),
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                timeout=max(job.deadline + EXIT_SECONDS - start, 0),
+                check=True,
+            )
+    except subprocess.SubprocessError as error:
+        failure = "out of time" if isinstance(error, subprocess.TimeoutExpired) else "failed"
+        tail = log.read_text(errors="replace").splitlines()[-30:]
+        row |= {"images_per_second": None, "error": failure, "log": tail}
+    if answer.exists():  # it counts even if the process then failed to leave
+        row = {key: row[key] for key in ("system", "method", "compile_cached")} | json.loads(
+            answer.read_text()
+        )
+    return row | {"wall_seconds": round(time.time() - start, 1)}
+
+
+def _environment(job: Job, cache: Path) -> dict[str, str]:
+    paths = [str(Path(__file__).resolve().parents[1]), os.environ.get("PYTHONPATH")]
+    shared = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    if job.framework == "octjax":
+        return shared | {"JAX_COMPILATION_CACHE_DIR": str(cache)}
+    # The peers never import JAX; if a library of theirs does, it must leave them the GPU.
+    return shared | {"JAX_PLATFORMS": "cpu", "TORCHINDUCTOR_CACHE_DIR": str(cache)}

@@ -1,0 +1,90 @@
+"""Files of named arrays: safetensors, and PyTorch's pickles, from which no code is ever run."""
+
+import argparse
+import pickle
+import struct
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import safetensors.numpy
+
+from octjax.data.extras import require
+from octjax.errors import InputError
+from octjax.files import whole_file
+
+PICKLE_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".tar")
+WRAPPERS = ("state_dict", "model", "model_state_dict")
+
+
+class TensorFile(NamedTuple):
+    path: Path
+    tensors: dict[str, np.ndarray]
+    metadata: dict[str, str]
+    wrapper: str | None = None
+    """The entry of a training checkpoint that held the weights."""
+
+
+def read_tensors(path: Path) -> TensorFile:
+    if path.suffix.lower() in PICKLE_SUFFIXES:
+        return _read_pickle(path)
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            return TensorFile(path, tensors, file.metadata() or {})
+    except safetensors.SafetensorError as error:
+        raise InputError(
+            f"{path} is damaged, or is not a weights file ({error}). Give a safetensors file, or a PyTorch "
+            f"file that ends in one of {', '.join(PICKLE_SUFFIXES)}."
+        ) from error
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """Empty for anything but a safetensors file."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return file.metadata() or {}
+    except (safetensors.SafetensorError, OSError):
+        return {}
+
+
+def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
+    # safetensors writes an array's memory as it lies, so a transposed view would come back scrambled.
+    in_row_order = {name: np.asarray(array, order="C") for name, array in tensors.items()}
+    with whole_file(path) as file:
+        file.write(safetensors.numpy.save(in_row_order, metadata))
+
+
+def _read_pickle(path: Path) -> TensorFile:
+    torch = require("torch", "torch", f"Reading {path}")
+    try:
+        # RETFound's checkpoint keeps its command line. Mapping the file leaves its optimiser state unread.
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            saved = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except PermissionError:
+        raise
+    except (
+        pickle.UnpicklingError,
+        RuntimeError,
+        EOFError,
+        LookupError,
+        ValueError,
+        OSError,
+        struct.error,
+    ) as e:
+        raise InputError(
+            f"{path} is damaged, or holds objects that could run code when unpickled. Download it again, or "
+            "save the weights alone with torch.save(model.state_dict(), FILE)."
+        ) from e
+    saved = saved if isinstance(saved, dict) else {}
+    wrapper = next((key for key in WRAPPERS if isinstance(saved.get(key), dict)), None)
+    weights = saved[wrapper] if wrapper else saved
+    if not weights or not all(map(torch.is_tensor, weights.values())):
+        raise InputError(
+            f"{path} has no weights at its top level or under {', '.join(WRAPPERS)}. Its entries: "
+            f"{', '.join(map(str, list(weights)[:10])) or 'none'}. Save the encoder's state_dict alone."
+        )
+    tensors = {str(name): tensor.detach().float().numpy() for name, tensor in weights.items()}
+    return TensorFile(path, tensors, {}, wrapper)

@@ -1,0 +1,22 @@
+"""The networks that can be an encoder, by the name of their architecture."""
+
+from dataclasses import fields
+from typing import Any
+
+from octjax.errors import InputError
+from octjax.models import resnet, vit
+
+Network = resnet.ResNet | vit.ViT
+ARCHITECTURES = dict.fromkeys(resnet.LAYOUTS, resnet.ResNet) | dict.fromkeys(vit.LAYOUTS, vit.ViT)
+
+
+def build_network(architecture: str, **options: Any) -> Network:
+    if architecture not in ARCHITECTURES:
+        raise InputError(f"Unknown architecture {architecture!r}. Use one of {', '.join(ARCHITECTURES)}.")
+    return ARCHITECTURES[architecture](architecture, **options)
+
+
+def describe_network(network: Network) -> dict[str, Any]:
+    """What `build_network` needs to build it again, but for the precision."""
+    names = [field.name for field in fields(network) if field.name not in ("dtype", "parent", "name")]
+    return {name: getattr(network, name) for name in names}

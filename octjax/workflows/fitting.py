@@ -1,0 +1,72 @@
+"""What `pretrain` and `train` share between having a model and having a run."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+
+from ml_collections import ConfigDict
+
+from octjax.augment import Preprocessing
+from octjax.data.loader import Loader
+from octjax.data.sampling import Sampler
+from octjax.encoders.encoder import Encoder
+from octjax.models.heads import Forecaster
+from octjax.objectives.base import Weights
+from octjax.training.devices import DataMesh, keep_compilations
+from octjax.training.loop import Callback, Loop
+from octjax.training.model import Model
+from octjax.training.step import AdamW, State, Trainer
+from octjax.workflows.config import load_config
+
+
+def own_copy(config: ConfigDict | str) -> ConfigDict:
+    """A config that a workflow may fill in without changing the caller's."""
+    return copy.deepcopy(config) if isinstance(config, ConfigDict) else load_config(config)
+
+
+def open_mesh(batch_size: int) -> DataMesh:
+    keep_compilations()
+    mesh = DataMesh()
+    mesh.check_batch_size(batch_size)
+    return mesh
+
+
+def settle_steps(config: ConfigDict, sampler: Sampler) -> None:
+    if config.steps is None:
+        config.steps = math.ceil(config.epochs * sampler.epoch_size / config.batch_size)
+
+
+def build_loop(
+    config: ConfigDict,
+    model: Model,
+    loader: Loader,
+    mesh: DataMesh,
+    callbacks: Sequence[Callback],
+    on_checkpoint: Callable[[int, State], None],
+) -> Loop:
+    return Loop(
+        Trainer(model, AdamW(**config.optimizer), config.steps),
+        loader,
+        mesh,
+        config.log_every,
+        config.checkpoint_every,
+        config.max_skipped_in_a_row,
+        callbacks,
+        on_checkpoint,
+    )
+
+
+def as_encoder(
+    model: Model, weights: Weights, crop: tuple[float, float], scan_channels: int, origin: str | None
+) -> Encoder:
+    """The model's encoder, and its forecaster if it has one, with the preprocessing that suits its views."""
+    forecaster = model.networks().get("forecaster")
+    forecaster = forecaster if isinstance(forecaster, Forecaster) else None
+    variables = {
+        name: {"params": weights.params[name], "batch_stats": weights.batch_stats.get(name, {})}
+        for name in (("encoder", "forecaster") if forecaster else ("encoder",))
+    }
+    views = model.views
+    channels = len(views.mean) if isinstance(views.mean, tuple) else scan_channels
+    preprocessing = Preprocessing(views.size, crop, views.mean, views.std)
+    return Encoder(model.encoder, preprocessing, channels, variables, forecaster, origin)

@@ -1,0 +1,121 @@
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from scipy.stats import ks_2samp
+
+import octjax
+from octjax.augment import Draw, Preprocessing, Views, bin_pixels
+
+HOLLAND, EMRE = (Views(**octjax.load_config(name).views) for name in ("simclr", "tc"))
+rng = np.random.default_rng(0)
+
+
+def draw(**changes):
+    still = Draw(0.0, np.zeros(2), None, False, 1.0, 1.0, False, 0.0, False)
+    return jax.tree.map(np.asarray, still._replace(**changes))
+
+
+def many_draws(views, shape):
+    keys = jax.random.split(jax.random.key(0), 4_000)
+    return jax.device_get(jax.jit(jax.vmap(lambda key: views.draw(key, shape)))(keys))
+
+
+@pytest.fixture(scope="module")
+def vision():
+    torch = pytest.importorskip("torch", reason="PyTorch is not installed (the `peers` extra)")
+    return torch, pytest.importorskip("torchvision.transforms.v2")
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_hollands_views_are_torchvisions(vision, channels):
+    torch, v2 = vision
+    f, apply = v2.functional, jax.jit(HOLLAND.apply)
+    image = rng.random((208, 256, channels), np.float32)
+    for degrees, box, flip, contrast_first in [
+        (6.5, (10, 30, 120, 150), True, True),
+        (-8.0, (0, 0, 188, 236), False, False),
+    ]:
+        x = torch.tensor(image).permute(2, 0, 1)
+        steps = [lambda x: f.adjust_brightness(x, 1.3), lambda x: f.adjust_contrast(x, 1.2)]
+        for step in reversed(steps) if contrast_first else steps:
+            x = step(x)
+        x = f.center_crop(f.rotate(x, degrees, v2.InterpolationMode.BILINEAR), [188, 236])
+        x = f.resized_crop(x, *box, [192, 192], antialias=True)
+        x = f.horizontal_flip(x) if flip else x
+
+        choices = draw(degrees=degrees, box=np.array(box), flip=flip, contrast_first=contrast_first)
+        ours = apply(choices._replace(brightness=1.3, contrast=1.2), image)
+        np.testing.assert_allclose(ours, x.permute(1, 2, 0), atol=1e-4)
+
+
+def test_emres_views_are_torchvisions(vision):
+    torch, v2 = vision
+    f, image = v2.functional, rng.random((300, 340, 1), np.float32)
+    x = torch.tensor(image).permute(2, 0, 1)
+    # torchvision's `affine` turns clockwise, unlike its `rotate`.
+    x = f.affine(x, -4.0, [9, -12], 1.0, [0.0, 0.0], v2.InterpolationMode.BILINEAR)
+    x = f.horizontal_flip(f.resized_crop(x, 20, 5, 200, 290, [224, 224], antialias=True))
+    x = f.gaussian_blur(f.adjust_contrast(f.adjust_brightness(x, 0.7), 1.4), [21, 21], [1.8, 1.8])
+    # The threshold is a jump, so a pixel that rounds to either side of it proves nothing.
+    clear = (abs(x - 0.5) > 1e-4).permute(1, 2, 0).numpy()
+    expected = f.normalize(f.solarize(x, 0.5), [0.202], [0.113]).permute(1, 2, 0).numpy()
+
+    choices = draw(degrees=4.0, shift=np.array([-12.0, 9]), box=np.array([20, 5, 200, 290]), flip=True)
+    choices = choices._replace(brightness=0.7, contrast=1.4, blur_sigma=1.8, solarise=True)
+    assert (x > 0.5).any() and clear.mean() > 0.999
+    np.testing.assert_allclose(jax.jit(EMRE.apply)(choices, image)[clear], expected[clear], atol=1e-4 / 0.113)
+
+
+@pytest.mark.parametrize("shape", [(208, 256), (20, 400)], ids=["usual", "too wide to fit"])
+def test_crop_boxes_are_distributed_as_torchvisions(vision, shape):
+    torch, v2 = vision
+    torch.manual_seed(0)
+    image, area, aspect = torch.zeros(1, *shape), EMRE.area, EMRE.aspect
+    theirs = np.array([v2.RandomResizedCrop.get_params(image, area, aspect) for _ in range(4_000)])
+    ours = many_draws(EMRE, shape).box
+    assert all(ks_2samp(ours[:, side], theirs[:, side]).pvalue > 0.001 for side in range(4))
+
+
+def test_choices_have_the_papers_rates_and_ranges():
+    draws = many_draws(EMRE, (200, 400))
+    rates = [draws.flip, draws.brightness != 1, draws.blur_sigma > 0, draws.solarise]
+    np.testing.assert_allclose([rate.mean() for rate in rates], [0.5, 0.8, 0.8, 0.2], atol=0.025)
+    for values, low, high in [
+        (draws.degrees, -5, 5),
+        (draws.shift[:, 0], -10, 10),
+        (draws.shift[:, 1], -20, 20),
+        (draws.brightness, 0.6, 1.4),
+        (draws.contrast, 0.6, 1.4),
+        (draws.blur_sigma[draws.blur_sigma > 0], 0.1, 2),
+    ]:
+        np.testing.assert_allclose([values.min(), values.max()], [low, high], atol=0.02)
+
+
+@pytest.mark.parametrize("bin_to", [None, (100, 100)])
+def test_a_large_downscale_does_not_alias(bin_to):
+    # Sampled without filtering, stripes this fine come out as broad black and white bands.
+    stripes = np.broadcast_to(np.uint8(255) * (np.arange(500)[None, :, None] % 4 < 2), (500, 500, 1))
+    view = jax.jit(Views((31, 31), bin_to, area=(0.8, 1.0)))(jax.random.key(0), stripes)
+    np.testing.assert_allclose(view[:, 1:-1], 0.5, atol=0.02)
+    np.testing.assert_allclose(jax.jit(Preprocessing((31, 31)))(stripes)[:, 1:-1], 0.5, atol=0.02)
+
+
+def test_binning_averages_blocks_and_leaves_small_scans_alone():
+    image = np.arange(20.0).reshape(4, 5, 1)
+    np.testing.assert_array_equal(bin_pixels(image, (2, 2))[..., 0], [[3, 5], [13, 15]])
+    assert bin_pixels(image, (3, 2)) is image
+
+
+def test_a_mask_moves_with_its_image():
+    views = replace(EMRE, size=(24, 24), jitter_probability=0, blur_probability=0, solarise_probability=0)
+    mask = np.float32(rng.random((30, 40, 1)) > 0.5)
+
+    @jax.jit
+    def both(key):
+        choices = views.draw(key, mask.shape)
+        return views.apply(choices, 0.5 * mask), views.move(choices, mask)
+
+    image, moved = both(jax.random.key(1))
+    np.testing.assert_allclose(image * views.std + views.mean, 0.5 * moved, atol=1e-6)

@@ -1,0 +1,185 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from filelock import FileLock
+
+import octjax
+from octjax.errors import InputError, OctjaxWarning
+from octjax.training.checkpoints import Checkpoints
+from octjax.training.devices import DataMesh
+
+# Dies in the middle of step 5's logging, perhaps with step 4's checkpoint half written.
+KILLED = """
+import os, signal, sys
+from octjax.cli.main import main
+from octjax.training.log import Log
+
+write = Log.write
+def write_then_die(self, step, values):
+    write(self, step, values)
+    if step == 5:
+        os.kill(os.getpid(), signal.SIGKILL)
+Log.write = write_then_die
+main(sys.argv[1:])
+"""
+
+
+def config(name="simclr_me", **overrides):
+    return octjax.load_config(f"{name}:smoke", {"log_every": 1, "checkpoint_every": 2, **overrides})
+
+
+def weights(run):
+    return (Path(run) / "encoder.safetensors").read_bytes()
+
+
+def losses(run):
+    return run.metrics[["step", "loss"]].to_numpy().tolist()
+
+
+@pytest.fixture(scope="module")
+def finished(store, tmp_path_factory):
+    return octjax.pretrain(config(), store, tmp_path_factory.mktemp("finished"))
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "run")
+
+
+def test_a_killed_run_resumes_to_bitwise_the_same_weights(method, store, tmp_path, caplog):
+    whole = octjax.pretrain(config(method), store, tmp_path / "whole")
+    flags = [f"--config={method}:smoke", "--config.log_every=1", "--config.checkpoint_every=2"]
+    command = [
+        sys.executable,
+        "-c",
+        KILLED,
+        "pretrain",
+        *flags,
+        "--data",
+        store.path,
+        "--workdir",
+        tmp_path / "run",
+    ]
+    assert subprocess.run(command, timeout=300).returncode == -signal.SIGKILL
+
+    with caplog.at_level("INFO", "octjax"):
+        resumed = octjax.pretrain(config(method), store, tmp_path / "run")
+    assert "Resuming from step" in caplog.text
+    assert weights(resumed) == weights(whole)
+    assert losses(resumed) == losses(whole) and len(losses(whole)) == 6
+
+
+def test_a_checkpoint_from_4_devices_opens_on_1(set_up, tmp_path):
+    _, state, _ = set_up("byol_me:smoke")
+    with Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(3, jax.device_put(state, DataMesh().whole))
+    one = DataMesh(jax.devices()[:1]).whole
+    with Checkpoints(tmp_path) as checkpoints:
+        like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=one), state)
+        restored = checkpoints.restore(like)
+    assert restored.step.devices() == {jax.devices()[0]}
+    jax.tree.map(np.testing.assert_array_equal, restored, state)
+
+
+def test_a_run_of_format_1_from_one_device_embeds_as_it_did_and_resumes_on_four(tmp_path):
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    run, store = (
+        shutil.copytree(fixtures / "run_v1", tmp_path / "run"),
+        octjax.open_store(fixtures / "store_v1"),
+    )
+    encoder = octjax.load_encoder(run)
+    expected = np.load(fixtures / "run_v1_features.npy")
+    np.testing.assert_allclose(
+        encoder.advance(encoder.embed(store.images), 180), expected, rtol=1e-4, atol=1e-6
+    )
+    with pytest.warns(OctjaxWarning, match="steps rises from 6 to 8.*learning rate jumps"):
+        longer = octjax.pretrain(octjax.load_config("tc:smoke", {"steps": 8}), store, run)
+    assert longer.metrics["step"].tolist() == [2, 4, 6, 8]
+
+
+def truncate(folder):
+    for path in folder.rglob("d/*"):
+        path.write_bytes(path.read_bytes()[:100])
+
+
+def flip_bits(folder):
+    for path in folder.rglob("d/*"):
+        data = np.frombuffer(path.read_bytes(), np.uint8).copy()
+        data[len(data) // 2] ^= 1
+        path.write_bytes(data.tobytes())
+
+
+def empty(folder):
+    shutil.rmtree(folder)
+    folder.mkdir()
+
+
+@pytest.mark.parametrize("damage", [truncate, flip_bits, empty])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, copy, finished, store):
+    damage(copy / "checkpoints" / "6")
+    (copy / "encoder.safetensors").unlink()
+    with pytest.warns(OctjaxWarning, match="step 6 is damaged.*from step 4"):
+        resumed = octjax.pretrain(config(), store, copy)
+    assert weights(resumed) == weights(finished) and losses(resumed) == losses(finished)
+
+
+def test_a_run_with_no_readable_checkpoint_is_left_as_it_is(copy, finished, store):
+    for step in ("4", "6"):
+        truncate(copy / "checkpoints" / step)
+    with pytest.raises(InputError, match="No checkpoint .* can be read"):
+        octjax.pretrain(config(), store, copy)
+    assert weights(copy) == weights(finished) and (copy / "checkpoints" / "6").is_dir()
+
+
+def test_a_finished_run_is_not_trained_again(copy, finished, store):
+    (copy / "encoder.safetensors").unlink()
+    again = octjax.pretrain(config(log_every=3), store, copy)
+    assert weights(again) == weights(finished) and again.logged_rows() == finished.logged_rows()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "difference"),
+    [
+        ({"optimizer.learning_rate": 0.1}, "config.optimizer.learning_rate: 0.0005 → 0.1"),
+        ({"steps": 5}, "config.steps: 6 → 5"),
+        ({"steps": 9, "seed": 1}, "config.seed: 0 → 1"),
+    ],
+)
+def test_another_config_is_refused_with_the_difference(overrides, difference, copy, finished, store):
+    with pytest.raises(InputError, match=difference):
+        octjax.pretrain(config(**overrides), store, copy)
+    assert (copy / "config.json").read_text() == (finished.path / "config.json").read_text()
+
+
+def test_another_store_is_refused(copy):
+    with pytest.raises(InputError, match="the store's scans"):
+        octjax.pretrain(config(), Path(__file__).parents[1] / "fixtures" / "store_v1", copy)
+
+
+def test_a_second_process_is_refused(copy, store):
+    with FileLock(copy / ".lock"), pytest.raises(InputError, match="Another process"):
+        octjax.pretrain(config(), store, copy)
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "config.json"])
+def test_a_users_folder_is_never_written_in(name, store, tmp_path):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(InputError, match="not a run"):
+        octjax.pretrain(config(), store, tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == [name] and (tmp_path / name).read_text() == "{}"
+
+
+def test_a_newer_format_is_refused_by_name(copy, store):
+    record = json.loads((copy / "config.json").read_text())
+    record["octjax"]["format_version"] = 99
+    (copy / "config.json").write_text(json.dumps(record))
+    for attempt in (lambda: octjax.pretrain(config(), store, copy), lambda: octjax.load_encoder(copy)):
+        with pytest.raises(InputError, match="run format 99"):
+            attempt()

@@ -1,0 +1,110 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import octjax
+from octjax.training.devices import DataMesh, activation_dtype
+from octjax.training.step import AdamW, Trainer
+from octjax.workflows.pretrain import build_model
+
+
+def flat(tree):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+def test_loss_gradients_and_statistics_are_the_same_on_1_and_4_devices(method, set_up):
+    with jax.enable_x64():
+        trainer, state, raw = set_up(f"{method}:smoke", "float64")
+
+        def before_the_optimiser(state, raw):
+            gradients, forward = trainer.model.gradients(state.weights, trainer.augment(state, raw))
+            return forward.loss, gradients, forward.batch_stats
+
+        one, four = (DataMesh(jax.devices()[:n]).jit(before_the_optimiser)(state, raw) for n in (1, 4))
+    assert len(four[0].devices()) == 4
+    for expected, found in zip(map(flat, one), map(flat, four), strict=True):
+        assert found.dtype == np.float64
+        assert np.linalg.norm(found - expected) / np.linalg.norm(expected) < 1e-9
+
+
+def test_blank_scans_train_in_bfloat16_and_a_non_finite_step_changes_only_the_counters(method, set_up):
+    trainer, start, raw = set_up(f"{method}:smoke", "bfloat16")
+    step = jax.jit(trainer.step)
+
+    for grey in (0, 255):
+        state, report = jax.device_get(step(start, raw | {"images": np.full_like(raw["images"], grey)}))
+        assert np.isfinite(flat((report.metrics, state.weights, state.optimizer))).all()
+        assert (state.step, state.skipped) == (1, 0)
+        assert not np.array_equal(flat(state.weights.params), flat(start.weights.params))
+    assert {leaf.dtype for leaf in jax.tree.leaves(state.weights)} == {np.dtype("float32")}
+
+    overflowing = jax.tree.map(np.copy, state)
+    overflowing.weights.params["encoder"]["conv1"]["kernel"][:] = 3e38
+    after, _ = jax.device_get(step(overflowing, raw))
+    counted = overflowing.replace(step=2, skipped=1, skipped_in_a_row=1)
+    jax.tree.map(np.testing.assert_array_equal, after, counted)
+
+    recovered, _ = jax.device_get(step(after.replace(weights=state.weights), raw))
+    assert (recovered.step, recovered.skipped, recovered.skipped_in_a_row) == (3, 1, 0)
+
+
+def test_two_steps_are_optaxs_adamw_and_draw_different_views(set_up):
+    with jax.enable_x64():
+        overrides = {"optimizer.weight_decay": 0.1, "optimizer.warmup": 0.2}
+        trainer, state, raw = set_up("simclr:smoke", "float64", overrides)
+        peer = optax.adamw(lambda count: 5e-4 * (count + 1) / 2, weight_decay=0.1)
+
+        @jax.jit
+        def both(state, peer_state):
+            batch = trainer.augment(state, raw)
+            gradients, _ = trainer.model.gradients(state.weights, batch)
+            updates, peer_state = peer.update(gradients, peer_state, state.weights.params)
+            return trainer.update(state, batch)[0], updates, peer_state, batch.views
+
+        peer_state, views = peer.init(state.weights.params), []
+        for _ in range(2):
+            before = flat(state.weights.params)
+            state, updates, peer_state, made = jax.device_get(both(state, peer_state))
+            np.testing.assert_allclose(flat(state.weights.params) - before, flat(updates), atol=1e-9)
+            views += list(np.concatenate(made))
+    assert len({view.tobytes() for view in views}) == 2 * 2 * 8
+
+
+def test_the_rate_warms_up_and_then_follows_a_cosine():
+    optimizer = AdamW(**octjax.load_config("byol_me").optimizer)
+    rates = optimizer.rate(np.array([0, 599, 1_199, 1_200, 60_600, 120_000]), 120_000)
+    np.testing.assert_allclose(rates, 5e-4 * np.array([1 / 1200, 0.5, 1, 1, 0.5, 0]), atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("backend", "expected"), [("cpu", "float32"), ("gpu", "bfloat16"), ("tpu", "bfloat16")]
+)
+def test_accelerators_get_bfloat16(backend, expected, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    assert activation_dtype("auto") == expected
+
+
+@pytest.mark.parametrize("name", ["byol_me", "simclr_me", "tc"])
+def test_the_papers_step_lowers_to_bfloat16_convolutions_with_no_host_callback(name):
+    config = octjax.load_config(name)
+    trainer = Trainer(build_model(config, jnp.bfloat16), AdamW(**config.optimizer), 120_000)
+    rows = (config.batch_size, 2)
+    columns = {name: jax.ShapeDtypeStruct(rows, "int32") for name in ("scan", "patient", "eye", "slice")}
+    raw = {
+        "images": jax.ShapeDtypeStruct((*rows, 208, 256, 1), "uint8"),
+        "columns": columns | {"day": jax.ShapeDtypeStruct(rows, "float32")},
+    }
+    traced = DataMesh().jit(trainer.step, donate=True).trace(jax.eval_shape(trainer.init, 0, raw), raw)
+    for platform in ("cuda", "tpu"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        convolutions = [line for line in text.splitlines() if "stablehlo.convolution" in line]
+        assert len(convolutions) >= 3 * 53 - 1  # forward, and two backward but for the stem
+        assert {
+            kind for line in convolutions for kind in re.findall(r"x([a-z]+\d+)>", line.split(" : ")[-1])
+        } == {"bf16"}
+        assert not re.search(r"callback|stablehlo\.(send|recv|infeed|outfeed)", text)
+        assert re.search(r"tf\.aliasing_output|jax\.buffer_donor", text)
