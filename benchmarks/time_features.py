@@ -110,7 +110,7 @@ def main() -> None:
     args = parser.parse_args()
 
     store = octjax.open_store(args.data)
-    results = {"simulated": "simulated" in store.scans, "split": args.split, "encoders": {}}
+    results = {"simulated": store.simulated, "split": args.split, "encoders": {}}
     for name, _, source in (text.partition("=") for text in args.encoder):
         encoder = octjax.load_encoder(source)
         features = encoder.embed(store.images)

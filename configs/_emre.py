@@ -1,6 +1,7 @@
 """The training protocol of Emre et al., shared by TC and its rivals."""
 
 from ml_collections import ConfigDict
+
 from octjax.configs._base import base
 
 # The heads' widths are multiples of the encoder's features, as in the paper.

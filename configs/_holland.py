@@ -2,6 +2,7 @@
 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import FieldReference
+
 from octjax.configs._base import base
 
 

@@ -5,10 +5,13 @@ from ml_collections.config_dict import placeholder
 
 from octjax.configs._base import base
 
+WEAK_VIEWS = {"rotation_degrees": 10.0, "shift": 0.04, "brightness": 0.1, "contrast": 0.1}
+
 
 def probes(size: str) -> ConfigDict:
     base(size)  # refuses an unknown size
     config = ConfigDict()
+    config.method = "evaluation"
     config.seed = 0
     config.tasks = {}
     config.only = ()  # names of tasks; empty is all
@@ -25,7 +28,10 @@ def probes(size: str) -> ConfigDict:
         "folds": 0,  # 0 keeps the store's train and val
         "validation_share": 0.0,  # above 0, validation labels come out of each size
     }
-    config.views = {"count": 0, "rotation_degrees": 10.0, "shift": 0.04, "brightness": 0.1, "contrast": 0.1}
+    config.views = {
+        "count": 0,
+        **WEAK_VIEWS,
+    }  # cached augmented views of each scan; 0 trains on the scans as they are
 
     # "standard" converges whatever the features' scale; "paper" is the config's own paper's.
     config.probe = "standard"

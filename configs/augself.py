@@ -4,6 +4,7 @@ octjax pretrain --config augself --data STORE --workdir RUN
 """
 
 from ml_collections import ConfigDict
+
 from octjax.configs._emre import FEATURES, emre
 
 

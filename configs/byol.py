@@ -4,6 +4,7 @@ octjax pretrain --config byol --data STORE --workdir RUN
 """
 
 from ml_collections import ConfigDict
+
 from octjax.configs._holland import holland
 
 

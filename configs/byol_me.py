@@ -6,6 +6,7 @@ On a store without eye or time, add --config.pairs.rule=same_patient.
 """
 
 from ml_collections import ConfigDict
+
 from octjax.configs import byol
 
 

@@ -4,6 +4,7 @@ octjax pretrain --config essl --data STORE --workdir RUN
 """
 
 from ml_collections import ConfigDict
+
 from octjax.configs import augself
 
 

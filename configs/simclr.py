@@ -5,6 +5,7 @@ octjax pretrain --config simclr --data STORE --workdir RUN
 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
+
 from octjax.configs._holland import holland
 
 

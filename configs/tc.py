@@ -6,6 +6,7 @@ The paper's ablations are --config.objective.displace=False and --config.objecti
 """
 
 from ml_collections import ConfigDict
+
 from octjax.configs._emre import FEATURES, emre
 
 

@@ -4,6 +4,7 @@ octjax pretrain --config tinc --data STORE --workdir RUN
 """
 
 from ml_collections import ConfigDict
+
 from octjax.configs._emre import emre
 
 

@@ -6,6 +6,7 @@ For two views of one scan, add --config.pairs.rule=same_scan.
 """
 
 from ml_collections import ConfigDict
+
 from octjax.configs._emre import emre
 
 

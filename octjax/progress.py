@@ -20,8 +20,11 @@ class Advance(Protocol):
 
 
 @contextmanager
-def progress(description: str, total: int, completed: int = 0) -> Iterator[Advance]:
+def progress(description: str, total: int, completed: int = 0, *, quiet: bool = False) -> Iterator[Advance]:
     """Shows how much of `total` is done and the time left; yields the function that advances it."""
+    if quiet:
+        yield lambda amount=1, note=None: None
+        return
     drawn = console.is_terminal or console.is_jupyter
     bar = Progress(
         TextColumn("{task.description}", markup=False),

@@ -8,6 +8,11 @@ from octjax.errors import InputError
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
 
+LABEL_FORMS = (
+    "COLUMN, COLUMN=A,B (against all others), COLUMN=A,B:C,D, COLUMN=:C (all others against C), "
+    "COLUMN@DAYS (conversion within) or layers"
+)
+
 
 def add_config_flags(parser: argparse.ArgumentParser, example: str) -> None:
     parser.add_argument(

@@ -3,7 +3,7 @@
 import argparse
 from collections import defaultdict
 
-from octjax.cli.config_flags import add_config_flags, config_from
+from octjax.cli.config_flags import LABEL_FORMS, add_config_flags, config_from
 from octjax.errors import InputError
 
 
@@ -30,10 +30,16 @@ def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
         **repeated,
     )
     parser.add_argument(
+        "--trained",
+        metavar="NAME=RUN",
+        help="a run of `octjax train`, tested with its own head. Of runs with one name, the same labels and "
+        "the same seed, the best on validation is tested",
+        **repeated,
+    )
+    parser.add_argument(
         "--label",
         metavar="COLUMN",
-        help="what to predict, in place of the config's tasks: COLUMN, COLUMN=A,B (against all others), "
-        "COLUMN=A,B:C,D, COLUMN=:C (all others against C), COLUMN@DAYS (conversion within) or layers",
+        help=f"what to predict, in place of the config's tasks: {LABEL_FORMS}",
         **repeated,
     )
     parser.add_argument("--test-data", metavar="STORE", help="an outside cohort to test on as well")
@@ -42,6 +48,7 @@ def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
 
 
 def run(args: argparse.Namespace) -> None:
+    from octjax.reporting.tables import text_table
     from octjax.workflows.evaluate import evaluate
 
     finished = evaluate(
@@ -49,10 +56,12 @@ def run(args: argparse.Namespace) -> None:
         args.data,
         args.workdir,
         encoders=_named(args.encoder, "--encoder"),
+        trained=_named(args.trained, "--trained"),
         labels=args.label,
         test_store=args.test_data,
     )
-    print(finished.path)
+    print(text_table(finished.results))
+    print(finished.path / finished.REPORT)
 
 
 def _named(arguments: list[str], flag: str) -> dict[str, list[str]]:

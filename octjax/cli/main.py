@@ -1,20 +1,18 @@
 """The `octjax` command: finds the subcommand, shows notes and warnings, and turns errors into exit codes."""
 
 import argparse
-import importlib.util
 import logging
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from octjax import __version__
+from octjax.cli import embed, evaluate, export, inspect, predict, prepare, pretrain, report, simulate, train
 from octjax.errors import InputError, OctjaxWarning, TrainingError
 from octjax.progress import console
 
 # Each module has `add_parser(commands)` and `run(args)`, and leaves heavy imports to `run`.
-_NAMES = "simulate prepare inspect pretrain train evaluate embed predict export report"
-_MODULES = [f"octjax.cli.{name}" for name in _NAMES.split()]
-COMMANDS = [importlib.import_module(name) for name in _MODULES if importlib.util.find_spec(name)]
+COMMANDS = [simulate, prepare, inspect, pretrain, train, evaluate, embed, predict, export, report]
 
 
 class _Notes(logging.Handler):

@@ -1,4 +1,4 @@
-"""The flags that say how to read a source, which `prepare` and `inspect` share."""
+"""The flags that say how to read a source, which `prepare`, `inspect` and `predict` share."""
 
 import argparse
 import re
@@ -9,13 +9,17 @@ from octjax.errors import InputError
 
 
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
-    """Adds flags that appear in the parsed arguments only if given, so that defaults live in one place."""
     parser.add_argument(
         "sources",
         nargs="+",
         metavar="SOURCE",
         help="a manifest (CSV, TSV, xlsx, Parquet), a folder, tfds:NAME or a store; several as SITE=SOURCE",
     )
+    add_source_options(parser, for_learning=True)
+
+
+def add_source_options(parser: argparse.ArgumentParser, for_learning: bool) -> None:
+    """Adds flags that appear in the parsed arguments only if given, so that defaults live in one place."""
 
     def group(title: str) -> Any:
         return parser.add_argument_group(title, argument_default=argparse.SUPPRESS).add_argument
@@ -46,7 +50,12 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     add("--channels", type=int, choices=(1, 3), help="default: 3 if any scan has colour, else 1")
     add("--slices", choices=("central", "all"), help="the B-scans taken from a volume (default: central)")
     add("--modality", help="the DICOM files to take: OPT (OCT) or OP (photographs)")
-    add("--pixel-range", type=number_pair, metavar="BLACK:WHITE", help="of pixels with more than 8 bits, like 0:1")
+    add(
+        "--pixel-range",
+        type=number_pair,
+        metavar="BLACK:WHITE",
+        help="of pixels with more than 8 bits, like 0:1",
+    )
     add("--remove-white-borders", action="store_true", help="blacken the white edges of registered B-scans")
     add(
         "--spacing-um",
@@ -55,8 +64,14 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
         help="resample to these µm per pixel, then crop or pad to --size",
     )
     add(
-        "--source-spacing-um", type=number_pair, metavar="AXIALxLATERAL", help="of scans that do not give their own"
+        "--source-spacing-um",
+        type=number_pair,
+        metavar="AXIALxLATERAL",
+        help="of scans that do not give their own",
     )
+
+    if not for_learning:
+        return
 
     add = group("splits")
     add(

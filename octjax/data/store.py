@@ -56,6 +56,11 @@ class Store:
         spacing = self.record["spacing_um"]
         return None if spacing is None else (spacing[0], spacing[1])
 
+    @property
+    def simulated(self) -> bool:
+        """Whether any scan comes from `octjax simulate`, whose manifests say so in a column."""
+        return "simulated" in self.scans and bool(self.scans["simulated"].eq(True).any())
+
     def __len__(self) -> int:
         return len(self.scans)
 

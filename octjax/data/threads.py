@@ -12,7 +12,9 @@ Result = TypeVar("Result")
 MAX_THREADS = 16
 
 
-def in_order(function: Callable[[Item], Result], items: Iterable[Item], most_threads: int | None = None) -> Generator[Result, None, None]:
+def in_order(
+    function: Callable[[Item], Result], items: Iterable[Item], most_threads: int | None = None
+) -> Generator[Result, None, None]:
     """Like `map`, but in parallel. It runs only a little ahead, so results never pile up in memory."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = min(cores, most_threads or MAX_THREADS)

@@ -71,10 +71,10 @@ class Encoder:
         }
 
     def embed(
-        self, images: UInt8[np.ndarray, "scans height width channels"]
+        self, images: UInt8[np.ndarray, "scans height width channels"], *, quiet: bool = False
     ) -> Float[np.ndarray, "scans features"]:
         """The features of scans of any size, grey or colour. A memory map is read a batch at a time."""
-        return self._in_batches(images, None, 0)
+        return self._in_batches(images, None, 0, quiet)
 
     def embed_views(
         self, images: UInt8[np.ndarray, "scans height width channels"], views: Views, seed: int
@@ -121,7 +121,9 @@ class Encoder:
             )
         return np.array(self._advance(features, days))
 
-    def _in_batches(self, images: np.ndarray, views: Views | None, seed: int) -> np.ndarray:
+    def _in_batches(
+        self, images: np.ndarray, views: Views | None, seed: int, quiet: bool = False
+    ) -> np.ndarray:
         images = np.asarray(images)
         if images.dtype != np.uint8 or images.ndim != 4 or images.shape[3] not in (1, 3):
             raise InputError(
@@ -132,7 +134,7 @@ class Encoder:
         sizes = [scans * jax.device_count() for scans in SCANS_PER_DEVICE]
         batch_size = next((size for size in sizes if size >= len(images)), sizes[-1])
         embed, state = _compile(self.network, views or self._preprocess), (self._on_device, np.uint32(seed))
-        with progress("Embedding", len(images)) as advance:
+        with progress("Embedding", len(images), quiet=quiet) as advance:
             for start in range(0, len(images), batch_size):
                 batch, rows = images[start : start + batch_size], np.arange(start, start + batch_size)
                 # One shape, so one compilation. A scan's features never depend on its neighbours.

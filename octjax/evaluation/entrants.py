@@ -1,17 +1,21 @@
 """What is compared: an encoder, a trained model or a file of features, with all that is known of its past."""
 
 import os
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from octjax.encoders.encoder import Encoder
 from octjax.encoders.load import load_encoder
-from octjax.errors import InputError, warn
+from octjax.errors import InputError
 from octjax.evaluation.leakage import run_behind, seen_by
 from octjax.evaluation.predictor import FILE, Predictor, digest, read_predictors
+from octjax.evaluation.scoring import goodness, main_metric
 from octjax.training.run import Run
 
 Source = str | os.PathLike[str] | Encoder
@@ -60,25 +64,56 @@ class Entrant:
         }
 
 
-def load_trained(source: str | os.PathLike[str]) -> tuple[Run, Predictor]:
-    """A run of `octjax train`, with the head that goes on its encoder."""
-    run = Run(Path(source))
-    if run.record.get("method") != "supervised":
-        raise InputError(f"{source} is not a run of `octjax train`. Give other encoders with --encoder.")
-    [predictor] = read_predictors(run.path)
-    if (step := max((row["step"] for row in run.logged_rows()), default=0)) < run.record["steps"]:
-        warn(f"{source} is at step {step:,} of an unfinished run of {run.record['steps']:,}.")
-    return run, predictor
+@dataclass(frozen=True, eq=False)
+class Trained:
+    """A run of `octjax train`: an encoder with a head of its own."""
+
+    entrant: Entrant
+    predictor: Predictor
+    seed: int
+    training: str
+
+    @classmethod
+    def load(cls, name: str, source: str | os.PathLike[str]) -> "Trained":
+        run = Run(Path(source).resolve())
+        if (record := run.record).get("method") != "supervised":
+            raise InputError(f"{source} is not a run of `octjax train`. Give other encoders with --encoder.")
+        [predictor] = read_predictors(run.path)
+        entrant = Entrant(name, 0, str(run.path), encoder_of(predictor, run), run)
+        return cls(
+            entrant, predictor, record["seed"], "fine-tuned" if record["start_from"] else "from scratch"
+        )
 
 
-def encoder_of(predictor: Predictor, run: Run, source: Source | None = None) -> Encoder:
-    """The very encoder that a predictor was fitted to, from where it then was or from `source`."""
+def best_on_validation(models: Sequence[Trained]) -> list[Trained]:
+    """Of runs with the same task, labels and seed, such as several learning rates, the one to test."""
+    rivals = defaultdict(list)
+    for model in models:
+        rivals[model.predictor.task, model.predictor.head.labels, model.seed].append(model)
+    return [max(own, key=lambda model: merit(model.predictor)) for own in rivals.values()]
+
+
+def merit(predictor: Predictor) -> float:
+    """The score on validation, such that more is better."""
+    return float(
+        np.nan_to_num(goodness(main_metric(predictor.task)) * predictor.head.validation, nan=-np.inf)
+    )
+
+
+def encoder_of(predictor: Predictor, run: Run) -> Encoder:
+    """The very encoder that a predictor was fitted to."""
     if predictor.digest is None:
         raise InputError(f"{predictor.encoder} was a file of features, so it cannot embed new scans.")
-    encoder = load_encoder(source or predictor.source or run)
+    if predictor.source is None and not (run.path / Run.ENCODER).exists():
+        raise InputError(
+            f"{predictor.encoder} was passed to `evaluate` in memory, so it cannot be found again. "
+            "Evaluate it by its run or file."
+        )
+    source = predictor.source or run.path
+    encoder = load_encoder(source)
     if digest(encoder) != predictor.digest:
         raise InputError(
-            f"{source or predictor.source or run.path} is no longer the encoder that {run.path / FILE} was fitted "
-            "to. Restore it, or run the command that made this run again."
+            f"{source} is no longer the encoder that {run.path / FILE} was fitted to. Restore it, or run "
+            "the command that made this run again."
         )
     return encoder

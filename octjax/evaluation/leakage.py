@@ -20,13 +20,12 @@ def identities(store: Store, rows: object) -> pd.DataFrame:
 def seen_by(run: Run) -> pd.DataFrame:
     """The scans that a run learnt from, itself or through the run that it started from."""
     try:
-        seen = pd.read_parquet(run.path / Run.TRAINED_ON)
+        return pd.read_parquet(run.path / Run.TRAINED_ON)
     except (OSError, ValueError) as error:
         raise InputError(
             f"{run.path / Run.TRAINED_ON} is missing or damaged, so nobody can tell whom the run trained on. "
             "Restore it, or run the training command again."
         ) from error
-    return seen if "cohort" in seen else seen.assign(cohort=run.record["octjax"]["store"]["cohort"])
 
 
 def run_behind(source: object) -> Run | None:

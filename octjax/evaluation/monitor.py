@@ -42,7 +42,7 @@ class Monitor:
 
     def __call__(self, encoder: Encoder) -> dict[str, float]:
         name = f"probe_{main_metric(self._labels.task)}"
-        features, targets = encoder.embed(self._images).astype(float), self._labels.targets
+        features, targets = encoder.embed(self._images, quiet=True).astype(float), self._labels.targets
         if not np.isfinite(features).all():
             return {name: np.nan}
         outputs = np.empty(targets.shape)

@@ -4,21 +4,49 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
-from jaxtyping import Float
 
+from octjax.data.store import Store
 from octjax.encoders.encoder import Encoder
 from octjax.errors import InputError
-from octjax.evaluation.calibration import Calibration
+from octjax.evaluation.calibration import Calibration, calibrate
 from octjax.evaluation.features import Features
 from octjax.evaluation.linear import Probe
-from octjax.evaluation.tasks import Task
+from octjax.evaluation.scoring import main_score, unit
+from octjax.evaluation.subsets import Subset
+from octjax.evaluation.tasks import Labels, Task
 from octjax.files import whole_file
 
 FILE = "predictors.safetensors"
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """A fitted linear layer, with what validation made of it."""
+
+    probe: Probe
+    calibration: Calibration | None
+    validation: float
+    """The main metric on the validation scans."""
+    labels: int
+    counts: dict[str, int]
+
+    @classmethod
+    def settle(cls, probe: Probe, features: Features, labels: Labels, subset: Subset, store: Store) -> "Head":
+        """`features` are those of the subset's validation scans."""
+        outputs, rows = probe(features), subset.validation
+        calibration = None if labels.task.regression else calibrate(labels.targets[rows], outputs)
+        score = main_score(labels, rows, outputs, np.ones((len(rows), 1)))[0] * unit(labels.task, store)[1]
+        counts = {
+            "train_scans": len(subset.train),
+            "train_patients": store.scans["patient_id"].iloc[subset.train].nunique(),
+            "validation_scans": len(rows),
+        }
+        return cls(probe, calibration, float(score), subset.labels, counts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,19 +56,24 @@ class Predictor:
     source: str | None
     """Where the encoder is; None for the run's own."""
     digest: str | None
-    """Of the encoder that the probe was fitted to."""
+    """Of the encoder that the head was fitted to."""
     synthesis_days: float | None
     name: str
     task: Task
-    probe: Probe
-    calibration: Calibration | None
-    validation: float
-    """The main metric on the validation scans."""
-    scan_shape: tuple[int, ...]
-    """The height, width and channels of the store that it learnt from."""
+    head: Head
+    preparation: dict[str, Any]
+    """The keywords of `prepare` that make new scans like those that it learnt from."""
+    surfaces: int = 0
+    """How many a layers task predicts."""
 
-    def outputs(self, encoder: Encoder, features: Features) -> Float[np.ndarray, "scans outputs"]:
-        return self.probe(synthesise(encoder, features, self.synthesis_days))
+
+def preparation(store: Store) -> dict[str, Any]:
+    options = store.record["options"]
+    return {name: options[name] for name in ("size", "spacing_um", "remove_white_borders")}
+
+
+def surfaces(task: Task, store: Store) -> int:
+    return np.shape(store.layers)[1] if task.kind == "layers" else 0
 
 
 def synthesise(encoder: Encoder | None, features: Features, days: float | None) -> Features:
@@ -60,7 +93,7 @@ def save_predictors(predictors: Sequence[Predictor], folder: Path) -> None:
     for number, predictor in enumerate(predictors):
         descriptions.append(asdict(predictor))
         for name in ("weights", "bias"):
-            arrays[f"{number}/{name}"] = np.ascontiguousarray(descriptions[-1]["probe"].pop(name))
+            arrays[f"{number}/{name}"] = np.ascontiguousarray(descriptions[-1]["head"]["probe"].pop(name))
     with whole_file(folder / FILE) as file:
         file.write(safetensors.numpy.save(arrays, {"octjax": json.dumps(descriptions)}))
 
@@ -68,22 +101,17 @@ def save_predictors(predictors: Sequence[Predictor], folder: Path) -> None:
 def read_predictors(folder: Path) -> list[Predictor]:
     if not (folder / FILE).exists():
         raise InputError(
-            f"{folder} has nothing that predicts. Give a finished run of `octjax train` or `octjax evaluate`."
+            f"{folder} has nothing that predicts. Give a run of `octjax train` or `octjax evaluate`."
         )
     try:
         with safetensors.safe_open(folder / FILE, "numpy") as file:
             predictors = []
             for number, fields in enumerate(json.loads(file.metadata()["octjax"])):
-                arrays = (file.get_tensor(f"{number}/{name}") for name in ("weights", "bias"))
-                fields["probe"] = Probe(*arrays, **fields["probe"])
-                fields["task"], fields["scan_shape"] = (
-                    Task.from_config(fields["task"]),
-                    tuple(fields["scan_shape"]),
-                )
-                fields["calibration"] = fields["calibration"] and Calibration(**fields["calibration"])
+                head, arrays = fields["head"], (file.get_tensor(f"{number}/{x}") for x in ("weights", "bias"))
+                head["probe"] = Probe(*arrays, **head["probe"])
+                head["calibration"] = head["calibration"] and Calibration(**head["calibration"])
+                fields |= {"task": Task.from_config(fields["task"]), "head": Head(**head)}
                 predictors.append(Predictor(**fields))
             return predictors
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise InputError(
-            f"{folder / FILE} is damaged ({error}). Run the command that made it again."
-        ) from error
+        raise InputError(f"{folder / FILE} is damaged ({error}). Restore it from a copy.") from error

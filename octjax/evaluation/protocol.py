@@ -105,7 +105,7 @@ def describe_cohort(cohort: str, store: Store) -> dict[str, Any]:
     if cohort == "test":
         splits = {name: store.scans[store.scans["split"] == name] for name in SPLITS} | splits
     return {
-        "simulated": "simulated" in store.scans and bool(store.scans["simulated"].eq(True).any()),
+        "simulated": store.simulated,
         "size": "×".join(map(str, store.images.shape[1:3])),
         "splits": {
             name: {

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,16 +13,14 @@ from octjax.augment import Preprocessing
 from octjax.data.store import Store
 from octjax.errors import InputError
 from octjax.evaluation import illustrations
-from octjax.evaluation.calibration import Calibration, calibrate
 from octjax.evaluation.comparison import Point, Trial
-from octjax.evaluation.entrants import Entrant
+from octjax.evaluation.entrants import Entrant, Trained
 from octjax.evaluation.features import FeatureCache, Features, read_features, weak_views
-from octjax.evaluation.linear import Probe, Problem, Settings
-from octjax.evaluation.predictor import Predictor, digest, synthesise
+from octjax.evaluation.linear import Problem, Settings
+from octjax.evaluation.predictor import Head, Predictor, digest, preparation, surfaces, synthesise
 from octjax.evaluation.probes import fit_probes
 from octjax.evaluation.protocol import Protocol
-from octjax.evaluation.scoring import main_score, unit
-from octjax.evaluation.subsets import Subset
+from octjax.evaluation.scoring import unit
 from octjax.evaluation.surfaces import central_columns, surfaces_in_views
 from octjax.progress import progress
 
@@ -69,59 +67,58 @@ class Study:
             reference = reference if len(reference) > 1 else np.flatnonzero(store.scans["split"] != "test")
             probes = fit_probes(np.stack(views), problems, self.settings, reference, advance)
 
+        origin = entrant.source, encoder and digest(encoder), synthesis_days
         for (protocol, subset), probe in zip(plans, probes, strict=True):
-            shown = entrant.member == 0 and subset is protocol.showcase
-            calibration, score = self.add_model(
-                name, entrant.member, "frozen", protocol, subset, probe, features, shown
-            )
-            if shown:
-                origin = entrant.source, encoder and digest(encoder), synthesis_days
-                head = protocol.name, protocol.task, probe, calibration, score, store.images.shape[1:]
-                self.predictors.append(Predictor(name, *origin, *head))
+            head = Head.settle(probe, features["test"][subset.validation], protocol.labels, subset, store)
+            self._score(name, entrant.member, subset.repeat, "frozen", protocol, head, features)
+            if entrant.member == 0 and subset is protocol.showcase:
+                self._illustrate(name, protocol, head, features)
+                task = protocol.name, protocol.task
+                shape = preparation(store), surfaces(protocol.task, store)
+                self.predictors.append(Predictor(name, *origin, *task, head, *shape))
 
-    def add_model(
+    def add_trained(self, name: str, protocol: Protocol, models: Sequence[Trained]) -> None:
+        """Scores whole trained models. Each run's seed is a repeat, and its labels a point on the curve."""
+        showcase = max(models, key=lambda model: model.predictor.head.labels)
+        for model in models:
+            predictor, features = model.predictor, self.embed(model.entrant)
+            self._score(name, 0, model.seed, model.training, protocol, predictor.head, features)
+            if model is showcase:
+                self._illustrate(name, protocol, predictor.head, features)
+                self.predictors.append(
+                    replace(predictor, encoder=name, source=model.entrant.source, name=protocol.name)
+                )
+
+    def _score(
         self,
         name: str,
         member: int,
+        repeat: int,
         training: str,
         protocol: Protocol,
-        subset: Subset,
-        probe: Probe,
+        head: Head,
         features: Mapping[str, Features],
-        shown: bool,
-    ) -> tuple[Calibration | None, float]:
-        """Calibrates on validation and scores on each cohort. Returns the calibration and the validation score."""
-        store, labels = self.stores["test"], protocol.labels
-        outputs = probe(features["test"][subset.validation])
-        calibration = (
-            None if labels.task.regression else calibrate(labels.targets[subset.validation], outputs)
-        )
-        validation = float(main_score(labels, subset.validation, outputs, np.ones((len(outputs), 1)))[0])
+    ) -> None:
         for cohort, exam in protocol.exams.items():
-            outputs = probe(features[cohort][exam.rows])
-            counts = {
-                "train_scans": len(subset.train),
-                "train_patients": store.scans["patient_id"].iloc[subset.train].nunique(),
-                "validation_scans": len(subset.validation),
-                "test_scans": len(exam.rows),
-                "test_patients": len(set(exam.patients)),
-            }
-            facts = {"training": training, "unit": unit(labels.task, exam.store)[0], "note": exam.remark}
-            point, scores = (
-                Point(cohort, protocol.name, name, subset.labels),
-                exam.score(outputs, calibration),
-            )
-            in_unit = validation * unit(labels.task, store)[1]
-            self.trials.append(Trial(point, member, subset.repeat, scores, in_unit, counts, facts))
-            if shown and calibration:
+            scores = exam.score(head.probe(features[cohort][exam.rows]), head.calibration)
+            counts = head.counts | {"test_scans": len(exam.rows), "test_patients": len(set(exam.patients))}
+            facts = {"training": training, "unit": unit(protocol.task, exam.store)[0], "note": exam.remark}
+            point = Point(cohort, protocol.name, name, head.labels)
+            self.trials.append(Trial(point, member, repeat, scores, head.validation, counts, facts))
+
+    def _illustrate(
+        self, name: str, protocol: Protocol, head: Head, features: Mapping[str, Features]
+    ) -> None:
+        for cohort, exam in protocol.exams.items():
+            outputs = head.probe(features[cohort][exam.rows])
+            if head.calibration:
                 curves = self.figures["curves"].setdefault(cohort, {}).setdefault(protocol.name, {})
-                curves[name] = illustrations.classifier_curves(exam, outputs, calibration)
-            if shown and labels.task.kind == "layers" and cohort == "test":
+                curves[name] = illustrations.classifier_curves(exam, outputs, head.calibration)
+            if protocol.task.kind == "layers" and cohort == "test":
                 examples = self.figures["layers"].setdefault(
                     protocol.name, illustrations.layer_examples(exam)
                 )
                 examples["predicted"][name] = illustrations.layer_outlines(exam, outputs)
-        return calibration, validation
 
     def embed(self, entrant: Entrant) -> dict[str, Features]:
         """The features of each cohort's scans."""

@@ -57,7 +57,9 @@ class Supervised(Objective):
     def heads(self, encoder: nn.Module, rule: PairRule) -> dict[str, nn.Module]:
         # A random head would send random gradients into a trained encoder.
         exact = parameter_dtype(encoder.dtype)
-        return {"head": nn.Dense(self.outputs, kernel_init=nn.initializers.zeros, dtype=exact, param_dtype=exact)}
+        return {
+            "head": nn.Dense(self.outputs, kernel_init=nn.initializers.zeros, dtype=exact, param_dtype=exact)
+        }
 
     def loss(self, net: Networks, batch: Batch) -> tuple[Array, Metrics]:
         return self.error(net.head(net.encoder(batch.views[0])), batch.arrays["targets"][:, 0]), {}

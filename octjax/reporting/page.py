@@ -1,12 +1,108 @@
-"""Puts the report together."""
+"""Puts the report together, from the files of runs alone."""
 
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
 import pandas as pd
 
-from octjax.files import whole_file
+from octjax import __version__
+from octjax.errors import InputError
+from octjax.reporting import figures, tables
+from octjax.spreadsheets import read_csv
 from octjax.training.run import Run
 
+MARK = '<meta name="generator" content="octjax'
 
-def write_report(run: Run) -> None:
-    """Writes `report.html` into a run."""
-    with whole_file(run.path / "report.html") as file:
-        file.write(pd.read_csv(run.path / "results.csv").to_html(index=False).encode())
+
+def render(runs: Sequence[Run]) -> str:
+    """One page, with its pictures inside it. It names no patient and no path."""
+    evaluations = [_evaluation(run) for run in runs if run.record.get("method") == "evaluation"]
+    trainings = [run for run in runs if run.record.get("method") != "evaluation"]
+    loader = jinja2.PackageLoader("octjax.reporting")
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.filters["count"] = "{:,}".format
+    return environment.get_template("report.html").render(
+        evaluations=evaluations, training=trainings and _trainings(trainings), version=__version__
+    )
+
+
+def is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return MARK.encode() in file.read(400)
+
+
+def _trainings(runs: Sequence[Run]) -> dict[str, Any]:
+    names = [run.path.resolve().name for run in runs]
+    names = [f"{name} ({n})" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
+    rows = [
+        {
+            "method": (record := run.record)["method"],
+            "network": record["encoder"]["architecture"],
+            "batch": record["batch_size"],
+            "seed": record["seed"],
+            "steps": f"{max((row['step'] for row in run.logged_rows()), default=0):,} of {record['steps']:,}",
+            "scans": "simulated" if record["octjax"]["store"]["simulated"] else "real",
+        }
+        for run in runs
+    ]
+    logs = [(name, run.logged_rows()) for name, run in zip(names, runs, strict=True)]
+    return {"table": pd.DataFrame(rows, index=names), "curves": _curves(logs, figures.styles(names))}
+
+
+def _curves(logs: Sequence[tuple[str, list[dict[str, Any]]]], looks: figures.Styles) -> str | None:
+    logged = [(name, pd.DataFrame(rows, dtype=float)) for name, rows in logs if rows]
+    return figures.training(logged, looks) if logged else None
+
+
+def _evaluation(run: Run) -> dict[str, Any]:
+    try:
+        summary = json.loads((run.path / Run.SUMMARY).read_bytes())
+        results, needed = run.results, read_csv(run.path / "labels_needed.csv")
+    except (FileNotFoundError, ValueError) as error:
+        raise InputError(f"{run.path} is unfinished or damaged ({error}). Run its command again.") from error
+    looks, drawn = figures.styles(results["encoder"].unique()), summary["figures"]
+
+    def picture(draw: Any, by_encoder: dict[str, Any]) -> str | None:
+        present = {name: numbers for name, numbers in by_encoder.items() if numbers}
+        return draw(present, looks) if present else None
+
+    sections = []
+    for task in summary["tasks"]:
+        for cohort, tested in task["cohorts"].items():
+            rows, matching = (
+                t[(t["cohort"] == cohort) & (t["task"] == task["name"])] for t in (results, needed)
+            )
+            curve = rows["labels"].nunique() > 1 and rows["value"].notna().any()
+            examples = cohort == "test" and drawn.get("layers", {}).get(task["name"])
+            sections.append(
+                task
+                | tested
+                | {
+                    "title": tables.task_title(cohort, task["name"]),
+                    "note": rows["note"].iloc[0],
+                    "headline": tables.headline(rows),
+                    "against_baseline": tables.against_baseline(rows, matching),
+                    "points": tables.points(rows),
+                    "efficiency": curve and figures.label_efficiency(rows, looks),
+                    "curves": picture(
+                        figures.classifier_curves,
+                        drawn.get("curves", {}).get(cohort, {}).get(task["name"], {}),
+                    ),
+                    "layers": examples and figures.layers(examples),
+                }
+            )
+    described = pd.DataFrame(summary["encoders"]).set_index("name").drop(columns="log")
+    return summary | {
+        "config": run.record,
+        "baseline": results["baseline"].iloc[0],
+        "several_runs": sorted(set(results.loc[results["runs"] > 1, "encoder"])),
+        "splits": {name: pd.DataFrame(own["splits"]).T for name, own in summary["cohorts"].items()},
+        "described": described,
+        "sections": sections,
+        "distances": picture(figures.distances, drawn.get("distances", {})),
+        "displacements": picture(figures.displacements, drawn.get("displacements", {})),
+        "training": _curves([(own["name"], own["log"]) for own in summary["encoders"]], looks),
+    }

@@ -42,27 +42,28 @@ class Loop:
     max_skipped_in_a_row: int
     callbacks: Sequence[Callback] = ()
     on_checkpoint: Callable[[int, State], None] = lambda step, state: None
+    stops_at: Callable[[int], bool] = lambda step: False
+    """Asked after the callbacks: whether the run ends early at this step."""
 
     def fit(self, run: Run) -> State:
         """Trains to the last step, from the run's newest checkpoint if it has one."""
         with Checkpoints(run.path / Run.CHECKPOINTS) as checkpoints:
             state = self._start(checkpoints)
-            start, steps = int(state.step), self.trainer.steps
+            start = int(state.step)
+            finished = start >= self.trainer.steps or self.stops_at(start)
             if start:
-                logger.info(
-                    f"Resuming from step {start:,}." if start < steps else "This run is already finished."
-                )
+                logger.info("This run is already finished." if finished else f"Resuming from step {start:,}.")
             with closing(Log(run, start)) as log:
                 if start == 0:
                     self._draw_pairs(state, run, log)
-                if start < steps:
+                if not finished:
                     return self._train(state, log, checkpoints)
             self.on_checkpoint(start, state)  # a kill may have come between the checkpoint and this
             return state
 
     def _start(self, checkpoints: Checkpoints) -> State:
-        init = self.mesh.jit(self.trainer.init)
-        arguments = np.uint32(self.loader.seed), self.loader.batch(0)
+        init = self.mesh.jit(lambda given, raw: self.trainer.starting_from(given[1]).init(given[0], raw))
+        arguments = (np.uint32(self.loader.seed), self.trainer.model.start), self.loader.batch(0)
         return checkpoints.restore(init.eval_shape(*arguments)) or init(*arguments)
 
     def _draw_pairs(self, state: State, run: Run, log: Log) -> None:
@@ -102,9 +103,13 @@ class Loop:
                 log.write(step, row)
                 advance(len(unread), f"loss {row['loss']:.4g}  {row['images_per_second']:,.0f} images/s")
                 unread.clear()
-                if saving:
+                stopping = bool(due) and self.stops_at(step)
+                if saving or stopping:
                     checkpoints.save(step, state)
                     self.on_checkpoint(step, state)
+                if stopping:
+                    logger.info(f"Stopped early at step {step:,}.")
+                    break
         return state
 
     def _read(self, step: int, reports: list[tuple[Metrics, np.ndarray]]) -> dict[str, float]:

@@ -24,21 +24,29 @@ from octjax.files import whole_file
 from octjax.training.run import FORMAT_VERSION, Run
 
 LOCK = ".lock"
-FREE_TO_CHANGE = ("log_every", "checkpoint_every", "validate_every", "max_skipped_in_a_row")
+FREE_TO_CHANGE = (
+    "log_every",
+    "checkpoint_every",
+    "validate_every",
+    "max_skipped_in_a_row",
+    "monitor",
+    "cache",
+)
+FREE_TO_ADD = ("encoders",)
 
 
 @contextmanager
 def claim(
-    workdir: Path, config: dict[str, Any], store: Store, scans: pd.DataFrame, supplied: dict[str, object]
+    workdir: Path, config: dict[str, Any], store: Store, seen: pd.DataFrame, supplied: dict[str, object]
 ) -> Iterator[Run]:
-    """Holds the folder for a run of this config on these scans; `supplied` are the user's own objects."""
+    """Holds the folder for a run that learns from the scans `seen`; `supplied` are the user's own objects."""
     record = {
         **config,
         "octjax": {
             "format_version": FORMAT_VERSION,
             "versions": {"octjax": octjax.__version__}
             | {name: version(name) for name in ("jax", "flax", "optax", "orbax-checkpoint", "numpy")},
-            "store": {"fingerprint": store.fingerprint, "cohort": store.cohort},
+            "store": {"fingerprint": store.fingerprint, "cohort": store.cohort, "simulated": store.simulated},
             "supplied": {role: describe(thing) for role, thing in supplied.items()},
         },
     }
@@ -55,15 +63,15 @@ def claim(
         held = FileLock(workdir / LOCK).acquire(blocking=False)
     except Timeout:
         raise InputError(
-            f"Another process is training in {workdir}. Stop it, or choose another workdir."
+            f"Another process is working in {workdir}. Stop it, or choose another workdir."
         ) from None
     with held:
-        if run.has_checkpoint():
+        if run.has_results():
             _check_same_run(run, json.loads(text))
         with whole_file(workdir / Run.RECORD) as file:
             file.write(f"{text}\n".encode())
         with whole_file(workdir / Run.TRAINED_ON) as file:
-            scans[["patient_id", "pixel_hash"]].to_parquet(file, index=False)
+            seen.to_parquet(file, index=False)
         yield run
 
 
@@ -99,13 +107,18 @@ def _code(function: FunctionType) -> list[str]:
 def _check_same_run(run: Run, new: dict[str, Any]) -> None:
     old = run.record
     was, now = old.pop("octjax"), new.pop("octjax")
+    if old.get("method") != new.get("method"):
+        raise InputError(
+            f"{run.path} holds a run of {old.get('method')}, not of {new.get('method')}. Choose another workdir."
+        )
     before, after = flatten_dict(old, sep="."), flatten_dict(new, sep=".")
-    lengthened = new["steps"] > old["steps"]
+    lengthened = new.get("steps", 0) > old.get("steps", 0)
     ignored = (*FREE_TO_CHANGE, "steps", "epochs") if lengthened else FREE_TO_CHANGE
     differences = [
         f"config.{key}: {before.get(key)!r} → {after.get(key)!r}"
         for key in sorted(before.keys() | after.keys())
-        if key not in ignored and before.get(key) != after.get(key)
+        if before.get(key) != after.get(key)
+        and key.partition(".")[0] not in (ignored if key in before else ignored + FREE_TO_ADD)
     ]
     if was["store"]["fingerprint"] != now["store"]["fingerprint"]:
         differences.append(

@@ -1,10 +1,12 @@
 """A run on disk.
 
 config.json          the resolved config, with versions and the store's fingerprint
-trained_on.parquet   the patient and pixel hash of every training scan
+trained_on.parquet   the cohort, patient and pixel hash of every scan that it learnt from
 metrics.jsonl        a row per logged step; tensorboard/ has the same
 checkpoints/         the whole training state
 encoder.safetensors  the encoder and its preprocessing, as of the newest checkpoint
+
+An evaluation has the first two, and results.csv, summary.json and report.html with the tables beside them.
 """
 
 import html
@@ -17,13 +19,14 @@ from typing import Any, ClassVar
 import pandas as pd
 
 from octjax.errors import InputError
+from octjax.spreadsheets import read_csv
 
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
 class Run:
-    """What `octjax.pretrain` returns. It can stand wherever its folder's path can."""
+    """What `octjax.pretrain`, `train` and `evaluate` return. It can stand wherever its folder's path can."""
 
     path: Path
 
@@ -33,6 +36,9 @@ class Run:
     CHECKPOINTS: ClassVar[str] = "checkpoints"
     ENCODER: ClassVar[str] = "encoder.safetensors"
     PAIRS: ClassVar[str] = "pairs.png"
+    RESULTS: ClassVar[str] = "results.csv"
+    SUMMARY: ClassVar[str] = "summary.json"
+    REPORT: ClassVar[str] = "report.html"
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
@@ -58,14 +64,22 @@ class Run:
     def metrics(self) -> pd.DataFrame:
         return pd.DataFrame(self.logged_rows())
 
+    @property
+    def results(self) -> pd.DataFrame:
+        """An evaluation's measurements, a row each."""
+        return read_csv(self.path / self.RESULTS)
+
     def logged_rows(self) -> list[dict[str, Any]]:
         path = self.path / self.METRICS
         # What follows the last newline is empty, or a row that a kill cut short.
         lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
         return [json.loads(line) for line in lines]
 
-    def has_checkpoint(self) -> bool:
-        return any(step.name.isdigit() for step in (self.path / self.CHECKPOINTS).glob("*"))
+    def has_results(self) -> bool:
+        """Whether there is anything that another run in this folder would destroy."""
+        checkpointed = any(step.name.isdigit() for step in (self.path / self.CHECKPOINTS).glob("*"))
+        return checkpointed or any((self.path / name).exists() for name in (self.ENCODER, self.RESULTS))
 
     def _repr_html_(self) -> str:
-        return f"<p>Run {html.escape(str(self.path))}</p>{self.metrics.tail().to_html(index=False)}"
+        table = self.results if (self.path / self.RESULTS).exists() else self.metrics.tail()
+        return f"<p>Run {html.escape(str(self.path))}</p>{table.to_html(index=False, max_rows=30)}"

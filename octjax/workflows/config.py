@@ -1,6 +1,7 @@
 """Finds a config by name or path, applies overrides, and checks its values."""
 
 import ast
+import copy
 import difflib
 import importlib
 import math
@@ -33,6 +34,16 @@ def load_config(config: str | Path, overrides: Mapping[str, Any] | None = None) 
     for key, value in (overrides or {}).items():
         _override(loaded, key, value)
     return loaded
+
+
+def own_copy(config: ConfigDict | str, command: str) -> ConfigDict:
+    """A checked config for this command, which a workflow may fill in without changing the caller's."""
+    config = copy.deepcopy(config) if isinstance(config, ConfigDict) else load_config(config)
+    meant = {"supervised": "train", "evaluation": "evaluate"}.get(config.get("method"), "pretrain")
+    if meant != command:
+        raise InputError(f"This is a config for `octjax {meant}`, not for `octjax {command}`.")
+    check_values(config)
+    return config
 
 
 def _find(name: str) -> Callable[..., ConfigDict]:
@@ -86,11 +97,17 @@ def _is_count(value: Any) -> bool:
 
 
 _OPTIONAL = {"steps", "epochs", "validate_every", "every", "width", "max_gap_days", "q", "layer_decay"}
+_OPTIONAL |= {"patience", "sizes", "labels", "synthesis_days", "window_days"}
 _LIMITS: list[tuple[str, Callable[[Any], bool], str]] = [
-    ("from 0 to 2³¹ - 1", lambda x: 0 <= x < 2**31, "seed steps epochs"),
+    ("from 0 to 2³¹ - 1", lambda x: 0 <= x < 2**31, "seed steps epochs count"),
     ("at least 2", lambda x: x >= 2, "batch_size"),
     ("at least 1", _is_count, "log_every checkpoint_every validate_every max_skipped_in_a_row"),
-    ("at least 1", _is_count, "width pairs_per_patient every"),
+    ("at least 1", _is_count, "width pairs_per_patient every resamples seeds patience"),
+    ("at least 2", lambda x: isinstance(x, int) and x >= 2, "labels most"),
+    ("0, or at least 2", lambda x: x == 0 or x >= 2, "folds"),
+    ("numbers of labels, each at least 2", lambda x: all(_is_count(n) and n >= 2 for n in x), "sizes"),
+    ("one or more numbers, 0 or more", _each(lambda x: 0 <= x < math.inf), "penalties"),
+    ("above 0", lambda x: 0 < x < math.inf, "positive_weight synthesis_days window_days"),
     ("odd and at least 1", lambda x: x >= 1 and x % 2 == 1, "blur_kernel"),
     ("above 0", lambda x: 0 < x < math.inf, "learning_rate temperature q std init_std"),
     ("0 or more", lambda x: 0 <= x < math.inf, "weight_decay rotation_degrees min_gap_days beta upsilon"),
@@ -102,8 +119,8 @@ _LIMITS: list[tuple[str, Callable[[Any], bool], str]] = [
     ("from 0 to 1", lambda x: 0 <= x <= 1, "warmup tau shift brightness contrast solarise_threshold"),
     ("from 0 to 1", lambda x: 0 <= x <= 1, "flip_probability jitter_probability blur_probability"),
     ("from 0 to 1", lambda x: 0 <= x <= 1, "solarise_probability"),
-    ("above 0 and up to 1", lambda x: 0 < x <= 1, "layer_decay"),
-    ("from 0 to below 1", lambda x: 0 <= x < 1, "b1 b2 prior"),
+    ("above 0 and up to 1", lambda x: 0 < x <= 1, "layer_decay columns"),
+    ("from 0 to below 1", lambda x: 0 <= x < 1, "b1 b2 prior validation_share"),
     ("a height and a width in pixels", _each(_is_count, 2), "size"),
     ("two fractions above 0 and up to 1", _each(lambda x: 0 < x <= 1, 2), "area centre_crop embedding_crop"),
     ("two numbers above 0", _each(lambda x: x > 0, 2), "aspect blur_sigma"),
@@ -113,7 +130,8 @@ _LIMITS: list[tuple[str, Callable[[Any], bool], str]] = [
 
 def check_values(config: ConfigDict) -> None:
     """Refuses values that would otherwise fail deep in the step, or train on nonsense without failing."""
-    for key, value in flatten_dict(config.to_dict(), sep=".").items():
+    values = flatten_dict(config.to_dict(), sep=".")
+    for key, value in values.items():
         field = key.rpartition(".")[2]
         if value is None and field in _OPTIONAL:
             continue
@@ -124,5 +142,7 @@ def check_values(config: ConfigDict) -> None:
                 valid = False
             if not valid:
                 raise InputError(f"config.{key} must be {wanted}, not {value!r}.")
-    if config.steps is None and config.epochs is None:
-        raise InputError("Set config.steps or config.epochs.")
+    for key, value in values.items():
+        epochs = f"{key.removesuffix('steps')}epochs"
+        if key.rpartition(".")[2] == "steps" and value is None and values.get(epochs) is None:
+            raise InputError(f"Set config.{key} or config.{epochs}.")

@@ -1,20 +1,19 @@
 """`octjax evaluate`: from encoders and a store to tables and a report."""
 
-import copy
 import json
-import logging
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from ml_collections import ConfigDict
 
+from octjax.data.options import Location
 from octjax.data.store import Store, open_store
 from octjax.errors import InputError, warn
 from octjax.evaluation.comparison import Comparison
-from octjax.evaluation.entrants import Entrant, Source
+from octjax.evaluation.field import Field, Sources
 from octjax.evaluation.leakage import check_overlap, identities
 from octjax.evaluation.linear import Settings
 from octjax.evaluation.predictor import save_predictors
@@ -23,80 +22,87 @@ from octjax.evaluation.study import Study
 from octjax.evaluation.subsets import Sampling
 from octjax.evaluation.tasks import Task
 from octjax.files import whole_file
-from octjax.reporting.escaping import as_csv
+from octjax.reporting.page import render
+from octjax.reporting.tables import latex_table, paper_table
+from octjax.spreadsheets import as_csv
 from octjax.training.devices import keep_compilations
 from octjax.training.resume import claim
 from octjax.training.run import Run
-from octjax.workflows.config import load_config
-
-logger = logging.getLogger(__name__)
-
-Sources = Mapping[str, Source | Sequence[Source]]
+from octjax.workflows.config import own_copy
 
 
 def evaluate(
     config: ConfigDict | str,
-    store: Store | str | os.PathLike[str],
-    workdir: str | os.PathLike[str],
+    store: Store | Location,
+    workdir: Location,
     *,
     encoders: Sources | None = None,
+    trained: Mapping[str, Location | Sequence[Location]] | None = None,
     labels: str | Sequence[str] = (),
-    test_store: Store | str | os.PathLike[str] | None = None,
+    test_store: Store | Location | None = None,
 ) -> Run:
-    """Compares frozen `encoders`, by name, on the store's `test` split.
+    """Compares frozen `encoders` and `trained` models (runs of `train`), by name, on the store's test split.
 
-    Several sources under one name are its pretraining seeds. `labels`, written as for `--label`, take the place
-    of the config's tasks. Every model is also tested, unchanged, on all scans of `test_store`.
+    Several encoders under one name are its pretraining seeds. `labels`, written as for `--label`, take the
+    place of the config's tasks. Every model is also tested, unchanged, on all scans of `test_store`.
     """
-    config = copy.deepcopy(config) if isinstance(config, ConfigDict) else load_config(config)
+    config = own_copy(config, "evaluate")
     stores = {"test": open_store(store)} | ({"outside": open_store(test_store)} if test_store else {})
     keep_compilations()
+    if config.probe not in config.probes:
+        raise InputError(f"config.probe is one of {', '.join(config.probes)}, not {config.probe!r}.")
     sampling, settings = Sampling(**config.subsets), Settings(**config.probes[config.probe])
     protocols = [
         Protocol.plan(name, task, stores, sampling, config.resamples, config.seed)
         for name, task in _tasks(config, labels).items()
     ]
-    frozen = _load(encoders or {})
-    rows = [(entrant, entrant.name, None) for entrant in frozen] + [
-        (entrant, f"{entrant.name}-syn", config.synthesis_days)
-        for entrant in frozen
-        if config.synthesis_days is not None and entrant.encoder and entrant.encoder.forecaster
-    ]
-    baseline = config.baseline or rows[0][1]
+    field = Field.load(encoders or {}, trained or {}, config.synthesis_days)
+    baseline, models = field.baseline(config.baseline), field.trained_by_task(protocols)
+
     cautions = [caution for protocol in protocols for caution in protocol.cautions()]
     for caution in cautions:
         warn(caution)
     learnt = pd.concat([protocol.learnt_from() for protocol in protocols]).drop_duplicates()
-    overlaps = _overlaps(
-        stores, [("The probes", learnt), *((e.name, e.seen()) for e in frozen)], config.allow_overlap
-    )
+    learners = [("The probes", learnt), *((entrant.name, entrant.seen()) for entrant in field.entrants)]
+    overlaps = _overlaps(stores, learners, config.allow_overlap)
 
-    record = config.to_dict() | {"tasks": {protocol.name: asdict(protocol.task) for protocol in protocols}}
+    record = config.to_dict() | {
+        "tasks": {protocol.name: asdict(protocol.task) for protocol in protocols},
+        "encoders": field.sources(),
+        "outside_store": stores["outside"].fingerprint if test_store else None,
+    }
     with claim(Path(workdir), record, stores["test"], learnt, {}) as run:
         study = Study(stores, protocols, settings, config.views.to_dict(), config.cache)
-        for entrant, name, synthesis_days in rows:
+        for entrant, name, synthesis_days in field.frozen:
             study.add_frozen(entrant, name, synthesis_days)
-        comparison = Comparison(study.trials, baseline, config.seed)
+        for (name, protocol), own in models.items():
+            study.add_trained(name, protocol, own)
         summary = {
             "cohorts": {cohort: describe_cohort(cohort, store) for cohort, store in stores.items()},
             "tasks": [protocol.describe() for protocol in protocols],
-            "encoders": [entrant.describe() for entrant in frozen],
+            "encoders": [entrant.describe() for entrant in field.entrants],
             "overlaps": overlaps,
             "cautions": cautions,
             "figures": study.figures,
         }
         save_predictors(study.predictors, run.path)
-        files = {
-            "summary.json": json.dumps(summary).encode(),
-            "repeats.csv": as_csv(comparison.repeats()),
-            "differences.csv": as_csv(comparison.differences()),
-            "labels_needed.csv": as_csv(comparison.labels_needed()),
-            "results.csv": as_csv(comparison.results()),
-        }
-        for name, contents in files.items():
-            with whole_file(run.path / name) as file:
-                file.write(contents)
+        _write(run, summary, Comparison(study.trials, baseline, config.seed))
     return run
+
+
+def _write(run: Run, summary: dict[str, Any], comparison: Comparison) -> None:
+    def write(name: str, contents: bytes) -> None:
+        with whole_file(run.path / name) as file:
+            file.write(contents)
+
+    write(Run.SUMMARY, json.dumps(summary).encode())
+    write("repeats.csv", as_csv(comparison.repeats()))
+    write("differences.csv", as_csv(comparison.differences()))
+    write("labels_needed.csv", as_csv(comparison.labels_needed()))
+    write(Run.RESULTS, as_csv(results := comparison.results()))
+    write("table.csv", as_csv(paper_table(results)))
+    write("table.tex", latex_table(results, simulated=summary["cohorts"]["test"]["simulated"]).encode())
+    write(Run.REPORT, render([run]).encode())
 
 
 def _tasks(config: ConfigDict, labels: str | Sequence[str]) -> dict[str, Task]:
@@ -109,14 +115,6 @@ def _tasks(config: ConfigDict, labels: str | Sequence[str]) -> dict[str, Task]:
     if unknown := [name for name in config.only if name not in tasks]:
         raise InputError(f"config.only names {unknown[0]!r}, but the tasks are {', '.join(tasks)}.")
     return {name: tasks[name] for name in config.only or tasks}
-
-
-def _load(sources: Sources) -> list[Entrant]:
-    return [
-        Entrant.load(name, member, source)
-        for name, own in sources.items()
-        for member, source in enumerate(own if isinstance(own, list | tuple) else [own])
-    ]
 
 
 def _overlaps(

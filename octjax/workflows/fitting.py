@@ -1,8 +1,8 @@
 """What `pretrain` and `train` share between having a model and having a run."""
 
-import copy
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -15,13 +15,7 @@ from octjax.objectives.base import Weights
 from octjax.training.devices import DataMesh, keep_compilations
 from octjax.training.loop import Callback, Loop
 from octjax.training.model import Model
-from octjax.training.step import AdamW, State, Trainer
-from octjax.workflows.config import load_config
-
-
-def own_copy(config: ConfigDict | str) -> ConfigDict:
-    """A config that a workflow may fill in without changing the caller's."""
-    return copy.deepcopy(config) if isinstance(config, ConfigDict) else load_config(config)
+from octjax.training.step import AdamW, Trainer
 
 
 def open_mesh(batch_size: int) -> DataMesh:
@@ -42,7 +36,7 @@ def build_loop(
     loader: Loader,
     mesh: DataMesh,
     callbacks: Sequence[Callback],
-    on_checkpoint: Callable[[int, State], None],
+    **hooks: Callable[..., Any],
 ) -> Loop:
     return Loop(
         Trainer(model, AdamW(**config.optimizer), config.steps),
@@ -52,7 +46,7 @@ def build_loop(
         config.checkpoint_every,
         config.max_skipped_in_a_row,
         callbacks,
-        on_checkpoint,
+        **hooks,
     )
 
 

@@ -1,34 +1,32 @@
 """`octjax pretrain`: from a config and a store to a run."""
 
-import copy
 import logging
-import math
 import os
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
-from octjax.augment import Preprocessing, Views
+from octjax.augment import Views
 from octjax.data.loader import Loader
 from octjax.data.pairs import PairRule, named_rule
 from octjax.data.store import Store, open_store
 from octjax.encoders.encoder import Encoder
 from octjax.encoders.weights_file import save_encoder
 from octjax.errors import InputError
-from octjax.models.heads import Forecaster
-from octjax.models.resnet import ResNet
 from octjax.objectives import objective_class
 from octjax.objectives.base import Objective
-from octjax.training.devices import DataMesh, activation_dtype, keep_compilations
-from octjax.training.loop import Callback, Loop
+from octjax.training.devices import DataMesh, activation_dtype
+from octjax.training.loop import Callback
 from octjax.training.model import Model
 from octjax.training.resume import claim
 from octjax.training.run import Run
-from octjax.training.step import AdamW, State, Trainer
-from octjax.workflows.config import check_values, load_config
+from octjax.training.step import State
+from octjax.workflows.config import own_copy
+from octjax.workflows.fitting import as_encoder, build_loop, open_mesh, settle_steps
+from octjax.workflows.starting import Start
 
 logger = logging.getLogger(__name__)
 
@@ -47,56 +45,52 @@ def pretrain(
 
     An `objective` or a pairing rule of your own takes the place of the config's.
     """
-    config = copy.deepcopy(config) if isinstance(config, ConfigDict) else load_config(config)
-    check_values(config)
-    store = open_store(store)
-    keep_compilations()
-    mesh = DataMesh()
-    mesh.check_batch_size(config.batch_size)
-
-    dtype = activation_dtype(config.precision)
-    model = build_model(config, dtype, objective, pairs)
+    config, store = own_copy(config, "pretrain"), open_store(store)
+    mesh, dtype, start = open_mesh(config.batch_size), activation_dtype(config.precision), Start.load(config)
+    model = build_model(config, dtype, objective, pairs, start)
     loader = build_loader(config, model, store, "train", mesh)
-    if config.steps is None:
-        config.steps = math.ceil(config.epochs * loader.sampler.epoch_size / config.batch_size)
+    settle_steps(config, loader.sampler)
+
+    def encoder(state: State) -> Encoder:
+        return as_encoder(model, state.weights, config.embedding_crop, store.images.shape[3], start.origin)
+
     callbacks = []
     if config.validate_every:
         validation = build_loader(config, model, store, "val", mesh)
         callbacks.append(_validation(config.validate_every, model, validation, mesh))
+    if config.monitor.label:
+        callbacks.append(_monitor(config, store, encoder))
 
     supplied = {role: thing for role, thing in {"objective": objective, "pairs": pairs}.items() if thing}
-    with claim(Path(workdir), config.to_dict(), store, store.scans.iloc[loader.rows], supplied) as run:
+    record, seen = config.to_dict() | start.record(), start.seen(store, loader.rows)
+    with claim(Path(workdir), record, store, seen, supplied) as run:
         logger.info(
             f"{type(model.objective).__name__} with {config.encoder.architecture}: {config.steps:,} steps of "
             f"{config.batch_size} pairs, in {dtype} on {mesh}.\n{loader.sampler.describe()}"
         )
-        Loop(
-            Trainer(model, AdamW(**config.optimizer), config.steps),
-            loader,
-            mesh,
-            config.log_every,
-            config.checkpoint_every,
-            config.max_skipped_in_a_row,
-            callbacks,
-            on_checkpoint=partial(_save_encoder, run, config, model, store.images.shape[3]),
-        ).fit(run)
+
+        def save(step: int, state: State) -> None:
+            save_encoder(encoder(state), run.path / Run.ENCODER, step, config.steps)
+
+        build_loop(config, model, loader, mesh, callbacks, on_checkpoint=save).fit(run)
     return run
 
 
 def build_model(
-    config: ConfigDict, dtype: DTypeLike, objective: Objective | None = None, pairs: PairRule | None = None
+    config: ConfigDict,
+    dtype: DTypeLike,
+    objective: Objective | None = None,
+    pairs: PairRule | None = None,
+    start: Start | None = None,
 ) -> Model:
     for name, thing, kind in (("objective", objective, Objective), ("pairs", pairs, PairRule)):
         if thing is not None and not isinstance(thing, kind):
             raise InputError(
                 f"{name}= takes an instance of a subclass of octjax.{kind.__name__}, not {thing!r}."
             )
-    return Model(
-        objective or objective_class(config.method)(**config.objective),
-        ResNet(**config.encoder, dtype=dtype),
-        Views(**config.views),
-        pairs or named_rule(**config.pairs),
-    )
+    objective = objective or objective_class(config.method)(**config.objective)
+    rule = pairs or named_rule(**config.pairs)
+    return (start or Start()).model(config, dtype, objective, Views(**config.views), rule)
 
 
 def build_loader(config: ConfigDict, model: Model, store: Store, split: str, mesh: DataMesh) -> Loader:
@@ -130,13 +124,8 @@ def _validation(every: int, model: Model, loader: Loader, mesh: DataMesh) -> Cal
     return Callback(every, validate)
 
 
-def _save_encoder(run: Run, config: ConfigDict, model: Model, channels: int, step: int, state: State) -> None:
-    forecaster = model.networks().get("forecaster")
-    forecaster = forecaster if isinstance(forecaster, Forecaster) else None
-    variables = {
-        name: {"params": state.weights.params[name], "batch_stats": state.weights.batch_stats.get(name, {})}
-        for name in (("encoder", "forecaster") if forecaster else ("encoder",))
-    }
-    preprocessing = Preprocessing(model.views.size, config.embedding_crop, model.views.mean, model.views.std)
-    encoder = Encoder(model.encoder, preprocessing, channels, variables, forecaster)
-    save_encoder(encoder, run.path / Run.ENCODER, step, config.steps)
+def _monitor(config: ConfigDict, store: Store, encoder: Callable[[State], Encoder]) -> Callback:
+    from octjax.evaluation.monitor import Monitor  # scikit-learn takes a second to import
+
+    monitor = Monitor(config.monitor.label, store, config.seed)
+    return Callback(config.monitor.every or config.checkpoint_every, lambda _, state: monitor(encoder(state)))

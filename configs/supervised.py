@@ -1,0 +1,54 @@
+"""An encoder and a linear head trained on one label: Holland et al.'s unfrozen and from-scratch rows.
+
+octjax train --config supervised --data STORE --workdir RUN --label COLUMN
+
+To fine-tune, add --config.start_from=ENCODER. To use fewer labels, add --config.labels=100.
+"""
+
+from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
+
+from octjax.configs._base import base
+from octjax.configs._probes import WEAK_VIEWS
+
+
+def get_config(size: str = "paper") -> ConfigDict:
+    config = base(size)
+    del config.monitor
+    config.method = "supervised"
+    config.task = {
+        "label": "",
+        "kind": "auto",
+        "positive": (),
+        "negative": (),
+        "classes": (),
+        "columns": 192 / 256,
+        "window_days": placeholder(float),
+        "follow_up": "follow_up_end",
+        "at_risk_label": "",
+        "at_risk": (),
+        "censored": "drop",
+    }
+    config.labels = placeholder(int)  # unset is all
+    config.validation_share = 0.0  # above 0, validation labels come out of `labels`
+
+    config.batch_size = 384
+    config.optimizer.update(weight_decay=1.5e-6, warmup=50 / 3_000)
+    config.sampler = {"balanced": False}
+    config.positive_weight = 1.0
+    config.views = WEAK_VIEWS
+    # An encoder that training starts from brings its own.
+    config.from_scratch = {"size": (192, 192), "embedding_crop": (192 / 208, 192 / 256)}
+    config.validate_every = 20
+    config.patience = 600  # steps without gain on validation; None never stops early
+
+    if size == "paper":
+        config.epochs = 3_000
+    if size == "small":
+        config.update(steps=600, batch_size=64, patience=200)
+        config.optimizer.update(learning_rate=1e-3, warmup=0.05)
+        config.from_scratch.size = (80, 80)
+    if size == "smoke":
+        config.update(batch_size=8, validate_every=2)
+        config.from_scratch.size = (16, 16)
+    return config

@@ -1,0 +1,23 @@
+"""`octjax train`."""
+
+import argparse
+
+from octjax.cli.config_flags import LABEL_FORMS, add_config_flags, config_from
+
+
+def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
+    parser = commands.add_parser(
+        "train",
+        help="fine-tune an encoder on a label, or train one from scratch",
+        description="Trains an encoder with a linear head, and keeps the step that does best on validation. "
+        "To fine-tune, add --config.start_from=ENCODER. The same command again resumes it.",
+    )
+    add_config_flags(parser, example="supervised")
+    parser.add_argument("--label", metavar="COLUMN", default="", help=f"what to predict: {LABEL_FORMS}")
+    return parser
+
+
+def run(args: argparse.Namespace) -> None:
+    from octjax.workflows.train import train
+
+    print(train(config_from(args), args.data, args.workdir, label=args.label).path)

@@ -1,0 +1,82 @@
+"""Who takes part in a comparison, and under which names."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from octjax.errors import InputError
+from octjax.evaluation.entrants import Entrant, Source, Trained, best_on_validation
+from octjax.evaluation.protocol import Protocol
+
+Sources = Mapping[str, Source | Sequence[Source]]
+
+
+class Frozen(NamedTuple):
+    entrant: Entrant
+    name: str
+    synthesis_days: float | None
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    frozen: list[Frozen]
+    trained: list[Trained]
+
+    @classmethod
+    def load(cls, encoders: Sources, trained: Mapping[str, Any], synthesis_days: float | None) -> "Field":
+        """With `synthesis_days`, each encoder that can forecast enters once more, as NAME-syn."""
+        if not encoders and not trained:
+            raise InputError("There is nothing to compare. Give an encoder, as in --encoder mine=RUN.")
+        entrants = [
+            Entrant.load(name, member, source)
+            for name, own in encoders.items()
+            for member, source in enumerate(_listed(own))
+        ]
+        synthetic = [
+            Frozen(entrant, f"{entrant.name}-syn", synthesis_days)
+            for entrant in entrants
+            if synthesis_days is not None and entrant.encoder and entrant.encoder.forecaster
+        ]
+        names = [*encoders, *dict.fromkeys(row.name for row in synthetic), *trained]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise InputError(f"Two rows of the comparison would be named {twice[0]}. Rename one.")
+        models = [
+            best_on_validation([Trained.load(name, source) for source in _listed(own)])
+            for name, own in trained.items()
+        ]
+        plain = [Frozen(entrant, entrant.name, None) for entrant in entrants]
+        return cls(plain + synthetic, [model for own in models for model in own])
+
+    @property
+    def entrants(self) -> list[Entrant]:
+        return list(dict.fromkeys(row.entrant for row in (*self.frozen, *self.trained)))
+
+    def sources(self) -> dict[str, list[str | None]]:
+        sources = defaultdict(list)
+        for entrant in self.entrants:
+            sources[entrant.name].append(entrant.source)
+        return dict(sources)
+
+    def baseline(self, chosen: str) -> str:
+        names = [*(row.name for row in self.frozen), *(model.entrant.name for model in self.trained)]
+        if chosen and chosen not in names:
+            raise InputError(f"config.baseline is one of {', '.join(dict.fromkeys(names))}, not {chosen!r}.")
+        return chosen or names[0]
+
+    def trained_by_task(self, protocols: Sequence[Protocol]) -> dict[tuple[str, Protocol], list[Trained]]:
+        by_task = defaultdict(list)
+        for model in self.trained:
+            own = [protocol for protocol in protocols if protocol.task == model.predictor.task]
+            if not own:
+                raise InputError(
+                    f"{model.entrant.source} was trained on {model.predictor.name}, which is none of the tasks "
+                    f"here ({', '.join(protocol.name for protocol in protocols)}). Give both commands the "
+                    "same --label."
+                )
+            by_task[model.entrant.name, own[0]].append(model)
+        return by_task
+
+
+def _listed(sources: Any) -> Sequence[Any]:
+    return sources if isinstance(sources, list | tuple) else [sources]

@@ -1,0 +1,24 @@
+"""CSV files of results, in which users' text stays text when a spreadsheet opens them."""
+
+from pathlib import Path
+
+import pandas as pd
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+_TEXT = ("cohort", "task", "encoder", "versus", "baseline", "unit", "note")
+
+
+def as_csv(table: pd.DataFrame) -> bytes:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+
+    def inert(cell: object) -> object:
+        return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS) else cell
+
+    text = table.select_dtypes(exclude=["number", "bool"]).columns
+    table = table.assign(**{name: table[name].map(inert) for name in text}).rename(columns=inert)
+    return table.to_csv(index=False, lineterminator="\r\n").encode()
+
+
+def read_csv(path: Path) -> pd.DataFrame:
+    """One of an evaluation's tables, with its names as they were given, even `007` or `NA`."""
+    return pd.read_csv(path, converters=dict.fromkeys(_TEXT, lambda cell: cell.removeprefix("'")))

@@ -1,0 +1,118 @@
+"""`octjax predict`: a trained model or fitted probes applied to new scans, as a row per scan."""
+
+import logging
+import os
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from octjax.data.options import Location
+from octjax.data.sources.opening import Sources
+from octjax.data.store import Store, is_store, open_store
+from octjax.errors import InputError, warn
+from octjax.evaluation.entrants import encoder_of, merit
+from octjax.evaluation.features import Features
+from octjax.evaluation.predictor import Predictor, preparation, read_predictors, synthesise
+from octjax.files import whole_file
+from octjax.spreadsheets import as_csv
+from octjax.training.devices import keep_compilations
+from octjax.training.run import Run
+from octjax.workflows.prepare import prepare
+
+logger = logging.getLogger(__name__)
+
+IDENTIFYING = ["path", "patient_id", "eye", "day", "slice"]
+
+
+def predict(
+    model: Location,
+    data: Sources | Store,
+    out: Location | None = None,
+    *,
+    encoder: str | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> pd.DataFrame:
+    """Applies a run of `train` or `evaluate` to a store or a source, and writes a CSV if `out` is given.
+
+    Of an evaluation, each task takes the `encoder` named, or else the one that did best on validation. A source
+    is read as `prepare` reads it, with its keywords, into scans like those that the model learnt from.
+    """
+    run = Run(Path(model))
+    _ = run.record  # refuses other folders and newer formats
+    predictors = _choose(read_predictors(run.path), encoder)
+    if out is not None:
+        _check_out(Path(out), overwrite)
+    keep_compilations()
+    encoders = {predictor.encoder: encoder_of(predictor, run) for predictor in predictors}
+
+    with tempfile.TemporaryDirectory(prefix="octjax-") as scratch:
+        store = _scans(data, predictors[0].preparation, options, Path(scratch))
+        features = {name: own.embed(store.images) for name, own in encoders.items()}
+    columns = {name: store.scans[name] for name in IDENTIFYING if store.scans[name].notna().any()}
+    if store.record["time"] == "date":
+        columns["day"] = pd.to_datetime(columns["day"], unit="D").dt.strftime("%Y-%m-%d")
+        columns = {"date" if name == "day" else name: values for name, values in columns.items()}
+    for predictor in predictors:
+        own = synthesise(encoders[predictor.encoder], features[predictor.encoder], predictor.synthesis_days)
+        columns |= {f"{predictor.name} {name}": values for name, values in _columns(predictor, own).items()}
+    table = pd.DataFrame(columns)
+    if out is not None:
+        Path(out).parent.mkdir(parents=True, exist_ok=True)
+        with whole_file(Path(out)) as file:
+            file.write(as_csv(table))
+    return table
+
+
+def _choose(predictors: list[Predictor], encoder: str | None) -> list[Predictor]:
+    names = list(dict.fromkeys(predictor.encoder for predictor in predictors))
+    if encoder is not None and encoder not in names:
+        raise InputError(f"This run has no encoder {encoder!r}. It has {', '.join(names)}.")
+    rivals = defaultdict(list)
+    for predictor in predictors:
+        if encoder in (None, predictor.encoder):
+            rivals[predictor.name].append(predictor)
+    # Features from a file cannot be had for new scans.
+    chosen = [max(own, key=lambda one: (one.digest is not None, merit(one))) for own in rivals.values()]
+    for predictor in chosen if encoder is None and len(names) > 1 else ():
+        logger.info(f"{predictor.name}: using {predictor.encoder}, the best on validation.")
+    return chosen
+
+
+def _check_out(out: Path, overwrite: bool) -> None:
+    if out.suffix != ".csv":
+        raise InputError(f"Predictions go in a table, so --out must end in .csv, unlike {out}.")
+    if out.exists() and not overwrite:
+        raise InputError(f"{out} exists. Choose another --out, or pass --overwrite.")
+
+
+def _scans(data: Sources | Store, learnt: dict[str, Any], options: dict[str, Any], scratch: Path) -> Store:
+    if isinstance(data, Store) or (isinstance(data, str | os.PathLike) and is_store(data)):
+        if options:
+            raise InputError(f"A store is used as it is, so {', '.join(options)} cannot apply to it.")
+        store = open_store(data)
+    else:
+        # Nothing is learnt here, so splits are of no account.
+        store = prepare(data, scratch / "store", **{**learnt, "split": "0/0/100", **options})
+    if differing := [name for name, value in preparation(store).items() if value != learnt[name]]:
+        settings = ", ".join(f"{name} {learnt[name]}" for name in differing)
+        warn(f"The model learnt from scans prepared with {settings}, unlike these. It may do worse on them.")
+    return store
+
+
+def _columns(predictor: Predictor, features: Features) -> dict[str, np.ndarray]:
+    task, calibration = predictor.task, predictor.head.calibration
+    outputs = predictor.head.probe(features)
+    if task.kind == "layers":
+        width = outputs.shape[1] // predictor.surfaces
+        margin = (predictor.preparation["size"][1] - width) // 2
+        return {f"surface {n // width} column {margin + n % width}": rows for n, rows in enumerate(outputs.T)}
+    if calibration is None:
+        return {"predicted": outputs[:, 0]}
+    predicted, risks = np.array(task.class_names)[calibration.decide(outputs)], calibration.risks(outputs)
+    names = [f"risk of {name}" for name in task.classes] if task.kind == "multiclass" else ["risk"]
+    return {"predicted": predicted, **dict(zip(names, risks.T, strict=True))}

@@ -1,0 +1,25 @@
+"""`octjax report`: runs on one page."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from octjax.data.options import Location
+from octjax.errors import InputError
+from octjax.files import whole_file
+from octjax.reporting.page import is_report, render
+from octjax.training.run import Run
+
+
+def report(runs: Location | Sequence[Location], out: Location) -> Path:
+    """Writes one self-contained page for training runs and evaluations. Only a report is overwritten."""
+    out, runs = Path(out), [runs] if isinstance(runs, str | os.PathLike) else runs
+    if out.suffix != ".html":
+        raise InputError(f"A report is a web page, so --out must end in .html, unlike {out}.")
+    if out.exists() and not is_report(out):
+        raise InputError(f"{out} exists and was not written by octjax. Choose another --out.")
+    page = render([Run(Path(run)) for run in runs])
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with whole_file(out) as file:
+        file.write(page.encode())
+    return out
