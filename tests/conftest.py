@@ -1,6 +1,8 @@
-"""What all tests share: four CPU devices, strict rank promotion, and the real scans where present."""
+"""What all tests share: four CPU devices, a small cohort, and the real scans where present."""
 
+import logging
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,17 @@ import pytest
 # Set before JAX starts, and inherited by the processes that tests start.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # test models are tiny, so their time goes on compiling
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--hub", action="store_true", help="also run the tests that download weights")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hub") and not item.config.getoption("--hub"):
+        pytest.skip("it downloads weights from Hugging Face: pass --hub")
 
 
 @pytest.fixture(scope="session")
@@ -35,7 +48,14 @@ def store(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("cohort")
     manifest = octjax.simulate("oct", folder / "scans", patients=40, size=(32, 40))
-    return octjax.prepare(manifest, folder / "store", size=(32, 40))
+    return octjax.prepare(manifest, folder / "store", size=(32, 40), split="50/20/30", stratify="stage")
+
+
+@pytest.fixture(scope="session")
+def tc_run(store, tmp_path_factory):
+    import octjax
+
+    return octjax.pretrain("tc:smoke", store, tmp_path_factory.mktemp("tc"))
 
 
 @pytest.fixture(
@@ -71,3 +91,26 @@ def set_up(store):
         return trainer, state.replace(weights=jax.tree.map_with_path(fill, state.weights)), raw
 
     return build
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command line, given as one string of words."""
+    from octjax.cli.main import main
+
+    logger = logging.getLogger("octjax")
+    before = logger.handlers, logger.propagate
+
+    def run(line):
+        capsys.readouterr()
+        return Outcome(main(line.split()), *capsys.readouterr())
+
+    yield run
+    logger.handlers, logger.propagate = before

@@ -1,4 +1,4 @@
-"""Times octjax: `octjax` is the real loop from the store, and `octjax-step` its update on ready-made views."""
+"""Times octjax: `octjax` is the real loop from the store; `octjax-step` its update on ready-made views."""
 
 import itertools
 import tempfile

@@ -11,7 +11,7 @@ def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
     parser = commands.add_parser(
         "evaluate",
         help="compare encoders on a store's labels",
-        description="Fits linear probes on each encoder's features, with few labels and with many, and scores "
+        description="Fits linear probes on each encoder's features, with few labels and many, and scores "
         "them on the store's test split. The same command again reuses the features.",
         conflict_handler="resolve",
     )

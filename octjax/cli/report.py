@@ -7,7 +7,7 @@ def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
     parser = commands.add_parser(
         "report",
         help="draw runs on one page",
-        description="Writes one self-contained page for training runs and evaluations, from their files alone.",
+        description="Writes one self-contained page for training runs and evaluations.",
     )
     parser.add_argument("runs", nargs="+", metavar="RUN")
     parser.add_argument("--out", required=True, metavar="FILE.html")

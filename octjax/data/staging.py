@@ -62,7 +62,7 @@ def _workspace_of(target: Path) -> Path:
 
 @contextmanager
 def workspace(target: Path) -> Iterator[Path]:
-    """A hidden folder on `target`'s disk, held by one process. The lock dies with it, however it is killed."""
+    """A hidden folder on `target`'s disk, held by one process. The lock dies with the process."""
     work = _workspace_of(target)
     try:
         work.mkdir(parents=True, exist_ok=True)

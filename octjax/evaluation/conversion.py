@@ -54,8 +54,8 @@ def _eye_days(store: Store, name: str) -> pd.Series:
         days, wanted = pd.to_numeric(cells, errors="coerce") * DAYS_PER_UNIT[time], f"a number of {time}s"
     else:
         raise InputError(
-            f"Forecasting needs every scan's time, given in one way, which {store.path} lacks. Give the manifest "
-            "a column `date`, `day`, `week` or `month`, and prepare the store again."
+            f"Forecasting needs every scan's time, given in one way, which {store.path} lacks. Give the "
+            "manifest a column `date`, `day`, `week` or `month`, and prepare the store again."
         )
     if len(bad := scans.index[cells.notna() & days.isna()]):
         raise InputError(

@@ -38,6 +38,8 @@ class Entrant:
             return cls(name, member, None, source, None)
         text = str(Path(source).resolve()) if Path(source).exists() else os.fspath(source)
         if text.endswith(".npz"):
+            if not Path(text).is_file():
+                raise InputError(f"{text} does not exist. Write features there, as `octjax embed` does.")
             return cls(name, member, text, None, None)
         return cls(name, member, text, load_encoder(text), run_behind(text))
 

@@ -54,7 +54,7 @@ class FeatureCache:
 
 
 def weak_views(section: Mapping[str, float], preprocessing: Preprocessing) -> Views:
-    """Views that, but for a random turn, shift and change of light, are what an encoder is shown in testing."""
+    """What an encoder is shown in testing, but for a random turn, shift and change of light."""
     return Views(
         preprocessing.size,
         shift=section["shift"],

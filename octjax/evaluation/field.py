@@ -70,8 +70,8 @@ class Field:
             own = [protocol for protocol in protocols if protocol.task == model.predictor.task]
             if not own:
                 raise InputError(
-                    f"{model.entrant.source} was trained on {model.predictor.name}, which is none of the tasks "
-                    f"here ({', '.join(protocol.name for protocol in protocols)}). Give both commands the "
+                    f"{model.entrant.source} was trained on {model.predictor.name}, which is none of the "
+                    f"tasks ({', '.join(protocol.name for protocol in protocols)}). Give both commands the "
                     "same --label."
                 )
             by_task[model.entrant.name, own[0]].append(model)

@@ -26,7 +26,7 @@ LAYER_EXAMPLES = 3
 
 
 def classifier_curves(exam: Exam, logits: Outputs, calibration: Calibration) -> dict[str, Any] | None:
-    """ROC and precision-recall curves, averaged over the classes if there are more than two; and reliability."""
+    """ROC and precision-recall curves, averaged over the classes if more than two; and calibration."""
     codes, risks = exam.labels.codes(exam.rows), calibration.risks(logits)
     if len(np.unique(codes)) < 2:
         return None

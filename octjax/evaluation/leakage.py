@@ -50,8 +50,8 @@ def check_overlap(who: str, seen: pd.DataFrame, tested: pd.DataFrame, allow: boo
     )
     if not allow:
         raise InputError(
-            f"{finding}, such as {some(patients)}. Scores on them would flatter. Test on other patients, train "
-            "again without them, or pass --config.allow_overlap=True, which the report will state."
+            f"{finding}, such as {some(patients)}. Scores on them would flatter. Test on other patients, "
+            "train again without them, or pass --config.allow_overlap=True, which the report will state."
         )
     warn(f"{finding}.")
     return f"{finding}. This was allowed by an override, so the scores may flatter."

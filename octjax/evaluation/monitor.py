@@ -35,8 +35,8 @@ class Monitor:
             self._folds = draw_subsets(self._labels, store.scans.iloc[rows], sampling, seed)
         except InputError:
             raise InputError(
-                f"config.monitor.label: the {len(rows):,} validation scans with the label {label} do not make "
-                f"{FOLDS} folds of patients to learn it from. Choose another label, or a larger val split."
+                f"config.monitor.label: the {len(rows):,} validation scans with the label {label} do not "
+                f"make {FOLDS} folds of patients. Choose another label, or a larger val split."
             ) from None
         self._images, self._unit = store.images[rows], unit(labels.task, store)[1]
 

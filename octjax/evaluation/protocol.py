@@ -66,10 +66,10 @@ class Protocol:
         for cohort, exam in self.exams.items():
             where = self.name if cohort == "test" else f"{self.name}, outside cohort"
             patients = {"all": len(set(exam.patients))} if self.task.regression else exam.classes["patients"]
-            if few := [f"{name} has {n}" for name, n in patients.items() if n < FEWEST_TEST_PATIENTS]:
+            if few := [f"{n} in {name}" for name, n in patients.items() if n < FEWEST_TEST_PATIENTS]:
                 cautions.append(
-                    f"{where}: under {FEWEST_TEST_PATIENTS} test patients in a class ({'; '.join(few)}), so "
-                    "scores are unsteady and their intervals may be too narrow."
+                    f"{where}: under {FEWEST_TEST_PATIENTS} test patients ({'; '.join(few)}), so scores are "
+                    "unsteady and their intervals may be too narrow."
                 )
             if remark := exam.remark:
                 cautions.append(f"{where}: AUROC is {remark}.")

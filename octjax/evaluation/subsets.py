@@ -98,8 +98,9 @@ def _check(labels: Labels, train: Rows, validation: Rows) -> None:
         left_out = "".join(
             f"; {count:,} left out: {reason}" for reason, count in labels.excluded.items() if count
         )
+        alike = ", all of one class," if classes == 1 < len(train) and not labels.task.regression else ""
         raise InputError(
-            f"It has {len(train):,} labelled scans to train on{', all of one class,' * (classes == 1 < len(train))} "
-            f"and {len(validation):,} to validate on{left_out}. Add labels, or prepare the store with another "
-            f"--split or with --stratify {labels.task.label}."
+            f"It has {len(train):,} labelled scans to train on{alike} and {len(validation):,} to validate on"
+            f"{left_out}. Add labels, or prepare the store with another --split or with "
+            f"--stratify {labels.task.label}."
         )

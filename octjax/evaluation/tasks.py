@@ -103,7 +103,7 @@ class Labels:
 
 
 def resolve(task: Task, store: Store) -> Task:
-    """Checks a task against a store, and spells out its kind and classes, so that it means the same anywhere."""
+    """Checks a task against a store, and spells out its kind and classes, to mean the same anywhere."""
     if task.kind not in ("auto", *KINDS):
         raise InputError(f"Unknown kind of task {task.kind!r}. Use one of {', '.join(KINDS)}.")
     if task.kind == "layers" or (task.label == "layers" and "layers" not in store.scans):
@@ -121,8 +121,8 @@ def resolve(task: Task, store: Store) -> Task:
     classes = task.classes or present
     if not sides and not 2 <= len(classes) <= (2 if task.kind == "binary" else MOST_CLASSES):
         raise InputError(
-            f'{store.path}, column "{task.label}": its {len(classes):,} classes ({some(list(classes))}) make no '
-            f"task. Choose another column, or the positive classes with --label {task.label}=CLASS,CLASS."
+            f'{store.path}, column "{task.label}": its {len(classes):,} classes ({some(list(classes))}) make '
+            f"no task. Choose another column, or the positive classes with --label {task.label}=CLASS,CLASS."
         )
     if not sides and len(classes) > 2:
         return replace(task, kind="multiclass", classes=classes)
@@ -156,7 +156,7 @@ def read_labels(task: Task, store: Store) -> Labels:
     if task.kind == "regression":
         if not pd.api.types.is_numeric_dtype(column) or np.isinf(column).any():
             raise InputError(
-                f'{store.path}, column "{task.label}": a regression needs finite numbers. Mend the other cells.'
+                f'{store.path}, column "{task.label}": a regression needs finite numbers in every cell.'
             )
         return Labels(task, column.to_numpy(np.float32, na_value=np.nan)[:, None], excluded)
     groups = [task.negative, task.positive] if task.kind == "binary" else [(name,) for name in task.classes]

@@ -109,7 +109,8 @@ def _check_same_run(run: Run, new: dict[str, Any]) -> None:
     was, now = old.pop("octjax"), new.pop("octjax")
     if old.get("method") != new.get("method"):
         raise InputError(
-            f"{run.path} holds a run of {old.get('method')}, not of {new.get('method')}. Choose another workdir."
+            f"{run.path} holds a run of {old.get('method')}, not of {new.get('method')}. "
+            "Choose another workdir."
         )
     before, after = flatten_dict(old, sep="."), flatten_dict(new, sep=".")
     lengthened = new.get("steps", 0) > old.get("steps", 0)

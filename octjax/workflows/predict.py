@@ -3,6 +3,7 @@
 import logging
 import os
 import tempfile
+import warnings
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import pandas as pd
 from octjax.data.options import Location
 from octjax.data.sources.opening import Sources
 from octjax.data.store import Store, is_store, open_store
-from octjax.errors import InputError, warn
+from octjax.errors import InputError, OctjaxWarning, warn
 from octjax.evaluation.entrants import encoder_of, merit
 from octjax.evaluation.features import Features
 from octjax.evaluation.predictor import Predictor, preparation, read_predictors, synthesise
@@ -39,8 +40,8 @@ def predict(
 ) -> pd.DataFrame:
     """Applies a run of `train` or `evaluate` to a store or a source, and writes a CSV if `out` is given.
 
-    Of an evaluation, each task takes the `encoder` named, or else the one that did best on validation. A source
-    is read as `prepare` reads it, with its keywords, into scans like those that the model learnt from.
+    Of an evaluation, each task takes the `encoder` named, or else the one that did best on validation.
+    A source is read as `prepare` reads it, with its keywords, into scans like those that the model learnt from.
     """
     run = Run(Path(model))
     _ = run.record  # refuses other folders and newer formats
@@ -54,6 +55,8 @@ def predict(
         store = _scans(data, predictors[0].preparation, options, Path(scratch))
         features = {name: own.embed(store.images) for name, own in encoders.items()}
     columns = {name: store.scans[name] for name in IDENTIFYING if store.scans[name].notna().any()}
+    if store.scans["patient_id"].equals(store.scans["path"]):
+        del columns["patient_id"]
     if store.record["time"] == "date":
         columns["day"] = pd.to_datetime(columns["day"], unit="D").dt.strftime("%Y-%m-%d")
         columns = {"date" if name == "day" else name: values for name, values in columns.items()}
@@ -96,9 +99,14 @@ def _scans(data: Sources | Store, learnt: dict[str, Any], options: dict[str, Any
             raise InputError(f"A store is used as it is, so {', '.join(options)} cannot apply to it.")
         store = open_store(data)
     else:
-        # Nothing is learnt here, so splits are of no account.
-        store = prepare(data, scratch / "store", **{**learnt, "split": "0/0/100", **options})
-    if differing := [name for name, value in preparation(store).items() if value != learnt[name]]:
+        # Nothing is learnt here, so neither patients nor splits are needed.
+        defaults = {"patient_per_image": True, "split": "0/0/100"}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "No scan is in|The label .* is confounded", OctjaxWarning)
+            store = prepare(data, scratch / "store", **(learnt | defaults | options))
+    if differing := [
+        name for name, value in preparation(store).items() if not np.array_equal(value, learnt[name])
+    ]:
         settings = ", ".join(f"{name} {learnt[name]}" for name in differing)
         warn(f"The model learnt from scans prepared with {settings}, unlike these. It may do worse on them.")
     return store

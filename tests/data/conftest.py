@@ -1,9 +1,7 @@
 """A tiny clinic on disk, and ways to run `prepare` and `inspect` on it."""
 
 import itertools
-import logging
 import warnings
-from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -11,7 +9,6 @@ import pytest
 from PIL import Image
 
 import octjax
-from octjax.cli.main import main
 from octjax.errors import OctjaxWarning
 
 
@@ -70,24 +67,3 @@ def prepare():
 def pixels_of(prepare):
     """The stored pixels of one file."""
     return lambda path, **options: prepare(path, patient_per_image=True, **options).images[0]
-
-
-@dataclass
-class Outcome:
-    code: int
-    out: str
-    err: str
-
-
-@pytest.fixture
-def cli(capsys):
-    """Runs a command line, given as one string of words."""
-    logger = logging.getLogger("octjax")
-    before = logger.handlers, logger.propagate
-
-    def run(line):
-        capsys.readouterr()
-        return Outcome(main(line.split()), *capsys.readouterr())
-
-    yield run
-    logger.handlers, logger.propagate = before

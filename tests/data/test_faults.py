@@ -59,7 +59,7 @@ def test_nothing_is_overwritten_unasked(clinic):
         return octjax.prepare(clinic, out, size=(8, 8), **options)
 
     for out in ("scans", "clinic.csv", "."):
-        with pytest.raises(InputError, match="holds something other than a store"):
+        with pytest.raises(InputError, match=r"holds something other than a store|is not an empty folder"):
             prepare(out, overwrite=True)
     Path("store").mkdir()
     first = prepare("store").fingerprint

@@ -32,8 +32,9 @@ def test_the_nearest_record_of_the_eye_within_the_tolerance_is_taken(join):
     with pytest.warns(OctjaxWarning) as caught:
         assert join(records, tolerance_days=7) == {0: 61, 1: 62, 3: 70}
     assert str(caught[0].message) == (
-        "3 of 8 rows of ehr.csv match no scan; 1 as no scan has that patient: row 9; 1 as the patient has no scan "
-        "of that eye: row 5; 1 as no scan is within 7 days (see --tolerance-days): row 8."
+        "3 of 8 rows of ehr.csv match no scan; 1 as no scan has that patient: row 9; "
+        "1 as the patient has no scan of that eye: row 5; "
+        "1 as no scan is within 7 days (see --tolerance-days): row 8."
     )
     assert join(records) == {3: 70}
 
@@ -52,7 +53,7 @@ def test_equally_near_records_that_disagree_are_refused(join):
 
 def test_a_record_may_fill_a_label_but_not_contradict_it(join):
     assert join("patient_id,logmar\n012,1.125", "logmar")[3] == 1.125
-    with pytest.raises(InputError, match="'scans/2.png' is '1.125', but ehr.csv, row 2 has '0.9'"):
+    with pytest.raises(InputError, match=r"'scans/2.png' is '1.125', but ehr.csv, row 2 has '0.9'"):
         join("patient_id,logmar\n012,0.9")
 
 

@@ -51,7 +51,7 @@ def test_two_devices_agree_once_resampled_to_one_spacing(picture, prepare):
 def test_spacing_is_never_guessed(picture, prepare):
     picture("a.png", dpi=(300, 300))
     assert prepare(one_scan()).spacing_um is None
-    with pytest.raises(InputError, match="no known pixel spacing.* --source-spacing-um"):
+    with pytest.raises(InputError, match=r"no known pixel spacing.* --source-spacing-um"):
         prepare(one_scan(), spacing_um=(7, 20))
     assert prepare(one_scan(), size=(4, 2), source_spacing_um=(3.5, 5)).spacing_um == (7, 20)
     with pytest.raises(InputError, match="Check that both are in µm"):
@@ -129,7 +129,7 @@ def test_no_pickle_is_loaded(picture, prepare):
     np.save("objects.npy", np.array([[MakesAFolder()] * 8]))
     Path("pickle.npy").write_bytes(pickle.dumps(MakesAFolder()))
     for name in ("objects.npy", "pickle.npy"):
-        with pytest.raises(InputError, match="not a whole .npy file of numbers"):
+        with pytest.raises(InputError, match=r"not a whole .npy file of numbers"):
             prepare(one_scan(layers_path=name))
     assert not Path("unpickled").exists()
 

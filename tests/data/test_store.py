@@ -81,5 +81,5 @@ def test_a_newer_format_is_refused_by_name(store, cli):
 
 
 def test_a_folder_that_is_no_store_says_how_to_make_one():
-    with pytest.raises(InputError, match="is not a store.*`octjax prepare"):
+    with pytest.raises(InputError, match=r"is not a store.*`octjax prepare"):
         octjax.open_store(".")

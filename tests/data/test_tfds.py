@@ -119,5 +119,5 @@ def test_a_local_dataset_is_found_by_name(tfds, prepare):
 
 def test_a_missing_extra_names_its_install_command(monkeypatch, prepare):
     monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)
-    with pytest.raises(InputError, match=r"pip install 'octjax\[tfds\]'"):
+    with pytest.raises(InputError, match=r"pip install '\.\[tfds\]'"):
         prepare("tfds:retinas")

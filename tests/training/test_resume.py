@@ -133,7 +133,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, copy, finishe
 def test_a_run_with_no_readable_checkpoint_is_left_as_it_is(copy, finished, store):
     for step in ("4", "6"):
         truncate(copy / "checkpoints" / step)
-    with pytest.raises(InputError, match="No checkpoint .* can be read"):
+    with pytest.raises(InputError, match=r"No checkpoint .* can be read"):
         octjax.pretrain(config(), store, copy)
     assert weights(copy) == weights(finished) and (copy / "checkpoints" / "6").is_dir()
 

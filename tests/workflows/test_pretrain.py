@@ -108,7 +108,7 @@ def test_repeated_non_finite_steps_stop_the_run_and_name_the_step(store, tmp_pat
     ):
         octjax.pretrain(config, store, tmp_path)
     assert Run(tmp_path).metrics[["step", "skipped"]].to_numpy().tolist() == [[2, 1]]
-    assert not Run(tmp_path).has_checkpoint()
+    assert not Run(tmp_path).has_results()
 
 
 def test_epochs_are_25_pairs_a_patient(store, tmp_path, monkeypatch):

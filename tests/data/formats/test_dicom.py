@@ -128,7 +128,7 @@ def test_a_jpeg_photograph_comes_back_in_rgb(pixels_of):
 def test_volumes_and_photographs_are_not_mixed_unasked(prepare):
     save(scan(), "export/oct.dcm")
     save(photograph(VOLUME[0], "MONOCHROME2"), "export/localiser.dcm")
-    with pytest.raises(InputError, match="1 OP, 1 OPT .* --modality"):
+    with pytest.raises(InputError, match=r"1 OP, 1 OPT .* --modality"):
         prepare("export")
     assert prepare("export", modality="OPT").scans["path"].tolist() == ["oct.dcm"]
     with pytest.raises(InputError, match="no known pixel spacing"):
@@ -168,4 +168,4 @@ def test_a_missing_extra_names_its_install_command(monkeypatch, cli):
     save(scan(), "export/a.dcm")
     monkeypatch.setitem(sys.modules, pydicom.__name__, None)
     outcome = cli("prepare export --out store --skip-bad")
-    assert outcome.code == 2 and "pip install 'octjax[dicom]'" in outcome.err
+    assert outcome.code == 2 and "pip install '.[dicom]'" in outcome.err

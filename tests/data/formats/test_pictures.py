@@ -41,7 +41,7 @@ def test_twelve_bits_in_sixteen_get_a_warning_and_a_remedy(picture, pixels_of):
 
 def test_float_pixels_need_a_declared_range(picture, pixels_of):
     picture("a.tif", (RAMP / 127.5 - 1).astype(np.float32))
-    with pytest.raises(InputError, match="float32 pixels, here from -1 .* --pixel-range"):
+    with pytest.raises(InputError, match=r"float32 pixels, here from -1 .* --pixel-range"):
         pixels_of("a.tif")
     np.testing.assert_array_equal(pixels_of("a.tif", pixel_range=(-1, 1))[..., 0], RAMP)
     picture("nan.tif", np.full((8, 8), np.nan, np.float32))

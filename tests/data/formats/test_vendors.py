@@ -75,7 +75,7 @@ def test_each_volume_of_an_e2e_keeps_its_own_patient_eye_and_date(eyepy, prepare
     assert store.spacing_um is None
 
     Path("a.E2E").write_bytes(whole[:-600])
-    with pytest.raises(InputError, match="a.E2E' cannot be read"):
+    with pytest.raises(InputError, match=r"a.E2E' cannot be read"):
         prepare("a.E2E")
 
 
@@ -130,5 +130,5 @@ def test_a_cirrus_export_gives_one_upright_cube(prepare):
 def test_a_missing_extra_names_its_install_command(name, module, extra, monkeypatch, prepare):
     Path(name).write_bytes(b"scan")
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(InputError, match=rf"pip install 'octjax\[{extra}\]'"):
+    with pytest.raises(InputError, match=rf"pip install '\.\[{extra}\]'"):
         prepare(name, skip_bad=True)

@@ -86,7 +86,7 @@ def test_paths_that_miss_the_pattern_are_listed(trial, picture, prepare):
     picture("trial/fundus.png")
     with pytest.raises(InputError, match=r"fundus.png' does not fit the pattern .*\n1 of \d+ rows or files"):
         prepare("trial", pattern="{patient_id}/W{week}/{eye}/{slice}")
-    with pytest.raises(InputError, match="fits no path of trial, such as Prime_FULL/02-010/W0/OD/0.png"):
+    with pytest.raises(InputError, match=r"fits no path of trial, such as Prime_FULL/02-010/W0/OD/0.png"):
         prepare("trial", pattern="{patient_id}_{eye}")
 
 

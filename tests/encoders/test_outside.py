@@ -1,0 +1,147 @@
+"""Files in others' layouts. All but the two from the Hub have random weights."""
+
+import argparse
+import json
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import octjax
+from octjax.encoders.pytorch_names import to_pytorch
+from octjax.encoders.shapes import expected_variables
+from octjax.errors import InputError, OctjaxWarning
+from octjax.models import vit
+
+torch = pytest.importorskip("torch", reason="PyTorch is not installed (the `peers` extra)")
+timm, torchvision = (pytest.importorskip(name) for name in ("timm", "torchvision"))
+
+SCANS = np.random.default_rng(0).integers(256, size=(2, 224, 224, 3), dtype=np.uint8)
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def randomised(model):
+    """Fresh norms and biases are ones and zeros, which would hide a mix-up among them."""
+    torch.manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        if tensor.ndim == 1 or name == "cls_token":
+            tensor.uniform_(0.5, 1) if name.endswith(("weight", "var")) else tensor.uniform_(-0.2, 0.2)
+    return model.eval()
+
+
+def features_of(model, scans, mean, std):
+    with torch.no_grad():
+        return model(torch.tensor((scans / 255 - mean) / std).float().permute(0, 3, 1, 2)).numpy()
+
+
+def assert_same(found, expected):
+    assert np.linalg.norm(found - expected) / np.linalg.norm(expected) < 1e-4
+
+
+def headless(architecture):
+    model = getattr(torchvision.models, architecture)()
+    model.fc = torch.nn.Identity()
+    return randomised(model)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["resnet18.a1_in1k", "resnet50.a1_in1k"])
+def test_imagenet_resnets_from_the_hub_give_timms_features(name):
+    peer = timm.create_model(name, pretrained=True, num_classes=0).eval()
+    encoder = octjax.load_encoder(f"hf:timm/{name}")
+    assert_same(encoder.embed(SCANS), features_of(peer, SCANS, *IMAGENET))
+    assert_same(encoder.embed(SCANS[..., :1]), features_of(peer, SCANS[..., :1], *IMAGENET))
+
+
+def test_vit_base_gives_timms_features(tmp_path):
+    peer = randomised(timm.create_model("vit_base_patch16_224", num_classes=0))
+    torch.save(peer.state_dict(), tmp_path / "vit.pth")
+    with pytest.raises(InputError, match="does not say how its pixels were scaled"):
+        octjax.load_encoder(tmp_path / "vit.pth")
+    found = octjax.load_encoder(f"inception:{tmp_path}/vit.pth").embed(SCANS)
+    assert_same(found, features_of(peer, SCANS, 0.5, 0.5))
+
+
+def test_vit_large_has_timms_shapes():
+    network = vit.ViT("vit_large")
+    shapes = expected_variables(network, (224, 224, 3))["encoder"]
+    blank = jax.tree.map(lambda leaf: np.broadcast_to(np.float32(0), leaf.shape), shapes)
+    with torch.device("meta"):
+        peer = timm.create_model("vit_large_patch16_224", num_classes=0)
+    assert {name: array.shape for name, array in to_pytorch(network, blank).items()} == {
+        name: tuple(tensor.shape) for name, tensor in peer.state_dict().items()
+    }
+    assert network.layout.heads == peer.blocks[0].attn.num_heads
+
+
+def test_retfounds_layout_gives_the_pooled_patch_tokens_through_a_fresh_norm(tmp_path, monkeypatch):
+    monkeypatch.setitem(vit.LAYOUTS, "vit_large", vit.Layout(24, 32, 16))  # as deep, but narrow
+    peer = randomised(timm.models.VisionTransformer(embed_dim=32, depth=24, num_heads=16, num_classes=0))
+    decoder = {"mask_token": torch.zeros(1, 1, 8), "decoder_blocks.0.norm1.weight": torch.ones(8)}
+    saved = {"model": peer.state_dict() | decoder, "args": argparse.Namespace(lr=0.1), "epoch": 799}
+    torch.save(saved, tmp_path / "oct_weights.pth")
+
+    def pooled(images):
+        peer.norm = torch.nn.Identity()
+        tokens = peer.forward_features(images)[:, 1:]
+        return torch.nn.functional.layer_norm(tokens.mean(dim=1), [32], eps=1e-6)
+
+    encoder = octjax.load_encoder(f"retfound:{tmp_path}/oct_weights.pth")
+    assert_same(encoder.embed(SCANS), features_of(pooled, SCANS, *IMAGENET))
+    assert encoder.origin.startswith("retfound layout, SHA-256 ") and str(tmp_path) not in encoder.origin
+
+
+def test_radimagenets_and_simclrs_layouts_scale_pixels_their_own_way(tmp_path):
+    peer = headless("resnet50")
+    backbone = torch.nn.Sequential(*list(peer.children())[:-1])
+    torch.save(torch.nn.ModuleDict({"backbone": backbone}).state_dict(), tmp_path / "ResNet50.pt")
+    with pytest.warns(OctjaxWarning, match="layout radimagenet, which is assumed"):
+        found = octjax.load_encoder(tmp_path / "ResNet50.pt").embed(SCANS)
+    assert_same(found, features_of(peer, SCANS, 0.5, 0.5))
+
+    torch.save({"state_dict": peer.state_dict() | {"fc.bias": torch.zeros(9)}}, tmp_path / "resnet50-1x.pth")
+    found = octjax.load_encoder(f"simclr:{tmp_path}/resnet50-1x.pth").embed(SCANS)
+    assert_same(found, features_of(peer, SCANS, 0, 1))
+
+
+def test_a_missing_extra_or_misshapen_weight_is_named(tmp_path):
+    weights = headless("resnet18").state_dict()
+    del weights["layer2.1.bn1.running_var"]
+    weights |= {"layer1.0.gate": torch.ones(2), "bn1.bias": torch.ones(3)}
+    torch.save(weights, tmp_path / "resnet.pth")
+    with pytest.raises(InputError) as caught:
+        octjax.load_encoder(f"imagenet:{tmp_path}/resnet.pth")
+    assert str(caught.value).splitlines()[1:] == [
+        "  missing: layer2.1.bn1.running_var",
+        "  extra: layer1.0.gate",
+        "  misshapen: bn1.bias is (3,), not (64,)",
+    ]
+
+
+def test_a_pickle_runs_no_code(tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return open, (str(tmp_path / "touched"), "w")
+
+    torch.save({"model": Touch()}, tmp_path / "weights.pth")
+    with pytest.raises(InputError, match="could run code"):
+        octjax.load_encoder(tmp_path / "weights.pth")
+    assert not (tmp_path / "touched").exists()
+
+
+@pytest.mark.parametrize("architecture", ["resnet18", "vit_tiny"])
+def test_an_export_gives_our_features_in_pytorch_and_in_octjax(architecture, store, tmp_path):
+    overrides = {"encoder.architecture": architecture, "views.size": (32, 40), "steps": 2}
+    run = octjax.pretrain(octjax.load_config("vicreg:smoke", overrides), store, tmp_path / "run")
+    out, scans = octjax.export(run, tmp_path / "encoder.safetensors"), store.images[:4]
+    with safetensors.safe_open(out, "pt") as file:
+        metadata, weights = file.metadata(), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    peer = headless("resnet18") if architecture == "resnet18" else eval(metadata["model"]).eval()
+    peer.load_state_dict(weights, strict=True)
+
+    preprocessing, ours = json.loads(metadata["preprocessing"]), octjax.load_encoder(run).embed(scans)
+    assert preprocessing["size"] == [32, 40]
+    assert_same(features_of(peer, scans, preprocessing["mean"], preprocessing["std"]), ours)
+    assert_same(octjax.load_encoder(out).embed(scans), ours)
+    assert str(tmp_path) not in str(metadata) and store.scans["patient_id"][0] not in str(metadata)

@@ -1,0 +1,89 @@
+import base64
+import csv
+import re
+from dataclasses import replace
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+
+import octjax
+from octjax.errors import InputError
+from octjax.reporting.tables import as_latex, with_interval
+
+pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
+NAMES = ["=SUM(1) <script>x</script>", "_a $\\frac$ & 5% 眼", "007", "NA"]
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed(path.read_text(encoding="utf-8"))
+        pictures = [base64.b64decode(link.removeprefix("data:image/svg+xml;base64,")) for link in self.links]
+        self.pictures = ["\n".join(ElementTree.fromstring(svg).itertext()) for svg in pictures]
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.fixture(scope="module")
+def run(store, tc_run, tmp_path_factory):
+    marked = replace(store, scans=store.scans.assign(sex=store.scans["sex"].replace("F", "<b>F</b>")))
+    encoders = dict.fromkeys(NAMES, tc_run) | {"NA": octjax.load_encoder(tc_run)}
+    workdir = tmp_path_factory.mktemp("evaluation")
+    return octjax.evaluate(
+        "label_efficiency:smoke", marked, workdir, encoders=encoders, labels=["sex", "layers"]
+    )
+
+
+def test_the_page_is_self_contained_and_has_every_figure(run):
+    page = Page(run.path / "report.html")
+    assert all(link.startswith("data:") for link in page.links)
+    for label in ("labelled scans", "Calibration", "years between visits", "months ahead", "effective rank"):
+        assert any(label in picture for picture in page.pictures), label
+    for words in ("simulated", "do not cover pretraining seeds", "overlap unchecked", "predicted (orange)"):
+        assert words in page.text
+
+
+def test_the_page_names_no_patient_and_no_path(run, store, tc_run):
+    page = Page(run.path / "report.html")
+    shown = page.text + "".join(page.pictures)
+    assert not any(secret in shown for secret in (str(tc_run.path.parent), *store.scans["patient_id"]))
+
+
+def test_users_text_stays_text_everywhere(run):
+    page = Page(run.path / "report.html")
+    assert not page.tags & {"script", "b"} and "<b>F</b>" in page.text
+    assert all(name in page.text and name in page.pictures[0] for name in NAMES)
+    assert run.results["encoder"].unique().tolist() == NAMES
+    for file in run.path.glob("*.csv"):
+        with file.open(encoding="utf-8", newline="") as opened:
+            assert not any(cell.startswith("=") for row in csv.reader(opened) for cell in row)
+    latex = (run.path / "table.tex").read_text(encoding="utf-8")
+    assert r"\_a \$\textbackslash{}frac\$ \& 5\%" in latex and "simulated" in latex
+    assert not re.search(r"(?<!\\)[%$_#]", latex)
+
+
+def test_a_name_cannot_be_an_option_of_the_row_before():
+    assert as_latex("[a]\n*b") == "{[}a] {*}b"
+
+
+def test_numbers_have_the_digits_of_their_scale():
+    assert with_interval(0.81234, 0.7, 1.0) == "0.812 (0.700 to 1.000)"
+    assert with_interval(-0.5, -3.214, 2, "+") == "-0.50 (-3.21 to +2.00)"
+
+
+def test_the_command_draws_runs_from_their_files_and_spares_other_pages(run, tc_run, cli, tmp_path):
+    command = f"report {run.path} {tc_run.path} --out {tmp_path}/all.html"
+    assert cli(command).code == cli(command).code == 0
+    assert "6 of 6" in Page(tmp_path / "all.html").text
+    (tmp_path / "mine.html").write_text("<p>mine")
+    with pytest.raises(InputError, match="not written by octjax"):
+        octjax.report(run, tmp_path / "mine.html")
+    with pytest.raises(InputError, match="not a run"):
+        octjax.report(tmp_path, tmp_path / "none.html")

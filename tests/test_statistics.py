@@ -1,0 +1,43 @@
+import numpy as np
+from scipy.stats import norm
+
+from octjax.metrics import auroc
+from octjax.statistics import estimate, labels_to_match, mean_over_repeats, patient_weights
+
+
+def test_intervals_over_patients_cover_the_truth_and_those_over_scans_do_not():
+    """300 patients with 1 to 8 scans each, whose scores share 70% of their variance."""
+    rng, trials = np.random.default_rng(0), 600
+    separation = np.sqrt(2) * norm.ppf(0.8)
+    covered = np.zeros(2)
+    for trial in range(trials):
+        patients = np.repeat(np.arange(300), rng.integers(1, 9, 300))
+        truth = (rng.random(300) < 0.4)[patients]
+        noise = np.sqrt(0.7) * rng.normal(size=300)[patients] + np.sqrt(0.3) * rng.normal(size=len(patients))
+        for way, units in enumerate([patients, np.arange(len(patients))][: 1 + (trial < 60)]):
+            _, low, high = estimate(
+                auroc(truth, separation * truth + noise, patient_weights(units, 400, trial))
+            )
+            covered[way] += low <= 0.8 <= high
+    assert 0.92 <= covered[0] / trials <= 0.98
+    assert covered[1] / 60 < 0.85
+
+
+def test_a_patients_scans_are_drawn_together_whatever_the_row_order():
+    patients = np.array(["b", "a", "b", "c", "007"])
+    weights = patient_weights(patients, 50, seed=3)
+    assert (weights[:, 0] == 1).all() and (weights[0] == weights[2]).all()
+    assert (weights[1:].sum(axis=0) == 4).all()
+    np.testing.assert_array_equal(patient_weights(patients[::-1], 50, seed=3), weights[::-1])
+
+
+def test_an_interval_covers_the_spread_of_repeats_and_keeps_them_paired():
+    repeats = np.linspace(0.6, 0.8, 5)[:, None] * np.ones(1_001)
+    value, low, high = estimate(mean_over_repeats(repeats, [0]))
+    assert np.isclose(value, 0.7) and np.isclose(high - low, 2 * 1.96 * repeats.std() / 5**0.5, rtol=0.15)
+    np.testing.assert_allclose(mean_over_repeats(repeats + 0.1, [0]) - mean_over_repeats(repeats, [0]), 0.1)
+
+
+def test_labels_needed_are_the_first_size_that_reaches_the_target():
+    curve = np.array([[0.6, 0.9, 0.6], [0.8, 0.9, 0.7], [0.9, 0.9, 0.7]])
+    assert labels_to_match(np.array([20, 100, 400]), curve, np.full(3, 0.8)).tolist() == [100, 20, np.inf]
