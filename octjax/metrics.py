@@ -18,7 +18,7 @@ Values = Float[np.ndarray, " weightings"]
 def auroc(truth: Truth, scores: Scores, weights: Weights) -> Values:
     """The chance that a positive scan outscores a negative one; a tie counts half. Needs both classes."""
     ranked, up_to = _accumulate(scores[~truth], weights[~truth])
-    below, not_above = (up_to[np.searchsorted(ranked, scores[truth], side)] for side in ("left", "right"))  # type: ignore
+    below, not_above = (up_to[np.searchsorted(ranked, scores[truth], side)] for side in ("left", "right"))
     positives = weights[truth]
     return _ratio(_total(positives * (below + not_above)) / 2, _total(positives) * up_to[-1])
 

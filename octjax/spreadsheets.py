@@ -21,4 +21,7 @@ def as_csv(table: pd.DataFrame) -> bytes:
 
 def read_csv(path: Path) -> pd.DataFrame:
     """One of an evaluation's tables, with its names as they were given, even `007` or `NA`."""
-    return pd.read_csv(path, converters=dict.fromkeys(_TEXT, lambda cell: cell.removeprefix("'")))
+    table = pd.read_csv(path, dtype=dict.fromkeys(_TEXT, "str"), keep_default_na=False, na_values=[""])
+    return table.assign(
+        **{name: table[name].fillna("").str.removeprefix("'") for name in _TEXT if name in table}
+    )

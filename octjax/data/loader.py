@@ -45,4 +45,4 @@ class Loader:
     def _gather(self, array: np.ndarray, rows: np.ndarray) -> jax.Array:
         # The callback is asked for this host's devices alone, so each host reads only its share.
         shape = (*rows.shape, *array.shape[1:])
-        return jax.make_array_from_callback(shape, self.sharding, lambda index: array[rows[index[0]]])
+        return jax.make_array_from_callback(shape, self.sharding, lambda index: array[rows[index[0]]])  # type: ignore[index]

@@ -57,6 +57,11 @@ class Store:
         return None if spacing is None else (spacing[0], spacing[1])
 
     @property
+    def surfaces(self) -> int:
+        """How many layer surfaces a scan has."""
+        return 0 if self.layers is None else self.layers.shape[1]
+
+    @property
     def simulated(self) -> bool:
         """Whether any scan comes from `octjax simulate`, whose manifests say so in a column."""
         return "simulated" in self.scans and bool(self.scans["simulated"].eq(True).any())

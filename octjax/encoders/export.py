@@ -28,7 +28,7 @@ def export_encoder(encoder: Encoder, path: Path) -> None:
     if encoder.channels == 1:
         # The first layer takes over the conversion to grey, so grey and colour both give our features.
         first = "patch_embed.proj.weight" if isinstance(network, vit.ViT) else "conv1.weight"
-        tensors[first] = tensors[first] * np.float32(LUMA)[None, :, None, None]
+        tensors[first] = tensors[first] * np.array(LUMA, np.float32)[None, :, None, None]
     mean, std = (tuple(np.broadcast_to(x, 3).tolist()) for x in (preprocessing.mean, preprocessing.std))
     preprocessing = replace(preprocessing, mean=mean, std=std)
     exported = replace(encoder, preprocessing=preprocessing, channels=3, forecaster=None)

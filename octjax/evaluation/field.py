@@ -50,7 +50,10 @@ class Field:
 
     @property
     def entrants(self) -> list[Entrant]:
-        return list(dict.fromkeys(row.entrant for row in (*self.frozen, *self.trained)))
+        return [
+            *dict.fromkeys(row.entrant for row in self.frozen),
+            *(model.entrant for model in self.trained),
+        ]
 
     def sources(self) -> dict[str, list[str | None]]:
         sources = defaultdict(list)

@@ -63,17 +63,13 @@ class Predictor:
     head: Head
     preparation: dict[str, Any]
     """The keywords of `prepare` that make new scans like those that it learnt from."""
-    surfaces: int = 0
-    """How many a layers task predicts."""
+    surfaces: int
+    """Of that store's scans, which a layers task predicts."""
 
 
 def preparation(store: Store) -> dict[str, Any]:
     options = store.record["options"]
     return {name: options[name] for name in ("size", "spacing_um", "remove_white_borders")}
-
-
-def surfaces(task: Task, store: Store) -> int:
-    return np.shape(store.layers)[1] if task.kind == "layers" else 0
 
 
 def synthesise(encoder: Encoder | None, features: Features, days: float | None) -> Features:

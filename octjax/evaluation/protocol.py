@@ -120,7 +120,7 @@ def describe_cohort(cohort: str, store: Store) -> dict[str, Any]:
 
 
 def _check_comparable(task: Task, store: Store, tested: Store) -> None:
-    shapes = [(own.images.shape[1:3], np.shape(own.layers)[1:]) for own in (store, tested)]
+    shapes = [(own.images.shape[1:3], own.surfaces) for own in (store, tested)]
     if task.kind == "layers" and shapes[0] != shapes[1]:
         raise InputError(
             f"{tested.path} has scans and surfaces shaped {shapes[1]}, but the probes learn {shapes[0]}. "

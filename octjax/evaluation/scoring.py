@@ -1,5 +1,6 @@
 """Scores a model's outputs on a set of test scans, and on each resample of their patients."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -41,8 +42,9 @@ def main_score(labels: Labels, rows: np.ndarray, outputs: Outputs, weights: metr
     return _ranking(metrics.auroc, labels.codes(rows), outputs, weights)
 
 
-def _ranking(metric: object, codes: np.ndarray, logits: Outputs, weights: metrics.Weights) -> Draws:
-    assert callable(metric)
+def _ranking(
+    metric: Callable[..., Draws], codes: np.ndarray, logits: Outputs, weights: metrics.Weights
+) -> Draws:
     if logits.shape[1] == 1:
         return metric(codes == 1, logits[:, 0], weights)
     return metrics.one_against_rest(metric, codes, log_softmax(logits, axis=1), weights)

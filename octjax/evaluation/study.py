@@ -17,7 +17,7 @@ from octjax.evaluation.comparison import Point, Trial
 from octjax.evaluation.entrants import Entrant, Trained
 from octjax.evaluation.features import FeatureCache, Features, read_features, weak_views
 from octjax.evaluation.linear import Problem, Settings
-from octjax.evaluation.predictor import Head, Predictor, digest, preparation, surfaces, synthesise
+from octjax.evaluation.predictor import Head, Predictor, digest, preparation, synthesise
 from octjax.evaluation.probes import fit_probes
 from octjax.evaluation.protocol import Protocol
 from octjax.evaluation.scoring import unit
@@ -67,14 +67,14 @@ class Study:
             reference = reference if len(reference) > 1 else np.flatnonzero(store.scans["split"] != "test")
             probes = fit_probes(np.stack(views), problems, self.settings, reference, advance)
 
-        origin = entrant.source, encoder and digest(encoder), synthesis_days
+        origin = entrant.source, digest(encoder) if encoder else None, synthesis_days
         for (protocol, subset), probe in zip(plans, probes, strict=True):
             head = Head.settle(probe, features["test"][subset.validation], protocol.labels, subset, store)
             self._score(name, entrant.member, subset.repeat, "frozen", protocol, head, features)
             if entrant.member == 0 and subset is protocol.showcase:
                 self._illustrate(name, protocol, head, features)
                 task = protocol.name, protocol.task
-                shape = preparation(store), surfaces(protocol.task, store)
+                shape = preparation(store), store.surfaces
                 self.predictors.append(Predictor(name, *origin, *task, head, *shape))
 
     def add_trained(self, name: str, protocol: Protocol, models: Sequence[Trained]) -> None:

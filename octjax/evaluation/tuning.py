@@ -19,7 +19,6 @@ from octjax.evaluation.predictor import (
     preparation,
     read_predictors,
     save_predictors,
-    surfaces,
 )
 from octjax.evaluation.scoring import main_metric
 from octjax.evaluation.subsets import Subset
@@ -81,7 +80,7 @@ class Selection:
         labels, store = self._targets.labels, self._targets.store
         probe, features = self._targets.probe(head, step), encoder.embed(self._images, quiet=True)
         fitted = Head.settle(probe, features, labels, self._subset, store)
-        shape = preparation(store), surfaces(labels.task, store)
+        shape = preparation(store), store.surfaces
         candidate = Predictor("model", None, None, None, self._name, labels.task, fitted, *shape)
         # A tie goes to the later step, as AUROC on a few validation scans is soon as high as it will get.
         if self.best is None or (merit(candidate), step) >= (merit(self.best), self.best.head.probe.steps):

@@ -75,8 +75,8 @@ class Objective:
         """Chooses each batch's rows. The options are the config's `sampler` section."""
         return PartnerSampler(scans, rule, batch_size, options.get("drop_unpaired", False))
 
-    def augment(self, key: Array, batch: Batch, views: Views) -> tuple[Array, ...]:
-        """Makes `batch.views`, on the device."""
+    def augment(self, key: Array, batch: Batch, views: Views) -> tuple[Array, ...] | Batch:
+        """Makes `batch.views`, on the device. Return a whole batch if other arrays move with the images."""
         scans = jnp.stack([batch.arrays["images"][:, row] for row in self.view_rows], axis=1)
         made = jax.vmap(jax.vmap(views))(jax.random.split(key, scans.shape[:2]), scans)
         return jnp.unstack(made, axis=1)

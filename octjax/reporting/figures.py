@@ -18,7 +18,7 @@ from PIL import Image
 
 from octjax.reporting.tables import metric_name
 
-Styles = Mapping[str, dict[str, str]]
+Styles = Mapping[str, dict[str, Any]]
 
 # Okabe and Ito's colours, which stay distinct in the common kinds of colour blindness.
 COLOURS = ("#555555", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
@@ -69,7 +69,7 @@ def _panels(
     tall = max(height * down, 0.2 * len(legend or ()) + 0.3)
     figure = Figure(figsize=(width * across + 1.5 * bool(legend), tall), layout="constrained")
     if legend:
-        handles = [Line2D([], [], **look) for look in legend.values()]  # type: ignore[arg-type]
+        handles = [Line2D([], [], **look) for look in legend.values()]
         figure.legend(handles, list(legend), loc="outside right upper", frameon=False)
     return figure, [figure.add_subplot(down, across, number + 1) for number in range(count)]
 

@@ -57,7 +57,7 @@ def activation_dtype(precision: str) -> jnp.dtype:
 
 def keep_compilations() -> None:
     """Turns on JAX's persistent cache, unless the user has already chosen a folder for it."""
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "octjax" / "xla"
         compilation_cache.set_cache_dir(str(folder))
         compilation_cache.reset_cache()  # anything compiled earlier has settled that there is no cache

@@ -55,7 +55,9 @@ class Model:
 
     def init(self, key: Array, raw: RawBatch) -> Weights:
         """The weights before the first step. Only the batch's shapes matter."""
-        variables = _Bound(self.networks).init(key, self.objective.loss, self.augment(key, raw))
+        variables: dict[str, Any] = dict(
+            _Bound(self.networks).init(key, self.objective.loss, self.augment(key, raw))
+        )
         for collection, tree in (self.start or {}).items():
             variables.setdefault(collection, {})["encoder"] = tree
         params = variables["params"]
@@ -78,7 +80,7 @@ class Model:
 
         return jax.grad(forward, has_aux=True)(weights.params)
 
-    def score(self, weights: Weights, batch: Batch) -> Array:
+    def score(self, weights: Weights, batch: Batch) -> Any:
         """The objective's validation score, with BatchNorm on its running statistics."""
         return _Bound(self.networks).apply(_variables(weights), self.objective.score, batch)
 

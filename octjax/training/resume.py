@@ -6,7 +6,7 @@ import inspect
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -37,7 +37,7 @@ FREE_TO_ADD = ("encoders",)
 
 @contextmanager
 def claim(
-    workdir: Path, config: dict[str, Any], store: Store, seen: pd.DataFrame, supplied: dict[str, object]
+    workdir: Path, config: dict[str, Any], store: Store, seen: pd.DataFrame, supplied: Mapping[str, object]
 ) -> Iterator[Run]:
     """Holds the folder for a run that learns from the scans `seen`; `supplied` are the user's own objects."""
     record = {

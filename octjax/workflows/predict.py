@@ -40,8 +40,8 @@ def predict(
 ) -> pd.DataFrame:
     """Applies a run of `train` or `evaluate` to a store or a source, and writes a CSV if `out` is given.
 
-    Of an evaluation, each task takes the `encoder` named, or else the one that did best on validation.
-    A source is read as `prepare` reads it, with its keywords, into scans like those that the model learnt from.
+    Of an evaluation, each task takes the `encoder` named, or else the one that did best on validation. A
+    source is read as `prepare` reads it, with its keywords, into scans like those the model learnt from.
     """
     run = Run(Path(model))
     _ = run.record  # refuses other folders and newer formats
@@ -100,7 +100,7 @@ def _scans(data: Sources | Store, learnt: dict[str, Any], options: dict[str, Any
         store = open_store(data)
     else:
         # Nothing is learnt here, so neither patients nor splits are needed.
-        defaults = {"patient_per_image": True, "split": "0/0/100"}
+        defaults: dict[str, Any] = {"patient_per_image": True, "split": "0/0/100"}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "No scan is in|The label .* is confounded", OctjaxWarning)
             store = prepare(data, scratch / "store", **(learnt | defaults | options))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from jax.typing import DTypeLike
+from jaxtyping import Array
 from ml_collections import ConfigDict
 
 from octjax.augment import Views
@@ -20,7 +21,7 @@ from octjax.objectives import objective_class
 from octjax.objectives.base import Objective
 from octjax.training.devices import DataMesh, activation_dtype
 from octjax.training.loop import Callback
-from octjax.training.model import Model
+from octjax.training.model import Model, RawBatch
 from octjax.training.resume import claim
 from octjax.training.run import Run
 from octjax.training.step import State
@@ -114,7 +115,7 @@ def _validation(every: int, model: Model, loader: Loader, mesh: DataMesh) -> Cal
     """Scores the same few batches, with the same views, each time."""
 
     @mesh.jit
-    def score(state: State, raw: dict) -> float:
+    def score(state: State, raw: RawBatch) -> Array:
         return model.score(state.weights, model.augment(state.key, raw))
 
     def validate(step: int, state: State) -> dict[str, float]:

@@ -9,10 +9,13 @@ import pytest
 import safetensors.numpy
 
 import octjax
+from octjax.augment import Preprocessing
+from octjax.encoders.encoder import Encoder
 from octjax.encoders.pytorch_names import to_pytorch
 from octjax.encoders.shapes import expected_variables
 from octjax.errors import InputError, OctjaxWarning
 from octjax.models import vit
+from octjax.models.networks import build_network
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed (the `peers` extra)")
 timm, torchvision = (pytest.importorskip(name) for name in ("timm", "torchvision"))
@@ -132,16 +135,27 @@ def test_a_pickle_runs_no_code(tmp_path):
 
 @pytest.mark.parametrize("architecture", ["resnet18", "vit_tiny"])
 def test_an_export_gives_our_features_in_pytorch_and_in_octjax(architecture, store, tmp_path):
-    overrides = {"encoder.architecture": architecture, "views.size": (32, 40), "steps": 2}
-    run = octjax.pretrain(octjax.load_config("vicreg:smoke", overrides), store, tmp_path / "run")
-    out, scans = octjax.export(run, tmp_path / "encoder.safetensors"), store.images[:4]
+    network, rng = build_network(architecture), np.random.default_rng(0)
+
+    def fill(path, leaf):
+        centre, spread = path[-1].key in ("scale", "var"), np.prod(leaf.shape[:-1], initial=4) ** -0.5
+        return (centre + spread * rng.uniform(-1, 1, leaf.shape)).astype(np.float32)
+
+    variables = jax.tree.map_with_path(fill, expected_variables(network, (32, 40, 1)))
+    encoder = Encoder(network, Preprocessing((32, 40), mean=0.2, std=0.1), 1, variables)
+    out, scans = octjax.export(encoder, tmp_path / "encoder.safetensors"), store.images[:4]
     with safetensors.safe_open(out, "pt") as file:
         metadata, weights = file.metadata(), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     peer = headless("resnet18") if architecture == "resnet18" else eval(metadata["model"]).eval()
     peer.load_state_dict(weights, strict=True)
 
-    preprocessing, ours = json.loads(metadata["preprocessing"]), octjax.load_encoder(run).embed(scans)
+    preprocessing, ours = json.loads(metadata["preprocessing"]), encoder.embed(scans)
     assert preprocessing["size"] == [32, 40]
     assert_same(features_of(peer, scans, preprocessing["mean"], preprocessing["std"]), ours)
     assert_same(octjax.load_encoder(out).embed(scans), ours)
-    assert str(tmp_path) not in str(metadata) and store.scans["patient_id"][0] not in str(metadata)
+
+
+def test_a_runs_export_names_no_patient_and_no_path(tc_run, store, tmp_path):
+    with pytest.warns(OctjaxWarning, match="no twin in torchvision"):
+        written = octjax.export(tc_run, tmp_path / "encoder.safetensors").read_bytes()
+    assert not any(text.encode() in written for text in (str(tc_run.path.parent), *store.scans["patient_id"]))

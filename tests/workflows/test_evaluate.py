@@ -177,9 +177,11 @@ def test_amd_tasks_are_seven_and_a_control_with_layers_in_micrometres(store, tc_
     assert row["unit"] == "µm" and row["value"] == pytest.approx(error_um, rel=1e-4)
 
 
-def test_conversion_has_four_folds_and_a_tc_syn_row(store, tc_run, tmp_path):
+def test_conversion_has_four_folds_and_a_tc_syn_row(tc_run, tmp_path):
+    manifest = octjax.simulate("oct", tmp_path / "elsewhere", patients=100, size=(32, 40), seed=1)
+    store = octjax.prepare(manifest, tmp_path / "store", size=(32, 40))
     settings = octjax.load_config("conversion:smoke", {"outcome.at_risk": "", "only": "within_12_months"})
-    run = octjax.evaluate(settings, store, tmp_path, encoders={"tc": tc_run})
+    run = octjax.evaluate(settings, store, tmp_path / "run", encoders={"tc": tc_run})
     assert run.results.groupby("encoder")["repeats"].max().to_dict() == {"tc": 4, "tc-syn": 4}
     encoder, head = octjax.load_encoder(tc_run), read_predictors(run.path)[1].head
     now = encoder.embed(store.images)
