@@ -48,6 +48,9 @@ def emre(size: str, method: str) -> ConfigDict:
         config.update(steps=900, batch_size=64)
         config.optimizer.learning_rate = 2e-3
         config.views.update(size=(80, 80), bin_to=(104, 128), blur_kernel=7, blur_sigma=(0.03, 0.6))
+        # So short a run cannot learn to ignore the paper's views, and a forecaster learns to undo them.
+        config.views.update(area=(0.85, 1.0), aspect=(1.15, 1.3), brightness=0.2, contrast=0.2)
+        config.views.update(flip_probability=0.0, blur_probability=0.0, solarise_probability=0.0)
     if size == "smoke":
         config.batch_size = 4
         config.views.update(size=(16, 16), blur_kernel=3, blur_sigma=(0.1, 0.5))

@@ -1,7 +1,9 @@
 """The `octjax` command: finds the subcommand, shows notes and warnings, and turns errors into exit codes."""
 
 import argparse
+import io
 import logging
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -40,6 +42,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a label may be in a script that the locale lacks
     args = _parse(argv)
     logger = logging.getLogger("octjax")
     logger.handlers, logger.propagate = [_Notes()], False
