@@ -25,6 +25,9 @@ class TC(TimeAware):
     beta: float
     upsilon: float
     displace: bool
+    one_pass: bool
+    """Both visits share their BatchNorm statistics. With a pass each, as in the authors' code, the batch's
+    mean progression is normalised away, and ρ learns only how a gap differs from the mean gap."""
 
     def heads(self, encoder: nn.Module, rule: PairRule) -> dict[str, nn.Module]:
         gaps = cast(LaterVisit, rule)
@@ -34,7 +37,11 @@ class TC(TimeAware):
         return {**super().heads(encoder, rule), "forecaster": forecaster}
 
     def loss(self, net: Networks, batch: Batch) -> tuple[Array, Metrics]:
-        r1, r2 = (net.encoder(view) for view in batch.views)
+        if self.one_pass:
+            both = net.encoder(batch.join(*batch.views))
+            r1, r2 = jnp.unstack(both.reshape(-1, 2, both.shape[1]), axis=1)
+        else:
+            r1, r2 = (net.encoder(view) for view in batch.views)
         forecast = net.forecaster(r1, batch.gap_days)
         vic = self.vic(net.projector(r1), net.projector(r2))
         equivariance = losses.equivariance(forecast, r2)

@@ -1,4 +1,4 @@
-"""A positive control for TC: where time changes the picture more than anything else, the forecast finds it."""
+"""A positive control for TC: where time changes the picture most, the forecast must find it."""
 
 import numpy as np
 import pandas as pd
@@ -30,10 +30,9 @@ def test_the_displacement_follows_a_lesion_that_grows(lesions, tmp_path):
     config.update(log_every=100, checkpoint_every=400)
     config.views.update(area=(1.0, 1.0), shift=0.0, rotation_degrees=0.0, jitter_probability=0.0)
     config.views.update(blur_probability=0.0, solarise_probability=0.0)
-    config.objective.upsilon = 0.01
+    config.objective.update(upsilon=0.01, one_pass=True)
     encoder = octjax.load_encoder(octjax.pretrain(config, lesions, tmp_path / "run"))
     found = forecasts(encoder, encoder.embed(lesions.images), lesions.scans, "test")
-    print(found)
     assert found["advanced_over_unmoved"]["high"] < found["shrunk_over_unmoved"]["low"]
     assert found["true_over_shuffled_gaps"]["high"] < 0.9
     assert found["eyes_where_norm_grows_every_month"] >= 0.8
