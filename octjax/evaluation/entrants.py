@@ -53,7 +53,9 @@ class Entrant:
         if untrained:
             kind, overlap = "untrained", "nothing to check"
         elif self.run:
-            kind = f"{record['method']}, {record['steps']:,} steps, seed {record['seed']}"
+            pairs = f" on {record['pairs']['rule']} pairs" if "pairs" in record else ""
+            method = "a user's method" if record["octjax"]["supplied"] else f"{record['method']}{pairs}"
+            kind = f"{method}, {record['steps']:,} steps, seed {record['seed']}"
             overlap = "checked; overlap unchecked for the weights it started from" if origin else "checked"
         else:
             kind, overlap = "outside weights" if self.encoder else "features from a file", "overlap unchecked"

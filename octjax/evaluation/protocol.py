@@ -61,18 +61,15 @@ class Protocol:
         rows = np.concatenate([rows for subset in self.subsets for rows in (subset.train, subset.validation)])
         return identities(self.exams["test"].store, np.unique(rows))
 
-    def cautions(self) -> list[str]:
-        cautions = []
-        for cohort, exam in self.exams.items():
-            where = self.name if cohort == "test" else f"{self.name}, outside cohort"
-            patients = {"all": len(set(exam.patients))} if self.task.regression else exam.classes["patients"]
-            if few := [f"{n} in {name}" for name, n in patients.items() if n < FEWEST_TEST_PATIENTS]:
-                cautions.append(
-                    f"{where}: under {FEWEST_TEST_PATIENTS} test patients ({'; '.join(few)}), so scores are "
-                    "unsteady and their intervals may be too narrow."
-                )
-            if remark := exam.remark:
-                cautions.append(f"{where}: AUROC is {remark}.")
+    def cautions(self, cohort: str) -> list[str]:
+        exam = self.exams[cohort]
+        cautions = [f"AUROC is {exam.remark}."] if exam.remark else []
+        patients = {"all": len(set(exam.patients))} if self.task.regression else exam.classes["patients"]
+        if few := [f"{n} in {name}" for name, n in patients.items() if n < FEWEST_TEST_PATIENTS]:
+            cautions.append(
+                f"With under {FEWEST_TEST_PATIENTS} test patients ({'; '.join(few)}), scores are unsteady "
+                "and their intervals may be too narrow."
+            )
         return cautions
 
     def describe(self) -> dict[str, Any]:
@@ -89,6 +86,7 @@ class Protocol:
                     "patients": len(set(exam.patients)),
                     "classes": exam.classes.reset_index(names="name").to_dict("records"),
                     "excluded": {reason: count for reason, count in exam.labels.excluded.items() if count},
+                    "cautions": self.cautions(cohort),
                 }
                 for cohort, exam in self.exams.items()
             },

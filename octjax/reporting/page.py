@@ -57,6 +57,11 @@ def _curves(logs: Sequence[tuple[str, list[dict[str, Any]]]], looks: figures.Sty
     return figures.training(logged, looks) if logged else None
 
 
+def _without_zeros(counts: pd.DataFrame) -> pd.DataFrame:
+    """No eyes or no sites means that the manifest did not give them."""
+    return counts.loc[:, counts.any()]
+
+
 def _evaluation(run: Run) -> dict[str, Any]:
     try:
         summary = json.loads((run.path / Run.SUMMARY).read_bytes())
@@ -82,7 +87,6 @@ def _evaluation(run: Run) -> dict[str, Any]:
                 | tested
                 | {
                     "title": tables.task_title(cohort, task["name"]),
-                    "note": rows["note"].iloc[0],
                     "headline": tables.headline(rows),
                     "against_baseline": tables.against_baseline(rows, matching),
                     "points": tables.points(rows),
@@ -99,7 +103,9 @@ def _evaluation(run: Run) -> dict[str, Any]:
         "config": run.record,
         "baseline": results["baseline"].iloc[0],
         "several_runs": sorted(set(results.loc[results["runs"] > 1, "encoder"])),
-        "splits": {name: pd.DataFrame(own["splits"]).T for name, own in summary["cohorts"].items()},
+        "splits": {
+            name: _without_zeros(pd.DataFrame(own["splits"]).T) for name, own in summary["cohorts"].items()
+        },
         "described": described,
         "sections": sections,
         "distances": picture(figures.distances, drawn.get("distances", {})),

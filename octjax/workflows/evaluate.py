@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from octjax.evaluation.subsets import Sampling
 from octjax.evaluation.tasks import Task
 from octjax.files import whole_file
 from octjax.reporting.page import render
-from octjax.reporting.tables import latex_table, paper_table
+from octjax.reporting.tables import latex_table, paper_table, task_title
 from octjax.spreadsheets import as_csv
 from octjax.training.devices import keep_compilations
 from octjax.training.resume import claim
@@ -59,9 +60,9 @@ def evaluate(
     field = Field.load(encoders or {}, trained or {}, config.synthesis_days)
     baseline, models = field.baseline(config.baseline), field.trained_by_task(protocols)
 
-    cautions = [caution for protocol in protocols for caution in protocol.cautions()]
-    for caution in cautions:
-        warn(caution)
+    for protocol, cohort in product(protocols, stores):
+        for caution in protocol.cautions(cohort):
+            warn(f"{task_title(cohort, protocol.name)}: {caution}")
     learnt = pd.concat([protocol.learnt_from() for protocol in protocols]).drop_duplicates()
     learners = [("The probes", learnt), *((entrant.name, entrant.seen()) for entrant in field.entrants)]
     overlaps = _overlaps(stores, learners, config.allow_overlap)
@@ -82,7 +83,6 @@ def evaluate(
             "tasks": [protocol.describe() for protocol in protocols],
             "encoders": [entrant.describe() for entrant in field.entrants],
             "overlaps": overlaps,
-            "cautions": cautions,
             "figures": study.figures,
         }
         save_predictors(study.predictors, run.path)
