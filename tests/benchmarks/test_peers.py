@@ -26,10 +26,13 @@ def as_pytorch(tree):
     return tensors
 
 
-@pytest.mark.parametrize("name", ["byol_me", "simclr_me", "tc"])
-def test_a_peer_has_our_loss_and_gradients(name, set_up):
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [("byol_me", {}), ("simclr_me", {}), ("tc", {}), ("tc", {"objective.one_pass": True})],
+)
+def test_a_peer_has_our_loss_and_gradients(name, overrides, set_up):
     with jax.enable_x64():
-        trainer, state, raw = set_up(f"{name}:smoke", "float64")
+        trainer, state, raw = set_up(f"{name}:smoke", "float64", overrides)
 
         @jax.jit
         def ours(state):
@@ -38,7 +41,7 @@ def test_a_peer_has_our_loss_and_gradients(name, set_up):
 
         made, gradients, forward = jax.device_get(ours(state))
 
-    config = octjax.load_config(f"{name}:smoke").to_dict()
+    config = octjax.load_config(f"{name}:smoke", overrides).to_dict()
     peer = methods.METHODS[config["method"]](config, LAYOUTS["resnet_tiny"]._asdict()).double()
     weights = as_pytorch(state.weights.params | state.weights.frozen)
     assert weights.keys() == dict(peer.named_parameters()).keys()

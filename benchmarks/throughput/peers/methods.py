@@ -110,7 +110,7 @@ class SimCLR(Method):
 
 
 class TC(Method):
-    PARTS = ("embed", "displace", "loss")
+    PARTS = ("encode", "project", "displace", "loss")
 
     def __init__(self, config: dict[str, Any], layout: dict[str, Any]) -> None:
         super().__init__(config, layout)
@@ -121,13 +121,19 @@ class TC(Method):
 
     def forward(self, views: Tensor, columns: Columns) -> Tensor:
         with self.autocast(views):
-            (r1, z1), (r2, z2) = (self.embed(view) for view in views)
+            if self.settings["one_pass"]:
+                r1, r2 = self.encode(views.flatten(0, 1)).chunk(2)
+            else:
+                r1, r2 = (self.encode(view) for view in views)
+            z1, z2 = self.project(r1), self.project(r2)
             u = self.displace(r1, columns["day"])
         return self.loss(r1, r2, z1, z2, u)
 
-    def embed(self, view: Tensor) -> tuple[Tensor, Tensor]:
-        r = self.encoder(view)
-        return r, self.projector(r)
+    def encode(self, view: Tensor) -> Tensor:
+        return self.encoder(view)
+
+    def project(self, r: Tensor) -> Tensor:
+        return self.projector(r)
 
     def displace(self, r: Tensor, day: Tensor) -> Tensor:
         shortest, longest = self.pairs["min_gap_days"], self.pairs["max_gap_days"]
