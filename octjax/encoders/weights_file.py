@@ -15,7 +15,7 @@ from octjax.augment import Preprocessing
 from octjax.encoders.encoder import Encoder
 from octjax.encoders.pytorch_names import from_pytorch
 from octjax.encoders.shapes import check_shapes, expected_variables
-from octjax.encoders.tensor_files import TensorFile, write_tensors
+from octjax.encoders.tensor_files import TensorFile, read_tensors, write_tensors
 from octjax.errors import InputError, warn
 from octjax.models.heads import Forecaster
 from octjax.models.networks import build_network
@@ -28,6 +28,15 @@ def save_encoder(encoder: Encoder, path: Path, step: int, steps: int) -> None:
     """Writes the encoder as it is after `step` of a run's `steps`."""
     tensors = flatten_dict(jax.device_get(encoder.variables), sep="/")
     write_tensors(path, tensors, encoder_metadata(encoder, step=step, steps=steps))
+
+
+def mark_finished(path: Path) -> None:
+    """For a run whose result is its best step, and not its last."""
+    file = read_tensors(path)
+    description = json.loads(file.metadata[METADATA_KEY])
+    write_tensors(
+        path, file.tensors, {METADATA_KEY: json.dumps(description | {"steps": description["step"]})}
+    )
 
 
 def encoder_metadata(encoder: Encoder, **more: Any) -> dict[str, str]:

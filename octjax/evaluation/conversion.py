@@ -28,9 +28,11 @@ def converts_within(
     until_conversion = _eye_days(store, task.label) - day
     followed = _eye_days(store, task.follow_up) - day
     never = until_conversion.isna()
+    patient_converts = store.scans[task.label].notna().groupby(store.scans["patient_id"]).transform("any")
     reasons = {
         "no scan time": day.isna(),
         "at or after conversion": until_conversion <= 0,
+        "unknown eye of a patient who converts": never & store.scans["eye"].isna() & patient_converts,
         "no label to tell whether at risk": False if stage is None else stage.isna(),
         "not at risk": False if stage is None else ~stage.isin(task.at_risk),
         "neither conversion nor follow-up recorded": never & followed.isna(),

@@ -21,13 +21,19 @@ from octjax.training.run import Run
 Source = str | os.PathLike[str] | Encoder
 
 
+def locate(source: str | os.PathLike[str]) -> str:
+    """A source as it can be found from any folder."""
+    path = Path(source).expanduser()
+    return str(path.resolve()) if path.exists() else os.fspath(source)
+
+
 @dataclass(frozen=True, eq=False)
 class Entrant:
     name: str
     member: int
     """Counts the sources that share a name."""
     source: str | None
-    """As it can be found from any folder; None for an encoder that was passed in memory."""
+    """None for an encoder that was passed in memory."""
     encoder: Encoder | None
     """None for a file of features."""
     run: Run | None
@@ -36,7 +42,7 @@ class Entrant:
     def load(cls, name: str, member: int, source: Source) -> "Entrant":
         if isinstance(source, Encoder):
             return cls(name, member, None, source, None)
-        text = str(Path(source).resolve()) if Path(source).exists() else os.fspath(source)
+        text = locate(source)
         if text.endswith(".npz"):
             if not Path(text).is_file():
                 raise InputError(f"{text} does not exist. Write features there, as `octjax embed` does.")
@@ -55,7 +61,7 @@ class Entrant:
         elif self.run:
             pairs = f" on {record['pairs']['rule']} pairs" if "pairs" in record else ""
             method = "a user's method" if record["octjax"]["supplied"] else f"{record['method']}{pairs}"
-            kind = f"{method}, {record['steps']:,} steps, seed {record['seed']}"
+            kind = f"{method}, {self.run.step:,} of {record['steps']:,} steps, seed {record['seed']}"
             overlap = "checked; overlap unchecked for the weights it started from" if origin else "checked"
         else:
             kind, overlap = "outside weights" if self.encoder else "features from a file", "overlap unchecked"
@@ -79,7 +85,7 @@ class Trained:
 
     @classmethod
     def load(cls, name: str, source: str | os.PathLike[str]) -> "Trained":
-        run = Run(Path(source).resolve())
+        run = Run(Path(locate(source)))
         if (record := run.record).get("method") != "supervised":
             raise InputError(f"{source} is not a run of `octjax train`. Give other encoders with --encoder.")
         [predictor] = read_predictors(run.path)

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
+from octjax.encoders.encoder import Encoder
 from octjax.errors import InputError
-from octjax.evaluation.entrants import Entrant, Source, Trained, best_on_validation
+from octjax.evaluation.entrants import Entrant, Source, Trained, best_on_validation, locate
 from octjax.evaluation.protocol import Protocol
 
 Sources = Mapping[str, Source | Sequence[Source]]
@@ -22,6 +23,8 @@ class Frozen(NamedTuple):
 class Field:
     frozen: list[Frozen]
     trained: list[Trained]
+    sources: dict[str, dict[int, str | None]]
+    """All that was given, by name and in order."""
 
     @classmethod
     def load(cls, encoders: Sources, trained: Mapping[str, Any], synthesis_days: float | None) -> "Field":
@@ -46,7 +49,11 @@ class Field:
             for name, own in trained.items()
         ]
         plain = [Frozen(entrant, entrant.name, None) for entrant in entrants]
-        return cls(plain + synthetic, [model for own in models for model in own])
+        sources = {
+            name: {n: None if isinstance(one, Encoder) else locate(one) for n, one in enumerate(_listed(own))}
+            for name, own in {**encoders, **trained}.items()
+        }
+        return cls(plain + synthetic, [model for own in models for model in own], sources)
 
     @property
     def entrants(self) -> list[Entrant]:
@@ -54,12 +61,6 @@ class Field:
             *dict.fromkeys(row.entrant for row in self.frozen),
             *(model.entrant for model in self.trained),
         ]
-
-    def sources(self) -> dict[str, list[str | None]]:
-        sources = defaultdict(list)
-        for entrant in self.entrants:
-            sources[entrant.name].append(entrant.source)
-        return dict(sources)
 
     def baseline(self, chosen: str) -> str:
         names = [*(row.name for row in self.frozen), *(model.entrant.name for model in self.trained)]
@@ -70,15 +71,33 @@ class Field:
     def trained_by_task(self, protocols: Sequence[Protocol]) -> dict[tuple[str, Protocol], list[Trained]]:
         by_task = defaultdict(list)
         for model in self.trained:
-            own = [protocol for protocol in protocols if protocol.task == model.predictor.task]
-            if not own:
-                raise InputError(
-                    f"{model.entrant.source} was trained on {model.predictor.name}, which is none of the "
-                    f"tasks ({', '.join(protocol.name for protocol in protocols)}). Give both commands the "
-                    "same --label."
-                )
-            by_task[model.entrant.name, own[0]].append(model)
+            by_task[model.entrant.name, _protocol_of(model, protocols)].append(model)
         return by_task
+
+
+def _protocol_of(model: Trained, protocols: Sequence[Protocol]) -> Protocol:
+    predictor, source = model.predictor, model.entrant.source
+
+    def differences(protocol: Protocol) -> list[str]:
+        theirs, ours = asdict(predictor.task), asdict(protocol.task)
+        return [
+            f"{name} {value!r}, not {ours[name]!r}" for name, value in theirs.items() if value != ours[name]
+        ]
+
+    nearest = min(protocols, key=lambda protocol: len(differences(protocol)))
+    if differing := differences(nearest):
+        raise InputError(
+            f"{source} was trained on none of the tasks. Beside {nearest.name}, it has {'; '.join(differing)}. "
+            "Give both commands the same --label and the same task fields."
+        )
+    store = nearest.exams["test"].store
+    learnt = (*predictor.preparation["size"], predictor.surfaces)
+    if predictor.task.kind == "layers" and learnt != (*store.images.shape[1:3], store.surfaces):
+        raise InputError(
+            f"{source} predicts {learnt[2]} surfaces on scans of {learnt[0]}×{learnt[1]}, unlike those of "
+            f"{store.path}. Prepare it with that --size."
+        )
+    return nearest
 
 
 def _listed(sources: Any) -> Sequence[Any]:

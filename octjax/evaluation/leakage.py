@@ -32,9 +32,10 @@ def run_behind(source: object) -> Run | None:
     """The run that an encoder's source is, or whose own weights file it is."""
     if not isinstance(source, str | Path | Run):
         return None
-    path = Path(source)
+    path = Path(source).expanduser()
     folder = path.parent if path.name == Run.ENCODER else path
-    return Run(folder) if (folder / Run.RECORD).is_file() else None
+    # timm's folders have a config.json too.
+    return Run(folder) if (folder / Run.RECORD).is_file() and (folder / Run.ENCODER).is_file() else None
 
 
 def check_overlap(who: str, seen: pd.DataFrame, tested: pd.DataFrame, allow: bool) -> str | None:

@@ -69,7 +69,7 @@ class Predictor:
 
 def preparation(store: Store) -> dict[str, Any]:
     options = store.record["options"]
-    return {name: options[name] for name in ("size", "spacing_um", "remove_white_borders")}
+    return {name: options[name] for name in ("size", "spacing_um", "pixel_range", "remove_white_borders")}
 
 
 def synthesise(encoder: Encoder | None, features: Features, days: float | None) -> Features:

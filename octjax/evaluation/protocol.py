@@ -12,7 +12,7 @@ from octjax.data.store import Store
 from octjax.errors import InputError
 from octjax.evaluation.leakage import identities
 from octjax.evaluation.scoring import Exam, main_metric, unit
-from octjax.evaluation.subsets import Sampling, Subset, draw_subsets
+from octjax.evaluation.subsets import Sampling, Subset, check_validation, draw_subsets
 from octjax.evaluation.tasks import Labels, Task, read_labels, resolve
 
 FEWEST_TEST_PATIENTS = 30
@@ -34,6 +34,7 @@ class Protocol:
         try:
             labels = read_labels(resolve(task, store), store)
             subsets = draw_subsets(labels, store.scans, sampling, seed)
+            check_validation(labels, subsets)
             exams = {}
             for cohort, tested in stores.items():
                 own = labels if cohort == "test" else read_labels(labels.task, tested)

@@ -125,6 +125,12 @@ class Study:
         if entrant.encoder:
             features = {cohort: cache.plain(entrant.encoder) for cohort, cache in self._caches.items()}
         else:
+            paths = [set(store.scans["path"]) for store in self.stores.values()]
+            if len(paths) > 1 and (shared := set.intersection(*paths)):
+                raise InputError(
+                    f"Both stores have a scan {min(shared)!r}, so {entrant.source} cannot tell them apart. "
+                    "Give their scans different paths, or leave out --test-data."
+                )
             features = {
                 cohort: read_features(Path(str(entrant.source)), store)
                 for cohort, store in self.stores.items()

@@ -67,6 +67,17 @@ def draw_subsets(labels: Labels, scans: pd.DataFrame, sampling: Sampling, seed: 
     return subsets
 
 
+def check_validation(labels: Labels, subsets: Sequence[Subset]) -> None:
+    """Stopping, thresholds and risks are all settled on validation, and mean nothing with one class."""
+    for subset in () if labels.task.regression else subsets:
+        if len(codes := np.unique(labels.codes(subset.validation))) < 2:
+            raise InputError(
+                f"All {len(subset.validation):,} validation scans are {labels.task.class_names[codes[0]]!r}. "
+                f"Prepare the store with a larger val in --split or with --stratify {labels.task.label}, or "
+                "use fewer folds."
+            )
+
+
 def stratified_order(rows: Rows, codes: Int[np.ndarray, " rows"], rng: np.random.Generator) -> Rows:
     """A shuffle that opens with one scan of each class, and then keeps the classes in proportion."""
     order = rng.permutation(len(rows))

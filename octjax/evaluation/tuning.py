@@ -71,7 +71,8 @@ class Selection:
     A resumed run takes the same steps again, so what it finds in the folder is a best that it would reach.
     """
 
-    def __init__(self, run: Run, name: str, targets: Targets, subset: Subset) -> None:
+    def __init__(self, run: Run, name: str, targets: Targets, subset: Subset, steps: int) -> None:
+        self._steps = steps
         self._run, self._name, self._targets, self._subset = run, name, targets, subset
         self._images = targets.store.images[subset.validation]
         self.best = read_predictors(run.path)[0] if (run.path / FILE).exists() else None
@@ -85,7 +86,7 @@ class Selection:
         # A tie goes to the later step, as AUROC on a few validation scans is soon as high as it will get.
         if self.best is None or (merit(candidate), step) >= (merit(self.best), self.best.head.probe.steps):
             self.best = replace(candidate, digest=digest(encoder))
-            save_encoder(encoder, self._run.path / Run.ENCODER, step, step)
+            save_encoder(encoder, self._run.path / Run.ENCODER, step, self._steps)
             save_predictors([self.best], self._run.path)
         return {f"validation_{main_metric(labels.task)}": fitted.validation}
 

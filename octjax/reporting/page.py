@@ -43,7 +43,7 @@ def _trainings(runs: Sequence[Run]) -> dict[str, Any]:
             "network": record["encoder"]["architecture"],
             "batch": record["batch_size"],
             "seed": record["seed"],
-            "steps": f"{max((row['step'] for row in run.logged_rows()), default=0):,} of {record['steps']:,}",
+            "steps": f"{run.step:,} of {record['steps']:,}",
             "scans": "simulated" if record["octjax"]["store"]["simulated"] else "real",
         }
         for run in runs
@@ -102,7 +102,7 @@ def _evaluation(run: Run) -> dict[str, Any]:
     return summary | {
         "config": run.record,
         "baseline": results["baseline"].iloc[0],
-        "several_runs": sorted(set(results.loc[results["runs"] > 1, "encoder"])),
+        "several_runs": results[results["runs"] > 1].groupby("encoder", sort=False)["runs"].max().to_dict(),
         "splits": {
             name: _without_zeros(pd.DataFrame(own["splits"]).T) for name, own in summary["cohorts"].items()
         },

@@ -71,14 +71,17 @@ def as_latex(text: str) -> str:
 
 def headline(rows: pd.DataFrame) -> pd.DataFrame:
     """The columns of `paper_table` for one task on one cohort."""
-    sizes, metrics = sorted(rows["labels"].unique()), rows["metric"].unique()
+    metrics, frozen = rows["metric"].unique(), rows[rows["training"] == "frozen"]
+    sizes = sorted((frozen if len(frozen) else rows)["labels"].unique())
     if len(sizes) > 1:
         few = min(sizes[:-1], key=lambda size: abs(math.log(size / FEW_LABELS)))
         columns = [(few, metrics[0]), (sizes[-1], metrics[0])]
     else:
         columns = [(sizes[0], metric) for metric in metrics if metric != "brier"]
+    # A trained model may have had another number of labels than any probe.
+    columns += [(size, metrics[0]) for size in sorted(set(rows.groupby("encoder")["labels"].max()))]
     table = pd.DataFrame(index=rows["encoder"].unique())
-    for size, metric in columns:
+    for size, metric in dict.fromkeys(columns):
         own = rows[(rows["labels"] == size) & (rows["metric"] == metric)]
         cells = {row.encoder: with_interval(row.value, row.low, row.high) for row in own.itertuples()}
         table[f"{metric_name(metric, own['unit'].iloc[0])}, {size:,} labels"] = pd.Series(cells)

@@ -69,6 +69,11 @@ class Run:
         """An evaluation's measurements, a row each."""
         return read_csv(self.path / self.RESULTS)
 
+    @property
+    def step(self) -> int:
+        """The last that was logged."""
+        return max((row["step"] for row in self.logged_rows()), default=0)
+
     def logged_rows(self) -> list[dict[str, Any]]:
         path = self.path / self.METRICS
         # What follows the last newline is empty, or a row that a kill cut short.

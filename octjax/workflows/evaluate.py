@@ -69,7 +69,7 @@ def evaluate(
 
     record = config.to_dict() | {
         "tasks": {protocol.name: asdict(protocol.task) for protocol in protocols},
-        "encoders": field.sources(),
+        "encoders": field.sources,
         "outside_store": stores["outside"].fingerprint if test_store else None,
     }
     with claim(Path(workdir), record, stores["test"], learnt, {}) as run:
@@ -107,7 +107,14 @@ def _write(run: Run, summary: dict[str, Any], comparison: Comparison) -> None:
 
 def _tasks(config: ConfigDict, labels: str | Sequence[str]) -> dict[str, Task]:
     if labels:
-        return {text: Task.parse(text) for text in ([labels] if isinstance(labels, str) else labels)}
+        tasks = {text: Task.parse(text) for text in ([labels] if isinstance(labels, str) else labels)}
+        outcome = config.to_dict().get("outcome", {})
+        return {
+            text: Task.from_config(outcome | {"label": task.label, "window_days": task.window_days})
+            if task.window_days is not None
+            else task
+            for text, task in tasks.items()
+        }
     # In the order in which they were written, which `items` would lose.
     tasks = {name: Task.from_config(section) for name, section in config.to_dict()["tasks"].items()}
     if not tasks:

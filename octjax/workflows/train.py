@@ -14,9 +14,10 @@ from octjax.data.loader import Loader
 from octjax.data.options import Location
 from octjax.data.pairs import SameScan
 from octjax.data.store import Store, open_store
+from octjax.encoders.weights_file import mark_finished
 from octjax.errors import InputError
 from octjax.evaluation.features import weak_views
-from octjax.evaluation.subsets import Sampling, Subset, draw_subsets
+from octjax.evaluation.subsets import Sampling, Subset, check_validation, draw_subsets
 from octjax.evaluation.tasks import Labels, Task, read_labels, resolve
 from octjax.evaluation.tuning import Selection, Targets
 from octjax.objectives.supervised import CLASS_COLUMN
@@ -65,7 +66,7 @@ def train(config: ConfigDict | str, store: Store | Location, workdir: Location, 
             f"{config.encoder.architecture} on {name}: at most {config.steps:,} steps of {config.batch_size} "
             f"scans, in {dtype} on {mesh}.\n{sampler.describe()}"
         )
-        selection = Selection(run, name, targets, subset)
+        selection = Selection(run, name, targets, subset, config.steps)
 
         def validate(step: int, state: State) -> dict[str, float]:
             encoder = as_encoder(
@@ -79,6 +80,7 @@ def train(config: ConfigDict | str, store: Store | Location, workdir: Location, 
 
         callbacks = [Callback(config.validate_every, validate)]
         build_loop(config, model, loader, mesh, callbacks, stops_at=stops_at).fit(run)
+        mark_finished(run.path / Run.ENCODER)
     return run
 
 
@@ -97,7 +99,8 @@ def _labelled_scans(config: ConfigDict, store: Store, label: str) -> tuple[Label
     sizes = (config.labels,) if config.labels else ()
     sampling = Sampling(sizes, len(store), seeds=1, folds=0, validation_share=config.validation_share)
     try:
-        return labels, draw_subsets(labels, store.scans, sampling, config.seed)[0]
+        check_validation(labels, subsets := draw_subsets(labels, store.scans, sampling, config.seed))
+        return labels, subsets[0]
     except InputError as error:
         raise InputError(f"Task {task.label}: {error}") from None
 

@@ -14,6 +14,7 @@ from octjax.encoders.encoder import Encoder
 from octjax.encoders.pytorch_names import to_pytorch
 from octjax.encoders.shapes import expected_variables
 from octjax.errors import InputError, OctjaxWarning
+from octjax.evaluation.entrants import Entrant
 from octjax.models import vit
 from octjax.models.networks import build_network
 
@@ -120,6 +121,15 @@ def test_a_missing_extra_or_misshapen_weight_is_named(tmp_path):
         "  extra: layer1.0.gate",
         "  misshapen: bn1.bias is (3,), not (64,)",
     ]
+
+
+def test_a_folder_of_timms_is_outside_weights_with_its_own_preprocessing(tmp_path):
+    torch.save(headless("resnet18").state_dict(), tmp_path / "pytorch_model.bin")
+    trained = {"input_size": [3, 160, 160], "mean": [0.1] * 3, "std": [0.2] * 3}
+    (tmp_path / "config.json").write_text(json.dumps({"architecture": "resnet18", "pretrained_cfg": trained}))
+    entrant = Entrant.load("timm", 0, tmp_path)
+    assert entrant.describe()["overlap"] == "overlap unchecked"
+    assert entrant.encoder.preprocessing == Preprocessing((160, 160), mean=(0.1,) * 3, std=(0.2,) * 3)
 
 
 def test_a_pickle_runs_no_code(tmp_path):

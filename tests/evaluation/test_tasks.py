@@ -73,7 +73,13 @@ def test_conversion_follows_the_window_and_counts_every_exclusion():
         "neither conversion nor follow-up recorded": 1,
         "not at risk": 1,
     }
-    assert labels_of(replace(CONVERSION, censored="negative"), **EYES).targets[4:6, 0].tolist()[0] == 0
+    assert labels_of(replace(CONVERSION, censored="negative"), **EYES).targets[4, 0] == 0
+
+
+def test_a_conversion_is_not_taken_for_absent_where_the_eye_is_unknown():
+    labels = labels_of(CONVERSION, **EYES.assign(eye=None, last=999))
+    np.testing.assert_array_equal(labels.targets[:4, 0], [0, NAN, NAN, 0])
+    assert labels.excluded["unknown eye of a patient who converts"] == 2
 
 
 def test_times_of_conversion_are_in_the_unit_of_the_scans_own():

@@ -141,6 +141,31 @@ def test_test_patients_that_an_encoder_trained_on_are_refused(store, tc_run, tmp
     )
 
 
+def test_a_run_under_the_home_folder_is_checked_too(store, tc_run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tc_run.path.parent))
+    with pytest.raises(InputError, match="tc learnt from"):
+        octjax.evaluate(
+            config(), resplit(store), tmp_path, encoders={"tc": f"~/{tc_run.path.name}"}, labels="age"
+        )
+
+
+def test_one_class_among_the_validation_scans_is_refused(store, features, tmp_path):
+    alike = replace(
+        store, scans=store.scans.assign(sex=store.scans["sex"].mask(store.scans["split"] == "val", "M"))
+    )
+    with pytest.raises(InputError, match="validation scans are 'M'"):
+        octjax.evaluate(config(), alike, tmp_path / "run", encoders={"x": features(1)}, labels=SEX)
+
+
+def test_one_file_of_features_cannot_serve_two_cohorts_with_the_same_paths(store, features, tmp_path):
+    scans = store.scans.assign(pixel_hash="other")
+    twin = replace(store, scans=scans, record=store.record | {"cohort": "other"})
+    with pytest.raises(InputError, match="cannot tell them apart"):
+        octjax.evaluate(
+            config(), store, tmp_path / "a", encoders={"x": features(1)}, labels=SEX, test_store=twin
+        )
+
+
 def test_a_run_inherits_whom_its_start_trained_on(store, tc_run, tmp_path):
     settings = octjax.load_config("simclr:smoke", {"start_from": str(tc_run.path), "steps": 0})
     with pytest.warns(OctjaxWarning, match="start_from learnt from"):
@@ -180,16 +205,18 @@ def test_amd_tasks_are_seven_and_a_control_with_layers_in_micrometres(store, tc_
 def test_conversion_has_four_folds_and_a_tc_syn_row(tc_run, tmp_path):
     manifest = octjax.simulate("oct", tmp_path / "elsewhere", patients=100, size=(32, 40), seed=1)
     store = octjax.prepare(manifest, tmp_path / "store", size=(32, 40))
-    settings = octjax.load_config("conversion:smoke", {"outcome.at_risk": "", "only": "within_12_months"})
-    run = octjax.evaluate(settings, store, tmp_path / "run", encoders={"tc": tc_run})
+    settings = octjax.load_config("conversion:smoke", {"outcome.at_risk": "early,intermediate"})
+    run = octjax.evaluate(
+        settings, store, tmp_path / "run", encoders={"tc": tc_run}, labels="conversion_date@365"
+    )
     assert run.results.groupby("encoder")["repeats"].max().to_dict() == {"tc": 4, "tc-syn": 4}
     encoder, head = octjax.load_encoder(tc_run), read_predictors(run.path)[1].head
     now = encoder.embed(store.images)
     expected = head.calibration.risks(head.probe(now + (encoder.advance(now, 180) - now) / 2))[:, 0]
-    found = octjax.predict(run, store, encoder="tc-syn")["within_12_months risk"]
+    found = octjax.predict(run, store, encoder="tc-syn")["conversion_date@365 risk"]
     np.testing.assert_allclose(found, expected, rtol=1e-4)
     excluded = json.loads((run.path / "summary.json").read_text())["tasks"][0]["cohorts"]["test"]["excluded"]
-    assert {"at or after conversion", "followed for less than the window"} <= set(excluded)
+    assert {"at or after conversion", "not at risk", "followed for less than the window"} <= set(excluded)
 
 
 def test_an_evaluation_can_gain_encoders_but_is_not_replaced_by_another(store, features, tc_run, tmp_path):
@@ -197,7 +224,9 @@ def test_an_evaluation_can_gain_encoders_but_is_not_replaced_by_another(store, f
         return octjax.evaluate(config(), store, workdir, encoders=encoders, labels=labels)
 
     evaluate(a=features(1))
-    assert set(evaluate(a=features(1), b=features(2)).results["encoder"]) == {"a", "b"}
+    run = evaluate(a=[features(1), features(3)], b=features(2))
+    assert run.results.groupby("encoder")["runs"].max().to_dict() == {"a": 2, "b": 1}
+    assert "a (2 runs)" in (run.path / "report.html").read_text()
     with pytest.raises(InputError, match=r"config\.encoders\.b"):
         evaluate(a=features(1))
     with pytest.raises(InputError, match=r"config\.tasks\.age"):

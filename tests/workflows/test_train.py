@@ -8,7 +8,7 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 import octjax
-from octjax.errors import InputError
+from octjax.errors import InputError, OctjaxWarning
 from octjax.evaluation.tuning import Selection
 from octjax.training.step import AdamW
 
@@ -80,6 +80,9 @@ def test_layers_start_at_their_mean_shape(store, tmp_path):
         octjax.predict(run, store).filter(like="surface").iloc[0], mean.ravel(), rtol=1e-4
     )
     assert 0.5 < run.metrics["loss"].mean() < 10
+    taller = replace(store, images=store.images.repeat(2, axis=1))
+    with pytest.raises(InputError, match="11 surfaces on scans of 32×40"):
+        octjax.evaluate("label_efficiency:smoke", taller, tmp_path / "a", labels="layers", trained={"a": run})
 
 
 def test_an_interrupted_run_ends_with_the_same_model(classifier, bars, tmp_path, monkeypatch):
@@ -94,6 +97,8 @@ def test_an_interrupted_run_ends_with_the_same_model(classifier, bars, tmp_path,
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Selection, "consider", interrupted)
         octjax.train(config(**LEARNING), bars, tmp_path, label="thick")
+    with pytest.warns(OctjaxWarning, match="unfinished run of 100"):
+        octjax.predict(tmp_path, bars)
     relabelled = replace(bars, scans=bars.scans.assign(thick=~bars.scans["thick"]))
     with pytest.raises(InputError, match="labels_digest"):
         octjax.train(config(**LEARNING), relabelled, tmp_path, label="thick")
@@ -102,6 +107,16 @@ def test_an_interrupted_run_ends_with_the_same_model(classifier, bars, tmp_path,
         assert (tmp_path / name).read_bytes() == (classifier.path / name).read_bytes()
 
 
+def test_a_model_with_more_labels_than_any_probe_gets_a_column_of_its_own(classifier, bars, tmp_path):
+    settings = octjax.load_config("label_efficiency:smoke", {"subsets.sizes": (20, 40)})
+    octjax.evaluate(
+        settings, bars, tmp_path, labels="thick", encoders={"a": classifier}, trained={"b": classifier}
+    )
+    table = pd.read_csv(tmp_path / "table.csv", index_col=0)
+    assert table.notna().to_numpy().tolist() == [[True, True, False], [False, False, True]]
+
+
+@pytest.mark.filterwarnings("error:.*unfinished run")
 def test_training_stops_without_gain_and_stays_stopped(bars, tmp_path):
     shuffled = replace(
         bars, scans=bars.scans.assign(um=np.random.default_rng(0).permutation(bars.scans["um"]))
@@ -110,6 +125,7 @@ def test_training_stops_without_gain_and_stays_stopped(bars, tmp_path):
     metrics = octjax.train(settings, shuffled, tmp_path, label="um").metrics
     assert metrics["step"].max() == metrics["step"][metrics["validation_mae"].idxmin()] + 6 < 400
     pd.testing.assert_frame_equal(octjax.train(settings, shuffled, tmp_path, label="um").metrics, metrics)
+    octjax.load_encoder(tmp_path)
 
 
 def test_fine_tuning_starts_from_the_encoder_and_validation_chooses_its_rate(classifier, bars, tmp_path):
