@@ -60,7 +60,7 @@ def distance_against_gap(features: np.ndarray, scans: pd.DataFrame, split: str) 
 
 
 def forecasts(encoder: Encoder, features: np.ndarray, scans: pd.DataFrame, split: str) -> dict[str, object]:
-    rule = LaterVisit(encoder.forecaster.min_gap_days, encoder.forecaster.max_gap_days)
+    rule = LaterVisit(*encoder.gap_range_days)
     pairs = visit_pairs(scans, split, rule)
     first, later, gaps = features[pairs["first"]], features[pairs["later"]], pairs["gap_days"].to_numpy()
 

@@ -22,6 +22,10 @@ class _Notes(logging.Handler):
         console.print(record.getMessage())
 
 
+def _is_fatal(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.CRITICAL
+
+
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     console.print(f"warning: {message}", style="yellow")
 
@@ -48,6 +52,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger = logging.getLogger("octjax")
     logger.handlers, logger.propagate = [_Notes()], False
     logger.setLevel(logging.INFO)
+    logging.getLogger("absl").addFilter(
+        _is_fatal
+    )  # Orbax logs a traceback for each error that it then raises
     with warnings.catch_warnings():
         warnings.simplefilter("always", OctjaxWarning)
         warnings.showwarning = _show_warning

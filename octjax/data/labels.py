@@ -1,7 +1,7 @@
 """Joins labels from the health record to scans: by patient, eye and nearest date."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
@@ -10,7 +10,7 @@ from octjax.data.problems import Problems, some
 from octjax.data.roles import label_columns
 from octjax.data.sources.columns import parse_table
 from octjax.data.sources.patients import per_site_ids, unify_similar_ids
-from octjax.data.sources.tables import Table, as_text, read_table
+from octjax.data.sources.tables import as_text, read_table
 from octjax.errors import InputError, warn
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ def read_records(source: Location, options: Options) -> Records:
     cells = table.cells.copy()
     if eye := table.header(options.label_columns.get("eye", "eye")):
         cells[eye] = cells[eye].mask(cells[eye].str.lower().isin(BOTH_EYES))
-    parsed = parse_table(Table(table.name, cells), options.label_columns, options, problems)
+    parsed = parse_table(replace(table, cells=cells), options.label_columns, options, problems)
     if "patient_id" not in parsed.rows and "path" not in parsed.rows:
         raise InputError(
             f"{table.name} gives no patient_id; it has {', '.join(cells)}. "
@@ -107,7 +107,12 @@ def _match(scans: pd.DataFrame, time: str | None, records: Records, options: Opt
     matches = left.merge(right, on="key").assign(gap_days=0.0)
 
     def sides(role: str) -> tuple[pd.Series, pd.Series]:
-        return matches["scan"].map(scans[role]), matches["record"].map(rows[role])
+        own = (
+            scans["source_slice"].fillna(scans[role])
+            if role == "slice" and "source_slice" in scans
+            else scans[role]
+        )
+        return matches["scan"].map(own), matches["record"].map(rows[role])
 
     steps = {f"no scan has that {by}": set(matches["record"])}
     for role in ("eye", "slice") if by == "patient" else ():

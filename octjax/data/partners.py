@@ -29,7 +29,8 @@ class PartnerIndex:
 
         self.counts = np.zeros(len(scans), np.int64)
         chunk = self._size[self._order].cumsum() // CANDIDATES_AT_ONCE
-        for rows in np.split(self._order, np.flatnonzero(np.diff(chunk)) + 1):
+        self.chunks = np.split(self._order, np.flatnonzero(np.diff(chunk)) + 1)
+        for rows in self.chunks:
             self.counts[rows] = np.bincount(self.partners(rows)[0], minlength=len(rows))
 
     def partners(self, anchors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -14,7 +14,7 @@ ROLES = (*FILE_ROLES, "patient_id", "eye", *TIME_ROLES, "slice", "site", "group_
 ALWAYS = ("path", "patient_id", "eye", "day", "slice", "site", "group_id", "split")
 """What every table of scans has, if only as missing values."""
 
-NOT_LABELS = (*ALWAYS, "pixel_hash", "frame", "mask_path", "layers_path", *SPACING_ROLES)
+NOT_LABELS = (*ALWAYS, "pixel_hash", "frame", "source_slice", "mask_path", "layers_path", *SPACING_ROLES)
 """All the roles that a store may have, in the order of its columns."""
 
 NUMERIC_ROLES = ("day", "slice", "frame", *SPACING_ROLES)

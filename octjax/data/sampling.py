@@ -80,6 +80,15 @@ class PatientSampler:
         anchors = self._rows[np.searchsorted(self._pairs_up_to_row, pair, side="right")]
         return np.stack([anchors, self._index.draw(anchors, rng)], axis=1)
 
+    def gap_range_days(self) -> tuple[float, float]:
+        """The shortest and longest gap of any pair."""
+        day, shortest, longest = self.columns["day"], np.inf, -np.inf
+        for rows in self._index.chunks:
+            position, partners = self._index.partners(rows)
+            gaps = day[partners] - day[rows[position]]
+            shortest, longest = gaps.min(initial=shortest), gaps.max(initial=longest)
+        return float(shortest), float(longest)
+
     def describe(self) -> str:
         rule, pairs = self._index.rule, self._pairs.sum()
         text = f"{len(self._pairs):,} patients have {pairs:,} pairs."

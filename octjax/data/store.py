@@ -101,14 +101,14 @@ def fingerprint(scans: pd.DataFrame) -> str:
 
 
 def is_store(path: str | os.PathLike[str]) -> bool:
-    return (Path(path) / RECORD_FILE).is_file()
+    return (Path(path).expanduser() / RECORD_FILE).is_file()
 
 
 def open_store(path: str | os.PathLike[str] | Store) -> Store:
     """Opens the folder that `prepare` wrote, and checks that it is whole."""
     if isinstance(path, Store):
         return path
-    path = Path(path)
+    path = Path(path).expanduser()
     if not is_store(path):
         cause = f"is not a store: it has no {RECORD_FILE}" if path.exists() else "does not exist"
         raise InputError(f"{path} {cause}. Make a store with `octjax prepare SOURCE --out STORE`.")

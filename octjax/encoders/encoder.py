@@ -37,6 +37,8 @@ class Encoder:
     forecaster: Forecaster | None = None
     origin: str | None = None
     """The layout and SHA-256 of the outside weights that it is, or started from. It names no path."""
+    trained_gaps_days: tuple[float, float] | None = None
+    """The shortest and longest gap among the pairs that it was trained on."""
 
     def __repr__(self) -> str:
         height, width = self.preprocessing.size
@@ -50,6 +52,12 @@ class Encoder:
         """The length of a feature vector."""
         images = jax.ShapeDtypeStruct((1, *self.preprocessing.size, self.channels), jnp.float32)
         return jax.eval_shape(self.network.apply, self.variables["encoder"], images).shape[1]
+
+    @property
+    def gap_range_days(self) -> tuple[float, float]:
+        """The gaps that `advance` takes without a warning."""
+        assert self.forecaster is not None
+        return self.trained_gaps_days or (self.forecaster.min_gap_days, self.forecaster.max_gap_days)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -113,7 +121,7 @@ class Encoder:
                 f"days must be finite numbers, 0 or more, not {np.array2string(days, threshold=8)}."
             )
         days = np.broadcast_to(days.astype(np.float32), len(features))
-        shortest, longest = self.forecaster.min_gap_days, self.forecaster.max_gap_days
+        shortest, longest = self.gap_range_days
         if (outside := days[(days < shortest) | (days > longest)]).size:
             warn(
                 f"{outside.size:,} of {days.size:,} gaps, such as {outside[0]:g} days, lie outside the "

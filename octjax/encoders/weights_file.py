@@ -40,7 +40,8 @@ def mark_finished(path: Path) -> None:
 
 
 def encoder_metadata(encoder: Encoder, **more: Any) -> dict[str, str]:
-    description = {"format_version": FORMAT_VERSION, **encoder.describe(), "origin": encoder.origin, **more}
+    description = {"format_version": FORMAT_VERSION, **encoder.describe(), "origin": encoder.origin}
+    description |= {"trained_gaps_days": encoder.trained_gaps_days if encoder.forecaster else None, **more}
     return {METADATA_KEY: json.dumps(description)}
 
 
@@ -68,7 +69,8 @@ def restore_encoder(file: TensorFile, dtype: DTypeLike) -> Encoder:
         variables = unflatten_dict(file.tensors, sep="/")
     if (step := description.get("step")) != (steps := description.get("steps")):
         warn(f"{file.path} is from step {step:,} of an unfinished run of {steps:,}.")
-    return Encoder(network, preprocessing, channels, variables, forecaster, description.get("origin"))
+    past = description.get("origin"), description.get("trained_gaps_days")
+    return Encoder(network, preprocessing, channels, variables, forecaster, *past)
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:

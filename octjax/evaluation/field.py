@@ -87,7 +87,7 @@ def _protocol_of(model: Trained, protocols: Sequence[Protocol]) -> Protocol:
     nearest = min(protocols, key=lambda protocol: len(differences(protocol)))
     if differing := differences(nearest):
         raise InputError(
-            f"{source} was trained on none of the tasks. Beside {nearest.name}, it has {'; '.join(differing)}. "
+            f"{source} learnt none of the tasks. Beside {nearest.name}, it has {'; '.join(differing)}. "
             "Give both commands the same --label and the same task fields."
         )
     store = nearest.exams["test"].store

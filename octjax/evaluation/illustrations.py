@@ -108,7 +108,8 @@ def displacements(store: Store, encoder: Encoder, features: Features) -> dict[st
     if encoder.forecaster is None or not len(rows):
         return None
     days = 30.0 * np.arange(1, TRAJECTORY_MONTHS + 1)
-    days = days[(encoder.forecaster.min_gap_days <= days) & (days <= encoder.forecaster.max_gap_days)]
+    shortest, longest = encoder.gap_range_days
+    days = days[(shortest <= days) & (days <= longest)]
     if len(days) < 2:
         return None
     start = np.repeat(features[rows], len(days), axis=0)

@@ -1,6 +1,8 @@
 """Orbax checkpoints: written in the background, whole or not at all, and checked when read."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -10,7 +12,7 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from jaxtyping import Array
 
-from octjax.errors import InputError, warn
+from octjax.errors import InputError, TrainingError, warn
 from octjax.training.step import State
 
 KEPT = 2  # the newest, and one to fall back on
@@ -30,10 +32,13 @@ class Checkpoints:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        self._manager.close()
+        with self._writing():
+            self._manager.close()
 
     def save(self, step: int, state: State) -> None:
-        self._manager.save(step, args=ocp.args.StandardSave({"state": state, "checksum": _checksum(state)}))
+        contents = ocp.args.StandardSave({"state": state, "checksum": _checksum(state)})
+        with self._writing():
+            self._manager.save(step, args=contents)
 
     def restore(self, like: State) -> State | None:
         """The newest whole checkpoint, laid out as the abstract state `like`; None if none was written."""
@@ -48,7 +53,7 @@ class Checkpoints:
                 if _checksum(saved["state"]) != saved["checksum"]:
                     raise ValueError("its checksum does not match")
             except Exception as error:  # Orbax and TensorStore raise many kinds, the base class among them.
-                damaged[step] = str(error).partition("\n")[0][:200]
+                damaged[step] = _first_line(error)
                 continue
             for newer, cause in damaged.items():
                 self._set_aside(newer, f"({cause}), so the run goes on from step {step}")
@@ -61,12 +66,27 @@ class Checkpoints:
             )
         return None
 
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """A write fails in the background, and says so at the next call."""
+        try:
+            yield
+        except (OSError, ValueError) as error:  # TensorStore raises the second.
+            raise TrainingError(
+                f"A checkpoint could not be written in {self.folder} ({_first_line(error)}). Earlier ones "
+                "are whole. Make room on the disk, and run the same command to resume."
+            ) from error
+
     def _set_aside(self, step: int, consequence: str) -> None:
         kept_as = self.folder.with_name(f"damaged-checkpoint-{step}")
         shutil.rmtree(kept_as, ignore_errors=True)
         (self.folder / str(step)).rename(kept_as)
         self._manager.reload()
         warn(f"The checkpoint of step {step} is damaged {consequence}. It was moved to {kept_as}.")
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0][:200]
 
 
 @jax.jit

@@ -52,6 +52,7 @@ def claim(
     }
     text = json.dumps(_without_infinity(record), indent=2, default=str)
     run = Run(workdir)
+    workdir = run.path
     started = (workdir / Run.RECORD).exists()
     if started:
         _ = run.record  # refuses another program's folder before anything is written in it
@@ -68,6 +69,11 @@ def claim(
     with held:
         if run.has_results():
             _check_same_run(run, json.loads(text))
+            if run.step and not (workdir / Run.CHECKPOINTS).exists():
+                raise InputError(
+                    f"{workdir} has lost its {Run.CHECKPOINTS}, so it cannot be resumed, and starting again "
+                    "would replace its encoder. Choose another workdir."
+                )
         with whole_file(workdir / Run.RECORD) as file:
             file.write(f"{text}\n".encode())
         with whole_file(workdir / Run.TRAINED_ON) as file:
@@ -77,15 +83,16 @@ def claim(
 
 def describe(thing: object) -> list[str]:
     """An object's settings and the code of its classes, as lines that change when it is edited."""
-    lines = [f"{name} = {value!r}" for name, value in sorted(vars(thing).items())]
-    for cls in type(thing).__mro__[:-1]:
+    settings = {} if isinstance(thing, type) else vars(thing)
+    lines = [f"{name} = {value!r}" for name, value in sorted(settings.items())]
+    for cls in (thing if isinstance(thing, type) else type(thing)).__mro__[:-1]:
         lines.append(f"class {cls.__name__}")
-        if cls.__module__.partition(".")[0] == "octjax":
+        if cls.__module__.partition(".")[0] in ("octjax", "flax"):
             continue
         # Method by method, as a notebook keeps the source of functions but not of classes.
         for name, member in vars(cls).items():
             function = getattr(member, "__func__", getattr(member, "fget", member))
-            if name.startswith("__") and name not in ("__init__", "__call__"):
+            if name.startswith("__") and name not in ("__init__", "__post_init__", "__call__"):
                 continue
             if isinstance(function, FunctionType):
                 lines += _code(function)

@@ -40,6 +40,9 @@ class Run:
     SUMMARY: ClassVar[str] = "summary.json"
     REPORT: ClassVar[str] = "report.html"
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", Path(self.path).expanduser())
+
     def __fspath__(self) -> str:
         return os.fspath(self.path)
 

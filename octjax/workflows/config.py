@@ -4,6 +4,7 @@ import ast
 import copy
 import difflib
 import importlib
+import inspect
 import math
 import pkgutil
 import runpy
@@ -30,9 +31,14 @@ def load_config(config: str | Path, overrides: Mapping[str, Any] | None = None) 
     if not colon or Path(config).is_file():
         name, size = str(config), ""
     get_config = _find(name)
-    loaded = (get_config(size) if size else get_config()).lock()
-    for key, value in (overrides or {}).items():
+    if size and not inspect.signature(get_config).parameters:
+        raise InputError(f"get_config() in {name} takes no size. Leave out :{size}.")
+    loaded, overrides = (get_config(size) if size else get_config()).lock(), overrides or {}
+    for key, value in overrides.items():
         _override(loaded, key, value)
+        steps = f"{key.removesuffix('epochs')}steps"
+        if key.rpartition(".")[2] == "epochs" and loaded[key] is not None and steps not in overrides:
+            _override(loaded, steps, None)  # or the config's own steps would outrank it
     return loaded
 
 
@@ -42,6 +48,13 @@ def own_copy(config: ConfigDict | str, command: str) -> ConfigDict:
     meant = {"supervised": "train", "evaluation": "evaluate"}.get(config.get("method"), "pretrain")
     if meant != command:
         raise InputError(f"This is a config for `octjax {meant}`, not for `octjax {command}`.")
+    model = load_config(
+        {"pretrain": "simclr", "train": "supervised", "evaluate": "label_efficiency"}[command]
+    )
+    if missing := sorted(set(model.keys()) - set(config.keys())):
+        raise InputError(
+            f"The config lacks {', '.join(missing)}. Start it from a bundled one, with octjax.load_config."
+        )
     check_values(config)
     return config
 

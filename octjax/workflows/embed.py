@@ -18,6 +18,7 @@ def embed(
     encoder: Encoder | str | os.PathLike[str], store: Store | str | os.PathLike[str], out: Path
 ) -> np.ndarray:
     """Writes `features` and `path`, row for row with the store. Only earlier features are overwritten."""
+    out = out.expanduser()
     if out.suffix != ".npz":
         raise InputError(f"The features go in a NumPy archive, so --out must end in .npz, unlike {out}.")
     if out.exists() and not _holds_features(out):

@@ -17,7 +17,7 @@ def export(source: Location | Store | Encoder, out: Location, *, overwrite: bool
 
     The dataset is of ArrayRecord files, for `tfds.builder_from_directory(out)`.
     """
-    out = Path(out)
+    out = Path(out).expanduser()
     if isinstance(source, Store) or (not isinstance(source, Encoder) and is_store(source)):
         store = open_store(source)
         with staged_folder(out, "dataset", _holds_only_a_dataset, overwrite) as folder:

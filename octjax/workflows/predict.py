@@ -47,7 +47,7 @@ def predict(
     _ = run.record  # refuses other folders and newer formats
     predictors = _choose(read_predictors(run.path), encoder)
     if out is not None:
-        _check_out(Path(out), overwrite)
+        _check_out(out := Path(out).expanduser(), overwrite)
     keep_compilations()
     encoders = {predictor.encoder: encoder_of(predictor, run) for predictor in predictors}
 

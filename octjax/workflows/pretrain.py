@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from ml_collections import ConfigDict
 from octjax.augment import Views
 from octjax.data.loader import Loader
 from octjax.data.pairs import PairRule, named_rule
+from octjax.data.sampling import PatientSampler
 from octjax.data.store import Store, open_store
 from octjax.encoders.encoder import Encoder
 from octjax.encoders.weights_file import save_encoder
@@ -51,9 +53,11 @@ def pretrain(
     model = build_model(config, dtype, objective, pairs, start)
     loader = build_loader(config, model, store, "train", mesh)
     settle_steps(config, loader.sampler)
+    gaps_days = loader.sampler.gap_range_days() if isinstance(loader.sampler, PatientSampler) else None
 
     def encoder(state: State) -> Encoder:
-        return as_encoder(model, state.weights, config.embedding_crop, store.images.shape[3], start.origin)
+        made = as_encoder(model, state.weights, config.embedding_crop, store.images.shape[3], start.origin)
+        return replace(made, trained_gaps_days=gaps_days)
 
     callbacks = []
     if config.validate_every:
@@ -62,7 +66,8 @@ def pretrain(
     if config.monitor.label:
         callbacks.append(_monitor(config, store, encoder))
 
-    supplied = {role: thing for role, thing in {"objective": objective, "pairs": pairs}.items() if thing}
+    heads = {name: type(network) for name, network in model.networks().items()} if objective else {}
+    supplied = {role: own for role, own in {"objective": objective, "pairs": pairs, **heads}.items() if own}
     record, seen = config.to_dict() | start.record(), start.seen(store, loader.rows)
     with claim(Path(workdir), record, store, seen, supplied) as run:
         logger.info(
@@ -89,7 +94,12 @@ def build_model(
             raise InputError(
                 f"{name}= takes an instance of a subclass of octjax.{kind.__name__}, not {thing!r}."
             )
-    objective = objective or objective_class(config.method)(**config.objective)
+    try:
+        objective = objective or objective_class(config.method)(**config.objective)
+    except TypeError as error:
+        raise InputError(
+            f"config.objective does not suit the method {config.method} ({error}). Start from its own config."
+        ) from None
     rule = pairs or named_rule(**config.pairs)
     return (start or Start()).model(config, dtype, objective, Views(**config.views), rule)
 

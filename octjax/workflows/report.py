@@ -13,7 +13,7 @@ from octjax.training.run import Run
 
 def report(runs: Location | Sequence[Location], out: Location) -> Path:
     """Writes one self-contained page for training runs and evaluations. Only a report is overwritten."""
-    out, runs = Path(out), [runs] if isinstance(runs, str | os.PathLike) else runs
+    out, runs = Path(out).expanduser(), [runs] if isinstance(runs, str | os.PathLike) else runs
     if out.suffix != ".html":
         raise InputError(f"A report is a web page, so --out must end in .html, unlike {out}.")
     if out.exists() and not is_report(out):

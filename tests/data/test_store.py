@@ -83,3 +83,8 @@ def test_a_newer_format_is_refused_by_name(store, cli):
 def test_a_folder_that_is_no_store_says_how_to_make_one():
     with pytest.raises(InputError, match=r"is not a store.*`octjax prepare"):
         octjax.open_store(".")
+
+
+def test_a_tilde_is_the_home_folder(clinic, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert octjax.prepare("~/clinic.csv", "~/store", size=(8, 8)).path == tmp_path / "store"

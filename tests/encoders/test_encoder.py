@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -36,15 +38,25 @@ def test_float_pixels_are_refused(encoder, store):
 
 def test_advance_takes_one_gap_or_one_a_row(encoder, store):
     features = encoder.embed(store.images[:2])
-    each = encoder.advance(features, [30, 360])
-    np.testing.assert_allclose(each[1], encoder.advance(features, np.timedelta64(360, "D"))[1], rtol=1e-6)
-    assert not np.array_equal(each[0], encoder.advance(features, 360)[0])
+    each = encoder.advance(features, [60, 300])
+    np.testing.assert_allclose(each[1], encoder.advance(features, np.timedelta64(300, "D"))[1], rtol=1e-6)
+    assert not np.array_equal(each[0], encoder.advance(features, 300)[0])
 
 
 @pytest.mark.parametrize("days", [0, 29, [90, 361]])
 def test_a_gap_outside_the_trained_range_is_warned_of(days, encoder):
-    with pytest.warns(OctjaxWarning, match="outside the 30 to 360 days"):
+    with pytest.warns(OctjaxWarning, match=r"outside the 3\d to 3\d\d days"):
         encoder.advance(np.ones((2, 8)), days)
+
+
+def test_the_trained_range_is_that_of_the_cohorts_own_gaps(store, tmp_path):
+    visit = store.scans.groupby(["patient_id", "eye"])["day"].rank(method="dense") - 1
+    close = replace(store, scans=store.scans.assign(day=45 * visit.where(visit < 3)))
+    encoder = octjax.load_encoder(
+        octjax.pretrain(octjax.load_config("tc:smoke", {"steps": 0}), close, tmp_path)
+    )
+    with pytest.warns(OctjaxWarning, match="outside the 45 to 90 days"):
+        encoder.advance(np.ones((2, 8)), 180)
 
 
 @pytest.mark.parametrize("days", [-30, np.nan, [30, 60, 90], "soon"])

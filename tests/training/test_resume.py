@@ -30,6 +30,22 @@ Log.write = write_then_die
 main(sys.argv[1:])
 """
 
+# No file may grow beyond the encoder's size, which is less than a checkpoint's, from the last save on.
+FULL = """
+import resource, sys
+from octjax.cli.main import main
+from octjax.training.checkpoints import Checkpoints
+
+save = Checkpoints.save
+def save_on_a_full_disk(self, step, state):
+    if step == 6:
+        self._manager.wait_until_finished()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (15_000, -1))
+    save(self, step, state)
+Checkpoints.save = save_on_a_full_disk
+sys.exit(main(sys.argv[1:]))
+"""
+
 
 def config(name="simclr_me", **overrides):
     return octjax.load_config(f"{name}:smoke", {"log_every": 1, "checkpoint_every": 2, **overrides})
@@ -136,6 +152,22 @@ def test_a_run_with_no_readable_checkpoint_is_left_as_it_is(copy, finished, stor
     with pytest.raises(InputError, match=r"No checkpoint .* can be read"):
         octjax.pretrain(config(), store, copy)
     assert weights(copy) == weights(finished) and (copy / "checkpoints" / "6").is_dir()
+
+
+def test_a_full_disk_is_explained_and_the_run_resumes(finished, store, tmp_path):
+    flags = ["--config=simclr_me:smoke", "--config.log_every=1", "--config.checkpoint_every=2"]
+    command = [sys.executable, "-c", FULL, "pretrain", *flags, "--data", store.path, "--workdir", tmp_path]
+    outcome = subprocess.run(command, timeout=300, capture_output=True, text=True)
+    assert outcome.returncode == 1 and "Make room on the disk" in outcome.stderr
+    assert "Traceback" not in outcome.stderr
+    assert weights(octjax.pretrain(config(), store, tmp_path)) == weights(finished)
+
+
+def test_a_run_without_its_checkpoints_is_not_started_over(copy, finished, store):
+    shutil.rmtree(copy / "checkpoints")
+    with pytest.raises(InputError, match="lost its checkpoints"):
+        octjax.pretrain(config(), store, copy)
+    assert weights(copy) == weights(finished)
 
 
 def test_a_finished_run_is_not_trained_again(copy, finished, store):

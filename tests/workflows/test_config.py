@@ -46,3 +46,13 @@ def test_a_users_file_takes_a_size(tmp_path):
     )
     paper, smoke = octjax.load_config(tmp_path / "mine.py"), octjax.load_config(f"{tmp_path}/mine.py:smoke")
     assert (paper.seed, paper.batch_size, smoke.batch_size) == (7, 384, 8)
+
+
+def test_an_incomplete_file_is_explained(store, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import ml_collections\nget_config = lambda: ml_collections.ConfigDict()"
+    )
+    with pytest.raises(octjax.InputError, match="takes no size"):
+        octjax.load_config(f"{tmp_path}/mine.py:small")
+    with pytest.raises(octjax.InputError, match="lacks batch_size"):
+        octjax.pretrain(tmp_path / "mine.py", store, tmp_path / "run")

@@ -21,9 +21,15 @@ class FellowEyes(octjax.PairRule):
         return (a["eye"] >= 0) & (b["eye"] >= 0) & (a["eye"] != b["eye"])
 
 
+class Head(nn.Module):
+    @nn.compact
+    def __call__(self, features):
+        return nn.Dense(4)(features)
+
+
 class Agree(octjax.Objective):
     def heads(self, encoder, rule):
-        return {"projector": nn.Dense(4)}
+        return {"projector": Head()}
 
     def loss(self, net, batch):
         z1, z2 = (net.projector(net.encoder(view)) for view in batch.views)
@@ -91,12 +97,16 @@ def test_a_users_objective_and_rule_train_and_an_edit_is_refused(store, tmp_path
     assert octjax.load_encoder(run).embed(store.images[:3]).shape == (3, 8)
     octjax.pretrain(config, store, tmp_path, objective=Agree(), pairs=FellowEyes())
 
-    def heads(self, encoder, rule):
-        return {"projector": nn.Dense(4, use_bias=False)}
+    def edited(self, *arguments):
+        return "an edit"
 
-    monkeypatch.setattr(Agree, "heads", heads)
-    with pytest.raises(InputError, match=r"(?s)different run.*\+ .*use_bias=False"):
-        octjax.pretrain(config, store, tmp_path, objective=Agree(), pairs=FellowEyes())
+    for owner, name in ((Agree, "loss"), (FellowEyes, "negative"), (Head, "__call__")):
+        with (
+            monkeypatch.context() as patch,
+            pytest.raises(InputError, match=r"(?s)different run.*\+ .*an edit"),
+        ):
+            patch.setattr(owner, name, edited)
+            octjax.pretrain(config, store, tmp_path, objective=Agree(), pairs=FellowEyes())
 
 
 def test_repeated_non_finite_steps_stop_the_run_and_name_the_step(store, tmp_path):
@@ -113,7 +123,7 @@ def test_repeated_non_finite_steps_stop_the_run_and_name_the_step(store, tmp_pat
 
 def test_epochs_are_25_pairs_a_patient(store, tmp_path, monkeypatch):
     monkeypatch.setattr(loop.Loop, "fit", lambda self, run: None)
-    config = octjax.load_config("tc:smoke", {"steps": None, "epochs": 4})
+    config = octjax.load_config("tc:smoke", {"epochs": 4})
     patients = 0
     for _, scans in store.scans[store.scans["split"] == "train"].groupby("patient_id"):
         gaps = np.concatenate(
@@ -145,6 +155,7 @@ def test_metadata_enhanced_training_without_eye_or_time_names_the_rule(store, tm
         (["--config=simclr:smoke", "--config.pairs.rule=same"], "Unknown pairing rule"),
         (["--config=simclr:smoke", "--steps=3"], "--config.KEY=VALUE"),
         (["--config=tc:smoke", "--config.batch_size=128"], "one pair per patient"),
+        (["--config=simclr:smoke", "--config.method=byol"], "does not suit the method byol"),
         (["--config=simclr:tiny"], "Unknown size"),
         (["--config=simcl"], "simclr_me"),
     ],

@@ -48,5 +48,10 @@ def to_uint8(pixels: np.ndarray, declared: PixelRange, native: PixelRange = None
             f"has {pixels.dtype} pixels, here from {pixels.min():g} to {pixels.max():g}. "
             "Declare the values of black and white, like --pixel-range 0:1."
         )
+    if declared and ((pixels < span[0]) | (pixels > span[1])).mean() > 0.5:
+        raise InputError(
+            f"has pixels from {pixels.min():g} to {pixels.max():g}, most of them outside --pixel-range "
+            f"{span[0]:g}:{span[1]:g}. Declare the values of black and white."
+        )
     scaled = (pixels.astype(np.float32) - span[0]) * (255 / (span[1] - span[0]))
     return scaled.clip(0, 255).round().astype(np.uint8)

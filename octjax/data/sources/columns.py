@@ -34,6 +34,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+SCAN_DAYS = (-50 * 365, 230 * 365)  # From 1920 to 2200: databases write 1900-01-01 or 9999-12-31 for no date.
 # Headers that probably hold a role. They are pointed out, never assumed.
 _LOOKALIKES = {"eye": r"laterality|side|eye_side|od_os", "date": r"(visit|scan|exam|study|acquisition)_?date"}
 
@@ -55,7 +56,7 @@ def parse_table(
 ) -> Parsed:
     """Notes bad cells in `problems`. Rows that lack a `required` role are left for the caller to note."""
     roles, labels = _assign_roles(table, columns)
-    numbers, dates = Numbers(table.cells, options.decimal), Dates(options.date_format)
+    numbers, dates = Numbers(table, options.decimal), Dates(options.date_format)
     rows = pd.DataFrame(index=table.cells.index)
     for role, header in roles.items():
         rows["day" if role in TIME_ROLES else role] = _parse_role(
@@ -143,8 +144,8 @@ def _parse_role(role: str, cells: pd.Series, numbers: Numbers, dates: Dates, pro
         values = cells.str.lower().map(SPLIT_NAMES).astype("str")
         fault = "is not a split. Write train, val or test, or split anew with --split 70/15/15."
     elif role == "date":
-        values = dates.parse(cells)
-        fault = "is not a date. Write it like 2021-04-03, or pass --date-format."
+        values = dates.parse(cells).where(lambda days: days.between(*SCAN_DAYS))
+        fault = "is not a date of a visit. Write it like 2021-04-03, pass --date-format, or leave it blank."
     elif role in SPACING_ROLES:
         values = numbers.parse(cells).where(lambda spacing: spacing > 0)
         fault = "is not a spacing. Write the µm per pixel, above zero."
@@ -175,6 +176,11 @@ def _parse_label(cells: pd.Series, numbers: Numbers, dates: Dates) -> pd.Series:
     if not filled.str.fullmatch(r"0\d+|\d{16,}").any():
         values = numbers.parse(filled)
         if values.count() == count:
+            if len(nones := cells[cells.str.lower() == "none"]):
+                warn(
+                    f'{nones.index[0]}, column "{cells.name}": {nones.iloc[0]!r} among numbers is read as no '
+                    f"label ({len(nones):,} in all). If it is a grade, write it as a number."
+                )
             whole = count == len(cells) and (values % 1 == 0).all() and values.abs().max() < 2**53
             return values.astype("int64") if whole else values
         if values.count() > count / 2:

@@ -1,5 +1,6 @@
 """Calendar dates in their usual spellings. The order of day and month is decided once for a column."""
 
+import re
 from datetime import date, datetime
 
 import pandas as pd
@@ -54,7 +55,10 @@ class Dates:
 
     def _read_ordered(self, cells: pd.Series, settled: pd.Series) -> pd.Series:
         readings = pd.DataFrame({order: _read(_words(cells), formats) for order, formats in _ORDERS.items()})
-        readings.loc[~cells.str.match(r"\d\d-\d\d-\d\d\b"), "year first"] = float("nan")
+        # 21/04/03 is rarely year first. It may be where that brings the dates closer together.
+        spans = readings.max() - readings.min()
+        marks = "[-/.]" if spans["year first"] < spans.drop("year first").min() else "-"
+        readings.loc[~cells.str.match(rf"\d\d{marks}\d\d{marks}\d\d\b"), "year first"] = float("nan")
         readings = readings.dropna(how="all")
         fits = readings.dropna(axis="columns")
         if fits.shape[1] == 0:
@@ -119,7 +123,7 @@ def _read(cells: pd.Series, formats: tuple[str, ...]) -> pd.Series:
         for form in formats:
             try:
                 found = datetime.strptime(text, form).date()
-            except ValueError:
+            except (ValueError, re.error):
                 continue
             if "%y" in form and found.year > date.today().year + 10:  # A date of birth, such as 1/5/48.
                 found = found.replace(year=found.year - 100)

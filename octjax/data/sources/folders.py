@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -77,7 +78,7 @@ def add_path_fields(table: Table, path_header: str, pattern: str, problems: Prob
         columns=lambda name: name[1:]
     )
     kept = [header for header in table.cells if column_name(header) not in fields]
-    return Table(table.name, table.cells[kept].join(fields))
+    return replace(table, cells=table.cells[kept].join(fields))
 
 
 def compile_pattern(pattern: str) -> re.Pattern[str]:

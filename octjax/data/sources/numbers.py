@@ -4,6 +4,7 @@ from functools import cached_property
 
 import pandas as pd
 
+from octjax.data.sources.tables import Table
 from octjax.errors import InputError
 
 PLACEHOLDERS = ("-", "--", "–", "—", ".", "?", "none", "unknown", "missing")
@@ -19,13 +20,15 @@ def without_placeholders(cells: pd.Series) -> pd.Series:
 class Numbers:
     """Reads the numeric columns of one table. A column has one decimal mark, never one for each row."""
 
-    def __init__(self, cells: pd.DataFrame, declared_mark: str | None) -> None:
-        self._cells = cells
+    def __init__(self, table: Table, declared_mark: str | None) -> None:
+        self._cells, self._typed = table.cells, table.typed
         self._declared_mark = declared_mark
 
     def parse(self, cells: pd.Series) -> pd.Series:
         """Floats, with NaN where a cell is no number."""
         point, comma = _read(cells, "."), _read(cells, ",")
+        if cells.name in self._typed:
+            return point
         if point.count() != comma.count():
             return max(point, comma, key=pd.Series.count)
         doubtful = cells[point.notna() & comma.notna() & (point != comma)]

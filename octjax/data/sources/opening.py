@@ -51,7 +51,7 @@ def open_source(source: Source, number: int, options: Options, problems: Problem
         table, files, cohort = unpack_dataset(str(source), scratch / str(number))
         return Opened(table, options.columns, files.__getitem__, cohort)
 
-    path = Path(source)
+    path = Path(source).expanduser()
     if is_store(path):
         raise InputError(f"{path} is a store, not a source. To join cohorts, list their manifests.")
     if path.is_dir() and (path / "manifest.csv").is_file() and not options.pattern:

@@ -4,7 +4,7 @@ Beside roles and labels, its rows carry `_origin`, for messages, and where their
 `_mask_file` and `_layers_file`. Bad rows stay in the table, so that one pass checks their files too.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
@@ -57,7 +57,8 @@ def read_sources(
 
     scans = resolve_patients(_stack(tables), options)
     if options.slices == "central":
-        scans["slice"], taken = central_slices(scans)
+        position, taken = central_slices(scans)
+        scans = scans.assign(slice=position, source_slice=scans["slice"].where(scans["slice"] != position))
         scans = scans[taken | problems.spoil(scans["_origin"])].reset_index(drop=True)
     return Listing(scans, _common_time(scans), names, "+".join(sorted(cohorts)) or None)
 
@@ -70,7 +71,7 @@ def _parse(opened: Opened, options: Options, problems: Problems, need_paths: boo
     if options.pattern and path_header:
         table = add_path_fields(table, path_header, options.pattern, problems)
     if options.split not in (None, "given") and (given := table.header(columns.pop("split", "split"))):
-        table = Table(table.name, table.cells.drop(columns=given))
+        table = replace(table, cells=table.cells.drop(columns=given))
 
     required = ["path"] if need_paths else []
     parsed = parse_table(table, columns, options, problems, required)

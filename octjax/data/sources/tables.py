@@ -11,10 +11,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
+from bs4 import UnicodeDammit
 
 from octjax.data.limits import check_table
 from octjax.data.options import Location
@@ -22,6 +22,7 @@ from octjax.data.problems import Problems
 from octjax.data.roles import ROLES, column_name
 from octjax.errors import InputError
 
+ENCODINGS = ("utf-8", "windows-1252")  # of a file without a byte-order mark
 HEADER_WITHIN_ROWS = 50
 BLANKS = ("", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "\\n")
 PADDING = " \t\r\n\u00a0\u200b\ufeff"
@@ -32,6 +33,8 @@ class Table:
     name: str
     cells: pd.DataFrame
     """Text or missing, under the headers as written. The index names each row's origin."""
+    typed: frozenset[str] = frozenset()
+    """Headers over cells that were fractions before they were text, and so have a decimal point."""
 
     def header(self, name: str) -> str | None:
         """The header that spells `name` in any case, with any spaces."""
@@ -69,7 +72,7 @@ def from_frame(name: str, frame: pd.DataFrame) -> Table:
     check_table(name, rows=len(frame))
     if any(frame.index.names):
         frame = frame.reset_index(allow_duplicates=True)
-    columns = [[as_text(cell) for cell in column.array] for _, column in frame.items()]
+    columns = [[_as_cell(cell) for cell in column.array] for _, column in frame.items()]
     origins = [f"{name}, row {number}" for number in range(1, len(frame) + 1)]
     return _tidy(name, list(map(str, frame.columns)), columns, origins)
 
@@ -77,15 +80,13 @@ def from_frame(name: str, frame: pd.DataFrame) -> Table:
 def _text_rows(name: str, path: Path, encoding: str | None, known: set[str]) -> Iterator[list[str]]:
     with path.open("rb") as file:
         check_table(name, rows=sum(block.count(b"\n") for block in iter(lambda: file.read(1 << 20), b"")) - 1)
-    encodings = [encoding] if encoding else ["utf_8", "utf_16", "cp1252"]
-    decoded = charset_normalizer.from_path(path, cp_isolation=encodings, threshold=10).best()
-    if decoded is None or "\0" in str(decoded):
-        raise InputError(
-            f"{name} is not text in {' or '.join(encodings)}. Name its encoding with --encoding."
-        )
+    data = path.read_bytes()
+    text = data.decode(encoding) if encoding else UnicodeDammit(data, user_encodings=ENCODINGS).unicode_markup
+    if text is None or "\0" in text:
+        raise InputError(f"{name} holds NUL bytes, unlike text. If it is UTF-16, pass --encoding utf-16.")
 
     def rows(delimiter: str, strict: bool = False) -> Iterator[list[str]]:
-        lines = io.StringIO(str(decoded), newline="")
+        lines = io.StringIO(text, newline="")
         return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
     # The delimiter is the one that makes the best header.
@@ -152,6 +153,7 @@ def _from_rows(name: str, rows: Iterator[list[str]], known: set[str], problems: 
 
 def _tidy(name: str, headers: Sequence[str], columns: Sequence[list[str]], origins: list[str]) -> Table:
     cells: dict[str, pd.Series] = {}
+    typed = set()
     for number, (header, column) in enumerate(zip(headers, columns, strict=True), 1):
         # ="007" is how exports keep a spreadsheet from dropping zeros.
         text = pd.Series(column, dtype="str").str.strip(PADDING).str.replace(r'^="(.*)"$', r"\1", regex=True)
@@ -162,19 +164,30 @@ def _tidy(name: str, headers: Sequence[str], columns: Sequence[list[str]], origi
         if twin := next((other for other in cells if column_name(other) == column_name(header)), None):
             raise InputError(f'{name} has two columns of one name, "{twin}" and "{header}". Rename one.')
         cells[header] = text
+        if any(isinstance(cell, _Fraction) for cell in column):
+            typed.add(header)
     frame = (
         pd.DataFrame(cells, range(len(origins))).set_axis(pd.Index(origins, dtype="str")).dropna(how="all")
     )
     if frame.empty:
         raise InputError(f"{name} has no rows under a header. It needs a row for each scan.")
-    return Table(name, frame)
+    return Table(name, frame, frozenset(typed))
 
 
 def _as_shown(cell: Any) -> str:
     """A worksheet cell as text, with the zeros that a format such as 000 shows."""
-    text = as_text(cell.value)
+    text = _as_cell(cell.value)
     padded = text.isdigit() and re.fullmatch("0+", cell.number_format or "")
     return text.zfill(len(cell.number_format)) if padded else text
+
+
+class _Fraction(str):
+    pass
+
+
+def _as_cell(value: Any) -> str:
+    text = as_text(value)
+    return _Fraction(text) if "." in text and not isinstance(value, str | bytes) else text
 
 
 def as_text(value: Any) -> str:

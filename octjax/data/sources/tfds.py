@@ -69,7 +69,7 @@ def unpack_dataset(source: str, scratch: Path) -> tuple[Table, dict[str, Path], 
     frame = pd.DataFrame(rows)
     if exported:
         frame = frame.sort_values("store_row").drop(
-            columns=["store_row", "pixel_hash", "frame"], errors="ignore"
+            columns=["store_row", "pixel_hash", "frame", "source_slice"], errors="ignore"
         )
         if exported["time"] == "date":
             frame["date"] = pd.to_datetime(frame.pop("day"), unit="D")

@@ -54,7 +54,7 @@ def expand_files(scans: pd.DataFrame, options: Options, problems: Problems, date
             chosen, file = [{}], None  # Not to be decoded, and so reported twice.
         picks += [{"row": row, "_file": file, **pick} for pick in chosen]
 
-    picked = pd.DataFrame(picks, columns=["row", "_file", "frame", "_central", *_FROM_HEADERS])
+    picked = pd.DataFrame(picks, columns=["row", "_file", "frame", "_central", "_series", *_FROM_HEADERS])
     picked = picked.astype({**_FROM_HEADERS, "_file": "str", "frame": "float"})
     picked["day"] = picked["day"] if dated else float("nan")
     scans = scans.loc[picked["row"]].reset_index(drop=True)
@@ -64,7 +64,9 @@ def expand_files(scans: pd.DataFrame, options: Options, problems: Problems, date
             warn(f"The table's {word} is used where the file's header gives another: {some(origins, '; ')}.")
     for role in _FROM_HEADERS:
         scans[role] = scans[role].fillna(picked[role]) if role in scans else picked[role]
-    return scans.assign(_file=picked["_file"], frame=picked["frame"], _central=picked["_central"])
+    return scans.assign(
+        _file=picked["_file"], frame=picked["frame"], _central=picked["_central"], _series=picked["_series"]
+    )
 
 
 def _describe(files: list[str]) -> dict[str, list[Series] | InputError]:
@@ -120,6 +122,7 @@ def _pick(
             "day": (one.date - EPOCH).days if one.date else None,
             **dict(zip(SPACING_ROLES, one.spacing_um or (None, None), strict=True)),
             "_central": central,
+            "_series": one.uid,
         }
         several = len(found) > 1 or one.frames > 1
         for index in indices:
@@ -134,11 +137,34 @@ def _pick(
     return picks
 
 
+def _volumes(scans: pd.DataFrame) -> pd.Series:
+    """A code for each row's volume: its visit and DICOM series, and if need be its folder.
+
+    Volumes with the same slice numbers may share a code, as they have one centre.
+    """
+    keys = ["patient_id", "eye", "day", "site", "_series", "_folder"]
+    table = scans.reindex(columns=[*keys, "slice"])
+
+    def uneven() -> tuple[pd.Series, pd.Series]:
+        codes = table.groupby(keys, dropna=False).ngroup()
+        repeats = table["slice"].groupby([codes, table["slice"]]).transform("size")
+        return codes, repeats.groupby(codes).transform("nunique") > 1
+
+    table["_folder"] = scans["path"].str.replace("[^/]*$", "", regex=True).where(uneven()[1])
+    codes, mixed = uneven()
+    if mixed.any():
+        raise InputError(
+            f"{scans['_origin'][mixed.idxmax()]}: this visit has volumes of different lengths, and nothing "
+            "tells their slices apart. Keep one, give each a folder of its own, or pass --slices all."
+        )
+    return codes
+
+
 def central_slices(scans: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
-    """Each row's slice, and whether it is its visit's middle one (the later of two) or has none."""
+    """Each row's slice, and whether it is its volume's middle one (the later of two) or has none."""
     was_central = scans["_central"].eq(True) if "_central" in scans else pd.Series(False, scans.index)
     listed = scans["slice"].mask(was_central)
-    visits = listed.groupby([scans[role] for role in ("patient_id", "eye", "day", "site")], dropna=False)
+    visits = listed.groupby(_volumes(scans.assign(slice=listed)))
     counts = visits.transform("nunique")
     middle = visits.rank(method="dense") == counts // 2 + 1
     central = was_central | (middle & (counts > 1))

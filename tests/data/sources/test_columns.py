@@ -50,6 +50,27 @@ def test_an_undecided_order_names_the_flag_that_decides_it():
 def test_a_two_digit_year_may_come_first():
     with pytest.raises(InputError, match="%d-%m-%y or %y-%m-%d"):
         parse({"date": ["21-04-25"]})
+    with pytest.raises(InputError, match="%d/%m/%y or %y/%m/%d"):
+        parse({"date": ["21/04/03", "21/07/15", "22/01/09"]})
+    assert parse({"date": ["03/04/21", "25/04/21"]})["day"].tolist() == [APRIL_3, APRIL_25]
+
+
+@pytest.mark.parametrize("text", ["1900-01-01", "9999-12-31"])
+def test_a_databases_null_date_is_no_visit(text):
+    with pytest.raises(InputError, match="not a date of a visit"):
+        parse({"date": ["2021-04-03", text]})
+
+
+def test_a_cell_that_was_a_number_keeps_its_value_under_any_decimal_mark():
+    assert parse({"typed": [3.872], "text": ["1,301"]}, decimal=",").iloc[0][["typed", "text"]].tolist() == [
+        3.872,
+        1.301,
+    ]
+
+
+def test_none_among_grades_is_pointed_out():
+    with pytest.warns(OctjaxWarning, match="'None' among numbers"):
+        assert parse({"grade": ["None", "1"]})["grade"].count() == 1
 
 
 def test_mixed_orders_are_refused():

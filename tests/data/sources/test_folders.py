@@ -66,6 +66,19 @@ def test_a_pattern_reads_roles_and_the_central_slices_pair(trial, prepare):
     assert octjax.inspect(store)["pairs"]["inf"] == 3
 
 
+def test_each_of_a_visits_volumes_gives_its_own_centre_and_labels(picture, prepare):
+    volumes = {"short": 3, "long": 7}
+    table = pd.DataFrame([(f"{name}/{n}.png", n) for name in volumes for n in range(volumes[name])])
+    table = table.set_axis(["path", "slice"], axis=1).assign(patient_id="1", eye="L", week=0)
+    for path in table["path"]:
+        picture(path)
+    Path("labels.csv").write_text("patient_id,slice,fluid\n1,1,none\n1,3,much")
+    scans = prepare(table, labels="labels.csv").scans
+    assert scans[["path", "fluid"]].to_numpy().tolist() == [["short/1.png", "none"], ["long/3.png", "much"]]
+    with pytest.raises(InputError, match="volumes of different lengths"):
+        octjax.inspect(table.drop(columns="path"))
+
+
 def test_all_slices_pair_only_with_their_like(trial):
     summary = octjax.inspect("trial", pattern="{patient_id}/W{week}/{eye}/{slice}.png", slices="all")
     assert (summary["scans"], summary["pairs"]["inf"]) == (13, 5 + 3 + 3)

@@ -93,6 +93,13 @@ def test_a_workbook_is_read_as_it_is_shown(picture, prepare):
     assert prepare("book.xlsx#Old").scans["patient_id"][0] == "008"
 
 
+@pytest.mark.parametrize("words", [("≥70", "<70"), ("≤6/60", "−1"), ("é", "e")])
+def test_valid_utf_8_is_never_taken_for_another_encoding(words):
+    rows = "".join(f"i/{n % 80}.png,P{n:03},R,2021-04-03,{words[n % 2]}\n" for n in range(300))
+    Path("a.csv").write_text(f"path,patient_id,eye,date,group\n{rows}", encoding="utf-8")
+    assert words[0] in repr(octjax.inspect("a.csv", images=False))
+
+
 def test_another_encoding_can_be_named(clinic, prepare):
     Path("saved.csv").write_bytes(text(clinic.assign(diagnosis="отёк", patient_id="1")).encode("cp1251"))
     assert prepare("saved.csv", encoding="cp1251").scans["diagnosis"][0] == "отёк"
@@ -112,7 +119,7 @@ def test_another_encoding_can_be_named(clinic, prepare):
         ("a.csv", "patient_id,eye,eye\n1,L,R", "two columns of one name"),
         ("a.csv", 'patient_id,note\n1,ok\n2,"open\n3,ok\n', "row 3: .* unmatched quotation mark"),
         ("a.csv", "patient_id,logmar\n1,0,5\n2,1", "row 2: has 3 cells under 2 headers"),
-        ("a.csv", "patient_id\n\0\0\0\0\0\0\0\0", "is not text"),
+        ("a.csv", "patient_id\n\0\0\0\0\0\0\0\0", "NUL bytes"),
         ("a.xlsx", "patient_id\n1", "cannot be read as a table"),
         ("a.parquet", "PAR1", "cannot be read as a table"),
         ("a.xls", "", "Save it as .xlsx or CSV"),
