@@ -54,6 +54,8 @@ def test_splits_never_share_a_group_and_row_order_changes_nothing(seed):
         "stratify": ["", "grade", "acuity,grade"][seed % 3] or (),
         "slices": ["all", "central"][seed % 2],
     }
+    if options["slices"] == "central":  # a visit with slices 1, 1 and 2 has no one centre, and is refused
+        cohort = cohort.drop_duplicates(["patient_id", "eye", "day", "slice"])
     scans = table_of(cohort, **options)
     given = scans["path"].map(cohort.set_index("path")["group_id"].replace("", None))
     for link in (scans["patient_id"], scans["pixel_hash"], scans["group_id"], given):

@@ -188,7 +188,16 @@ def test_an_outside_cohort_is_tested_whole_with_frozen_probes(store, tc_run, tmp
         octjax.evaluate(config(), store, tmp_path / "b", test_store=store, **arguments)
 
 
-def test_amd_tasks_are_seven_and_a_control_with_layers_in_micrometres(store, tc_run, tmp_path):
+@pytest.fixture(scope="module")
+def larger_store(tmp_path_factory):
+    """Other patients, and enough of them for every class to reach validation."""
+    folder = tmp_path_factory.mktemp("larger")
+    manifest = octjax.simulate("oct", folder / "elsewhere", patients=100, size=(32, 40), seed=1)
+    return octjax.prepare(manifest, folder / "store", size=(32, 40))
+
+
+def test_amd_tasks_are_seven_and_a_control_with_layers_in_micrometres(larger_store, tc_run, tmp_path):
+    store = larger_store
     settings = config("amd_tasks", **{"subsets.seeds": 1, "views.count": 1})
     run = octjax.evaluate(settings, store, tmp_path, encoders={"tc": tc_run})
     assert run.results["task"].nunique() == 8
@@ -202,9 +211,8 @@ def test_amd_tasks_are_seven_and_a_control_with_layers_in_micrometres(store, tc_
     assert row["unit"] == "µm" and row["value"] == pytest.approx(error_um, rel=1e-4)
 
 
-def test_conversion_has_four_folds_and_a_tc_syn_row(tc_run, tmp_path):
-    manifest = octjax.simulate("oct", tmp_path / "elsewhere", patients=100, size=(32, 40), seed=1)
-    store = octjax.prepare(manifest, tmp_path / "store", size=(32, 40))
+def test_conversion_has_four_folds_and_a_tc_syn_row(larger_store, tc_run, tmp_path):
+    store = larger_store
     settings = octjax.load_config("conversion:smoke", {"outcome.at_risk": "early,intermediate"})
     run = octjax.evaluate(
         settings, store, tmp_path / "run", encoders={"tc": tc_run}, labels="conversion_date@365"
