@@ -22,8 +22,21 @@ class _Notes(logging.Handler):
         console.print(record.getMessage())
 
 
-def _is_fatal(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.CRITICAL
+def _quieten_orbax() -> None:
+    """A checkpoint's fault is explained in one line, so Orbax's tracebacks for it are dropped.
+
+    Orbax logs each error that it then raises. It also closes its event loop at the first failed array, so
+    asyncio and TensorStore complain of those still under way, at any time until the process ends.
+    """
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.CRITICAL)
+    show = sys.unraisablehook
+
+    def show_unless_abandoned(unraisable: "sys.UnraisableHookArgs") -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            show(unraisable)
+
+    sys.unraisablehook = show_unless_abandoned
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
@@ -52,9 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger = logging.getLogger("octjax")
     logger.handlers, logger.propagate = [_Notes()], False
     logger.setLevel(logging.INFO)
-    logging.getLogger("absl").addFilter(
-        _is_fatal
-    )  # Orbax logs a traceback for each error that it then raises
+    _quieten_orbax()
     with warnings.catch_warnings():
         warnings.simplefilter("always", OctjaxWarning)
         warnings.showwarning = _show_warning

@@ -46,6 +46,26 @@ Checkpoints.save = save_on_a_full_disk
 sys.exit(main(sys.argv[1:]))
 """
 
+# What happens by chance after a failed write: others fail unheard, or end after their event loop.
+LATE = """
+import asyncio, sys, weakref
+import tensorstore
+from octjax.cli.main import main
+
+main(["inspect", sys.argv[1]])
+write, written = tensorstore.Promise.new()
+loop = asyncio.new_event_loop()
+waiting = asyncio.ensure_future(written, loop=loop)
+loop.run_until_complete(asyncio.sleep(0))
+loop.create_future().set_exception(OSError("unheard"))
+loop.close()
+write.set_result(None)
+
+unrelated = set()
+watch = weakref.ref(unrelated, lambda _: 1 / 0)
+del unrelated
+"""
+
 
 def config(name="simclr_me", **overrides):
     return octjax.load_config(f"{name}:smoke", {"log_every": 1, "checkpoint_every": 2, **overrides})
@@ -161,6 +181,12 @@ def test_a_full_disk_is_explained_and_the_run_resumes(finished, store, tmp_path)
     assert outcome.returncode == 1 and "Make room on the disk" in outcome.stderr
     assert "Traceback" not in outcome.stderr
     assert weights(octjax.pretrain(config(), store, tmp_path)) == weights(finished)
+
+
+def test_abandoned_writes_show_no_traceback_but_other_faults_do(store):
+    outcome = subprocess.run([sys.executable, "-c", LATE, store.path], capture_output=True, text=True)
+    assert outcome.stderr.count("Traceback") == 1 and "ZeroDivisionError" in outcome.stderr
+    assert "unheard" not in outcome.stderr
 
 
 def test_a_run_without_its_checkpoints_is_not_started_over(copy, finished, store):
