@@ -1,5 +1,6 @@
 """Orbax checkpoints: written in the background, whole or not at all, and checked when read."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -53,7 +54,7 @@ class Checkpoints:
                 if _checksum(saved["state"]) != saved["checksum"]:
                     raise ValueError("its checksum does not match")
             except Exception as error:  # Orbax and TensorStore raise many kinds, the base class among them.
-                damaged[step] = _first_line(error)
+                damaged[step] = _cause(error)
                 continue
             for newer, cause in damaged.items():
                 self._set_aside(newer, f"({cause}), so the run goes on from step {step}")
@@ -73,7 +74,7 @@ class Checkpoints:
             yield
         except (OSError, ValueError) as error:  # TensorStore raises the second.
             raise TrainingError(
-                f"A checkpoint could not be written in {self.folder} ({_first_line(error)}). Earlier ones "
+                f"A checkpoint could not be written in {self.folder} ({_cause(error)}). Earlier ones "
                 "are whole. Make room on the disk, and run the same command to resume."
             ) from error
 
@@ -85,8 +86,9 @@ class Checkpoints:
         warn(f"The checkpoint of step {step} is damaged {consequence}. It was moved to {kept_as}.")
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0][:200]
+def _cause(error: Exception) -> str:
+    """Without the [key=value] details that TensorStore adds after the cause."""
+    return re.split(r"\n| \[[\w \[\]]+=", str(error))[0]
 
 
 @jax.jit

@@ -169,8 +169,9 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, copy, finishe
 def test_a_run_with_no_readable_checkpoint_is_left_as_it_is(copy, finished, store):
     for step in ("4", "6"):
         truncate(copy / "checkpoints" / step)
-    with pytest.raises(InputError, match=r"No checkpoint .* can be read"):
+    with pytest.raises(InputError, match=r"No checkpoint .* can be read") as refusal:
         octjax.pretrain(config(), store, copy)
+    assert "tensorstore_spec" not in str(refusal.value)
     assert weights(copy) == weights(finished) and (copy / "checkpoints" / "6").is_dir()
 
 
@@ -179,7 +180,7 @@ def test_a_full_disk_is_explained_and_the_run_resumes(finished, store, tmp_path)
     command = [sys.executable, "-c", FULL, "pretrain", *flags, "--data", store.path, "--workdir", tmp_path]
     outcome = subprocess.run(command, timeout=300, capture_output=True, text=True)
     assert outcome.returncode == 1 and "Make room on the disk" in outcome.stderr
-    assert "Traceback" not in outcome.stderr
+    assert "File too large" in outcome.stderr and "Traceback" not in outcome.stderr
     assert weights(octjax.pretrain(config(), store, tmp_path)) == weights(finished)
 
 
