@@ -1,6 +1,7 @@
 """The `octjax` command: finds the subcommand, shows notes and warnings, and turns errors into exit codes."""
 
 import argparse
+import functools
 import io
 import logging
 import sys
@@ -22,6 +23,7 @@ class _Notes(logging.Handler):
         console.print(record.getMessage())
 
 
+@functools.cache  # once in a process, however many commands it runs
 def _quieten_orbax() -> None:
     """A checkpoint's fault is explained in one line, so Orbax's tracebacks for it are dropped.
 

@@ -1,4 +1,5 @@
 import json
+import logging
 import shutil
 import signal
 import subprocess
@@ -188,6 +189,16 @@ def test_abandoned_writes_show_no_traceback_but_other_faults_do(store):
     outcome = subprocess.run([sys.executable, "-c", LATE, store.path], capture_output=True, text=True)
     assert outcome.stderr.count("Traceback") == 1 and "ZeroDivisionError" in outcome.stderr
     assert "unheard" not in outcome.stderr
+
+
+def test_a_second_command_in_one_process_adds_no_filter_or_hook(cli, store):
+    def installed():
+        return [sys.unraisablehook, *logging.getLogger("absl").filters, *logging.getLogger("asyncio").filters]
+
+    cli(f"inspect {store.path}")
+    first = installed()
+    cli(f"inspect {store.path}")
+    assert installed() == first
 
 
 def test_a_run_without_its_checkpoints_is_not_started_over(copy, finished, store):
