@@ -7,27 +7,32 @@ from octjax.simulation import DEFAULT_PATIENTS, DEFAULT_SIZE, KINDS
 
 
 def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
+    patients = ", ".join(f"{count} for {kind}" for kind, count in DEFAULT_PATIENTS.items())
+    sizes = ", ".join(f"{rows}x{columns} for {kind}" for kind, (rows, columns) in DEFAULT_SIZE.items())
     parser = commands.add_parser(
         "simulate",
         help="write a simulated cohort",
-        description="Writes simulated scans, their layer surfaces and a manifest, and prints its path.",
+        description="Writes simulated images and their manifest, and prints its path.",
     )
-    parser.add_argument("kind", choices=KINDS, help="oct: B-scans of eyes followed for macular degeneration")
+    parser.add_argument(
+        "kind",
+        choices=KINDS,
+        help="oct: B-scans of eyes followed for macular degeneration; "
+        "rop: vessel maps of preterm infants at seven sites, graded for plus disease",
+    )
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument(
         "--patients",
         type=int,
-        default=DEFAULT_PATIENTS,
         metavar="N",
-        help="each has about ten scans (default: %(default)s)",
+        help=f"each has about ten scans or six maps (default: {patients})",
     )
     parser.add_argument("--seed", type=int, default=0, metavar="S", help="(default: %(default)s)")
     parser.add_argument(
         "--size",
         type=number_pair,
-        default="{}x{}".format(*DEFAULT_SIZE),
         metavar="HxW",
-        help="in pixels; the field of view stays the same (default: %(default)s)",
+        help=f"in pixels; the field of view stays the same (default: {sizes})",
     )
     return parser
 

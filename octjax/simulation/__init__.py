@@ -1,5 +1,8 @@
-"""Synthetic cohorts, written as ordinary manifests."""
+"""Synthetic cohorts, written as ordinary manifests.
 
-KINDS = ("oct",)
-DEFAULT_PATIENTS = 500
-DEFAULT_SIZE = (208, 256)
+The files named `rop_*` simulate vessel maps of preterm infants, and the others OCT scans.
+"""
+
+KINDS = ("oct", "rop")
+DEFAULT_PATIENTS = {"oct": 500, "rop": 867}
+DEFAULT_SIZE = {"oct": (208, 256), "rop": (240, 320)}

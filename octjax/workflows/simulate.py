@@ -1,6 +1,8 @@
 """Writes a simulated cohort as an ordinary manifest with its files."""
 
 import csv
+import math
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from numbers import Integral
@@ -14,7 +16,7 @@ from octjax.data.staging import staged_folder
 from octjax.data.threads import in_order
 from octjax.errors import InputError
 from octjax.progress import progress
-from octjax.simulation import DEFAULT_PATIENTS, DEFAULT_SIZE, KINDS
+from octjax.simulation import DEFAULT_PATIENTS, DEFAULT_SIZE, KINDS, rop_cohort
 from octjax.simulation.cohort import draw_patient, draw_scans, render
 from octjax.simulation.scanner import spacing_um
 
@@ -27,23 +29,36 @@ def simulate(
     kind: str,
     out: str | Path,
     *,
-    patients: int = DEFAULT_PATIENTS,
+    patients: int | None = None,
     seed: int = 0,
-    size: tuple[int, int] = DEFAULT_SIZE,
+    size: tuple[int, int] | None = None,
 ) -> Path:
     """Simulates a cohort in the new or empty folder `out`, and returns the path of its manifest.
 
-    A patient depends only on the seed and their number, so a small cohort is the start of a larger one.
+    "oct" gives B-scans, by default of 500 patients at 208×256. A patient depends only on the seed and their
+    number, so a small cohort is the start of a larger one.
+    "rop" gives vessel maps from seven sites, by default of 867 infants at 240×320. `patients` scales all
+    sites in proportion.
     Every `size` (rows, columns) shows the same eyes and the same field of view.
     """
+    if kind not in KINDS:
+        raise InputError(f"There is no simulator for {kind!r}. Choose from: {', '.join(KINDS)}.")
+    patients = DEFAULT_PATIENTS[kind] if patients is None else patients
+    size = DEFAULT_SIZE[kind] if size is None else size
     _check_arguments(kind, patients, seed, size)
+    write: Callable[..., list[dict[str, Any]]]
+    if kind == "oct":
+        write, subfolders = _write_patient, ["images", "layers"]
+    else:
+        # Counts and kappas belong to whole sites, so all infants are drawn before any is written.
+        infants = rop_cohort.draw_infants(np.random.default_rng(seed), patients)
+        write, subfolders = partial(_write_infant, infants=infants), ["images"]
     out = Path(out).expanduser()
     with staged_folder(out, "cohort") as folder:
-        (folder / "images").mkdir()
-        (folder / "layers").mkdir()
-        write_patient = partial(_write_patient, folder, seed=seed, size=size)
+        for name in subfolders:
+            (folder / name).mkdir()
         rows = []
-        written = in_order(write_patient, range(patients), MOST_THREADS)
+        written = in_order(partial(write, folder, seed=seed, size=size), range(patients), MOST_THREADS)
         with closing(written), progress("Simulating patients", patients) as advance:
             for patient_rows in written:
                 rows += patient_rows
@@ -59,8 +74,6 @@ def _check_arguments(kind: str, patients: int, seed: int, size: tuple[int, int])
     def whole(value: Any, lowest: float, highest: float = np.inf) -> bool:
         return isinstance(value, Integral) and not isinstance(value, bool) and lowest <= int(value) <= highest
 
-    if kind not in KINDS:
-        raise InputError(f"There is no simulator for {kind!r}. Choose from: {', '.join(KINDS)}.")
     if not whole(patients, 1):
         raise InputError(f"patients is {patients!r}. Pass a whole number, 1 or more.")
     if not whole(seed, 0):
@@ -68,7 +81,7 @@ def _check_arguments(kind: str, patients: int, seed: int, size: tuple[int, int])
     if not (isinstance(size, tuple | list) and len(size) == 2 and all(whole(n, *SIDE_LIMITS) for n in size)):
         raise InputError(
             f"size is {size!r}. Pass rows and columns, each a whole number from {SIDE_LIMITS[0]} to "
-            f"{SIDE_LIMITS[1]}, such as {DEFAULT_SIZE}."
+            f"{SIDE_LIMITS[1]}, such as {DEFAULT_SIZE[kind]}."
         )
 
 
@@ -100,4 +113,34 @@ def _write_patient(folder: Path, number: int, *, seed: int, size: tuple[int, int
         Image.fromarray(image).save(folder / row["path"], compress_level=1)
         np.save(folder / row["layers_path"], surfaces)
         rows.append(row)
+    return rows
+
+
+def _write_infant(
+    folder: Path, number: int, *, infants: list[rop_cohort.Infant], seed: int, size: tuple[int, int]
+) -> list[dict[str, Any]]:
+    rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[number]))
+    infant = infants[number]
+    patient_id = f"rop{seed}-{number:04d}"
+    rows = []
+    for photograph, image in zip(infant.photographs, rop_cohort.render(rng, infant, size), strict=True):
+        path = f"images/{patient_id}_{photograph.side}_week{photograph.week:02d}.png"
+        Image.fromarray(image).save(folder / path, compress_level=1)
+        rows.append(
+            {
+                "path": path,
+                "patient_id": patient_id,
+                "eye": photograph.side,
+                "week": photograph.week,
+                "site": infant.site.name,
+                "simulated": "true",
+                "reference": photograph.reference,
+                "clinical": photograph.clinical,
+                "severity": math.floor(1000 * photograph.severity) / 1000,  # Never rounded up into a grade.
+                "vessel_fraction": round(float(np.mean(image >= 128)), 6),
+                "gestational_age_weeks": infant.gestation_weeks,
+                "birth_weight_g": infant.birth_weight_g,
+                "postmenstrual_age_weeks": round(infant.first_age_weeks + photograph.week, 1),
+            }
+        )
     return rows
