@@ -22,6 +22,8 @@ from octjax.models.networks import build_network
 
 FORMAT_VERSION = 1
 METADATA_KEY = "octjax"
+SEGMENTER_KEY = "segmenter"
+"""In place of "network", in the description of a U-Net."""
 
 
 def save_encoder(encoder: Encoder, path: Path, step: int, steps: int) -> None:
@@ -49,6 +51,11 @@ def restore_encoder(file: TensorFile, dtype: DTypeLike) -> Encoder:
     """From a run's file, or from an export, whose weights have PyTorch's names."""
     try:
         description = json.loads(file.metadata[METADATA_KEY], object_hook=_with_tuples)
+        if SEGMENTER_KEY in description:
+            raise InputError(
+                f"{file.path} is a vessel U-Net, which gives maps and not features. Write its maps with "
+                "`octjax predict --model RUN --data SOURCE --out FOLDER`, and prepare those."
+            )
         if description["format_version"] > FORMAT_VERSION:
             raise InputError(
                 f"{file.path} has encoder format {description['format_version']}, but this octjax reads "
@@ -67,10 +74,14 @@ def restore_encoder(file: TensorFile, dtype: DTypeLike) -> Encoder:
     else:
         check_shapes(flatten_dict(expected, sep="/"), file.tensors, complaint)
         variables = unflatten_dict(file.tensors, sep="/")
-    if (step := description.get("step")) != (steps := description.get("steps")):
-        warn(f"{file.path} is from step {step:,} of an unfinished run of {steps:,}.")
+    warn_if_unfinished(file.path, description)
     past = description.get("origin"), description.get("trained_gaps_days")
     return Encoder(network, preprocessing, channels, variables, forecaster, *past)
+
+
+def warn_if_unfinished(path: Path, description: dict[str, Any]) -> None:
+    if (step := description.get("step")) != (steps := description.get("steps")):
+        warn(f"{path} is from step {step:,} of an unfinished run of {steps:,}.")
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:

@@ -4,9 +4,10 @@ from dataclasses import fields
 from typing import Any
 
 from octjax.errors import InputError
-from octjax.models import resnet, vit
+from octjax.models import resnet, unet, vit
 
-Network = resnet.ResNet | vit.ViT
+Network = resnet.ResNet | vit.ViT | unet.UNet
+"""What the step can train. A U-Net gives maps and not features, so it is not among the ARCHITECTURES."""
 ARCHITECTURES = dict.fromkeys(resnet.LAYOUTS, resnet.ResNet) | dict.fromkeys(vit.LAYOUTS, vit.ViT)
 
 
