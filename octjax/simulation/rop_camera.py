@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float, UInt8
 from PIL import Image
+from scipy.special import expit
 
 from octjax.simulation.rop_vessels import Points, Segments, Values
 
@@ -45,7 +46,7 @@ def draw_view(rng: np.random.Generator, camera: Camera, side: str) -> View:
         centre_mm=complex(rng.normal(camera.aim_mm, 0.8), rng.normal(0, 0.6)),
         turn=camera.zoom * np.exp(complex(rng.normal(0, 0.04), rng.normal(0, np.radians(8)))),
         mirrored=side == "R",
-        finest_mm=camera.finest_mm * np.exp(0.12 * haze),
+        finest_mm=camera.finest_mm * np.exp(0.15 * haze),
         dropout=camera.dropout * np.exp(0.2 * haze),
         blur_mm=camera.blur_mm * np.exp(0.12 * haze),
         specks=int(rng.poisson(camera.specks)),
@@ -60,14 +61,17 @@ def vessel_map(
     if view.mirrored:
         start, end = -start.conj(), -end.conj()
     evidence = (
-        7 * np.log(vessels.width_mm / view.finest_mm)
+        9 * np.log(vessels.width_mm / view.finest_mm)
         + 2.2 * view.dropout * _patches(rng, start, wavelength_mm=3.0)
         - 8 * np.maximum(np.abs(start) - LIT_RADIUS_MM + 1, 0) ** 2
     )
     # A network draws even the finest vessel a pixel or two wide, and its edges waver.
     width_mm = (0.025 + vessels.width_mm * abs(view.turn)) * (1 + 0.07 * _patches(rng, start, 0.7))
-    found = Segments(start, end, width_mm), 0.5 + 0.5 * np.tanh(evidence / 2)
-    canvas = np.maximum(_paint(*found, view.blur_mm), _paint(*_specks(rng, view.specks), view.blur_mm))
+    specks, speck_probability = _specks(rng, view.specks)
+    strokes = Segments(
+        np.append(start, specks.start), np.append(end, specks.end), np.append(width_mm, specks.width_mm)
+    )
+    canvas = _paint(strokes, np.append(expit(evidence), speck_probability), view.blur_mm)
     image = Image.fromarray((255 * canvas + 0.5).astype(np.uint8))
     shrinks = size[0] <= ROWS and size[1] <= COLUMNS
     return np.asarray(
@@ -114,16 +118,16 @@ def _paint(segments: Segments, probability: Values, blur_mm: float) -> Float[np.
         ],
         np.float32,
     )[:, seen]
-    down, right = np.mgrid[-REACH : REACH + 1, -REACH : REACH + 1].reshape(2, -1)
-    down, right = (offset[np.hypot(down, right) < REACH + 0.5, None] for offset in (down, right))
-    x, y = x + right.astype(np.float32), y + down.astype(np.float32)
-    beyond = np.maximum(np.abs(x * cos + y * sin) - half_length, 0)
-    distance = np.sqrt(beyond**2 + (y * cos - x * sin) ** 2)
-    strokes = peak / (1 + np.exp((distance - radius) / np.float32(blur_mm * PIXELS_PER_MM)))
-
+    blur = np.float32(blur_mm * PIXELS_PER_MM)
     margin = 2 * REACH
     canvas = np.zeros((ROWS + 2 * margin, COLUMNS + 2 * margin), np.float32)
-    stride = canvas.shape[1]
-    pixels = ((row[seen] + margin) * stride + column[seen] + margin) + (down * stride + right)
-    np.maximum.at(canvas.reshape(-1), pixels.ravel(), strokes.ravel())
+    pixels = (row[seen] + margin) * canvas.shape[1] + column[seen] + margin
+    # A row of the neighbourhood at a time: arrays this small stay in the processor's cache.
+    for down in range(-REACH, REACH + 1):
+        span = int(np.sqrt((REACH + 0.5) ** 2 - down**2))
+        right = np.arange(-span, span + 1, dtype=np.int16)[:, None]
+        beyond = np.maximum(np.abs((x + right) * cos + (y + down) * sin) - half_length, 0)
+        distance = np.sqrt(beyond**2 + ((y + down) * cos - (x + right) * sin) ** 2)
+        strokes = peak / (1 + np.exp((distance - radius) / blur))
+        np.maximum.at(canvas.reshape(-1), (pixels + down * canvas.shape[1] + right).ravel(), strokes.ravel())
     return canvas[margin:-margin, margin:-margin]

@@ -5,6 +5,7 @@ described in those terms whichever side it is on, and only the camera turns a ri
 """
 
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 from jaxtyping import Complex, Float
@@ -12,14 +13,14 @@ from jaxtyping import Complex, Float
 Points = Complex[np.ndarray, "points"]
 Values = Float[np.ndarray, "points"]
 
-STEP_MM, FOVEA_MM = 0.08, 4.3
+STEP_MM, FOVEA_MM = 0.1, 4.3
 TRUNK_WIDTH_MM = {"artery": 0.105, "vein": 0.135}
-BEND_WAVELENGTH_MM = {"artery": 1.55, "vein": 2.1}
+BEND_WAVELENGTH_MM = {"artery": 1.9, "vein": 2.5}
 BEND_SHARE = {"artery": 1.0, "vein": 0.75}
-DILATION = {"artery": 0.15, "vein": 0.23}  # The logarithm of the widening, for each grade.
-THINNEST_MM = 0.052
-# The sector that a trunk serves and where it starts in it, in degrees from the fovea; its relative width.
-TRUNKS = (((22, 112), 74, 1.0), ((112, 176), 138, 0.78))
+DILATION = {"artery": 0.12, "vein": 0.19}  # The logarithm of the widening, for each grade.
+THINNEST_MM, BRANCH_GAP_MM = 0.065, 1.15  # A vessel forks only when this wide, with this much room.
+# Temporal and nasal trunks: sector, direction and gap from artery to vein, in degrees; relative width.
+TRUNKS = (((16, 112), 72, 15, 1.0), ((112, 176), 142, 26, 0.78))
 
 
 @dataclass(frozen=True)
@@ -58,12 +59,12 @@ class Tree:
 
     def at(self, severity: float) -> Segments:
         """The vessels at a severity from 0 to 3."""
-        tortuosity_mm = 0.025 + 0.06 * max(severity + self.build.tortuosity_offset, 0) ** 1.4
+        tortuosity_mm = 0.025 + 0.062 * max(severity + self.build.tortuosity_offset, 0) ** 1.4
         path, bends, width_mm, dilation = (
             np.concatenate([getattr(vessel, name) for vessel in self.vessels])
             for name in ("path", "bends", "width_mm", "dilation")
         )
-        points = path + min(tortuosity_mm, 0.33) * bends
+        points = path + min(tortuosity_mm, 0.34) * bends
         width_mm = width_mm * np.exp(dilation * (severity + self.build.dilation_offset - 0.5))
         tips = np.cumsum([len(vessel.path) for vessel in self.vessels]) - 1
         starts = np.delete(np.arange(len(points)), tips)
@@ -76,14 +77,16 @@ def draw_fellow_trees(rng: np.random.Generator) -> list[Tree]:
     trees = []
     for _ in range(2):
         arcade, calibre, tortuosity, dilation = np.sqrt(0.8) * shared + np.sqrt(0.2) * rng.normal(size=4)
-        build = Build(3.7 * np.exp(0.14 * arcade), np.exp(0.05 * calibre), 0.33 * tortuosity, 0.33 * dilation)
+        build = Build(3.7 * np.exp(0.14 * arcade), np.exp(0.07 * calibre), 0.4 * tortuosity, 0.4 * dilation)
         vessels: list[Vessel] = []
-        for kind, trunk_mm in TRUNK_WIDTH_MM.items():
-            for half in (1, -1):
-                for sector, degrees, share in TRUNKS:
-                    grower = _Grower(rng, vessels, kind, half, build.arcade_mm)
-                    degrees += rng.normal(0, 9)
-                    grower.grow(0.12, degrees, degrees, sector, trunk_mm * share * rng.lognormal(0, 0.07))
+        for half, (sector, degrees, apart, share) in product((1, -1), TRUNKS):
+            # A quadrant's artery and vein run side by side, either of them nearer the fovea.
+            directions = (
+                degrees + rng.uniform(-8, 8) + rng.permutation([-1, 1]) * apart * rng.uniform(0.2, 0.8)
+            )
+            for (kind, width_mm), direction in zip(TRUNK_WIDTH_MM.items(), directions, strict=True):
+                grower = _Grower(rng, vessels, kind, half, build.arcade_mm)
+                grower.grow(0.2, direction, direction, sector, width_mm * share * rng.lognormal(0, 0.07))
         trees.append(Tree(build, vessels))
     return trees
 
@@ -98,7 +101,7 @@ class _Grower:
     rng: np.random.Generator
     vessels: list[Vessel]
     kind: str
-    half: int  # 1 below the fovea, -1 above.
+    half: int  # Below the fovea (1) or above it (-1).
     arcade_mm: float
 
     def grow(
@@ -117,7 +120,7 @@ class _Grower:
         length_mm = min(reach_mm - radius_mm, 130 * width_mm * rng.uniform(0.5, 1.1) if origin else np.inf)
         if length_mm < 0.6:
             return
-        out_mm = np.arange(0, length_mm, STEP_MM / 1.2)
+        out_mm = np.arange(0, length_mm, STEP_MM)
         turn_mm = np.radians(abs(to_degrees - from_degrees)) * radius_mm * rng.uniform(0.5, 1.0) + 0.5
         degrees = to_degrees + (from_degrees - to_degrees) * np.exp(-out_mm / turn_mm)
         path = self._place(radius_mm + out_mm, degrees)
@@ -125,7 +128,7 @@ class _Grower:
         path = path[np.minimum.accumulate(np.abs(path - FOVEA_MM)) > 0.8]
         if len(path) < 8:
             return
-        widths_mm = width_mm * (1 - 0.5 * np.linspace(0, 1, len(path)) ** 1.5)
+        widths_mm = width_mm * (1 - 0.5 * (np.arange(len(path)) / len(path)) ** 1.5)
         vessel = self._add(path, widths_mm, origin)
 
         low, high = sector
@@ -140,16 +143,18 @@ class _Grower:
                 taken = (edge := high - (high - to_degrees) * rng.uniform(0.4, 0.65), high)
                 high = edge
             target = taken[0] + (taken[1] - taken[0]) * rng.uniform(0.3, 0.7)
-            if np.radians(abs(target - degrees[at])) * (radius_mm + out_mm[at]) > 0.55:
+            ahead = self._place(radius_mm + out_mm[at] + 2, np.array([target, to_degrees]))
+            if abs(ahead[0] - ahead[1]) > BRANCH_GAP_MM:
                 self.grow(radius_mm + out_mm[at], degrees[at], target, taken, branch_mm, fork)
-            elif rng.random() < 0.6:
+            elif rng.random() < 0.4:
                 self._twig(np.angle(path[at + 1] - path[at]), 0.85 * branch_mm, fork)
-            at += round(rng.uniform(0.8, 2.6) / STEP_MM)
+            at += round(rng.uniform(1.0, 2.8) / STEP_MM)
 
     def _place(self, radius_mm: Values, degrees: Values) -> Points:
-        temporal = np.clip((150 - degrees) / 70, 0, 1)
-        squeeze = 1.2 / (1 + (radius_mm / self.arcade_mm) ** 1.15)
-        return radius_mm * np.exp(1j * self.half * np.radians(degrees) * squeeze**temporal)
+        curl = 1 - 1.2 / (1 + (radius_mm / self.arcade_mm) ** 1.15)
+        # The arcades curl most, and vessels that run straight to the fovea or the nose not at all.
+        degrees = degrees - curl * 68 * np.sin(np.pi * (degrees / 180) ** 0.85) ** 1.6
+        return radius_mm * np.exp(1j * self.half * np.radians(degrees))
 
     def _twig(self, heading: float, width_mm: float, origin: tuple[complex, complex]) -> None:
         """A short branch that leaves steeply and curves forwards."""
@@ -159,7 +164,7 @@ class _Grower:
         self._add(path, width_mm * (1 - 0.35 * along), origin)
 
     def _add(self, path: Points, width_mm: Values, origin: tuple[complex, complex] | None) -> Vessel:
-        steps = np.diff(path, append=2 * path[-1] - path[-2])
+        steps = np.append(path[1:] - path[:-1], path[-1] - path[-2])
         along_mm = np.cumsum(np.abs(steps)) - np.abs(steps)
         forwards = steps / np.abs(steps)
         wavelengths_mm = np.array([[6.0], [2.8], [2.3], [3.7], [5.0]]) * self.rng.lognormal(0, 0.25, (5, 1))
