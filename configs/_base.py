@@ -24,14 +24,37 @@ def base(size: str) -> ConfigDict:
 
     config.start_from = placeholder(str)  # a run, a weights file or hf:REPO, in place of `encoder`
     config.encoder = {"architecture": "resnet50", "width": placeholder(int)}
-    config.optimizer = {"learning_rate": 5e-4, "b1": 0.9, "b2": 0.999, "layer_decay": placeholder(float)}
+    config.optimizer = {"name": "adamw", "learning_rate": 5e-4, "cosine": True, "b1": 0.9, "b2": 0.999}
+    config.optimizer.layer_decay = placeholder(float)
     # Logs a linear probe of this label, as for --label, on validation patients; by default, at checkpoints.
     config.monitor = {"label": placeholder(str), "every": placeholder(int)}
+
+    # The rest is read by `octjax federate` alone.
+    config.rounds = 10
+    config.federation = {
+        "partition": "site",  # the store's column, or made-up sites: "iid" or "dirichlet"
+        "shares": (1.0, 1.0, 1.0, 1.0),  # of the scans, one for each made-up site
+        "skew_label": "",  # the column whose classes "dirichlet" deals unevenly; by default, the task's
+        "alpha": 0.5,  # the lower, the more uneven
+        "sites": (),  # the names of those that train; empty is all
+        "fraction": 1.0,  # of the sites, drawn for each round
+        # A site's work in a round. If both are unset, the run's `steps` or `epochs` are shared out.
+        "local_steps": placeholder(int),
+        "local_epochs": placeholder(int),
+        "keep_optimizer": False,  # from round to round
+        "send": "last",  # or "best": the local epoch that does best on the site's validation scans
+        "result": "last",  # or "best": the round that does best on all sites' validation scans
+        "algorithm": "fedavg",  # or fedprox, fedavgm, fedadam, fedbn
+        "weighting": "size",  # or "equal"
+        "mu": 0.01,  # FedProx's pull towards the global model
+        "server_rate": placeholder(float),  # unset is 1, and for FedAdam 0.01
+        "server_momentum": 0.9,  # of FedAvgM and FedAdam
+    }
 
     if size == "small":
         config.update(log_every=20, checkpoint_every=200)
         config.encoder.architecture = "resnet_small"
     if size == "smoke":
-        config.update(steps=6, log_every=2, checkpoint_every=4)
+        config.update(steps=6, rounds=2, log_every=2, checkpoint_every=4)
         config.encoder.architecture = "resnet_tiny"
     return config

@@ -39,6 +39,7 @@ def get_config(size: str = "paper") -> ConfigDict:
     config.views = WEAK_VIEWS
     # An encoder that training starts from brings its own.
     config.from_scratch = {"size": (192, 192), "embedding_crop": (192 / 208, 192 / 256)}
+    config.input_size = placeholder(tuple)  # (height, width), in place of either
     config.validate_every = 20
     config.patience = 600  # steps without gain on validation; None never stops early
 

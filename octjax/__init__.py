@@ -12,6 +12,8 @@ _HOMES = {
     "PairRule": "octjax.data.pairs",
     "evaluate": "octjax.workflows.evaluate",
     "export": "octjax.workflows.export",
+    "fedavg": "octjax.federation.averaging",
+    "federate": "octjax.workflows.federate",
     "inspect": "octjax.workflows.inspect",
     "load_config": "octjax.workflows.config",
     "load_encoder": "octjax.encoders.load",

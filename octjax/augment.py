@@ -30,6 +30,7 @@ class Draw(NamedTuple):
     contrast_first: Array
     blur_sigma: Array  # 0 for none
     solarise: Array
+    warp: Array | None = None  # a 2×2 matrix on (row, column), applied before the turn
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,9 @@ class Views:
     size: Size
     bin_to: Size | None = None  # saves work for small views: blocks of pixels are averaged, down to this size
     jitter_first: bool = False  # brightness and contrast change before the geometry, not after it
+    zoom: float = 0.0  # each axis is stretched by its own factor, within 1 ± zoom
+    shear: float = 0.0
+    vertical_flip_probability: float = 0.0
     shift: float = 0.0
     rotation_degrees: float = 0.0
     centre_crop: tuple[float, float] = (1.0, 1.0)
@@ -76,7 +80,7 @@ class Views:
 
     def draw(self, key: Array, shape: tuple[int, ...]) -> Draw:
         # One call to the generator, as each further one is more for the compiler to unroll.
-        numbers, for_box = jnp.split(jax.random.uniform(key, (33,)), [11])
+        numbers, for_box, for_warp = jnp.split(jax.random.uniform(key, (38,)), [11, 33])
         turn, down, right, flip, jitter, bright, contrast, order, blur, sigma, solarise = numbers
         jittered = jitter < self.jitter_probability
         return Draw(
@@ -89,7 +93,14 @@ class Views:
             contrast_first=order < 0.5,
             blur_sigma=(blur < self.blur_probability) * _between(sigma, *self.blur_sigma),
             solarise=solarise < self.solarise_probability,
+            warp=self._warp(for_warp) if self.zoom or self.shear or self.vertical_flip_probability else None,
         )
+
+    def _warp(self, numbers: Array) -> Array:
+        tall, wide = 1 + _between(numbers[:2], -self.zoom, self.zoom)
+        down, across = _between(numbers[2:4], -self.shear, self.shear)
+        upright = jnp.where(numbers[4] < self.vertical_flip_probability, -1, 1)
+        return jnp.array([[upright * tall, down], [upright * across, wide]])
 
     def apply(self, draw: Draw, image: Image) -> Image:
         if self.jitter_first:
@@ -104,8 +115,8 @@ class Views:
 
     def move(self, draw: Draw, image: Image) -> Image:
         """The geometry alone. Apply it to a mask with its image's draw."""
-        if self.rotation_degrees or self.shift:
-            image = rotate(image, draw.degrees, draw.shift)
+        if self.rotation_degrees or self.shift or draw.warp is not None:
+            image = rotate(image, draw.degrees, draw.shift, draw.warp)
         return resized_crop(centre_crop(image, self.centre_crop), draw.box, self.size, draw.flip)
 
 
@@ -138,13 +149,17 @@ def jitter(image: Image, brightness: ArrayLike, contrast: ArrayLike, contrast_fi
     return jnp.clip(image * jnp.where(contrast_first, brightness, 1), 0, 1)
 
 
-def rotate(image: Image, degrees: ArrayLike, shift: Array) -> Image:
-    """Turns anticlockwise about the centre, then shifts by (down, right). Bilinear, black outside."""
+def rotate(image: Image, degrees: ArrayLike, shift: Array, warp: Array | None = None) -> Image:
+    """Warps and turns anticlockwise about the centre, then shifts (down, right). Bilinear, black outside."""
     height, width, _ = image.shape
     middle_y, middle_x = (height - 1) / 2, (width - 1) / 2
     y, x = jnp.arange(height)[:, None] - middle_y - shift[0], jnp.arange(width)[None] - middle_x - shift[1]
     cos, sin = jnp.cos(jnp.deg2rad(degrees)), jnp.sin(jnp.deg2rad(degrees))
-    source = [cos * y + sin * x + middle_y, cos * x - sin * y + middle_x]
+    y, x = cos * y + sin * x, cos * x - sin * y
+    if warp is not None:
+        (a, b), (c, d) = warp
+        y, x = (d * y - b * x) / (a * d - b * c), (a * x - c * y) / (a * d - b * c)
+    source = [y + middle_y, x + middle_x]
     return jax.vmap(lambda plane: jax.scipy.ndimage.map_coordinates(plane, source, order=1), 2, 2)(image)
 
 

@@ -56,6 +56,17 @@ def balanced_accuracy(
     return _ratio(hits.astype(weights.dtype) @ weights, members.astype(weights.dtype) @ weights).mean(axis=0)
 
 
+def kappa(
+    classes: Int[np.ndarray, " scans"], predicted: Int[np.ndarray, " scans"], weights: Weights, linear: bool
+) -> Values:
+    """Cohen's. If `linear`, a disagreement counts by the number of grades between the two codes."""
+    codes = np.arange(max(classes.max(initial=0), predicted.max(initial=0)) + 1)
+    cost = abs(codes[:, None] - codes) if linear else codes[:, None] != codes
+    rows, columns = ((own == codes[:, None]).astype(weights.dtype) @ weights for own in (classes, predicted))
+    observed = cost[classes, predicted].astype(weights.dtype) @ weights
+    return 1 - _ratio(observed * _total(weights), np.einsum("ij,iw,jw->w", cost.astype(float), rows, columns))
+
+
 def brier(
     targets: Float[np.ndarray, "scans outputs"], risks: Float[np.ndarray, "scans outputs"], weights: Weights
 ) -> Values:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
-_TEXT = ("cohort", "task", "encoder", "versus", "baseline", "unit", "note")
+_TEXT = ("cohort", "task", "encoder", "versus", "baseline", "unit", "note", "model", "site", "trained_at")
 
 
 def as_csv(table: pd.DataFrame) -> bytes:
@@ -20,7 +20,7 @@ def as_csv(table: pd.DataFrame) -> bytes:
 
 
 def read_csv(path: Path) -> pd.DataFrame:
-    """One of an evaluation's tables, with its names as they were given, even `007` or `NA`."""
+    """One of a run's tables, with its names as they were given, even `007` or `NA`."""
     table = pd.read_csv(path, dtype=dict.fromkeys(_TEXT, "str"), keep_default_na=False, na_values=[""])
     return table.assign(
         **{name: table[name].fillna("").str.removeprefix("'") for name in _TEXT if name in table}

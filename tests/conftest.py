@@ -74,13 +74,16 @@ def set_up(store):
 
     import octjax
     from octjax.training.devices import DataMesh
-    from octjax.training.step import AdamW, Trainer
-    from octjax.workflows.pretrain import build_loader, build_model
+    from octjax.training.step import Optimizer, Trainer
+    from octjax.workflows.lessons import ObjectiveLesson
+    from octjax.workflows.pretrain import build_model
 
     def build(name, dtype="float32", overrides=None):
         config = octjax.load_config(name, {"batch_size": 8, **(overrides or {})})
-        trainer = Trainer(build_model(config, np.dtype(dtype)), AdamW(**config.optimizer), steps=10)
-        raw = jax.device_get(build_loader(config, trainer.model, store, "train", DataMesh()).batch(0))
+        trainer = Trainer(build_model(config, np.dtype(dtype)), Optimizer(**config.optimizer), steps=10)
+        raw = jax.device_get(
+            ObjectiveLesson(config, store, trainer.model).loader("train", DataMesh()).batch(0)
+        )
         state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(trainer.init, 0, raw))
         rng = np.random.default_rng(0)
 

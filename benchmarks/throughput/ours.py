@@ -16,8 +16,9 @@ from octjax.objectives.base import Batch
 from octjax.training.devices import DataMesh, activation_dtype
 from octjax.training.loop import Callback, Loop
 from octjax.training.run import Run
-from octjax.training.step import AdamW, Report, State, Trainer
-from octjax.workflows.pretrain import build_loader, build_model
+from octjax.training.step import Optimizer, Report, State, Trainer
+from octjax.workflows.lessons import ObjectiveLesson
+from octjax.workflows.pretrain import build_model
 from throughput.cohort import scan_table
 from throughput.job import Job, Stopwatch
 
@@ -43,8 +44,8 @@ def build(settings: dict[str, Any], images: np.ndarray, device: Any) -> tuple[Tr
     config, mesh = ConfigDict(settings), DataMesh([device])
     model = build_model(config, activation_dtype(config.precision))
     store = Store(Path("generated"), scan_table(config.batch_size), images, None, None, {})
-    loader = build_loader(config, model, store, "train", mesh)
-    return Trainer(model, AdamW(**config.optimizer), config.steps), loader, mesh
+    loader = ObjectiveLesson(config, store, model).loader("train", mesh)
+    return Trainer(model, Optimizer(**config.optimizer), config.steps), loader, mesh
 
 
 def _whole_loop(trainer: Trainer, loader: Loader, mesh: DataMesh, window: int, stopwatch: Stopwatch) -> float:

@@ -10,12 +10,24 @@ from collections.abc import Sequence
 from typing import Any
 
 from octjax import __version__
-from octjax.cli import embed, evaluate, export, inspect, predict, prepare, pretrain, report, simulate, train
+from octjax.cli import (
+    embed,
+    evaluate,
+    export,
+    federate,
+    inspect,
+    predict,
+    prepare,
+    pretrain,
+    report,
+    simulate,
+    train,
+)
 from octjax.errors import InputError, OctjaxWarning, TrainingError
 from octjax.progress import console
 
 # Each module has `add_parser(commands)` and `run(args)`, and leaves heavy imports to `run`.
-COMMANDS = [simulate, prepare, inspect, pretrain, train, evaluate, embed, predict, export, report]
+COMMANDS = [simulate, prepare, inspect, pretrain, train, federate, evaluate, embed, predict, export, report]
 
 
 class _Notes(logging.Handler):

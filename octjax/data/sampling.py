@@ -1,5 +1,6 @@
 """Samplers: which rows of a table of scans make up a batch."""
 
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -80,6 +81,7 @@ class PatientSampler:
         anchors = self._rows[np.searchsorted(self._pairs_up_to_row, pair, side="right")]
         return np.stack([anchors, self._index.draw(anchors, rng)], axis=1)
 
+    @cached_property
     def gap_range_days(self) -> tuple[float, float]:
         """The shortest and longest gap of any pair."""
         day, shortest, longest = self.columns["day"], np.inf, -np.inf

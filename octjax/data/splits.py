@@ -85,14 +85,14 @@ def assign_splits(
     to whichever split is furthest below its share. So every stratum, and the whole, is in proportion.
     """
     patients = scans.groupby("group_id")["patient_id"].nunique()
-    keys = pd.DataFrame({column: _strata(scans, column) for column in ("site", *stratify)})
+    keys = pd.DataFrame({column: strata(scans, column) for column in ("site", *stratify)})
     lots = [hashlib.sha256(f"{seed}:{name}".encode()).hexdigest() for name in patients.index]
     order = np.lexsort([lots, *keys.loc[patients.index].to_numpy().T[::-1]])
     dealt = _deal(patients.to_numpy()[order], np.divide(shares, sum(shares)))
     return scans["group_id"].map(pd.Series(np.array(SPLITS)[dealt], patients.index[order]))
 
 
-def _strata(scans: pd.DataFrame, column: str) -> pd.Series:
+def strata(scans: pd.DataFrame, column: str) -> pd.Series:
     """A code for each group: its rarest value, since rare classes are the ones that a split may miss."""
     values = scans[column]
     if is_measurement(values):

@@ -32,6 +32,8 @@ def calibrate(targets: Float[np.ndarray, "scans outputs"], logits: Logits) -> Ca
 
     Targets are softened as Platt did, or a validation set that is classed without error would give certainty.
     """
+    if not len(logits):
+        return Calibration(1.0, 0.0, 0.0)
     binary = logits.shape[1] == 1
     truth = targets[:, 0] > 0
     if binary:

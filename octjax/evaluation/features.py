@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -53,20 +54,17 @@ class FeatureCache:
         return features
 
 
-def weak_views(section: Mapping[str, float], preprocessing: Preprocessing) -> Views:
-    """What an encoder is shown in testing, but for a random turn, shift and change of light."""
+def weak_views(section: Mapping[str, Any], preprocessing: Preprocessing) -> Views:
+    """What an encoder is shown in testing, but for the section's random turn, shift and the like."""
     return Views(
         preprocessing.size,
-        shift=section["shift"],
-        rotation_degrees=section["rotation_degrees"],
         centre_crop=preprocessing.crop,
         area=(4.0, 4.0),  # No such box fits, so the whole centre crop is taken,
         aspect=(1e-3, 1e3),  # whatever its shape.
         jitter_probability=1.0,
-        brightness=section["brightness"],
-        contrast=section["contrast"],
         mean=preprocessing.mean,
         std=preprocessing.std,
+        **{name: value for name, value in section.items() if name != "count"},
     )
 
 

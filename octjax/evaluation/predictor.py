@@ -16,7 +16,7 @@ from octjax.errors import InputError
 from octjax.evaluation.calibration import Calibration, calibrate
 from octjax.evaluation.features import Features
 from octjax.evaluation.linear import Probe
-from octjax.evaluation.scoring import main_score, unit
+from octjax.evaluation.scoring import Outputs, main_score, unit
 from octjax.evaluation.subsets import Subset
 from octjax.evaluation.tasks import Labels, Task
 from octjax.files import whole_file
@@ -36,17 +36,17 @@ class Head:
     counts: dict[str, int]
 
     @classmethod
-    def settle(cls, probe: Probe, features: Features, labels: Labels, subset: Subset, store: Store) -> "Head":
-        """`features` are those of the subset's validation scans."""
-        outputs, rows = probe(features), subset.validation
+    def settle(cls, probe: Probe, outputs: Outputs, labels: Labels, subset: Subset, store: Store) -> "Head":
+        """`outputs` are the probe's, for the subset's validation scans."""
+        rows = subset.validation
         calibration = None if labels.task.regression else calibrate(labels.targets[rows], outputs)
-        score = main_score(labels, rows, outputs, np.ones((len(rows), 1)))[0] * unit(labels.task, store)[1]
+        score = main_score(labels, rows, outputs, np.ones((len(rows), 1)))[0] if len(rows) else np.nan
         counts = {
             "train_scans": len(subset.train),
             "train_patients": store.scans["patient_id"].iloc[subset.train].nunique(),
             "validation_scans": len(rows),
         }
-        return cls(probe, calibration, float(score), subset.labels, counts)
+        return cls(probe, calibration, float(score) * unit(labels.task, store)[1], subset.labels, counts)
 
 
 @dataclass(frozen=True, eq=False)

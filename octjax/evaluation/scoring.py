@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ from octjax.evaluation.tasks import Labels, Task
 from octjax.statistics import Draws, patient_weights
 
 Outputs = Float[np.ndarray, "scans outputs"]
-LOWER_IS_BETTER = ("mae", "brier")
+LOWER_IS_BETTER = ("mae", "brier", "loss")
 
 
 def main_metric(task: Task) -> str:
@@ -40,6 +41,34 @@ def main_score(labels: Labels, rows: np.ndarray, outputs: Outputs, weights: metr
     if labels.task.regression:
         return metrics.mean_absolute_error(labels.targets[rows], outputs, weights)
     return _ranking(metrics.auroc, labels.codes(rows), outputs, weights)
+
+
+class Score(NamedTuple):
+    metric: str
+    value: float
+
+    @property
+    def merit(self) -> float:
+        """Such that more is better, and undefined is worst."""
+        return -np.inf if np.isnan(self.value) else goodness(self.metric) * self.value
+
+
+def validation_score(labels: Labels, rows: np.ndarray, outputs: Outputs, store: Store) -> Score:
+    """The main metric, if these scans have every class. Otherwise the AUROC of all other classes against
+    the first, which counts as normal, and if they lack a side of that too, the cross-entropy (Lu et al.)."""
+    task, codes, once = labels.task, labels.codes(rows), np.ones((len(rows), 1))
+    if task.regression or len(np.unique(codes)) == len(task.class_names):
+        metric, value = main_metric(task), main_score(labels, rows, outputs, once)[0] * unit(task, store)[1]
+    elif 0 < np.count_nonzero(codes) < len(codes):
+        metric, value = "abnormal_auroc", metrics.auroc(codes > 0, -log_chances(outputs)[:, 0], once)[0]
+    else:
+        metric, value = "loss", -log_chances(outputs)[np.arange(len(rows)), codes].mean()
+    return Score(metric, float(value) if np.isfinite(outputs).all() else np.nan)
+
+
+def log_chances(logits: Outputs) -> Float[np.ndarray, "scans classes"]:
+    """A column a class, also where two classes have one logit."""
+    return log_softmax(np.hstack([0 * logits, logits]) if logits.shape[1] == 1 else logits, axis=1)
 
 
 def _ranking(

@@ -69,7 +69,8 @@ class Study:
 
         origin = entrant.source, digest(encoder) if encoder else None, synthesis_days
         for (protocol, subset), probe in zip(plans, probes, strict=True):
-            head = Head.settle(probe, features["test"][subset.validation], protocol.labels, subset, store)
+            outputs = probe(features["test"][subset.validation])
+            head = Head.settle(probe, outputs, protocol.labels, subset, store)
             self._score(name, entrant.member, subset.repeat, "frozen", protocol, head, features)
             if entrant.member == 0 and subset is protocol.showcase:
                 self._illustrate(name, protocol, head, features)

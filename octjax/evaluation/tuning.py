@@ -80,7 +80,7 @@ class Selection:
     def consider(self, encoder: Encoder, head: dict[str, Array], step: int) -> dict[str, float]:
         labels, store = self._targets.labels, self._targets.store
         probe, features = self._targets.probe(head, step), encoder.embed(self._images, quiet=True)
-        fitted = Head.settle(probe, features, labels, self._subset, store)
+        fitted = Head.settle(probe, probe(features), labels, self._subset, store)
         shape = preparation(store), store.surfaces
         candidate = Predictor("model", None, None, None, self._name, labels.task, fitted, *shape)
         # A tie goes to the later step, as AUROC on a few validation scans is soon as high as it will get.

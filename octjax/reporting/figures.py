@@ -27,6 +27,9 @@ LOGGED = {
     "effective_rank": "effective rank",
     "validation_score": "validation score",
     "validation_auroc": "validation AUROC",
+    "validation_abnormal_auroc": "validation AUROC, abnormal",
+    "validation_loss": "validation loss",
+    "validation_dice": "validation Dice",
     "validation_mae": "validation MAE",
     "probe_auroc": "probe AUROC on validation",
     "probe_mae": "probe MAE on validation",
@@ -50,18 +53,18 @@ def styles(names: Iterable[str]) -> Styles:
     }
 
 
-def _picture(draw: Callable[..., Figure]) -> Callable[..., str]:
+def picture(draw: Callable[..., Figure]) -> Callable[..., str]:
     @wraps(draw)
-    def picture(*arguments: Any) -> str:
+    def drawn(*arguments: Any) -> str:
         with matplotlib.rc_context(_LOOK), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing from font")
             draw(*arguments).savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
         return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
 
-    return picture
+    return drawn
 
 
-def _panels(
+def panels(
     count: int, legend: Styles | None = None, across: int = 3, width: float = 3.0, height: float = 2.9
 ) -> tuple[Figure, list[Axes]]:
     across = min(count, across)
@@ -74,10 +77,10 @@ def _panels(
     return figure, [figure.add_subplot(down, across, number + 1) for number in range(count)]
 
 
-@_picture
+@picture
 def label_efficiency(rows: pd.DataFrame, looks: Styles) -> Figure:
     rows = rows[rows["metric"] == rows["metric"].iloc[0]]
-    figure, [axes] = _panels(1, {name: looks[name] for name in rows["encoder"]}, width=5.5, height=3.4)
+    figure, [axes] = panels(1, {name: looks[name] for name in rows["encoder"]}, width=5.5, height=3.4)
     for name, curve in rows.sort_values("labels").groupby("encoder", sort=False):
         look = looks[name]
         axes.plot(curve["labels"], curve["value"], marker="o", markersize=3.5, **look)
@@ -96,9 +99,9 @@ def label_efficiency(rows: pd.DataFrame, looks: Styles) -> Figure:
     return figure
 
 
-@_picture
+@picture
 def classifier_curves(curves: Mapping[str, Mapping[str, Any]], looks: Styles) -> Figure:
-    figure, (roc, precision, calibration) = _panels(3, {name: looks[name] for name in curves})
+    figure, (roc, precision, calibration) = panels(3, {name: looks[name] for name in curves})
     highest = min(1.05 * max(max(*own["risk"], *own["observed"]) for own in curves.values()), 1.0)
     chance: dict[str, Any] = {"color": "#cccccc", "linewidth": 1}
     roc.plot([0, 1], [0, 1], **chance)
@@ -115,11 +118,11 @@ def classifier_curves(curves: Mapping[str, Mapping[str, Any]], looks: Styles) ->
     return figure
 
 
-@_picture
+@picture
 def layers(examples: Mapping[str, Any]) -> Figure:
     images = [np.asarray(Image.open(io.BytesIO(base64.b64decode(png)))) for png in examples["images"]]
-    figure, panels = _panels(len(images) * len(examples["predicted"]), across=len(images), height=2.6)
-    for axes, (name, number) in zip(panels, product(examples["predicted"], range(len(images))), strict=True):
+    figure, drawn = panels(len(images) * len(examples["predicted"]), across=len(images), height=2.6)
+    for axes, (name, number) in zip(drawn, product(examples["predicted"], range(len(images))), strict=True):
         axes.imshow(images[number], cmap="gray", vmin=0, vmax=255)
         for outlines, colour in ((examples["truth"], "#56b4e9"), (examples["predicted"][name], "#e69f00")):
             rows = np.array(outlines[number], float).T
@@ -130,9 +133,9 @@ def layers(examples: Mapping[str, Any]) -> Figure:
     return figure
 
 
-@_picture
+@picture
 def distances(curves: Mapping[str, Mapping[str, Any]], looks: Styles) -> Figure:
-    figure, [axes] = _panels(1, {name: looks[name] for name in curves}, width=5.5, height=3.4)
+    figure, [axes] = panels(1, {name: looks[name] for name in curves}, width=5.5, height=3.4)
     for name, own in curves.items():
         low, median, high = np.array(own["quartiles"], float).T
         axes.plot(own["years"], median, marker="o", markersize=3.5, **looks[name])
@@ -141,23 +144,23 @@ def distances(curves: Mapping[str, Mapping[str, Any]], looks: Styles) -> Figure:
     return figure
 
 
-@_picture
+@picture
 def displacements(trajectories: Mapping[str, Mapping[str, Any]], looks: Styles) -> Figure:
-    figure, panels = _panels(len(trajectories))
-    for axes, (name, own) in zip(panels, trajectories.items(), strict=True):
+    figure, drawn = panels(len(trajectories))
+    for axes, (name, own) in zip(drawn, trajectories.items(), strict=True):
         axes.plot(own["months"], np.array(own["lengths"], float).T, color=looks[name]["color"], alpha=0.3)
         axes.set(title=name, xlabel="months ahead", ylabel="length of the displacement", ylim=(0, None))
     return figure
 
 
-@_picture
+@picture
 def training(logs: Sequence[tuple[str, pd.DataFrame]], looks: Styles) -> Figure:
     """Losses are of different kinds, so each name has its own panel; other measures share theirs."""
     names = list(dict.fromkeys(name for name, _ in logs))
     shared = [key for key in LOGGED if key != "loss" and any(key in log for _, log in logs)]
     wanted = [("loss", [name]) for name in names] + [(key, names) for key in shared]
-    figure, panels = _panels(len(wanted), {name: looks[name] for name in names}, height=2.2)
-    for axes, (key, whose) in zip(panels, wanted, strict=True):
+    figure, drawn = panels(len(wanted), {name: looks[name] for name in names}, height=2.2)
+    for axes, (key, whose) in zip(drawn, wanted, strict=True):
         for name, log in logs:
             if name in whose and key in log:
                 known = log.dropna(subset=key)

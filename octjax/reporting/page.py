@@ -11,6 +11,7 @@ import pandas as pd
 from octjax import __version__
 from octjax.errors import InputError
 from octjax.reporting import figures, tables
+from octjax.reporting.study_page import describe_study
 from octjax.spreadsheets import read_csv
 from octjax.training.run import Run
 
@@ -20,12 +21,18 @@ MARK = '<meta name="generator" content="octjax'
 def render(runs: Sequence[Run]) -> str:
     """One page, with its pictures inside it. It names no patient and no path."""
     evaluations = [_evaluation(run) for run in runs if run.record.get("method") == "evaluation"]
-    trainings = [run for run in runs if run.record.get("method") != "evaluation"]
+    studies = [describe_study(run) for run in runs if "study" in run.record]
+    trainings = [
+        run for run in runs if run.record.get("method") != "evaluation" and "study" not in run.record
+    ]
     loader = jinja2.PackageLoader("octjax.reporting")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["count"] = "{:,}".format
     return environment.get_template("report.html").render(
-        evaluations=evaluations, training=trainings and _trainings(trainings), version=__version__
+        evaluations=evaluations,
+        studies=studies,
+        training=trainings and _trainings(trainings),
+        version=__version__,
     )
 
 
@@ -39,7 +46,7 @@ def _trainings(runs: Sequence[Run]) -> dict[str, Any]:
     names = [f"{name} ({n})" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
     rows = [
         {
-            "method": (record := run.record)["method"],
+            "method": (record := run.record)["method"] + _federated(record),
             "network": record["encoder"]["architecture"],
             "batch": record["batch_size"],
             "seed": record["seed"],
@@ -50,6 +57,11 @@ def _trainings(runs: Sequence[Run]) -> dict[str, Any]:
     ]
     logs = [(name, run.logged_rows()) for name, run in zip(names, runs, strict=True)]
     return {"table": pd.DataFrame(rows, index=names), "curves": _curves(logs, figures.styles(names))}
+
+
+def _federated(record: dict[str, Any]) -> str:
+    sites = len(record.get("sites_scans_steps", ()))
+    return f", by {record['federation']['algorithm']} over {sites} sites" if sites > 1 else ""
 
 
 def _curves(logs: Sequence[tuple[str, list[dict[str, Any]]]], looks: figures.Styles) -> str | None:

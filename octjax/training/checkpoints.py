@@ -6,17 +6,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import orbax.checkpoint as ocp
 from jaxtyping import Array
 
 from octjax.errors import InputError, TrainingError, warn
-from octjax.training.step import State
 
 KEPT = 2  # the newest, and one to fall back on
+State = TypeVar("State")
+"""Any tree of arrays. Those of NumPy stay on the host."""
 
 
 class Checkpoints:
@@ -42,11 +44,8 @@ class Checkpoints:
             self._manager.save(step, args=contents)
 
     def restore(self, like: State) -> State | None:
-        """The newest whole checkpoint, laid out as the abstract state `like`; None if none was written."""
-        target = {
-            "state": like,
-            "checksum": jax.ShapeDtypeStruct((), jnp.uint32, sharding=like.step.sharding),
-        }
+        """The newest whole checkpoint, laid out as `like` (which may be abstract), if any was written."""
+        target = {"state": like, "checksum": np.zeros((), np.uint32)}
         damaged: dict[int, str] = {}
         for step in sorted(self._manager.all_steps(), reverse=True):
             try:
@@ -91,8 +90,15 @@ def _cause(error: Exception) -> str:
     return re.split(r"\n| \[[\w \[\]]+=", str(error))[0]
 
 
-@jax.jit
-def _checksum(state: State) -> Array:
+def _checksum(state: Any) -> np.ndarray:
     """The sum of all 32-bit words. Orbax notices a missing or short file, but not a changed number."""
-    words = [jax.lax.bitcast_convert_type(leaf, jnp.uint32) for leaf in jax.tree.leaves(state)]
+    leaves = jax.tree.leaves(state)
+    on_host = [np.ravel(leaf).view(np.uint32) for leaf in leaves if not isinstance(leaf, jax.Array)]
+    sums = [_sum_of_words([leaf for leaf in leaves if isinstance(leaf, jax.Array)]), *map(np.sum, on_host)]
+    return np.array(sum(map(int, sums)) % 2**32, np.uint32)
+
+
+@jax.jit
+def _sum_of_words(leaves: list[Array]) -> Array:
+    words = [jax.lax.bitcast_convert_type(leaf, jnp.uint32) for leaf in leaves]
     return jnp.stack([leaf.sum(dtype=jnp.uint32) for leaf in words]).sum(dtype=jnp.uint32)

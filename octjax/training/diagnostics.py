@@ -1,6 +1,6 @@
 """What shows early that a run is going wrong: the views it is fed, and the spread of its features."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from jaxtyping import Float, UInt8
@@ -40,8 +40,12 @@ class CollapseWatch:
 
     def __call__(self, step: int, features: Float[np.ndarray, "batch features"]) -> dict[str, float]:
         health = feature_health(features)
+        self.check(step, health, len(features))
+        return health
+
+    def check(self, step: int, health: Mapping[str, float], examples: int) -> None:
         spread, rank = health["feature_spread"], health["effective_rank"]
-        collapsed = spread < COLLAPSED_SPREAD or (rank < COLLAPSED_RANK and len(features) >= 16)
+        collapsed = spread < COLLAPSED_SPREAD or (rank < COLLAPSED_RANK and examples >= 16)
         if collapsed and not self._collapsed:
             warn(
                 f"The features have collapsed at step {step:,} (spread {spread:.3g}, rank {rank:.3g}): "
@@ -49,7 +53,6 @@ class CollapseWatch:
                 "learning rate or a larger batch."
             )
         self._collapsed = collapsed
-        return health
 
 
 def contact_sheet(

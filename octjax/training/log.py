@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 from tensorboardX import SummaryWriter
 
 from octjax.files import whole_file
@@ -33,8 +34,10 @@ class Log:
             if math.isfinite(value):
                 self._board.add_scalar(name, value, step)
 
-    def picture(self, name: str, pixels: np.ndarray) -> None:
-        self._board.add_image(name, pixels, 0, dataformats="HWC")
+    def pairs(self, sheet: np.ndarray) -> None:
+        """The picture of the first views."""
+        Image.fromarray(sheet).save(self._path.with_name(Run.PAIRS))
+        self._board.add_image("pairs", sheet, 0, dataformats="HWC")
 
     def close(self) -> None:
         self._board.close()

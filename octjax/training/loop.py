@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
-from PIL import Image
 
 from octjax.data.loader import Loader
 from octjax.errors import TrainingError, warn
@@ -19,7 +18,7 @@ from octjax.training.devices import DataMesh
 from octjax.training.diagnostics import CollapseWatch, contact_sheet
 from octjax.training.log import Log
 from octjax.training.run import Run
-from octjax.training.step import State, Trainer
+from octjax.training.step import State, Trainer, finite_means
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +54,7 @@ class Loop:
                 logger.info("This run is already finished." if finished else f"Resuming from step {start:,}.")
             with closing(Log(run, start)) as log:
                 if start == 0:
-                    self._draw_pairs(state, run, log)
+                    self._draw_pairs(state, log)
                 if not finished:
                     return self._train(state, log, checkpoints)
             self.on_checkpoint(start, state)  # a kill may have come between the checkpoint and this
@@ -66,14 +65,12 @@ class Loop:
         arguments = (np.uint32(self.loader.seed), self.trainer.model.start), self.loader.batch(0)
         return checkpoints.restore(init.eval_shape(*arguments)) or init(*arguments)
 
-    def _draw_pairs(self, state: State, run: Run, log: Log) -> None:
+    def _draw_pairs(self, state: State, log: Log) -> None:
         augment = self.mesh.jit(lambda state, raw: self.trainer.augment(state, raw).views)
-        sheet = contact_sheet(augment(state, self.loader.batch(0)), self.trainer.model.views)
-        Image.fromarray(sheet).save(run.path / Run.PAIRS)
-        log.picture("pairs", sheet)
+        log.pairs(contact_sheet(augment(state, self.loader.batch(0)), self.trainer.model.views))
 
     def _train(self, state: State, log: Log, checkpoints: Checkpoints) -> State:
-        start, steps = int(state.step), self.trainer.steps
+        start, steps = int(state.step), int(self.trainer.steps)
         images_per_step = self.loader.sampler.batch_size * len(self.trainer.model.objective.view_rows)
         logger.info("Compiling the step.")
         train_step = (
@@ -126,8 +123,4 @@ class Loop:
                 )
         if skipped:
             warn(f"Not finite, and so skipped: step {', '.join(map(str, skipped))}.")
-        finite = [metrics for metrics, in_a_row in reports if not in_a_row]
-        return {
-            name: float(np.mean([float(metrics[name]) for metrics in finite])) if finite else np.nan
-            for name in reports[0][0]
-        }
+        return finite_means(reports)

@@ -31,8 +31,13 @@ FREE_TO_CHANGE = (
     "max_skipped_in_a_row",
     "monitor",
     "cache",
+    "study.seeds",
+    "study.resamples",
+    "study.margin",
 )
 FREE_TO_ADD = ("encoders",)
+UNRECORDED = {"optimizer.name": "adamw", "optimizer.cosine": True}
+"""What a run did whose record lacks the key."""
 
 
 @contextmanager
@@ -119,14 +124,14 @@ def _check_same_run(run: Run, new: dict[str, Any]) -> None:
             f"{run.path} holds a run of {old.get('method')}, not of {new.get('method')}. "
             "Choose another workdir."
         )
-    before, after = flatten_dict(old, sep="."), flatten_dict(new, sep=".")
+    before, after = (UNRECORDED | flatten_dict(record, sep=".") for record in (old, new))
     lengthened = new.get("steps", 0) > old.get("steps", 0)
-    ignored = (*FREE_TO_CHANGE, "steps", "epochs") if lengthened else FREE_TO_CHANGE
+    ignored = (*FREE_TO_CHANGE, "steps", "epochs", "rounds") if lengthened else FREE_TO_CHANGE
     differences = [
         f"config.{key}: {before.get(key)!r} → {after.get(key)!r}"
         for key in sorted(before.keys() | after.keys())
         if before.get(key) != after.get(key)
-        and key.partition(".")[0] not in (ignored if key in before else ignored + FREE_TO_ADD)
+        and {key, key.partition(".")[0]}.isdisjoint(ignored if key in before else ignored + FREE_TO_ADD)
     ]
     if was["store"]["fingerprint"] != now["store"]["fingerprint"]:
         differences.append(

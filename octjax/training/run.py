@@ -7,6 +7,7 @@ checkpoints/         the whole training state
 encoder.safetensors  the encoder and its preprocessing, as of the newest checkpoint
 
 An evaluation has the first two, and results.csv, summary.json and report.html with the tables beside them.
+So has a federated study, and under models/ a run for each model that it trained.
 """
 
 import html
@@ -26,7 +27,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Run:
-    """What `octjax.pretrain`, `train` and `evaluate` return. It can stand wherever its folder's path can."""
+    """What `pretrain`, `train`, `federate` and `evaluate` return. It can stand wherever its path can."""
 
     path: Path
 
@@ -39,6 +40,7 @@ class Run:
     RESULTS: ClassVar[str] = "results.csv"
     SUMMARY: ClassVar[str] = "summary.json"
     REPORT: ClassVar[str] = "report.html"
+    MODELS: ClassVar[str] = "models"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", Path(self.path).expanduser())
@@ -69,7 +71,7 @@ class Run:
 
     @property
     def results(self) -> pd.DataFrame:
-        """An evaluation's measurements, a row each."""
+        """An evaluation's or a study's measurements, a row each."""
         return read_csv(self.path / self.RESULTS)
 
     @property
@@ -86,7 +88,9 @@ class Run:
     def has_results(self) -> bool:
         """Whether there is anything that another run in this folder would destroy."""
         checkpointed = any(step.name.isdigit() for step in (self.path / self.CHECKPOINTS).glob("*"))
-        return checkpointed or any((self.path / name).exists() for name in (self.ENCODER, self.RESULTS))
+        return checkpointed or any(
+            (self.path / name).exists() for name in (self.ENCODER, self.RESULTS, self.MODELS)
+        )
 
     def _repr_html_(self) -> str:
         table = self.results if (self.path / self.RESULTS).exists() else self.metrics.tail()

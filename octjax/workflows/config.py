@@ -19,6 +19,13 @@ import octjax.configs
 from octjax.errors import InputError
 
 _WORDS = {"true": True, "false": False, "none": None, "inf": math.inf}
+_EPOCHS = ("epochs", "local_epochs")
+# By method: the command that runs it, and the bundled config whose keys it needs. All others pretrain.
+_COMMANDS = {
+    "supervised": ("train", "supervised"),
+    "unet": ("train", "vessel_unet"),
+    "evaluation": ("evaluate", "label_efficiency"),
+}
 
 
 def load_config(config: str | Path, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
@@ -37,7 +44,7 @@ def load_config(config: str | Path, overrides: Mapping[str, Any] | None = None) 
     for key, value in overrides.items():
         _override(loaded, key, value)
         steps = f"{key.removesuffix('epochs')}steps"
-        if key.rpartition(".")[2] == "epochs" and loaded[key] is not None and steps not in overrides:
+        if key.rpartition(".")[2] in _EPOCHS and loaded[key] is not None and steps not in overrides:
             _override(loaded, steps, None)  # or the config's own steps would outrank it
     return loaded
 
@@ -45,17 +52,20 @@ def load_config(config: str | Path, overrides: Mapping[str, Any] | None = None) 
 def own_copy(config: ConfigDict | str, command: str) -> ConfigDict:
     """A checked config for this command, which a workflow may fill in without changing the caller's."""
     config = copy.deepcopy(config) if isinstance(config, ConfigDict) else load_config(config)
-    meant = {"supervised": "train", "evaluation": "evaluate"}.get(config.get("method"), "pretrain")
-    if meant != command:
+    meant, example = _COMMANDS.get(config.get("method"), ("pretrain", "simclr"))
+    if "study" in config:
+        meant, example = "federate", "rop_study"
+    if command != meant and (command != "federate" or meant == "evaluate"):
         raise InputError(f"This is a config for `octjax {meant}`, not for `octjax {command}`.")
-    model = load_config(
-        {"pretrain": "simclr", "train": "supervised", "evaluate": "label_efficiency"}[command]
-    )
-    if missing := sorted(set(model.keys()) - set(config.keys())):
+    unused = () if command == "federate" else ("rounds", "federation")
+    if missing := sorted(set(load_config(example).keys()) - {*config.keys(), *unused}):
         raise InputError(
             f"The config lacks {', '.join(missing)}. Start it from a bundled one, with octjax.load_config."
         )
     check_values(config)
+    with config.unlocked():
+        for key in set(unused) & set(config.keys()):
+            del config[key]
     return config
 
 
@@ -110,7 +120,16 @@ def _is_count(value: Any) -> bool:
 
 
 _OPTIONAL = {"steps", "epochs", "validate_every", "every", "width", "max_gap_days", "q", "layer_decay"}
-_OPTIONAL |= {"patience", "sizes", "labels", "synthesis_days", "window_days"}
+_OPTIONAL |= {"patience", "sizes", "labels", "synthesis_days", "window_days", "input_size"}
+_OPTIONAL |= {"local_steps", "local_epochs", "server_rate"}
+_CHOICES = {
+    "optimizer.name": ("adamw", "sgd"),
+    "federation.partition": ("site", "iid", "dirichlet"),
+    "federation.send": ("last", "best"),
+    "federation.result": ("last", "best"),
+    "federation.algorithm": ("fedavg", "fedprox", "fedavgm", "fedadam", "fedbn"),
+    "federation.weighting": ("size", "equal"),
+}
 _LIMITS: list[tuple[str, Callable[[Any], bool], str]] = [
     ("from 0 to 2³¹ - 1", lambda x: 0 <= x < 2**31, "seed steps epochs count"),
     ("at least 2", lambda x: x >= 2, "batch_size"),
@@ -127,14 +146,19 @@ _LIMITS: list[tuple[str, Callable[[Any], bool], str]] = [
     (
         "0 or more",
         lambda x: 0 <= x < math.inf,
-        "invariance variance covariance gap_weight equivariance_weight",
+        "invariance variance covariance gap_weight equivariance_weight mu",
     ),
     ("from 0 to 1", lambda x: 0 <= x <= 1, "warmup tau shift brightness contrast solarise_threshold"),
     ("from 0 to 1", lambda x: 0 <= x <= 1, "flip_probability jitter_probability blur_probability"),
-    ("from 0 to 1", lambda x: 0 <= x <= 1, "solarise_probability"),
-    ("above 0 and up to 1", lambda x: 0 < x <= 1, "layer_decay columns"),
+    ("from 0 to 1", lambda x: 0 <= x <= 1, "solarise_probability vertical_flip_probability"),
+    ("above 0 and up to 1", lambda x: 0 < x <= 1, "layer_decay columns fraction"),
     ("from 0 to below 1", lambda x: 0 <= x < 1, "b1 b2 prior validation_share"),
-    ("a height and a width in pixels", _each(_is_count, 2), "size"),
+    ("from 0 to below 1", lambda x: 0 <= x < 1, "server_momentum margin"),
+    ("from 0 to below 0.5", lambda x: 0 <= x < 0.5, "zoom shear"),
+    ("at least 1", _is_count, "rounds local_steps local_epochs"),
+    ("above 0", lambda x: 0 < x < math.inf, "alpha server_rate"),
+    ("one or more numbers above 0", _each(lambda x: 0 < x < math.inf), "shares"),
+    ("a height and a width in pixels", _each(_is_count, 2), "size input_size"),
     ("two fractions above 0 and up to 1", _each(lambda x: 0 < x <= 1, 2), "area centre_crop embedding_crop"),
     ("two numbers above 0", _each(lambda x: x > 0, 2), "aspect blur_sigma"),
     ("one or more layer sizes", _each(_is_count), "projector predictor forecaster gap_head"),
@@ -148,6 +172,8 @@ def check_values(config: ConfigDict) -> None:
         field = key.rpartition(".")[2]
         if value is None and field in _OPTIONAL:
             continue
+        if key in _CHOICES and value not in _CHOICES[key]:
+            raise InputError(f"config.{key} is one of {', '.join(_CHOICES[key])}, not {value!r}.")
         for wanted, holds, fields in _LIMITS:
             try:
                 valid = field not in fields.split() or holds(value)

@@ -15,7 +15,7 @@ from octjax.objectives.base import Weights
 from octjax.training.devices import DataMesh, keep_compilations
 from octjax.training.loop import Callback, Loop
 from octjax.training.model import Model
-from octjax.training.step import AdamW, Trainer
+from octjax.training.step import Optimizer, Trainer
 
 
 def open_mesh(batch_size: int) -> DataMesh:
@@ -39,7 +39,7 @@ def build_loop(
     **hooks: Callable[..., Any],
 ) -> Loop:
     return Loop(
-        Trainer(model, AdamW(**config.optimizer), config.steps),
+        Trainer(model, Optimizer(**config.optimizer), config.steps),
         loader,
         mesh,
         config.log_every,

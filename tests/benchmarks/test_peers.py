@@ -66,5 +66,5 @@ def test_the_tuned_peers_views_are_ours_at_the_same_draw(name):
 
     draw, expected = jax.device_get(jax.jit(jax.vmap(ours))(jax.random.split(jax.random.key(0), 6), scans))
     peer = views.BatchedViews(asdict(recipe), (208, 256))
-    found = peer.render(views.Draw(*map(torch.tensor, draw)), torch.tensor(scans))
+    found = peer.render(views.Draw(*map(torch.tensor, jax.tree.leaves(draw))), torch.tensor(scans))
     np.testing.assert_allclose(found[:, 0], expected, atol=2e-3)

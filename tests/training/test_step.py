@@ -8,7 +8,7 @@ import pytest
 
 import octjax
 from octjax.training.devices import DataMesh, activation_dtype
-from octjax.training.step import AdamW, Trainer
+from octjax.training.step import Optimizer, Trainer
 from octjax.workflows.pretrain import build_model
 
 
@@ -75,7 +75,7 @@ def test_two_steps_are_optaxs_adamw_and_draw_different_views(set_up):
 
 
 def test_the_rate_warms_up_and_then_follows_a_cosine():
-    optimizer = AdamW(**octjax.load_config("byol_me").optimizer)
+    optimizer = Optimizer(**octjax.load_config("byol_me").optimizer)
     rates = optimizer.rate(np.array([0, 599, 1_199, 1_200, 60_600, 120_000]), 120_000)
     np.testing.assert_allclose(rates, 5e-4 * np.array([1 / 1200, 0.5, 1, 1, 0.5, 0]), atol=1e-10)
 
@@ -91,7 +91,7 @@ def test_accelerators_get_bfloat16(backend, expected, monkeypatch):
 @pytest.mark.parametrize("name", ["byol_me", "simclr_me", "tc"])
 def test_the_papers_step_lowers_to_bfloat16_convolutions_with_no_host_callback(name):
     config = octjax.load_config(name)
-    trainer = Trainer(build_model(config, jnp.bfloat16), AdamW(**config.optimizer), 120_000)
+    trainer = Trainer(build_model(config, jnp.bfloat16), Optimizer(**config.optimizer), 120_000)
     rows = (config.batch_size, 2)
     columns = {name: jax.ShapeDtypeStruct(rows, "int32") for name in ("scan", "patient", "eye", "slice")}
     raw = {

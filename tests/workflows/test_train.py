@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 import octjax
 from octjax.errors import InputError, OctjaxWarning
 from octjax.evaluation.tuning import Selection
-from octjax.training.step import AdamW
+from octjax.training.step import Optimizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
 
@@ -150,7 +150,7 @@ def test_fine_tuning_starts_from_the_encoder_and_validation_chooses_its_rate(cla
 def test_lower_layers_of_a_vit_learn_more_slowly():
     network = octjax.load_encoder("random:vit_tiny").network
     direction = {"encoder": dict.fromkeys(("patches", "block0", "block1", "norm"), 1.0), "head": 1.0}
-    scaled = AdamW(1, 0, 0, 0.9, 0.999, layer_decay=0.5).by_layer(direction, network)
+    scaled = Optimizer(1, 0, 0, 0.9, 0.999, layer_decay=0.5).by_layer(direction, network)
     assert scaled == {"encoder": {"patches": 1 / 8, "block0": 1 / 4, "block1": 1 / 2, "norm": 1}, "head": 1}
 
 

@@ -1,0 +1,1 @@
+"""Sites, rounds and aggregation, and the study of federated against central against local training."""

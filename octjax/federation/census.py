@@ -1,0 +1,78 @@
+"""What each site of a study holds: counts, the agreement of its labels, and a look at its vessel maps."""
+
+import base64
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+from octjax import metrics
+from octjax.data.splits import SPLITS
+from octjax.data.store import Store
+from octjax.evaluation.tasks import Labels
+
+VESSEL_FRACTION = "vessel_fraction"  # the column by which maps are known
+SAMPLE_SITES, SAMPLE_CLASSES, SAMPLE_SIZE = 8, 4, (200, 200)
+
+
+def site_table(store: Store, site_of: pd.Series, labels: Mapping[str, Labels], ordered: bool) -> pd.DataFrame:
+    """A row a site. `labels` has the "reference" and any "clinical" ones; positive is their last grade."""
+    everything = np.arange(len(store))
+    codes = {name: np.where(own.known, _codes(own, everything), -1) for name, own in labels.items()}
+    last, split = len(labels["reference"].task.class_names) - 1, store.scans["split"].to_numpy()
+    learnable = codes.get("clinical", codes["reference"]) >= 0
+    table = []
+    for site in sorted(set(site_of)):
+        held = site_of.eq(site).to_numpy()
+        row = {"site": site, "scans": held.sum(), "patients": store.scans["patient_id"][held].nunique()}
+        for name in SPLITS:
+            usable = codes["reference"] >= 0 if name == "test" else learnable
+            row[f"{name}_scans"] = np.sum(held & usable & (split == name))
+        if ordered:
+            row |= {f"positive_{name}": np.sum(held & (own == last)) for name, own in codes.items()}
+            row["positive_train_scans"] = np.sum(held & (codes["reference"] == last) & (split == "train"))
+        if "clinical" in codes:
+            both = [own[held & learnable & (codes["reference"] >= 0)] for own in codes.values()]
+            row["label_agreement"] = metrics.kappa(both[0], both[1], np.ones((len(both[0]), 1)), ordered)[0]
+        table.append(row)
+    return pd.DataFrame(table)
+
+
+def describe_maps(store: Store, site_of: pd.Series, reference: Labels) -> dict[str, Any] | None:
+    """The spread of each site's vessel fraction, and a training map of each class, which nobody chose."""
+    fraction = store.scans.get(VESSEL_FRACTION)
+    if fraction is None or not pd.api.types.is_numeric_dtype(fraction) or fraction.isna().all():
+        return None
+    known = fraction.notna()
+    spread = fraction[known].groupby(site_of[known]).quantile([0.05, 0.25, 0.5, 0.75, 0.95])
+    rows = np.flatnonzero(reference.known & (store.scans["split"] == "train"))
+    scans = pd.DataFrame({"row": rows, "site": site_of.iloc[rows], "code": reference.codes(rows)})
+    first = scans.iloc[np.argsort(store.scans["pixel_hash"].to_numpy(str)[rows])].groupby(["site", "code"])[
+        "row"
+    ]
+    chosen, classes = first.first(), list(enumerate(reference.task.class_names))[-SAMPLE_CLASSES:]
+    return {
+        "fractions": {site: spread[site].tolist() for site in sorted(set(site_of[known]))},
+        "samples": {
+            site: {
+                name: _png(store.images[chosen[site, code]]) if (site, code) in chosen else None
+                for code, name in classes
+            }
+            for site in sorted(set(scans["site"]))[:SAMPLE_SITES]
+        },
+    }
+
+
+def _codes(labels: Labels, rows: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):  # of the scans without a label
+        return labels.codes(rows)
+
+
+def _png(image: np.ndarray) -> str:
+    picture = Image.fromarray(image.squeeze())
+    picture.thumbnail(SAMPLE_SIZE)
+    picture.save(png := io.BytesIO(), "png")
+    return base64.b64encode(png.getvalue()).decode()

@@ -1,0 +1,127 @@
+"""Runs a federation's rounds into a run's folder: the log, checkpoints, and the model that results."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from contextlib import closing
+
+import jax
+import numpy as np
+from flax import struct
+
+from octjax.errors import TrainingError, warn
+from octjax.federation.lesson import Findings
+from octjax.federation.local import Counts
+from octjax.federation.rounds import Federation, Standing
+from octjax.objectives.base import Weights
+from octjax.progress import progress
+from octjax.training.checkpoints import Checkpoints
+from octjax.training.diagnostics import CollapseWatch
+from octjax.training.log import Log
+from octjax.training.run import Run
+
+logger = logging.getLogger(__name__)
+
+
+class Saved(struct.PyTreeNode):
+    standing: Standing
+    best: Weights | None  # the model of the best round so far, where that is the result
+    best_merit: np.ndarray
+
+
+def fit(
+    federation: Federation,
+    run: Run,
+    checkpoint_every: int,
+    description: str = "Training",
+    monitor: Callable[[Weights], dict[str, float]] | None = None,
+) -> Weights:
+    """Takes the rounds that the run still lacks, and returns its model.
+
+    A step is any site's. A round is saved and monitored if it passes a multiple of `checkpoint_every`.
+    """
+    rounds, before, watch = federation.rules.rounds, federation.steps_before, CollapseWatch()
+    with Checkpoints(run.path / Run.CHECKPOINTS) as checkpoints:
+        saved = _start(federation, checkpoints)
+        done = int(saved.standing.round)
+        if done:
+            logger.info(
+                "This run is already finished." if done >= rounds else f"Resuming after round {done}."
+            )
+        with (
+            closing(Log(run, before[done])) as log,
+            progress(description, before[-1], before[done]) as advance,
+        ):
+            if not done:
+                log.pairs(federation.train_locally.first_views(federation.sites[0]))
+            for number in range(done + 1, rounds + 1):
+                advance(0, f"round {number}/{rounds}")
+                saved, model, found, row = _take_round(federation, saved, advance)
+                step = before[number]
+                watch.check(step, row, examples=federation.batch_size)
+                saving = number == rounds or step // checkpoint_every > before[number - 1] // checkpoint_every
+                log.write(step, row | (monitor(model) if monitor and saving else {}))
+                if not saving:
+                    continue
+                if saved.best and saved.best is not model:
+                    model, found = saved.best, federation.examine(saved.best)
+                # First, so that a run whose last checkpoint exists has its model too.
+                samplers = [site.sampler for site in federation.sites]
+                federation.lesson.save(run, model, step, before[-1], samplers, found)
+                checkpoints.save(step, saved)
+    return saved.best or federation.model(saved.standing)
+
+
+def _start(federation: Federation, checkpoints: Checkpoints) -> Saved:
+    standing = federation.init()
+    keeps_best = federation.rules.result == "best" and any(site.examine for site in federation.sites)
+    fresh = Saved(standing, federation.model(standing) if keeps_best else None, np.array(-np.inf, np.float32))
+    return checkpoints.restore(fresh) or fresh
+
+
+def _take_round(
+    federation: Federation, saved: Saved, advance: Callable[[], None]
+) -> tuple[Saved, Weights, Findings | None, dict[str, float]]:
+    """The next state, the round's model, what validation made of that, and the log's row."""
+    since = time.perf_counter()
+    standing, counts = federation.round(saved.standing, advance)
+    saved, number = saved.replace(standing=standing), int(standing.round)
+    row = {"round": number} | _summarise(federation, number, counts)
+    model = jax.block_until_ready(federation.model(standing))
+
+    steps = federation.steps_before[number] - federation.steps_before[number - 1]
+    images = steps * federation.batch_size * len(federation.lesson.model.objective.view_rows)
+    row["images_per_second"] = images / (time.perf_counter() - since)
+    shared_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(standing.server[0]))
+    row["bytes_sent"] = number * len(counts) * 2 * shared_bytes  # so far, there and back
+
+    if found := federation.examine(model):
+        score = federation.lesson.score(found)
+        row[f"validation_{score.metric}"] = score.value
+        if saved.best and np.float32(score.merit) >= saved.best_merit:
+            saved = saved.replace(best=model, best_merit=np.array(score.merit, np.float32))
+    return saved, model, found, row
+
+
+def _summarise(federation: Federation, number: int, counts: Mapping[str, Counts]) -> dict[str, float]:
+    """Means over the steps of the sites that were averaged, and each site's own figures."""
+    used = [site for site in federation.sites if site.name in counts and counts[site.name].finite]
+    if not used:
+        raise TrainingError(
+            f"In round {number}, no site's training stayed finite ({', '.join(counts)}). Start again with a "
+            "lower learning rate, or with --config.precision=float32."
+        )
+    row = {
+        name: float(np.average([counts[s.name].metrics[name] for s in used], weights=[s.steps for s in used]))
+        for name in counts[used[0].name].metrics
+    }
+    row["skipped"] = sum(own.skipped for own in counts.values())
+    for name, own in counts.items():
+        if not own.finite:
+            warn(f"Site {name}'s training was not finite in round {number}, so it is left out of that round.")
+        elif own.skipped:
+            warn(f"Site {name} skipped {own.skipped:,} steps that were not finite in round {number}.")
+        figures = {"loss": own.metrics["loss"], "left_out": int(not own.finite), "sent_step": own.sent_step}
+        figures |= {f"validation_{own.score.metric}": own.score.value} if own.score else {}
+        row |= {f"site/{name}/{key}": value for key, value in figures.items()}
+    return row

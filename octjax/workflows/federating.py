@@ -1,0 +1,49 @@
+"""What one federated run and a whole study read alike from their config."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from ml_collections import ConfigDict
+
+from octjax.data.store import Store
+from octjax.evaluation.subsets import Rows
+from octjax.federation.lesson import Lesson
+from octjax.federation.local import LocalTraining
+from octjax.federation.partition import dirichlet_sites, given_sites, iid_sites
+from octjax.federation.rounds import Federation, Rules
+from octjax.federation.sites import Site
+from octjax.training.step import Optimizer, Trainer
+
+
+def assign_sites(config: ConfigDict, store: Store, label: str) -> pd.Series:
+    own = config.federation
+    if own.partition == "iid":
+        return iid_sites(store.scans, own.shares, config.seed)
+    if own.partition == "dirichlet":
+        return dirichlet_sites(store.scans, own.shares, config.seed, own.skew_label or label, own.alpha)
+    return given_sites(store)
+
+
+def read_rules(config: ConfigDict) -> Rules:
+    given = config.to_dict() | config.federation.to_dict()
+    return Rules(**{field.name: given[field.name] for field in fields(Rules)})
+
+
+def local_training(config: ConfigDict, lesson: Lesson) -> LocalTraining:
+    return LocalTraining(
+        Trainer(lesson.model, Optimizer(**config.optimizer), steps=0)
+    )  # each site has its own
+
+
+def learnt_from(sites: Sequence[Site], validation: bool) -> Rows:
+    """A run whose model is chosen or calibrated on validation scans learns from those too."""
+    return np.concatenate([site.train for site in sites] + [site.validation for site in sites if validation])
+
+
+def plan_record(federation: Federation) -> dict[str, Any]:
+    """For `config.json`. `steps` becomes those of all sites together."""
+    sites = [[site.name, len(site.train), site.steps] for site in federation.sites]
+    return {"steps": federation.steps_before[-1], "sites_scans_steps": sites}
