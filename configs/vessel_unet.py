@@ -2,7 +2,7 @@
 
 octjax train --config vessel_unet --data STORE --workdir RUN
 
-It learns at the store's scale, so prepare the photographs and their masks near their own size. The paper
+It learns at the store's scale, so prepare the photographs about 640 pixels across. The paper
 does not describe its U-Net: every setting here is ours.
 """
 
@@ -28,14 +28,14 @@ def get_config(size: str = "paper") -> ConfigDict:
         "zoom": 0.2,
         "flip_probability": 0.5,
         "jitter_probability": 0.8,
-        "brightness": 0.3,
-        "contrast": 0.4,
+        "brightness": 0.2,
+        "contrast": 0.3,
     }
 
     if size == "paper":
         config.update(steps=6_000, validate_every=200, checkpoint_every=1_000)
     if size == "small":
-        config.update(steps=1_500, batch_size=8, validate_every=100)
+        config.update(steps=2_400, batch_size=8, validate_every=200)
         config.encoder.architecture = "unet_small"
         config.optimizer.learning_rate = 5e-3
         config.views.size = (96, 96)

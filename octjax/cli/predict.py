@@ -9,19 +9,20 @@ def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
     parser = commands.add_parser(
         "predict",
         help="apply a trained model or fitted probes to new scans",
-        usage="octjax predict --model RUN --data SOURCE|STORE --out FILE.csv [options]",
+        usage="octjax predict --model RUN --data SOURCE|STORE --out FILE.csv|FOLDER [options]",
         description="Writes a row per scan. A source is read as `octjax prepare` reads it, into scans like "
-        "those that the model learnt from.",
+        "those that the model learnt from. A vessel U-Net writes a folder instead: a map for each "
+        "photograph, at its own size, and a manifest.csv that `octjax prepare` takes.",
     )
     parser.add_argument(
-        "--model", required=True, metavar="RUN", help="of `octjax train` or `octjax evaluate`"
+        "--model", required=True, metavar="RUN", help="of `octjax train`, `federate` or `evaluate`"
     )
     parser.add_argument("--data", dest="sources", required=True, nargs="+", metavar="SOURCE|STORE")
-    parser.add_argument("--out", required=True, metavar="FILE.csv")
+    parser.add_argument("--out", required=True, metavar="FILE.csv|FOLDER")
     parser.add_argument(
         "--encoder", metavar="NAME", help="of an evaluation (default: the best on validation)"
     )
-    parser.add_argument("--overwrite", action="store_true", help="replace a file at --out")
+    parser.add_argument("--overwrite", action="store_true", help="replace a file, or earlier maps, at --out")
     add_source_options(parser, for_learning=False)
     return parser
 

@@ -8,9 +8,10 @@ from octjax.cli.config_flags import LABEL_FORMS, add_config_flags, config_from
 def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
     parser = commands.add_parser(
         "train",
-        help="fine-tune an encoder on a label, or train one from scratch",
+        help="train or fine-tune an encoder on a label, or train the vessel U-Net",
         description="Trains an encoder with a linear head, and keeps the step that does best on validation. "
-        "To fine-tune, add --config.start_from=ENCODER. The same command again resumes it.",
+        "To fine-tune, add --config.start_from=ENCODER. With --config vessel_unet, it trains a U-Net on the "
+        "store's masks instead. The same command again resumes it.",
     )
     add_config_flags(parser, example="supervised")
     parser.add_argument("--label", metavar="COLUMN", default="", help=f"what to predict: {LABEL_FORMS}")

@@ -107,12 +107,10 @@ def _decode_file(rows: list[dict[str, Any]], options: Options) -> list[tuple[dic
 
 def _fit(pixels: np.ndarray, row: dict[str, Any], options: Options) -> Decoded | str:
     shape = pixels.shape[0], pixels.shape[1]
-    source_um = row["spacing_y_um"], row["spacing_x_um"]
-    if np.isnan(source_um).any() and options.source_spacing_um:
-        source_um = options.source_spacing_um
+    source_um = _known_spacing((row["spacing_y_um"], row["spacing_x_um"]), options)
     role, mask, layers = "path", None, None
     try:
-        resizing = _resizing(shape, source_um, options)
+        resizing = resizing_for(shape, source_um, options)
         if pd.notna(row[role := "mask_path"]):
             with formats.reading(file := Path(row["_mask_file"])):
                 mask = resizing.mask(read_mask(file, shape))
@@ -134,10 +132,14 @@ def _fit(pixels: np.ndarray, row: dict[str, Any], options: Options) -> Decoded |
     return Decoded(np.atleast_3d(image), mask, layers, spacing_um, pixel_hash)
 
 
-def _resizing(shape: tuple[int, int], source_um: tuple[float, float], options: Options) -> Resizing:
+def _known_spacing(own_um: tuple[float, float], options: Options) -> tuple[float, float]:
+    return options.source_spacing_um if options.source_spacing_um and np.isnan(own_um).any() else own_um
+
+
+def resizing_for(shape: tuple[int, int], source_um: tuple[float, float], options: Options) -> Resizing:
     if options.spacing_um is None:
         return Resizing(shape, options.size, options.size)
-    if np.isnan(source_um).any():
+    if np.isnan(source_um := _known_spacing(source_um, options)).any():
         raise InputError(
             "has no known pixel spacing. Add the columns spacing_y_um and spacing_x_um, "
             "or pass --source-spacing-um."

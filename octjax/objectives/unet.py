@@ -8,13 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pandas as pd
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, UInt8
 
 from octjax.augment import Size, Views
 from octjax.data.pairs import PairRule
 from octjax.data.sampling import Sampler
 from octjax.objectives.base import Batch, Metrics, Networks, Objective
 from octjax.objectives.supervised import ScanSampler
+
+CANDIDATES = 32
+VESSEL_ODDS = 30.0
+"""How much likelier a vessel's pixel is to be a patch's centre. A third of a photograph may be black."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class UNet(Objective):
 
         def view(key: Array, scan: Array, mask: Array) -> tuple[Array, Array]:
             place_key, view_key = jax.random.split(key)
-            pixels = _random_window(place_key, (mask.shape[0], mask.shape[1]), window)
+            pixels = _random_window(place_key, mask, window)
             image, vessel = scan[pixels].astype(float) / 255, (mask[pixels] > 0).astype(float)
             draw = views.draw(view_key, image.shape)
             return views.apply(draw, image), views.move(draw, vessel[..., None])[..., 0]
@@ -59,17 +63,21 @@ class UNet(Objective):
         return self.loss(net, batch)[1]["dice"]
 
 
+@jax.jit
 def dice(found: ArrayLike, true: ArrayLike) -> Float[Array, ""]:
     """2 |found ∩ true| / (|found| + |true|), of masks or of probabilities. Two empty masks score 1."""
     found, true = jnp.asarray(found, float), jnp.asarray(true, float)
     return (2 * (found * true).sum() + 1e-6) / (found.sum() + true.sum() + 1e-6)
 
 
-def _random_window(key: Array, shape: Size, window: Size) -> tuple[Array, Array]:
-    """The rows and columns of a window centred on any pixel. Beyond its edges, the scan is mirrored."""
-    centre = jax.random.randint(key, (2,), 0, jnp.array(shape))
+def _random_window(key: Array, mask: UInt8[Array, "height width"], window: Size) -> tuple[Array, Array]:
+    """The rows and columns of a window anywhere, but mostly on a vessel. Edges are mirrored."""
+    numbers = jax.random.uniform(key, (3, CANDIDATES))
+    candidates = (numbers[:2] * np.array(mask.shape)[:, None]).astype(int)
+    odds = jnp.where(mask[candidates[0], candidates[1]] > 0, VESSEL_ODDS, 1).cumsum()
+    centre = candidates[:, (odds > numbers[2, 0] * odds[-1]).argmax()]
     rows, columns = (
         jax.lax.dynamic_slice_in_dim(np.pad(np.arange(length), extent // 2, "reflect"), start, extent)
-        for length, extent, start in zip(shape, window, centre, strict=True)
+        for length, extent, start in zip(mask.shape, window, centre, strict=True)
     )
     return rows[:, None], columns[None]

@@ -1,4 +1,4 @@
-"""`octjax predict`: a trained model or fitted probes applied to new scans, as a row per scan."""
+"""`octjax predict`: a trained model or fitted probes applied to new scans, as a row or a map per scan."""
 
 import logging
 import os
@@ -22,6 +22,7 @@ from octjax.files import whole_file
 from octjax.spreadsheets import as_csv
 from octjax.training.devices import keep_compilations
 from octjax.training.run import Run
+from octjax.workflows.maps import predict_maps
 from octjax.workflows.prepare import prepare
 
 logger = logging.getLogger(__name__)
@@ -42,9 +43,14 @@ def predict(
 
     Of an evaluation, each task takes the `encoder` named, or else the one that did best on validation. A
     source is read as `prepare` reads it, with its keywords, into scans like those the model learnt from.
+
+    A vessel U-Net writes the folder `out` instead, with a map for each photograph, and returns its manifest.
     """
     run = Run(Path(model))
-    _ = run.record  # refuses other folders and newer formats
+    if run.record.get("method") == "unet":  # the record refuses other folders and newer formats
+        if encoder is not None:
+            raise InputError("A vessel U-Net has no encoders to choose from. Leave out --encoder.")
+        return predict_maps(run, data, out, overwrite, options)
     predictors = _choose(read_predictors(run.path), encoder)
     if out is not None:
         _check_out(out := Path(out).expanduser(), overwrite)

@@ -55,7 +55,7 @@ def train_segmenter(config: ConfigDict, store: Store, workdir: Location) -> Run:
     if min(store.images.shape[1:3]) < 2 * min(model.views.size):
         warn(
             f"The photographs are stored at {store.images.shape[1]}×{store.images.shape[2]}, where thin "
-            "vessels are lost. Prepare them with a --size near their own."
+            "vessels are lost. Prepare them with a --size such as 640x640."
         )
 
     # The best step is chosen on validation, so the run learns from those scans too.
