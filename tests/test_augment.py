@@ -3,6 +3,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
+from scipy.ndimage import affine_transform
 from scipy.stats import ks_2samp
 
 import octjax
@@ -119,3 +120,19 @@ def test_a_mask_moves_with_its_image():
 
     image, moved = both(jax.random.key(1))
     np.testing.assert_allclose(image * views.std + views.mean, 0.5 * moved, atol=1e-6)
+
+
+def test_a_warp_is_scipys_affine_transform():
+    views = Views(
+        (20, 30), area=(4.0, 4.0), aspect=(1e-3, 1e3), zoom=0.1, shear=0.1, vertical_flip_probability=0.5
+    )
+    warps, image = many_draws(views, (20, 30)).warp, rng.random((20, 30, 1), np.float32)
+    np.testing.assert_allclose(abs(warps).min(axis=0), 0.9 * np.eye(2), atol=0.01)
+    np.testing.assert_allclose(abs(warps).max(axis=0), 0.1 + np.eye(2), atol=0.01)
+    assert (warps[:, 0, 0] < 0).mean() == pytest.approx(0.5, abs=0.03)
+
+    warp, middle = warps[np.argmin(warps[:, 0, 0])], np.array([9.5, 14.5])
+    back = np.linalg.inv(warp)
+    expected = affine_transform(image[..., 0], back, middle - back @ middle, order=1, mode="grid-constant")
+    found = views.move(draw(box=np.array([0, 0, 20, 30]), warp=warp), image)
+    np.testing.assert_allclose(found[..., 0], expected, atol=1e-4)
