@@ -1,0 +1,60 @@
+"""octjax's averages are Flower's, BatchNorm's statistics included."""
+
+import os
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+import octjax
+from octjax.training.devices import DataMesh
+from octjax.workflows.federate import choose_lesson, plan_federation
+
+os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
+flower = pytest.importorskip(
+    "flwr.server.strategy.aggregate",
+    reason="Flower is absent: run benchmarks/federating/install-flower, and set PYTHONPATH=.venv/flower",
+    exc_type=ModuleNotFoundError,
+)
+
+
+def assert_is_flowers_mean(ours, models, sizes):
+    arrays = [[np.asarray(leaf) for leaf in jax.tree.leaves(model)] for model in models]
+    theirs = jax.tree.structure(ours).unflatten(flower.aggregate(list(zip(arrays, sizes, strict=True))))
+    for part in ("params", "batch_stats"):
+        found, expected, unweighted = (
+            np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(getattr(model, part))])
+            for model in (ours, theirs, jax.tree.map(lambda *leaves: np.mean(leaves, axis=0), *models))
+        )
+        np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-7)
+        assert not np.allclose(unweighted, expected, rtol=1e-5, atol=1e-6)  # or the sizes would go untested
+
+
+@pytest.fixture(scope="module")
+def one_round(store):
+    """The global weights after a round, and each site's own update and size."""
+    overrides = {"federation.partition": "iid", "federation.shares": (1, 2, 4), "federation.local_steps": 2}
+    lesson = choose_lesson(octjax.load_config("supervised:smoke", overrides), store, ["stage"])
+    federation = plan_federation(lesson, DataMesh(jax.devices()[:1]))
+    standing, sent = federation.init(), []
+
+    def listen(site, *arguments):
+        update, *rest = federation.train_locally(site, *arguments)
+        sent.append((jax.device_get(update), len(site.train)))
+        return update, *rest
+
+    after, _ = replace(federation, train_locally=listen).round(standing, lambda: None)
+    assert len(sent) == 3
+    return federation.model(after), *zip(*sent, strict=True)
+
+
+def test_a_round_gives_flowers_mean_of_the_sites_updates(one_round):
+    assert_is_flowers_mean(*one_round)
+
+
+def test_fedavg_is_flowers_aggregate_over_the_studys_seven_sites(one_round):
+    rng, sizes = np.random.default_rng(0), [200, 72, 13, 160, 55, 296, 358]
+    models = [jax.tree.map(lambda leaf: rng.random(leaf.shape, np.float32), one_round[0]) for _ in sizes]
+    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *models)
+    assert_is_flowers_mean(jax.jit(octjax.fedavg)(stacked, np.array(sizes)), models, sizes)
