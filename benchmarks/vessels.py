@@ -62,7 +62,7 @@ def dice(found: Path, true: Path) -> float:
 
 def score(run: Path, scans: pd.DataFrame, folder: Path, out: Path) -> pd.DataFrame:
     """The scans, with the Dice of the model, and of any second observer, against the first observer."""
-    maps = octjax.predict(run, scans[["path", "patient_id"]], out, root=folder, overwrite=True)
+    maps = octjax.predict(run, scans[["path"]], out, root=folder, patient_per_image=True, overwrite=True)
     found = {"dice": [out / path for path in maps["path"]]}
     if "mask2_path" in scans:
         found["second_observer_dice"] = [folder / path for path in scans["mask2_path"]]
