@@ -9,14 +9,10 @@ Images are views through the online encoder, two for each pair. docs/performance
 
 import argparse
 import itertools
-import json
-import os
-import platform
 import sys
 import tempfile
 import time
 from dataclasses import replace
-from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,13 +20,13 @@ import throughput  # noqa: F401  (first: it finds octjax)
 
 # isort: split
 import jax
-from throughput import step_cost
+from throughput import flops, step_cost
 from throughput.cohort import resolved_config, write_cohort
 from throughput.job import Job
 from throughput.processes import EXIT_SECONDS, find_device, run_job
+from throughput.records import hardware, save, versions
 
 import octjax
-from octjax.files import whole_file
 from octjax.models.resnet import LAYOUTS
 
 
@@ -51,7 +47,6 @@ PRESETS = {
 # In order, with the most of a method's minutes that each may take. The shares add up to more than 1, so
 # that slow compilers cost the last rows and not the two that matter most.
 SYSTEMS = {"torch-tuned": 0.55, "octjax": 0.45, "octjax-step": 0.3, "torch-usual": 0.3}
-PACKAGES = ("jax", "jaxlib", "flax", "optax", "grain", "torch", "torchvision", "triton")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -114,6 +109,10 @@ def main() -> int:
                 deadline = min(time.time() + SYSTEMS[system] * budget, started + budget - 2 * EXIT_SECONDS)
                 job = replace(job, system=system, deadline=deadline)
                 row = run_job(job, cache / method / ("octjax" if job.framework == "octjax" else system))
+                if "error" not in row:
+                    row["flops_per_second"] = round(
+                        row["images_per_second"] * flops.step(config) / job.images_per_step
+                    )
                 report["rows"].append(row | {"batch_size": config["batch_size"]})
                 report["ratios"] = ratios(report["rows"])
                 save(report, arguments.json)
@@ -129,7 +128,7 @@ def compare_methods(
 ) -> None:
     names = {method: f"{method}:{preset.size}" for method in TIME_AWARE}
     # FLOPs are counted at the config's own batch, whichever is timed.
-    flops = {
+    counted = {
         method: step_cost.count_flops(resolved_config(name, {"precision": overrides["precision"]}))
         for method, name in names.items()
     }
@@ -141,7 +140,7 @@ def compare_methods(
     rounds, start = [], time.perf_counter()
     for number in itertools.count():
         rounds.append(step_cost.one_round(steppers, number, steps))
-        report["step_cost"] = step_cost.summary(rounds, flops)
+        report["step_cost"] = step_cost.summary(rounds, counted)
         save(report, path)
         if number and time.perf_counter() - start >= preset.seconds:
             break
@@ -169,28 +168,6 @@ def describe(row: dict[str, Any]) -> str:
         return "\n    ".join([f"{name} {row['error']} after {row['wall_seconds']} s", *row["log"][-5:]])
     speed = "{images_per_second:>8,.0f} images/s ({slowest:,.0f} to {fastest:,.0f})".format_map(row)
     return f"{name} {speed}, compiled in {row['compile_seconds']} s{' (cached)' * row['compile_cached']}"
-
-
-def hardware(backend: str, device: str) -> dict[str, Any]:
-    if sys.platform == "linux":
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-        cpu, cores = next(names, platform.machine()), len(os.sched_getaffinity(0))
-    else:
-        cpu, cores = platform.processor(), os.cpu_count() or 1
-    return {"platform": backend, "device": device, "cpu": cpu, "cores": cores}
-
-
-def versions() -> dict[str, str]:
-    found = {name: package.version for name in PACKAGES for package in distributions(name=name)}
-    return {"python": platform.python_version(), "octjax": octjax.__version__, **found}
-
-
-def save(report: dict[str, Any], path: Path | None) -> None:
-    if path:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with whole_file(path) as file:
-            file.write(f"{json.dumps(report, indent=2)}\n".encode())
 
 
 if __name__ == "__main__":

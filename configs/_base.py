@@ -16,6 +16,8 @@ def base(size: str) -> ConfigDict:
     config.steps = placeholder(int)  # if unset, worked out from `epochs`
     config.epochs = placeholder(int)
     config.precision = "auto"
+    config.remat = False  # saves memory: each block's activations are computed again for the backward pass
+    config.profile = False  # traces a few steps into the run's tensorboard/
 
     config.log_every = 100
     config.checkpoint_every = 2_000

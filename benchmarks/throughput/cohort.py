@@ -45,3 +45,9 @@ def write_cohort(job: Job) -> None:
         name: sampler.columns[name][rows] for name in ("scan", "patient", "eye", "day")
     }
     np.savez(job.batches_file, **columns)
+
+
+def one_scan_for_all(config: dict[str, Any]) -> np.ndarray:
+    """Pixels for the table of scans, where reading them is not timed."""
+    scan = np.random.default_rng(0).integers(256, size=SCAN_SHAPE, dtype=np.uint8)
+    return np.broadcast_to(scan, (len(scan_table(config["batch_size"])), *SCAN_SHAPE))

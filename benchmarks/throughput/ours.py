@@ -31,7 +31,7 @@ class _TimeIsUp(Exception):
 
 def measure(job: Job) -> dict[str, Any]:
     device = jax.devices(job.platform)[0]  # one, as the peers have
-    trainer, loader, mesh = build(job.config, job.images(), device)
+    trainer, loader, mesh = build(job.config, job.images(), [device])
     stopwatch = Stopwatch(job)
     train = {"octjax": _whole_loop, "octjax-step": _bare_step}[job.system]
     loss = train(trainer, loader, mesh, job.window_steps, stopwatch)
@@ -39,9 +39,11 @@ def measure(job: Job) -> dict[str, Any]:
     return stopwatch.result(loss) | {"peak_memory_bytes": peak_bytes}
 
 
-def build(settings: dict[str, Any], images: np.ndarray, device: Any) -> tuple[Trainer, Loader, DataMesh]:
+def build(
+    settings: dict[str, Any], images: np.ndarray, devices: list[Any]
+) -> tuple[Trainer, Loader, DataMesh]:
     """The parts that `octjax.pretrain` joins, over the generated cohort."""
-    config, mesh = ConfigDict(settings), DataMesh([device])
+    config, mesh = ConfigDict(settings), DataMesh(devices)
     model = build_model(config, activation_dtype(config.precision))
     store = Store(Path("generated"), scan_table(config.batch_size), images, None, None, {})
     loader = ObjectiveLesson(config, store, model).loader("train", mesh)

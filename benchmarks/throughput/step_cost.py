@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from throughput.cohort import SCAN_SHAPE, scan_table
+from throughput.cohort import one_scan_for_all
 from throughput.ours import build
 
 REFERENCE = "vicreg"
@@ -16,7 +16,7 @@ REFERENCE = "vicreg"
 
 def count_flops(config: dict[str, Any]) -> float:
     """XLA's count for the step as written, before any optimisation for a device. Nothing is run."""
-    trainer, loader, mesh = build(config, _pixels(config), jax.devices("cpu")[0])
+    trainer, loader, mesh = build(config, one_scan_for_all(config), jax.devices("cpu")[:1])
     raw = loader.batch(0)
     state = mesh.jit(trainer.init).eval_shape(np.uint32(0), raw)
     return mesh.jit(trainer.step).lower(state, raw).cost_analysis()["flops"]
@@ -24,7 +24,7 @@ def count_flops(config: dict[str, Any]) -> float:
 
 def stepper(config: dict[str, Any]) -> Callable[[int], float]:
     """Compiles a method's step. The result takes that many steps, and gives the seconds for each."""
-    trainer, loader, mesh = build(config, _pixels(config), jax.devices()[0])
+    trainer, loader, mesh = build(config, one_scan_for_all(config), jax.devices()[:1])
     raw = loader.batch(0)
     state = mesh.jit(trainer.init)(np.uint32(0), raw)
     step = mesh.jit(trainer.step, donate=True).lower(state, raw).compile()
@@ -67,9 +67,3 @@ def summary(rounds: list[dict[str, float]], flops: Mapping[str, float]) -> list[
             }
         )
     return rows
-
-
-def _pixels(config: dict[str, Any]) -> np.ndarray:
-    # The batch is on the device before the clock starts, so one scan can stand for all.
-    scan = np.random.default_rng(0).integers(256, size=SCAN_SHAPE, dtype=np.uint8)
-    return np.broadcast_to(scan, (len(scan_table(config["batch_size"])), *SCAN_SHAPE))

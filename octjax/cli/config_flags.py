@@ -3,6 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING
 
+from octjax.cli.hosts import add_host_flags
 from octjax.errors import InputError
 
 if TYPE_CHECKING:
@@ -27,10 +28,16 @@ def add_config_flags(parser: argparse.ArgumentParser, example: str) -> None:
     parser.set_defaults(overrides=[])  # asks `main` for the arguments that argparse does not know
 
 
+def add_training_flags(parser: argparse.ArgumentParser, example: str) -> None:
+    add_config_flags(parser, example)
+    parser.add_argument("--profile", action="store_true", help="trace a few steps into RUN/tensorboard")
+    add_host_flags(parser)
+
+
 def config_from(args: argparse.Namespace) -> "ConfigDict":
     from octjax.workflows.config import load_config
 
-    overrides = {}
+    overrides = {"profile": "True"} if vars(args).get("profile") else {}
     for flag in args.overrides:
         key, equals, value = flag.removeprefix("--config.").partition("=")
         if not (flag.startswith("--config.") and equals):

@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from octjax.cli.hosts import add_host_flags
+
 
 def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
     parser = commands.add_parser(
@@ -15,6 +17,7 @@ def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
     )
     parser.add_argument("--data", required=True, metavar="STORE", help="a folder made by `octjax prepare`")
     parser.add_argument("--out", required=True, metavar="FILE.npz", type=Path)
+    add_host_flags(parser)
     return parser
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from octjax.cli.config_flags import LABEL_FORMS, add_config_flags, config_from
+from octjax.cli.config_flags import LABEL_FORMS, add_training_flags, config_from
 
 
 def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
@@ -13,7 +13,7 @@ def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
         "sets federated against central and local training, and writes a report. The same command again "
         "resumes it.",
     )
-    add_config_flags(parser, example="rop_study")
+    add_training_flags(parser, example="rop_study")
     parser.add_argument(
         "--label",
         metavar="COLUMN",

@@ -23,6 +23,7 @@ from octjax.cli import (
     simulate,
     train,
 )
+from octjax.cli.hosts import joined
 from octjax.errors import InputError, OctjaxWarning, TrainingError
 from octjax.progress import console
 
@@ -84,7 +85,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.simplefilter("always", OctjaxWarning)
         warnings.showwarning = _show_warning
         try:
-            args.run(args)
+            with joined(args):
+                args.run(args)
         except (InputError, TrainingError, OSError) as error:
             console.print(f"error: {error}", style="red")
             return 2 if isinstance(error, InputError) else 1

@@ -2,7 +2,7 @@
 
 import argparse
 
-from octjax.cli.config_flags import add_config_flags, config_from
+from octjax.cli.config_flags import add_training_flags, config_from
 
 
 def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
@@ -11,7 +11,7 @@ def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
         help="train an encoder without labels",
         description="Trains an encoder on the store's train split. The same command again resumes it.",
     )
-    add_config_flags(parser, example="byol_me")
+    add_training_flags(parser, example="byol_me")
     return parser
 
 

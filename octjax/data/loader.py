@@ -31,8 +31,12 @@ class Loader:
     def batch(self, number: int) -> dict[str, Any]:
         drawn = self.sampler.draw(np.random.default_rng([self.seed, number]))
         return {
-            **{name: self._gather(array, self.rows[drawn]) for name, array in self.arrays.items()},
-            "columns": {name: self._gather(values, drawn) for name, values in self.sampler.columns.items()},
+            **{
+                name: read_rows(array, self.rows[drawn], self.sharding) for name, array in self.arrays.items()
+            },
+            "columns": {
+                name: read_rows(own, drawn, self.sharding) for name, own in self.sampler.columns.items()
+            },
         }
 
     @contextmanager
@@ -42,7 +46,8 @@ class Loader:
         with closing(iter(dataset.to_iter_dataset(options))) as iterator:
             yield iterator
 
-    def _gather(self, array: np.ndarray, rows: np.ndarray) -> jax.Array:
-        # The callback is asked for this host's devices alone, so each host reads only its share.
-        shape = (*rows.shape, *array.shape[1:])
-        return jax.make_array_from_callback(shape, self.sharding, lambda index: array[rows[index[0]]])  # type: ignore[index]
+
+def read_rows(array: np.ndarray, rows: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
+    """`array[rows]` on the devices. Only this host's are called back for, so it reads only its share."""
+    shape = (*rows.shape, *array.shape[1:])
+    return jax.make_array_from_callback(shape, sharding, lambda index: array[rows[index[0]]])  # type: ignore[index]

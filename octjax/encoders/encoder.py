@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, UInt8
 from numpy.typing import ArrayLike
 
 from octjax.augment import Preprocessing, Views
+from octjax.data.loader import read_rows
 from octjax.errors import InputError, warn
 from octjax.models.heads import Forecaster
 from octjax.models.networks import Network, describe_network
@@ -142,13 +143,16 @@ class Encoder:
         sizes = [scans * jax.device_count() for scans in SCANS_PER_DEVICE]
         batch_size = next((size for size in sizes if size >= len(images)), sizes[-1])
         embed, state = _compile(self.network, views or self._preprocess), (self._on_device, np.uint32(seed))
+        mesh = DataMesh()
         with progress("Embedding", len(images), quiet=quiet) as advance:
             for start in range(0, len(images), batch_size):
-                batch, rows = images[start : start + batch_size], np.arange(start, start + batch_size)
+                rows, count = np.arange(start, start + batch_size), min(batch_size, len(images) - start)
                 # One shape, so one compilation. A scan's features never depend on its neighbours.
-                padded = np.pad(batch, [(0, batch_size - len(batch)), (0, 0), (0, 0), (0, 0)])
-                features[start : start + batch_size] = np.asarray(embed(state, (rows, padded)))[: len(batch)]
-                advance(len(batch))
+                scans = read_rows(images, np.minimum(rows, len(images) - 1), mesh.split)
+                features[start : start + count] = np.asarray(embed(state, (mesh.share_out(rows), scans)))[
+                    :count
+                ]
+                advance(count)
         return features
 
     @cached_property
@@ -160,7 +164,7 @@ class Encoder:
 
     @cached_property
     def _on_device(self) -> dict[str, Any]:
-        return jax.device_put(self.variables["encoder"], DataMesh().whole)
+        return DataMesh().replicate(self.variables["encoder"])
 
     @cached_property
     def _advance(self) -> Callable[[np.ndarray, np.ndarray], Array]:

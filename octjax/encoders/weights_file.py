@@ -19,6 +19,7 @@ from octjax.encoders.tensor_files import TensorFile, read_tensors, write_tensors
 from octjax.errors import InputError, warn
 from octjax.models.heads import Forecaster
 from octjax.models.networks import build_network
+from octjax.training.hosts import leader_only
 
 FORMAT_VERSION = 1
 METADATA_KEY = "octjax"
@@ -26,12 +27,14 @@ SEGMENTER_KEY = "segmenter"
 """In place of "network", in the description of a U-Net."""
 
 
+@leader_only
 def save_encoder(encoder: Encoder, path: Path, step: int, steps: int) -> None:
     """Writes the encoder as it is after `step` of a run's `steps`."""
     tensors = flatten_dict(jax.device_get(encoder.variables), sep="/")
     write_tensors(path, tensors, encoder_metadata(encoder, step=step, steps=steps))
 
 
+@leader_only
 def mark_finished(path: Path) -> None:
     """For a run whose result is its best step, and not its last."""
     file = read_tensors(path)

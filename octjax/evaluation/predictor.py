@@ -20,6 +20,7 @@ from octjax.evaluation.scoring import Outputs, main_score, unit
 from octjax.evaluation.subsets import Subset
 from octjax.evaluation.tasks import Labels, Task
 from octjax.files import whole_file
+from octjax.training.hosts import leader_only
 
 FILE = "predictors.safetensors"
 
@@ -84,6 +85,7 @@ def digest(encoder: Encoder) -> str:
     return replace(encoder, network=encoder.network.clone(dtype=jnp.float32)).fingerprint
 
 
+@leader_only
 def save_predictors(predictors: Sequence[Predictor], folder: Path) -> None:
     arrays, descriptions = {}, []
     for number, predictor in enumerate(predictors):

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import jax
 import numpy as np
@@ -12,13 +12,18 @@ from flax import struct
 from octjax.errors import TrainingError, warn
 from octjax.federation.lesson import Findings
 from octjax.federation.local import Counts
+from octjax.federation.placement import Abandoned
 from octjax.federation.rounds import Federation, Standing
 from octjax.objectives.base import Weights
 from octjax.progress import progress
 from octjax.training.checkpoints import Checkpoints
 from octjax.training.diagnostics import CollapseWatch
+from octjax.training.hosts import gather, leads
 from octjax.training.log import Log
+from octjax.training.memory import explaining_memory
+from octjax.training.profiling import Profile
 from octjax.training.run import Run
+from octjax.training.stopping import Termination, exit_stopped
 
 logger = logging.getLogger(__name__)
 
@@ -35,41 +40,68 @@ def fit(
     checkpoint_every: int,
     description: str = "Training",
     monitor: Callable[[Weights], dict[str, float]] | None = None,
+    profile: bool = False,
 ) -> Weights:
     """Takes the rounds that the run still lacks, and returns its model.
 
     A step is any site's. A round is saved and monitored if it passes a multiple of `checkpoint_every`.
+    SIGTERM gives up the round under way, saves the one before, and exits.
     """
     rounds, before, watch = federation.rules.rounds, federation.steps_before, CollapseWatch()
-    with Checkpoints(run.path / Run.CHECKPOINTS) as checkpoints:
+    with ExitStack() as stack:
+        stack.enter_context(explaining_memory())
+        termination = stack.enter_context(Termination(federation.mesh))
+        checkpoints = stack.enter_context(Checkpoints(run.path / Run.CHECKPOINTS))
         saved = _start(federation, checkpoints)
-        done = int(saved.standing.round)
-        if done:
+        if written := int(saved.standing.round):
             logger.info(
-                "This run is already finished." if done >= rounds else f"Resuming after round {done}."
+                "This run is already finished." if written >= rounds else f"Resuming after round {written}."
             )
-        with (
-            closing(Log(run, before[done])) as log,
-            progress(description, before[-1], before[done]) as advance,
-        ):
-            if not done:
-                log.pairs(federation.train_locally.first_views(federation.sites[0]))
-            for number in range(done + 1, rounds + 1):
-                advance(0, f"round {number}/{rounds}")
-                saved, model, found, row = _take_round(federation, saved, advance)
-                step = before[number]
-                watch.check(step, row, examples=federation.batch_size)
-                saving = number == rounds or step // checkpoint_every > before[number - 1] // checkpoint_every
-                log.write(step, row | (monitor(model) if monitor and saving else {}))
-                if not saving:
-                    continue
-                if saved.best and saved.best is not model:
-                    model, found = saved.best, federation.examine(saved.best)
-                # First, so that a run whose last checkpoint exists has its model too.
-                samplers = [site.sampler for site in federation.sites]
-                federation.lesson.save(run, model, step, before[-1], samplers, found)
-                checkpoints.save(step, saved)
+        log = stack.enter_context(closing(Log(run, before[written])))
+        trace = stack.enter_context(closing(Profile(run, profile)))
+        advance = stack.enter_context(progress(description, before[-1], before[written]))
+        if not written and leads():
+            log.pairs(federation.train_locally.first_views(federation.sites[0]))
+
+        def stepped() -> None:
+            advance()
+            trace()
+
+        for number in range(written + 1, rounds + 1):
+            advance(0, f"round {number}/{rounds}")
+            try:
+                saved, model, found, row = _take_round(
+                    federation, saved, stepped, lambda: termination.requested
+                )
+            except Abandoned:
+                if number - 1 > written:
+                    _save(federation, run, checkpoints, saved, None)
+                break
+            watch.check(step := before[number], row, examples=federation.batch_size)
+            saving = number == rounds or step // checkpoint_every > before[number - 1] // checkpoint_every
+            log.write(step, row | (monitor(model) if monitor and saving else {}))
+            if saving:
+                _save(
+                    federation,
+                    run,
+                    checkpoints,
+                    saved,
+                    None if saved.best and saved.best is not model else found,
+                )
+                written = number
+    if any(gather(termination.requested)):  # even after the last round, as a study would start its next model
+        exit_stopped(f"after round {saved.standing.round}")
     return saved.best or federation.model(saved.standing)
+
+
+def _save(
+    federation: Federation, run: Run, checkpoints: Checkpoints, saved: Saved, found: Findings | None
+) -> None:
+    """The model first, so that a run whose last checkpoint exists has its model too. `found` saves work."""
+    model, before = saved.best or federation.model(saved.standing), federation.steps_before
+    step, samplers = before[int(saved.standing.round)], [site.sampler for site in federation.sites]
+    federation.lesson.save(run, model, step, before[-1], samplers, found or federation.examine(model))
+    checkpoints.save(step, saved)
 
 
 def _start(federation: Federation, checkpoints: Checkpoints) -> Saved:
@@ -80,11 +112,11 @@ def _start(federation: Federation, checkpoints: Checkpoints) -> Saved:
 
 
 def _take_round(
-    federation: Federation, saved: Saved, advance: Callable[[], None]
+    federation: Federation, saved: Saved, advance: Callable[[], None], stopping: Callable[[], bool]
 ) -> tuple[Saved, Weights, Findings | None, dict[str, float]]:
     """The next state, the round's model, what validation made of that, and the log's row."""
     since = time.perf_counter()
-    standing, counts = federation.round(saved.standing, advance)
+    standing, counts = federation.round(saved.standing, advance, stopping)
     saved, number = saved.replace(standing=standing), int(standing.round)
     row = {"round": number} | _summarise(federation, number, counts)
     model = jax.block_until_ready(federation.model(standing))

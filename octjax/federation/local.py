@@ -3,6 +3,8 @@
 It reads nothing of any other site, and runs on whichever device holds the global weights.
 """
 
+import itertools
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -20,8 +22,11 @@ from octjax.federation.sharing import only, unite
 from octjax.federation.sites import Site
 from octjax.objectives.base import Weights
 from octjax.training.diagnostics import contact_sheet, feature_health
+from octjax.training.memory import describe_memory
 from octjax.training.model import RawBatch
 from octjax.training.step import Report, State, Trainer, finite_means, seed_keys
+
+logger = logging.getLogger(__name__)
 
 
 class SiteState(struct.PyTreeNode):
@@ -59,6 +64,7 @@ class LocalTraining:
         self._views = jax.jit(lambda key, raw: trainer.model.augment(jax.random.fold_in(key, 0), raw).views)
         self._begin = jax.jit(self._first_state)
         self._step = jax.jit(self._one_step, donate_argnums=0)
+        self._calls = itertools.count()
 
     def __call__(
         self,
@@ -78,6 +84,8 @@ class LocalTraining:
         reports, best = [], None
         with site.loader(device).batches(start, start + site.steps) as batches:
             for done, batch in enumerate(batches, start=1):
+                if next(self._calls) == 0:
+                    logger.info(describe_memory(self._step.lower(state, batch, steps, pull).compile()))
                 state, report = self._step(state, batch, steps, pull)
                 reports.append((report.metrics, report.skipped_in_a_row))
                 advance()
@@ -100,8 +108,13 @@ class LocalTraining:
         return only(weights, shared), own, counts
 
     def first_weights(self, site: Site, seed: int) -> Weights:
-        """Only the shape of the site's batches matters."""
-        return self._init(np.uint32(seed), self.trainer.model.start, _first_batch(site))
+        """Only the shape of the site's batches matters, so no scan is read."""
+        blank = {
+            name: np.broadcast_to(np.zeros((), own.dtype), own.shape) for name, own in site.arrays.items()
+        }
+        return self._init(
+            np.uint32(seed), self.trainer.model.start, _first_batch(replace(site, arrays=blank))
+        )
 
     def first_views(self, site: Site) -> np.ndarray:
         made = self._views(seed_keys(np.uint32(site.seed))[1], _first_batch(site))

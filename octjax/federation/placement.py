@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from threading import Event
 from typing import Any, TypeVar
 
@@ -9,12 +10,13 @@ import jax
 
 from octjax.federation.sites import Site
 from octjax.training.devices import DataMesh
+from octjax.training.hosts import gather
 
 Result = TypeVar("Result")
 
 
-class _Abandoned(Exception):
-    """Ends a device's work once another's has failed, or the user has interrupted."""
+class Abandoned(Exception):
+    """Ends a device's work once another's has failed, or the run is to stop."""
 
 
 def queues(sites: Sequence[Site], devices: int) -> list[list[Site]]:
@@ -30,22 +32,29 @@ def side_by_side(
     sites: Sequence[Site],
     whole: Any,
     work: Callable[[list[Site], Any, Callable[[], None]], Result],
+    stopping: Callable[[], bool] = lambda: False,
 ) -> list[Result]:
-    """Calls `work` for each device, with its sites, its copy of `whole`, and a check to call now and then."""
+    """Calls `work` for each device of this host, with its sites, its `whole`, and a check to call."""
     stopped = Event()
 
     def check() -> None:
-        if stopped.is_set():
-            raise _Abandoned
+        if stopped.is_set() or stopping():
+            raise Abandoned
 
-    lines = zip(queues(sites, len(mesh.devices)), mesh.devices, strict=True)
-    with ThreadPoolExecutor(len(mesh.devices)) as threads:
-        turns = [threads.submit(work, line, copy_on(device, whole), check) for line, device in lines]
+    # The hosts' first devices come first, so that a few sites are spread over them all.
+    hosts = [device.process_index for device in mesh.devices]
+    order = sorted(range(len(hosts)), key=lambda number: hosts[:number].count(hosts[number]))
+    lines = dict(zip((mesh.devices[number] for number in order), queues(sites, len(order)), strict=True))
+    with ThreadPoolExecutor(len(mesh.local_devices)) as threads:
+        turns = [threads.submit(work, lines[own], copy_on(own, whole), check) for own in mesh.local_devices]
         try:
             for turn in as_completed(turns):
-                turn.result()
+                with suppress(Abandoned):
+                    turn.result()
         finally:
             stopped.set()
+    if any(gather(any(turn.exception() for turn in turns))):
+        raise Abandoned
     return [turn.result() for turn in turns]
 
 
@@ -57,7 +66,7 @@ def copy_on(device: jax.Device, whole: Any) -> Any:
 
 
 def stacked(mesh: DataMesh, trees: Sequence[Any]) -> Any:
-    """A tree from each device as one with a leading axis over the devices. Nothing moves between them."""
+    """Each local device's tree, as one with a leading axis over all devices. Nothing moves."""
 
     def stack(*leaves: jax.Array) -> jax.Array:
         shape = (len(mesh.devices), *leaves[0].shape[1:])

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import Any
 
 import jax
 import numpy as np
 from flax import struct
 
 from octjax.errors import InputError
+from octjax.evaluation.scoring import Score
 from octjax.federation.averaging import RunningMean
 from octjax.federation.lesson import Findings, Lesson
 from octjax.federation.local import Counts, LocalTraining, Orders, SiteState
@@ -18,6 +20,7 @@ from octjax.federation.sharing import divide, unite
 from octjax.federation.sites import Site
 from octjax.objectives.base import Weights
 from octjax.training.devices import DataMesh
+from octjax.training.hosts import gather
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ class Federation:
             )
         optimizer = trainer.optimizer.direction().init(weights.params) if self.rules.keep_optimizer else None
         own = jax.device_get(SiteState(kept, optimizer, np.zeros((), np.int32)))
-        server = jax.device_put(self._server.init(shared), self.mesh.whole)
+        server = self.mesh.replicate(self._server.init(shared))
         return Standing(np.zeros((), np.int32), server, [own] * len(self.sites))
 
     def chosen(self, round_: int) -> list[Site]:
@@ -82,32 +85,42 @@ class Federation:
         each = [sum(site.steps for site in self.chosen(round_)) for round_ in range(self.rules.rounds)]
         return np.cumsum([0, *each]).tolist()
 
-    def round(self, standing: Standing, advance: Callable[[], None]) -> tuple[Standing, dict[str, Counts]]:
-        """Sites train from the global weights, and those that stay finite are averaged. If none does, the
-        weights are not finite either."""
-        number, own = int(standing.round), dict(zip(self.sites, standing.sites, strict=True))
-        counts: dict[Site, Counts] = {}
+    def round(
+        self, standing: Standing, advance: Callable[[], None], stopping: Callable[[], bool] = lambda: False
+    ) -> tuple[Standing, dict[str, Counts]]:
+        """Sites train from the global weights, and those that stay finite are averaged.
 
-        def take_turns(sites: list[Site], shared: Weights, check: Callable[[], None]) -> RunningMean:
+        If none does, the weights are not finite either. Once `stopping` on any host, all raise `Abandoned`.
+        """
+        number, chosen = int(standing.round), self.chosen(int(standing.round))
+        own = {site.name: state for site, state in zip(self.sites, standing.sites, strict=True)}
+        outcomes: dict[str, tuple[SiteState, Counts]] = {}
+
+        def take_turns(sites: list[Site], shared: Weights, check: Callable[[], None]) -> tuple[Weights, Any]:
             def stepped() -> None:
                 check()
                 advance()
 
             updates = RunningMean(shared)
             for site in sites:
-                update, own[site], counts[site] = self.train_locally(
-                    site, self._orders, shared, own[site], number, stepped
+                update, state, counts = self.train_locally(
+                    site, self._orders, shared, own[site.name], number, stepped
                 )
-                if counts[site].finite:
+                outcomes[site.name] = state, counts
+                if counts.finite:
                     updates.add(update, self.weight(site))
-            return updates
+            return updates.mean, jax.device_put(updates.weight, jax.tree.leaves(shared)[0].sharding)
 
-        chosen = self.chosen(number)
-        means = side_by_side(self.mesh, chosen, standing.server[0], take_turns)
-        received = stacked(self.mesh, [own.mean for own in means]), np.array([own.weight for own in means])
-        server = _server_step(self._server, tuple(self.mesh.devices))(standing.server, received)
+        means = side_by_side(self.mesh, chosen, standing.server[0], take_turns, stopping)
+        for _ in range(sum(site.steps for site in chosen if site.name not in outcomes)):
+            advance()  # the other hosts' steps
+        outcomes = _from_all_hosts(outcomes, standing.sites[0])
+        server = _server_step(self._server, tuple(self.mesh.devices))(
+            standing.server, stacked(self.mesh, means)
+        )
+        own |= {name: state for name, (state, _) in outcomes.items()}
         after = Standing(np.array(number + 1, np.int32), server, list(own.values()))
-        return after, {site.name: counts[site] for site in chosen}
+        return after, {site.name: outcomes[site.name][1] for site in chosen}
 
     @property
     def batch_size(self) -> int:
@@ -122,22 +135,23 @@ class Federation:
         for site, own in zip(self.sites, standing.sites, strict=True):
             if own.rounds:
                 kept.add(own.weights, self.weight(site))
-        return unite(standing.server[0], jax.device_put(jax.device_get(kept.mean), self.mesh.whole))
+        return unite(standing.server[0], self.mesh.replicate(kept.mean))
 
     def examine(self, weights: Weights) -> Findings | None:
         """Each site tries the model on its own validation scans, and their findings are joined."""
-        found: dict[Site, np.ndarray] = {}
+        found: dict[str, np.ndarray] = {}
 
         def take_turns(sites: list[Site], weights: Weights, check: Callable[[], None]) -> None:
             for site in sites:
                 check()
                 if site.examine:
-                    found[site] = site.examine(weights)
+                    found[site.name] = site.examine(weights)
 
         side_by_side(self.mesh, self.sites, weights, take_turns)
-        if not (sites := [site for site in self.sites if site in found]):
+        found = {name: observed for own in gather(found) for name, observed in own.items()}
+        if not (sites := [site for site in self.sites if site.name in found]):
             return None
-        rows, observed = [site.validation for site in sites], [found[site] for site in sites]
+        rows, observed = [site.validation for site in sites], [found[site.name] for site in sites]
         return Findings(np.concatenate(rows), np.concatenate(observed))
 
     @property
@@ -150,6 +164,24 @@ class Federation:
         mu = rules.mu if rules.algorithm == "fedprox" else 0.0
         score = self.lesson.score if rules.send == "best" else None
         return Orders(rules.rounds, mu, score, rules.max_skipped_in_a_row)
+
+
+def _from_all_hosts(
+    outcomes: dict[str, tuple[SiteState, Counts]], like: SiteState
+) -> dict[str, tuple[SiteState, Counts]]:
+    """Every host holds every site's state, so that any can take a site next round, or after a restart."""
+    message = {
+        name: [jax.tree.leaves(state), *counts[:-1], list(counts.score or ())]
+        for name, (state, counts) in outcomes.items()
+    }
+    return {
+        name: (
+            jax.tree.structure(like).unflatten(leaves),
+            Counts._make([*counts, Score(*score) if score else None]),
+        )
+        for own in gather(message)
+        for name, (leaves, *counts, score) in own.items()
+    }
 
 
 @lru_cache(maxsize=8)

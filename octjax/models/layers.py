@@ -3,6 +3,8 @@
 No network here takes a `train` flag: it trains when its `batch_stats` are mutable, and not otherwise.
 """
 
+from typing import Any
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -11,6 +13,11 @@ from jax.typing import DTypeLike
 def parameter_dtype(dtype: DTypeLike) -> jnp.dtype:
     """Parameters stay at least float32, whatever the activations are."""
     return jnp.promote_types(dtype, jnp.float32)
+
+
+def recomputed(block: type[nn.Module], remat: bool) -> Any:
+    """With `remat`, the backward pass keeps only the block's input, and computes the rest again."""
+    return nn.remat(block) if remat else block
 
 
 def batch_norm(parent: nn.Module, name: str, *, affine: bool = True) -> nn.BatchNorm:

@@ -18,6 +18,8 @@ def build_network(architecture: str, **options: Any) -> Network:
 
 
 def describe_network(network: Network) -> dict[str, Any]:
-    """What `build_network` needs to build it again, but for the precision."""
-    names = [field.name for field in fields(network) if field.name not in ("dtype", "parent", "name")]
+    """What `build_network` needs to build it again, but for how it is computed."""
+    names = [
+        field.name for field in fields(network) if field.name not in ("dtype", "remat", "parent", "name")
+    ]
     return {name: getattr(network, name) for name in names}

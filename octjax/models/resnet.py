@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from octjax.errors import InputError
-from octjax.models.layers import batch_norm, conv, parameter_dtype
+from octjax.models.layers import batch_norm, conv, parameter_dtype, recomputed
 
 
 class Layout(NamedTuple):
@@ -51,6 +51,7 @@ class ResNet(nn.Module):
     architecture: str = "resnet50"
     width: int | None = None
     dtype: DTypeLike = jnp.float32
+    remat: bool = False
 
     def __post_init__(self) -> None:
         if self.architecture not in LAYOUTS:
@@ -72,7 +73,9 @@ class ResNet(nn.Module):
                 basic = (features, 3, stride), (features, 3, 1)
                 bottleneck = (features, 1, 1), (features, 3, stride), (4 * features, 1, 1)
                 convolutions = bottleneck if layout.bottleneck else basic
-                x = Block(convolutions, self.dtype, name=f"layer{stage + 1}_{block}")(x)
+                x = recomputed(Block, self.remat)(convolutions, self.dtype, name=f"layer{stage + 1}_{block}")(
+                    x
+                )
         return x.mean(axis=(1, 2), dtype=parameter_dtype(self.dtype))
 
     @nn.nowrap

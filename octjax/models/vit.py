@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from octjax.errors import InputError
-from octjax.models.layers import parameter_dtype
+from octjax.models.layers import parameter_dtype, recomputed
 
 
 class Layout(NamedTuple):
@@ -55,6 +55,7 @@ class ViT(nn.Module):
     width: int | None = None
     dtype: DTypeLike = jnp.float32
     mean_pool: bool = False
+    remat: bool = False
 
     def __post_init__(self) -> None:
         if self.width and self.width % self.layout.heads:
@@ -83,7 +84,7 @@ class ViT(nn.Module):
         x = (x + positions[None]).reshape(batch, rows * columns, width)
         x = jnp.concatenate([jnp.broadcast_to(class_token, (batch, 1, width)), x], axis=1)
         for block in range(self.layout.blocks):
-            x = Block(self.layout.heads, self.dtype, name=f"block{block}")(x)
+            x = recomputed(Block, self.remat)(self.layout.heads, self.dtype, name=f"block{block}")(x)
         return _layer_norm(self, "norm")(x[:, 1:].mean(axis=1) if self.mean_pool else x[:, 0])
 
     @nn.nowrap

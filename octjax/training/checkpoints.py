@@ -15,6 +15,7 @@ import orbax.checkpoint as ocp
 from jaxtyping import Array
 
 from octjax.errors import InputError, TrainingError, warn
+from octjax.training.hosts import by_leader
 
 KEPT = 2  # the newest, and one to fall back on
 State = TypeVar("State")
@@ -79,8 +80,12 @@ class Checkpoints:
 
     def _set_aside(self, step: int, consequence: str) -> None:
         kept_as = self.folder.with_name(f"damaged-checkpoint-{step}")
-        shutil.rmtree(kept_as, ignore_errors=True)
-        (self.folder / str(step)).rename(kept_as)
+
+        def move() -> None:
+            shutil.rmtree(kept_as, ignore_errors=True)
+            (self.folder / str(step)).rename(kept_as)
+
+        by_leader(move)
         self._manager.reload()
         warn(f"The checkpoint of step {step} is damaged {consequence}. It was moved to {kept_as}.")
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
@@ -36,6 +37,25 @@ class DataMesh:
             out_shardings=self.whole,
             donate_argnums=(0,) if donate else (),
         )
+
+    @property
+    def local_devices(self) -> list[jax.Device]:
+        return [device for device in self.devices if device.process_index == jax.process_index()]
+
+    def share_out(self, array: np.ndarray) -> jax.Array:
+        """Splits an array that every host has."""
+        return jax.make_array_from_callback(array.shape, self.split, array.__getitem__)  # type: ignore[arg-type]
+
+    def replicate(self, tree: Any) -> Any:
+        """Puts on every device a tree that every host has."""
+
+        def put(leaf: Any) -> jax.Array:
+            if isinstance(leaf, jax.Array) and leaf.sharding == self.whole:
+                return leaf
+            on_host = np.asarray(leaf)
+            return jax.make_array_from_callback(on_host.shape, self.whole, lambda _: on_host)
+
+        return jax.tree.map(put, tree)
 
     def check_batch_size(self, batch_size: int) -> None:
         count = len(self.devices)

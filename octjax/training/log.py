@@ -10,19 +10,26 @@ from PIL import Image
 from tensorboardX import SummaryWriter
 
 from octjax.files import whole_file
+from octjax.training.hosts import leader_only, leads
 from octjax.training.run import Run
 
 
 class Log:
-    """Forgets what was logged after step `start`, as a resumed run takes those steps again."""
+    """Forgets what was logged after step `start`, as a resumed run takes those steps again.
+
+    Of several hosts, only the first writes.
+    """
 
     def __init__(self, run: Run, start: int) -> None:
         self._path: Path = run.path / Run.METRICS
+        if not leads():
+            return
         kept = [row for row in run.logged_rows() if row["step"] <= start]
         with whole_file(self._path) as file:
             file.writelines(f"{json.dumps(row)}\n".encode() for row in kept)
-        self._board = SummaryWriter(str(run.path.absolute() / "tensorboard"), purge_step=start + 1)
+        self._board = SummaryWriter(str(run.path.absolute() / Run.BOARD), purge_step=start + 1)
 
+    @leader_only
     def write(self, step: int, values: Mapping[str, float]) -> None:
         # JSON has no NaN.
         row = {"step": step} | {
@@ -34,10 +41,12 @@ class Log:
             if math.isfinite(value):
                 self._board.add_scalar(name, value, step)
 
+    @leader_only
     def pairs(self, sheet: np.ndarray) -> None:
         """The picture of the first views."""
         Image.fromarray(sheet).save(self._path.with_name(Run.PAIRS))
         self._board.add_image("pairs", sheet, 0, dataformats="HWC")
 
+    @leader_only
     def close(self) -> None:
         self._board.close()

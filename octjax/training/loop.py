@@ -17,8 +17,11 @@ from octjax.training.checkpoints import Checkpoints
 from octjax.training.devices import DataMesh
 from octjax.training.diagnostics import CollapseWatch, contact_sheet
 from octjax.training.log import Log
+from octjax.training.memory import describe_memory, explaining_memory
+from octjax.training.profiling import Profile
 from octjax.training.run import Run
 from octjax.training.step import State, Trainer, finite_means
+from octjax.training.stopping import Termination, exit_stopped
 
 logger = logging.getLogger(__name__)
 
@@ -43,22 +46,36 @@ class Loop:
     on_checkpoint: Callable[[int, State], None] = lambda step, state: None
     stops_at: Callable[[int], bool] = lambda step: False
     """Asked after the callbacks: whether the run ends early at this step."""
+    profile: bool = False
 
     def fit(self, run: Run) -> State:
-        """Trains to the last step, from the run's newest checkpoint if it has one."""
-        with Checkpoints(run.path / Run.CHECKPOINTS) as checkpoints:
+        """Trains to the last step, from the run's newest checkpoint if any. SIGTERM saves and exits."""
+        with (
+            explaining_memory(),
+            Termination(self.mesh) as termination,
+            Checkpoints(run.path / Run.CHECKPOINTS) as checkpoints,
+        ):
             state = self._start(checkpoints)
             start = int(state.step)
-            finished = start >= self.trainer.steps or self.stops_at(start)
             if start:
-                logger.info("This run is already finished." if finished else f"Resuming from step {start:,}.")
-            with closing(Log(run, start)) as log:
+                logger.info(
+                    "This run is already finished."
+                    if self._ends_at(start)
+                    else f"Resuming from step {start:,}."
+                )
+            with closing(Log(run, start)) as log, closing(Profile(run, self.profile)) as profile:
                 if start == 0:
                     self._draw_pairs(state, log)
-                if not finished:
-                    return self._train(state, log, checkpoints)
-            self.on_checkpoint(start, state)  # a kill may have come between the checkpoint and this
-            return state
+                if self._ends_at(start):
+                    self.on_checkpoint(start, state)  # a kill may have come between the checkpoint and this
+                else:
+                    state = self._train(state, log, checkpoints, termination, profile)
+        if not self._ends_at(int(state.step)):
+            exit_stopped(f"at step {int(state.step):,}")
+        return state
+
+    def _ends_at(self, step: int) -> bool:
+        return step >= int(self.trainer.steps) or self.stops_at(step)
 
     def _start(self, checkpoints: Checkpoints) -> State:
         init = self.mesh.jit(lambda given, raw: self.trainer.starting_from(given[1]).init(given[0], raw))
@@ -69,13 +86,16 @@ class Loop:
         augment = self.mesh.jit(lambda state, raw: self.trainer.augment(state, raw).views)
         log.pairs(contact_sheet(augment(state, self.loader.batch(0)), self.trainer.model.views))
 
-    def _train(self, state: State, log: Log, checkpoints: Checkpoints) -> State:
+    def _train(
+        self, state: State, log: Log, checkpoints: Checkpoints, termination: Termination, profile: Profile
+    ) -> State:
         start, steps = int(state.step), int(self.trainer.steps)
         images_per_step = self.loader.sampler.batch_size * len(self.trainer.model.objective.view_rows)
         logger.info("Compiling the step.")
         train_step = (
             self.mesh.jit(self.trainer.step, donate=True).lower(state, self.loader.batch(0)).compile()
         )
+        logger.info(describe_memory(train_step))
         watch = CollapseWatch()
         unread: list[tuple[Metrics, jax.Array]] = []
 
@@ -84,10 +104,11 @@ class Loop:
             for step, batch in enumerate(batches, start=start + 1):
                 state, report = train_step(state, batch)
                 unread.append((report.metrics, report.skipped_in_a_row))
+                profile(report)
 
-                last = step == steps
+                last, terminated = step == steps, termination.agreed()
                 due = [callback for callback in self.callbacks if last or step % callback.every == 0]
-                saving = last or step % self.checkpoint_every == 0
+                saving = last or terminated or step % self.checkpoint_every == 0
                 if not (due or saving or step % self.log_every == 0):
                     continue
 
@@ -106,6 +127,7 @@ class Loop:
                     self.on_checkpoint(step, state)
                 if stopping:
                     logger.info(f"Stopped early at step {step:,}.")
+                if stopping or terminated:
                     break
         return state
 

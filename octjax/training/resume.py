@@ -2,12 +2,13 @@
 
 import difflib
 import dis
+import hashlib
 import inspect
 import json
 import math
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from types import FunctionType
@@ -21,6 +22,7 @@ import octjax
 from octjax.data.store import Store
 from octjax.errors import InputError, warn
 from octjax.files import whole_file
+from octjax.training.hosts import by_leader, gather
 from octjax.training.run import FORMAT_VERSION, Run
 
 LOCK = ".lock"
@@ -31,6 +33,8 @@ FREE_TO_CHANGE = (
     "max_skipped_in_a_row",
     "monitor",
     "cache",
+    "remat",
+    "profile",
     "study.seeds",
     "study.resamples",
     "study.margin",
@@ -56,34 +60,46 @@ def claim(
         },
     }
     text = json.dumps(_without_infinity(record), indent=2, default=str)
+    if len(set(gather(hashlib.sha256(text.encode()).hexdigest()))) > 1:
+        raise InputError(
+            "The hosts differ in their config, store or versions. Give each the same command and files."
+        )
     run = Run(workdir)
+    with ExitStack() as held:
+        by_leader(lambda: _take(run, text, seen, held))
+        if not all(gather((run.path / Run.RECORD).exists())):
+            raise InputError(
+                f"Some hosts cannot see {run.path}. Put the workdir on a file system that all share."
+            )
+        yield run
+        gather(None)  # so that no host goes on before the results are written
+
+
+def _take(run: Run, record: str, seen: pd.DataFrame, held: ExitStack) -> None:
     workdir = run.path
-    started = (workdir / Run.RECORD).exists()
-    if started:
+    if (workdir / Run.RECORD).exists():
         _ = run.record  # refuses another program's folder before anything is written in it
     elif workdir.exists() and (workdir.is_file() or any(path.name[0] != "." for path in workdir.iterdir())):
         raise InputError(f"{workdir} exists and is not a run. Choose a new or empty folder as the workdir.")
     workdir.mkdir(parents=True, exist_ok=True)
     try:
         # The system frees this lock when its process dies, so a killed job never blocks its requeue.
-        held = FileLock(workdir / LOCK).acquire(blocking=False)
+        held.enter_context(FileLock(workdir / LOCK).acquire(blocking=False))
     except Timeout:
         raise InputError(
             f"Another process is working in {workdir}. Stop it, or choose another workdir."
         ) from None
-    with held:
-        if run.has_results():
-            _check_same_run(run, json.loads(text))
-            if run.step and not (workdir / Run.CHECKPOINTS).exists():
-                raise InputError(
-                    f"{workdir} has lost its {Run.CHECKPOINTS}, so it cannot be resumed, and starting again "
-                    "would replace its encoder. Choose another workdir."
-                )
-        with whole_file(workdir / Run.RECORD) as file:
-            file.write(f"{text}\n".encode())
-        with whole_file(workdir / Run.TRAINED_ON) as file:
-            seen.to_parquet(file, index=False)
-        yield run
+    if run.has_results():
+        _check_same_run(run, json.loads(record))
+        if run.step and not (workdir / Run.CHECKPOINTS).exists():
+            raise InputError(
+                f"{workdir} has lost its {Run.CHECKPOINTS}, so it cannot be resumed, and starting again "
+                "would replace its encoder. Choose another workdir."
+            )
+    with whole_file(workdir / Run.RECORD) as file:
+        file.write(f"{record}\n".encode())
+    with whole_file(workdir / Run.TRAINED_ON) as file:
+        seen.to_parquet(file, index=False)
 
 
 def describe(thing: object) -> list[str]:

@@ -40,6 +40,7 @@ class Run:
     RESULTS: ClassVar[str] = "results.csv"
     SUMMARY: ClassVar[str] = "summary.json"
     REPORT: ClassVar[str] = "report.html"
+    BOARD: ClassVar[str] = "tensorboard"
     MODELS: ClassVar[str] = "models"
 
     def __post_init__(self) -> None:

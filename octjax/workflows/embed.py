@@ -1,6 +1,7 @@
 """`octjax embed`: the features of every scan in a store, as an `.npz` file."""
 
 import os
+import tempfile
 import zipfile
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from octjax.encoders.load import load_encoder
 from octjax.errors import InputError
 from octjax.files import whole_file
 from octjax.training.devices import keep_compilations
+from octjax.training.hosts import by_leader
 
 
 def embed(
@@ -21,16 +23,26 @@ def embed(
     out = out.expanduser()
     if out.suffix != ".npz":
         raise InputError(f"The features go in a NumPy archive, so --out must end in .npz, unlike {out}.")
-    if out.exists() and not _holds_features(out):
-        raise InputError(f"{out} exists and was not written by `octjax embed`. Choose another --out.")
     store = open_store(store)
     keep_compilations()
     encoder = load_encoder(encoder)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with whole_file(out) as file:
-        features = encoder.embed(store.images)
-        np.savez(file, features=features, path=store.scans["path"].to_numpy(dtype=str))
+    by_leader(lambda: _check_out(out))
+    features = encoder.embed(store.images)
+
+    def write() -> None:
+        with whole_file(out) as file:
+            np.savez(file, features=features, path=store.scans["path"].to_numpy(dtype=str))
+
+    by_leader(write)
     return features
+
+
+def _check_out(out: Path) -> None:
+    """Before the work, which may take hours."""
+    if out.exists() and not _holds_features(out):
+        raise InputError(f"{out} exists and was not written by `octjax embed`. Choose another --out.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=out.parent).close()
 
 
 def _holds_features(path: Path) -> bool:

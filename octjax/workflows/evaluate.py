@@ -27,6 +27,7 @@ from octjax.reporting.page import render
 from octjax.reporting.tables import latex_table, paper_table, task_title
 from octjax.spreadsheets import as_csv
 from octjax.training.devices import keep_compilations
+from octjax.training.hosts import check_one_host
 from octjax.training.resume import claim
 from octjax.training.run import Run
 from octjax.workflows.config import own_copy
@@ -47,6 +48,7 @@ def evaluate(
     Several encoders under one name are its pretraining seeds. `labels`, written as for `--label`, take the
     place of the config's tasks. Every model is also tested, unchanged, on all scans of `test_store`.
     """
+    check_one_host("evaluate")
     config = own_copy(config, "evaluate")
     stores = {"test": open_store(store)} | ({"outside": open_store(test_store)} if test_store else {})
     keep_compilations()

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 from ml_collections import ConfigDict
 
 from octjax.data.options import Location
 from octjax.data.pairs import PairRule
 from octjax.data.store import Store, open_store
-from octjax.errors import InputError
+from octjax.errors import InputError, warn
 from octjax.federation.fitting import fit
 from octjax.federation.rounds import Federation
 from octjax.federation.sites import members, open_sites, set_work
@@ -26,6 +27,7 @@ from octjax.workflows.pretrain import Pretraining, supplied
 from octjax.workflows.segmenting import Segmenting
 from octjax.workflows.starting import Start
 from octjax.workflows.study import run_study
+from octjax.workflows.study_plan import StudyPlan
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +52,7 @@ def federate(
         raise InputError("objective= and pairs= need a pretraining config, such as simclr.")
     keep_compilations()
     if "study" in config:
-        return run_study(config, store, Path(workdir), labels)
+        return run_study(StudyPlan.make(config, store, labels, DataMesh()), Path(workdir))
 
     lesson = choose_lesson(config, store, labels, objective, pairs)
     federation, monitor = plan_federation(lesson, DataMesh()), lesson.monitor()
@@ -65,7 +67,10 @@ def federate(
             logger.info(f"Site {site.name}, {site.steps:,} steps a round. {site.sampler.describe()}")
             if config.federation.send == "best" and not site.examine:
                 logger.info(f"Site {site.name} has too little to validate on, so it sends its last epoch.")
-        fit(federation, run, config.checkpoint_every, monitor=monitor)
+        idle = len(federation.mesh.devices) - federation.rules.per_round(len(federation.sites))
+        if idle > 0 and jax.default_backend() != "cpu":
+            warn(f"{idle} of {federation.mesh} are unused, as each site in a round trains on one device.")
+        fit(federation, run, config.checkpoint_every, monitor=monitor, profile=config.profile)
     return run
 
 

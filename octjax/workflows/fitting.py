@@ -46,6 +46,7 @@ def build_loop(
         config.checkpoint_every,
         config.max_skipped_in_a_row,
         callbacks,
+        profile=config.profile,
         **hooks,
     )
 

@@ -63,7 +63,7 @@ class Start:
             network.grid(views.size)  # refuses a size that is not whole patches, before anything is written
             if variables and self.encoder and views.size != self.encoder.preprocessing.size:
                 variables = variables | {"params": network.resize_positions(variables["params"], views.size)}
-        return Model(objective, network, views, rule, variables)
+        return Model(objective, network.clone(remat=config.remat), views, rule, variables)
 
     def record(self) -> dict[str, Any]:
         """For `config.json`, so that a run is not resumed after its starting weights have changed."""

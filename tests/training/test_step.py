@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from throughput import flops
+from throughput.collectives import collectives
 
 import octjax
 from octjax.training.devices import DataMesh, activation_dtype
@@ -24,11 +26,29 @@ def test_loss_gradients_and_statistics_are_the_same_on_1_and_4_devices(method, s
             gradients, forward = trainer.model.gradients(state.weights, trainer.augment(state, raw))
             return forward.loss, gradients, forward.batch_stats
 
-        one, four = (DataMesh(jax.devices()[:n]).jit(before_the_optimiser)(state, raw) for n in (1, 4))
+        compiled = [
+            DataMesh(jax.devices()[:n]).jit(before_the_optimiser).lower(state, raw).compile() for n in (1, 4)
+        ]
+        one, four = (own(state, raw) for own in compiled)
+    sent = collectives(compiled[1], state.weights.params)
+    assert "all-reduce of gradients" in sent and not [what for what in sent if what.endswith("images")]
     assert len(four[0].devices()) == 4
     for expected, found in zip(map(flat, one), map(flat, four), strict=True):
         assert found.dtype == np.float64
         assert np.linalg.norm(found - expected) / np.linalg.norm(expected) < 1e-9
+
+
+def test_images_that_move_between_devices_would_be_noticed():
+    views = np.ones((8, 16, 16, 1), np.float32)
+    joined = DataMesh().jit(lambda _, views: jnp.concatenate(views)[::-1]).lower(0, (views, views)).compile()
+    assert [what for what in collectives(joined, {}) if what.endswith("images")]
+
+
+def test_the_hand_count_of_resnets_flops_is_torchvisions():
+    # Its tables give 4.09 and 1.81 billion multiplications, with the classifier's.
+    for name, billions in ("resnet50", 4.09), ("resnet18", 1.81):
+        forward, _, features = flops.resnet(name, (224, 224), channels=3)
+        assert (forward / 2 + 1_000 * features) / 1e9 == pytest.approx(billions, abs=0.005)
 
 
 def test_blank_scans_train_in_bfloat16_and_a_non_finite_step_changes_only_the_counters(method, set_up):
@@ -99,6 +119,8 @@ def test_the_papers_step_lowers_to_bfloat16_convolutions_with_no_host_callback(n
         "columns": columns | {"day": jax.ShapeDtypeStruct(rows, "float32")},
     }
     traced = DataMesh().jit(trainer.step, donate=True).trace(jax.eval_shape(trainer.init, 0, raw), raw)
+    # XLA's count leaves out the products with a convolution's padding.
+    assert 0.9 < traced.lower().cost_analysis()["flops"] / flops.step(config.to_dict()) <= 1.1
     for platform in ("cuda", "tpu"):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         convolutions = [line for line in text.splitlines() if "stablehlo.convolution" in line]

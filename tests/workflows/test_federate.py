@@ -28,8 +28,7 @@ ODD_NAME = "=<b>007/"
 def _one_device():
     """Each device compiles for itself, and the tests of rounds compare one with four."""
     with pytest.MonkeyPatch.context() as patch:
-        for module in ("federate", "study"):
-            patch.setattr(f"octjax.workflows.{module}.DataMesh", lambda: DataMesh(jax.devices()[:1]))
+        patch.setattr("octjax.workflows.federate.DataMesh", lambda: DataMesh(jax.devices()[:1]))
         yield
 
 
@@ -159,16 +158,24 @@ def test_a_pretraining_run_resumes_exactly_and_is_an_encoder(method, store, tmp_
         "federation.keep_optimizer": method == "tc",
         "batch_size": 2,
     }
-    overrides |= {"rounds": 3, "checkpoint_every": 1, "federation.fraction": 0.7, "federation.local_steps": 2}
+    overrides |= {
+        "rounds": 3,
+        "checkpoint_every": 100,
+        "federation.fraction": 0.7,
+        "federation.local_steps": 2,
+    }
     config, take_round = octjax.load_config(f"{method}:smoke", overrides), Federation.round
     whole = octjax.federate(config, store, tmp_path / "whole")
 
-    def interrupted(self, standing, advance):
-        return take_round(self, standing, (lambda: sys.exit(1)) if standing.round == 2 else advance)
+    def interrupted(self, standing, advance, stopping):
+        if standing.round == 2:
+            signal.raise_signal(signal.SIGTERM)
+        return take_round(self, standing, advance, stopping)
 
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
         patch.setattr(Federation, "round", interrupted)
         octjax.federate(config, store, tmp_path / "run")
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["8"]
     run = octjax.federate(config, store, tmp_path / "run")
     assert (run.path / run.ENCODER).read_bytes() == (whole.path / run.ENCODER).read_bytes()
     assert run.metrics["loss"].equals(whole.metrics["loss"]) and run.metrics["step"].tolist() == [4, 8, 12]

@@ -1,0 +1,64 @@
+"""The flags that run one command on several hosts."""
+
+import argparse
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from io import StringIO
+
+from octjax.errors import InputError, TrainingError
+from octjax.progress import console
+
+TIMEOUT_SECONDS = 60
+
+
+def add_host_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("several hosts, each running this same command").add_argument
+    add("--distributed", choices=("slurm", "tpu"), help="find the other hosts from the environment")
+    add("--coordinator", metavar="HOST:PORT", help="or say where process 0 listens,")
+    add("--num-processes", type=int, metavar="N", help="how many processes there are,")
+    add("--process-id", type=int, metavar="I", help="and which this is, from 0")
+    add("--gpus", type=int, nargs="+", metavar="I", help="this process's GPUs, where several share a host")
+    add(
+        "--host-timeout",
+        type=int,
+        default=TIMEOUT_SECONDS,
+        metavar="SECONDS",
+        help="how long a host may be silent before the others exit (default: %(default)s)",
+    )
+
+
+@contextmanager
+def joined(args: argparse.Namespace) -> Iterator[None]:
+    """Joins the other hosts, if the flags name any. All but the first then print only their errors."""
+    if "distributed" not in args:
+        yield
+        return
+    import jax
+
+    from octjax.training.cluster import connect, warn_of_unused_gpus
+
+    given = args.distributed, args.coordinator, args.num_processes, args.process_id, args.gpus
+    if all(value is None for value in given):
+        warn_of_unused_gpus()
+        yield
+        return
+    if args.host_timeout < 2:
+        raise InputError(f"--host-timeout must be at least 2 seconds, not {args.host_timeout}.")
+    connect(*given, args.host_timeout)
+    console.quiet = jax.process_index() > 0
+    try:
+        with redirect_stdout(StringIO() if console.quiet else sys.stdout):
+            yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if not re.match(
+            r"(UNKNOWN|UNAVAILABLE|INTERNAL|ABORTED|DEADLINE_EXCEEDED|FAILED_PRECONDITION): ", str(error)
+        ):
+            raise
+        raise TrainingError(
+            f"A host has failed, or lost the others ({str(error).splitlines()[0]}). Start the same command "
+            "on every host to resume."
+        ) from error
+    finally:
+        console.quiet = False

@@ -1,0 +1,91 @@
+"""Joins this process to the others of a run, through `jax.distributed`. Nothing is detected unless asked."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import jax
+
+from octjax.errors import InputError, warn
+
+_SLURM = ("SLURM_JOB_ID", "SLURM_STEP_NODELIST", "SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID")
+
+
+def connect(
+    cluster: str | None,
+    coordinator: str | None,
+    processes: int | None,
+    process_id: int | None,
+    gpus: Sequence[int] | None,
+    timeout_seconds: int,
+) -> None:
+    """Call it before JAX has used a device. `gpus` index those that the process can see."""
+    if cluster is None:
+        _check_explicit(coordinator, processes, process_id)
+    if cluster == "slurm":
+        if missing := [name for name in _SLURM if name not in os.environ]:
+            raise InputError(f"--distributed slurm needs {missing[0]}, which is not set. Start it with srun.")
+        gpus = gpus or slurm_gpus(os.environ, _visible_gpus()) or None
+    # It would swallow SIGTERM outside training, where there is nothing to save.
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.distributed.initialize(
+        coordinator,
+        processes,
+        process_id,
+        gpus,
+        # JAX tells Compute Engine's TPUs from Kubernetes' only when it is named no method.
+        cluster_detection_method={"slurm": "slurm", "tpu": None, None: "deactivate"}[cluster],
+        heartbeat_timeout_seconds=timeout_seconds,
+        shutdown_timeout_seconds=timeout_seconds,
+    )
+
+
+def slurm_gpus(environment: Mapping[str, str], visible: int) -> list[int]:
+    """This task's share of the GPUs that it sees. Left to itself, JAX would give every task just one."""
+    per_node = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    tasks_by_node = [int(tasks) for tasks, nodes in per_node for _ in range(int(nodes or 1))]
+    tasks = (tasks_by_node or [int(environment["SLURM_NTASKS"])])[int(environment.get("SLURM_NODEID", 0))]
+    bound = "SLURM_GPUS_PER_TASK" in environment or "gpu" in environment.get("SLURM_TRES_PER_TASK", "")
+    if bound or visible <= 1:
+        return list(range(visible))
+    each, unused = divmod(visible, tasks)
+    if not each:
+        raise InputError(
+            f"This node has {tasks} tasks for {visible} GPUs. Start one task a node, or one a GPU."
+        )
+    if unused:
+        warn(
+            f"{unused} of this node's {visible} GPUs are unused, as its {tasks} tasks cannot share them "
+            "equally. Start one task a node, or one a GPU."
+        )
+    first = each * int(environment["SLURM_LOCALID"])
+    return list(range(first, first + each))
+
+
+def warn_of_unused_gpus() -> None:
+    """For a process that runs alone."""
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        warn(
+            "SLURM started several tasks, and each is working alone. To join them, pass --distributed slurm."
+        )
+    if (visible := _visible_gpus()) and jax.default_backend() == "cpu":
+        warn(f"This machine's GPUs ({visible}) are unused, as JAX is on the CPU. Install the extra `cuda`.")
+
+
+def _visible_gpus() -> int:
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return sum(bool(re.fullmatch(r"\d+|(GPU|MIG)-.+", name.strip())) for name in listed.split(","))
+    return len(list(Path("/dev").glob("nvidia[0-9]*")))
+
+
+def _check_explicit(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    if coordinator is None or processes is None or process_id is None:
+        raise InputError(
+            "Give all of --coordinator, --num-processes and --process-id, or have them found with "
+            "--distributed slurm or tpu."
+        )
+    if not re.fullmatch(r".+:\d+", coordinator):
+        raise InputError(f"--coordinator is HOST:PORT, where process 0 listens, and not {coordinator!r}.")
+    if not 0 <= process_id < processes:
+        raise InputError(f"--process-id counts from 0 to {processes - 1}, so it cannot be {process_id}.")

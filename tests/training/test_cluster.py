@@ -1,0 +1,81 @@
+import os
+
+import jax
+import pytest
+
+from octjax.errors import InputError, OctjaxWarning
+from octjax.training import cluster
+
+
+def shares(tasks, visible, **more):
+    environment = {
+        "SLURM_NTASKS": "99",
+        "SLURM_STEP_TASKS_PER_NODE": f"9(x2),{tasks}",
+        "SLURM_NODEID": "2",
+        **more,
+    }
+    return [cluster.slurm_gpus(environment | {"SLURM_LOCALID": str(task)}, visible) for task in range(tasks)]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_nodes_tasks_share_all_its_gpus():
+    assert shares(1, 4) == [[0, 1, 2, 3]]
+    assert shares(4, 4) == [[0], [1], [2], [3]]
+    assert shares(2, 4) == [[0, 1], [2, 3]]
+    # With --gpus-per-task, each sees only its own.
+    assert shares(4, 1) == [[0]] * 4
+    assert shares(2, 2, SLURM_TRES_PER_TASK="cpu=8,gres/gpu=2") == [[0, 1]] * 2
+
+
+def test_gpus_that_cannot_be_shared_are_warned_of_or_refused():
+    with pytest.warns(OctjaxWarning, match="1 of this node's 4 GPUs are unused"):
+        assert shares(3, 4) == [[0], [1], [2]]
+    with pytest.raises(InputError, match="4 tasks for 2 GPUs"):
+        shares(4, 2)
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """What `jax.distributed.initialize` was given. It is not called, so nothing is looked up."""
+    calls = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *given, **named: calls.append((given, named)))
+    for name in [name for name in os.environ if name.startswith("SLURM_")]:
+        monkeypatch.delenv(name)
+    return calls
+
+
+def test_a_cluster_is_detected_only_when_asked(asked, monkeypatch):
+    for name in ("JOB_ID", "STEP_NODELIST", "PROCID", "LOCALID"):
+        monkeypatch.setenv(f"SLURM_{name}", "0")
+    monkeypatch.setenv("SLURM_NTASKS", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    cluster.connect(None, "127.0.0.1:1234", 2, 1, None, 60)
+    cluster.connect("slurm", None, None, None, None, 60)
+    cluster.connect("tpu", None, None, None, None, 60)
+    assert [(given, named["cluster_detection_method"]) for given, named in asked] == [
+        (("127.0.0.1:1234", 2, 1, None), "deactivate"),
+        ((None, None, None, [0, 1, 2, 3]), "slurm"),
+        ((None, None, None, None), None),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--num-processes 2", "Give all of"),
+        ("--coordinator 127.0.0.1 --num-processes 2 --process-id 0", "HOST:PORT"),
+        ("--coordinator 127.0.0.1:1234 --num-processes 2 --process-id 2", "from 0 to 1"),
+        ("--distributed slurm", "Start it with srun"),
+        ("--distributed slurm --host-timeout 0", "at least 2 seconds"),
+    ],
+)
+def test_flags_that_join_no_hosts_are_explained(flags, message, asked, cli):
+    outcome = cli(f"embed --encoder a --data b --out c.npz {flags}")
+    assert outcome.code == 2 and message in outcome.err and not asked
+
+
+def test_a_process_that_leaves_gpus_or_tasks_unused_says_so(cli, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    err = cli("embed --encoder a --data b --out c.npz").err
+    assert "GPUs (2) are unused" in err and "--distributed slurm" in err

@@ -1,0 +1,91 @@
+import gzip
+import json
+import re
+import signal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import octjax
+from octjax.errors import TrainingError
+from octjax.models.resnet import ResNet
+from octjax.training.log import Log
+
+
+def flat(tree):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+@pytest.mark.parametrize("architecture", ["resnet_tiny", "vit_tiny"])
+def test_remat_gives_the_same_gradients_and_statistics(architecture, set_up):
+    def gradients(remat):
+        overrides = {"remat": remat, "encoder.architecture": architecture}
+        trainer, state, raw = set_up("simclr:smoke", "float64", overrides)
+        traced = jax.jit(
+            lambda state, raw: trainer.model.gradients(state.weights, trainer.augment(state, raw))
+        ).trace(state, raw)
+        assert ("optimization_barrier" in traced.lower().as_text()) == remat
+        return flat(traced.lower().compile()(state, raw))
+
+    with jax.enable_x64():
+        np.testing.assert_allclose(gradients(True), gradients(False), atol=1e-11)
+
+
+def test_remat_keeps_far_less_of_resnet50_for_the_backward_pass():
+    def kept_bytes(network):
+        images = jnp.zeros((64, 192, 192, 1))
+        variables = jax.eval_shape(network.init, jax.random.key(0), images)
+
+        def residuals(variables):
+            return jax.vjp(lambda own: network.apply(own, images, mutable="batch_stats")[0], variables)[1]
+
+        return sum(
+            leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(jax.eval_shape(residuals, variables))
+        )
+
+    assert kept_bytes(ResNet(remat=True)) < kept_bytes(ResNet()) / 3
+
+
+def test_a_run_states_its_memory_is_traced_saves_on_sigterm_and_goes_on_with_remat(
+    store, cli, tmp_path, monkeypatch, capsys
+):
+    command = (
+        f"pretrain --config simclr_me:smoke --data {store.path} --workdir {tmp_path} --config.log_every=1"
+    )
+    write = Log.write
+
+    def write_then_signal(log, step, values):
+        write(log, step, values)
+        if step == 4:
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Log, "write", write_then_signal)
+    with pytest.raises(SystemExit, match="143"):
+        cli(f"{command} --profile")
+    err = capsys.readouterr().err
+    assert "Stopped by SIGTERM at step 5" in err and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    assert 0 < float(re.search(r"The step needs ([\d.]+) MB on each device", err)[1]) < 10
+    [trace] = tmp_path.glob("tensorboard/plugins/profile/*/perfetto_trace.json.gz")
+    names = {
+        event.get("name", "") for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    }
+    assert any("conv" in name for name in names) and any(trace.parent.glob("*.xplane.pb"))
+
+    outcome = cli(f"{command} --config.remat=True")
+    assert outcome.code == 0 and "Resuming from step 5" in outcome.err
+
+
+@pytest.mark.parametrize("command", ["pretrain", "federate"])
+def test_running_out_of_memory_names_the_fields_to_change(command, store, tmp_path):
+    class Greedy(octjax.Objective):
+        def loss(self, net, batch):
+            features = net.encoder(batch.views[0])
+            petabytes = jax.lax.stop_gradient(features.sum()) * jnp.ones((2**24, 2**24))
+            return features.sum() * jnp.sort(petabytes)[0, 0], {}
+
+    with pytest.raises(TrainingError, match=r"(?s)out of memory.*config\.remat=True.*config\.batch_size"):
+        getattr(octjax, command)(
+            octjax.load_config("simclr:smoke", {"federation.sites": "A"}), store, tmp_path, objective=Greedy()
+        )
