@@ -1,11 +1,12 @@
 """Views of a scan, written for one image and lifted by `vmap`. They follow torchvision's conventions.
 
 Drawing a view's parameters is apart from applying them, so that a mask can move with its image.
-Cropping, resizing, flipping and blurring are matrix products; only rotation gathers pixels.
+On accelerators, cropping, resizing, flipping and blurring are matrix products; only rotation gathers pixels.
 """
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -44,7 +45,8 @@ class Preprocessing:
 
     def __call__(self, scan: UInt8[Array, "height width channels"]) -> Image:
         image = centre_crop(scan.astype(float) / 255, self.crop)
-        return normalise(resized_crop(image, (0, 0, *image.shape[:2]), self.size), self.mean, self.std)
+        whole = (0, 0, *image.shape[:2])
+        return normalise(crop_by_products(image, whole, False, size=self.size), self.mean, self.std)
 
 
 @dataclass(frozen=True)
@@ -160,7 +162,13 @@ def rotate(image: Image, degrees: ArrayLike, shift: Array, warp: Array | None = 
         (a, b), (c, d) = warp
         y, x = (d * y - b * x) / (a * d - b * c), (a * x - c * y) / (a * d - b * c)
     source = [y + middle_y, x + middle_x]
+    image = jax.lax.platform_dependent(image, cpu=_computed_once, default=lambda image: image)
     return jax.vmap(lambda plane: jax.scipy.ndimage.map_coordinates(plane, source, order=1), 2, 2)(image)
+
+
+def _computed_once(image: Image) -> Image:
+    """The same image. XLA for CPUs would repeat all earlier steps for each pixel gathered, but not a loop."""
+    return jax.lax.fori_loop(0, 2, lambda _, image: -image, image)
 
 
 def centre_crop(image: Image, fraction: tuple[float, float]) -> Image:
@@ -169,12 +177,43 @@ def centre_crop(image: Image, fraction: tuple[float, float]) -> Image:
     return image[top : top + height, left : left + width]
 
 
-def resized_crop(image: Image, box: Array | tuple[int, ...], size: Size, flip: ArrayLike = False) -> Image:
+def resized_crop(image: Image, box: Array, size: Size, flip: ArrayLike) -> Image:
     """The box (top, left, height, width), resized bilinearly with antialiasing, and mirrored if `flip`."""
+    by_sums, by_products = partial(crop_by_sums, size=size), partial(crop_by_products, size=size)
+    return jax.lax.platform_dependent(image, box, flip, cpu=by_sums, default=by_products)
+
+
+def crop_by_products(image: Image, box: Array | tuple[int, ...], flip: ArrayLike, *, size: Size) -> Image:
     top, left, height, width = box
-    rows = _resize_matrix(image.shape[0], top, height, size[0])
-    columns = _resize_matrix(image.shape[1], left, width, size[1])
+    rows = _resize_weights(jnp.arange(image.shape[0])[None] - top, height, size[0])
+    columns = _resize_weights(jnp.arange(image.shape[1])[None] - left, width, size[1])
     return _transform(image, rows, jnp.where(flip, columns[::-1], columns))
+
+
+def crop_by_sums(image: Image, box: Array, flip: ArrayLike, *, size: Size) -> Image:
+    """Adds up only the few pixels that have a weight, as CPUs are slow at many small matrix products."""
+
+    def along(axis: int, image: Image, mirror: ArrayLike) -> Image:
+        start, extent, length, wanted = box[axis], box[2 + axis], image.shape[axis], size[axis]
+        scale, taps = extent / wanted, math.ceil(2 * max(length / wanted, 1))
+        first = jnp.floor((jnp.arange(wanted) + 0.5) * scale - jnp.maximum(scale, 1) + 0.5)
+        pixels = first[:, None] + jnp.arange(taps)[None]
+        sources, weights = (
+            jnp.where(mirror, own[::-1], own)
+            for own in (
+                jnp.clip(pixels + start, 0, length - 1).astype(int),
+                _resize_weights(pixels, extent, wanted),
+            )
+        )
+
+        def add(tap: Array, total: Image) -> Image:
+            gathered = jnp.take(image, sources[:, tap], axis, mode="clip")
+            return total + jnp.expand_dims(weights[:, tap], (1 - axis, 2)) * gathered
+
+        shape = (*image.shape[:axis], wanted, *image.shape[axis + 1 :])
+        return jax.lax.fori_loop(0, taps, add, jnp.zeros(shape, jnp.result_type(image, weights)))
+
+    return along(1, along(0, image, False), flip)
 
 
 def blur(image: Image, sigma: ArrayLike, kernel: int) -> Image:
@@ -191,10 +230,9 @@ def blur(image: Image, sigma: ArrayLike, kernel: int) -> Image:
     return _transform(image, matrix(image.shape[0]), matrix(image.shape[1]))
 
 
-def _resize_matrix(length: int, start: ArrayLike, extent: ArrayLike, size: int) -> Array:
-    """Triangular weights that widen with the reduction, so that every pixel of the box counts."""
-    scale = jnp.asarray(extent) / size
-    pixel = jnp.arange(length)[None] + 0.5 - start
+def _resize_weights(pixels: Array, extent: ArrayLike, size: int) -> Float[Array, "size pixels"]:
+    """Of pixels counted from the box's edge: triangles that widen with the reduction, so that all count."""
+    scale, pixel = jnp.asarray(extent) / size, pixels + 0.5
     distance = abs(pixel - (jnp.arange(size)[:, None] + 0.5) * scale) / jnp.maximum(scale, 1)
     weights = jax.nn.relu(1 - distance) * ((pixel > 0) & (pixel < extent))
     return weights / weights.sum(axis=1, keepdims=True)

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -7,7 +8,7 @@ from scipy.ndimage import affine_transform
 from scipy.stats import ks_2samp
 
 import octjax
-from octjax.augment import Draw, Preprocessing, Views, bin_pixels
+from octjax.augment import Draw, Preprocessing, Views, bin_pixels, crop_by_products, crop_by_sums
 
 HOLLAND, EMRE = (Views(**octjax.load_config(name).views) for name in ("simclr", "tc"))
 rng = np.random.default_rng(0)
@@ -101,6 +102,17 @@ def test_a_large_downscale_does_not_alias(bin_to):
     view = jax.jit(Views((31, 31), bin_to, area=(0.8, 1.0)))(jax.random.key(0), stripes)
     np.testing.assert_allclose(view[:, 1:-1], 0.5, atol=0.02)
     np.testing.assert_allclose(jax.jit(Preprocessing((31, 31)))(stripes)[:, 1:-1], 0.5, atol=0.02)
+
+
+@pytest.mark.parametrize("size", [(7, 5), (20, 24), (31, 47), (64, 64)])
+def test_the_accelerators_crop_is_the_cpus(size):
+    images = rng.random((200, 31, 47, 3), np.float32)
+    draws = many_draws(replace(EMRE, area=(0.01, 1.2), aspect=(0.3, 3.0)), (31, 47))
+    cpu, accelerator = (
+        jax.jit(jax.vmap(partial(crop, size=size)))(images, draws.box[:200], draws.flip[:200])
+        for crop in (crop_by_sums, crop_by_products)
+    )
+    np.testing.assert_allclose(cpu, accelerator, atol=1e-5)
 
 
 def test_binning_averages_blocks_and_leaves_small_scans_alone():

@@ -1,4 +1,4 @@
-"""The FLOPs of a step's model passes, counted by hand: two for each multiplication in a convolution or matrix."""
+"""The FLOPs of a step's model passes, by hand: two for each multiplication in a convolution or matrix."""
 
 from collections.abc import Sequence
 from itertools import pairwise

@@ -2,7 +2,7 @@
 
 import argparse
 
-from octjax.cli.config_flags import LABEL_FORMS, add_config_flags, config_from
+from octjax.cli.config_flags import LABEL_FORMS, add_training_flags, config_from
 
 
 def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
@@ -13,7 +13,7 @@ def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
         "To fine-tune, add --config.start_from=ENCODER. With --config vessel_unet, it trains a U-Net on the "
         "store's masks instead. The same command again resumes it.",
     )
-    add_config_flags(parser, example="supervised")
+    add_training_flags(parser, example="supervised")
     parser.add_argument("--label", metavar="COLUMN", default="", help=f"what to predict: {LABEL_FORMS}")
     return parser
 

@@ -22,6 +22,7 @@ from octjax.encoders.weights_file import METADATA_KEY, SEGMENTER_KEY, warn_if_un
 from octjax.errors import InputError
 from octjax.models.networks import describe_network
 from octjax.models.unet import UNet
+from octjax.training.hosts import leader_only
 
 FORMAT_VERSION = 1
 VESSEL_FROM = 128
@@ -85,6 +86,7 @@ def _compile(network: UNet, channels: int) -> Callable[..., Array]:
     return jax.jit(segment)
 
 
+@leader_only
 def save_segmenter(segmenter: Segmenter, path: Path, step: int, steps: int, dice: float | None) -> None:
     """Writes it as it is after `step` of a run's `steps`. The file names no patient and no path."""
     description = {

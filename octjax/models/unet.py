@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from octjax.errors import InputError
-from octjax.models.layers import batch_norm, conv, parameter_dtype
+from octjax.models.layers import batch_norm, conv, parameter_dtype, recomputed
 
 BACKGROUND_PIXELS = 16
 DARK = 0.05  # keeps the noise outside the field of view from counting as contrast
@@ -46,6 +46,7 @@ class UNet(nn.Module):
     architecture: str = "unet"
     width: int | None = None
     dtype: DTypeLike = jnp.float32
+    remat: bool = False
 
     def __post_init__(self) -> None:
         if self.architecture not in LAYOUTS:
@@ -63,16 +64,18 @@ class UNet(nn.Module):
         x = jnp.pad(images, [(0, 0), (0, -rows % whole), (0, -columns % whole), (0, 0)], "reflect")
         x = _fold(local_contrast(x), block)
 
-        skips = []
+        skips, layers = [], recomputed(Level, self.remat)
         for level in range(levels):
             if level:
                 skips.append(x)
                 x = conv(self, f"reduce{level}", width * 2**level, 2, 2)(x)
-            x = Level(width * 2**level, self.dtype, name=f"down{level}")(x)
+            x = layers(width * 2**level, self.dtype, name=f"down{level}")(x)
         for level in reversed(range(levels - 1)):
             # A 2×2 transposed convolution, written as the matrix product that it is.
             x = _unfold(conv(self, f"enlarge{level}", 4 * width * 2**level, 1)(x), 2)
-            x = Level(width * 2**level, self.dtype, name=f"up{level}")(jnp.concatenate([skips[level], x], -1))
+            x = layers(width * 2**level, self.dtype, name=f"up{level}")(
+                jnp.concatenate([skips[level], x], -1)
+            )
 
         prior = nn.initializers.constant(VESSEL_LOGIT)
         logits = nn.Dense(block**2, bias_init=prior, dtype=exact, param_dtype=exact, name="logits")(x)

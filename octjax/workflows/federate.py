@@ -24,7 +24,7 @@ from octjax.workflows.federating import assign_sites, learnt_from, local_trainin
 from octjax.workflows.labelled import Labelled, declared_task
 from octjax.workflows.lessons import ObjectiveLesson
 from octjax.workflows.pretrain import Pretraining, supplied
-from octjax.workflows.segmenting import Segmenting
+from octjax.workflows.segment import Segmenting
 from octjax.workflows.starting import Start
 from octjax.workflows.study import run_study
 from octjax.workflows.study_plan import StudyPlan
