@@ -28,8 +28,8 @@ import jax
 from federating.job import Job
 from federating.processes import has_flower, run_job
 from federating.study import TRAINING_SCANS, lanes, study_config, write_first_state, write_images
-from pretrain import hardware, save, versions
 from throughput.processes import find_device
+from throughput.records import hardware, save, versions
 
 import octjax
 

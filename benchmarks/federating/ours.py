@@ -60,9 +60,12 @@ def _federated(federation: Federation, run: Run, stopwatch: Stopwatch) -> float:
 
     class Timed(Federation):
         def round(
-            self, standing: Standing, advance: Callable[[], None]
+            self,
+            standing: Standing,
+            advance: Callable[[], None],
+            stopping: Callable[[], bool] = lambda: False,
         ) -> tuple[Standing, dict[str, Counts]]:
-            standing, counts = super().round(standing, advance)
+            standing, counts = super().round(standing, advance, stopping)
             jax.block_until_ready(standing)
             stopwatch.lap()
             if standing.round == self.rules.rounds:

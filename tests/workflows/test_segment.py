@@ -16,7 +16,7 @@ from octjax.encoders import segmenter
 from octjax.errors import InputError, OctjaxWarning
 from octjax.objectives.base import Batch
 from octjax.objectives.unet import UNet, dice
-from octjax.workflows.segment import build_model, masked_rows
+from octjax.workflows.segment import Segmenting, build_model
 
 SIZE = (48, 48)
 LEARNS = {"steps": 40, "validate_every": 10, "log_every": 10, "checkpoint_every": 30}
@@ -106,6 +106,14 @@ def test_it_learns_toy_vessels_and_keeps_the_best_step(run, masked, tmp_path):
     assert list(maps["split"]) == list(masked.scans["split"]) and "mask_path" not in maps
 
 
+def test_two_sites_learn_them_together(masked, tmp_path):
+    made_up = {"federation.partition": "iid", "federation.shares": "1,1", "rounds": 8, "steps": 80}
+    run = octjax.federate(octjax.load_config("vessel_unet:smoke", LEARNS | made_up), masked, tmp_path / "run")
+    maps = octjax.predict(run, masked, tmp_path / "maps")
+    assert overlap(tmp_path / "maps" / maps["path"][9], photograph(9)[1]) > 0.85
+    assert run.metrics[["site/A/loss", "site/B/loss", "validation_score"]].notna().all(axis=None)
+
+
 def test_a_resumed_run_keeps_a_better_step_and_refuses_other_masks(run, masked, tmp_path):
     copy, config = shutil.copytree(run, tmp_path / "run"), octjax.load_config("vessel_unet:smoke", LEARNS)
     with pytest.raises(InputError, match="masks_digest"):
@@ -120,13 +128,14 @@ def test_a_resumed_run_keeps_a_better_step_and_refuses_other_masks(run, masked, 
 
 
 def test_only_scans_with_masks_are_learnt_from(masked, store, tmp_path):
-    assert list(masked_rows(masked, "train")) == [1, 2, 3, 4, 5, 6]
+    config = octjax.load_config("vessel_unet:smoke")
+    assert list(Segmenting.plan(config, masked).rows("train")) == [1, 2, 3, 4, 5, 6]
     with pytest.raises(InputError, match=r"no masks.*mask_path"):
         octjax.train("vessel_unet:smoke", store, tmp_path / "run")
     with pytest.raises(InputError, match="is empty"):
-        masked_rows(replace(masked, masks=0 * masked.masks), "train")
+        Segmenting.plan(config, replace(masked, masks=0 * masked.masks))
     with pytest.warns(OctjaxWarning, match="classes up to 2"):
-        masked_rows(replace(masked, masks=2 * masked.masks), "train")
+        Segmenting.plan(config, replace(masked, masks=2 * masked.masks))
     assert not (tmp_path / "run").exists()
 
 
