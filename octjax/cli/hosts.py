@@ -1,7 +1,6 @@
 """The flags that run one command on several hosts."""
 
 import argparse
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -11,6 +10,8 @@ from octjax.errors import InputError, TrainingError
 from octjax.progress import console
 
 TIMEOUT_SECONDS = 60
+# The statuses with which XLA reports a collective that broke.
+_LOST = ("UNKNOWN:", "UNAVAILABLE:", "INTERNAL:", "ABORTED:", "DEADLINE_EXCEEDED:", "FAILED_PRECONDITION:")
 
 
 def add_host_flags(parser: argparse.ArgumentParser) -> None:
@@ -40,21 +41,20 @@ def joined(args: argparse.Namespace) -> Iterator[None]:
     from octjax.training.cluster import connect, warn_of_unused_gpus
 
     given = args.distributed, args.coordinator, args.num_processes, args.process_id, args.gpus
-    if all(value is None for value in given):
+    if args.host_timeout < 2:
+        raise InputError(f"--host-timeout must be at least 2 seconds, not {args.host_timeout}.")
+    if any(value is not None for value in given):
+        connect(*given, args.host_timeout)
+    if jax.process_count() == 1:
         warn_of_unused_gpus()
         yield
         return
-    if args.host_timeout < 2:
-        raise InputError(f"--host-timeout must be at least 2 seconds, not {args.host_timeout}.")
-    connect(*given, args.host_timeout)
     console.quiet = jax.process_index() > 0
     try:
         with redirect_stdout(StringIO() if console.quiet else sys.stdout):
             yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if not re.match(
-            r"(UNKNOWN|UNAVAILABLE|INTERNAL|ABORTED|DEADLINE_EXCEEDED|FAILED_PRECONDITION): ", str(error)
-        ):
+        if not str(error).startswith(_LOST):
             raise
         raise TrainingError(
             f"A host has failed, or lost the others ({str(error).splitlines()[0]}). Start the same command "

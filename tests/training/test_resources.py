@@ -82,8 +82,8 @@ def test_running_out_of_memory_names_the_fields_to_change(command, store, tmp_pa
     class Greedy(octjax.Objective):
         def loss(self, net, batch):
             features = net.encoder(batch.views[0])
-            petabytes = jax.lax.stop_gradient(features.sum()) * jnp.ones((2**24, 2**24))
-            return features.sum() * jnp.sort(petabytes)[0, 0], {}
+            petabytes = jax.lax.stop_gradient(features.sum()) * jnp.eye(2**24)
+            return features.sum() * jnp.sort(petabytes).max(), {}
 
     with pytest.raises(TrainingError, match=r"(?s)out of memory.*config\.remat=True.*config\.batch_size"):
         getattr(octjax, command)(
