@@ -41,7 +41,7 @@ METHODS = ("byol_me", "simclr_me", "tc")
 TIME_AWARE = ("tc", "vicreg", "tinc", "augself", "equimod", "essl")  # in the order of their turns
 PRESETS = {
     "paper": Preset("paper", ("byol_me",), window_steps=32, seconds=12),
-    "cpu": Preset("small", METHODS, window_steps=5, seconds=5),
+    "cpu": Preset("small", METHODS, window_steps=20, seconds=15),  # as often as :small logs
     "smoke": Preset("smoke", METHODS, window_steps=2, seconds=0),
 }
 # In order, with the most of a method's minutes that each may take. The shares add up to more than 1, so

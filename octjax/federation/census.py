@@ -10,11 +10,11 @@ import pandas as pd
 from PIL import Image
 
 from octjax import metrics
+from octjax.data.map_manifest import FRACTION
 from octjax.data.splits import SPLITS
 from octjax.data.store import Store
 from octjax.evaluation.tasks import Labels
 
-VESSEL_FRACTION = "vessel_fraction"  # the column by which maps are known
 SAMPLE_SITES, SAMPLE_CLASSES, SAMPLE_SIZE = 8, 4, (200, 200)
 
 
@@ -43,7 +43,7 @@ def site_table(store: Store, site_of: pd.Series, labels: Mapping[str, Labels], o
 
 def describe_maps(store: Store, site_of: pd.Series, reference: Labels) -> dict[str, Any] | None:
     """The spread of each site's vessel fraction, and a training map of each class, which nobody chose."""
-    fraction = store.scans.get(VESSEL_FRACTION)
+    fraction = store.scans.get(FRACTION)  # the column by which maps are known
     if fraction is None or not pd.api.types.is_numeric_dtype(fraction) or fraction.isna().all():
         return None
     known = fraction.notna()

@@ -32,6 +32,7 @@ class Saved(struct.PyTreeNode):
     standing: Standing
     best: Weights | None  # the model of the best round so far, where that is the result
     best_merit: np.ndarray
+    wasted_steps: np.ndarray  # of the latest rounds in a row that no site came through
 
 
 def fit(
@@ -107,7 +108,8 @@ def _save(
 def _start(federation: Federation, checkpoints: Checkpoints) -> Saved:
     standing = federation.init()
     keeps_best = federation.rules.result == "best" and any(site.examine for site in federation.sites)
-    fresh = Saved(standing, federation.model(standing) if keeps_best else None, np.array(-np.inf, np.float32))
+    best = federation.model(standing) if keeps_best else None
+    fresh = Saved(standing, best, np.array(-np.inf, np.float32), np.zeros((), np.int32))
     return checkpoints.restore(fresh) or fresh
 
 
@@ -117,11 +119,18 @@ def _take_round(
     """The next state, the round's model, what validation made of that, and the log's row."""
     since = time.perf_counter()
     standing, counts = federation.round(saved.standing, advance, stopping)
-    saved, number = saved.replace(standing=standing), int(standing.round)
+    number = int(standing.round)
+    steps = federation.steps_before[number] - federation.steps_before[number - 1]
+    wasted = 0 if any(own.finite for own in counts.values()) else saved.wasted_steps + steps
+    if wasted >= federation.rules.max_skipped_in_a_row:
+        raise TrainingError(
+            f"In round {number}, no site's training stayed finite ({', '.join(counts)}). Start again with a "
+            "lower learning rate, or with --config.precision=float32."
+        )
+    saved = saved.replace(standing=standing, wasted_steps=np.array(wasted, np.int32))
     row = {"round": number} | _summarise(federation, number, counts)
     model = jax.block_until_ready(federation.model(standing))
 
-    steps = federation.steps_before[number] - federation.steps_before[number - 1]
     images = steps * federation.batch_size * len(federation.lesson.model.objective.view_rows)
     row["images_per_second"] = images / (time.perf_counter() - since)
     shared_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(standing.server[0]))
@@ -138,14 +147,12 @@ def _take_round(
 def _summarise(federation: Federation, number: int, counts: Mapping[str, Counts]) -> dict[str, float]:
     """Means over the steps of the sites that were averaged, and each site's own figures."""
     used = [site for site in federation.sites if site.name in counts and counts[site.name].finite]
-    if not used:
-        raise TrainingError(
-            f"In round {number}, no site's training stayed finite ({', '.join(counts)}). Start again with a "
-            "lower learning rate, or with --config.precision=float32."
-        )
+    steps = [site.steps for site in used]
     row = {
-        name: float(np.average([counts[s.name].metrics[name] for s in used], weights=[s.steps for s in used]))
-        for name in counts[used[0].name].metrics
+        name: float(np.average([counts[site.name].metrics[name] for site in used], weights=steps))
+        if used
+        else np.nan
+        for name in next(iter(counts.values())).metrics
     }
     row["skipped"] = sum(own.skipped for own in counts.values())
     for name, own in counts.items():

@@ -53,7 +53,7 @@ def side_by_side(
                     turn.result()
         finally:
             stopped.set()
-    if any(gather(any(turn.exception() for turn in turns))):
+    if any(gather(stopping() or any(turn.exception() for turn in turns))):  # an idle host never checks
         raise Abandoned
     return [turn.result() for turn in turns]
 

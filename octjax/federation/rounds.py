@@ -90,7 +90,7 @@ class Federation:
     ) -> tuple[Standing, dict[str, Counts]]:
         """Sites train from the global weights, and those that stay finite are averaged.
 
-        If none does, the weights are not finite either. Once `stopping` on any host, all raise `Abandoned`.
+        If none does, the weights stay as they were. Once `stopping` on any host, all raise `Abandoned`.
         """
         number, chosen = int(standing.round), self.chosen(int(standing.round))
         own = {site.name: state for site, state in zip(self.sites, standing.sites, strict=True)}
@@ -115,9 +115,9 @@ class Federation:
         for _ in range(sum(site.steps for site in chosen if site.name not in outcomes)):
             advance()  # the other hosts' steps
         outcomes = _from_all_hosts(outcomes, standing.sites[0])
-        server = _server_step(self._server, tuple(self.mesh.devices))(
-            standing.server, stacked(self.mesh, means)
-        )
+        server, step = standing.server, _server_step(self._server, tuple(self.mesh.devices))
+        if any(counts.finite for _, counts in outcomes.values()):
+            server = step(server, stacked(self.mesh, means))
         own |= {name: state for name, (state, _) in outcomes.items()}
         after = Standing(np.array(number + 1, np.int32), server, list(own.values()))
         return after, {site.name: outcomes[site.name][1] for site in chosen}

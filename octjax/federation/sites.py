@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -44,7 +45,7 @@ def site_seed(seed: int, name: str) -> int:
 
 def members(lesson: Lesson, site_of: pd.Series, wanted: Sequence[str]) -> list[str]:
     """The names of the sites that can train, in order: all of them, or those `wanted`."""
-    names = sorted(site_of.unique())
+    names, wanted = sorted(site_of.unique()), list(map(str, wanted or ()))
     if unknown := [name for name in wanted if name not in names]:
         raise InputError(f"config.federation.sites names {unknown[0]!r}, but the sites are {some(names)}.")
     names = sorted(set(wanted)) or names
@@ -74,7 +75,8 @@ def open_sites(
         validation = validation if examine else validation[:0]
         sites.append(Site(name, site_seed(seed, name), lesson.arrays, train, sampler, validation, examine))
     if faults and sites:
-        others = ",".join(site.name for site in sites)
+        names = [site.name for site in sites]
+        others = ",".join(names) if all(name.isalnum() for name in names) else shlex.quote(repr(names))
         faults.append(f"Or train at the other sites alone, with --config.federation.sites={others}.")
     if faults:
         raise InputError("\n".join(faults))

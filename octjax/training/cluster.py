@@ -29,16 +29,22 @@ def connect(
         gpus = gpus or slurm_gpus(os.environ, _visible_gpus()) or None
     # It would swallow SIGTERM outside training, where there is nothing to save.
     jax.config.update("jax_enable_preemption_service", False)
-    jax.distributed.initialize(
-        coordinator,
-        processes,
-        process_id,
-        gpus,
-        # JAX tells Compute Engine's TPUs from Kubernetes' only when it is named no method.
-        cluster_detection_method={"slurm": "slurm", "tpu": None, None: "deactivate"}[cluster],
-        heartbeat_timeout_seconds=timeout_seconds,
-        shutdown_timeout_seconds=timeout_seconds,
-    )
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            processes,
+            process_id,
+            gpus,
+            # JAX tells Compute Engine's TPUs from Kubernetes' only when it is named no method.
+            cluster_detection_method={"slurm": "slurm", "tpu": None, None: "deactivate"}[cluster],
+            heartbeat_timeout_seconds=timeout_seconds,
+            shutdown_timeout_seconds=timeout_seconds,
+        )
+    except ValueError as error:
+        raise InputError(
+            f"--distributed {cluster} found no cluster that fits ({error}). Run it on every host of one, "
+            "or give --coordinator, --num-processes and --process-id instead."
+        ) from error
 
 
 def slurm_gpus(environment: Mapping[str, str], visible: int) -> list[int]:

@@ -20,6 +20,7 @@ from octjax.errors import InputError
 
 _WORDS = {"true": True, "false": False, "none": None, "inf": math.inf}
 _EPOCHS = ("epochs", "local_epochs")
+_NAMES = ("federation.sites", "study.grades")  # lists of users' text, in which 1.10 is not 1.1
 # By method: the command that runs it, and the bundled config whose keys it needs. All others pretrain.
 _COMMANDS = {
     "supervised": ("train", "supervised"),
@@ -93,6 +94,8 @@ def _override(config: ConfigDict, key: str, value: Any) -> None:
     parent, _, field = key.rpartition(".")
     section = config[parent] if parent else config
     kind = section.get_type(field)
+    if key in _NAMES and isinstance(value, str) and not value.startswith(("[", "(")):
+        value = tuple(filter(None, map(str.strip, value.split(","))))
     try:
         section[field] = _parse(value, kind) if isinstance(value, str) and kind is not str else value
     except (SyntaxError, TypeError, ValueError):
@@ -146,18 +149,18 @@ _LIMITS: list[tuple[str, Callable[[Any], bool], str]] = [
     (
         "0 or more",
         lambda x: 0 <= x < math.inf,
-        "invariance variance covariance gap_weight equivariance_weight mu",
+        "invariance variance covariance gap_weight equivariance_weight federation.mu",
     ),
     ("from 0 to 1", lambda x: 0 <= x <= 1, "warmup tau shift brightness contrast solarise_threshold"),
     ("from 0 to 1", lambda x: 0 <= x <= 1, "flip_probability jitter_probability blur_probability"),
     ("from 0 to 1", lambda x: 0 <= x <= 1, "solarise_probability vertical_flip_probability"),
-    ("above 0 and up to 1", lambda x: 0 < x <= 1, "layer_decay columns fraction"),
+    ("above 0 and up to 1", lambda x: 0 < x <= 1, "layer_decay columns federation.fraction"),
     ("from 0 to below 1", lambda x: 0 <= x < 1, "b1 b2 prior validation_share"),
-    ("from 0 to below 1", lambda x: 0 <= x < 1, "server_momentum margin"),
-    ("from 0 to below 0.5", lambda x: 0 <= x < 0.5, "zoom shear"),
+    ("from 0 to below 1", lambda x: 0 <= x < 1, "server_momentum study.margin"),
+    ("from 0 to below 0.5", lambda x: 0 <= x < 0.5, "views.zoom views.shear"),
     ("at least 1", _is_count, "rounds local_steps local_epochs"),
-    ("above 0", lambda x: 0 < x < math.inf, "alpha server_rate"),
-    ("one or more numbers above 0", _each(lambda x: 0 < x < math.inf), "shares"),
+    ("above 0", lambda x: 0 < x < math.inf, "federation.alpha server_rate"),
+    ("one or more numbers above 0", _each(lambda x: 0 < x < math.inf), "federation.shares"),
     ("a height and a width in pixels", _each(_is_count, 2), "size input_size"),
     ("two fractions above 0 and up to 1", _each(lambda x: 0 < x <= 1, 2), "area centre_crop embedding_crop"),
     ("two numbers above 0", _each(lambda x: x > 0, 2), "aspect blur_sigma"),
@@ -176,7 +179,7 @@ def check_values(config: ConfigDict) -> None:
             raise InputError(f"config.{key} is one of {', '.join(_CHOICES[key])}, not {value!r}.")
         for wanted, holds, fields in _LIMITS:
             try:
-                valid = field not in fields.split() or holds(value)
+                valid = {field, key}.isdisjoint(fields.split()) or holds(value)
             except TypeError:
                 valid = False
             if not valid:

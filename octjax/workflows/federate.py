@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 from ml_collections import ConfigDict
 
 from octjax.data.options import Location
 from octjax.data.pairs import PairRule
+from octjax.data.problems import some
 from octjax.data.store import Store, open_store
 from octjax.errors import InputError, warn
 from octjax.federation.fitting import fit
@@ -20,7 +20,14 @@ from octjax.training.devices import DataMesh, keep_compilations
 from octjax.training.resume import claim
 from octjax.training.run import Run
 from octjax.workflows.config import own_copy
-from octjax.workflows.federating import assign_sites, learnt_from, local_training, plan_record, read_rules
+from octjax.workflows.federating import (
+    assign_sites,
+    learnt_from,
+    local_training,
+    plan_record,
+    read_rules,
+    warn_of_idle_devices,
+)
 from octjax.workflows.labelled import Labelled, declared_task
 from octjax.workflows.lessons import ObjectiveLesson
 from octjax.workflows.pretrain import Pretraining, supplied
@@ -65,11 +72,8 @@ def federate(
         )
         for site in federation.sites:
             logger.info(f"Site {site.name}, {site.steps:,} steps a round. {site.sampler.describe()}")
-            if config.federation.send == "best" and not site.examine:
-                logger.info(f"Site {site.name} has too little to validate on, so it sends its last epoch.")
-        idle = len(federation.mesh.devices) - federation.rules.per_round(len(federation.sites))
-        if idle > 0 and jax.default_backend() != "cpu":
-            warn(f"{idle} of {federation.mesh} are unused, as each site in a round trains on one device.")
+        _warn_of_unvalidated(federation, config)
+        warn_of_idle_devices(federation.mesh, federation.rules.per_round(len(federation.sites)), "A round")
         fit(federation, run, config.checkpoint_every, monitor=monitor, profile=config.profile)
     return run
 
@@ -85,6 +89,18 @@ def plan_federation(lesson: Pretraining | Labelled | Segmenting, mesh: DataMesh)
     )
     sites, rules = set_work(sites, **_work(config)), read_rules(config)
     return Federation(lesson, sites, rules, config.seed, local_training(config, lesson), mesh)
+
+
+def _warn_of_unvalidated(federation: Federation, config: ConfigDict) -> None:
+    names, rules = [site.name for site in federation.sites if not site.examine], federation.rules
+    if not names or not (config.validate_every or "best" in (rules.send, rules.result)):
+        return
+    message = f"Validation leaves out {some(names)}, with too few validation scans for it."
+    if rules.send == "best":
+        message += " Such a site sends its last epoch."
+    if rules.result == "best" and len(names) == len(federation.sites):
+        message += " The result is the last round."
+    warn(message)
 
 
 def _chooses(lesson: ObjectiveLesson) -> bool:

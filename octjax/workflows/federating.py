@@ -4,27 +4,39 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 from ml_collections import ConfigDict
 
 from octjax.data.store import Store
+from octjax.errors import warn
 from octjax.evaluation.subsets import Rows
 from octjax.federation.lesson import Lesson
 from octjax.federation.local import LocalTraining
 from octjax.federation.partition import dirichlet_sites, given_sites, iid_sites
 from octjax.federation.rounds import Federation, Rules
 from octjax.federation.sites import Site
+from octjax.training.devices import DataMesh
 from octjax.training.step import Optimizer, Trainer
 
 
 def assign_sites(config: ConfigDict, store: Store, label: str) -> pd.Series:
     own = config.federation
+    if own.partition == "site":
+        return given_sites(store)
     if own.partition == "iid":
-        return iid_sites(store.scans, own.shares, config.seed)
-    if own.partition == "dirichlet":
-        return dirichlet_sites(store.scans, own.shares, config.seed, own.skew_label or label, own.alpha)
-    return given_sites(store)
+        site_of = iid_sites(store.scans, own.shares, config.seed)
+    else:
+        site_of = dirichlet_sites(store.scans, own.shares, config.seed, own.skew_label or label, own.alpha)
+    if (count := site_of.nunique()) < len(own.shares):
+        warn(f"Only {count} of the {len(own.shares)} made-up sites were dealt any patient.")
+    return site_of
+
+
+def warn_of_idle_devices(mesh: DataMesh, sites: int, what: str) -> None:
+    if sites < len(mesh.devices) and jax.default_backend() != "cpu":
+        warn(f"{what} leaves {len(mesh.devices) - sites} of {mesh} unused, as a site trains on one device.")
 
 
 def read_rules(config: ConfigDict) -> Rules:

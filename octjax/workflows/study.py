@@ -16,7 +16,7 @@ from octjax.files import whole_file
 from octjax.training.hosts import by_leader
 from octjax.training.resume import claim
 from octjax.training.run import Run
-from octjax.workflows.federating import learnt_from, plan_record
+from octjax.workflows.federating import learnt_from, plan_record, warn_of_idle_devices
 from octjax.workflows.study_plan import TEST_LOGITS, StudyPlan
 from octjax.workflows.study_results import write_results
 
@@ -40,6 +40,7 @@ def run_study(plan: StudyPlan, workdir: Path) -> Run:
 
     with claim(workdir, record, store, seen, {}) as run:
         logger.info(f"{len(plan.arms)} ways of training × {len(plan.seeds)} seeds, on {plan.mesh}.")
+        warn_of_idle_devices(plan.mesh, 1, "A central or local model")
         models, profile = list(product(plan.seeds, plan.arms)), config.profile
         for number, (seed, arm) in enumerate(models, start=1):
             folder = plan.folder(run, arm, seed)
@@ -57,6 +58,8 @@ def _train(plan: StudyPlan, arm: Arm, seed: int, folder: Path, description: str,
     rows, rules = learnt_from(federation.sites, validation=True), asdict(federation.rules)
     record = lesson.record(rows) | plan_record(federation) | {"seed": seed, "rounds": rules["rounds"]}
     record["federation"] |= {name: rules[name] for name in rules.keys() & record["federation"].keys()}
+    if arm.training != "federated":
+        record["federation"] |= {"local_epochs": 1} | ({"sites": [arm.trained_at]} if arm.trained_at else {})
     del record["study"]
     with claim(folder, record, lesson.store, lesson.start.seen(lesson.store, rows), {}) as run:
         weights = fit(federation, run, lesson.config.checkpoint_every, description, profile=profile)

@@ -45,6 +45,10 @@ class StudyPlan:
             raise InputError(
                 "A study gives every model equal epochs, so it needs config.federation.local_epochs."
             )
+        if config.labels or config.validation_share:
+            raise InputError(
+                "A study learns from all labels, so leave config.labels and validation_share unset."
+            )
         tasks = _tasks(config, store, labels)
         ordered, start = _is_ordered(config, store, tasks["reference"]), Start.load(config)
         names = {own: task.label for own, task in tasks.items()} | dict(
@@ -103,21 +107,28 @@ class StudyPlan:
 
 
 def _tasks(config: ConfigDict, store: Store, labels: Sequence[str]) -> dict[str, Task]:
-    if len(labels) > 2:
-        raise InputError("A study takes --label REFERENCE, or --label REFERENCE CLINICAL.")
+    clinical = "".join(labels[1:]) or config.study.clinical_label
+    if len(labels) == 1 and clinical == "clinical":  # the bundled name goes with the bundled reference
+        clinical = ""
+    if len(labels) > 2 or Task.parse(clinical) != Task(clinical):
+        raise InputError(
+            "A study takes --label REFERENCE, or --label REFERENCE CLINICAL. The second is only a "
+            "column's name: it has the classes of the first."
+        )
     declared = declared_task(config, "".join(labels[:1]))
-    clinical = Task.parse("".join(labels[1:])).label if labels else config.study.clinical_label
     try:
         task, grades = resolve(declared, store), _grades(config)
         if task.regression:
             raise InputError(f"A study compares classifiers, but {task.label} is a measurement.")
-        if not (declared.positive or declared.negative) and set(task.class_names) <= set(grades):
-            task = resolve(
-                replace(declared, classes=tuple(sorted(task.class_names, key=grades.index))), store
-            )
-        return {"reference": task} | (
-            {"clinical": resolve(replace(task, label=clinical), store)} if clinical else {}
-        )
+        names = () if declared.positive or declared.negative else task.class_names
+        ungraded = [name for name in names if name not in grades]
+        if names and not ungraded:
+            task = resolve(replace(declared, classes=tuple(sorted(names, key=grades.index))), store)
+        elif len(ungraded) < len(names):
+            warn(f"config.study.grades lacks {some(ungraded)}, so is unused. The last class is {names[-1]}.")
+        if not clinical:
+            return {"reference": task}
+        return {"reference": task, "clinical": resolve(replace(task, label=clinical), store)}
     except InputError as error:
         hint = " Name your columns with --label REFERENCE CLINICAL, or one with --label COLUMN."
         raise InputError(f"{error}{'' if labels else hint}") from None
@@ -134,4 +145,4 @@ def _is_ordered(config: ConfigDict, store: Store, task: Task) -> bool:
 
 
 def _grades(config: ConfigDict) -> list[str]:
-    return [str(grade) for grade in config.study.grades]
+    return [str(grade) for grade in config.study.grades or ()]

@@ -39,6 +39,7 @@ def write_results(run: Run, plan: StudyPlan, overlap: str | None) -> None:
         "ordered": plan.ordered,
         "labels": {name: own.task.label for name, own in labels.items()},
         "excluded": {name: own.excluded for name, own in labels.items()},
+        "study": plan.reference.config.study.to_dict(),  # a rerun changes the run's record before its tables
         "origin": plan.reference.start.origin,
         "overlap": overlap,
         "maps": describe_maps(store, plan.site_of, labels["reference"]),

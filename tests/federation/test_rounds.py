@@ -13,7 +13,7 @@ from octjax.evaluation.scoring import Score
 from octjax.federation.arms import ordinary_rules
 from octjax.federation.fitting import fit
 from octjax.federation.local import LocalTraining
-from octjax.federation.placement import copy_on, queues
+from octjax.federation.placement import Abandoned, copy_on, queues, side_by_side
 from octjax.federation.sharing import divide
 from octjax.training.devices import DataMesh
 from octjax.training.run import Run
@@ -258,8 +258,17 @@ def test_a_site_whose_training_is_not_finite_is_named_and_left_out(three, tmp_pa
         found = fit(replace(three, sites=[a, spoilt(b), c]), run := Run(tmp_path), checkpoint_every=1_000)
     np.testing.assert_array_equal(flat(found), flat(after_rounds(replace(three, sites=[a, c])).server))
     assert run.metrics["site/B/left_out"].all() and run.metrics["loss"].notna().all()
-    with pytest.raises(TrainingError, match=r"round 1, no site's training stayed finite \(B\)"):
-        fit(replace(three, sites=[spoilt(b)]), Run(tmp_path / "tensorboard"), checkpoint_every=1_000)
+
+    alone = replace(ruled(three, rounds=5), sites=[replace(spoilt(b), steps=4)])
+    np.testing.assert_array_equal(flat(after_rounds(alone, 1).server), flat(three.init().server))
+    (tmp_path / "alone").mkdir()
+    with pytest.raises(TrainingError, match=r"round 3, no site.*\(B\)"), pytest.warns(OctjaxWarning):
+        fit(alone, Run(tmp_path / "alone"), checkpoint_every=1_000)
+
+
+def test_a_host_without_a_site_still_stops(three):
+    with pytest.raises(Abandoned):
+        side_by_side(three.mesh, [], None, lambda *_: None, stopping=lambda: True)
 
 
 def test_weights_that_overflow_in_a_sites_last_step_are_left_out_too(three, monkeypatch):

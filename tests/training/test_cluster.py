@@ -74,6 +74,15 @@ def test_flags_that_join_no_hosts_are_explained(flags, message, asked, cli):
     assert outcome.code == 2 and message in outcome.err and not asked
 
 
+def test_a_pod_that_is_not_there_is_explained(cli, monkeypatch):
+    def find_nothing(*given, **named):
+        raise ValueError("coordinator_address should be defined.")
+
+    monkeypatch.setattr(jax.distributed, "initialize", find_nothing)
+    outcome = cli("embed --encoder a --data b --out c.npz --distributed tpu")
+    assert outcome.code == 2 and "found no cluster" in outcome.err
+
+
 def test_a_process_that_leaves_gpus_or_tasks_unused_says_so(cli, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")

@@ -36,7 +36,7 @@ class Watched:
     def __init__(self, array):
         self.array, self.shape = array, array.shape
     def __getitem__(self, rows):
-        read.append(len(rows))
+        read.append(len(rows) if self.array.ndim == 4 else 0)
         return self.array[rows]
 
 def write_then_signal(log, step, values):
@@ -54,7 +54,7 @@ Log.write = write_then_signal
 sys.addaudithook(note_writes)
 outcomes = []
 for command in commands:
-    outcomes.append({"code": main(command.split()), "most_read": max(read, default=0)})
+    outcomes.append({"code": main(command.split()), "scans_read": sum(read)})
     read.clear()
 json.dump({"outcomes": outcomes, "written": sorted(written)}, open(notes, "w"))
 """
@@ -130,7 +130,8 @@ def test_pretraining_equals_one_process_and_each_host_reads_its_share(together, 
     assert "on 4 × cpu" in logs[0] and "Training" not in logs[1]
     np.testing.assert_allclose(weights(folder / "run"), weights(alone), atol=1e-4)
     np.testing.assert_allclose(Run(folder / "run").metrics["loss"], alone.metrics["loss"], rtol=1e-4)
-    assert [own["outcomes"][0] for own in notes] == [{"code": 0, "most_read": 8 // 4}] * 2
+    # Half of each of six batches of eight pairs, and of the first three times more, before training.
+    assert [own["outcomes"][0] for own in notes] == [{"code": 0, "scans_read": (6 + 3) * 8 // 2}] * 2
 
 
 def test_only_the_first_host_writes_logs_and_results(together):

@@ -1,5 +1,6 @@
 import json
 import logging
+import multiprocessing
 import shutil
 import signal
 import subprocess
@@ -18,7 +19,7 @@ from octjax.training.devices import DataMesh
 
 # Dies in the middle of step 5's logging, perhaps with step 4's checkpoint half written.
 KILLED = """
-import os, signal, sys
+import os, signal
 from octjax.cli.main import main
 from octjax.training.log import Log
 
@@ -28,7 +29,7 @@ def write_then_die(self, step, values):
     if step == 5:
         os.kill(os.getpid(), signal.SIGKILL)
 Log.write = write_then_die
-main(sys.argv[1:])
+main(arguments)
 """
 
 # No file may grow beyond the encoder's size, which is less than a checkpoint's, from the last save on.
@@ -93,18 +94,13 @@ def copy(finished, tmp_path):
 def test_a_killed_run_resumes_to_bitwise_the_same_weights(method, store, tmp_path, caplog):
     whole = octjax.pretrain(config(method), store, tmp_path / "whole")
     flags = [f"--config={method}:smoke", "--config.log_every=1", "--config.checkpoint_every=2"]
-    command = [
-        sys.executable,
-        "-c",
-        KILLED,
-        "pretrain",
-        *flags,
-        "--data",
-        store.path,
-        "--workdir",
-        tmp_path / "run",
-    ]
-    assert subprocess.run(command, timeout=300).returncode == -signal.SIGKILL
+    arguments = ["pretrain", *flags, "--data", str(store.path), "--workdir", str(tmp_path / "run")]
+    processes = multiprocessing.get_context("forkserver")  # which imports once for all methods
+    processes.set_forkserver_preload(["octjax.workflows.pretrain"])
+    process = processes.Process(target=exec, args=(KILLED, {"arguments": arguments}), daemon=True)
+    process.start()
+    process.join(300)
+    assert process.exitcode == -signal.SIGKILL
 
     with caplog.at_level("INFO", "octjax"):
         resumed = octjax.pretrain(config(method), store, tmp_path / "run")

@@ -29,6 +29,8 @@ def test_a_misspelt_key_is_an_error_in_python_too():
         ("pairs.max_gap_days", "inf", math.inf),
         ("pairs.rule", "none", "none"),
         ("sampler.drop_unpaired", "true", True),
+        ("federation.sites", "1, 1.10,None", ("1", "1.10", "None")),
+        ("federation.sites", "['Leeds, UK']", ("Leeds, UK",)),
         ("views.size", "64,96", (64, 96)),
         ("objective.predictor", "512", (512,)),
     ],

@@ -18,6 +18,7 @@ from octjax.errors import InputError, OctjaxWarning
 from octjax.federation.rounds import Federation
 from octjax.spreadsheets import read_csv
 from octjax.training.devices import DataMesh
+from octjax.workflows.study_plan import StudyPlan
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
 GRADES = ["no plus", "pre-plus", "plus"]
@@ -91,6 +92,7 @@ def test_every_model_has_equal_epochs_of_its_own_scans_and_labels(study, maps):
     learnt, digests = maps.scans[maps.scans["split"] != "test"], set()
     for run in map(type(study), study.path.glob("models/*-seed0")):
         sites, seen = run.record["sites_scans_steps"], pd.read_parquet(run.path / "trained_on.parquet")
+        assert run.record["rounds"] * run.record["federation"]["local_epochs"] == 2
         assert run.step == sum(2 * -(-scans // 8) for _, scans, _ in sites)
         own = learnt[learnt["site"] == sites[0][0]] if "alone" in run.path.name else learnt
         assert set(seen["patient_id"]) == set(own["patient_id"])
@@ -213,6 +215,25 @@ def test_a_federated_regressor_is_a_row_of_a_comparison(store, tmp_path):
     assert json.loads((compared.path / "summary.json").read_text())["encoders"][0]["overlap"] == "checked"
 
 
+def test_grades_order_two_classes_too_and_misspelt_ones_are_warned_of(store):
+    def classes(grades):
+        config = octjax.load_config("rop_study:smoke", {"study.grades": grades})
+        return StudyPlan.make(config, store, ["sex"], DataMesh()).reference.labels.task.class_names
+
+    assert classes("M,F") == ("M", "F")
+    with pytest.warns(OctjaxWarning, match="grades lacks F.*last class is M"):
+        assert classes("M,f") == ("F", "M")
+
+
+def test_sites_that_are_empty_or_cannot_validate_are_warned_of(store, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("octjax.workflows.federate.fit", lambda *_, **__: None)
+    flags = "partition=iid", "shares=1,1e-6,1", "result=best"
+    command = f"federate --config tc:smoke --config.batch_size=5 --data {store.path} --workdir {tmp_path}"
+    err = cli(" --config.federation.".join([command, *flags])).err
+    assert "Only 2 of the 3 made-up sites" in err
+    assert "Validation leaves out A, C" in err and "The result is the last round" in err
+
+
 def test_tc_names_every_site_with_too_few_patients(store, tmp_path):
     scans = store.scans.assign(site=store.scans["site"].mask(store.scans["patient_id"].str[-1] > "1", "big"))
     with pytest.raises(InputError, match=r"(?s)Site A: .*Site B: .*federation\.sites=big\.") as error:
@@ -232,6 +253,8 @@ def test_tc_names_every_site_with_too_few_patients(store, tmp_path):
         ("--config supervised:smoke", "--label COLUMN"),
         ("--config label_efficiency:smoke", "for `octjax evaluate`"),
         ("--config rop_study:smoke", "--label REFERENCE CLINICAL"),
+        ("--config rop_study:smoke --label sex sex=F", "only a column's name"),
+        ("--config rop_study:smoke --label sex --config.labels=20", "all labels"),
         ("--config rop_study:smoke --label age", "is a measurement"),
         ("--config rop_study:smoke --label stage sex", "column \"sex\": no scan is 'early'"),
         ("--config rop_study:smoke --label sex --config.federation.local_steps=5", "equal epochs"),
