@@ -80,6 +80,7 @@ class Views:
         image = bin_pixels(scan.astype(float) / 255, self.bin_to)
         return self.apply(self.draw(key, image.shape), image)
 
+    @partial(jax.jit, static_argnums=(0, 2))  # so that these three are traced once for all that use them
     def draw(self, key: Array, shape: tuple[int, ...]) -> Draw:
         # One call to the generator, as each further one is more for the compiler to unroll.
         numbers, for_box, for_warp = jnp.split(jax.random.uniform(key, (38,)), [11, 33])
@@ -104,6 +105,7 @@ class Views:
         upright = jnp.where(numbers[4] < self.vertical_flip_probability, -1, 1)
         return jnp.array([[upright * tall, down], [upright * across, wide]])
 
+    @partial(jax.jit, static_argnums=0)
     def apply(self, draw: Draw, image: Image) -> Image:
         if self.jitter_first:
             image = self.move(draw, jitter(image, draw.brightness, draw.contrast, draw.contrast_first))
@@ -115,6 +117,7 @@ class Views:
             image = jnp.where(draw.solarise & (image >= self.solarise_threshold), 1 - image, image)
         return normalise(image, self.mean, self.std)
 
+    @partial(jax.jit, static_argnums=0)
     def move(self, draw: Draw, image: Image) -> Image:
         """The geometry alone. Apply it to a mask with its image's draw."""
         if self.rotation_degrees or self.shift or draw.warp is not None:

@@ -1,6 +1,7 @@
 """What all tests share: four CPU devices, a small cohort, and the real scans where present."""
 
 import logging
+import multiprocessing
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -95,6 +96,22 @@ def set_up(store):
         return trainer, state.replace(weights=jax.tree.map_with_path(fill, state.weights)), raw
 
     return build
+
+
+@pytest.fixture(scope="session")
+def start_process():
+    """Starts code in a process of its own, forked from one that has done the slow imports."""
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["octjax.workflows.federate"])
+
+    def start(code, arguments):
+        process = processes.Process(
+            target=exec, args=(code, {"arguments": list(map(str, arguments))}), daemon=True
+        )
+        process.start()
+        return process
+
+    return start
 
 
 @dataclass

@@ -59,10 +59,12 @@ def side_by_side(
 
 
 def copy_on(device: jax.Device, whole: Any) -> Any:
-    """The copy that a device already holds."""
-    return jax.tree.map(
-        lambda leaf: next(shard.data for shard in leaf.addressable_shards if shard.device == device), whole
-    )
+    """The copy that a device already holds. It names no mesh, or the step would be compiled for each kind."""
+
+    def copy(leaf: jax.Array) -> jax.Array:
+        return next(shard.data for shard in leaf.addressable_shards if shard.device == device)
+
+    return jax.device_put(jax.tree.map(copy, whole), jax.sharding.SingleDeviceSharding(device))
 
 
 def stacked(mesh: DataMesh, trees: Sequence[Any]) -> Any:

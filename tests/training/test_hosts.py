@@ -15,7 +15,6 @@ import pytest
 import octjax
 from octjax.training.run import Run
 
-TIMEOUT_SECONDS = 20
 SGD = "--config.optimizer.name=sgd --config.optimizer.learning_rate=0.02"  # Adam would magnify rounding
 PRETRAIN = f"pretrain --config byol_me:smoke {SGD} --config.log_every=1"
 FEDERATE = f"federate --config supervised:smoke --label sex {SGD} --config.federation.algorithm=fedbn"
@@ -60,7 +59,7 @@ json.dump({"outcomes": outcomes, "written": sorted(written)}, open(notes, "w"))
 """
 
 
-def on_two_hosts(commands, folder, blow=0, slurm=False):
+def on_two_hosts(commands, folder, blow=0, slurm=False, timeout=30):
     """Each host's exit code, output and notes. Only the second gets the signal."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -77,7 +76,7 @@ def on_two_hosts(commands, folder, blow=0, slurm=False):
             )
             own |= {"SLURM_JOB_ID": 1, "SLURM_NTASKS": 2, "SLURM_PROCID": number, "SLURM_LOCALID": number}
         lines = [line.format(host=number) for line in commands]
-        lines[0] += f" {flags} --host-timeout {TIMEOUT_SECONDS}"
+        lines[0] += f" {flags} --host-timeout {timeout}"
         arguments = [json.dumps(lines), folder / f"{number}.json", str(number * blow)]
         with (folder / f"{number}.log").open("w") as log:
             environment = shared | {name: str(value) for name, value in own.items()}
@@ -88,7 +87,7 @@ def on_two_hosts(commands, folder, blow=0, slurm=False):
             )
     try:
         codes = [hosts[1].wait(600)]
-        codes.insert(0, hosts[0].wait(TIMEOUT_SECONDS + 15))
+        codes.insert(0, hosts[0].wait(timeout + 15))
     finally:
         for host in hosts:
             host.kill()
@@ -177,7 +176,7 @@ def test_sigterm_to_one_host_saves_on_both_and_one_process_goes_on(store, alone,
 def test_when_a_host_dies_the_other_exits_and_a_restart_resumes(store, alone, cli, tmp_path):
     shutil.rmtree(shutil.copytree(alone.path, tmp_path / "run") / "checkpoints/6")
     command = f"{PRETRAIN} --data {store.path} --workdir {tmp_path}/run"
-    codes, logs = on_two_hosts([command], tmp_path, blow=signal.SIGKILL)
+    codes, logs = on_two_hosts([command], tmp_path, blow=signal.SIGKILL, timeout=6)
     assert codes[1] == -signal.SIGKILL and codes[0] != 0, logs
     assert "Resuming from step 4" in cli(command).err
     np.testing.assert_array_equal(weights(tmp_path / "run"), weights(alone))

@@ -1,6 +1,5 @@
 import json
 import logging
-import multiprocessing
 import shutil
 import signal
 import subprocess
@@ -91,14 +90,10 @@ def copy(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "run")
 
 
-def test_a_killed_run_resumes_to_bitwise_the_same_weights(method, store, tmp_path, caplog):
-    whole = octjax.pretrain(config(method), store, tmp_path / "whole")
+def test_a_killed_run_resumes_to_bitwise_the_same_weights(method, store, tmp_path, caplog, start_process):
+    whole = octjax.pretrain(config(method, checkpoint_every=6), store, tmp_path / "whole")
     flags = [f"--config={method}:smoke", "--config.log_every=1", "--config.checkpoint_every=2"]
-    arguments = ["pretrain", *flags, "--data", str(store.path), "--workdir", str(tmp_path / "run")]
-    processes = multiprocessing.get_context("forkserver")  # which imports once for all methods
-    processes.set_forkserver_preload(["octjax.workflows.pretrain"])
-    process = processes.Process(target=exec, args=(KILLED, {"arguments": arguments}), daemon=True)
-    process.start()
+    process = start_process(KILLED, ["pretrain", *flags, "--data", store.path, "--workdir", tmp_path / "run"])
     process.join(300)
     assert process.exitcode == -signal.SIGKILL
 

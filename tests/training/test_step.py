@@ -26,16 +26,18 @@ def test_loss_gradients_and_statistics_are_the_same_on_1_and_4_devices(method, s
             gradients, forward = trainer.model.gradients(state.weights, trainer.augment(state, raw))
             return forward.loss, gradients, forward.batch_stats
 
-        compiled = [
-            DataMesh(jax.devices()[:n]).jit(before_the_optimiser).lower(state, raw).compile() for n in (1, 4)
-        ]
-        one, four = (own(state, raw) for own in compiled)
-    sent = collectives(compiled[1], state.weights.params)
-    assert "all-reduce of gradients" in sent and not [what for what in sent if what.endswith("images")]
+        one, four = (DataMesh(jax.devices()[:n]).jit(before_the_optimiser)(state, raw) for n in (1, 4))
     assert len(four[0].devices()) == 4
     for expected, found in zip(map(flat, one), map(flat, four), strict=True):
         assert found.dtype == np.float64
         assert np.linalg.norm(found - expected) / np.linalg.norm(expected) < 1e-9
+
+
+@pytest.mark.parametrize("name", ["simclr_me", "tc"], ids=["joined views", "a pass a view"])
+def test_devices_send_each_other_gradients_and_never_images(name, set_up):
+    trainer, state, raw = set_up(f"{name}:smoke")
+    sent = collectives(DataMesh().jit(trainer.step).lower(state, raw).compile(), state.weights.params)
+    assert "all-reduce of gradients" in sent and not [what for what in sent if what.endswith("images")]
 
 
 def test_images_that_move_between_devices_would_be_noticed():

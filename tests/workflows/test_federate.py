@@ -1,8 +1,6 @@
 import json
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from dataclasses import replace
 
@@ -23,6 +21,14 @@ from octjax.workflows.study_plan import StudyPlan
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
 GRADES = ["no plus", "pre-plus", "plus"]
 ODD_NAME = "=<b>007/"
+ON_ONE_DEVICE = """
+import jax
+from octjax.cli.main import main
+from octjax.workflows import federate
+
+federate.DataMesh = lambda mesh=federate.DataMesh: mesh(jax.devices()[:1])
+main(arguments)
+"""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -118,14 +124,15 @@ def test_the_order_of_the_manifest_changes_nothing(study, manifest, tmp_path):
     assert tables(octjax.federate("rop_study:smoke", store, tmp_path / "run")) == tables(study)
 
 
-def test_a_killed_study_resumes_to_the_same_results(study, maps, tmp_path, monkeypatch):
-    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
-    command = f"-m octjax federate --config rop_study:smoke --data {maps.path} --workdir {tmp_path}"
-    with subprocess.Popen([sys.executable, *command.split()]) as process:
-        while process.poll() is None and not any(tmp_path.glob("models/02-*/checkpoints/*[0-9]")):
-            time.sleep(0.005)
-        process.kill()
-    assert process.returncode == -signal.SIGKILL and not (tmp_path / "results.csv").exists()
+def test_a_killed_study_resumes_to_the_same_results(study, maps, tmp_path, start_process):
+    process = start_process(
+        ON_ONE_DEVICE, ["federate", "--config=rop_study:smoke", "--data", maps.path, "--workdir", tmp_path]
+    )
+    while process.is_alive() and not any(tmp_path.glob("models/02-*/checkpoints/*[0-9]")):
+        time.sleep(0.005)
+    process.kill()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL and not (tmp_path / "results.csv").exists()
     assert tables(octjax.federate("rop_study:smoke", maps, tmp_path)) == tables(study)
 
 
@@ -228,7 +235,7 @@ def test_grades_order_two_classes_too_and_misspelt_ones_are_warned_of(store):
 def test_sites_that_are_empty_or_cannot_validate_are_warned_of(store, cli, tmp_path, monkeypatch):
     monkeypatch.setattr("octjax.workflows.federate.fit", lambda *_, **__: None)
     flags = "partition=iid", "shares=1,1e-6,1", "result=best"
-    command = f"federate --config tc:smoke --config.batch_size=5 --data {store.path} --workdir {tmp_path}"
+    command = f"federate --config tc:smoke --config.batch_size=6 --data {store.path} --workdir {tmp_path}"
     err = cli(" --config.federation.".join([command, *flags])).err
     assert "Only 2 of the 3 made-up sites" in err
     assert "Validation leaves out A, C" in err and "The result is the last round" in err

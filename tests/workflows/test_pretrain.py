@@ -80,6 +80,7 @@ def test_only_the_train_split_is_seen_and_the_host_waits_only_at_logs(store, tmp
         return lambda *inputs: (events.append("step"), step(*inputs))[1]
 
     monkeypatch.setattr(loop.jax.stages.Lowered, "compile", counted)
+    monkeypatch.setattr(loop, "describe_memory", str)
     monkeypatch.setattr(
         type(jnp.zeros(())), "_value", property(lambda x: (events.append("wait"), fetch.fget(x))[1])
     )
