@@ -23,7 +23,11 @@ class PartnerIndex:
         unknown = group < 0  # NaN equals nothing, so each such row is a group of its own.
         group = np.where(unknown, group.max(initial=-1) + unknown.cumsum(), group)
         sizes = np.bincount(group)
-        self._order = np.argsort(group, kind="stable")
+        self._order = stable_order(group)
+        # In that order a group's scans lie together, so that a large cohort is read from the cache too.
+        self._place = np.empty_like(self._order)
+        self._place[self._order] = np.arange(len(scans))
+        self._grouped = {name: values[self._order] for name, values in self.columns.items()}
         self._start = (sizes.cumsum() - sizes)[group]
         self._size = sizes[group]
 
@@ -38,9 +42,12 @@ class PartnerIndex:
         sizes = self._size[anchors]
         position = np.repeat(np.arange(len(anchors)), sizes)
         shift = np.repeat(self._start[anchors] - (sizes.cumsum() - sizes), sizes)
-        first, second = anchors[position], self._order[np.arange(len(position)) + shift]
-        keep = self.rule.positive(self.take(first), self.take(second)) & (first != second)
-        return position[keep], second[keep]
+        first, second = self._place[anchors][position], np.arange(len(position)) + shift
+        a, b = (
+            {name: values[places] for name, values in self._grouped.items()} for places in (first, second)
+        )
+        keep = self.rule.positive(a, b) & (first != second)
+        return position[keep], self._order[second[keep]]
 
     def draw(self, anchors: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """A partner for each anchor, uniform over its partners; the anchor itself where it has none."""
@@ -51,8 +58,10 @@ class PartnerIndex:
         drawn[paired] = self.partners(anchors)[1][picks]
         return drawn
 
-    def take(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        return {name: values[rows] for name, values in self.columns.items()}
+
+def stable_order(codes: np.ndarray) -> np.ndarray:
+    """The stable `argsort` of codes from 0. Sorting values is many times faster, and scales better."""
+    return np.sort(codes.astype(np.int64) * len(codes) + np.arange(len(codes))) % max(len(codes), 1)
 
 
 def _as_32_bit(values: np.ndarray) -> np.ndarray:

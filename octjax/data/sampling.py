@@ -8,7 +8,7 @@ import pandas as pd
 from jaxtyping import Int
 
 from octjax.data.pairs import LaterVisit, PairRule, SameScan
-from octjax.data.partners import PartnerIndex
+from octjax.data.partners import PartnerIndex, stable_order
 from octjax.errors import InputError
 
 NEAR_MISS_DAYS = 14
@@ -62,7 +62,7 @@ class PatientSampler:
         self._scans, self._index = scans, _index(scans, rule)
         patient = self._index.columns["patient"]
         # Number the pairs patient by patient; a pair's number then leads to its anchor.
-        self._rows = np.argsort(patient, kind="stable")
+        self._rows = stable_order(patient)
         self._pairs_up_to_row = self._index.counts[self._rows].cumsum()
         pairs = np.bincount(patient, weights=self._index.counts).astype(np.int64)
         self._first_pair, self._pairs = (pairs.cumsum() - pairs)[pairs > 0], pairs[pairs > 0]
