@@ -176,7 +176,7 @@ def _from_all_hosts(
     }
     return {
         name: (
-            jax.tree.structure(like).unflatten(leaves),
+            jax.tree.unflatten(jax.tree.structure(like), leaves),
             Counts._make([*counts, Score(*score) if score else None]),
         )
         for own in gather(message)

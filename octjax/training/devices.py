@@ -44,7 +44,7 @@ class DataMesh:
 
     def share_out(self, array: np.ndarray) -> jax.Array:
         """Splits an array that every host has."""
-        return jax.make_array_from_callback(array.shape, self.split, array.__getitem__)  # type: ignore[arg-type]
+        return jax.make_array_from_callback(array.shape, self.split, array.__getitem__)
 
     def replicate(self, tree: Any) -> Any:
         """Puts on every device a tree that every host has."""

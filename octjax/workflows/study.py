@@ -56,7 +56,8 @@ def _train(plan: StudyPlan, arm: Arm, seed: int, folder: Path, description: str,
     """Leaves an ordinary run in `folder`, whose record has the rules that it really followed."""
     lesson, federation = plan.lessons[arm.trained_on], plan.federation(arm, seed)
     rows, rules = learnt_from(federation.sites, validation=True), asdict(federation.rules)
-    record = lesson.record(rows) | plan_record(federation) | {"seed": seed, "rounds": rules["rounds"]}
+    record = lesson.record(rows) | plan_record(federation)
+    record.update(seed=seed, rounds=rules["rounds"])
     record["federation"] |= {name: rules[name] for name in rules.keys() & record["federation"].keys()}
     if arm.training != "federated":
         record["federation"] |= {"local_epochs": 1} | ({"sites": [arm.trained_at]} if arm.trained_at else {})
