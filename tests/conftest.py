@@ -1,5 +1,6 @@
 """What all tests share: four CPU devices, a small cohort, and the real scans where present."""
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -14,6 +15,8 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # test models are tiny, so their time goes on compiling
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"  # each core has a worker of its own
+gc.set_threshold(100_000)  # tracing makes many small objects, and each sweep visits all that is imported
 
 
 def pytest_addoption(parser):
