@@ -3,7 +3,7 @@
 import argparse
 
 from octjax.cli.sources import number_pair
-from octjax.simulation import DEFAULT_PATIENTS, DEFAULT_SIZE, KINDS
+from octjax.simulation import DEFAULT_PATIENTS, DEFAULT_SIZE, KINDS, SCENARIOS, TRIAL_PATIENTS
 
 
 def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
@@ -22,10 +22,17 @@ def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
     )
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument(
+        "--scenario",
+        choices=SCENARIOS,
+        help="for oct. clinic (the default): all stages, irregular visits and three sites; "
+        "trial: intermediate AMD, scanned monthly for two years, for measuring forecasts",
+    )
+    parser.add_argument(
         "--patients",
         type=int,
         metavar="N",
-        help=f"each has about ten scans or six maps (default: {patients})",
+        help=f"each has about ten scans, twenty in the trial, or six maps "
+        f"(default: {patients}, {TRIAL_PATIENTS} for the trial)",
     )
     parser.add_argument("--seed", type=int, default=0, metavar="S", help="(default: %(default)s)")
     parser.add_argument(
@@ -40,4 +47,5 @@ def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
 def run(args: argparse.Namespace) -> None:
     from octjax.workflows.simulate import simulate
 
-    print(simulate(args.kind, args.out, patients=args.patients, seed=args.seed, size=args.size))
+    options = {name: getattr(args, name) for name in ("scenario", "patients", "seed", "size")}
+    print(simulate(args.kind, args.out, **options))

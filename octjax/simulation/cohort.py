@@ -95,23 +95,33 @@ def _draw_visit_days(rng: np.random.Generator) -> list[int]:
 
 def draw_scans(rng: np.random.Generator, patient: Patient) -> Iterator[Scan]:
     for eye in patient.eyes:
-        outcome = _outcome(patient, eye)
         for day in eye.days:
-            years, age = day / DAYS_PER_YEAR, patient.age(day)
-            stage = None if rng.random() < NO_STAGE else eye.course.stage(years)
-            expected_letters = eye.best_letters - 0.25 * (age - 75) - letters_lost(eye.course, years)
-            letters = expected_letters + rng.normal(0, 3)
-            labels = {
-                "stage": stage,
-                "late_type": eye.course.late_type if stage == "late" else None,
-                "acuity_letters": None if rng.random() < NO_ACUITY else min(max(round(letters), 0), 95),
-                "age": round(age, 1),
-                "sex": patient.sex,
-                **outcome,
-                "hour": round(patient.hours[day], 2),
-            }
+            stage = None if rng.random() < NO_STAGE else eye.course.stage(day / DAYS_PER_YEAR)
+            letters = draw_letters(rng, patient, eye, day)
+            labels = visit_labels(patient, eye, day, stage, None if rng.random() < NO_ACUITY else letters)
             for take in range(2 if rng.random() < RETAKE else 1):
                 yield Scan(eye, day, take, draw_acquisition(rng, patient.site), labels)
+
+
+def draw_letters(rng: np.random.Generator, patient: Patient, eye: Eye, day: int) -> int:
+    """Draws the acuity that is measured at a visit."""
+    lost = letters_lost(eye.course, day / DAYS_PER_YEAR)
+    expected = eye.best_letters - 0.25 * (patient.age(day) - 75) - lost
+    return min(max(round(expected + rng.normal(0, 3)), 0), 95)
+
+
+def visit_labels(
+    patient: Patient, eye: Eye, day: int, stage: str | None, letters: int | None
+) -> dict[str, Any]:
+    return {
+        "stage": stage,
+        "late_type": eye.course.late_type if stage == "late" else None,
+        "acuity_letters": letters,
+        "age": round(patient.age(day), 1),
+        "sex": patient.sex,
+        **_outcome(patient, eye),
+        "hour": round(patient.hours[day], 2),
+    }
 
 
 def _outcome(patient: Patient, eye: Eye) -> dict[str, str | None]:

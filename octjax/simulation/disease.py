@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
+from octjax.simulation.precursors import Precursors
 from octjax.simulation.shapes import Beads, Profile, Ripple, bell, dome
 
 STAGES = ("healthy", "early", "intermediate", "late")
@@ -75,6 +76,7 @@ class Course:
     roughness: Ripple
     cysts: tuple[Beads, Beads]
     foci: Beads
+    precursors: Precursors | None = None  # Only the trial's eyes have them.
 
     def stage(self, years: float) -> str:
         if years >= self.late_years:
@@ -89,7 +91,7 @@ class Lesions:
 
     drusen_um: Profile
     atrophy: Profile  # The share of the pigment epithelium that is lost.
-    photoreceptor_loss: Profile  # The share lost around atrophy.
+    photoreceptor_loss: Profile  # The share lost around atrophy, or before wet AMD.
     detachment_um: Profile  # New vessels and fibrous tissue under the pigment epithelium.
     fibrosis_um: Profile  # Bright material above it.
     subretinal_fluid_um: Profile
@@ -102,11 +104,11 @@ def draw_fellow_courses(rng: np.random.Generator) -> tuple[Course, Course]:
     shared, per_eye = np.sqrt(FELLOW_SPEED_CORRELATION), np.sqrt(1 - FELLOW_SPEED_CORRELATION)
     speeds = np.exp(SPEED_LOG_DEVIATION * (shared * rng.standard_normal() + per_eye * rng.standard_normal(2)))
     count = rng.uniform(7, 24)
-    right, left = (_draw_course(rng, speed, drusen_years + rng.normal(0, 1.5), count) for speed in speeds)
+    right, left = (draw_course(rng, speed, drusen_years + rng.normal(0, 1.5), count) for speed in speeds)
     return right, left
 
 
-def _draw_course(rng: np.random.Generator, speed: float, drusen_years: float, mean_count: float) -> Course:
+def draw_course(rng: np.random.Generator, speed: float, drusen_years: float, mean_count: float) -> Course:
     """Draws one eye's course. The median eye takes `drusen_years` to reach its state at the first visit."""
     count = 3 + rng.poisson(mean_count)
     x_um = rng.normal(0, 1150, count).clip(-2700, 2700)
@@ -151,8 +153,10 @@ def _draw_late_years(rng: np.random.Generator, drusen: Drusen) -> float:
 def lesions(course: Course, x_um: Profile, years: float) -> Lesions:
     drusen_um = course.drusen.height_um(x_um, years)
     none = np.zeros_like(x_um)
+    signs = course.precursors
+    thinning, lift_um = (signs.thinning(x_um, years), signs.lift_um(x_um, years)) if signs else (none, none)
     if years < course.late_years:
-        return Lesions(drusen_um, none, none, none, none, none, none)
+        return Lesions(drusen_um, none, thinning, lift_um, none, none, none)
     late_for_years = years - course.late_years
 
     if course.late_type == "dry":
@@ -175,8 +179,8 @@ def lesions(course: Course, x_um: Profile, years: float) -> Lesions:
     return Lesions(
         drusen_um=drusen_um,
         atrophy=none,
-        photoreceptor_loss=none,
-        detachment_um=course.detachment_um * grown * dome(offset / spread) * rough,
+        photoreceptor_loss=thinning,
+        detachment_um=np.maximum(course.detachment_um * grown * dome(offset / spread) * rough, lift_um),
         fibrosis_um=course.fibrosis_um * scarred * dome((offset + 0.2 * course.fluid_side) / (0.6 * spread)),
         subretinal_fluid_um=course.subretinal_fluid_um * grown * dome((offset - course.fluid_side) / spread),
         oedema_um=course.oedema_um * grown * dome(offset / (1.3 * spread)),

@@ -1,6 +1,6 @@
 """Simulates the scanner: it places an eye in the frame at one visit, and turns its tissue into pixels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Float, UInt8
@@ -69,6 +69,17 @@ def draw_acquisition(rng: np.random.Generator, site: Site) -> Acquisition:
         vignette=rng.normal(0, 0.1),
         noise=site.noise * rng.lognormal(0, 0.15) * (1 + 0.15 * haze),
         defocus=1 + 0.1 * haze,
+    )
+
+
+def registered(rng: np.random.Generator, first: Acquisition) -> Acquisition:
+    """Draws a follow-up scan that the scanner has aligned with the `first`. Its quality is drawn anew."""
+    return replace(
+        draw_acquisition(rng, first.site),
+        shift_x_um=rng.normal(first.shift_x_um, 15),
+        shift_y_um=rng.normal(first.shift_y_um, 5),
+        tilt=rng.normal(first.tilt, 0.002),
+        sag_um=rng.normal(first.sag_um, 5),
     )
 
 

@@ -83,6 +83,10 @@ def cross_section(eye: Anatomy, course: Course, x_um: Profile, *, years: float, 
     optics = _optics(eye, found, course.roughness(4 * x_um), age)
     bands = {name: Slab(edges[i], edges[i + 1], optics[name]) for i, name in enumerate(BANDS)}
     slabs = [*bands.values(), *_healthy_detail(eye, bands, x_um), *_lesion_detail(course, found, bands, x_um)]
+    if course.precursors:
+        slabs.append(
+            _foci(course.precursors.focus_radius_um(x_um, years), bands["outer_nuclear"].top_um + 12)
+        )
     return Section(slabs, surfaces_um=np.stack([bands[name].top_um for name in SURFACES]))
 
 
@@ -176,6 +180,8 @@ def _lesion_detail(course: Course, found: Lesions, bands: dict[str, Slab], x_um:
     # Pigment migrates into the retina above tall drusen, as bright foci that cast shadows.
     size, offset = course.foci(x_um)
     radius_um = 18 * size * np.clip((found.drusen_um + 0.5 * found.detachment_um - 55) / 25, 0, 1)
-    centre_um = bands["limiting_membrane"].top_um - 16 + 14 * offset
-    slabs.append(Slab(centre_um - radius_um, centre_um + radius_um, Optics(0.6, 10.0)))
-    return slabs
+    return [*slabs, _foci(radius_um, bands["limiting_membrane"].top_um - 16 + 14 * offset)]
+
+
+def _foci(radius_um: Profile, centre_um: Profile) -> Slab:
+    return Slab(centre_um - radius_um, centre_um + radius_um, Optics(0.6, 10.0))

@@ -15,8 +15,16 @@ from PIL import Image
 from octjax.errors import InputError
 from octjax.ingest.staging import staged_folder
 from octjax.progress import progress
-from octjax.simulation import DEFAULT_PATIENTS, DEFAULT_SIZE, KINDS, rop_cohort
-from octjax.simulation.cohort import draw_patient, draw_scans, render
+from octjax.simulation import (
+    DEFAULT_PATIENTS,
+    DEFAULT_SIZE,
+    KINDS,
+    SCENARIOS,
+    TRIAL_PATIENTS,
+    cohort,
+    rop_cohort,
+    trial,
+)
 from octjax.simulation.scanner import spacing_um
 from octjax.threads import in_order
 
@@ -32,23 +40,29 @@ def simulate(
     patients: int | None = None,
     seed: int = 0,
     size: tuple[int, int] | None = None,
+    scenario: str | None = None,
 ) -> Path:
     """Simulates a cohort in the new or empty folder `out`, and returns the path of its manifest.
 
     "oct" gives B-scans, by default of 500 patients at 208×256. A patient depends only on the seed and their
-    number, so a small cohort is the start of a larger one.
+    number, so a small cohort is the start of a larger one. Its `scenario` is "clinic", or "trial" for 1,200
+    eyes that are scanned monthly for two years.
     "rop" gives vessel maps from seven sites, by default of 867 infants at 240×320. `patients` scales all
     sites in proportion.
     Every `size` (rows, columns) shows the same eyes and the same field of view.
     """
     if kind not in KINDS:
         raise InputError(f"There is no simulator for {kind!r}. Choose from: {', '.join(KINDS)}.")
-    patients = DEFAULT_PATIENTS[kind] if patients is None else patients
+    if scenario is not None and (kind != "oct" or scenario not in SCENARIOS):
+        raise InputError(f"{kind} has no scenario {scenario!r}. Only oct has any: {', '.join(SCENARIOS)}.")
+    in_trial = scenario == "trial"
+    if patients is None:
+        patients = TRIAL_PATIENTS if in_trial else DEFAULT_PATIENTS[kind]
     size = DEFAULT_SIZE[kind] if size is None else size
     _check_arguments(kind, patients, seed, size)
     write: Callable[..., list[dict[str, Any]]]
     if kind == "oct":
-        write, subfolders = _write_patient, ["images", "layers"]
+        write, subfolders = partial(_write_patient, in_trial=in_trial), ["images", "layers"]
     else:
         # Counts and kappas belong to whole sites, so all infants are drawn before any is written.
         infants = rop_cohort.draw_infants(np.random.default_rng(seed), patients)
@@ -85,15 +99,20 @@ def _check_arguments(kind: str, patients: int, seed: int, size: tuple[int, int])
         )
 
 
-def _write_patient(folder: Path, number: int, *, seed: int, size: tuple[int, int]) -> list[dict[str, Any]]:
+def _write_patient(
+    folder: Path, number: int, *, in_trial: bool, seed: int, size: tuple[int, int]
+) -> list[dict[str, Any]]:
     # Noise has its own stream, since how much of it is drawn depends on the size.
-    rng, noise = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[number])).spawn(2)
-    patient = draw_patient(rng)
+    streams = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[number])).spawn(4)
+    scenario, prefix, (rng, noise) = (
+        (trial, "trial", streams[2:]) if in_trial else (cohort, "sim", streams[:2])
+    )
+    patient = scenario.draw_patient(rng)
     # With the seed in the id, patients of two simulated cohorts are never taken for one person.
-    patient_id = f"sim{seed}-{number:04d}"
+    patient_id = f"{prefix}{seed}-{number:04d}"
     spacing_y_um, spacing_x_um = spacing_um(size)
     rows = []
-    for scan in draw_scans(rng, patient):
+    for scan in scenario.draw_scans(rng, patient):
         date = patient.iso_date(scan.day)
         name = f"{patient_id}_{scan.eye.side}_{date}" + ("_retake" if scan.take else "")
         row = {
@@ -108,7 +127,7 @@ def _write_patient(folder: Path, number: int, *, seed: int, size: tuple[int, int
             "simulated": "true",
             **scan.labels,
         }
-        image, surfaces = render(noise, patient, scan, size)
+        image, surfaces = cohort.render(noise, patient, scan, size)
         # Noise hardly compresses, so a higher level only costs time.
         Image.fromarray(image).save(folder / row["path"], compress_level=1)
         np.save(folder / row["layers_path"], surfaces)
