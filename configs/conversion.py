@@ -3,7 +3,7 @@
 octjax evaluate --config conversion --data STORE --workdir RUN --encoder NAME=ENCODER...
 
 Name your columns with --config.outcome.label=COLUMN and so on. For the paper's own optimiser, add
---config.probe=paper.
+--config.probe=paper. For one model of all horizons, add --label conversion_date@time.
 """
 
 from ml_collections import ConfigDict

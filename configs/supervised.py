@@ -28,6 +28,7 @@ def get_config(size: str = "paper") -> ConfigDict:
         "at_risk_label": "",
         "at_risk": (),
         "censored": "drop",
+        "horizons_days": placeholder(tuple),
     }
     config.label_count = placeholder(int)  # unset is all
     config.validation_share = 0.0  # above 0, validation labels come out of `label_count`

@@ -13,6 +13,7 @@ from octjax.configs._emre import FEATURES, emre
 def get_config(size: str = "paper") -> ConfigDict:
     config = emre(size, "tc")
     config.objective.update(forecaster=(2 * FEATURES[size],), beta=1.0, upsilon=0.5, displace=True)
+    config.objective.update(gap_scale=1.0, same_view=False)
     config.objective.one_pass = size == "small"
     if size == "small":
         # The penalty acts on a norm and the error is a mean, so among 128 features 0.5 swamps the forecast.

@@ -44,6 +44,11 @@ class Metric(NamedTuple):
         return Score(self.name, float(value), self.greater_is_better)
 
 
+def at_horizon(metric: str, days: float) -> str:
+    """Names a metric of the risks by a horizon, such as "auroc@365"."""
+    return f"{metric}@{days:g}"
+
+
 def auroc(truth: Truth, scores: Scores, weights: Weights) -> Values:
     """The chance that a positive scan outscores a negative one; a tie counts half. Needs both classes."""
     positives, negatives = _ranked(scores, truth), _ranked(scores, ~truth)
@@ -143,20 +148,24 @@ def limits_of_agreement(truth: Scores, predicted: Scores, weights: Weights) -> t
     return bias, bias - reach, bias + reach
 
 
-def calibration_line(truth: Truth, risks: Scores, weights: Weights) -> tuple[Values, Values]:
+def calibration_line(
+    truth: Truth, risks: Scores, weights: Weights, exact_at: Scores | None = None
+) -> tuple[Values, Values]:
     """Cox's calibration slope and intercept, from logistic regressions of the truth on the risks' logits.
 
-    The intercept is fitted with the slope held at 1. Both are exact where all weights are 1, and are one
-    Newton step from there for any other weighting. Where the risks part the classes, the slope is undefined.
+    The intercept is fitted with the slope held at 1. Both are exact under the weights `exact_at`, by default
+    all 1, and are one Newton step from there for any other weighting. Where the risks part the classes, the
+    slope is undefined.
     """
     x, undefined = logit(np.clip(risks, NEVER, 1 - NEVER)), np.full(weights.shape[1], np.nan)
     if truth.all() or not truth.any():
         return undefined, undefined
-    intercept = _logistic_regression(truth, np.ones((len(x), 1)), x, weights)[:, 0]
+    plain = np.ones(len(x)) if exact_at is None else exact_at.astype(float)
+    intercept = _logistic_regression(truth, np.ones((len(x), 1)), x, weights, plain)[:, 0]
     if x[truth].min() >= x[~truth].max() or x[truth].max() <= x[~truth].min():
         return undefined, intercept
     design = np.stack([np.ones(len(x)), (x - x.mean()) / x.std()], axis=1)
-    return _logistic_regression(truth, design, 0 * x, weights)[:, 1] / x.std(), intercept
+    return _logistic_regression(truth, design, 0 * x, weights, plain)[:, 1] / x.std(), intercept
 
 
 def net_benefit(truth: Truth, risks: Scores, thresholds: Scores) -> Scores:
@@ -196,12 +205,12 @@ def threshold_for_specificity(truth: Truth, scores: Scores, specificity: float) 
 
 
 def _logistic_regression(
-    truth: Truth, design: Float[np.ndarray, "scans terms"], offset: Scores, weights: Weights
+    truth: Truth, design: Float[np.ndarray, "scans terms"], offset: Scores, weights: Weights, plain: Scores
 ) -> Float[np.ndarray, "weightings terms"]:
-    """Returns the unweighted coefficients, moved by one Newton step under each weighting."""
+    """Returns the coefficients under the `plain` weights, moved by one Newton step under each weighting."""
 
     def loss(coefficients: np.ndarray) -> float:
-        return np.logaddexp(0, np.where(truth, -1, 1) * (design @ coefficients + offset)).sum()
+        return (plain * np.logaddexp(0, np.where(truth, -1, 1) * (design @ coefficients + offset))).sum()
 
     def derivatives(coefficients: np.ndarray, weights: Weights) -> tuple[np.ndarray, np.ndarray]:
         risks, terms = expit(design @ coefficients + offset), design.shape[1]
@@ -209,9 +218,9 @@ def _logistic_regression(
         sums = _sums([*((truth - risks) * design.T), *curvatures], weights).T
         return sums[:, :terms, None], sums[:, terms:].reshape(-1, terms, terms)
 
-    fitted, plain = np.zeros(design.shape[1]), np.ones((len(truth), 1))
+    fitted = np.zeros(design.shape[1])
     for _ in range(_MOST_NEWTON_STEPS):
-        gradient, hessian = derivatives(fitted, plain)
+        gradient, hessian = derivatives(fitted, plain[:, None])
         step, before = (np.linalg.pinv(hessian) @ gradient).ravel(), loss(fitted)
         while abs(step).max() > 1e-9 and loss(fitted + step) > before:
             step /= 2

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 LABEL_FORMS = (
     "COLUMN, COLUMN=A,B (against all others), COLUMN=A,B:C,D, COLUMN=:C (all others against C), "
-    "COLUMN@DAYS (conversion within) or layers"
+    "COLUMN@DAYS (conversion within), COLUMN@time (time to that event) or layers"
 )
 
 

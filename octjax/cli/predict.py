@@ -20,6 +20,14 @@ def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
     parser.add_argument("--data", dest="sources", required=True, nargs="+", metavar="SOURCE|STORE")
     parser.add_argument("--out", required=True, metavar="FILE.csv|FOLDER")
     parser.add_argument("--overwrite", action="store_true", help="replace a file, or earlier maps, at --out")
+    parser.add_argument(
+        "--horizon",
+        type=float,
+        nargs="+",
+        default=(),
+        metavar="DAYS",
+        help="for a model of COLUMN@time, also give the risk by each of these days",
+    )
     add_precision_flag(parser)
     add_source_options(parser, for_learning=False)
     return parser
@@ -29,6 +37,6 @@ def run(args: argparse.Namespace) -> None:
     from octjax.workflows.predict import predict
 
     source, options = source_arguments(args)
-    options |= {name: getattr(args, name) for name in ("encoder", "overwrite", "precision")}
+    options |= {name: getattr(args, name) for name in ("encoder", "overwrite", "precision", "horizon")}
     predict(args.model, source, args.out, **options)
     print(args.out)

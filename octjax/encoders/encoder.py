@@ -90,7 +90,8 @@ class Encoder:
             "channels": self.channels,
             "preprocessing": asdict(self.preprocessing),
             "forecaster": self.forecaster
-            and {name: getattr(self.forecaster, name) for name in FORECASTER_FIELDS},
+            and {name: getattr(self.forecaster, name) for name in FORECASTER_FIELDS}
+            | ({} if self.forecaster.gap_scale == 1 else {"gap_scale": self.forecaster.gap_scale}),
             **({"shape_multiple": self.shape_multiple} if self.shape_multiple else {}),
         }
 

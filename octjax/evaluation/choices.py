@@ -40,9 +40,7 @@ def choose_tasks(spec: EvaluationSpec, labels: str | Sequence[str]) -> dict[str,
     if labels:
         tasks = {text: Task.parse(text) for text in ([labels] if isinstance(labels, str) else labels)}
         return {
-            text: replace(spec.outcome, label=task.label, window_days=task.window_days)
-            if spec.outcome and task.window_days is not None
-            else task
+            text: task.with_follow_up_of(spec.outcome) if spec.outcome and task.is_forecast else task
             for text, task in tasks.items()
         }
     if not spec.tasks:

@@ -197,7 +197,7 @@ class Evaluator:
         if scoring.unit == "scan" or head.calibration is None:
             return head
         units = Units.gather(scans, protocol.labels, validation, scoring.unit)
-        if len(np.unique(target.codes(units.targets))) < 2:
+        if not target.can_score(target.codes(units.targets)):
             return head  # the report then says that its threshold is that of single scans
         pooled = target.pool_outputs(outputs(INSIDE, units.rows), units.index, scoring.pooling)
         patients = scans["patient_id"].iloc[units.rows[units.first]].to_numpy()

@@ -1,14 +1,16 @@
 """A quick linear probe during pretraining, which sees validation patients and no others."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
 from octjax.config.evaluation_spec import Sampling
+from octjax.data.pairs import LaterVisit
 from octjax.data.store import Store
 from octjax.encoders.encoder import Encoder
 from octjax.errors import InputError
+from octjax.evaluation.forecast_checks import ForecastMonitor
+from octjax.models.heads import Forecaster
 from octjax.objectives.base import Weights
 from octjax.targets.labels import read_labels, resolve
 from octjax.targets.task import Task
@@ -21,11 +23,20 @@ MOST_SCANS = 2_000
 
 
 def monitor_for(task: TrainingTask) -> Callable[[Weights], dict[str, float]] | None:
-    """Returns what logs the probe of `config.monitor.label`, if the task has one."""
-    if not (isinstance(task, PretrainingTask) and task.spec.monitor.label):
+    """Returns what logs the probe of `config.monitor.label` and the checks of a forecaster, if any."""
+    if not isinstance(task, PretrainingTask):
         return None
-    monitor = Monitor(task.spec.monitor.label, task.store, task.spec.seed)
-    return lambda weights: monitor(task.encoder(weights))
+    monitors: list[Callable[[Encoder], dict[str, float]]] = []
+    if task.spec.monitor.label:
+        monitors.append(Monitor(task.spec.monitor.label, task.store, task.spec.seed))
+    if isinstance(head := task.model.networks().get("forecaster"), Forecaster):
+        monitors.append(ForecastMonitor(task.store, LaterVisit(head.min_gap_days, head.max_gap_days)))
+
+    def measure(weights: Weights) -> dict[str, float]:
+        encoder = task.encoder(weights)
+        return {name: value for monitor in monitors for name, value in monitor(encoder).items()}
+
+    return measure if monitors else None
 
 
 class Monitor:
@@ -41,7 +52,7 @@ class Monitor:
             raise InputError(f"config.monitor.label: {error}") from None
         rows = np.flatnonzero(labels.known & (store.scans["split"] == "val"))
         rows = np.sort(stratified_order(rows, labels.codes(rows), np.random.default_rng(seed))[:MOST_SCANS])
-        self._labels = replace(labels, targets=labels.targets[rows])
+        self._labels = labels.take(rows)
         try:
             sampling = Sampling(sizes=(), max_size=len(rows), seeds=1, folds=FOLDS, validation_share=0.0)
             self._folds = draw_subsets(self._labels, store.scans.iloc[rows], sampling, seed)
@@ -58,7 +69,8 @@ class Monitor:
         from sklearn.preprocessing import StandardScaler
 
         name = f"probe_{self._labels.target.metrics[0].name}"
-        features, targets = encoder.embed(self._images, quiet=True).astype(float), self._labels.targets
+        features = encoder.embed(self._images, quiet=True).astype(float)
+        targets = self._labels.target.for_least_squares(self._labels.targets)
         if not np.isfinite(features).all():
             return {name: np.nan}
         outputs = np.empty(targets.shape)

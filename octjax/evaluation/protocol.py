@@ -110,6 +110,7 @@ class Protocol:
         test_set, target = self.test_sets[cohort], self.labels.target
         warnings = [unmatched_warning(target, test_set.their_classes)]
         warnings += [f"{target.metrics[0].title} is {test_set.remark}."] * bool(test_set.remark)
+        warnings += target.doubts(test_set.units.targets)
         if lost := "; ".join(f"{reason}, {n:,}" for reason, n in test_set.units.excluded.items()):
             warnings.append(f"Some scans are left out, as they cannot be pooled: {lost}.")
         wanted = next(iter(self.test_sets.values())).subgroups
@@ -166,7 +167,8 @@ def naming_task(name: str) -> Iterator[None]:
 def _outside(store: Store, task: Task, scoring: Scoring, renames: Renames) -> TestSet:
     labels = read_labels(task, renamed(store, task, renames))
     rows, classes = np.flatnonzero(labels.known), their_classes(labels.target, store, renames)
-    if (unmatched := unmatched_warning(labels.target, classes)) and len(np.unique(labels.codes(rows))) < 2:
+    unmatched = unmatched_warning(labels.target, classes)
+    if unmatched and not labels.target.can_score(labels.codes(rows)):
         raise InputError(
             f"Fewer than two classes of {store.path} are the model's, so it cannot be scored. " + unmatched
         )

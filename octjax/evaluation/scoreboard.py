@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from flax.traverse_util import unflatten_dict
 
+from octjax.errors import some
 from octjax.evaluation import predictions_file
 from octjax.evaluation.comparison import Comparison, Point, Trial
 from octjax.evaluation.protocol import INSIDE, Protocol
@@ -22,6 +23,8 @@ from octjax.runs.run import Run
 from octjax.spreadsheets import as_csv
 from octjax.statistics import Draws, Estimate, patient_weights
 from octjax.targets.base import Outputs, Predictions
+from octjax.targets.conversion import crossings
+from octjax.targets.task import Task
 from octjax.tasks.predictor import Head
 from octjax.tasks.reference import Inside, as_interval
 
@@ -70,6 +73,8 @@ class Scoreboard:
     _trials: list[Trial] = field(default_factory=list)
     _classes: list[dict[str, Any]] = field(default_factory=list)
     _subgroups: list[dict[str, Any]] = field(default_factory=list)
+    _windows: dict[str, list[tuple[Task, pd.Series]]] = field(default_factory=dict)
+    """Each encoder's risks of conversion within a window, for the inside test scans."""
 
     @classmethod
     @contextmanager
@@ -116,6 +121,9 @@ class Scoreboard:
             described["rule"] += (
                 f" Risks and decisions were fitted to single scans, not to {self.scoring.unit}s."
             )
+        if cohort == INSIDE and protocol.task.window_days:
+            risks = pd.Series(of_scans.risks[:, 0], of_scans.rows)
+            self._windows.setdefault(entry.encoder, []).append((protocol.task, risks))
         if cohort == INSIDE:
             examples = target.examples(of_scans, test_set.store, entry.encoder)
             self.figures |= {(protocol.task.kind, protocol.name, *path): x for path, x in examples.items()}
@@ -131,6 +139,12 @@ class Scoreboard:
         return list(
             dict.fromkeys(f"{task}, {encoder}: {caution}" for (_, task, encoder), caution in cautioned)
         )
+
+    def crossings(self) -> list[str]:
+        """Returns one warning if any encoder's risk within a window is above that within a longer one."""
+        found = {name: text for name, risks in self._windows.items() for text in crossings(risks)}
+        others = f" The risks of {some(list(found)[1:])} cross too." if len(found) > 1 else ""
+        return [f"{name}: {text}{others}" for name, text in list(found.items())[:1]]
 
     def write(
         self,

@@ -63,12 +63,12 @@ class TestSet:
     def remark(self) -> str:
         """Why a score is undefined, or which classes it leaves out."""
         counts, per = self.classes["count"], self.scoring.unit
-        if counts.all():
-            return ""
-        if np.count_nonzero(counts) < 2:
+        if not self.labels.target.can_score(np.flatnonzero(counts)):
             return (
                 f"undefined: the test {per}s are {'; '.join(f'{n:,} {name}' for name, n in counts.items())}"
             )
+        if counts.all() or len(counts) == 2:
+            return ""
         return f"without {', '.join(counts.index[counts == 0])}, which no test {per} has"
 
     def predict(

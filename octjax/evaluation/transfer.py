@@ -60,8 +60,8 @@ def judge(
     one's outside scores. `per` is what the outside classes count, such as "eye".
     """
     pair = _Pair(inside, outside)
-    calibration = _calibration(by_class or {"the positive class": outside.scores})
-    at_home = _calibration({"": inside.scores})
+    calibration = _calibration(by_class or _by_horizon(outside.scores))
+    at_home = _calibration(_by_horizon(inside.scores))
     if calibration and at_home and calibration.status == at_home.status == "failed":
         calibration = calibration._replace(text=f"{calibration.text} They were off in its own cohort too.")
     threshold = pair.lost_classes(by_class or {}, per) or pair.threshold(per)
@@ -146,6 +146,17 @@ class _Pair:
             return f"{title} is {_text(after)} here, and the model records none from its own cohort."
         where = _INSIDE.get(self.inside.split, f"in {self.inside.split}")
         return f"{title} is {_text(after)} here, against {_text(before)} {where}."
+
+
+def _by_horizon(scores: Mapping[str, Interval]) -> dict[str, dict[str, Interval]]:
+    """Groups the scores by what their risks are of."""
+    groups: dict[str, dict[str, Interval]] = {}
+    for name, interval in scores.items():
+        metric, _, days = name.partition("@")
+        groups.setdefault(f"the event by {days} days" if days else "the positive class", {})[metric] = (
+            interval
+        )
+    return groups
 
 
 def _calibration(by_class: Mapping[str, Mapping[str, Interval]]) -> Verdict | None:

@@ -45,6 +45,7 @@ class Forecaster(nn.Module):
     """Moves features forward in time (Emre et al., eq. 3): r + ρ([r, dt]), or without `displace`, ρ itself.
 
     dt is 0 at `min_gap_days` and 1 at `max_gap_days`. The range is kept here so that it is saved with ρ.
+    ρ gets dt times `gap_scale`.
     """
 
     hidden: tuple[int, ...]
@@ -53,6 +54,7 @@ class Forecaster(nn.Module):
     displace: bool = True
     dtype: DTypeLike = jnp.float32
     init_std: float | None = None
+    gap_scale: float = 1.0
 
     @nn.compact
     def __call__(
@@ -61,5 +63,5 @@ class Forecaster(nn.Module):
         dt = (gap_days - self.min_gap_days) / (self.max_gap_days - self.min_gap_days)
         sizes = (*self.hidden, features.shape[1])
         rho = MLP(sizes, self.dtype, hidden_bias=False, output_bias=False, init_std=self.init_std, name="rho")
-        output = rho(jnp.column_stack([features, dt]))
+        output = rho(jnp.column_stack([features, self.gap_scale * dt]))
         return features + output if self.displace else output.astype(features.dtype)

@@ -14,6 +14,7 @@ from octjax.reporting.results import Evaluation, Results
 from octjax.reporting.trust import leaks
 from octjax.reporting.wording import (
     CHANCE_AUROC,
+    RANKINGS,
     counted,
     listed,
     number,
@@ -102,7 +103,7 @@ def _main_score(results: Results) -> str:
         job += f", averaged over {repeats} repeats"
     found = f"has {with_article(title)} of {with_interval(*score).replace('(', '(95% interval ')} {job}"
     raw = ", by its raw scores" * bool(results.model.get("no_signal"))
-    guessing = results.metric.name == "auroc" and not score.low > CHANCE_AUROC
+    guessing = results.metric.name in RANKINGS and not score.low > CHANCE_AUROC
     doubt = ", which is not clearly above chance (0.5)" * guessing
     return f"{opening} {found}{raw}{doubt}{_few_patients(results)}."
 
@@ -123,6 +124,9 @@ def _errors(results: Results, subject: str = "") -> str:
         guessing = ", so it is not clearly better than always giving the mean" * (not scores["r2"].low > 0)
         limits = " to ".join(number(scores[f"{end}_limit"].value, "+") for end in ("lower", "upper"))
         return f"Its limits of agreement are {limits}, and R² is {with_interval(*scores['r2'])}{guessing}."
+    if by_horizon := [name for name in scores if name.startswith("auroc@")]:
+        told = [f"{with_interval(*scores[name])} at {name.partition('@')[2]} days" for name in by_horizon]
+        return f"Its AUROC is {listed(told)}."
     if not (confusion := results.figure_data("confusion").get(results.encoder)):
         found = scores.get("balanced_accuracy")  # all that a release's run has of its decisions
         return f"{subject or 'The model'}'s balanced accuracy is {with_interval(*found)}." if found else ""

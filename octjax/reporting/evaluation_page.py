@@ -10,6 +10,7 @@ from octjax.evaluation.comparison import CLINICAL
 from octjax.evaluation.subgroups import FEWEST_IN_A_CLASS, FEWEST_PATIENTS
 from octjax.reporting import comparisons, figures, model_tables, outside, patients, tables, tripod
 from octjax.reporting.answer import answers
+from octjax.reporting.forecasts import describe_forecasts
 from octjax.reporting.gallery import FOLDER_WITH_SCANS, SCANS_ARE_APART, Gallery
 from octjax.reporting.methods import methods
 from octjax.reporting.model_figures import KINDS
@@ -41,9 +42,8 @@ def describe_evaluation(evaluation: Evaluation, gallery: Gallery) -> dict[str, A
     for kind, (draw, caption) in _OF_FEATURES.items():
         if present := {name: data for name, data in summary["figures"].get(kind, {}).items() if data}:
             of_encoders.append(gallery.show(draw(present, looks), caption, kind))
-    of_encoders.append(
-        training_figure([(one["name"], one["log"]) for one in summary["encoders"]], looks, gallery)
-    )
+    logs = [(one["name"], one["log"]) for one in summary["encoders"]]
+    of_encoders.append(training_figure(logs, looks, gallery))
     return summary | {
         "config": evaluation.record,
         "fixed": evaluation.validation,
@@ -54,6 +54,7 @@ def describe_evaluation(evaluation: Evaluation, gallery: Gallery) -> dict[str, A
         "fewest_in_a_class": FEWEST_IN_A_CLASS,
         "methods": methods(evaluation),
         "described": _encoders(summary),
+        "forecasts": describe_forecasts(logs),
         "checklist": tripod.checklist(evaluation),
         "for_the_authors": tripod.FOR_THE_AUTHORS,
         "of_encoders": list(filter(None, of_encoders)),

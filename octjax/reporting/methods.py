@@ -87,7 +87,10 @@ def _probes(evaluation: Evaluation) -> Iterator[str]:
         yield "Measurements were fitted by ridge regression, with the penalty chosen on validation."
     if not solved or False in continuous:
         yield f"{'Classifiers' if solved else 'Probes'} were fitted {_optimiser(settings)}."
-    if False in continuous and (weight := settings["positive_weight"]) != 1:
+    if (
+        any(len(cohorts[0].class_names) == 2 for cohorts in evaluation.tasks)
+        and (weight := settings["positive_weight"]) != 1
+    ):
         yield f"Of two classes, positive scans were weighted by {weight:g}."
     encoders = [one for one in evaluation.summary["encoders"] if one["name"] in set(rows["encoder"])]
     from_files = [one["kind"] == "features from a file" for one in encoders]
@@ -125,8 +128,16 @@ def _testing(evaluation: Evaluation) -> Iterator[str]:
     metrics = set(results["metric"])
     if evaluation.folds and "auroc" in metrics:
         yield "AUROC is a mean over the folds, and other metrics pool the folds' calibrated predictions."
-    elif evaluation.folds:
+    elif evaluation.folds and "c_index" not in metrics:
         yield "The metrics pool the folds."
+    if "c_index" in metrics:
+        yield (
+            "Times to an event were scored by Harrell's C-index, over pairs of scans of different "
+            "patients, and at each horizon by Uno's AUROC, Graf's Brier score and a calibration line, with "
+            "inverse probability of censoring weights."
+            + " The C-index and that AUROC are means over the folds."
+            * bool(evaluation.folds)
+        )
     yield (
         f"Intervals are 95% percentiles of {record['resamples']:,} bootstrap resamples of the tested "
         "patients, each with all their scans."

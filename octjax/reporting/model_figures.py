@@ -17,6 +17,7 @@ ByName = Mapping[str, Mapping[str, Any]]
 """The recorded numbers for each name. The report adds the model's `scores`, and the measurement's `unit`."""
 
 _GUIDE: dict[str, Any] = {"color": "#bbbbbb", "linewidth": 1}
+_RISK_COLOURS = ("#0072b2", "#555555", "#d55e00")
 
 
 @picture
@@ -87,6 +88,44 @@ def agreement(by_name: ByName, looks: Styles) -> Figure:
     return figure
 
 
+@picture
+def survival(by_name: ByName, looks: Styles) -> Figure:
+    figure, drawn = panels(len(by_name), across=1, width=6.5, height=4.0)
+    for axes, (name, curves) in zip(drawn, by_name.items(), strict=True):
+        groups, ticks = curves["groups"], curves["ticks"]
+        below: dict[str, Any] = {"textcoords": "offset points", "fontsize": 8, "annotation_clip": False}
+        axes.annotate("at risk: scans (patients)", (0, 0), (-95, -44), xycoords="axes fraction", **below)
+        for line, (group, colour) in enumerate(zip(groups, _RISK_COLOURS[-len(groups) :], strict=True)):
+            days, down = curves["days"][: len(group["free"])], -57 - 12 * line
+            axes.step(days, group["free"], where="post", color=colour)
+            axes.fill_between(days, *group["band"], step="post", color=colour, alpha=0.15, linewidth=0)
+            axes.annotate(group["name"], (0, 0), (-95, down), xycoords="axes fraction", color=colour, **below)
+            for tick, scans, patients in zip(ticks, group["scans"], group["patients"], strict=True):
+                place: dict[str, Any] = {
+                    "xycoords": ("data", "axes fraction"),
+                    "ha": "center",
+                    "color": colour,
+                }
+                axes.annotate(f"{scans:,} ({patients:,})", (tick, 0), (0, down), **place, **below)
+        axes.set(title=name, xlabel="days after the scan", ylabel="share without the event")
+        axes.set(xticks=ticks, ylim=(0, 1.03))
+    return figure
+
+
+@picture
+def horizons(by_name: ByName, looks: Styles) -> Figure:
+    days = sorted({curve["days"] for found in by_name.values() for curve in found["horizons"]})
+    figure, drawn = panels(len(days), {name: looks[name] for name in by_name} if len(by_name) > 1 else None)
+    for axes, day in zip(drawn, days, strict=True):
+        shown = {name: x for name, found in by_name.items() for x in found["horizons"] if x["days"] == day}
+        highest = min(1.05 * max(max(*x["risk"], *x["observed"]) for x in shown.values()), 1.0)
+        axes.plot([0, highest], [0, highest], **_GUIDE)
+        for name, curve in shown.items():
+            axes.plot(curve["risk"], curve["observed"], marker="o", markersize=3, **looks[name])
+        axes.set(title=f"Calibration at {day:g} days", xlabel="predicted risk", ylabel="observed risk")
+    return figure
+
+
 class Kind(NamedTuple):
     draw: Callable[[ByName, Styles], str]
     caption: str
@@ -103,6 +142,16 @@ KINDS = {
         "The decision curve. Net benefit is the share of true positives, less that of false positives "
         "weighted by the odds of the risk at which one would treat or refer. The model helps where its line "
         "is the highest.",
+    ),
+    "survival": Kind(
+        survival,
+        "Kaplan-Meier curves for the thirds of predicted risk, with 95% bands over patients. A patient's "
+        "scans may fall in several groups.",
+    ),
+    "horizons": Kind(
+        horizons,
+        "Each point is a fifth of the scans by risk, and its observed risk is Kaplan and Meier's estimate. "
+        "The grey diagonal is perfect calibration.",
     ),
     "agreement": Kind(
         agreement,

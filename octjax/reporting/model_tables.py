@@ -24,6 +24,7 @@ MEANINGS = {
     "calibration_intercept": "0 is ideal; under 0, risks are too high",
     "kappa_linear": "Agreement beyond chance: 1 is perfect",
     "kappa_quadratic": "The same, harsher on distant grades",
+    "c_index": "How well it ranks times to the event: 0.5 is chance",
     "mae": "Mean size of an error",
     "r2": "1 is perfect; 0 is as good as the mean",
     "bias": "Mean of predicted − true",
@@ -46,7 +47,7 @@ def scores(cohorts: Sequence[Results]) -> pd.DataFrame:
         title: [with_interval(*found[name]) if name in found else "not recorded" for name in metrics]
         for title, found in columns.items()
     }
-    table["meaning"] = [MEANINGS.get(name, "") for name in metrics]
+    table["meaning"] = [MEANINGS.get(name.partition("@")[0], "") for name in metrics]
     return pd.DataFrame(table, [metric_name(name, cohorts[0].tested["unit"]) for name in metrics])
 
 

@@ -11,7 +11,7 @@ from octjax.reporting.outside import status, verdicts
 from octjax.reporting.results import Evaluation
 from octjax.reporting.tables import FEW_LABELS, task_title
 from octjax.reporting.trust import doubts, is_unchecked
-from octjax.reporting.wording import CHANCE_AUROC, direction, metric_name, with_interval
+from octjax.reporting.wording import CHANCE_AUROC, RANKINGS, direction, metric_name, with_interval
 from octjax.runs.run import Run
 from octjax.spreadsheets import read_csv
 
@@ -105,8 +105,8 @@ def _of_study(run: Run, summary: dict[str, Any]) -> Finding:
 
 
 def _score(name: str, row: Any, comparison: str) -> Score:
-    """Returns a model's row. If its AUROC may be chance, the row says so in place of the comparison."""
-    guessing = row.metric == "auroc" and row.low <= CHANCE_AUROC
+    """Returns a model's row. If its score may be chance, the row says so in place of the comparison."""
+    guessing = row.metric in RANKINGS and row.low <= CHANCE_AUROC
     reading = "not clearly above chance" if guessing else comparison
     return Score(name, with_interval(row.value, row.low, row.high), reading)
 

@@ -17,7 +17,7 @@ from octjax.reporting.wording import metric_name
 from octjax.runs.run import Run
 from octjax.spreadsheets import read_csv
 from octjax.statistics import Estimate
-from octjax.targets.labels import find_metric
+from octjax.targets.labels import find_metric, target_class
 
 _NEWER_TABLES = {"classes": ["class"], "subgroups": ["column", "group"]}
 """A release's run lacks these, and gets tables with no rows and the columns that rows are grouped by."""
@@ -106,7 +106,9 @@ class Results:
 
     @property
     def class_names(self) -> list[str]:
-        return [one["name"] for one in self.tested["classes"]]
+        """The classes among which the model decides."""
+        decides = target_class(self.task["kind"]).predicts_classes
+        return [one["name"] for one in self.tested["classes"] if decides]
 
     @property
     def metric(self) -> Metric:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from octjax.reporting.results import cohort_title
 from octjax.reporting.wording import metric_name, with_interval
-from octjax.targets.labels import find_metric
+from octjax.targets.labels import find_metric, target_class
 
 FEW_LABELS = 100
 _LATEX = {
@@ -49,9 +49,9 @@ def text_table(results: pd.DataFrame, tasks: Sequence[dict[str, Any]]) -> str:
 
 
 def positive_class(task: dict[str, Any]) -> str:
-    """Returns the positive class of a task in a summary, or "" unless it has two classes."""
+    """Returns the positive class of a task in a summary, or "" if it has none."""
     classes = next(iter(task["cohorts"].values()))["classes"]
-    return classes[1]["name"] if len(classes) == 2 else ""
+    return classes[1]["name"] if len(classes) == 2 and target_class(task["kind"]).predicts_classes else ""
 
 
 def latex_table(results: pd.DataFrame, simulated: bool) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from octjax.drawing import Styles, styles, training_curves
+from octjax.reporting import forecasts
 from octjax.reporting.gallery import Gallery
 from octjax.runs.run import Run
 from octjax.targets.labels import target_classes
@@ -28,6 +29,7 @@ def describe_trainings(runs: Sequence[Run]) -> dict[str, Any]:
     logs = [(name, run.logged_rows()) for name, run in zip(names, runs, strict=True)]
     return {
         "table": pd.DataFrame(rows, index=names),
+        "forecasts": forecasts.describe_forecasts(logs),
         "curves": training_figure(logs, styles(names), Gallery()),
     }
 
@@ -46,6 +48,7 @@ def training_figure(
         f"validation_{key}": f"validation {x}" for key, x in names.items()
     }
     titles |= {f"probe_{key}": f"probe {name} on validation" for key, name in names.items()}
+    titles |= forecasts.TITLES
     shown = {key: title for key, title in titles.items() if any(key in log for _, log in logged)}
     caption = "Training curves. An effective rank near 1 means that the features have collapsed."
     return gallery.show(training_curves(logged, shown, looks) if logged else None, caption, "training")

@@ -52,7 +52,7 @@ class Predictions(NamedTuple):
         calibrations: Sequence[Calibration | None],
     ) -> "Predictions":
         """Turns the outputs of each fold into risks and decisions, by that fold's calibration."""
-        risks = np.zeros(outputs.shape if calibrations[0] else (len(rows), 0))
+        risks = np.zeros((len(rows), calibrations[0].risks(outputs[:1]).shape[1] if calibrations[0] else 0))
         decisions = np.zeros(len(rows), int)
         for fold, calibration in enumerate(calibrations):
             if calibration is not None:
@@ -78,6 +78,8 @@ class Target:
     """The metrics that it reports. The first is the main one, by which models are chosen."""
     continuous: ClassVar[bool] = False
     """True if the outputs are measurements like the targets. They are then rescaled for training."""
+    predicts_classes: ClassVar[bool] = False
+    """True if it decides among its `class_names`. Otherwise, any only stratify and describe the scans."""
     note: ClassVar[str] = ""
     """A sentence for the report, on how to read the results."""
     calibration_class: ClassVar[type[Calibration]] = Calibration
@@ -122,6 +124,14 @@ class Target:
         """Returns each scan's class, by which subsets are stratified and batches balanced."""
         return np.zeros(len(targets), int)
 
+    def can_score(self, codes: Int[np.ndarray, " scans"]) -> bool:
+        """Whether scans of these classes are enough to learn from, and to give the main metric."""
+        return not self.class_names or len(np.unique(codes)) > 1
+
+    def doubts(self, targets: Targets) -> list[str]:
+        """Returns a warning for each score that these test scans cannot give."""
+        return []
+
     def unit(self, store: Store) -> tuple[str, float]:
         """Returns the unit of the main metric, and the factor that converts the targets' unit to it."""
         return "", 1.0
@@ -138,6 +148,16 @@ class Target:
     def main_score(self, targets: Targets, outputs: Outputs, weights: Weights) -> Draws:
         """Returns the main metric under each weighting of the scans, in the targets' own unit."""
         raise NotImplementedError
+
+    def main_score_by_patient(
+        self, targets: Targets, outputs: Outputs, weights: Weights, patients: Int[np.ndarray, " scans"]
+    ) -> Draws:
+        """Takes the place of `main_score` for a metric that must know whose each scan is."""
+        return self.main_score(targets, outputs, weights)
+
+    def for_least_squares(self, targets: Targets) -> Targets:
+        """Returns what a ridge regression should fit, for its predictions to serve as outputs."""
+        return targets
 
     def scores(self, predictions: Predictions, weights: Weights) -> dict[str, Draws]:
         """Returns each of its `metrics` under each weighting, with the main one first."""
@@ -177,6 +197,12 @@ class Target:
     ) -> dict[str, np.ndarray]:
         """Returns the columns that `predict` writes. `size` and `surfaces` are the training scans'."""
         raise NotImplementedError
+
+    def columns_at(
+        self, outputs: Outputs, calibration: Calibration | None, days: Sequence[float]
+    ) -> dict[str, np.ndarray]:
+        """Returns the columns that `predict --horizon` adds, if it predicts over time."""
+        return {}
 
     @property
     def prediction_names(self) -> dict[str, type]:

@@ -20,7 +20,7 @@ NO_SIGNAL = (
 WEAK_SIGNAL = (
     "Validation did not show that the model beats chance, so its risks and decisions may mean nothing."
 )
-_ONE_SIDED_95 = 1.645
+ONE_SIDED_95 = 1.645
 _THRESHOLDS = {
     "sensitivity": metrics.threshold_for_sensitivity,
     "specificity": metrics.threshold_for_specificity,
@@ -112,7 +112,7 @@ def calibrate(
 
     slope, offset = minimize(loss, [1.0, 0.0], jac=True, bounds=[(0, None), (None, None)]).x / [spread, 1]
     slope *= np.ptp(scaled) > 0  # the search has no reason to leave its start if all logits are equal
-    caution = "" if _evidence(targets, logits, patients) > _ONE_SIDED_95 else WEAK_SIGNAL
+    caution = "" if _evidence(targets, logits, patients) > ONE_SIDED_95 else WEAK_SIGNAL
     if not binary:
         shares = [] if slope else soft.mean(axis=0, dtype=float).tolist()
         return Calibration(float(slope), 0.0, 0.0, caution=caution, shares=shares)

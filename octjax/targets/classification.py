@@ -34,6 +34,7 @@ class Classification(Target):
         Metric("brier", "Brier score", greater_is_better=False, headline=False),
     )
     units: ClassVar[tuple[str, ...]] = UNITS
+    predicts_classes = True
 
     @classmethod
     def resolve(cls, task: Task, store: Store) -> Task:

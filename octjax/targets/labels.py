@@ -25,6 +25,8 @@ class Labels:
     """The number of scans without a label, by reason."""
     unit: str = ""
     unit_factor: float = 1.0
+    patients: Int[np.ndarray, " scans"] | None = None
+    """A code for each scan's patient. Without them, each scan is a patient."""
 
     @property
     def task(self) -> Task:
@@ -39,7 +41,15 @@ class Labels:
 
     def weighted_scores(self, rows: np.ndarray, outputs: Outputs, weights: Weights) -> Draws:
         """Returns the main metric, in `unit`, under each weighting of these rows."""
-        return self.target.main_score(self.targets[rows], outputs, weights) * self.unit_factor
+        patients = np.arange(len(outputs)) if self.patients is None else self.patients[rows]
+        return (
+            self.target.main_score_by_patient(self.targets[rows], outputs, weights, patients)
+            * self.unit_factor
+        )
+
+    def take(self, rows: np.ndarray) -> "Labels":
+        patients = None if self.patients is None else self.patients[rows]
+        return replace(self, targets=self.targets[rows], patients=patients)
 
     def scores(self, predictions: Predictions, weights: Weights) -> dict[str, Draws]:
         """Returns every metric under each weighting, with the main one first and in `unit`."""
@@ -67,6 +77,10 @@ def target_class(kind: str) -> type[Target]:
 
 
 def find_metric(name: str) -> Metric:
+    plain, _, days = name.partition("@")
+    if days:
+        metric = find_metric(plain)
+        return metric._replace(name=name, title=f"{metric.title} at {days} days")
     found = {metric for cls in target_classes().values() for metric in cls.metrics if metric.name == name}
     if len(found) != 1:
         raise InputError(f"The kinds of label define {len(found)} metrics called {name!r}, and not one.")
@@ -78,7 +92,7 @@ def resolve(task: Task, store: Store) -> Task:
     kind = task.kind if task.kind == "auto" else target_class(task.kind).kind
     if kind == "layers" or (task.label == "layers" and "layers" not in store.scans):
         kind = "layers"
-    elif task.window_days is not None:
+    elif task.window_days is not None and kind != "time":
         kind = "conversion"
     elif kind == "auto":
         measured = is_measurement(label_column(store, task.label)) and not task.positive + task.negative
@@ -89,4 +103,4 @@ def resolve(task: Task, store: Store) -> Task:
 def read_labels(task: Task, store: Store) -> Labels:
     """Reads the labels of a resolved task."""
     target = target_class(task.kind)(task)
-    return Labels(target, *target.read(store), *target.unit(store))
+    return Labels(target, *target.read(store), *target.unit(store), store.scans["patient_id"].factorize()[0])

@@ -1,7 +1,8 @@
 """A task as a user declares it: the column to predict, and what its values mean."""
 
 import difflib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,7 +19,7 @@ class Task:
     """One of a config's `tasks`. Runs store these fields by name."""
 
     label: str
-    """A column of the store, or "layers". For conversion, the column with the time of conversion."""
+    """A column of the store, or "layers". For a forecast, the column with the time of the event."""
     kind: str = "auto"
     positive: tuple[str, ...] = ()
     negative: tuple[str, ...] = ()
@@ -34,6 +35,8 @@ class Task:
     at_risk_label: str = ""
     at_risk: tuple[str, ...] = ()
     censored: str = "drop"
+    horizons_days: tuple[float, ...] | None = None
+    """The days at which a time to an event is scored."""
 
     def __post_init__(self) -> None:
         for name in (
@@ -46,18 +49,45 @@ class Task:
             values = [given] if np.isscalar(given := getattr(self, name)) else given or ()
             object.__setattr__(self, name, tuple(map(as_text, values)))
         object.__setattr__(self, "grades", self.grades or None)  # as in the records that lack it
+        object.__setattr__(self, "horizons_days", checked_horizons(self.horizons_days or ()) or None)
 
     @classmethod
     def parse(cls, text: str) -> "Task":
-        """Reads `COLUMN`, `COLUMN=A,B` (against the rest), `COLUMN=A,B:C,D`, `COLUMN=:C` or `COLUMN@DAYS`."""
+        """Reads a `--label`: `COLUMN`, `COLUMN=A,B:C,D` with either side left open, `COLUMN@DAYS`, or
+        `COLUMN@time` with any `:DAYS,DAYS`."""
         label, _, sides = text.partition("=")
         if "@" in label:
             label, _, days = text.partition("@")
-            if not days.replace(".", "", 1).isdecimal():
-                raise InputError(f"--label {text}: a window in days follows the @, as in {label}@365.")
+            word, colon, listed = days.partition(":")
+            numbers = listed.split(",") * bool(colon) if word == "time" else [days]
+            if not all(number.replace(".", "", 1).isdecimal() for number in numbers):
+                raise InputError(
+                    f"--label {text}: a window in days follows the @, as in {label}@365. For the time to the "
+                    f"event, write {label}@time, or {label}@time:90,365 to choose its horizons."
+                )
+            if word == "time":
+                return cls(label, kind="time", horizons_days=tuple(map(float, numbers)))
             return cls(label, window_days=float(days))
         positive, negative = (tuple(filter(None, side.split(","))) for side in sides.partition(":")[::2])
         return cls(label, positive=positive, negative=negative)
+
+    def with_follow_up_of(self, other: "Task") -> "Task":
+        """Returns a parsed forecast with the other task's rules of who is at risk, and any horizons."""
+        names = "follow_up_label", "at_risk_label", "at_risk", "censored"
+        horizons = self.horizons_days or (other.horizons_days if self.kind == "time" else None)
+        return replace(self, horizons_days=horizons, **{name: getattr(other, name) for name in names})
+
+    @property
+    def is_forecast(self) -> bool:
+        return self.kind == "time" or self.window_days is not None
+
+
+def checked_horizons(days: Any) -> tuple[float, ...]:
+    """Returns one horizon or several, in order."""
+    given = np.ravel(days)
+    if given.dtype.kind not in "iuf" or not (np.isfinite(given) & (given > 0)).all():
+        raise InputError(f"Horizons are numbers of days above 0, unlike {days!r}.")
+    return tuple(np.unique(given.astype(float)).tolist())
 
 
 def label_column(store: Store, name: str) -> pd.Series:

@@ -108,9 +108,10 @@ class Predictor:
         """Its main metric on the validation scans."""
         return target_class(self.task.kind).metrics[0].score(self.head.validation)
 
-    def columns(self, features: Features) -> dict[str, np.ndarray]:
+    def columns(self, features: Features, horizons: Sequence[float] = ()) -> dict[str, np.ndarray]:
         target, outputs = target_class(self.task.kind)(self.task), self.head.probe(features)
-        return target.columns(outputs, self.head.calibration, self.preparation["size"], self.surfaces)
+        columns = target.columns(outputs, self.head.calibration, self.preparation["size"], self.surfaces)
+        return columns | (target.columns_at(outputs, self.head.calibration, horizons) if horizons else {})
 
 
 def preparation(store: Store) -> dict[str, Any]:

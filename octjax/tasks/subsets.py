@@ -60,7 +60,7 @@ def draw_subsets(labels: Labels, scans: pd.DataFrame, sampling: Sampling, seed: 
 def check_validation(labels: Labels, subsets: Sequence[Subset]) -> None:
     """Refuses validation scans of one class, on which stopping, thresholds and risks mean nothing."""
     for subset in subsets if labels.target.class_names else ():
-        if len(codes := np.unique(labels.codes(subset.validation))) < 2:
+        if not labels.target.can_score(codes := labels.codes(subset.validation)):
             name = labels.target.class_names[codes[0]]
             raise InputError(
                 f"All {len(subset.validation):,} validation scans are {name!r}. "
@@ -101,10 +101,10 @@ def _folds(labels: Labels, scans: pd.DataFrame, folds: int, seed: int) -> list[t
 
 
 def _check(labels: Labels, train: Rows, validation: Rows) -> None:
-    classes = len(np.unique(labels.codes(train)))
-    if len(train) < 2 or not len(validation) or (classes < 2 and labels.target.class_names):
+    varied = labels.target.can_score(labels.codes(train))
+    if len(train) < 2 or not len(validation) or not varied:
         left_out = "".join(f"; {n:,} left out: {reason}" for reason, n in labels.excluded.items() if n)
-        alike = ", all of one class," if classes == 1 < len(train) and labels.target.class_names else ""
+        alike = ", all of one class," if len(train) > 1 and not varied else ""
         raise InputError(
             f"It has {len(train):,} labelled scans to train on{alike} and {len(validation):,} to validate on"
             f"{left_out}. Add labels, or prepare the store with another --split or with "

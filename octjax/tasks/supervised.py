@@ -46,8 +46,9 @@ def declared_task(task: Task, label: str) -> Task:
     if not isinstance(label, str):
         raise InputError(f"A model learns one task, so label= takes one text, not {label!r}.")
     if label:
-        given, names = asdict(Task.parse(label)), ("label", "positive", "negative", "window_days")
-        task = replace(task, **{name: given[name] for name in names})
+        given, names = Task.parse(label), ("label", "positive", "negative", "window_days")
+        named = replace(task, **{name: getattr(given, name) for name in names})
+        task = given.with_follow_up_of(task) if given.is_forecast else named
     if not task.label:
         raise InputError("Say what to learn, with --label COLUMN.")
     return task

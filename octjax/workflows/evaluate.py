@@ -122,13 +122,13 @@ def evaluate(
                 evaluator.add_covariates()
             save_predictors(evaluator.predictors, run.path)
             cohorts = {cohort: describe_cohort(cohort, store) for cohort, store in stores.items()}
-            summary = {"cohorts": cohorts, **leaks, "covariates": columns, "notes": notes}
+            summary = {"cohorts": cohorts, **leaks, "covariates": columns, "notes": notes + board.crossings()}
             board.write(summary, baseline, evaluator.best_encoders(), candidates.versus)
         write_tables(run)
         # After the tables, so that a kill cannot leave old results that seem to have the new labels.
         save_labels(run, stores, tasks, renames)
         write_report(run)
-    for caution in (*board.cautions(), *failures(Evaluation.read(run))):
+    for caution in (*board.cautions(), *board.crossings(), *failures(Evaluation.read(run))):
         warn(caution)
     return run
 

@@ -3,7 +3,7 @@
 import logging
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ from octjax.reporting.wording import risk_text
 from octjax.runs.outputs import check_output
 from octjax.runs.run import Run
 from octjax.spreadsheets import as_csv
+from octjax.targets.conversion import crossings
+from octjax.targets.task import checked_horizons
 from octjax.tasks.predictor import Predictor
 from octjax.tasks.vessel_maps import predict_maps
 from octjax.training.devices import keep_compilations
@@ -29,6 +31,7 @@ from octjax.workflows.prepare import prepare
 logger = logging.getLogger(__name__)
 
 IDENTIFYING = ["path", "patient_id", "eye", "day", "slice"]
+_NO_HORIZONS = "--horizon needs a model of the time to an event. Fit one with --label COLUMN@time."
 
 
 @tidy_on_sigterm()
@@ -40,19 +43,24 @@ def predict(
     encoder: str | None = None,
     overwrite: bool = False,
     precision: str = "float32",
+    horizon: float | Sequence[float] = (),
     **options: Any,
 ) -> pd.DataFrame:
     """Applies a run of `train` or `evaluate`, or a model file, to a store or a source. `out` is a CSV file.
 
     Of an evaluation, each task takes the `encoder` named, or else the one that did best on validation. A
     source is read as `prepare` reads it, with its keywords, into scans like those the model learnt from.
+    A model of the time to an event also gives its risk by each `horizon`, in days.
 
     A vessel U-Net writes the folder `out` instead, with a map for each photograph, and returns its manifest.
     """
     path, out = local_path(model), None if out is None else local_path(out)
+    horizons = checked_horizons(horizon)
     if path.is_dir() and Run(path).record["kind"] == "segmentation":
         if encoder is not None:
             raise InputError("A vessel U-Net has no encoders to choose from. Leave out --encoder.")
+        if horizons:
+            raise InputError(_NO_HORIZONS)
         return predict_maps(Run(path), source, out, overwrite, precision, options)
     if out is not None:
         if out.suffix != ".csv":
@@ -60,6 +68,8 @@ def predict(
         check_output(out, [source, options.get("labels")], overwrite)
     keep_compilations()
     models = load_models(path, encoder, precision=precision)
+    if horizons and not any(one.predictor.task.horizons_days for one in models):
+        raise InputError(_NO_HORIZONS)
 
     with scans_for(models[0].predictor, source, options) as store:
         features = {one: one.embed(store.images) for one in dict.fromkeys(one.encoder for one in models)}
@@ -67,9 +77,12 @@ def predict(
     for one in models:
         name = one.predictor.name
         _say_how_it_decides(one)
-        predicted = one.predictor.columns(one.inputs(features[one.encoder]))
+        predicted = one.predictor.columns(one.inputs(features[one.encoder]), horizons)
         columns |= {f"{name} {column}": values for column, values in predicted.items()}
     table = pd.DataFrame(columns)
+    windows = [one.predictor for one in models if one.predictor.task.window_days]
+    for text in crossings([(one.task, table[f"{one.name} risk"]) for one in windows]):
+        warn(text)
     if out is not None:
         out.parent.mkdir(parents=True, exist_ok=True)
         write_whole(out, as_csv(table))
