@@ -12,7 +12,7 @@ CORE = tests/models tests/objectives tests/federation tests/evaluation tests/tra
 	tests/training/test_restoring.py tests/workflows/test_pretrain.py tests/test_augment.py tests/test_losses.py \
 	tests/test_release.py tests/test_interfaces.py
 
-.PHONY: install demo test test-core test-first-contact lint
+.PHONY: install demo test test-core test-first-contact test-consortium lint
 
 install: $(VENV)/bin/pip
 	$(INSTALL) ".[$(EXTRAS)]"
@@ -22,14 +22,19 @@ demo: $(VENV)/bin/octjax
 	$(VENV)/bin/octjax demo $(ARGS)
 
 test: $(VENV)/installed
-	$(PYTEST) --ignore=tests/first_contact $(ARGS)
+	$(PYTEST) --ignore=tests/first_contact --ignore=tests/consortium $(ARGS)
 	@echo "Left out as slow: the demo, the wheel, the notebooks and the docs' commands. Run make test-first-contact."
+	@echo "So is federation between processes. Run make test-consortium."
 
 test-core: $(VENV)/installed
 	$(PYTEST) $(CORE) $(ARGS)
 
 test-first-contact: $(VENV)/installed
 	$(PYTEST) tests/first_contact $(ARGS)
+
+# FLARE runs only where it can reach nothing: in a network namespace with loopback alone.
+test-consortium: $(VENV)/installed
+	$(VENV)/bin/python benchmarks/loopback.py $(PYTEST) tests/consortium $(ARGS)
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .

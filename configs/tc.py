@@ -13,9 +13,9 @@ from octjax.configs._emre import FEATURES, emre
 def get_config(size: str = "paper") -> ConfigDict:
     config = emre(size, "tc")
     config.objective.update(forecaster=(2 * FEATURES[size],), beta=1.0, upsilon=0.5, displace=True)
-    config.objective.update(gap_scale=1.0, same_view=False)
-    config.objective.one_pass = size == "small"
+    config.objective.update(gap_scale=1.0, same_view=False, one_pass=False)
     if size == "small":
-        # The penalty acts on a norm and the error is a mean, so among 128 features 0.5 swamps the forecast.
-        config.objective.upsilon = 0.01
+        # The penalty acts on a norm and the error is a mean, so among 128 features it swamps the forecast.
+        config.objective.update(upsilon=0.0, same_view=True, one_pass=True)
+        config.optimizer.learning_rate = 6e-3
     return config

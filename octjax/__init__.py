@@ -28,12 +28,12 @@ _HOMES = {
     "train": "octjax.workflows.train",
     "validate": "octjax.workflows.validate",
 }
-__all__ = [*_HOMES, "losses"]
+__all__ = [*_HOMES, "consortium", "losses"]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "losses":
-        return importlib.import_module("octjax.losses")
+    if name in ("consortium", "losses"):
+        return importlib.import_module(f"octjax.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'octjax' has no attribute {name!r}")

@@ -12,12 +12,21 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 ORDER = [
-    *("__main__", "cli", "__init__", "workflows", "reporting", "studies", "federation", "evaluation"),
+    *("__main__", "cli", "__init__", "consortium", "workflows", "reporting", "studies", "federation"),
+    *("evaluation",),
     *("tasks", "config", "configs", "encoders", "training", "runs", "objectives", "targets", "models"),
     *("simulation", "ingest", "data", "hosts", "locks", "threads", "extras", "registry", "display"),
     *("drawing", "spreadsheets", "progress", "files", "errors"),
 ]
-PURE = ["losses", "augment", "metrics", "statistics", "compiler", "ranges"]  # any part may import these
+PURE = [
+    "losses",
+    "augment",
+    "metrics",
+    "statistics",
+    "survival",
+    "compiler",
+    "ranges",
+]  # any part may import these
 
 
 def imports(module, source):
@@ -40,7 +49,11 @@ def faults(module, source):
     own = module.split(".")[1]
     if own not in ORDER + PURE:
         return [f"{module} has no place in the order"]
-    allowed = ORDER[ORDER.index(own) :] + PURE if own in ORDER else ["compiler", "ranges"]
+    allowed = (
+        ORDER[ORDER.index(own) :] + PURE
+        if own in ORDER
+        else ["compiler", "ranges", *["metrics"] * (own == "survival")]
+    )
     return [
         f"{module}:{line} imports {part}" for line, part in imports(module, source) if part not in allowed
     ]

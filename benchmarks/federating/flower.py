@@ -19,8 +19,9 @@ from flwr.simulation import run_simulation
 from federating.job import Job, Stopwatch
 from federating.offline import RAY_ARGUMENTS
 from federating.study import TRAINING_SCANS, build_simulation, lanes
+from octjax.federation.base import FederationState
 from octjax.federation.messages import FitIns
-from octjax.federation.simulation import Simulation, SimulationState
+from octjax.federation.simulation import Simulation
 from octjax.objectives.base import Weights
 
 
@@ -85,12 +86,12 @@ def _train(job: Job, message: Message, context: Context) -> Message:
 
 
 @cache
-def _actor_state(job: Job) -> tuple[Simulation, SimulationState]:
+def _actor_state(job: Job) -> tuple[Simulation, FederationState]:
     """Once in each actor, and with it the compiled step."""
     return build_simulation(job, jax.devices(job.platform)[:1]), _first_state(job)
 
 
-def _first_state(job: Job) -> SimulationState:
+def _first_state(job: Job) -> FederationState:
     return pickle.loads(job.first_state_file.read_bytes())
 
 

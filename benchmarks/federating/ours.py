@@ -11,8 +11,9 @@ import numpy as np
 
 from federating.job import Job, Stopwatch
 from federating.study import build_simulation, images_per_round, lanes
+from octjax.federation.base import FederationState
 from octjax.federation.loop import fit
-from octjax.federation.simulation import Simulation, SimulationState
+from octjax.federation.simulation import Simulation
 from octjax.runs.run import Run
 from octjax.training.loop import Callback, Loop
 from octjax.training.step import State
@@ -57,7 +58,7 @@ def _federated(simulation: Simulation, run: Run, stopwatch: Stopwatch) -> float:
     losses = []
 
     class Timed(Simulation):
-        def round(self, state: SimulationState, *hooks: Any, **named: Any) -> Any:
+        def round(self, state: FederationState, *hooks: Any, **named: Any) -> Any:
             state, metrics = super().round(state, *hooks, **named)
             jax.block_until_ready(state)
             stopwatch.lap()

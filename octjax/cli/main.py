@@ -12,6 +12,7 @@ from typing import Any
 
 from octjax import __version__
 from octjax.cli import (
+    consortium,
     demo,
     embed,
     evaluate,
@@ -34,7 +35,7 @@ from octjax.progress import console
 
 # Each module has `add_parser(commands)` and `run(args)`, and leaves heavy imports to `run`.
 _USING_DEVICES = (pretrain, train, federate, evaluate, embed, predict, validate, explain)
-COMMANDS = [demo, simulate, prepare, inspect, *_USING_DEVICES, export, report]
+COMMANDS = [demo, simulate, prepare, inspect, *_USING_DEVICES, consortium, export, report]
 COMPUTING = (demo, *_USING_DEVICES)
 _REMEDIES = {
     errno.EFBIG: "`ulimit -f` or the file system, such as FAT32, limits the size of files. Write elsewhere.",

@@ -44,7 +44,11 @@ class Candidate:
         return cls(name, member, text, load_encoder(text, precision=precision), run_behind(text))
 
     def seen(self) -> pd.DataFrame | None:
-        return self.run and seen_by(self.run)
+        return None if self.at_sites else self.run and seen_by(self.run)
+
+    @property
+    def at_sites(self) -> bool:
+        return bool(self.run and self.run.at_sites)
 
     @property
     def untrained(self) -> bool:
@@ -53,7 +57,9 @@ class Candidate:
     @property
     def has_unknown_past(self) -> bool:
         """Whether it, or the weights that it started from, learnt from scans that no run lists."""
-        return bool(self.encoder and self.encoder.origin) if self.run else not self.untrained
+        return (
+            bool(self.at_sites or (self.encoder and self.encoder.origin)) if self.run else not self.untrained
+        )
 
     def describe(self) -> dict[str, Any]:
         """Returns its row in the report, which names no path."""
@@ -66,6 +72,7 @@ class Candidate:
             kind = f"{method}, {self.run.step:,} of {record['steps']:,} steps, seed {record['seed']}"
             kind += ", from pretrained weights" if origin else ""
             overlap = "checked; overlap unchecked for the weights it started from" if origin else "checked"
+            overlap = "overlap unchecked; it can be checked only at the sites" if self.at_sites else overlap
         else:
             kind, overlap = (
                 "pretrained weights" if self.encoder else "features from a file",

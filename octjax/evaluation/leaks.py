@@ -13,7 +13,7 @@ from octjax.errors import InputError, warn
 from octjax.evaluation.candidate import Candidate
 from octjax.evaluation.protocol import INSIDE, OUTSIDE, Protocol, tested_rows
 from octjax.runs.leakage import completed, identities
-from octjax.runs.overlap import Verdict, check_overlap, untraceable
+from octjax.runs.overlap import Verdict, check_overlap, only_at_sites, untraceable
 
 WHOSE = {INSIDE: "the test patients", OUTSIDE: "the outside cohort's patients"}
 _FROM_THE_WORST = {
@@ -70,7 +70,9 @@ def check_leaks(
             verdicts += (checks := list(check(candidate.name, seen, tested)))
             worst = next(name for name in _FROM_THE_WORST if any(one.status == name for one in checks))
             row["overlap"] = row["overlap"] if worst == "checked" else _FROM_THE_WORST[worst]
-        if candidate.has_unknown_past:
+        if candidate.at_sites:
+            verdicts.append(only_at_sites(candidate.name))
+        elif candidate.has_unknown_past:
             verdict = untraceable(candidate.name, started_from=seen is not None)
             if folds and seen is None and not split_layout(candidate.source or "")[1].startswith("hf:"):
                 warn(caution := _ALL_ARE_TESTED.format(candidate.name))

@@ -15,7 +15,7 @@ from octjax.evaluation.scoring import Scoring
 from octjax.evaluation.test_sets import TestSet
 from octjax.evaluation.transfer import judge, scores_by_class, shift_verdict
 from octjax.runs.leakage import seen_by
-from octjax.runs.overlap import SharedIds, Verdict, check_overlap, untraceable
+from octjax.runs.overlap import SharedIds, Verdict, check_overlap, only_at_sites, untraceable
 from octjax.statistics import patient_weights
 from octjax.tasks.predictor import Features
 from octjax.tasks.reference import Inside
@@ -35,8 +35,11 @@ def check_leaks(
     if shared_ids not in get_args(SharedIds):
         raise InputError(f"shared_ids is one of {', '.join(get_args(SharedIds))}, not {shared_ids!r}.")
     name, described = model.predictor.encoder, model.describe()
-    if model.runs:
-        seen = pd.concat(map(seen_by, model.runs)).drop_duplicates()
+    listing = [run for run in model.runs if not run.at_sites]
+    if model.runs and not listing:
+        verdicts = [only_at_sites(name)]
+    elif listing:
+        seen = pd.concat(map(seen_by, listing)).drop_duplicates()
         verdicts = [check_overlap(name, seen, store, rows, allow_overlap, shared_ids, _WHOSE)]
         verdicts += [untraceable(name, started_from=True)] * model.provenance.unknown_past
     else:

@@ -1,7 +1,7 @@
 """Sets up a simulation from a spec: which sites train, on which scans, and for how many steps."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 
 import jax
@@ -12,6 +12,7 @@ from octjax.config.specs import TrainingSpec
 from octjax.errors import InputError, some, warn
 from octjax.federation.client import Client
 from octjax.federation.local_training import LocalTraining
+from octjax.federation.messages import SiteDescription
 from octjax.federation.partition import assign_sites
 from octjax.federation.server import ServerConfig, share_steps
 from octjax.federation.simulation import Simulation
@@ -21,7 +22,7 @@ from octjax.training.devices import DataMesh
 
 
 def plan_simulation(task: TrainingTask, mesh: DataMesh) -> Simulation:
-    spec, work = task.spec, task.spec.federated
+    spec = task.spec
     label = task.labels.task.label if isinstance(task, SupervisedTask) else ""
     site_of = assign_sites(spec, task.store, label)
     held = {name: site_of.eq(name).to_numpy() for name in members(task, site_of)}
@@ -29,14 +30,17 @@ def plan_simulation(task: TrainingTask, mesh: DataMesh) -> Simulation:
         task = task.among(site_of.isin(held).to_numpy())
     validate = learns_from_validation(task) or bool(spec.validate_every)
     clients = open_clients(task, LocalTraining(task), held, spec.seed, validate)
+    steps = local_steps(spec, [client.describe() for client in clients])
+    return Simulation(task, clients, server_config(spec), steps, spec.seed, mesh)
 
-    # Unless a site's work is given, the sites together do that of the central run.
+
+def local_steps(spec: TrainingSpec, sites: Sequence[SiteDescription]) -> dict[str, int]:
+    """Returns each site's steps in a round. Unless they are given, the sites share the central run's."""
+    work = spec.federated
     epochs = work.local_epochs or (spec.steps is None) * (spec.epochs or 0) / spec.rounds
     if not (work.local_steps or epochs or spec.steps):
         raise InputError("`octjax federate` needs config.steps or config.epochs to be at least 1.")
-    sites, total = [client.describe() for client in clients], (spec.steps or 0) / spec.rounds
-    steps = share_steps(sites, steps=work.local_steps, epochs=epochs, total=total)
-    return Simulation(task, clients, server_config(spec), steps, spec.seed, mesh)
+    return share_steps(sites, steps=work.local_steps, epochs=epochs, total=(spec.steps or 0) / spec.rounds)
 
 
 def learns_from_validation(task: TrainingTask) -> bool:

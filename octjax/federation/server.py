@@ -25,8 +25,13 @@ class Transport(Protocol):
     ) -> tuple[tuple[Weights, Array], dict[str, ClientMetrics]]:
         """Returns a stack of the finite updates with their `shares`, and each client's metrics.
 
-        To save memory, an entry of the stack may be the weighted mean of several updates.
+        To save memory, an entry of the stack may be the weighted mean of several updates. A client that did
+        not answer has no metrics.
         """
+
+
+class Evaluating(Protocol):
+    """A transport whose clients each give one score."""
 
     def evaluate(self, weights: Weights) -> list[EvaluateRes]: ...
 
@@ -99,9 +104,10 @@ class Server:
         updates, metrics = transport.fit(model[0], configs, self.shares)
         if any(reply.finite for reply in metrics.values()):
             model = _compile(self._strategy, tuple(self.mesh.devices))(model, updates)
-        return ServerState(np.array(number + 1, np.int32), model), {name: metrics[name] for name in configs}
+        in_order = {name: metrics[name] for name in configs if name in metrics}
+        return ServerState(np.array(number + 1, np.int32), model), in_order
 
-    def evaluate(self, weights: Weights, transport: Transport) -> Score | None:
+    def evaluate(self, weights: Weights, transport: Evaluating) -> Score | None:
         """Returns the mean of the sites' scores by their validation scans, if any site has a score."""
         scored = [(reply.score, reply.scans) for reply in transport.evaluate(weights) if reply.score]
         if len(names := {score.metric for score, _ in scored}) > 1:

@@ -115,6 +115,16 @@ def untraceable(who: str, started_from: bool) -> Verdict:
     )
 
 
+def only_at_sites(who: str) -> Verdict:
+    """Returns the verdict on a consortium's run, and warns of it."""
+    caution = (
+        f"{who} comes from a consortium, whose run lists no patient, so overlap can be checked only at the "
+        "sites. `octjax consortium submit --model` tests a model there, with that check."
+    )
+    warn(caution)
+    return Verdict(who, "any test patient", "unchecked", "Each site keeps its own list.", caution)
+
+
 def _among(values: pd.Series, others: pd.Series) -> pd.Series:
     """Like `isin`, but missing values match nothing, and long lists of text are much faster."""
     return pd.Series(pd.Index(others.dropna().unique()).get_indexer(values) >= 0, values.index)

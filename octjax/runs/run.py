@@ -98,6 +98,11 @@ class Run:
         return self.record["kind"] == "study"
 
     @property
+    def at_sites(self) -> bool:
+        """Whether it is a consortium's, so that only the sites know whom it learnt from."""
+        return "consortium" in self.record
+
+    @property
     def federation(self) -> str:
         """Says how the run was federated. It is empty unless several sites trained."""
         sites = len((record := self.record).get("sites_scans_steps", ()))

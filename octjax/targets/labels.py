@@ -89,6 +89,11 @@ def find_metric(name: str) -> Metric:
 
 def resolve(task: Task, store: Store) -> Task:
     """Checks a task against a store, and spells out its kind and classes, so it means the same anywhere."""
+    kind = choose_kind(task, store)
+    return target_class(kind).resolve(replace(task, kind=kind), store)
+
+
+def choose_kind(task: Task, store: Store) -> str:
     kind = task.kind if task.kind == "auto" else target_class(task.kind).kind
     if kind == "layers" or (task.label == "layers" and "layers" not in store.scans):
         kind = "layers"
@@ -97,7 +102,7 @@ def resolve(task: Task, store: Store) -> Task:
     elif kind == "auto":
         measured = is_measurement(label_column(store, task.label)) and not task.positive + task.negative
         kind = "regression" if measured else "multiclass"
-    return target_class(kind).resolve(replace(task, kind=kind), store)
+    return kind
 
 
 def read_labels(task: Task, store: Store) -> Labels:

@@ -37,6 +37,10 @@ class EvalOutputs(NamedTuple):
     score: Score
     rows: Rows | None = None
     outputs: np.ndarray | None = None
+    pooled: Any = None
+    """What a consortium has in place of single scans."""
+    figures: dict[str, float] | None = None
+    """More to log."""
 
 
 class Position(NamedTuple):

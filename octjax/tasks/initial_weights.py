@@ -46,6 +46,10 @@ class InitialWeights:
         except InputError as error:
             raise InputError(f"config.start_from: {error}") from None
         run = run_behind(source)
+        if run and run.at_sites:
+            return cls(
+                encoder, run, encoder.origin or "a consortium's run, whose patients only its sites know"
+            )
         traceable = run or str(source).startswith("random:")
         return cls(encoder, run, encoder.origin or (None if traceable else "a weights file without its run"))
 
@@ -100,7 +104,7 @@ class InitialWeights:
 
     def seen(self, store: Store, rows: np.ndarray, check: bool = True) -> pd.DataFrame:
         """Returns all scans that a run on these rows will have learnt from. `check` warns of overlap."""
-        if self.run is None:
+        if self.run is None or self.run.at_sites:
             return identities(store, rows)
         earlier, tested = completed(seen_by(self.run), store), np.flatnonzero(store.scans["split"] == "test")
         if check and len(tested):

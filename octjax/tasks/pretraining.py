@@ -27,7 +27,10 @@ class PretrainingTask(TrainingTask):
 
     @classmethod
     def plan(cls, spec: PretrainingSpec, store: Store) -> "PretrainingTask":
-        initial = InitialWeights.load(spec)
+        return cls.build(spec, store, InitialWeights.load(spec))
+
+    @classmethod
+    def build(cls, spec: PretrainingSpec, store: Store, initial: InitialWeights) -> "PretrainingTask":
         # Any readout of the start was fitted to weights that are about to change.
         bare = replace(initial, encoder=initial.encoder and initial.encoder.with_readout(None))
         model = bare.model(

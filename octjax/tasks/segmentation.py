@@ -35,14 +35,18 @@ class SegmentationTask(TrainingTask):
     @classmethod
     def plan(cls, spec: SegmentationSpec, store: Store) -> "SegmentationTask":
         masked = {split: _masked_rows(store, split) for split in ("train", "val")}
-        layout, dtype = (spec.encoder.architecture, spec.encoder.width), activation_dtype(spec.precision)
-        network = UNet(*layout, dtype, spec.remat).with_variants(spec.variants)
         _check_masks(store, masked["train"])
         if min(store.images.shape[1:3]) < 2 * min(spec.views.size):
             warn(
                 f"The photographs are stored at {store.images.shape[1]}×{store.images.shape[2]}, where thin "
                 "vessels are lost. Prepare them with a --size such as 640x640."
             )
+        return cls.build(spec, store, masked)
+
+    @classmethod
+    def build(cls, spec: SegmentationSpec, store: Store, masked: dict[str, Rows]) -> "SegmentationTask":
+        layout, dtype = (spec.encoder.architecture, spec.encoder.width), activation_dtype(spec.precision)
+        network = UNet(*layout, dtype, spec.remat).with_variants(spec.variants)
         return cls(spec, store, Model(spec.objective, network, spec.views, SameScan()), masked)
 
     def rows(self, split: str) -> Rows:

@@ -90,16 +90,32 @@ class SupervisedTask(TrainingTask):
         cls, spec: SupervisedSpec, store: Store, initial: InitialWeights, task: Task, name: str
     ) -> "SupervisedTask":
         labels = read_labels(resolve(task, store), store)
-        subset, target = _subset(spec, store, labels), labels.target
-        if target.positive_class:
+        subset = _subset(spec, store, labels)
+        scaler = (
+            TargetScaler.fit(labels.targets[subset.train]) if labels.target.continuous else TargetScaler()
+        )
+        return cls.build(spec, store, initial, labels, subset, scaler, name)
+
+    @classmethod
+    def build(
+        cls,
+        spec: SupervisedSpec,
+        store: Store,
+        initial: InitialWeights,
+        labels: Labels,
+        subset: Subset,
+        scaler: TargetScaler,
+        name: str,
+    ) -> "SupervisedTask":
+        """Takes what `plan` works out from one store, and what a consortium agrees on for several."""
+        if (target := labels.target).positive_class:
             logger.info(f"{name}: the positive class is {target.positive_class!r}.")
-        scaler = TargetScaler.fit(labels.targets[subset.train]) if target.continuous else TargetScaler()
 
         def move(draw: Draw, annotation: Array) -> Array:
             return scaler.transform(target.in_view(draw, annotation, store.images.shape[1]))
 
         objective = Supervised(
-            len(target.initial_bias(labels.targets[subset.train], spec.positive_weight)),
+            len(target.initial_bias(np.ones((1, labels.targets.shape[1]), np.float32), spec.positive_weight)),
             partial(mean_loss, target.loss, positive_weight=spec.positive_weight),
             None if target.annotations(store) is None else move,
         )
@@ -152,11 +168,14 @@ class SupervisedTask(TrainingTask):
         return Best(saved.score.signed, saved.head.probe.steps)
 
     def save(self, run: Run, weights: Weights, at: Position, found: EvalOutputs | None) -> None:
-        encoder = self.as_encoder(weights, self.crop)
         probe = self.scaler.probe(weights.params["head"], at.step)
-        rows, outputs = found[1:] if found else (self.subset.validation[:0], np.empty((0, len(probe.bias))))
+        rows, outputs = found[1:3] if found else (self.subset.validation[:0], np.empty((0, len(probe.bias))))
         assert rows is not None and outputs is not None
         head = Head.fit(probe, outputs, self.labels, replace(self.subset, validation=rows), self.store)
+        self.save_model(run, weights, at, head)
+
+    def save_model(self, run: Run, weights: Weights, at: Position, head: Head) -> None:
+        encoder = self.as_encoder(weights, self.crop)
         origin = "model", None, predictor.digest(encoder), None
         shape = predictor.preparation(self.store), self.store.surfaces
         save_encoder(encoder, run.path / Run.ENCODER, at.step, at.steps)

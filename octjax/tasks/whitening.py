@@ -24,6 +24,14 @@ class PairedStatistics:
     scans: Float[np.ndarray, "scans statistics"]
     differences: Float[np.ndarray, "pairs statistics"]
 
+    @property
+    def finite(self) -> bool:
+        return bool(np.isfinite(self.differences).all())
+
+    @property
+    def varies(self) -> bool:
+        return bool(np.ptp(self.scans, axis=0).any())
+
     def moments(self) -> Float[np.ndarray, "3 statistics"]:
         """Returns the sums of the scans' powers 0, 1 and 2."""
         return np.stack([(self.scans.astype(float) ** power).sum(axis=0) for power in range(3)])

@@ -48,7 +48,7 @@ STUDY = {
 
 def demo(workdir: Location, size: str = "small") -> tuple[list[Run], Path]:
     """Runs or resumes the demo, and returns the runs that have scores and the path of their report."""
-    folder, settings = _claim(local_path(workdir), size), SIZES[size]
+    folder, settings = claim_folder(local_path(workdir), size), SIZES[size]
 
     logger.info(f"[1/6] Simulating OCT scans of {settings['patients']} patients at three sites")
     store = _cohort(folder, settings["patients"], settings["pixels"])
@@ -95,7 +95,7 @@ def _cohort(folder: Path, patients: int, pixels: tuple[int, int]) -> Store:
     return prepare(manifest, store, size=pixels, split=SPLIT)
 
 
-def _claim(folder: Path, size: str) -> Path:
+def claim_folder(folder: Path, size: str) -> Path:
     """Marks a new or empty folder as the demo's. Any other folder must already hold a demo of this size."""
     mark = json.dumps({"size": size}).encode()
     try:

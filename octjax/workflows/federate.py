@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
+from octjax.config.former import as_begun
 from octjax.config.reading import read_spec
 from octjax.config.specs import StudySpec
 from octjax.data.pairs import PairRule
@@ -49,7 +50,7 @@ def federate(
     The run is one that the central command could have written. `label`, `objective` and `pairs` are as they
     are there. A study, such as `rop_study`, takes the reference label, and then any that the clinics gave.
     """
-    spec, store = read_spec(config, "federate", objective, pairs), open_store(store)
+    spec, store = read_spec(as_begun(config, Path(workdir)), "federate", objective, pairs), open_store(store)
     labels = list(filter(None, [label] if isinstance(label, str) else label))
     keep_compilations()
     if isinstance(spec, StudySpec):

@@ -1,0 +1,189 @@
+"""Before the first round, each site describes its scans and its label, and the coordinator finds one task."""
+
+import difflib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from octjax.config.specs import PretrainingSpec, SegmentationSpec, SupervisedSpec
+from octjax.consortium.jobs import Job
+from octjax.consortium.wire import Refusal, printable
+from octjax.data.store import Store
+from octjax.encoders.load import load_encoder
+from octjax.errors import InputError, some
+from octjax.evaluation.subgroups import names_patients
+from octjax.spreadsheets import as_text
+from octjax.targets.base import Target
+from octjax.targets.classification import MOST_CLASSES
+from octjax.targets.labels import Labels, choose_kind, read_labels, resolve, target_class
+from octjax.targets.task import Task, label_column
+from octjax.tasks.base import TrainingTask
+from octjax.tasks.initial_weights import InitialWeights
+from octjax.tasks.predictor import preparation
+from octjax.tasks.pretraining import PretrainingTask
+from octjax.tasks.segmentation import SegmentationTask
+from octjax.tasks.subsets import Subset
+from octjax.tasks.supervised import SupervisedTask, TargetScaler, declared_task
+
+Offer = dict[str, Any]
+_MUST_AGREE = {
+    "size": "the size of their scans. Prepare every store with the same --size",
+    "channels": "the channels of their scans. Prepare every store with the same --channels",
+    "kind": "the kind of label. Set config.task.kind, or record it alike",
+    "geometry": "what is predicted. Prepare every store with the same surfaces",
+}
+
+
+def columns_of(task: Task) -> list[str]:
+    """Returns every label column that the task reads."""
+    forecast = task.is_forecast or task.kind == "conversion"
+    return [task.label, *([task.follow_up_label or "", task.at_risk_label] if forecast else [])]
+
+
+def describe_store(store: Store, task: Task | None, min_patients: int) -> Offer:
+    """Returns what a site tells of its store. Of a label, that is its kind and the names of its classes."""
+    _, height, width, channels = store.images.shape
+    offer: Offer = {"size": [height, width], "channels": channels, "simulated": bool(store.simulated)}
+    offer |= {"preparation": json.dumps(preparation(store)), "surfaces": store.surfaces}
+    if task is None:
+        return offer
+    target = target_class(kind := choose_kind(task, store))(replace(task, kind=kind))
+    offer |= {"kind": kind, "geometry": target.geometry((height, width), store.surfaces), "classes": []}
+    if target.continuous:
+        offer["moments"] = _moments(read_labels(target.task, store), store, min_patients)
+    if name := _class_column(target):
+        column = label_column(store, name)
+        if column.nunique() > MOST_CLASSES or names_patients(column, store.scans["patient_id"]):
+            raise Refusal(f"most values of {column.name!r} are those of one patient, so they are not classes")
+        offer["classes"] = [as_text(value) for value in sorted(column.dropna().unique())]
+        offer["numbered"] = bool(pd.api.types.is_numeric_dtype(column))
+    return offer
+
+
+def agree(
+    offers: Mapping[str, Offer], task: Task | None, allow_missing: bool
+) -> tuple[dict[str, Any], list[tuple[str, str]]]:
+    """Returns the terms of the job, and notes on how the sites differ. It refuses differences that matter."""
+    for key, advice in _MUST_AGREE.items():
+        if len({str(offer.get(key)) for offer in offers.values()}) > 1:
+            found = "; ".join(f"{name} has {printable(offer.get(key))}" for name, offer in offers.items())
+            raise InputError(f"The sites differ in {advice}: {found}.")
+    first = next(iter(offers.values()))
+    terms = {key: first[key] for key in ("size", "channels", "preparation", "surfaces")}
+    terms["simulated"], notes = any(offer["simulated"] for offer in offers.values()), []
+    if len({offer["preparation"] for offer in offers.values()}) > 1:
+        found = "; ".join(f"{name}, {printable(offer['preparation'])}" for name, offer in offers.items())
+        notes.append(
+            ("warning", f"The stores were prepared differently ({found}). The model has the first's way.")
+        )
+    if task is None:
+        return terms, notes
+    task = replace(task, kind=first["kind"])
+    target = target_class(task.kind)(task)
+    classes = {name: list(map(printable, offer["classes"])) for name, offer in offers.items()}
+    everyone = sorted({value for values in classes.values() for value in values})
+    if column := _class_column(target):
+        named = task.at_risk if column != task.label else task.positive + task.negative + task.classes
+        if missing := _missing(classes, named or everyone):
+            if not allow_missing:
+                raise InputError(
+                    f"{missing} If a site only spells it otherwise, it should join with --rename-class "
+                    "THEIRS=OURS. If it truly has none, submit with --allow-missing-classes."
+                )
+            notes.append(("warning", missing))
+        found = "; ".join(f"{name} has {', '.join(values)}" for name, values in classes.items())
+        notes.append(("info", f"Classes: {found}."))
+    values = pd.Series(everyone, dtype=str)
+    values = pd.to_numeric(values) if all(offer.get("numbered") for offer in offers.values()) else values
+    table = pd.DataFrame({task.label: np.nan, column or task.label: values})
+    terms["task"] = asdict(resolve(task, replace(empty_store(terms, ""), scans=table)))
+    if target.continuous:
+        terms["scaler"] = _scaler(np.sum([offer["moments"] for offer in offers.values()], axis=0))
+    return terms, notes
+
+
+class _EmptyStore(Store):
+    @property
+    def simulated(self) -> bool:
+        return self.record["simulated"]
+
+
+def empty_store(terms: Mapping[str, Any], name: str) -> Store:
+    """Returns a store with the agreed shape and no scans, from which the coordinator builds the networks."""
+    scans = pd.DataFrame(columns=["path", "patient_id", "pixel_hash", "split"], dtype=str)
+    record = {"fingerprint": name, "cohort": "consortium", "simulated": terms["simulated"]}
+    record["options"] = json.loads(terms["preparation"])
+    images = np.zeros((0, *terms["size"], terms["channels"]), np.uint8)
+    layers = np.zeros((0, terms["surfaces"], images.shape[2]), np.float32) if terms["surfaces"] else None
+    return _EmptyStore(Path("All sites"), scans, images, None, layers, record)
+
+
+def declared(job: Job) -> Task | None:
+    """Returns the label that a job is to learn, as the organiser wrote it."""
+    return declared_task(spec.task, job.label) if isinstance(spec := job.spec(), SupervisedSpec) else None
+
+
+def build_task(
+    job: Job, terms: Mapping[str, Any], store: Store, folder: Path, targets: int = 0
+) -> TrainingTask:
+    """Returns the agreed task on a site's store or, given the number of `targets`, on an empty one."""
+    spec = job.spec()
+    encoder = load_encoder(job.weights_file(folder), precision=spec.precision) if job.weights else None
+    initial = InitialWeights(encoder, None, encoder and encoder.origin)
+    if isinstance(spec, PretrainingSpec):
+        return PretrainingTask.build(spec, store, initial)
+    if isinstance(spec, SegmentationSpec):
+        return SegmentationTask.plan(spec, store) if len(store) else SegmentationTask.build(spec, store, {})
+    assert isinstance(spec, SupervisedSpec)
+    task = Task(**terms["task"])
+    labels = (
+        read_labels(task, store)
+        if len(store)
+        else Labels(target_class(task.kind)(task), np.zeros((0, targets)))
+    )
+    train, validation = (np.flatnonzero(labels.known & (store.scans["split"] == x)) for x in ("train", "val"))
+    scaler = (
+        TargetScaler(np.array(terms["scaler"][0], np.float32), terms["scaler"][1])
+        if "scaler" in terms
+        else TargetScaler()
+    )
+    subset = Subset(len(train), 0, train, validation)
+    return SupervisedTask.build(spec, store, initial, labels, subset, scaler, job.label or task.label)
+
+
+def _class_column(target: Target) -> str:
+    """Returns the column whose classes the sites must spell alike, if there is one."""
+    return target.class_column if target.source_classes or target.predicts_classes else ""
+
+
+def _moments(labels: Labels, store: Store, min_patients: int) -> np.ndarray:
+    """Returns the sums of the training targets' powers 0, 1 and 2, where enough patients have the target."""
+    train = store.scans["split"].eq("train").to_numpy()
+    targets = pd.DataFrame(labels.targets[train], dtype=float)
+    enough = targets.notna().groupby(store.scans["patient_id"].to_numpy()[train]).any().sum() >= min_patients
+    return np.array([targets.count(), targets.sum(), (targets**2).sum()]) * enough.to_numpy()
+
+
+def _scaler(moments: np.ndarray) -> tuple[list[float], float]:
+    """Returns what `TargetScaler.fit` would find in all sites' targets together."""
+    counts, sums, squares = moments
+    if not counts.any():
+        raise InputError("No site has enough training patients with this label.")
+    mean = np.where(counts > 0, sums / np.maximum(counts, 1), sums.sum() / counts.sum())
+    return mean.tolist(), float(np.sqrt(max((squares - sums * mean).sum(), 0) / counts.sum())) or 1.0
+
+
+def _missing(classes: Mapping[str, list[str]], wanted: Any) -> str:
+    sentences = []
+    for site, own in classes.items():
+        for name in (name for name in wanted if name not in own):
+            folded = {value.casefold(): value for value in own}
+            close = difflib.get_close_matches(name.casefold(), folded, n=1)
+            has = f"but has {folded[close[0]]!r}" if close else f"and has {some(own) or 'none'}"
+            sentences.append(f"Site {site} lacks the class {name!r}, {has}.")
+    return some(sentences, " ")

@@ -1,0 +1,194 @@
+"""The organiser's commands: handing in a job and fetching its result, and asking how things stand."""
+
+import json
+import logging
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from octjax.config.loading import load_config
+from octjax.config.reading import read_spec
+from octjax.consortium.agreement import declared
+from octjax.consortium.jobs import FETCHED, Job
+from octjax.consortium.kits import ORGANISER, Kit
+from octjax.consortium.wire import Link, printable
+from octjax.encoders.weights_file import save_encoder
+from octjax.errors import InputError, TrainingError, warn
+from octjax.evaluation.model_file import write_model_file
+from octjax.evaluation.model_loading import load_model
+from octjax.files import Location, local_path, write_whole
+from octjax.progress import progress
+from octjax.runs.run import Run
+from octjax.tasks.initial_weights import InitialWeights
+
+logger = logging.getLogger(__name__)
+
+MARKER = "job.json"
+WARNING_DAYS = 30
+
+
+def submit(
+    kit: Location,
+    workdir: Location,
+    *,
+    config: ConfigDict | str | None = None,
+    model: Location | None = None,
+    label: str = "",
+    task: str | None = None,
+    quorum: int | None = None,
+    timeout: float = 3_600.0,
+    allow_missing_classes: bool = False,
+) -> Run:
+    """Trains a `config` across the sites or tests a `model` at each, waits, and fetches the result.
+
+    The same call resumes the job. A site that has not answered after `timeout` seconds is left out of that
+    round, as long as a `quorum` remains: by default, over half of the sites.
+    """
+    opened = Kit.open(kit, ORGANISER)
+    job = make_job(opened.sites, local_path(workdir), config, model, label, task)
+    quorum = len(job.sites) // 2 + 1 if quorum is None else quorum
+    job = replace(job, quorum=quorum, timeout=timeout, allow_missing_classes=allow_missing_classes)
+    with opened.dial() as call:
+        return follow(Link(call, timeout), job, local_path(workdir))
+
+
+def stop(kit: Location) -> None:
+    """Ends the job under way. Its finished rounds are kept, so the same `submit` goes on from them."""
+    with Kit.open(kit, ORGANISER).dial() as call:
+        Link(call).ask("stop")
+
+
+def make_job(
+    sites: Sequence[str],
+    workdir: Path,
+    config: ConfigDict | str | None,
+    model: Location | None = None,
+    label: str = "",
+    task: str | None = None,
+) -> Job:
+    """Reads any weights here, so that the job names no file."""
+    if (config is None) == (model is None):
+        raise InputError("Give --config to train across the sites, or --model to test one at each.")
+    title = workdir.resolve().name
+    if model is not None:
+        fixed = load_model(model, None, task, label)
+        fixed.task_in(label)
+        with _scratch_file() as file:
+            write_model_file([fixed], file)
+            return Job(title, list(sites), {}, label, *_past(fixed.runs or [None]), weights=file.read_bytes())
+    assert config is not None
+    config = config if isinstance(config, ConfigDict) else load_config(config)
+    spec, weights, past = read_spec(config, "federate"), b"", ([], False)
+    if (initial := InitialWeights.load(spec)).encoder:
+        past = past if str(spec.start_from).startswith("random:") else _past([initial.run])
+        with _scratch_file() as file:
+            save_encoder(replace(initial.encoder, origin=initial.origin), file, 0, 0)
+            weights = file.read_bytes()
+    values = json.loads(
+        json.dumps({key: x for key, x in config.to_dict().items() if key not in ("start_from", "custom")})
+    )
+    values |= {"start_from": None} if "start_from" in config else {}
+    job = Job(
+        title, sorted(set(map(str, spec.federated.sites or sites))), values, label, *past, weights=weights
+    )
+    declared(job)
+    return job
+
+
+def follow(link: Link, job: Job, workdir: Path) -> Run:
+    """Hands the job in, shows how it goes, and fetches its result. It outlasts a coordinator's restart."""
+    _claim(workdir, job)
+    link.upload("job", job.to_bytes())
+    logger.info("Interrupting this command leaves the job running, and the same command follows it again.")
+    rounds, told, done, started, error = job.config.get("rounds", 0), 0, 0, None, ""
+    with progress("Rounds", rounds, quiet=not rounds) as advance:
+        while True:
+            now = link.ask("status", notes_from=told)
+            if started != (started := now["started"]) and told:
+                told = 0  # another coordinator has other notes
+                continue
+            if now["job"] != job.name:
+                raise TrainingError(
+                    "The coordinator has gone on to another job. Give the same command again."
+                )
+            for level, text in now["notes"]:
+                if level == "error":
+                    error = printable(text)
+                else:
+                    (warn if level == "warning" else logger.info)(printable(text))
+            advance(max(now["round"] - done, 0), f"connected: {', '.join(now['connected'])}")
+            told, done = told + len(now["notes"]), max(now["round"], done)
+            if now["state"] not in ("running", "stopping"):
+                break
+            time.sleep(0.2)
+    if now["state"] != "finished":
+        raise (InputError if now["state"] == "refused" else TrainingError)(error or "The job was stopped.")
+    for name in filter(link.ask("files").__contains__, FETCHED):
+        write_whole(workdir / name, link.download(name))
+    return Run(workdir)
+
+
+@dataclass(frozen=True)
+class Status:
+    connected: list[str]
+    absent: list[str]
+    job: str
+    state: str
+    """"idle", "running", "stopping", "finished", "stopped", "refused" or "failed"."""
+    round: int
+    """The number that are finished."""
+    rounds: int
+    expires: dict[str, str]
+
+    def __str__(self) -> str:
+        rounds = f", {self.round} of {self.rounds} rounds done" if self.rounds else ""
+        lines = {
+            "connected": ", ".join(self.connected) or "nobody",
+            "absent": ", ".join(self.absent) or "nobody",
+            "job": f"{self.job}: {self.state}{rounds}" if self.job else "none",
+            "certificates": f"the first expires on {min(self.expires.values())}",
+        }
+        return "\n".join(f"{name:<14}{text}" for name, text in lines.items())
+
+
+def status(kit: Location) -> Status:
+    """Returns who is connected, how far the job is, and when the certificates expire. Any kit may ask."""
+    opened = Kit.open(kit)
+    if (date.fromisoformat(last := min(opened.expires.values())) - date.today()).days <= WARNING_DAYS:
+        warn(f"The certificates' last day is {last}. The organiser must make new kits with `init`.")
+    with opened.dial() as call:
+        now = Link(call).ask("status")
+    present = [name for name in opened.sites if name in now["connected"]]
+    absent = [name for name in opened.sites if name not in present]
+    words = printable(now["job"]), printable(now["state"])
+    return Status(present, absent, *words, int(now["round"]), int(now["rounds"]), opened.expires)
+
+
+def _past(runs: Sequence[Run | None]) -> tuple[list[str], bool]:
+    """Returns the consortium's jobs that these runs come from, and whether they learnt from anything else."""
+    records: list[dict[str, Any]] = [run.record.get("consortium", {}) if run else {} for run in runs]
+    lineage = [name for record in records for name in record.get("lineage", ())]
+    return lineage, any(record.get("unknown_past", True) for record in records)
+
+
+def _claim(workdir: Path, job: Job) -> None:
+    """Marks a new or empty folder as this job's. Any other folder must be this job's already."""
+    marker = workdir / MARKER
+    used = workdir.is_file() or any(path.name[0] != "." for path in workdir.glob("*"))
+    if used and not (marker.is_file() and f'"name": "{job.name}"'.encode() in marker.read_bytes()):
+        raise InputError(f"{workdir} holds something other than this job. Choose a new or empty folder.")
+    workdir.mkdir(parents=True, exist_ok=True)
+    write_whole(marker, job.as_json().encode())
+
+
+@contextmanager
+def _scratch_file() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="octjax-") as folder:
+        yield Path(folder) / "weights.safetensors"

@@ -1,0 +1,85 @@
+"""A site's own rules, in the file site.json of its kit. No job can change them."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from octjax.consortium.jobs import KINDS
+from octjax.consortium.wire import Refusal
+from octjax.data.store import Store, open_store
+from octjax.errors import InputError
+from octjax.files import write_whole
+from octjax.ranges import is_count
+from octjax.spreadsheets import as_text
+from octjax.targets.task import label_column
+
+FILE = "site.json"
+
+
+@dataclass(frozen=True)
+class Rules:
+    store: str = ""
+    labels: list[str] = field(default_factory=list)
+    """The columns that a job may read."""
+    jobs: list[str] = field(default_factory=lambda: list(KINDS))
+    min_patients: int = 5
+    """No score and no bin leaves the site unless it covers so many patients."""
+    rename_class: dict[str, str] = field(default_factory=dict)
+    """The consortium's name for each class that the site spells otherwise."""
+
+    @classmethod
+    def read(cls, kit: Path, **changes: Any) -> "Rules":
+        """Reads the file, and writes back any changes that are not None."""
+        path, changes = kit / FILE, {name: value for name, value in changes.items() if value is not None}
+        try:
+            rules = cls(**(json.loads(path.read_bytes()) if path.exists() else {}) | changes)
+        except (ValueError, TypeError) as error:
+            raise InputError(
+                f"{path} cannot be read ({error}). Its keys are {', '.join(vars(cls()))}."
+            ) from None
+        needs = {
+            "store must be the path of a store; give it with --data": isinstance(rules.store, str)
+            and rules.store,
+            "labels must be a list of columns": _are_texts(rules.labels),
+            f"jobs must list some of {', '.join(KINDS)}": _are_texts(rules.jobs)
+            and set(rules.jobs) <= set(KINDS),
+            "min_patients must be a whole number, 2 or more": is_count(rules.min_patients, 2),
+            "rename_class must map names to names": isinstance(rules.rename_class, dict)
+            and _are_texts(list(rules.rename_class.values())),
+        }
+        if faults := [need for need, met in needs.items() if not met]:
+            raise InputError(f"{path}: {faults[0]}.")
+        rules.open_store(kit)
+        if changes:
+            write_whole(path, (json.dumps(asdict(rules), indent=2, ensure_ascii=False) + "\n").encode())
+        return rules
+
+    def open_store(self, kit: Path) -> Store:
+        """Returns the store, with the allowed labels in the consortium's spelling."""
+        store, renames, unused = (
+            open_store(kit / Path(self.store).expanduser()),
+            self.rename_class,
+            set(self.rename_class),
+        )
+        for name in (name for name in self.labels if name != "layers" or name in store.scans):
+            texts = label_column(store, name).map(as_text, "ignore")
+            if found := set(renames) & set(texts):
+                store = replace(store, scans=store.scans.assign(**{name: texts.replace(renames)}))
+                unused -= found
+        if unused:
+            raise InputError(
+                f"No allowed label of {store.path} has the class {min(unused)!r}, which is renamed."
+            )
+        return store
+
+    def check(self, kind: str, columns: Iterable[str]) -> None:
+        if kind not in self.jobs:
+            raise Refusal(f"it does not allow jobs of the kind {kind}")
+        if barred := [name for name in columns if name and name not in self.labels]:
+            raise Refusal(f"it does not allow the label {barred[0]!r}")
+
+
+def _are_texts(values: Any) -> bool:
+    return isinstance(values, list) and all(isinstance(value, str) for value in values)

@@ -1,0 +1,202 @@
+"""A federation whose sites are other processes. It takes a simulation's rounds, and holds no scans."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import numpy as np
+from flax.traverse_util import unflatten_dict
+
+from octjax.consortium.bins import pool_bins
+from octjax.consortium.remote import Remote, Sites, checked_figures, checked_score
+from octjax.encoders.encoder import Encoder
+from octjax.encoders.weights_file import save_encoder
+from octjax.errors import InputError, TrainingError, warn
+from octjax.federation.base import Federation, FederationState
+from octjax.federation.client import ClientState
+from octjax.federation.local_training import LocalTraining
+from octjax.federation.messages import ClientMetrics, SiteDescription
+from octjax.federation.server import ServerConfig
+from octjax.federation.sharing import without
+from octjax.metrics import Score
+from octjax.objectives.base import Weights
+from octjax.runs.run import Run
+from octjax.targets.labels import Labels
+from octjax.tasks.base import EvalOutputs, Position, TrainingTask
+from octjax.tasks.predictor import Head
+from octjax.tasks.pretraining import PretrainingTask
+from octjax.tasks.readout import fit_readout
+from octjax.tasks.supervised import SupervisedTask
+from octjax.training.devices import DataMesh
+
+UNCALIBRATED = (
+    "The sites had too few validation patients of some class to send their bins, so the risks are not "
+    "calibrated and the threshold was not chosen."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Consortium(Federation):
+    task: TrainingTask
+    sites: Sites
+    plans: Mapping[str, dict[str, Any]]
+    """What each site answered to "plan"."""
+    config: ServerConfig
+    steps: Mapping[str, int]
+    seed: int
+    mesh: DataMesh
+    _told: set[str] = field(default_factory=set)
+
+    @property
+    def descriptions(self) -> Sequence[SiteDescription]:
+        return [plan["description"] for plan in self.plans.values()]
+
+    @property
+    def validates(self) -> bool:
+        return any(plan["validates"] for plan in self.plans.values())
+
+    def init(self) -> FederationState:
+        shapes = next(iter(self.plans.values()))["batch"]
+        batch = {
+            name: np.broadcast_to(np.zeros((), dtype), shape) for name, (dtype, *shape) in shapes.items()
+        }
+        weights = LocalTraining(self.task).first_weights(
+            self.seed, {"columns": {}} | unflatten_dict(batch, sep="/")
+        )
+        shared = self.shared_part(weights)
+        kept = ClientState(jax.device_get(without(weights, shared)), None, np.zeros((), np.int32))
+        return FederationState(**vars(self.server.init(shared)), sites=[kept] * len(self.plans))
+
+    def round(
+        self,
+        state: FederationState,
+        on_step: Callable[[], None] = lambda: None,
+        stopping: Callable[[], bool] = lambda: False,
+    ) -> tuple[FederationState, dict[str, ClientMetrics]]:
+        hub, remote = self.sites.hub, Remote(self.sites, dict(zip(self.plans, state.sites, strict=True)))
+        hub.stopping = stopping
+        hub.progress |= {"round": int(state.round), "rounds": self.config.rounds}
+        after, metrics = self.server.round(state, remote)
+        for _ in range(sum(self.steps[name] for name in self.server.chosen(int(state.round)))):
+            on_step()
+        return state.replace(**vars(after), sites=list(remote.states.values())), metrics
+
+    def validate(self, weights: Weights) -> EvalOutputs | None:
+        """Scores classes on all sites' bins together, and anything else by the sites' mean score."""
+        names = [name for name, plan in self.plans.items() if plan["validates"]]
+        messages = dict.fromkeys(names, {"weights": jax.device_get(weights)} if names else {})
+        replies, faults = self.sites.ask("evaluate", messages, self._checked_scores)
+        for site, why in faults.items():
+            warn(f"Site {site} is left out of this round's validation: {why}.")
+        figures = {
+            f"site/{site}/{key}": x for site, one in replies.items() for key, x in one["figures"].items()
+        }
+        for key in {key for reply in replies.values() for key in reply["figures"]}:
+            figures[key] = float(
+                np.mean([one["figures"][key] for one in replies.values() if key in one["figures"]])
+            )
+        scored = [reply for reply in replies.values() if reply["score"]]
+        bins = [reply["bins"] for reply in scored if reply["bins"]]
+        binned, score = pool_bins(bins) if bins else None, None
+        if isinstance(self.task, SupervisedTask):
+            target = self.task.labels.target
+            scored = [reply for reply in scored if reply["score"].metric == target.metrics[0].name]
+            if binned and len(binned.targets) and target.predicts_classes:
+                score = Labels(target, binned.targets).site_score(
+                    np.arange(len(binned.targets)), binned.outputs
+                )
+        if not score and (scored := [reply for reply in scored if not np.isnan(reply["score"].value)]):
+            mean = np.average(
+                [one["score"].value for one in scored], weights=[one["scans"] for one in scored]
+            )
+            score = scored[0]["score"]._replace(value=float(mean))
+        scans = sum(reply["scans"] for reply in replies.values())
+        return (
+            EvalOutputs(score or Score("score", np.nan), pooled=(binned, scans), figures=figures)
+            if replies
+            else None
+        )
+
+    def save(self, run: Run, weights: Weights, step: int, found: EvalOutputs | None) -> None:
+        task, at = self.task, Position(step, self.server.steps_before[-1], [])
+        if isinstance(task, SupervisedTask):
+            task.save_model(
+                run, weights, at, self._head(task, weights, step, found or self.validate(weights))
+            )
+        elif isinstance(task, PretrainingTask) and task.spec.readout.features and at.step == at.steps:
+            sizes = [site.train_scans for site in self.descriptions]
+            encoder = fit_readout(task.encoder(weights), task.spec, task.store, sizes, self._embed(weights))
+            save_encoder(encoder, run.path / Run.ENCODER, at.step, at.steps)
+        else:
+            task.save(run, weights, at, None)
+
+    def _checked_scores(self, site: str, reply: dict[str, Any]) -> dict[str, Any]:
+        scans, bins = int(reply["scans"]), reply["bins"]
+        if bins is not None:
+            if not (bins["scans"].sum() <= scans <= 10**7 and np.isfinite(pool_bins([bins]).outputs).all()):
+                raise InputError("its bins do not add up")
+            if (unbinned := scans - bins["scans"].sum()) and site not in self._told:
+                self._told.add(site)
+                warn(
+                    f"{unbinned:,} of site {site}'s {scans:,} validation scans are in classes with too few "
+                    "patients to be binned, so they have no say in the calibration."
+                )
+        checked = {"score": checked_score(reply["score"]), "figures": checked_figures(reply["figures"])}
+        return checked | {"scans": scans, "bins": bins}
+
+    def _head(self, task: SupervisedTask, weights: Weights, step: int, found: EvalOutputs | None) -> Head:
+        target, probe = task.labels.target, task.scaler.probe(weights.params["head"], step)
+        binned, scans = found.pooled if found else (None, 0)
+        if binned and target.can_score(target.codes(binned.targets)):
+            calibration = target.calibrate(*binned)
+        else:
+            plain = target.calibrate(task.labels.targets, np.empty((0, len(probe.bias))))
+            calibration = plain and replace(plain, caution=UNCALIBRATED)
+        labels = sum(site.train_scans for site in self.descriptions)
+        patients = sum(plan["train_patients"] for plan in self.plans.values())
+        counts = {"train_scans": labels, "train_patients": patients, "validation_scans": scans}
+        value = found.score.value if found and found.score.metric == target.metrics[0].name else np.nan
+        return Head(probe, calibration, value, labels, counts)
+
+    def _embed(self, weights: Weights) -> Callable[[Encoder, Sequence[int]], list[Any]]:
+        def embed(_: Encoder, counts: Sequence[int]) -> list[Any]:
+            given = jax.device_get(weights)
+            messages = {
+                site: {"weights": given, "count": n} for site, n in zip(self.plans, counts, strict=True)
+            }
+            replies = self.sites.ask_a_quorum("embed", messages, "the readout")
+            return [
+                _Sums(self.sites, site, bool(x["finite"]), bool(x["varies"])) for site, x in replies.items()
+            ]
+
+        return embed
+
+
+@dataclass(frozen=True)
+class _Sums:
+    """Stands in for a site's `PairedStatistics`, which stay at the site."""
+
+    sites: Sites
+    site: str
+    finite: bool
+    varies: bool
+
+    def moments(self) -> np.ndarray:
+        return self._ask("moments")
+
+    def scatter_times(self, mean: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+        return self._ask("scatter_times", mean=mean, matrix=matrix)
+
+    def scatter_of_differences(self, matrix: np.ndarray) -> np.ndarray:
+        return self._ask("scatter_of_differences", matrix=matrix)
+
+    def _ask(self, method: str, **arrays: np.ndarray) -> np.ndarray:
+        message, size = {"method": method, "arrays": arrays}, sum(array.nbytes for array in arrays.values())
+        replies, faults = self.sites.ask("sums", {self.site: message}, most_bytes=size)
+        if faults or not np.isfinite(sums := replies[self.site]["sums"]).all():
+            why = faults.get(self.site, "its sums are not finite")
+            raise TrainingError(
+                f"The readout needs site {self.site}, but {why}. The same command tries again."
+            )
+        return sums

@@ -1,0 +1,175 @@
+"""A consortium of real processes, with TLS. `make test-consortium` runs it with loopback alone."""
+
+import json
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import msgpack
+import psutil
+import pytest
+from flax.serialization import msgpack_restore, msgpack_serialize
+from loopback import only_loopback
+
+import octjax
+from octjax import consortium
+from octjax.consortium.kits import COORDINATOR, Kit
+from octjax.consortium.local import running
+from octjax.consortium.organiser import make_job
+from octjax.consortium.wire import Link, Refusal, digest
+from octjax.errors import OctjaxWarning
+from octjax.federation.transports import flare
+from octjax.tasks.predictor import read_predictors
+from octjax.training.devices import DataMesh
+
+pytestmark = [
+    pytest.mark.skipif(
+        not only_loopback(), reason="FLARE runs only with loopback alone: make test-consortium"
+    ),
+    pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning"),
+]
+SITES, MARKER = ("site0", "site1", "site2"), b"zqxmarker"
+# With this on its path, the coordinator writes down every request that reaches it.
+WIRETAP = """
+import os, sys
+if "serve" in sys.orig_argv:
+    from octjax.consortium.hub import Hub
+    answer = Hub.answer
+    def tapped(self, sender, request):
+        with open(os.environ["WIRETAP"] + sender, "ab") as file:
+            file.write(request)
+        return answer(self, sender, request)
+    Hub.answer = tapped
+"""
+
+
+@pytest.fixture(scope="module")
+def parties(hospitals, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("parties")
+    (folder / "sitecustomize.py").write_text(WIRETAP)
+    flags = {name: ["--data", hospitals[name].path, "--label", "sex", "--min-patients", 2] for name in SITES}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(folder))
+        patch.setenv("WIRETAP", str(folder / "wire-"))
+        patch.setattr("octjax.workflows.federate.DataMesh", lambda: DataMesh(jax.devices()[:1]))
+        with running(folder, flags) as started:
+            yield started
+
+
+def wait_for_round(parties, number):
+    deadline = time.monotonic() + 120
+    with Kit.open(parties.kit("site0")).dial() as call:
+        while (now := Link(call).ask("status"))["state"] != "running" or now["round"] < number:
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+
+
+@pytest.mark.parametrize("algorithm", ["fedavg", "fedbn"])
+@pytest.mark.parametrize(("name", "label"), [("supervised", "sex"), ("simclr_me", "")])
+def test_three_stores_give_the_weights_of_the_pooled_one(
+    parties, hospitals, difference, tmp_path, name, label, algorithm
+):
+    config = octjax.load_config(f"{name}:smoke", {"federation.algorithm": algorithm})
+    run = consortium.submit(parties.kit(), tmp_path / "real", config=config, label=label)
+    simulated = octjax.federate(config, hospitals["pooled"], tmp_path / "simulated", label=label)
+    assert difference(run, simulated) < 1e-5
+    assert list(run.metrics["loss"]) == pytest.approx(list(simulated.metrics["loss"]), rel=1e-5)
+    if label:
+        ours, theirs = (read_predictors(one.path)[0].head.probe.weights for one in (run, simulated))
+        assert ours == pytest.approx(theirs, abs=1e-6) and abs(ours).max() > 1e-4
+
+
+def test_runs_outlive_a_killed_coordinator_and_a_killed_site(parties, difference, tmp_path):
+    changes = {"rounds": 8, "federation.local_steps": 3, "federation.algorithm": "fedbn"}
+    config = octjax.load_config("supervised:smoke", changes | {"federation.keep_optimizer": True})
+    unbroken = consortium.submit(parties.kit(), tmp_path / "unbroken", config=config, label="sex")
+    with ThreadPoolExecutor() as pool:
+        following = pool.submit(
+            consortium.submit, parties.kit(), tmp_path / "broken", config=config, label="sex"
+        )
+        wait_for_round(parties, 3)
+        parties.processes[COORDINATOR].kill()
+        parties.processes[COORDINATOR].wait()
+        parties.start(COORDINATOR)
+        assert difference(following.result(180), unbroken) == 0
+        assert "Resuming after round" in (parties.folder / f"{COORDINATOR}.log").read_text()
+
+        config.rounds = 10_000
+        with pytest.warns(OctjaxWarning, match="Site site2 is left out of round"):
+            following = pool.submit(
+                consortium.submit, parties.kit(), tmp_path / "long", config=config, label="sex", timeout=15
+            )
+            wait_for_round(parties, 1)
+            parties.processes["site2"].kill()
+            wait_for_round(parties, consortium.status(parties.kit("site0")).round + 2)
+            assert consortium.status(parties.kit("site0")).absent == ["site2"]
+            parties.start("site2")
+            parties.wait_for_all()
+            wait_for_round(parties, (now := consortium.status(parties.kit(COORDINATOR))).round + 3)
+            consortium.stop(parties.kit())
+            assert "was stopped" in str(following.exception(60))
+    log = octjax.runs.run.Run(parties.kit(COORDINATOR) / "jobs" / now.job / "run").metrics
+    left_out = list(log["site/site2/left_out"])
+    assert left_out[0] == left_out[-1] == 0 and 1 in left_out and not log["site/site1/left_out"].any()
+
+
+def test_only_the_coordinator_listens_and_on_one_port(parties):
+    def listens(process):
+        return [
+            tuple(one.laddr)
+            for one in psutil.Process(process.pid).net_connections()
+            if one.status == "LISTEN"
+        ]
+
+    found = {name: listens(process) for name, process in parties.processes.items()}
+    assert found == {COORDINATOR: [Kit.open(parties.kit()).address]} | {name: [] for name in SITES}
+
+
+def test_a_kit_from_another_consortium_is_refused_by_both_sides(parties, tmp_path, monkeypatch):
+    foreign = consortium.init(SITES, str(Kit.open(parties.kit()).address), tmp_path / "other")["site0"]
+    with pytest.raises(octjax.InputError, match="from another consortium"):
+        consortium.status(foreign)
+    shutil.copy(parties.kit() / "keys" / flare.ROOT, foreign / "keys")  # so that only the coordinator objects
+    monkeypatch.setattr(flare, "CONNECT_SECONDS", 3)
+    with pytest.raises(ConnectionError):
+        consortium.status(foreign)
+    own = Kit.open(parties.kit("site0"))
+    with pytest.raises(ConnectionError), flare.dialling(own.address, own.keys, "organiser") as call:
+        Link(call).ask("status")
+
+
+def test_a_job_with_code_or_with_a_label_that_is_not_allowed_is_refused(parties, tmp_path, cli):
+    job = msgpack_restore(make_job(SITES, tmp_path, "simclr_me:smoke").to_bytes())
+    with Kit.open(parties.kit()).dial() as call, pytest.raises(Refusal, match="and nothing else"):
+        Link(call).upload("job", msgpack_serialize(job | {"custom/executor.py": b"print(1)"}))
+    outcome = cli(
+        f"consortium submit --kit {parties.kit()} --config supervised:smoke --label age --workdir {tmp_path}"
+    )
+    assert (
+        outcome.code == 2 and "Site site0 cannot take part: it does not allow the label 'age'" in outcome.err
+    )
+
+
+def test_no_id_or_path_reaches_the_coordinator_and_each_site_logs_what_it_sent(parties, hospitals, tmp_path):
+    run = consortium.submit(parties.kit(), tmp_path / "run", config="supervised:smoke", label="sex")
+    consortium.submit(parties.kit(), tmp_path / "test", model=run)
+    assert MARKER in (parties.kit("site0") / "site.json").read_bytes()
+    folders = parties.kit(COORDINATOR), parties.kit(), tmp_path
+    files = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
+    files += [parties.folder / f"{COORDINATOR}.log", *(parties.folder / f"wire-{name}" for name in SITES)]
+    pixels = hospitals["site0"].images[hospitals["site0"].scans["split"].eq("train").argmax(), 16].tobytes()
+    assert [path for path in files if MARKER in path.read_bytes() or pixels in path.read_bytes()] == []
+
+    with (parties.folder / "wire-site0").open("rb") as file:
+        arrived = [one["fields"]["piece"] for one in msgpack.Unpacker(file) if one["verb"] == "upload"]
+    logged = [json.loads(line) for line in (parties.kit("site0") / "sent.jsonl").read_text().splitlines()]
+    assert arrived and {(digest(x), len(x)) for x in arrived} <= {(x["sha256"], x["bytes"]) for x in logged}
+
+
+def test_the_demo_trains_and_tests_at_three_sites(cli, tmp_path):
+    outcome = cli(f"consortium demo --smoke --workdir {tmp_path}")
+    assert outcome.code == 0 and "all sites, from bins" in outcome.out, outcome.err
+    assert [site for site, *_ in octjax.runs.run.Run(tmp_path / "run").record["sites_scans_steps"]] == list(
+        "ABC"
+    )
