@@ -35,7 +35,7 @@ CLASSES = {
 NOT_OFFERED = {
     "store": "surfaces",
     "rule": "needs_partners",
-    "run": "logged_rows has_results is_study federation",
+    "run": "logged_rows has_results is_study federation at_sites",
     "encoder": "network preprocessing channels variables forecaster origin trained_gaps_days fingerprint "
     "describe embed_views embed_rows fit_views readout with_readout shape_multiple source preprocessing_for",
 }
@@ -73,7 +73,9 @@ def flags():
     for command in COMMANDS:
         command.add_parser(commands)
     found = {}
-    for name, parser in commands.choices.items():
+    parsers = dict(commands.choices)
+    [actions] = parsers.pop("consortium")._subparsers._group_actions
+    for name, parser in (parsers | {f"consortium {name}": x for name, x in actions.choices.items()}).items():
         shown = [action for action in parser._actions if action.help != argparse.SUPPRESS]
         found[name] = {flag for action in shown for flag in action.option_strings} - {"-h", "--help"}
         if parser.get_default("overrides") is not None:
@@ -96,8 +98,10 @@ def keys():
 
 
 def test_it_has_every_python_name_with_its_arguments():
-    offered = {f"octjax.{name}": getattr(octjax, name) for name in octjax.__all__ if name != "losses"}
-    offered |= {f"octjax.losses.{name}": getattr(octjax.losses, name) for name in octjax.losses.__all__}
+    offered = {f"octjax.{name}": getattr(octjax, name) for name in octjax.__all__}
+    for part in "octjax.losses", "octjax.consortium":
+        module = offered.pop(part)
+        offered |= {f"{part}.{name}": getattr(module, name) for name in module.__all__}
     for instance, cls in CLASSES.items():
         fields = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
         for name in {*vars(cls), *fields} - set(NOT_OFFERED.get(instance, "").split()):
@@ -108,7 +112,7 @@ def test_it_has_every_python_name_with_its_arguments():
 
 
 def test_it_has_every_command_with_its_flags(flags):
-    named = {usage.split()[0]: set(own) for _, [usage], _, own in rows("Command")}
+    named = {re.match("[a-z]+( [a-z]+)?", usage)[0]: set(own) for _, [usage], _, own in rows("Command")}
     for commands, shared, _ in rows("Flags of"):
         for command in commands:
             named[command].update(shared)

@@ -31,7 +31,9 @@ def as_begun(config: ConfigDict | str, workdir: Path) -> ConfigDict:
         if (record.get(key), config.get(key)) == (then, now)
     }
     config = copy.deepcopy(config)
-    config.update_from_flattened_dict(former := former | {"objective.same_view": False})
+    config.update_from_flattened_dict(former)
+    del config.objective.same_view  # The record is written again, and must still lack it next time.
+    former["objective.same_view"] = False
     warn(
         f"{run.path} began with an earlier tc:small, and keeps its recorded settings "
         f"({', '.join(f'{key}={value}' for key, value in former.items())}). For the present ones, with which "

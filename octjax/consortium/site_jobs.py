@@ -114,7 +114,7 @@ class SiteJob:
         """Computes what a readout is fitted to. It stays here, and `sums` answers questions about it."""
         task = self.task
         assert isinstance(task, PretrainingTask)
-        count = min(max(count, task.spec.readout.FEWEST_SCANS // 2), len(self.client.train))
+        count = min(max(count, self.rules.min_patients), len(self.client.train))
         encoder = at_stored_size(task.encoder(jax.device_put(weights)), task.store)
         self._paired = paired_statistics(encoder, task.spec, task.store, self.client.train, count)
         return {"finite": self._paired.finite, "varies": self._paired.varies}

@@ -29,10 +29,13 @@ SIZES: dict[str, dict[str, Any]] = {
         "patients": 800,
         "pixels": (104, 128),  # what the small configs would reduce larger scans to
         "pretraining": {"steps": 600},
+        "trial_patients": 300,
+        "forecasting": {"steps": 400},
         "staging": {"subsets.sizes": (20, 50, 100, 300, 1_000), "subsets.seeds": 3},
         "study": {"rounds": 10, "batch_size": 16, "input_size": (52, 64)},
     },
-    "smoke": {"patients": 120, "pixels": (32, 40), "pretraining": {}, "staging": {}, "study": {}},
+    "smoke": {"patients": 120, "trial_patients": 50, "pixels": (32, 40)}
+    | {part: {} for part in ("pretraining", "forecasting", "staging", "study")},
 }
 SPLIT = "45/15/40"  # few eyes convert, so a forecast needs many test patients
 # Lu et al.'s study, with one seed, and with views that keep a B-scan upright.
@@ -51,7 +54,7 @@ def demo(workdir: Location, size: str = "small") -> tuple[list[Run], Path]:
     folder, settings = claim_folder(local_path(workdir), size), SIZES[size]
 
     logger.info(f"[1/6] Simulating OCT scans of {settings['patients']} patients at three sites")
-    store = _cohort(folder, settings["patients"], settings["pixels"])
+    store = _cohort(folder / "cohort", folder / "store", settings["patients"], settings["pixels"])
 
     logger.info("[2/6] Pretraining without labels, on visits of one eye (SimCLR-ME)")
     config = load_config(f"simclr_me:{size}", settings["pretraining"])
@@ -69,10 +72,18 @@ def demo(workdir: Location, size: str = "small") -> tuple[list[Run], Path]:
     }
     staging = evaluate(config, store, folder / "staging", encoders=encoders)
 
-    logger.info("[4/6] Forecasting conversion to late AMD")
-    config = load_config(f"conversion:{size}", cache)
-    config.tasks = {"Conversion within a year": config.tasks.within_12_months}
-    conversion = evaluate(config, store, folder / "conversion", encoders=encoders)
+    logger.info(
+        f"[4/6] Forecasting conversion to wet AMD with TC, in a trial of {settings['trial_patients']} "
+        "patients"
+    )
+    trial = _cohort(
+        folder / "trial", folder / "trial-store", settings["trial_patients"], settings["pixels"], "trial"
+    )
+    config = load_config(f"tc:{size}", settings["forecasting"])
+    encoders = {"untrained": encoders["untrained"], "TC": pretrain(config, trial, folder / "tc")}
+    config = load_config(f"conversion:{size}", cache | {"synthesis_days": None})
+    config.tasks = {"Time to conversion": {"label": "conversion_date", "kind": "time"}}
+    conversion = evaluate(config, trial, folder / "forecast", encoders=encoders)
 
     # These start from scratch: the pretrained encoder has seen all sites, so no model would be truly local.
     logger.info("[5/6] Telling wet from dry AMD: federated, central, and at each site alone")
@@ -85,13 +96,15 @@ def demo(workdir: Location, size: str = "small") -> tuple[list[Run], Path]:
     return runs, report(runs, folder / Run.REPORT)
 
 
-def _cohort(folder: Path, patients: int, pixels: tuple[int, int]) -> Store:
+def _cohort(
+    scans: Path, store: Path, patients: int, pixels: tuple[int, int], scenario: str = "clinic"
+) -> Store:
     """Simulates and prepares the cohort, skipping what exists: each folder appears whole or not at all."""
-    manifest, store = folder / "cohort" / "manifest.csv", folder / "store"
+    manifest = scans / "manifest.csv"
     if store.exists():
         return open_store(store)
     if not manifest.exists():
-        simulate("oct", manifest.parent, patients=patients, size=pixels)
+        simulate("oct", manifest.parent, patients=patients, size=pixels, scenario=scenario)
     return prepare(manifest, store, size=pixels, split=SPLIT)
 
 

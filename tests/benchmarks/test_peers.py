@@ -28,7 +28,12 @@ def as_pytorch(tree):
 
 @pytest.mark.parametrize(
     ("name", "overrides"),
-    [("byol_me", {}), ("simclr_me", {}), ("tc", {}), ("tc", {"objective.one_pass": True})],
+    [
+        ("byol_me", {}),
+        ("simclr_me", {}),
+        ("tc", {}),
+        ("tc", {"objective.one_pass": True, "objective.same_view": True}),
+    ],
 )
 def test_a_peer_has_our_loss_and_gradients(name, overrides, set_up):
     with jax.enable_x64():

@@ -56,10 +56,10 @@ def printed(folder):
 
 
 def test_it_prints_the_runs_own_scores_as_simulated(printed, folder):
-    titles = [line for line in printed.splitlines() if "AUROC" in line]
+    titles = [line for line in printed.splitlines() if "AUROC" in line or "C-index" in line]
     assert len(titles) == 4 and all("(simulated)" in title for title in titles)
     staging, conversion, study = (
-        Run(folder / name).results for name in ("staging", "conversion", "federation")
+        Run(folder / name).results for name in ("staging", "forecast", "federation")
     )
     rows = [
         staging.query("labels == 100").sort_values("task", kind="stable"),
@@ -67,7 +67,8 @@ def test_it_prints_the_runs_own_scores_as_simulated(printed, folder):
         study.query("scope == 'pooled'").rename(columns={"model": "encoder"}),
     ]
     expected = [
-        (row.encoder, f"{row.value:.3f}") for row in pd.concat(rows).query("metric == 'auroc'").itertuples()
+        (row.encoder, f"{row.value:.3f}")
+        for row in pd.concat(rows).query("metric in ['auroc', 'c_index']").itertuples()
     ]
     assert len(expected) == 11
     assert re.findall(r"^  (\w[\w ]*?) +(\d\.\d{3}) \(", printed, re.MULTILINE) == expected
@@ -76,7 +77,13 @@ def test_it_prints_the_runs_own_scores_as_simulated(printed, folder):
 def test_it_names_one_report_with_every_part_and_writes_nothing_beside_its_folder(printed, folder):
     assert re.findall(r"\S+\.html", printed) == ["octjax-demo/report.html"]
     page = (folder / "report.html").read_text(encoding="utf-8")
-    for part in ("At a glance", "Late against early AMD", "Conversion within a year", "gain by joining"):
+    for part in (
+        "At a glance",
+        "Late against early AMD",
+        "Time to conversion",
+        "learn time",
+        "gain by joining",
+    ):
         assert part in page
     assert list(folder.parent.iterdir()) == [folder]
 

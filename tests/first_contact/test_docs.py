@@ -4,7 +4,7 @@ Each page runs from top to bottom in a folder of its own. What it takes for gran
 reader's `visits.xlsx`, is made when an example first names it: see `GIVEN`.
 
 Every command is parsed and its config loaded as written. That is all for those that need a cluster, for the
-later turns of a loop, and for the demo, which has a test of its own.
+later turns of a loop, and for the demo and a consortium, which have tests of their own.
 """
 
 import os
@@ -38,7 +38,7 @@ SMALLER = {
     "rop_study": "--config.rounds=1 --config.study.seeds=1",
     "label_efficiency": "--config.subsets.seeds=1 --config.subsets.sizes=20",
     "amd_tasks": "--config.only=late_vs_early --config.subsets.seeds=1 --config.subsets.sizes=20",
-    "conversion": "--config.only=within_12_months --config.outcome.at_risk=early,intermediate",
+    "conversion": "--config.only=within_12_months --config.outcome.at_risk=",
 }
 # Of commands that differ only in these, all are checked and one is run, as each would compile a step anew.
 VARIANTS = ("--config.objective.", "--config.pairs.")
@@ -210,6 +210,9 @@ GIVEN = {
     "exams.csv": lambda reader, path: reader.table("rop").to_csv(path, index=False),
     "new_scans.csv": lambda reader, path: reader.table().head(8).to_csv(path, index=False),
     "visits.csv": visits,
+    **dict.fromkeys(
+        ["north.csv", "south.csv"], lambda reader, path: reader.table().head(60).to_csv(path, index=False)
+    ),
     "visits.xlsx": visits,
     "records.csv": records,
     "octdl": octdl,
@@ -242,11 +245,11 @@ def test_a_pages_examples_run(page, reader, tmp_path, monkeypatch):
             reader.python(example.text)
             continue
         args = _parse(words := shlex.split(example.text))
-        if "config" in args:
+        if vars(args).get("config"):
             config_from(args)
         if example.stands_for:
             Path(split_output(example.text)[2]).symlink_to(split_output(example.stands_for)[2])
-        elif words[0] != "demo" and not vars(args).get("distributed"):
+        elif words[0] not in ("demo", "consortium") and not vars(args).get("distributed"):
             reader.command(example.text)
 
 

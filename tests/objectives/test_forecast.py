@@ -1,5 +1,8 @@
 """A positive control for TC: where time changes the picture most, the forecast must find it."""
 
+import json
+
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -31,8 +34,40 @@ def test_the_displacement_follows_a_lesion_that_grows(lesions, tmp_path):
     config.views.update(area=(1.0, 1.0), shift=0.0, rotation_degrees=0.0, jitter_probability=0.0)
     config.views.update(blur_probability=0.0, solarise_probability=0.0)
     config.objective.update(upsilon=0.01, one_pass=True)
-    encoder = octjax.load_encoder(octjax.pretrain(config, lesions, tmp_path / "run"))
-    found = forecasts(encoder, encoder.embed(lesions.images), lesions.scans, "test")
-    assert found["advanced_over_unmoved"]["high"] < found["shrunk_over_unmoved"]["low"]
-    assert found["true_over_shuffled_gaps"]["high"] < 0.9
-    assert found["eyes_where_norm_grows_every_month"] >= 0.8
+    run = octjax.pretrain(config, lesions, tmp_path / "run")
+    found = forecasts(octjax.load_encoder(run), lesions, "test")
+    assert found["forecast_over_unmoved"]["high"] < 0.9 and found["true_over_shuffled_gaps"]["high"] < 0.9
+    assert found["eyes_where_it_grows_every_month"] >= 0.8
+
+    logged, on_validation = run.metrics.iloc[-1], forecasts(octjax.load_encoder(run), lesions, "val")
+    assert logged["forecast_over_unmoved"] == pytest.approx(on_validation["forecast_over_unmoved"]["value"])
+    assert "<td>yes</td>" in octjax.report(run, tmp_path / "run.html").read_text("utf-8")
+
+
+def test_the_report_says_so_of_a_forecaster_that_has_not_learnt_time(tc_run, tmp_path):
+    assert tc_run.metrics["true_over_shuffled_gaps"].iloc[-1] == pytest.approx(1, abs=0.05)
+    assert "<td>no</td>" in octjax.report(tc_run, tmp_path / "run.html").read_text("utf-8")
+
+
+def test_every_other_pair_shares_its_view(set_up):
+    trainer, state, raw = set_up("tc:smoke", overrides={"objective.same_view": True})
+    raw["images"] = raw["images"][:, [0, 0]]
+    first, second = jax.jit(lambda: trainer.augment(state, raw).views)()
+    assert np.asarray(first == second).all(axis=(1, 2, 3)).tolist() == [True, False] * 4
+
+
+@pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
+def test_a_run_of_the_former_small_config_resumes_with_its_recorded_settings(store, tmp_path):
+    tiny = {"encoder.architecture": "resnet_tiny", "batch_size": 4, "views.size": (16, 16), "steps": 0}
+    former = {"objective.same_view": False, "objective.upsilon": 0.01, "optimizer.learning_rate": 2e-3}
+    run = octjax.pretrain(octjax.load_config("tc:small", tiny | former), store, tmp_path)
+    with pytest.raises(octjax.InputError, match="same_view: False → True"):  # those were its user's choice
+        octjax.pretrain(octjax.load_config("tc:small", tiny), store, tmp_path)
+
+    record = run.record
+    del record["objective"]["same_view"], record["objective"]["gap_scale"]
+    (tmp_path / run.RECORD).write_text(json.dumps(record))
+    for _ in range(2):
+        with pytest.warns(octjax.errors.OctjaxWarning, match="keeps its recorded settings"):
+            octjax.pretrain(octjax.load_config("tc:small", tiny), store, tmp_path)
+    assert (run.record["objective"]["upsilon"], run.record["optimizer"]["learning_rate"]) == (0.01, 2e-3)

@@ -127,6 +127,8 @@ class TC(Method):
                 r1, r2 = (self.encode(view) for view in views)
             z1, z2 = self.project(r1), self.project(r2)
             u = self.displace(r1, columns["day"])
+        if self.settings["same_view"]:  # the peers' views are all drawn apart, which is no more work
+            r1, r2, u = r1[::2], r2[::2], u[::2]
         return self.loss(r1, r2, z1, z2, u)
 
     def encode(self, view: Tensor) -> Tensor:
