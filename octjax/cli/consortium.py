@@ -44,7 +44,12 @@ def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
         **_MANY,
     )
     add("--min-patients", type=int, metavar="N", help="behind any score or bin that leaves (default: 5)")
-    add("--rename-class", metavar="THEIRS=OURS", help="the store's class, then the consortium's", **_MANY)
+    add(
+        "--rename-class",
+        metavar="[COLUMN:]THEIRS=OURS",
+        help="the store's class, then the consortium's",
+        **_MANY,
+    )
 
     submit = action(
         "submit", "train across the sites or test at each, and fetch the result", "the organiser's"

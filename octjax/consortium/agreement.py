@@ -17,6 +17,7 @@ from octjax.data.store import Store
 from octjax.encoders.load import load_encoder
 from octjax.errors import InputError, some
 from octjax.evaluation.subgroups import names_patients
+from octjax.reporting.wording import counted
 from octjax.spreadsheets import as_text
 from octjax.targets.base import Target
 from octjax.targets.classification import MOST_CLASSES
@@ -41,12 +42,14 @@ _MUST_AGREE = {
 
 def columns_of(task: Task) -> list[str]:
     """Returns every label column that the task reads."""
+    if task.kind == "layers":  # whatever its label says
+        return ["layers"]
     forecast = task.is_forecast or task.kind == "conversion"
     return [task.label, *([task.follow_up_label or "", task.at_risk_label] if forecast else [])]
 
 
 def describe_store(store: Store, task: Task | None, min_patients: int) -> Offer:
-    """Returns what a site tells of its store. Of a label, that is its kind and the names of its classes."""
+    """Returns what a site tells of its store. Of a label, that is its kind and its common classes."""
     _, height, width, channels = store.images.shape
     offer: Offer = {"size": [height, width], "channels": channels, "simulated": bool(store.simulated)}
     offer |= {"preparation": json.dumps(preparation(store)), "surfaces": store.surfaces}
@@ -60,8 +63,11 @@ def describe_store(store: Store, task: Task | None, min_patients: int) -> Offer:
         column = label_column(store, name)
         if column.nunique() > MOST_CLASSES or names_patients(column, store.scans["patient_id"]):
             raise Refusal(f"most values of {column.name!r} are those of one patient, so they are not classes")
-        offer["classes"] = [as_text(value) for value in sorted(column.dropna().unique())]
-        offer["numbered"] = bool(pd.api.types.is_numeric_dtype(column))
+        # A value that few patients share may be a measurement, a date or a note of theirs.
+        common = store.scans["patient_id"].groupby(column).transform("nunique") >= min_patients
+        offer["classes"] = [as_text(value) for value in sorted(column[common].unique())]
+        offer["rare_scans"] = int((column.notna() & ~common).sum())
+        offer["numbered"] = pd.api.types.is_any_real_numeric_dtype(column)
     return offer
 
 
@@ -89,11 +95,18 @@ def agree(
     everyone = sorted({value for values in classes.values() for value in values})
     if column := _class_column(target):
         named = task.at_risk if column != task.label else task.positive + task.negative + task.classes
+        rare = [
+            f"Site {name} has {counted(int(offer['rare_scans']), 'scan')} in classes with too few patients "
+            "to be named. Those count only if another site names their class."
+            for name, offer in offers.items()
+            if offer["rare_scans"]
+        ]
+        notes += [("warning", text) for text in rare]
         if missing := _missing(classes, named or everyone):
             if not allow_missing:
                 raise InputError(
-                    f"{missing} If a site only spells it otherwise, it should join with --rename-class "
-                    "THEIRS=OURS. If it truly has none, submit with --allow-missing-classes."
+                    f"{' '.join([missing, *rare])} If a site only spells it otherwise, it should join with "
+                    "--rename-class THEIRS=OURS. If it has few or none, submit with --allow-missing-classes."
                 )
             notes.append(("warning", missing))
         found = "; ".join(f"{name} has {', '.join(values)}" for name, values in classes.items())

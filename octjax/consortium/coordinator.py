@@ -17,6 +17,7 @@ from octjax.consortium.kits import COORDINATOR, Kit
 from octjax.consortium.remote import Sites
 from octjax.consortium.testing import read_model, results_table
 from octjax.consortium.training import Consortium
+from octjax.encoders.weights_file import is_saved
 from octjax.errors import InputError, OctjaxWarning, TrainingError, warn
 from octjax.federation.loop import fit
 from octjax.federation.messages import SiteDescription, from_bytes, to_bytes
@@ -25,6 +26,7 @@ from octjax.federation.transports.flare import listening
 from octjax.federation.transports.in_process import Abandoned
 from octjax.files import Location, write_whole
 from octjax.locks import locked
+from octjax.reporting.wording import counted
 from octjax.runs.leakage import identities
 from octjax.runs.resume import claim
 from octjax.runs.run import Run
@@ -89,9 +91,8 @@ def _train(sites: Sites, folder: Path) -> None:
         task, sites, plans, server_config(spec), steps, spec.seed, DataMesh(jax.devices()[:1])
     )
     for site in consortium.descriptions:
-        sites.hub.note(
-            "info", f"Site {site.name}: {site.train_scans:,} scans, {steps[site.name]:,} steps a round."
-        )
+        work = f"{counted(site.train_scans, 'scan')}, {counted(steps[site.name], 'step')} a round"
+        sites.hub.note("info", f"Site {site.name}: {work}.")
     if learns_from_validation(task) and (
         few := [name for name, plan in plans.items() if not plan["validates"]]
     ):
@@ -105,10 +106,15 @@ def _train(sites: Sites, folder: Path) -> None:
     record |= {"task": sites.terms["task"]} if "task" in sites.terms else {}
     record["consortium"] = {
         "job": job.name,
-        "lineage": [*job.lineage, job.name],
+        "lineage": job.lineage | {job.name: job.sites},
         "unknown_past": job.unknown_past,
     }
     with claim(folder / "run", record, store, identities(store, []), {}) as run:
+        if is_saved(run.path / Run.ENCODER, record["steps"]):
+            warn(
+                "This job had finished, so its result is only fetched again. For a model of the sites' "
+                "present scans, choose a workdir of another name."
+            )
         fit(consortium, run, checkpoint_every=1)
     sites.hub.progress |= (
         {"round": spec.rounds, "rounds": spec.rounds} if sites.hub.progress["state"] == "running" else {}

@@ -3,7 +3,8 @@
 import json
 import math
 import re
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any, get_origin
 
@@ -37,8 +38,8 @@ class Job:
     config: dict[str, Any] = field(default_factory=dict)
     """It is empty if the job tests a model."""
     label: str = ""
-    lineage: list[str] = field(default_factory=list)
-    """The earlier jobs that the weights come from."""
+    lineage: dict[str, list[str]] = field(default_factory=dict)
+    """The earlier jobs that the weights come from, each with its sites."""
     unknown_past: bool = False
     """Whether the weights also learnt from scans outside those jobs."""
     quorum: int = 1
@@ -53,7 +54,7 @@ class Job:
                 getattr(self, name), int | float if hint is float else get_origin(hint) or hint
             ):
                 raise Refusal(f"A job's {name} cannot be a {type(getattr(self, name)).__name__}.")
-        if not all(re.fullmatch(_NAME, name) for name in self.lineage):
+        if not all(re.fullmatch(_NAME, name) and isinstance(x, list) for name, x in self.lineage.items()):
             raise Refusal("A job's lineage must list earlier jobs.")
         if not 1 <= self.quorum <= len(self.sites):
             raise Refusal(f"The quorum must be from 1 to the {len(self.sites)} sites, not {self.quorum}.")
@@ -66,11 +67,14 @@ class Job:
     def kind(self) -> str:
         return self.spec().kind if self.config else TEST
 
-    @property
+    @cached_property
     def name(self) -> str:
         """A digest of all that decides the result, so the same command finds the same job."""
         config = {key: x for key, x in self.config.items() if key not in FREE_TO_CHANGE}
-        decisive = [self.title, self.sites, flatten_dict(config, sep="."), self.label, digest(self.weights)]
+        # The header of a safetensors file has its keys in another order each time.
+        end = 8 + int.from_bytes(self.weights[:8], "little")
+        weights = json.loads(self.weights[8:end] or "{}"), digest(self.weights[end:])
+        decisive = [self.title, self.sites, flatten_dict(config, sep="."), self.label, weights]
         return digest(json.dumps(decisive, sort_keys=True).encode())[:16]
 
     def spec(self) -> TrainingSpec:
@@ -112,12 +116,12 @@ class Job:
     def as_json(self) -> str:
         """Returns the job for people to read, with a digest in place of its weights."""
         return json.dumps(
-            {"name": self.name, **vars(self), "weights": (self.weights and digest(self.weights)) or None},
+            {"name": self.name, **asdict(self), "weights": (self.weights and digest(self.weights)) or None},
             indent=2,
         )
 
     def to_bytes(self) -> bytes:
-        values = {name: value for name, value in vars(self).items() if name != "weights"}
+        values = {name: value for name, value in asdict(self).items() if name != "weights"}
         return msgpack_serialize({"json": json.dumps(values), "weights": self.weights})
 
     @classmethod

@@ -85,7 +85,7 @@ def make_job(
             return Job(title, list(sites), {}, label, *_past(fixed.runs or [None]), weights=file.read_bytes())
     assert config is not None
     config = config if isinstance(config, ConfigDict) else load_config(config)
-    spec, weights, past = read_spec(config, "federate"), b"", ([], False)
+    spec, weights, past = read_spec(config, "federate"), b"", _past([])
     if (initial := InitialWeights.load(spec)).encoder:
         past = past if str(spec.start_from).startswith("random:") else _past([initial.run])
         with _scratch_file() as file:
@@ -171,10 +171,10 @@ def status(kit: Location) -> Status:
     return Status(present, absent, *words, int(now["round"]), int(now["rounds"]), opened.expires)
 
 
-def _past(runs: Sequence[Run | None]) -> tuple[list[str], bool]:
+def _past(runs: Sequence[Run | None]) -> tuple[dict[str, list[str]], bool]:
     """Returns the consortium's jobs that these runs come from, and whether they learnt from anything else."""
     records: list[dict[str, Any]] = [run.record.get("consortium", {}) if run else {} for run in runs]
-    lineage = [name for record in records for name in record.get("lineage", ())]
+    lineage = {name: list(sites) for record in records for name, sites in record.get("lineage", {}).items()}
     return lineage, any(record.get("unknown_past", True) for record in records)
 
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from jaxtyping import Array
 
 from octjax.consortium.hub import Hub, Order, Parcel
 from octjax.consortium.jobs import Job
-from octjax.consortium.wire import printable
+from octjax.consortium.wire import digest, printable
 from octjax.errors import InputError, TrainingError, warn
 from octjax.federation.averaging import RunningMean
 from octjax.federation.client import ClientState
@@ -28,6 +29,11 @@ class Sites:
     hub: Hub
     job: Job
     terms: dict[str, Any] | None = None
+
+    @cached_property
+    def _edition(self) -> str:
+        """Differs where a job is handed in again with a change that leaves its name."""
+        return digest(self.job.to_bytes())
 
     def ask(
         self,
@@ -46,7 +52,7 @@ class Sites:
         for message in messages.values():
             if id(message) not in parcels:
                 parcels[id(message)] = Parcel.of(to_bytes(message | {"terms": json.dumps(self.terms)}))
-        header = {"job": self.job.name, "verb": verb}
+        header = {"job": self.job.name, "edition": self._edition, "verb": verb}
         orders = {
             site: Order(header, parcels[id(x)], most_bytes + SPARE_BYTES) for site, x in messages.items()
         }

@@ -27,7 +27,7 @@ class Rules:
     min_patients: int = 5
     """No score and no bin leaves the site unless it covers so many patients."""
     rename_class: dict[str, str] = field(default_factory=dict)
-    """The consortium's name for each class that the site spells otherwise."""
+    """The consortium's name for each class that the site spells otherwise: CLASS or COLUMN:CLASS."""
 
     @classmethod
     def read(cls, kit: Path, **changes: Any) -> "Rules":
@@ -58,21 +58,25 @@ class Rules:
 
     def open_store(self, kit: Path) -> Store:
         """Returns the store, with the allowed labels in the consortium's spelling."""
-        store, renames, unused = (
-            open_store(kit / Path(self.store).expanduser()),
-            self.rename_class,
-            set(self.rename_class),
-        )
-        for name in (name for name in self.labels if name != "layers" or name in store.scans):
-            texts = label_column(store, name).map(as_text, "ignore")
-            if found := set(renames) & set(texts):
-                store = replace(store, scans=store.scans.assign(**{name: texts.replace(renames)}))
-                unused -= found
-        if unused:
-            raise InputError(
-                f"No allowed label of {store.path} has the class {min(unused)!r}, which is renamed."
-            )
-        return store
+        store = open_store(kit / Path(self.store).expanduser())
+        names = [name for name in self.labels if name != "layers" or name in store.scans]
+        columns = {name: label_column(store, name) for name in names}
+        texts = {name: x.map(as_text, "ignore") for name, x in columns.items() if self.rename_class}
+        renames: dict[str, dict[str, str]] = {}
+        for given, ours in self.rename_class.items():
+            named, colon, rest = given.partition(":")
+            among, theirs = ([named], rest) if colon and named in texts else (list(texts), given)
+            if not (found := [name for name in among if texts[name].eq(theirs).any()]):
+                raise InputError(
+                    f"No allowed label of {store.path} has the class {given!r}, which is renamed."
+                )
+            if len(found) > 1:
+                raise InputError(
+                    f"{theirs!r} is a class of {' and '.join(found)}. Say which to rename, as in "
+                    f"--rename-class {found[0]}:{theirs}={ours}."
+                )
+            renames.setdefault(found[0], {})[theirs] = ours
+        return replace(store, scans=store.scans.assign(**{x: texts[x].replace(renames[x]) for x in renames}))
 
     def check(self, kind: str, columns: Iterable[str]) -> None:
         if kind not in self.jobs:

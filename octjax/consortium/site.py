@@ -80,6 +80,7 @@ class Site:
         self._news, self._connected = threading.Event(), False
         self._failure: Refusal | None = None
         self._job: tuple[str, Job] | None = None
+        self._recorded: Job | None = None
         self._training: tuple[Any, SiteJob] | None = None
 
     def run(self) -> None:
@@ -142,7 +143,7 @@ class Site:
 
     def _work(self, order: dict[str, Any], message: dict[str, Any]) -> dict[str, Any]:
         # Rules and store are read for each order, so a change or a withdrawal holds at once.
-        job, rules = self._fetch_job(order["job"]), Rules.read(self.kit.path)
+        job, rules = self._fetch_job(order), Rules.read(self.kit.path)
         store, folder, verb = (
             rules.open_store(self.kit.path),
             self.kit.path / "jobs" / job.name,
@@ -151,13 +152,14 @@ class Site:
         terms = json.loads(message.pop("terms", "null"))
         rules.check(job.kind, columns_read(job, terms) if job.config else ())
         folder.mkdir(parents=True, exist_ok=True)
-        if not (folder / "job.json").exists():
+        if self._recorded is not job:
             write_whole(folder / "job.json", job.as_json().encode())
+            self._recorded = job
         if job.kind == TEST:
-            return score_at_site(job, store, rules, folder)
+            return score_at_site(self.kit.name, job, store, rules, folder)
         if verb == "describe":
             return describe_store(store, declared(job), rules.min_patients)
-        basis = job.name, terms, rules, store.fingerprint, store.history
+        basis = job.name, job.config, terms, rules, store.fingerprint, store.history
         if self._training is None or self._training[0] != basis:
             self._training = None  # frees the last job's memory first
             self._training = basis, SiteJob(self.kit.name, job, terms, store, rules, folder)
@@ -174,7 +176,7 @@ class Site:
         }
         return answers[verb](**message)
 
-    def _fetch_job(self, name: str) -> Job:
-        if self._job is None or self._job[0] != name:
-            self._job = name, Job.from_bytes(self._link.download(name))
+    def _fetch_job(self, order: dict[str, Any]) -> Job:
+        if self._job is None or self._job[0] != order["edition"]:
+            self._job = order["edition"], Job.from_bytes(self._link.download(order["job"]))
         return self._job[1]

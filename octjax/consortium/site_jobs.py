@@ -15,6 +15,7 @@ from octjax.consortium.bins import make_bins
 from octjax.consortium.jobs import Job
 from octjax.consortium.rules import Rules
 from octjax.consortium.wire import Refusal, digest
+from octjax.data.sampling import PatientSampler
 from octjax.data.store import Store
 from octjax.evaluation.monitor import monitor_for
 from octjax.federation.client import Client
@@ -65,12 +66,17 @@ class SiteJob:
         self._data = digest(json.dumps([store.fingerprint, labels]).encode()).encode()
         if (folder / "data").exists() and (folder / "data").read_bytes() != self._data:
             raise Refusal("its scans or labels have changed since this job began, so it needs a new workdir")
+        if not (folder / "data").exists():
+            with whole_file(folder / Run.TRAINED_ON) as file:
+                identities(store, self._learns_from).to_parquet(file, index=False)
         self._paired: PairedStatistics | None = None
 
     def plan(self) -> dict[str, Any]:
         client, batch = self.client, flatten_dict(self.client.loader().batch(0), sep="/")
+        sampler, forecasts = client.sampler, "forecaster" in self.task.model.networks()
         return {
             "description": client.describe(),
+            "gaps": list(sampler.gap_range_days) if forecasts and isinstance(sampler, PatientSampler) else [],
             "validates": bool(client.evaluate_fn or self._monitor),
             "batch": {name: [array.dtype.name, *array.shape] for name, array in batch.items()},
             "train_patients": self.task.store.scans["patient_id"].iloc[client.train].nunique(),
@@ -81,8 +87,6 @@ class SiteJob:
         """Goes on from its state after the `rounds_used` rounds in which the coordinator took its update."""
         client = self.client
         if not (self.folder / "data").exists():
-            with whole_file(self.folder / Run.TRAINED_ON) as file:
-                identities(self.task.store, self._learns_from).to_parquet(file, index=False)
             write_whole(self.folder / "data", self._data)
         client.state = client.first_state(self._first_weights, message.weights, message.config.keep_optimizer)
         has_state = bool(jax.tree.leaves((client.state.weights, client.state.optimizer)))

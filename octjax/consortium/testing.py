@@ -34,7 +34,7 @@ def read_model(job: Job, folder: Path) -> Model:
     return read_model_file(job.weights_file(folder), "float32")[0]
 
 
-def score_at_site(job: Job, store: Store, rules: Rules, folder: Path) -> dict[str, Any]:
+def score_at_site(site: str, job: Job, store: Store, rules: Rules, folder: Path) -> dict[str, Any]:
     model = read_model(job, folder)
     rules.check(job.kind, columns_of(task := model.task_in(job.label)))
     labels, predictor, tested = (
@@ -48,7 +48,7 @@ def score_at_site(job: Job, store: Store, rules: Rules, folder: Path) -> dict[st
     sizes = pd.Series(patients[rows]).groupby(labels.codes(rows)).transform("nunique")
     if not len(rows := rows[sizes.to_numpy() >= rules.min_patients]):
         raise Refusal(f"no class of the model has {rules.min_patients} test patients there")
-    overlap = _overlap(job, store, rows, folder.parent)
+    overlap = _overlap(site, job, store, rows, folder.parent)
     outputs = predictor.head.probe(model.inputs(model.encoder.embed_rows(store.images, rows, quiet=False)))
     if not np.isfinite(outputs).all():
         raise Refusal("the model's outputs are not finite there")
@@ -101,7 +101,7 @@ def _from_bins(target: Target, bins: list[dict[str, Any]], resamples: int) -> np
     return Labels(target, targets).weighted_scores(np.arange(len(targets)), outputs, weights)
 
 
-def _overlap(job: Job, store: Store, rows: np.ndarray, jobs: Path) -> str:
+def _overlap(site: str, job: Job, store: Store, rows: np.ndarray, jobs: Path) -> str:
     """Looks for the test patients among those whom this site's part of the model's jobs learnt from."""
     folders = list(jobs.iterdir()) if job.unknown_past else [jobs / name for name in job.lineage]
     seen, status = [seen_by(Run(one)) for one in folders if (one / Run.TRAINED_ON).exists()], "checked"
@@ -113,7 +113,14 @@ def _overlap(job: Job, store: Store, rows: np.ndarray, jobs: Path) -> str:
     except InputError as error:
         warn(str(error))
         raise Refusal("some of its test patients were trained on, so their scores would flatter") from None
-    if status != "checked":
+    lost = [
+        name
+        for name, sites in job.lineage.items()
+        if site in sites and not (jobs / name / Run.TRAINED_ON).exists()
+    ]
+    if lost:
+        warn(f"{jobs / lost[0]} has lost its list of the patients whom that job learnt from.")
+    if lost or status != "checked":
         return {"doubt": "in doubt"}.get(status, "could not be checked")
     return (
         "none found; unchecked for weights from outside the consortium" if job.unknown_past else "none found"

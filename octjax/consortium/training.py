@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from flax.traverse_util import unflatten_dict
 
-from octjax.consortium.bins import pool_bins
+from octjax.consortium.bins import Pooled, pool_bins
 from octjax.consortium.remote import Remote, Sites, checked_figures, checked_score
 from octjax.encoders.encoder import Encoder
 from octjax.encoders.weights_file import save_encoder
@@ -34,6 +34,17 @@ UNCALIBRATED = (
     "The sites had too few validation patients of some class to send their bins, so the risks are not "
     "calibrated and the threshold was not chosen."
 )
+UNBINNED = (
+    "{:,} of {:,} validation scans were in classes with too few patients at their site to be sent in bins, "
+    "so the risks of those classes may be too low."
+)
+
+
+class _Validated(NamedTuple):
+    binned: Pooled | None
+    scans: int
+    complete: bool
+    """Whether every site that validates answered."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,13 +93,20 @@ class Consortium(Federation):
             on_step()
         return state.replace(**vars(after), sites=list(remote.states.values())), metrics
 
-    def validate(self, weights: Weights) -> EvalOutputs | None:
+    def validate(self, weights: Weights, needs_quorum: bool = False) -> EvalOutputs | None:
         """Scores classes on all sites' bins together, and anything else by the sites' mean score."""
         names = [name for name, plan in self.plans.items() if plan["validates"]]
         messages = dict.fromkeys(names, {"weights": jax.device_get(weights)} if names else {})
-        replies, faults = self.sites.ask("evaluate", messages, self._checked_scores)
-        for site, why in faults.items():
-            warn(f"Site {site} is left out of this round's validation: {why}.")
+        if needs_quorum:
+            replies = self.sites.ask_a_quorum("evaluate", messages, "calibration", read=self._checked_scores)
+        else:
+            replies, faults = self.sites.ask("evaluate", messages, self._checked_scores)
+            unfair = " The choice of the best round thus compares scores of different patients."
+            for site, why in faults.items():
+                warn(
+                    f"Site {site} is left out of this round's validation: {why}."
+                    + unfair * (self.config.result == "best")
+                )
         figures = {
             f"site/{site}/{key}": x for site, one in replies.items() for key, x in one["figures"].items()
         }
@@ -102,34 +120,41 @@ class Consortium(Federation):
         if isinstance(self.task, SupervisedTask):
             target = self.task.labels.target
             scored = [reply for reply in scored if reply["score"].metric == target.metrics[0].name]
-            if binned and len(binned.targets) and target.predicts_classes:
-                score = Labels(target, binned.targets).site_score(
-                    np.arange(len(binned.targets)), binned.outputs
-                )
+            if binned and target.predicts_classes and self._has_every_class(binned):
+                score = Labels(target, binned.targets).score(np.arange(len(binned.targets)), binned.outputs)
         if not score and (scored := [reply for reply in scored if not np.isnan(reply["score"].value)]):
             mean = np.average(
                 [one["score"].value for one in scored], weights=[one["scans"] for one in scored]
             )
             score = scored[0]["score"]._replace(value=float(mean))
         scans = sum(reply["scans"] for reply in replies.values())
+        pooled = _Validated(binned, scans, complete=len(replies) == len(names))
         return (
-            EvalOutputs(score or Score("score", np.nan), pooled=(binned, scans), figures=figures)
-            if replies
-            else None
+            EvalOutputs(score or Score("score", np.nan), pooled=pooled, figures=figures) if replies else None
         )
 
     def save(self, run: Run, weights: Weights, step: int, found: EvalOutputs | None) -> None:
         task, at = self.task, Position(step, self.server.steps_before[-1], [])
         if isinstance(task, SupervisedTask):
-            task.save_model(
-                run, weights, at, self._head(task, weights, step, found or self.validate(weights))
+            if at.step == at.steps and not (found and found.pooled.complete):
+                found = self.validate(weights, needs_quorum=True)
+            task.save_model(run, weights, at, self._head(task, weights, step, found))
+        elif isinstance(task, PretrainingTask):
+            gaps = [float(gap) for plan in self.plans.values() for gap in plan["gaps"]]
+            encoder = replace(
+                task.encoder(weights), trained_gaps_days=(min(gaps), max(gaps)) if gaps else None
             )
-        elif isinstance(task, PretrainingTask) and task.spec.readout.features and at.step == at.steps:
-            sizes = [site.train_scans for site in self.descriptions]
-            encoder = fit_readout(task.encoder(weights), task.spec, task.store, sizes, self._embed(weights))
+            if task.spec.readout.features and at.step == at.steps:
+                sizes = [site.train_scans for site in self.descriptions]
+                encoder = fit_readout(encoder, task.spec, task.store, sizes, self._embed(weights))
             save_encoder(encoder, run.path / Run.ENCODER, at.step, at.steps)
         else:
             task.save(run, weights, at, None)
+
+    def _has_every_class(self, binned: Pooled) -> bool:
+        assert isinstance(self.task, SupervisedTask)
+        target = self.task.labels.target
+        return len(np.unique(target.codes(binned.targets))) == len(target.class_names)
 
     def _checked_scores(self, site: str, reply: dict[str, Any]) -> dict[str, Any]:
         scans, bins = int(reply["scans"]), reply["bins"]
@@ -140,16 +165,19 @@ class Consortium(Federation):
                 self._told.add(site)
                 warn(
                     f"{unbinned:,} of site {site}'s {scans:,} validation scans are in classes with too few "
-                    "patients to be binned, so they have no say in the calibration."
+                    "patients to be binned, so the calibration takes those classes to be rarer than they are."
                 )
         checked = {"score": checked_score(reply["score"]), "figures": checked_figures(reply["figures"])}
         return checked | {"scans": scans, "bins": bins}
 
     def _head(self, task: SupervisedTask, weights: Weights, step: int, found: EvalOutputs | None) -> Head:
         target, probe = task.labels.target, task.scaler.probe(weights.params["head"], step)
-        binned, scans = found.pooled if found else (None, 0)
+        binned, scans, _ = found.pooled if found else (None, 0, False)
         if binned and target.can_score(target.codes(binned.targets)):
             calibration = target.calibrate(*binned)
+            if calibration and (unbinned := scans - len(binned.targets)):
+                caution = f"{calibration.caution} {UNBINNED.format(unbinned, scans)}".strip()
+                calibration = replace(calibration, caution=caution)
         else:
             plain = target.calibrate(task.labels.targets, np.empty((0, len(probe.bias))))
             calibration = plain and replace(plain, caution=UNCALIBRATED)

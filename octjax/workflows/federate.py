@@ -24,6 +24,7 @@ from octjax.federation.planning import (
 from octjax.files import Location
 from octjax.objectives.base import Objective
 from octjax.reporting.page import write_report
+from octjax.reporting.wording import counted
 from octjax.runs.resume import claim
 from octjax.runs.run import Run
 from octjax.studies.plan import StudyPlan
@@ -69,7 +70,7 @@ def federate(
         )
         for client in simulation.clients:
             steps = simulation.steps[client.name]
-            logger.info(f"Site {client.name}, {steps:,} steps a round. {client.sampler.describe()}")
+            logger.info(f"Site {client.name}, {counted(steps, 'step')} a round. {client.sampler.describe()}")
         warn_of_unvalidated(simulation)
         warn_of_idle_devices(simulation.mesh, len(simulation.server.chosen(0)), "A round")
         fit(simulation, run, spec.checkpoint_every, monitor=monitor, profile=spec.profile)

@@ -14,6 +14,7 @@ from flax.serialization import msgpack_restore, msgpack_serialize
 
 import octjax
 from octjax.consortium import coordinator, hub, organiser
+from octjax.consortium.agreement import agree, describe_store
 from octjax.consortium.bins import make_bins, pool_bins
 from octjax.consortium.kits import ORGANISER, Kit
 from octjax.consortium.rules import Rules
@@ -108,12 +109,19 @@ def test_adapting_with_a_readout_equals_the_simulation(threads, tc_run, hospital
 
 def test_each_site_tests_a_model_on_its_own_patients_and_refuses_those_trained_on(threads, hospitals):
     run = threads.run("supervised:smoke", "sex")
+    assert "only fetched again" not in threads.notes
+    assert threads.run("supervised:smoke", "sex") == run and "only fetched again" in threads.notes
     results = threads.run(model=run.path).results.query("metric == 'auroc'").set_index("site")
     predicted = octjax.predict(run, store := hospitals["site1"])[tested := store.scans["split"].eq("test")]
     risks, male = predicted["sex risk"].to_numpy(), store.scans["sex"][tested].eq("M").to_numpy()
     if read_predictors(run.path)[0].head.calibration.slope:
         assert results["value"]["site1"] == pytest.approx((risks[male, None] > risks[~male]).mean())
     assert results["scans"]["site1"] == tested.sum() and results["overlap"]["site1"] == "none found"
+    assert len({organiser.make_job(SITES, threads.folder, None, run.path).name for _ in range(8)}) == 1
+
+    (threads.folder / "site2" / "jobs" / run.path.parent.name / Run.TRAINED_ON).unlink()
+    overlaps = threads.run(model=run.path).results.groupby("site")["overlap"].first()
+    assert list(overlaps[["site1", "site2"]]) == ["none found", "could not be checked"]
 
     # The site now calls all its patients test patients.
     manifest = pd.read_csv(store.path.with_suffix(".csv")).assign(split="test")
@@ -140,13 +148,55 @@ def test_each_site_tests_a_model_on_its_own_patients_and_refuses_those_trained_o
             "Site site1 lacks the class 'late', but has 'Late'",
         ),
         ({"rename_class": {"F": "woman"}}, "sex", "Site site0 lacks the class 'woman', and has F, M"),
-        ({"min_patients": 11}, "sex", "it has fewer than 11 patients to train on"),
+        ({"min_patients": 11}, "age", "it has fewer than 11 patients to train on"),
     ],
 )
 def test_a_job_that_breaks_a_sites_rules_or_spelling_is_refused_by_name(threads, rules, label, words):
     threads.allow("site1", **rules)
     assert not threads.run("supervised:smoke", label).has_results()
     assert threads.state == "refused" and words in threads.notes
+
+
+def test_layers_need_their_own_permission_whatever_the_label(threads):
+    threads.run(octjax.load_config("supervised:smoke", {"task.kind": "layers", "task.label": "sex"}))
+    assert threads.state == "refused" and "does not allow the label 'layers'" in threads.notes
+
+
+def test_a_site_names_no_value_that_few_patients_share(hospitals):
+    store = hospitals["site0"]
+    number = store.scans["patient_id"].factorize()[0]
+    scans = store.scans.assign(bmi=np.where(number < 2, 20.5 + number, number % 2), ill=number % 2 == 0)
+
+    def agreed(label):
+        offer = describe_store(replace(store, scans=scans), task := Task.parse(label), 5)
+        return offer, *agree({"north": offer}, task, allow_missing=False)
+
+    offer, terms, notes = agreed("bmi=1")
+    assert offer["classes"] == ["0", "1"] and terms["task"]["negative"] == ("0",)
+    assert f"Site north has {(number < 2).sum()} scans in classes with too few patients" in notes[0][1]
+    assert agreed("ill")[1]["task"]["positive"] == ("True",)
+
+
+def test_a_rename_touches_one_column(hospitals, tmp_path, monkeypatch):
+    store = hospitals["site0"]
+    store = replace(store, scans=store.scans.assign(grade=store.scans["sex"]))
+    monkeypatch.setattr("octjax.consortium.rules.open_store", lambda _: store)
+    with pytest.raises(octjax.InputError, match="as in --rename-class sex:F=woman"):
+        Rules("store", ["sex", "grade"], rename_class={"F": "woman"}).open_store(tmp_path)
+    scans = Rules("store", ["sex", "grade"], rename_class={"sex:F": "woman"}).open_store(tmp_path).scans
+    assert set(scans["sex"]) == {"woman", "M"} and set(scans["grade"]) == {"F", "M"}
+
+
+def test_the_final_calibration_waits_for_a_quorum_and_sites_see_a_changed_job(threads, monkeypatch):
+    config = octjax.load_config("supervised:smoke", {"rounds": 1})
+    with monkeypatch.context() as patch:
+        patch.setattr(SiteJob, "evaluate", lambda *_, **__: 1 / 0)
+        threads.run(config, "sex")
+    assert threads.state == "failed" and "Only 0 of 3 sites took part in calibration" in threads.notes
+    run = threads.run(config, "sex", timeout=77.0)
+    assert threads.state == "finished" and read_predictors(run.path)[0].head.counts["validation_scans"]
+    text = (threads.folder / "site0" / "jobs" / run.path.parent.name / "job.json").read_text()
+    assert json.loads(text)["timeout"] == 77
 
 
 def test_stores_of_different_sizes_are_named(threads, hospitals):
@@ -166,7 +216,7 @@ def test_stores_of_different_sizes_are_named(threads, hospitals):
         ({"config": {"start_from": "hf:owner/name"}}, "cannot set start_from"),
         ({"config": {"method": "os.system"}}, "os.system"),
         ({"config": {"executor": "my.Class"}}, "executor"),
-        ({"lineage": ["../.."]}, "lineage"),
+        ({"lineage": {"../..": []}}, "lineage"),
     ],
 )
 def test_a_job_that_names_code_or_a_file_is_refused(threads, change, words):
