@@ -46,7 +46,10 @@ def score_at_site(site: str, job: Job, store: Store, rules: Rules, folder: Path)
     rows, patients = np.flatnonzero(labels.known & tested), store.scans["patient_id"].to_numpy()
     # A sensitivity among one or two patients would be their own results.
     sizes = pd.Series(patients[rows]).groupby(labels.codes(rows)).transform("nunique")
-    if not len(rows := rows[sizes.to_numpy() >= rules.min_patients]):
+    enough = sizes.to_numpy() >= rules.min_patients
+    if len(model.target.class_names) == 2 and not enough.all():  # The other class alone would flatter.
+        raise Refusal(f"one of the two classes has fewer than {rules.min_patients} test patients there")
+    if not len(rows := rows[enough]):
         raise Refusal(f"no class of the model has {rules.min_patients} test patients there")
     overlap = _overlap(site, job, store, rows, folder.parent)
     outputs = predictor.head.probe(model.inputs(model.encoder.embed_rows(store.images, rows, quiet=False)))

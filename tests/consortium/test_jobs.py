@@ -123,6 +123,11 @@ def test_each_site_tests_a_model_on_its_own_patients_and_refuses_those_trained_o
     overlaps = threads.run(model=run.path).results.groupby("site")["overlap"].first()
     assert list(overlaps[["site1", "site2"]]) == ["none found", "could not be checked"]
 
+    threads.allow("site0", min_patients=3)
+    threads.run(model=run.path)
+    assert "site0 is left out of the test: one of the two classes has fewer than 3" in threads.notes
+    threads.allow("site0", min_patients=2)
+
     # The site now calls all its patients test patients.
     manifest = pd.read_csv(store.path.with_suffix(".csv")).assign(split="test")
     manifest.to_csv(again := store.path.with_name("again.csv"), index=False)
