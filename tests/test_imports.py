@@ -14,7 +14,8 @@ ROOT = Path(__file__).parents[1]
 ORDER = [
     *("__main__", "cli", "__init__", "consortium", "workflows", "reporting", "studies", "federation"),
     *("evaluation",),
-    *("tasks", "config", "configs", "encoders", "training", "runs", "objectives", "targets", "models"),
+    *("tasks", "config", "configs", "encoders", "training", "runs", "objectives", "outlines"),
+    *("targets", "models"),
     *("simulation", "ingest", "data", "hosts", "locks", "threads", "extras", "registry", "display"),
     *("drawing", "spreadsheets", "progress", "files", "errors"),
 ]

@@ -14,12 +14,13 @@ def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
         usage="octjax predict --model RUN|FILE --data SOURCE|STORE --out FILE.csv|FOLDER [options]",
         description="Writes a row per scan. A source is read as `octjax prepare` reads it, into scans like "
         "those that the model learnt from. A vessel U-Net writes a folder instead: a map for each "
-        "photograph, at its own size, and a manifest.csv that `octjax prepare` takes.",
+        "photograph, at its own size, and a manifest.csv that `octjax prepare` takes. So does a model of "
+        "surfaces or masks, with outlines for each scan and tables of thicknesses or lesion areas.",
     )
     add_model_flags(parser)
     parser.add_argument("--data", dest="sources", required=True, nargs="+", metavar="SOURCE|STORE")
     parser.add_argument("--out", required=True, metavar="FILE.csv|FOLDER")
-    parser.add_argument("--overwrite", action="store_true", help="replace a file, or earlier maps, at --out")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier result at --out")
     parser.add_argument(
         "--horizon",
         type=float,
@@ -28,6 +29,9 @@ def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
         metavar="DAYS",
         help="for a model of COLUMN@time, also give the risk by each of these days",
     )
+    add = parser.add_argument_group("volumes, for a model of surfaces or masks").add_argument
+    add("--slice-spacing-um", type=float, metavar="UM", help="between B-scans, where the files do not say")
+    add("--first-slice", choices=("superior", "inferior"), help="where a volume starts, if it does not say")
     add_precision_flag(parser)
     add_source_options(parser, for_learning=False)
     return parser
@@ -37,6 +41,7 @@ def run(args: argparse.Namespace) -> None:
     from octjax.workflows.predict import predict
 
     source, options = source_arguments(args)
-    options |= {name: getattr(args, name) for name in ("encoder", "overwrite", "precision", "horizon")}
+    own = ("encoder", "overwrite", "precision", "horizon", "slice_spacing_um", "first_slice")
+    options |= {name: getattr(args, name) for name in own}
     predict(args.model, source, args.out, **options)
     print(args.out)

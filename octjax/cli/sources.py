@@ -65,6 +65,15 @@ def add_source_options(parser: argparse.ArgumentParser, for_learning: bool) -> N
     if not for_learning:
         return
 
+    add = group("masks and layers")
+    add("--mask-colours", metavar="COLOUR,...", help="of the classes 0, 1, 2, ..., like black,red,lime")
+    add("--mask-ignore", metavar="VALUE|COLOUR", help="marks the pixels that nobody graded, like 255")
+    add(
+        "--scanner-layers",
+        metavar="all|NAME,...",
+        help="take the surfaces in Heidelberg's .vol and XML files as tracings, like ILM,BM",
+    )
+
     add = group("splits")
     add(
         "--split",

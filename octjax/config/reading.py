@@ -10,11 +10,13 @@ from octjax.config.loading import load_config
 from octjax.config.parsing import Keys, Parser, hints_of
 from octjax.config.specs import (
     FederationSpec,
+    MasksSpec,
     PretrainingSpec,
-    SegmentationSpec,
     Spec,
     StudySpec,
     SupervisedSpec,
+    SurfacesSpec,
+    VesselSpec,
 )
 from octjax.data.pairs import PairRule, named_rule
 from octjax.errors import InputError
@@ -25,10 +27,11 @@ from octjax.runs.run import infer_kind
 SPECS: dict[str, type[Spec]] = {
     "pretraining": PretrainingSpec,
     "supervised": SupervisedSpec,
-    "segmentation": SegmentationSpec,
+    "segmentation": VesselSpec,
     "study": StudySpec,
     "evaluation": EvaluationSpec,
 }
+_OF_OUTLINES: dict[Any, type[Spec]] = {"layer_surfaces": SurfacesSpec, "segmentation": MasksSpec}
 _FEDERATION_KEYS = ("federation", "rounds")
 
 
@@ -40,7 +43,7 @@ def read_spec(
     values["kind"] = kind = infer_kind(values)
     if kind not in SPECS:
         raise InputError(f"config.kind is one of {', '.join(SPECS)}, not {kind!r}.")
-    cls = SPECS[kind]
+    cls = _OF_OUTLINES.get(values.get("method"), VesselSpec) if kind == "segmentation" else SPECS[kind]
     if command != cls.command and (command != "federate" or cls is EvaluationSpec):
         raise InputError(f"This is a config for `octjax {cls.command}`, not for `octjax {command}`.")
     if command == "federate" and (missing := [key for key in _FEDERATION_KEYS if values.get(key) is None]):

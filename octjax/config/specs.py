@@ -8,26 +8,31 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from octjax.augment import Views
 from octjax.config.parsing import Keys, hints_of
 from octjax.data.pairs import PairRule
+from octjax.data.roles import column_name
 from octjax.errors import InputError
 from octjax.objectives.base import Objective
+from octjax.objectives.outlining import Segmentation
 from octjax.objectives.supervised import Supervised
 from octjax.objectives.unet import UNet
+from octjax.outlines.views import ColumnViews
 from octjax.ranges import (
     BelowOne,
     Count,
     Natural,
     NonNegative,
     Positive,
+    Range,
     Share,
     Size,
     TwoOrMore,
     TwoShares,
     each,
+    is_count,
 )
 from octjax.runs.overlap import SharedIds
 from octjax.targets.task import Task
-from octjax.training.optimizer import Optimizer
-from octjax.training.trainable import Trainable
+from octjax.training.optimizer import DecoderOptimizer, Optimizer
+from octjax.training.trainable import Trainable, TrainableBackbone
 
 _FROM_THE_ENCODER = ("size", "centre_crop", "area", "aspect", "jitter_probability", "mean", "std")
 _NOT_WEAK = (*_FROM_THE_ENCODER, "bend")  # traced surfaces cannot follow a bend
@@ -167,12 +172,64 @@ class PretrainingSpec(TrainingSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SegmentationSpec(TrainingSpec):
+class VesselSpec(TrainingSpec):
     command = "train"
     objective: UNet
     views: Views
     sampler: Annotated[dict[str, Any], Keys(UNet.sampler_keys)]
     start_from: None = not_a_key()
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutlineSpec(TrainingSpec):
+    """What `layer_surfaces` and `segmentation` share."""
+
+    command = "train"
+    names_key: ClassVar[str]
+    objective: dict[str, Any]
+    views: ColumnViews
+    optimizer: DecoderOptimizer
+    trainable: TrainableBackbone
+    sampler: Annotated[dict[str, Any], Keys(Segmentation.sampler_keys)]
+    label_count: Count | None
+    validation_scans: Count
+
+    @property
+    def loss_weight(self) -> float:
+        return next(iter(self.objective.values()), 1.0)
+
+    def check_section(self, prefix: str) -> None:
+        super().check_section(prefix)
+        if self.trainable.freezes and not self.start_from:
+            raise InputError(
+                f"{prefix}trainable keeps weights of a backbone, so it needs {prefix}start_from."
+            )
+        names = getattr(self, self.names_key) or ()
+        texts = isinstance(names, tuple) and all(isinstance(name, str) for name in names)
+        # Names become the headers of labels, where case and punctuation are lost.
+        if not texts or len({column_name(name) for name in names} - {""}) < len(names):
+            raise InputError(
+                f"{prefix}{self.names_key} must be names that differ in letters or digits, not {names!r}."
+            )
+        if self.names_key == "classes" and names and column_name(names[0]) in ("background", "bg"):
+            raise InputError(
+                f"{prefix}classes names the values 1, 2, ... Leave out the background, which is 0."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SurfacesSpec(OutlineSpec):
+    names_key = "surfaces"
+    surfaces: tuple[str, ...] | None
+    objective: Annotated[dict[str, Any], Keys({"distance_weight": NonNegative})]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MasksSpec(OutlineSpec):
+    names_key = "classes"
+    classes: tuple[str, ...] | None
+    ignore_index: Annotated[int, Range("from 1 to 255", lambda x: is_count(x) and x < 256)] | None
+    objective: Annotated[dict[str, Any], Keys({"dice_weight": NonNegative})]
 
 
 @dataclass(frozen=True)

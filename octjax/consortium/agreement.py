@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from octjax.config.specs import PretrainingSpec, SegmentationSpec, SupervisedSpec
+from octjax.config.specs import OutlineSpec, PretrainingSpec, SupervisedSpec, VesselSpec
 from octjax.consortium.jobs import Job
 from octjax.consortium.wire import Refusal, printable
 from octjax.data.store import Store
@@ -25,11 +25,13 @@ from octjax.targets.labels import Labels, choose_kind, read_labels, resolve, tar
 from octjax.targets.task import Task, label_column
 from octjax.tasks.base import TrainingTask
 from octjax.tasks.initial_weights import InitialWeights
+from octjax.tasks.outlined_scans import declared_outlines, outlined_rows, survey
+from octjax.tasks.outlines import OutlineTask, fit_outlines
 from octjax.tasks.predictor import preparation
 from octjax.tasks.pretraining import PretrainingTask
-from octjax.tasks.segmentation import SegmentationTask
 from octjax.tasks.subsets import Subset
 from octjax.tasks.supervised import SupervisedTask, TargetScaler, declared_task
+from octjax.tasks.vessels import VesselTask
 
 Offer = dict[str, Any]
 _MUST_AGREE = {
@@ -71,6 +73,18 @@ def describe_store(store: Store, task: Task | None, min_patients: int) -> Offer:
     return offer
 
 
+def describe_outlines(store: Store, job: Job, min_patients: int) -> Offer:
+    """Returns what a site adds for a job of surfaces or masks: sums over its training scans."""
+    if not isinstance(spec := job.spec(), OutlineSpec):
+        return {}
+    outlines = declared_outlines(spec, store)
+    return {
+        "geometry": ", ".join(outlines.names),
+        "scanner_layers": ",".join(store.record["options"].get("scanner_layers") or ()),
+        "survey": survey(outlines, store, outlined_rows(store, outlines, "train"), min_patients),
+    }
+
+
 def agree(
     offers: Mapping[str, Offer], task: Task | None, allow_missing: bool
 ) -> tuple[dict[str, Any], list[tuple[str, str]]]:
@@ -87,6 +101,9 @@ def agree(
         notes.append(
             ("warning", f"The stores were prepared differently ({found}). The model has the first's way.")
         )
+    if "survey" in first:
+        terms["survey"] = np.sum([offer["survey"] for offer in offers.values()], axis=0).tolist()
+        terms["scanner_layers"] = first["scanner_layers"]
     if task is None:
         return terms, notes
     task = replace(task, kind=first["kind"])
@@ -131,6 +148,8 @@ def empty_store(terms: Mapping[str, Any], name: str) -> Store:
     scans = pd.DataFrame(columns=["path", "patient_id", "pixel_hash", "split"], dtype=str)
     record = {"fingerprint": name, "cohort": "consortium", "simulated": terms["simulated"]}
     record["options"] = json.loads(terms["preparation"])
+    if terms.get("scanner_layers"):
+        record["options"]["scanner_layers"] = terms["scanner_layers"].split(",")
     images = np.zeros((0, *terms["size"], terms["channels"]), np.uint8)
     layers = np.zeros((0, terms["surfaces"], images.shape[2]), np.float32) if terms["surfaces"] else None
     return _EmptyStore(Path("All sites"), scans, images, None, layers, record)
@@ -147,11 +166,15 @@ def build_task(
     """Returns the agreed task on a site's store or, given the number of `targets`, on an empty one."""
     spec = job.spec()
     encoder = load_encoder(job.weights_file(folder), precision=spec.precision) if job.weights else None
-    initial = InitialWeights(encoder, None, encoder and encoder.origin)
+    initial = InitialWeights(encoder, None, encoder.origin if encoder else None)
     if isinstance(spec, PretrainingSpec):
         return PretrainingTask.build(spec, store, initial)
-    if isinstance(spec, SegmentationSpec):
-        return SegmentationTask.plan(spec, store) if len(store) else SegmentationTask.build(spec, store, {})
+    if isinstance(spec, OutlineSpec):
+        outlines = fit_outlines(declared_outlines(spec, store), np.array(terms["survey"]))
+        rows = {split: outlined_rows(store, outlines, split) for split in ("train", "val") if len(store)}
+        return OutlineTask.build(spec, store, initial, outlines, rows)
+    if isinstance(spec, VesselSpec):
+        return VesselTask.plan(spec, store) if len(store) else VesselTask.build(spec, store, {})
     assert isinstance(spec, SupervisedSpec)
     task = Task(**terms["task"])
     labels = (

@@ -97,7 +97,7 @@ def _train(sites: Sites, folder: Path) -> None:
         few := [name for name, plan in plans.items() if not plan["validates"]]
     ):
         warn(f"Validation leaves out {', '.join(few)}, with too few validation patients.")
-    record = (
+    record: dict[str, Any] = (
         spec.record()
         | consortium.record()
         | {"start_from": "weights from the organiser" if job.weights else None}

@@ -14,7 +14,14 @@ from ml_collections import ConfigDict
 
 from octjax.config.parsing import hints_of
 from octjax.config.reading import read_spec
-from octjax.config.specs import PretrainingSpec, StudySpec, SupervisedSpec, TrainingSpec
+from octjax.config.specs import (
+    MasksSpec,
+    OutlineSpec,
+    PretrainingSpec,
+    StudySpec,
+    SupervisedSpec,
+    TrainingSpec,
+)
 from octjax.consortium.wire import Refusal, digest
 from octjax.errors import InputError
 from octjax.files import write_whole
@@ -98,6 +105,10 @@ class Job:
                 spec, SupervisedSpec
             )
             and (spec.label_count or spec.validation_share),
+            "label_count draws from all sites' scans together": isinstance(spec, OutlineSpec)
+            and spec.label_count,
+            "config.classes must name what all sites' masks hold": isinstance(spec, MasksSpec)
+            and not spec.classes,
             "config.profile traces the process that trains": spec.profile,
             "only a supervised config takes --label": self.label and not isinstance(spec, SupervisedSpec),
         }

@@ -84,17 +84,17 @@ def make_job(
             write_model_file([fixed], file)
             return Job(title, list(sites), {}, label, *_past(fixed.runs or [None]), weights=file.read_bytes())
     assert config is not None
-    config = config if isinstance(config, ConfigDict) else load_config(config)
-    spec, weights, past = read_spec(config, "federate"), b"", _past([])
+    loaded: ConfigDict = config if isinstance(config, ConfigDict) else load_config(config)
+    spec, weights, past = read_spec(loaded, "federate"), b"", _past([])
     if (initial := InitialWeights.load(spec)).encoder:
         past = past if str(spec.start_from).startswith("random:") else _past([initial.run])
         with _scratch_file() as file:
             save_encoder(replace(initial.encoder, origin=initial.origin), file, 0, 0)
             weights = file.read_bytes()
     values = json.loads(
-        json.dumps({key: x for key, x in config.to_dict().items() if key not in ("start_from", "custom")})
+        json.dumps({key: x for key, x in loaded.to_dict().items() if key not in ("start_from", "custom")})
     )
-    values |= {"start_from": None} if "start_from" in config else {}
+    values |= {"start_from": None} if "start_from" in loaded else {}
     job = Job(
         title, sorted(set(map(str, spec.federated.sites or sites))), values, label, *past, weights=weights
     )

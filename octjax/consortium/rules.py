@@ -59,7 +59,7 @@ class Rules:
     def open_store(self, kit: Path) -> Store:
         """Returns the store, with the allowed labels in the consortium's spelling."""
         store = open_store(kit / Path(self.store).expanduser())
-        names = [name for name in self.labels if name != "layers" or name in store.scans]
+        names = [name for name in self.labels if name not in ("layers", "masks") or name in store.scans]
         columns = {name: label_column(store, name) for name in names}
         texts = {name: x.map(as_text, "ignore") for name, x in columns.items() if self.rename_class}
         renames: dict[str, dict[str, str]] = {}

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from octjax.consortium import sent_log
-from octjax.consortium.agreement import declared, describe_store
+from octjax.consortium.agreement import declared, describe_outlines, describe_store
 from octjax.consortium.jobs import TEST, Job
 from octjax.consortium.kits import Kit
 from octjax.consortium.rules import Rules
@@ -158,7 +158,8 @@ class Site:
         if job.kind == TEST:
             return score_at_site(self.kit.name, job, store, rules, folder)
         if verb == "describe":
-            return describe_store(store, declared(job), rules.min_patients)
+            offer = describe_store(store, declared(job), rules.min_patients)
+            return offer | describe_outlines(store, job, rules.min_patients)
         basis = job.name, job.config, terms, rules, store.fingerprint, store.history
         if self._training is None or self._training[0] != basis:
             self._training = None  # frees the last job's memory first

@@ -10,6 +10,7 @@ import numpy as np
 from flax import serialization
 from flax.traverse_util import flatten_dict
 
+from octjax.config.specs import OutlineSpec
 from octjax.consortium.agreement import build_task, columns_of, declared
 from octjax.consortium.bins import make_bins
 from octjax.consortium.jobs import Job
@@ -24,6 +25,7 @@ from octjax.federation.messages import EvaluateIns, FitIns
 from octjax.federation.planning import learns_from_validation
 from octjax.files import whole_file, write_whole
 from octjax.objectives.base import Weights
+from octjax.outlines import KINDS
 from octjax.runs.leakage import identities
 from octjax.runs.run import Run
 from octjax.targets.task import Task
@@ -39,7 +41,8 @@ STATES_KEPT = 4
 def columns_read(job: Job, terms: dict[str, Any] | None = None) -> list[str]:
     tasks = [declared(job), Task.parse(job.monitored_label()) if job.monitored_label() else None]
     tasks += [Task(**terms["task"])] if terms and "task" in terms else []
-    return [column for task in tasks if task for column in columns_of(task)]
+    outlines = [KINDS[spec.method].array] if isinstance(spec := job.spec(), OutlineSpec) else []
+    return [column for task in tasks if task for column in columns_of(task)] + outlines
 
 
 class SiteJob:
@@ -99,8 +102,9 @@ class SiteJob:
         if has_state and reply.metrics.finite:
             write_whole(self.folder / f"state-{rounds_used + 1}", serialization.to_bytes(client.state))
             (self.folder / f"state-{rounds_used + 1 - STATES_KEPT}").unlink(missing_ok=True)
+        arrays: Any = reply
         return {
-            "result": jax.device_get(reply._replace(metrics=None))._replace(metrics=reply.metrics),
+            "result": jax.device_get(arrays._replace(metrics=None))._replace(metrics=reply.metrics),
             "kept": client.state.weights,
         }
 

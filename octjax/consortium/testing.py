@@ -65,7 +65,7 @@ def score_at_site(site: str, job: Job, store: Store, rules: Rules, folder: Path)
         "patients": len(set(patients[rows])),
         "left_out": int(tested.sum()) - len(rows),
         "overlap": overlap,
-        "preparation": warn_of_preparation(predictor, store),
+        "preparation": warn_of_preparation(predictor.preparation, store),
     }
 
 

@@ -24,6 +24,7 @@ from octjax.objectives.base import Weights
 from octjax.runs.run import Run
 from octjax.targets.labels import Labels
 from octjax.tasks.base import EvalOutputs, Position, TrainingTask
+from octjax.tasks.outlines import OutlineTask
 from octjax.tasks.predictor import Head
 from octjax.tasks.pretraining import PretrainingTask
 from octjax.tasks.readout import fit_readout
@@ -149,6 +150,10 @@ class Consortium(Federation):
                 encoder = fit_readout(encoder, task.spec, task.store, sizes, self._embed(weights))
             save_encoder(encoder, run.path / Run.ENCODER, at.step, at.steps)
         else:
+            if isinstance(task, OutlineTask):
+                counts = {"train_scans": sum(site.train_scans for site in self.descriptions)}
+                counts["train_patients"] = sum(plan["train_patients"] for plan in self.plans.values())
+                task = replace(task, counts=counts)
             task.save(run, weights, at, None)
 
     def _has_every_class(self, binned: Pooled) -> bool:

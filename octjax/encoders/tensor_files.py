@@ -1,6 +1,7 @@
 """Files of named arrays: safetensors, and PyTorch's pickles, from which no code is ever run."""
 
 import argparse
+import hashlib
 import pickle
 import struct
 import zipfile
@@ -24,6 +25,9 @@ _PLAIN_DATA = [
     *((_SCALAR, f"numpy.{module}.multiarray.scalar") for module in ("core", "_core")),
 ]
 """RETFound's checkpoint keeps its command line, and DINO's has learning rates that are NumPy's scalars."""
+
+
+CHECKSUM_KEY = "sha256"
 
 
 class TensorFile(NamedTuple):
@@ -59,6 +63,14 @@ def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[
     # safetensors writes an array's memory as it lies, so a transposed view would come back scrambled.
     in_row_order = {name: np.asarray(array, order="C") for name, array in tensors.items()}
     write_whole(path, safetensors.numpy.save(in_row_order, metadata))
+
+
+def checksum(tensors: Mapping[str, np.ndarray], text: str) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, array in sorted(tensors.items()):
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
 
 
 def write_pickle(path: Path, tensors: Mapping[str, np.ndarray]) -> None:

@@ -29,6 +29,8 @@ FORMAT_VERSION = 1
 METADATA_KEY, MODEL_METADATA_KEY = "octjax", "octjax_model"
 SEGMENTER_KEY = "segmenter"
 """In place of "network", in the description of a U-Net."""
+OUTLINER_KEY = "outliner"
+"""The same, of a model of surfaces or masks."""
 READOUT_KEY = "readout"
 """An export's readout, in its metadata, as PyTorch's strict loading refuses any further tensor."""
 
@@ -77,6 +79,11 @@ def restore_encoder(file: TensorFile, dtype: DTypeLike) -> Encoder:
             raise InputError(
                 f"{file.path} is a vessel U-Net, which gives maps and not features. Write its maps with "
                 "`octjax predict --model RUN --data SOURCE --out FOLDER`, and prepare those."
+            )
+        if OUTLINER_KEY in description:
+            raise InputError(
+                f"{file.path} draws surfaces or masks, and gives no features. `predict` and `validate` take "
+                "it, and `octjax export RUN --model` writes it as a model file."
             )
         if description["format_version"] > FORMAT_VERSION:
             raise InputError(

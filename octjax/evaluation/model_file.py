@@ -4,9 +4,8 @@
 metadata holds the architectures, the preprocessing, and each task's classes, calibration and threshold.
 """
 
-import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,14 @@ from flax.traverse_util import flatten_dict
 
 from octjax import __version__
 from octjax.encoders.encoder import Encoder
-from octjax.encoders.tensor_files import TensorFile, read_metadata, read_tensors, write_tensors
+from octjax.encoders.tensor_files import (
+    CHECKSUM_KEY,
+    TensorFile,
+    checksum,
+    read_metadata,
+    read_tensors,
+    write_tensors,
+)
 from octjax.encoders.weights_file import MODEL_METADATA_KEY, encoder_metadata, restore_encoder
 from octjax.errors import InputError
 from octjax.runs.run import Run
@@ -29,7 +35,6 @@ from octjax.tasks.reference import Inside
 from octjax.training.devices import activation_dtype
 
 FORMAT_VERSION = 1
-CHECKSUM_KEY = "sha256"
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,7 @@ class Model:
         """A digest of the encoder and the head, which is the same from a run and from its model file."""
         arrays, fields = pack(self.predictor, "")
         text = json.dumps([fields[name] for name in ("digest", "synthesis_days", "task", "head")])
-        return _checksum(arrays, text)[:32]
+        return checksum(arrays, text)[:32]
 
     def task_in(self, label: str) -> Task:
         """Returns its task, read from the column `label` if one is given."""
@@ -123,7 +128,7 @@ def write_model_file(models: Sequence[Model], path: Path) -> None:
     # An encoder's `source` copies parts of its makers' config, which only an export for PyTorch needs.
     described = [encoder_metadata(replace(encoder, source=None)) for encoder in encoders]
     text = json.dumps(versions | {"encoders": described, "tasks": tasks})
-    write_tensors(path, tensors, {MODEL_METADATA_KEY: text, CHECKSUM_KEY: _checksum(tensors, text)})
+    write_tensors(path, tensors, {MODEL_METADATA_KEY: text, CHECKSUM_KEY: checksum(tensors, text)})
 
 
 def is_model_file(path: Path) -> bool:
@@ -139,7 +144,7 @@ def read_model_file(path: Path, precision: str) -> list[Model]:
         )
     file = read_tensors(path)
     # safetensors notices a file that was cut short, but not a changed number.
-    if file.metadata.get(CHECKSUM_KEY) != _checksum(file.tensors, text := file.metadata[MODEL_METADATA_KEY]):
+    if file.metadata.get(CHECKSUM_KEY) != checksum(file.tensors, text := file.metadata[MODEL_METADATA_KEY]):
         raise InputError(f"{path} was damaged or changed after it was exported. Copy or export it again.")
     if (version := (description := json.loads(text))["format_version"]) > FORMAT_VERSION:
         raise InputError(
@@ -170,11 +175,3 @@ def _encoder(file: TensorFile, prefix: str, metadata: dict[str, str], precision:
     weights = {name.removeprefix(prefix): x for name, x in file.tensors.items() if name.startswith(prefix)}
     encoder = restore_encoder(TensorFile(file.path, weights, metadata), activation_dtype(precision))
     return replace(encoder, network=encoder.network.with_variants(None))
-
-
-def _checksum(tensors: Mapping[str, np.ndarray], text: str) -> str:
-    digest = hashlib.sha256(text.encode())
-    for name, array in sorted(tensors.items()):
-        digest.update(f"{name} {array.dtype} {array.shape}".encode())
-        digest.update(np.ascontiguousarray(array).data)
-    return digest.hexdigest()

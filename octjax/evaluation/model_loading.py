@@ -11,6 +11,7 @@ import numpy as np
 
 from octjax.data.store import Store
 from octjax.encoders.load import split_layout
+from octjax.encoders.outliner_file import describe_outliner
 from octjax.errors import InputError, warn
 from octjax.evaluation.candidate import Candidate, candidate_of
 from octjax.evaluation.leaks import PROBES, WHOSE
@@ -23,11 +24,12 @@ from octjax.tasks.reference import Inside
 
 logger = logging.getLogger(__name__)
 
+_DRAWS = "draws surfaces, masks or vessel maps. `predict` and `validate` take it"
 _WITHOUT_A_HEAD = {
     "pretraining": "is a pretraining run, whose encoder has no head. Fit one with `evaluate` or `train`",
     "study": f"is a study. Give one of the runs in its folder {Run.MODELS}",
     "validation": "holds the results of `validate`. Give the run or the model file that it tested",
-    "segmentation": "is a vessel U-Net, which gives maps and not a result for each scan. `predict` takes it",
+    "segmentation": _DRAWS,
 }
 
 
@@ -35,7 +37,9 @@ def load_models(
     source: Location, encoder: str | None = None, task: str | None = None, precision: str = "float32"
 ) -> list[Model]:
     """Returns a model for each task, or for the one named, with the `encoder` named or else the best."""
-    if (path := local_path(source)).is_file():
+    if describe_outliner(path := local_path(source)):
+        raise InputError(f"{path} has nothing that predicts a label: it {_DRAWS}.")
+    if path.is_file():
         models = {model.predictor: model for model in read_model_file(path, precision)}
         return [models[predictor] for predictor in _choose(list(models), encoder, task)]
     if not path.exists():
@@ -61,9 +65,8 @@ def load_model(
     return fitting[0]
 
 
-def warn_of_preparation(predictor: Predictor, store: Store) -> str:
+def warn_of_preparation(learnt: dict[str, Any], store: Store) -> str:
     """Warns if the store's scans were prepared unlike the training scans, and returns the warning or ""."""
-    learnt = predictor.preparation
     differing = [
         name for name, value in preparation(store).items() if not np.array_equal(value, learnt[name])
     ]

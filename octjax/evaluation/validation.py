@@ -1,5 +1,6 @@
 """What `validate` adds to an evaluation's summary: leakage for a fixed model, and what has carried over."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any, get_args
 
@@ -16,6 +17,7 @@ from octjax.evaluation.test_sets import TestSet
 from octjax.evaluation.transfer import judge, scores_by_class, shift_verdict
 from octjax.runs.leakage import seen_by
 from octjax.runs.overlap import SharedIds, Verdict, check_overlap, only_at_sites, untraceable
+from octjax.runs.run import Run
 from octjax.statistics import patient_weights
 from octjax.tasks.predictor import Features
 from octjax.tasks.reference import Inside
@@ -32,19 +34,9 @@ def check_leaks(
     model: Model, store: Store, rows: np.ndarray, allow_overlap: bool, shared_ids: SharedIds
 ) -> dict[str, Any]:
     """Looks for the patients of these rows among all that the head and the encoder learnt from."""
-    if shared_ids not in get_args(SharedIds):
-        raise InputError(f"shared_ids is one of {', '.join(get_args(SharedIds))}, not {shared_ids!r}.")
     name, described = model.predictor.encoder, model.describe()
-    listing = [run for run in model.runs if not run.at_sites]
-    if model.runs and not listing:
-        verdicts = [only_at_sites(name)]
-    elif listing:
-        seen = pd.concat(map(seen_by, listing)).drop_duplicates()
-        verdicts = [check_overlap(name, seen, store, rows, allow_overlap, shared_ids, _WHOSE)]
-        verdicts += [untraceable(name, started_from=True)] * model.provenance.unknown_past
-    else:
-        warn(_NAMES_NOBODY)
-        verdicts = [Verdict(name, _WHOSE, "unchecked", "A model file lists no scans.", _NAMES_NOBODY)]
+    past = model.provenance.unknown_past
+    verdicts = overlap_verdicts(name, model.runs, past, store, rows, allow_overlap, shared_ids)
     checked = "checked" + "; overlap unchecked for the weights it started from" * (len(verdicts) > 1)
     row = {"name": name, "kind": described["encoder"], "network": described["network"], "log": []}
     return {
@@ -52,6 +44,29 @@ def check_leaks(
         "overlaps": [verdict.caution for verdict in verdicts if verdict.status == "found"],
         "leakage": [verdict._asdict() for verdict in verdicts],
     }
+
+
+def overlap_verdicts(
+    name: str,
+    runs: Sequence[Run],
+    unknown_past: bool,
+    store: Store,
+    rows: np.ndarray,
+    allow_overlap: bool,
+    shared_ids: SharedIds,
+    whose: str = _WHOSE,
+) -> list[Verdict]:
+    """`runs` list whom a model learnt from. A model from a file has none."""
+    if shared_ids not in get_args(SharedIds):
+        raise InputError(f"shared_ids is one of {', '.join(get_args(SharedIds))}, not {shared_ids!r}.")
+    if not runs:
+        warn(_NAMES_NOBODY)
+        return [Verdict(name, whose, "unchecked", "A model file lists no scans.", _NAMES_NOBODY)]
+    if not (listing := [run for run in runs if not run.at_sites]):
+        return [only_at_sites(name)]
+    seen = pd.concat(map(seen_by, listing)).drop_duplicates()
+    verdict = check_overlap(name, seen, store, rows, allow_overlap, shared_ids, whose)
+    return [verdict] + [untraceable(name, started_from=True)] * unknown_past
 
 
 def describe_transfer(

@@ -26,8 +26,7 @@ def plan_simulation(task: TrainingTask, mesh: DataMesh) -> Simulation:
     label = task.labels.task.label if isinstance(task, SupervisedTask) else ""
     site_of = assign_sites(spec, task.store, label)
     held = {name: site_of.eq(name).to_numpy() for name in members(task, site_of)}
-    if isinstance(task, SupervisedTask):
-        task = task.among(site_of.isin(held).to_numpy())
+    task = task.among(site_of.isin(held).to_numpy())
     validate = learns_from_validation(task) or bool(spec.validate_every)
     clients = open_clients(task, LocalTraining(task), held, spec.seed, validate)
     steps = local_steps(spec, [client.describe() for client in clients])

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -16,7 +16,8 @@ from octjax.data.roles import FILE_ROLES, SPACING_ROLES
 from octjax.errors import InputError, some, warn
 from octjax.ingest import formats
 from octjax.ingest.annotations import read_layers, read_mask
-from octjax.ingest.options import Options
+from octjax.ingest.colours import ColourCheck
+from octjax.ingest.options import SCANNER_LAYERS, Options
 from octjax.ingest.problems import Problems
 from octjax.ingest.resizing import Resizing, remove_white_borders
 from octjax.progress import progress
@@ -42,6 +43,7 @@ class Decoded:
     """Of the pixels as the file has them, so that a scan is recognised in a store of any size."""
     levels: tuple[int, int] = (0, 255)
     """The darkest and the brightest value before resizing."""
+    mask_colours: dict[int, str | None] = field(default_factory=dict)
 
 
 def decode_scans(
@@ -63,7 +65,7 @@ def decode_scans(
     hashes, spacings_um = np.zeros((len(scans), 2), "S32"), np.full((len(scans), 2), np.nan)
     colour, dark = np.zeros_like(kept), np.zeros_like(kept)
     blank = np.zeros_like(kept)
-    surfaces = None
+    surfaces, colours = None, ColourCheck()
     with progress("Reading scans", len(table)) as advance:
         for results in in_order(partial(_decode_file, options=options), by_file):
             for row, scan in results:
@@ -80,11 +82,13 @@ def decode_scans(
                     blank[row["index"]] = True
                 elif (index := row["index"]) not in bad_rows:
                     keep(scan)
+                    colours.add(row["mask_path"], scan.mask_colours)
                     kept[index], spacings_um[index] = True, scan.spacing_um
                     hashes[index] = scan.pixel_hash, scan.source_hash
                     colour[index], dark[index] = scan.image.shape[-1] == 3, _is_faint(scan)
             advance(len(results))
 
+    colours.settle()
     if blank.any():
         warn(
             f"Left out {blank.sum():,} blank B-scans of volumes whose others are not blank: "
@@ -125,6 +129,10 @@ def _decode_file(rows: list[dict[str, Any]], options: Options) -> list[tuple[dic
         # Resizing is inside too, as a damaged file may decode to pixels of a shape that no picture has.
         with formats.reading(file := Path(rows[0]["_file"])):
             pictures = formats.read(file, frames, options.pixel_range, options.cube_shape)
+            if any(row["_layers_file"] == row["_file"] for row in rows):
+                traced = formats.read_surfaces(file, options.scanner_layers or SCANNER_LAYERS)
+                for row, frame in zip(rows, frames, strict=True):
+                    row["_surfaces"] = traced[frame] if row["_layers_file"] == row["_file"] else None
             scans = [_preprocess(pixels, row, options) for row, pixels in zip(rows, pictures, strict=True)]
             _refuse_blank(scans)
         return list(zip(rows, scans, strict=True))
@@ -148,12 +156,16 @@ def _preprocess(pixels: np.ndarray, row: dict[str, Any], options: Options) -> De
     shape = pixels.shape[0], pixels.shape[1]
     source_um = _known_spacing((row["spacing_y_um"], row["spacing_x_um"]), options)
     role, mask, layers = "path", None, None
+    colours: dict[int, str | None] = {}
     try:
         resizing = resizing_for(shape, source_um, options)
         if pd.notna(row[role := "mask_path"]):
             with formats.reading(file := Path(row["_mask_file"])):
-                mask = resizing.mask(read_mask(file, shape))
-        if pd.notna(row[role := "layers_path"]):
+                classes, colours = read_mask(file, shape, options)
+                mask = resizing.mask(classes)
+        if row.get("_surfaces") is not None:
+            layers = resizing.layers(row["_surfaces"])
+        elif pd.notna(row[role := "layers_path"]):
             with formats.reading(file := Path(row["_layers_file"])):
                 layers = resizing.layers(read_layers(file, shape[1]))
     except InputError as error:
@@ -170,7 +182,7 @@ def _preprocess(pixels: np.ndarray, row: dict[str, Any], options: Options) -> De
     )
     source_hash = hashlib.sha256(f"{shape}".encode() + pixels.tobytes()).hexdigest()[:32]
     levels = int(pixels.min()), int(pixels.max())
-    return Decoded(np.atleast_3d(image), mask, layers, spacing_um, pixel_hash, source_hash, levels)
+    return Decoded(np.atleast_3d(image), mask, layers, spacing_um, pixel_hash, source_hash, levels, colours)
 
 
 def _known_spacing(given_um: tuple[float, float], options: Options) -> tuple[float, float]:

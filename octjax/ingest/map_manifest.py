@@ -1,13 +1,18 @@
-"""The manifest of a folder of vessel maps. It is the photographs' table, with the paths of the maps."""
+"""The manifest that `predict` writes: the scans' own table, with the paths of their maps or outlines."""
 
+import logging
 import re
-from collections.abc import Mapping
+import shlex
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import pandas as pd
 
 from octjax.data.roles import SPACING_ROLES, TIME_ROLES, given_roles, label_columns
+from octjax.errors import warn
+
+logger = logging.getLogger(__name__)
 
 MANIFEST = "manifest.csv"
 MAPS = "maps"
@@ -16,22 +21,27 @@ PHOTOGRAPH = "photograph"
 _KEPT = ("patient_id", "eye", "day", "slice", "protocol", "site", "group_id", "split", *SPACING_ROLES)
 
 
-def map_paths(photographs: pd.Series) -> pd.Series:
-    """Returns each map's path, safely inside the folder. They are numbered, as names may repeat."""
-    stems = (re.sub(r"[^A-Za-z0-9_-]+", "_", PurePosixPath(path).stem)[-80:] for path in photographs)
-    return pd.Series([f"{MAPS}/{n:06}_{stem}.png" for n, stem in enumerate(stems, 1)], photographs.index)
+def stems(paths: pd.Series) -> pd.Series:
+    """Returns a safe name for each scan's files. They are numbered, as names may repeat."""
+    safe = (re.sub(r"[^A-Za-z0-9_-]+", "_", PurePosixPath(path).stem)[-80:] for path in paths)
+    return pd.Series([f"{n:06}_{stem}" for n, stem in enumerate(safe, 1)], paths.index, "str")
+
+
+def carried_columns(scans: pd.DataFrame, time: str | None, taken: Collection[str]) -> dict[str, pd.Series]:
+    """Returns the scans' roles and labels, with headers that `prepare` reads back to the same values."""
+    columns = given_roles(scans, [role for role in _KEPT if role not in label_columns(scans)], time)
+    for name in label_columns(scans):
+        # Beside a date, a week is a label. Otherwise it would be taken for the time.
+        clashes = name in taken or (name in TIME_ROLES and "date" not in columns)
+        columns[f"{name}_original" if clashes or name in columns else name] = scans[name]
+    return columns
 
 
 def map_manifest(
     scans: pd.DataFrame, time: str | None, paths: pd.Series, fractions: pd.Series
 ) -> pd.DataFrame:
-    """Returns the table of the mapped scans, with headers that `prepare` reads back to the same values."""
     scans = scans.loc[fractions.index]
-    columns = given_roles(scans, [role for role in _KEPT if role not in label_columns(scans)], time)
-    for name in label_columns(scans):
-        # Beside a date, a week is a label. Otherwise it would be taken for the time.
-        clashes = name in (FRACTION, PHOTOGRAPH) or (name in TIME_ROLES and "date" not in columns)
-        columns[f"{name}_original" if clashes or name in columns else name] = scans[name]
+    columns = carried_columns(scans, time, (FRACTION, PHOTOGRAPH))
     table = {"path": paths[scans.index], **columns, PHOTOGRAPH: scans["path"], FRACTION: fractions}
     return pd.DataFrame(table).reset_index(drop=True)
 
@@ -41,13 +51,21 @@ def write_manifest(manifest: pd.DataFrame, folder: Path) -> None:
     manifest.to_csv(folder / MANIFEST, index=False, encoding="utf-8")
 
 
-def flags_for_prepare(manifest: pd.DataFrame, options: Mapping[str, Any]) -> list[str]:
-    """Returns the flags that `prepare` needs for the maps: the photographs' options that no column holds."""
+def say_how_to_prepare(manifest: pd.DataFrame, options: Mapping[str, Any], out: Path, what: str) -> None:
+    """Logs the command that takes the manifest, with the scans' options that no column holds."""
     kept = {"patient_ids": "global", "similar_ids": "different", "slices": "all", "split": "given"}
     flags = [f"--{name.replace('_', '-')} {value}" for name, value in kept.items() if options[name] == value]
     flags += ["--shifted-dates"] if options.get("shifted_dates") else []
-    unnamed = "patient_id" not in manifest or manifest["patient_id"].isna().any()
-    return [*flags, "--patient-per-image"] if unnamed else flags
+    if options["pixel_range"] and not manifest["path"].str.startswith(MAPS).any():
+        flags.append("--pixel-range {:g}:{:g}".format(*options["pixel_range"]))
+    if "patient_id" not in manifest or manifest["patient_id"].isna().any():
+        flags.append("--patient-per-image")
+        warn(
+            "Some scans have no patient_id, which `octjax prepare` needs to keep a patient in one split. Add "
+            "the ids to the manifest, or pass it --patient-per-image."
+        )
+    command = ["octjax prepare", shlex.quote(str(out / MANIFEST)), "--out STORE --size HxW", *flags]
+    logger.info(f"To learn from the {len(manifest):,} {what}: {' '.join(command)}")
 
 
 def holds_only_maps(folder: Path) -> bool:

@@ -3,13 +3,17 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from octjax.data.roles import DAYS_PER_UNIT, ROLES
 from octjax.data.splits import parse_shares
 from octjax.errors import InputError
 from octjax.files import Location, local_path
+from octjax.ingest.colours import named_colour
 from octjax.ingest.limits import MAX_PIXELS
+
+SCANNER_LAYERS = ("ILM", "RNFL", "GCL", "IPL", "INL", "OPL", "ELM", "PR1", "PR2", "RPE", "BM")
+"""Heidelberg's names of its surfaces, from the top down."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +45,11 @@ class Options:
     remove_white_borders: bool = False
     spacing_um: tuple[float, float] | None = None
     source_spacing_um: tuple[float, float] | None = None
+
+    # Masks and layers; a list may be one text with commas
+    mask_colours: Any = None
+    mask_ignore: int | str | None = None
+    scanner_layers: Any = None
 
     # Splits
     split: str | Sequence[float] | None = None
@@ -78,6 +87,9 @@ class Options:
             raise InputError(f"--tolerance-days cannot be {self.tolerance_days}. Give 0 or more days.")
         if self.split not in (None, "given"):
             parse_shares(self.split)
+        object.__setattr__(self, "mask_colours", _mask_colours(self.mask_colours))
+        object.__setattr__(self, "mask_ignore", _mask_ignore(self.mask_ignore, self.mask_colours))
+        object.__setattr__(self, "scanner_layers", _scanner_layers(self.scanner_layers))
 
 
 _CHOICES = {
@@ -87,6 +99,42 @@ _CHOICES = {
     "channels": (None, 1, 3),
     "slices": ("central", "all"),
 }
+
+
+def _listed(names: str | Sequence[str]) -> list[str]:
+    return [str(name).strip() for name in (names.split(",") if isinstance(names, str) else names)]
+
+
+def _mask_colours(given: str | Sequence[str] | None) -> tuple[str, ...] | None:
+    if not given:
+        return None
+    colours = tuple(named_colour(name, "--mask-colours") for name in _listed(given))
+    if not 1 < len(set(colours)) == len(colours) < 256:
+        raise InputError(
+            f"--mask-colours takes the background and each class, in a colour each, not {given!r}."
+        )
+    return colours
+
+
+def _mask_ignore(given: int | str | None, colours: tuple[str, ...] | None) -> int | str | None:
+    if given is None:
+        return None
+    if (ignored := int(given) if str(given).isdecimal() else named_colour(given, "--mask-ignore")) in (
+        colours or ()
+    ):
+        raise InputError(f"{given} is in both --mask-ignore and --mask-colours. Keep it in one.")
+    return ignored
+
+
+def _scanner_layers(given: str | Sequence[str] | None) -> tuple[str, ...] | None:
+    if not given:
+        return None
+    names = SCANNER_LAYERS if given in ("all", True) else tuple(name.upper() for name in _listed(given))
+    if names != tuple(name for name in SCANNER_LAYERS if name in names):
+        raise InputError(
+            f"--scanner-layers takes all, or some of {','.join(SCANNER_LAYERS)} in that order, not {given!r}."
+        )
+    return names
 
 
 def _role(name: str) -> str:

@@ -56,7 +56,7 @@ class UNet(Network):
         _, rows, columns, _ = images.shape
         whole = max(BACKGROUND_PIXELS, block * 2 ** (levels - 1))
         x = jnp.pad(images, [(0, 0), (0, -rows % whole), (0, -columns % whole), (0, 0)], "reflect")
-        x = _fold(local_contrast(x), block)
+        x = fold(local_contrast(x), block)
 
         skips, layers = [], recomputed(Level, self.remat)
         for level in range(levels):
@@ -66,14 +66,14 @@ class UNet(Network):
             x = layers(width * 2**level, self.dtype, self.variants, name=f"down{level}")(x)
         for level in reversed(range(levels - 1)):
             # A 2×2 transposed convolution, written as the matrix product that it is.
-            x = _unfold(conv(self, f"enlarge{level}", 4 * width * 2**level, 1)(x), 2)
+            x = unfold(conv(self, f"enlarge{level}", 4 * width * 2**level, 1)(x), 2)
             x = layers(width * 2**level, self.dtype, self.variants, name=f"up{level}")(
                 jnp.concatenate([skips[level], x], -1)
             )
 
         prior = nn.initializers.constant(VESSEL_LOGIT)
         logits = nn.Dense(block**2, bias_init=prior, dtype=exact, param_dtype=exact, name="logits")(x)
-        return _unfold(logits, block)[:, :rows, :columns, 0]
+        return unfold(logits, block)[:, :rows, :columns, 0]
 
 
 def local_contrast(images: Float[Array, "batch height width channels"]) -> Array:
@@ -84,14 +84,14 @@ def local_contrast(images: Float[Array, "batch height width channels"]) -> Array
     return jnp.tanh(4 * (images - background) / (background + DARK))
 
 
-def _fold(x: Array, block: int) -> Array:
+def fold(x: Array, block: int) -> Array:
     """Each square of block × block pixels becomes the channels of one."""
     batch, height, width, channels = x.shape
     squares = x.reshape(batch, height // block, block, width // block, block, channels).swapaxes(2, 3)
     return squares.reshape(batch, height // block, width // block, -1)
 
 
-def _unfold(x: Array, block: int) -> Array:
+def unfold(x: Array, block: int) -> Array:
     batch, height, width, _ = x.shape
     squares = x.reshape(batch, height, width, block, block, -1).swapaxes(2, 3)
     return squares.reshape(batch, height * block, width * block, -1)

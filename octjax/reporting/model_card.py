@@ -9,8 +9,12 @@ from typing import Any
 import jinja2
 
 from octjax import __version__
+from octjax.encoders.outliner import Outliner
 from octjax.evaluation.model_file import Model
+from octjax.evaluation.outline_results import outline_summary
+from octjax.reporting.outline_page import outline_answer
 from octjax.reporting.wording import risk_text
+from octjax.runs.run import Run
 
 MARK = "<!-- A model card, written by octjax"
 _AUTHORS = "\n## For the authors to fill in\n"
@@ -18,6 +22,20 @@ _AUTHORS = "\n## For the authors to fill in\n"
 
 def model_card(models: Sequence[Model], file: Path, earlier: str = "") -> str:
     """Returns the card of a model file. It keeps the authors' section of an `earlier` card."""
+    return _card("model_card.md", file, earlier, tasks=list(map(_describe, models)))
+
+
+def outline_card(outliner: Outliner, run: Run, file: Path, earlier: str = "") -> str:
+    """Returns the card of a model of surfaces or masks, with any results that its run has."""
+    outlines, summary = outliner.outlines, outline_summary(run)
+    cautions = [one["caution"] for one in summary.get("leakage", ())] + summary.get("cautions", [])
+    values = {"outlines": outlines, "facts": outliner.facts, "preparation": outliner.preparation}
+    values["unlearnt"] = [name for name, yes in zip(outlines.names, outlines.learnt, strict=True) if not yes]
+    values |= {"answer": summary and outline_answer(run), "cautions": list(filter(None, cautions))}
+    return _card("outline_card.md", file, earlier, **values)
+
+
+def _card(template: str, file: Path, earlier: str, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("octjax.reporting"),
         undefined=jinja2.StrictUndefined,
@@ -28,8 +46,7 @@ def model_card(models: Sequence[Model], file: Path, earlier: str = "") -> str:
     environment.filters["risk"] = risk_text
     with file.open("rb") as opened:
         sha256 = hashlib.file_digest(opened, "sha256").hexdigest()
-    tasks = list(map(_describe, models))
-    card = environment.get_template("model_card.md").render(tasks=tasks, sha256=sha256, version=__version__)
+    card = environment.get_template(template).render(**values, sha256=sha256, version=__version__)
     ours, heading, blank = card.partition(_AUTHORS)
     return ours + heading + (earlier.partition(_AUTHORS)[2] or blank)
 

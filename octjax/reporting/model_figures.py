@@ -98,7 +98,8 @@ def survival(by_name: ByName, looks: Styles) -> Figure:
         for line, (group, colour) in enumerate(zip(groups, _RISK_COLOURS[-len(groups) :], strict=True)):
             days, down = curves["days"][: len(group["free"])], -57 - 12 * line
             axes.step(days, group["free"], where="post", color=colour)
-            axes.fill_between(days, *group["band"], step="post", color=colour, alpha=0.15, linewidth=0)
+            low, high = group["band"]
+            axes.fill_between(days, low, high, step="post", color=colour, alpha=0.15, linewidth=0)
             axes.annotate(group["name"], (0, 0), (-95, down), xycoords="axes fraction", color=colour, **below)
             for tick, scans, patients in zip(ticks, group["scans"], group["patients"], strict=True):
                 place: dict[str, Any] = {

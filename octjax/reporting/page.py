@@ -9,11 +9,13 @@ import jinja2
 
 from octjax import __version__
 from octjax.errors import warn
+from octjax.evaluation.outline_results import outline_summary
 from octjax.evaluation.used_labels import label_statuses
 from octjax.files import write_whole
 from octjax.reporting.answer import answers
 from octjax.reporting.evaluation_page import describe_evaluation
 from octjax.reporting.gallery import Gallery
+from octjax.reporting.outline_page import describe_outlines, outline_answer
 from octjax.reporting.overview import findings
 from octjax.reporting.results import Evaluation
 from octjax.reporting.study_page import describe_study
@@ -30,9 +32,10 @@ def render(runs: Sequence[Run], compare_labels: bool = False, save_figures: bool
     With `compare_labels`, it opens each run's stores to see whether they still have the labels used. With
     `save_figures`, it also writes each run's figures into that run's folder.
     """
-    evaluated = [run for run in runs if run.record["kind"] in ("evaluation", "validation")]
+    tested = [run for run in runs if run.record["kind"] in ("evaluation", "validation")]
+    evaluated = [run for run in tested if "outlines" not in run.record]
     scored = evaluated + [run for run in runs if run.is_study]
-    trainings = [run for run in runs if run not in scored]
+    trainings = [run for run in runs if run not in scored + tested]
     parts, relabelled = [], set()
     for run in scored:
         gallery = Gallery()
@@ -49,7 +52,13 @@ def render(runs: Sequence[Run], compare_labels: bool = False, save_figures: bool
             gallery.save(run.path)
         parts.append(part)
     _drop_repeats(parts[: len(evaluated)])
-    return _template().render(
+    outlined = []
+    for run in (run for run in runs if run not in scored and outline_summary(run)):
+        outlined.append(describe_outlines(run, gallery := Gallery()))
+        if save_figures:
+            gallery.save(run.path)
+    return template("report.html").render(
+        outlined=outlined,
         overview=[findings(run, run in relabelled) for run in scored] if len(scored) > 1 else [],
         parts=parts,
         training=trainings and describe_trainings(trainings),
@@ -64,6 +73,8 @@ def write_report(run: Run) -> None:
 
 def text_answer(run: Run) -> str:
     """Returns the sentences that open the report of `evaluate` or `validate`, a paragraph a line."""
+    if outline_summary(run):
+        return outline_answer(run)
     several = len((evaluation := Evaluation.read(run)).tasks) > 1
     paragraphs = (
         [f"{task}:" * bool(several and task), alarm, text] for task, alarm, text in answers(evaluation)
@@ -77,11 +88,11 @@ def is_report(path: Path) -> bool:
 
 
 @cache
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     loader = jinja2.PackageLoader("octjax.reporting")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["count"] = "{:,}".format
-    return environment.get_template("report.html")
+    return environment.get_template(name)
 
 
 def _drop_repeats(evaluations: list[dict[str, Any]]) -> None:

@@ -44,6 +44,7 @@ def training_figure(
         for metric in cls.metrics
     }
     names |= {"score": "score", "abnormal_auroc": "AUROC, abnormal", "loss": "loss", "dice": "Dice"}
+    names["pooled_dice"] = "Dice over all pixels"
     titles = {"effective_rank": "effective rank"} | {
         f"validation_{key}": f"validation {x}" for key, x in names.items()
     }

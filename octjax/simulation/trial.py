@@ -30,7 +30,8 @@ def draw_patient(rng: np.random.Generator) -> Patient:
     male = rng.random() < cohort.MALE
     course = _draw_course(rng)
     days = _draw_visit_days(rng, course)
-    eye = Eye(rng.choice(["R", "L"]), draw_fellow_eyes(rng, male=male)[0], course, rng.normal(83, 4), days)
+    side = str(rng.choice(["R", "L"]))
+    eye = Eye(side, draw_fellow_eyes(rng, male=male)[0], course, rng.normal(83, 4), days)
     return Patient(
         site=SITES[0],
         first_visit=cohort.ENROLMENT_START + timedelta(days=int(rng.integers(ENROLMENT_DAYS))),

@@ -1,7 +1,7 @@
 """What the forecasts share: which scans are at risk of an event, and how long each was followed."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -35,7 +35,8 @@ class FollowUp(NamedTuple):
 class Forecast(Target):
     """A label that is the time of an eye's event, such as conversion to late AMD."""
 
-    units = ("scan", "visit")  # over an eye's visits, later scans would help to forecast from earlier ones
+    # Over an eye's visits, later scans would help to forecast from earlier ones.
+    units: ClassVar[tuple[str, ...]] = ("scan", "visit")
 
     @classmethod
     def resolve(cls, task: Task, store: Store) -> Task:

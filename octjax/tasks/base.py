@@ -71,6 +71,10 @@ class TrainingTask:
         """Returns the usable rows of "train" or "val"."""
         return np.flatnonzero(self.store.scans["split"] == split)
 
+    def among(self, held: np.ndarray) -> "TrainingTask":
+        """Returns the same task for a model that learns only from the scans for which `held` is true."""
+        return self
+
     def table(self, rows: Rows) -> pd.DataFrame:
         """Returns what the objective's sampler is told of these scans."""
         return self.store.scans.iloc[rows].reset_index(drop=True)

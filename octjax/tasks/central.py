@@ -68,7 +68,7 @@ def train_to_best(task: TrainingTask, workdir: Path) -> Run:
     if not steps or not (every := task.spec.validate_every):
         raise InputError("`octjax train` needs config.steps and config.validate_every to be at least 1.")
     if not len(validation := task.rows("val")):
-        warn("No validation scan has a mask, so the result is the last step and not the best.")
+        warn("No validation scan is outlined, so the result is the last step and not the best.")
 
     # The best step is chosen on validation, so the run learns from those scans too.
     rows = np.concatenate([loader.rows, validation])

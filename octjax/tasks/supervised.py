@@ -138,7 +138,6 @@ class SupervisedTask(TrainingTask):
         return pd.DataFrame({CLASS_COLUMN: self.labels.codes(rows)})
 
     def among(self, held: np.ndarray) -> "SupervisedTask":
-        """Returns the same task for a model that learns only from the scans for which `held` is true."""
         train, validation = (rows[held[rows]] for rows in (self.subset.train, self.subset.validation))
         labels = self.subset.labels - len(self.subset.train) + len(train)
         return replace(self, subset=Subset(labels, self.subset.repeat, train, validation))

@@ -95,7 +95,8 @@ class Model:
                 capture_intermediates=lambda module, _: module.path == ("encoder",),
             )
             calls = changed["intermediates"]["encoder"]
-            features = (calls.get("__call__") or calls["forward_features"])[0]
+            first = calls.get("__call__") or calls.get("forward_features") or calls["forward_intermediates"]
+            features = jax.tree.leaves(first[0])[-1]  # of several outputs, the deepest map
             return loss, Forward(loss, metrics, changed.get("batch_stats", {}), features)
 
         with full_precision(self.encoder.dtype):

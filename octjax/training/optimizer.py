@@ -62,5 +62,16 @@ class Optimizer:
         return direction | {"encoder": layers}
 
 
+@dataclass(frozen=True)
+class DecoderOptimizer(Optimizer):
+    backbone_rate: Share = 1.0
+    """A backbone learns at this share of the rate of its decoder, which starts from nothing."""
+
+    def by_layer(self, direction: dict[str, Any], encoder: Network) -> dict[str, Any]:
+        direction = super().by_layer(direction, encoder)
+        rate = self.backbone_rate if "decoder" in direction else 1
+        return direction | {"encoder": optax.tree.scale(rate, direction["encoder"])}
+
+
 def _kernels(params: dict[str, Any]) -> dict[str, Any]:
     return jax.tree.map_with_path(lambda path, _: path[-1].key == "kernel", params)

@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from octjax.errors import InputError
 from octjax.models.backbone import Network
-from octjax.ranges import Count
+from octjax.ranges import Count, Natural
 
 Tree = dict[str, Any]
 
@@ -52,6 +52,16 @@ class Trainable:
     def _last_blocks(self, network: Network, layers: Tree) -> Tree:
         first = 0 if self.blocks is None else max(network.depth("head") - self.blocks, 1)
         return {name: layer for name, layer in layers.items() if network.depth(name) >= first}
+
+
+@dataclass(frozen=True)
+class TrainableBackbone(Trainable):
+    """Under a decoder there is something else to train, so 0 blocks may."""
+
+    blocks: Natural | None = None
+
+    def _last_blocks(self, network: Network, layers: Tree) -> Tree:
+        return {} if self.blocks == 0 else super()._last_blocks(network, layers)
 
 
 def _dense_kernels(params: Tree) -> dict[tuple[str, ...], Array]:

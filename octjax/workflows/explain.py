@@ -50,7 +50,7 @@ def explain(
     wanted, among = fixed.task_in(label), None
     if similar_from is not None:
         among = LabelledScans.read(fixed, open_store(similar_from), label, renames)
-        warn_of_preparation(fixed.predictor, among.store)
+        warn_of_preparation(fixed.predictor.preparation, among.store)
 
     with (
         staged_folder(out, "set of explanations", holds_only_explanations, overwrite) as folder,

@@ -14,14 +14,17 @@ from octjax.encoders.export import (
     is_export,
 )
 from octjax.encoders.load import load_encoder, split_layout
+from octjax.encoders.outliner import UNetOutliner
+from octjax.encoders.outliner_file import draws_outlines, export_outliner, load_outliner
 from octjax.errors import InputError
 from octjax.evaluation.model_file import is_model_file, write_model_file
 from octjax.evaluation.model_loading import load_models
 from octjax.files import Location, local_path, write_whole
 from octjax.ingest.staging import staged_folder
 from octjax.ingest.tfds_export import write_dataset
-from octjax.reporting.model_card import is_model_card, model_card
+from octjax.reporting.model_card import is_model_card, model_card, outline_card
 from octjax.runs.outputs import check_output, check_output_folder
+from octjax.runs.run import Run
 
 logger = logging.getLogger(__name__)
 
@@ -83,11 +86,25 @@ def _export_model(
         raise InputError(f"The model card would replace {card}, which is not one. Choose another --out.")
     for path in out, card:
         check_output(path, [source], overwrite)
-    models = load_models(source, encoder, task)
     earlier = card.read_text("utf-8", errors="replace") if card.exists() else ""
-    out.parent.mkdir(parents=True, exist_ok=True)
-    write_model_file(models, out)
-    write_whole(card, model_card(models, out, earlier).encode())
+    if draws_outlines(source):
+        if not isinstance(outliner := load_outliner(source), UNetOutliner):
+            raise InputError(
+                "A vessel U-Net has no model file. Give `predict` its run, or train `segmentation`."
+            )
+        if encoder is not None or task is not None:
+            raise InputError(
+                "A U-Net has no encoders or tasks to choose from. Leave out --encoder and --task."
+            )
+        out.parent.mkdir(parents=True, exist_ok=True)
+        export_outliner(outliner, out)
+        text = outline_card(outliner, Run(local_path(source)), out, earlier)
+    else:
+        models = load_models(source, encoder, task)
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_model_file(models, out)
+        text = model_card(models, out, earlier)
+    write_whole(card, text.encode())
     logger.info(f"The model card is {card}. Fill in its last section before you share the model.")
 
 

@@ -33,6 +33,7 @@ from octjax.tasks.planning import plan_task
 from octjax.tasks.pretraining import supplied
 from octjax.tasks.supervised import SupervisedTask
 from octjax.training.devices import DataMesh, keep_compilations
+from octjax.workflows.score_outlines import score_test_patients
 
 logger = logging.getLogger(__name__)
 
@@ -77,4 +78,6 @@ def federate(
     if isinstance(task, SupervisedTask):
         train = simulation.learnt_from(validation=False)
         task.add_reference(run, train, np.setdiff1d(simulation.learnt_from(validation=True), train))
+    elif spec.kind == "segmentation":
+        score_test_patients(run, store)
     return run

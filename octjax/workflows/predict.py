@@ -12,11 +12,13 @@ import pandas as pd
 
 from octjax.data.roles import given_roles
 from octjax.data.store import Store
+from octjax.encoders.outliner_file import draws_outlines, is_vessel_run, load_outliner
 from octjax.errors import InputError, OctjaxWarning, warn
 from octjax.evaluation.model_file import Model
 from octjax.evaluation.model_loading import load_models, warn_of_preparation
 from octjax.files import Location, local_path, tidy_on_sigterm, write_whole
 from octjax.ingest.sources.opening import Sources, as_store
+from octjax.outlines.measurements import Raster
 from octjax.reporting.wording import risk_text
 from octjax.runs.outputs import check_output
 from octjax.runs.run import Run
@@ -26,6 +28,7 @@ from octjax.targets.task import checked_horizons
 from octjax.tasks.predictor import Predictor
 from octjax.tasks.vessel_maps import predict_maps
 from octjax.training.devices import keep_compilations
+from octjax.workflows.predict_outlines import predict_outlines
 from octjax.workflows.prepare import prepare
 
 logger = logging.getLogger(__name__)
@@ -44,6 +47,8 @@ def predict(
     overwrite: bool = False,
     precision: str = "float32",
     horizon: float | Sequence[float] = (),
+    slice_spacing_um: float | None = None,
+    first_slice: str | None = None,
     **options: Any,
 ) -> pd.DataFrame:
     """Applies a run of `train` or `evaluate`, or a model file, to a store or a source. `out` is a CSV file.
@@ -53,15 +58,23 @@ def predict(
     A model of the time to an event also gives its risk by each `horizon`, in days.
 
     A vessel U-Net writes the folder `out` instead, with a map for each photograph, and returns its manifest.
+    So does a model of surfaces or masks, with each scan's outlines and measurements. It maps a volume whose
+    header lacks them by `slice_spacing_um` and its `first_slice`, "superior" or "inferior".
     """
     path, out = local_path(model), None if out is None else local_path(out)
     horizons = checked_horizons(horizon)
-    if path.is_dir() and Run(path).record["kind"] == "segmentation":
+    raster, outlines = Raster(slice_spacing_um, first_slice), draws_outlines(path)
+    if raster != Raster() and (not outlines or is_vessel_run(path)):
+        raise InputError("--slice-spacing-um and --first-slice are for a model of surfaces or masks.")
+    if outlines:
         if encoder is not None:
-            raise InputError("A vessel U-Net has no encoders to choose from. Leave out --encoder.")
+            raise InputError("A U-Net has no encoders to choose from. Leave out --encoder.")
         if horizons:
             raise InputError(_NO_HORIZONS)
-        return predict_maps(Run(path), source, out, overwrite, precision, options)
+        if is_vessel_run(path):
+            return predict_maps(Run(path), source, out, overwrite, precision, options)
+        keep_compilations()
+        return predict_outlines(load_outliner(path, precision), source, out, overwrite, raster, options)
     if out is not None:
         if out.suffix != ".csv":
             raise InputError(f"Predictions go in a table, so --out must end in .csv, unlike {out}.")
@@ -111,7 +124,7 @@ def scans_for(predictor: Predictor, source: Sources | Store, options: dict[str, 
                 store = prepare(
                     source, Path(scratch) / "store", **(predictor.preparation | defaults | options)
                 )
-        warn_of_preparation(predictor, store)
+        warn_of_preparation(predictor.preparation, store)
         yield store
 
 

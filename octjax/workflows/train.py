@@ -11,16 +11,19 @@ from octjax.runs.run import Run
 from octjax.tasks.central import train_to_best
 from octjax.tasks.planning import plan_task
 from octjax.tasks.supervised import SupervisedTask
+from octjax.workflows.score_outlines import score_test_patients
 
 
 def train(config: ConfigDict | str, store: Store | Location, workdir: Location, *, label: str = "") -> Run:
-    """Trains an encoder and a linear head on one task, or the U-Net; or resumes the run in `workdir`.
+    """Trains an encoder and a linear head on one task, or a U-Net; or resumes the run in `workdir`.
 
     `label`, written as for `--label`, takes the place of the config's task. The result is the step that does
-    best on validation.
+    best on validation. A U-Net of surfaces, masks or vessels is then scored on the test patients.
     """
     task = plan_task(read_spec(config, "train"), open_store(store), label)
     run = train_to_best(task, Path(workdir))
     if isinstance(task, SupervisedTask):
         task.add_reference(run, task.rows("train"), task.rows("val"))
+    elif task.spec.kind == "segmentation":
+        score_test_patients(run, task.store)
     return run

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from octjax.data.store import Store, open_store
+from octjax.encoders.outliner_file import draws_outlines
 from octjax.errors import InputError, warn
 from octjax.evaluation.features import FeatureCache
 from octjax.evaluation.model_loading import load_model, warn_of_preparation
@@ -26,6 +27,7 @@ from octjax.runs.resume import claim
 from octjax.runs.run import Run
 from octjax.training.devices import keep_compilations
 from octjax.workflows.evaluate import write_tables
+from octjax.workflows.score_outlines import validate_outlines
 
 
 def validate(
@@ -50,11 +52,25 @@ def validate(
 
     `label` is the store's column with the truth, and `rename_class` maps its classes to the model's. It warns
     if the model's ranking, threshold or calibration has not carried over.
+
+    A model of surfaces or masks is scored against the store's own, with overlays on a page apart.
     """
     check_one_host("validate")
     store, renames = open_store(store), parse_renames(rename_class)
     scoring = Scoring(resamples, seed, unit, as_names(subgroup), pooling)
     keep_compilations()
+    if draws_outlines(model):
+        given: dict[str, Any] = {
+            "--rename-class": renames,
+            "--encoder": encoder,
+            "--task": task,
+            "--subgroup": subgroup,
+        }
+        given |= {"--unit": unit != "scan", "--pooling": pooling != "mean"}
+        if flags := [flag for flag, value in given.items() if value]:
+            raise InputError(f"A model of surfaces or masks is scored by scan. Leave out {', '.join(flags)}.")
+        settings = precision, allow_overlap, shared_ids
+        return validate_outlines(model, store, Path(workdir), label, scoring, *settings)
     fixed = load_model(model, encoder, task, label, precision)
     predictor = fixed.predictor
     protocol = Protocol.fixed(predictor.name, fixed.task_in(label), store, scoring, renames)
@@ -63,7 +79,7 @@ def validate(
     leaks = check_leaks(fixed, store, test_set.rows, allow_overlap, shared_ids)
     for message in protocol.checks(OUTSIDE):
         warn(message)
-    preparation = warn_of_preparation(predictor, store)
+    preparation = warn_of_preparation(predictor.preparation, store)
 
     record: dict[str, Any] = {"kind": "validation", "method": "validation", "model": fixed.fingerprint}
     record |= {"tasks": {protocol.name: asdict(protocol.task)}, "rename_class": renames, **asdict(scoring)}

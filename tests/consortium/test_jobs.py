@@ -21,6 +21,7 @@ from octjax.consortium.rules import Rules
 from octjax.consortium.site import Site
 from octjax.consortium.site_jobs import SiteJob
 from octjax.consortium.wire import Link, Refusal
+from octjax.encoders.outliner_file import load_outliner
 from octjax.runs.run import Run
 from octjax.targets.classification import Binary, Multiclass
 from octjax.targets.labels import Labels
@@ -317,3 +318,18 @@ def test_bins_hold_enough_patients_and_keep_the_auroc_and_the_calibration(target
 
     few = rows[(labels.codes(rows) == 0) | (patients < 6)]  # the other classes have under five patients
     assert set(labels.target.codes(make_bins(labels, few, outputs[few], 5)["targets"])) == {0}
+
+
+def test_surfaces_are_learnt_as_in_simulation_where_the_sites_allow_it(
+    threads, hospitals, difference, tmp_path
+):
+    config = octjax.load_config("layer_surfaces:smoke", {"rounds": 1})
+    threads.run(config)
+    assert threads.state == "failed" and "does not allow the label 'layers'" in threads.notes
+    for site in SITES:
+        threads.allow(site, labels=["layers"])
+    run, simulated = threads.run(config), octjax.federate(config, hospitals["pooled"], tmp_path / "one")
+    assert threads.state == "finished" and difference(run, simulated) < 1e-5
+    ours, theirs = load_outliner(run), load_outliner(simulated)
+    assert ours.facts == theirs.facts
+    assert np.array(ours.outlines.mean_shape) == pytest.approx(np.array(theirs.outlines.mean_shape), abs=2e-5)

@@ -17,7 +17,7 @@ from octjax.encoders import segmenter
 from octjax.errors import InputError, OctjaxWarning
 from octjax.objectives.base import Batch
 from octjax.objectives.unet import UNet, dice
-from octjax.tasks.segmentation import SegmentationTask
+from octjax.tasks.vessels import VesselTask
 from octjax.training.devices import DataMesh
 
 SIZE = (48, 48)
@@ -90,7 +90,7 @@ def test_dice_and_loss_are_those_worked_by_hand():
 
 def test_the_mask_moves_with_the_image(masked):
     config = octjax.load_config("vessel_unet:smoke", {"views.jitter_probability": 0.0})
-    model = SegmentationTask.plan(read_spec(config, "train"), masked).model
+    model = VesselTask.plan(read_spec(config, "train"), masked).model
     masks = np.random.default_rng(0).integers(0, 3, (1, 1, 9, 31), np.uint8).repeat(4, axis=0)
     raw = {"images": (masks > 0)[..., None] * np.uint8(255), "masks": masks, "columns": {}}
     batch = jax.device_get(
@@ -134,13 +134,13 @@ def test_a_resumed_run_keeps_a_better_step_and_refuses_other_masks(run, masked, 
 
 def test_only_scans_with_masks_are_learnt_from(masked, store, tmp_path):
     spec = read_spec("vessel_unet:smoke", "train")
-    assert list(SegmentationTask.plan(spec, masked).rows("train")) == [1, 2, 3, 4, 5, 6]
+    assert list(VesselTask.plan(spec, masked).rows("train")) == [1, 2, 3, 4, 5, 6]
     with pytest.raises(InputError, match=r"no masks.*mask_path"):
         octjax.train("vessel_unet:smoke", store, tmp_path / "run")
     with pytest.raises(InputError, match="is empty"):
-        SegmentationTask.plan(spec, replace(masked, masks=0 * masked.masks))
+        VesselTask.plan(spec, replace(masked, masks=0 * masked.masks))
     with pytest.warns(OctjaxWarning, match="classes up to 2"):
-        SegmentationTask.plan(spec, replace(masked, masks=2 * masked.masks))
+        VesselTask.plan(spec, replace(masked, masks=2 * masked.masks))
     assert not (tmp_path / "run").exists()
 
 

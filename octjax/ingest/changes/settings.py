@@ -17,7 +17,7 @@ from octjax.ingest.sources.tfds import PREFIX
 
 _OF_PATIENTS = ("patient_per_image", "patient_ids", "similar_ids", "shifted_dates", "seed")
 _FIXED = ("size", "slices", "remove_white_borders", "spacing_um")
-_FIXED_ONCE_SET = ("channels", "pixel_range", "modality")
+_FIXED_ONCE_SET = ("channels", "pixel_range", "modality", "mask_colours", "mask_ignore", "scanner_layers")
 _OF_FILES = ("source_spacing_um", "cube_shape")
 _DECLARED = ("date_format", "decimal")
 _OF_ONE_TABLE = ("root", "encoding", *_DECLARED)
@@ -69,6 +69,7 @@ def for_carrying(store: Store, options: Options) -> Options:
 
 def for_adding(store: Store, sources: Sources, options: Options, scratch: Path) -> Options:
     given, pixels = given_options(options), _stored(store, (*_FIXED, *_FIXED_ONCE_SET, *_OF_FILES))
+    pixels = dict.fromkeys(_FIXED_ONCE_SET) | pixels  # an older store lacks the newer ones
     if store.images.shape[-1] == 3:
         pixels["channels"] = 3
     for name in (*_FIXED, *_FIXED_ONCE_SET):

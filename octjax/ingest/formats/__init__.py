@@ -85,6 +85,26 @@ def read(
         yield from reader.read(path, frames, pixel_range, *([cube_shape] if reader is zeiss else []))
 
 
+def has_surfaces(path: Path) -> bool:
+    """Whether the file's format can hold the scanner's own segmentation."""
+    return hasattr(_reader(path), "surfaces")
+
+
+def read_surfaces(path: Path, names: Sequence[str]) -> np.ndarray:
+    """Returns frames × `names` × columns, in rows of the scan, with NaN where the scanner drew none."""
+    if not has_surfaces(path):
+        raise InputError("holds no surfaces that can be read. Only Heidelberg's .vol and XML exports do.")
+    frames = _reader(path).surfaces(path)
+    drawn = [rows for frame in frames for name, rows in frame.items() if name in names]
+    missing = np.full(len(drawn[0]) if drawn else 0, np.nan)
+    rows = np.array([[frame.get(name, missing) for name in names] for frame in frames], float)
+    # What was not drawn is the largest float, or 0.
+    rows[~((rows > 0) & (rows < 1e30))] = np.nan
+    if np.isnan(rows).all():
+        raise InputError(f"has none of the surfaces {', '.join(names)}. Export it with its segmentation.")
+    return rows
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Turns whatever a decoder raises into `Unreadable`."""

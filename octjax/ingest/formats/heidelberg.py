@@ -16,6 +16,7 @@ from octjax.ingest.limits import check_image
 
 EYES = {"OD": "R", "OS": "L"}
 PATTERNS = {0: None, 1: "line", 2: "circle", 3: "volume", 4: "volume", 5: "radial"}
+MOST_TILT = np.deg2rad(20)
 
 
 def _eyepy(module: str) -> Any:
@@ -40,6 +41,20 @@ def _patient(text: str | None) -> str | None:
     return None if text.lower() in ("", "unknown") else text
 
 
+def _slice_step_um(ends_mm: Sequence[tuple[float | None, ...]]) -> float | None:
+    """Given each B-scan's x and y at its start and its end, returns the step of a raster that runs across.
+
+    A raster is often tilted a little, to follow the line from the fovea to the disc.
+    """
+    ends = np.array(ends_mm, float).reshape(-1, 4) @ [[1, 0], [1j, 0], [0, 1], [0, 1j]]
+    lines = ends[:, 1] - ends[:, 0]
+    if len(ends) < 2 or not (abs(lines[0]) > 0 and abs(np.angle(lines[0])) < MOST_TILT):
+        return None
+    steps = (np.diff(ends[:, 0]) * abs(lines[0]) / lines[0]).imag
+    even = np.allclose(lines, lines[0], rtol=0.01) and np.allclose(steps, steps.mean(), rtol=0.2)
+    return 1000 * float(steps.mean()) if even and steps.mean() else None
+
+
 class Vol:
     """A raw export: one volume of linear intensities, shown on HEYEX's logarithmic scale."""
 
@@ -50,7 +65,15 @@ class Vol:
         spacing_um = spacing_from_mm(parsed.scale_y, parsed.scale_x)
         eye = EYES.get(parsed.scan_position.strip())
         patient_id, protocol = _patient(parsed.patient_id), _protocol(parsed.scan_pattern)
-        return [Series(parsed.n_bscans, patient_id, eye, date, spacing_um, protocol=protocol, doubts=doubts)]
+        step_um = _slice_step_um([(x.start_x, x.start_y, x.end_x, x.end_y) for x in parsed.bscans])
+        facts = parsed.n_bscans, patient_id, eye, date, spacing_um
+        return [Series(*facts, protocol=protocol, doubts=doubts, slice_step_um=step_um)]
+
+    @staticmethod
+    def surfaces(path: Path) -> list[dict[str, np.ndarray]]:
+        places = _eyepy("io.he.vol_reader").SEG_MAPPING
+        found = (bscan.layer_segmentations for bscan in Vol._parse(path).bscans)
+        return [{name: rows[place] for name, place in places.items() if place < len(rows)} for rows in found]
 
     @staticmethod
     def read(path: Path, frames: Sequence[int], pixel_range: PixelRange) -> Iterator[np.ndarray]:
@@ -84,7 +107,17 @@ class Xml:
         spacing_um = spacing_from_mm(values["scale_y"], values["scale_x"])
         frames, patient_id = values["n_bscans"], _patient(values["patient_id"])
         date, doubts = _date(values["visit_date"])
-        return [Series(frames, patient_id, eye, date, spacing_um, protocol=protocol, doubts=doubts)]
+        step_um = _slice_step_um([(*x["start_pos"], *x["end_pos"]) for x in reader.bscan_meta])
+        facts = frames, patient_id, eye, date, spacing_um
+        return [Series(*facts, protocol=protocol, doubts=doubts, slice_step_um=step_um)]
+
+    @staticmethod
+    def surfaces(path: Path) -> list[dict[str, np.ndarray]]:
+        bscans = _eyepy("io.he").HeXmlReader(path).xml_root[0].findall(".//ImageType[Type='OCT']..")
+        return [
+            {x.findtext("Name"): np.array(x.findtext("Array").split(), float) for x in bscan.iter("SegLine")}
+            for bscan in bscans
+        ]
 
     @staticmethod
     def read(path: Path, frames: Sequence[int], pixel_range: PixelRange) -> Iterator[np.ndarray]:

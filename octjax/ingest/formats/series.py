@@ -38,6 +38,8 @@ class Series:
     """A digest of the date of birth, which shows that one id stands for several people."""
     doubts: Mapping[str, str] = field(default_factory=dict)
     """What is wrong with the header's value, by role. The user is told where the table gives no other."""
+    slice_step_um: float | None = None
+    """How far down the fundus each B-scan of a raster lies from the one before. It is negative for up."""
 
 
 def read_date(year: int, month: int, day: int) -> tuple[datetime.date | None, dict[str, str]]:

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from octjax.data.roles import SPACING_ROLES
-from octjax.errors import InputError
+from octjax.errors import InputError, warn
 from octjax.ingest import formats
 from octjax.ingest.formats.series import Series
 from octjax.ingest.options import Options
@@ -32,13 +32,21 @@ def expand_files(scans: pd.DataFrame, options: Options, problems: Problems, date
     The header's date is used only if `dated`: it cannot be mixed with time since a baseline.
     """
     files = [file for file in scans["_file"].dropna().unique() if formats.has_header(Path(file))]
+    if options.scanner_layers and not any(formats.has_surfaces(Path(file)) for file in files):
+        warn("--scanner-layers finds nothing here: only Heidelberg's .vol and XML exports hold surfaces.")
     if not files:
         return scans
     headers = keep_best_kind(_describe(files, options), options.modality)
     found = [series for header in headers.values() if isinstance(header, list) for series in header]
     _check_modalities(Counter(series.modality for series in found if series.modality), options.modality)
     files_in_series = Counter(series.uid for series in found)
-    annotated = is_annotated(scans)
+    if options.scanner_layers:
+        scans = _with_scanner_layers(scans, files)
+    # A file's own surfaces come with each of its B-scans.
+    own = scans.reindex(columns=["_layers_file"])["_layers_file"].eq(scans["_file"])
+    annotated = is_annotated(scans.drop(columns="layers_path", errors="ignore")) | (
+        is_annotated(scans) & ~own
+    )
 
     picks: list[dict[str, Any]] = []
     listed = scans[["_origin", "_file", "path", "slice"]]
@@ -54,7 +62,7 @@ def expand_files(scans: pd.DataFrame, options: Options, problems: Problems, date
             chosen, file = [{}], None  # Decoding the file would report it a second time.
         picks += [{"row": row, "_file": file, **pick} for pick in chosen]
 
-    notes = ["row", "_file", "frame", "_central", "_series", "_modality", "_header"]
+    notes = ["row", "_file", "frame", "_central", "_series", "_modality", "_slice_step_um", "_header"]
     picked = pd.DataFrame(picks, columns=[*notes, *_FROM_HEADERS])
     picked = picked.astype({**_FROM_HEADERS, "_file": "str", "frame": "float"})
     picked["day"] = picked["day"] if dated else float("nan")
@@ -62,8 +70,18 @@ def expand_files(scans: pd.DataFrame, options: Options, problems: Problems, date
     check_headers(scans, picked, options, problems, dated)
     for role in _FROM_HEADERS:
         scans[role] = scans[role].fillna(picked[role]) if role in scans else picked[role]
-    kept = ("_file", "frame", "_central", "_series", "_modality")
+    kept = ("_file", "frame", "_central", "_series", "_modality", "_slice_step_um")
     return scans.assign(**{name: picked[name] for name in kept})
+
+
+def _with_scanner_layers(scans: pd.DataFrame, files: list[str]) -> pd.DataFrame:
+    """Names each Heidelberg file as its own `layers_path`, unless the table gives other tracings."""
+    given = scans.reindex(columns=["layers_path", "_layers_file"]).astype("str")
+    own = (
+        scans["_file"].isin([x for x in files if formats.has_surfaces(Path(x))]) & given["layers_path"].isna()
+    )
+    columns = {"layers_path": "path", "_layers_file": "_file"}
+    return scans.assign(**{name: given[name].mask(own, scans[source]) for name, source in columns.items()})
 
 
 def _describe(files: list[str], options: Options) -> dict[str, list[Series] | InputError]:
@@ -120,6 +138,7 @@ def _pick(
             "_central": central,
             "_series": series.uid,
             "_modality": series.modality,
+            "_slice_step_um": series.slice_step_um,
             "_header": series,
         }
         several = len(found) > 1 or series.frames > 1

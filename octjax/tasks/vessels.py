@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from octjax.config.specs import SegmentationSpec
+from octjax.config.specs import VesselSpec
 from octjax.data.pairs import SameScan
 from octjax.data.store import Store
 from octjax.encoders.segmenter import VESSEL_FROM, Segmenter, describe_segmenter, save_segmenter
@@ -28,12 +28,12 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
-class SegmentationTask(TrainingTask):
+class VesselTask(TrainingTask):
     masked: dict[str, Rows]
     """By split, the scans that have a mask. The others' blank masks would teach errors."""
 
     @classmethod
-    def plan(cls, spec: SegmentationSpec, store: Store) -> "SegmentationTask":
+    def plan(cls, spec: VesselSpec, store: Store) -> "VesselTask":
         masked = {split: _masked_rows(store, split) for split in ("train", "val")}
         _check_masks(store, masked["train"])
         if min(store.images.shape[1:3]) < 2 * min(spec.views.size):
@@ -44,7 +44,7 @@ class SegmentationTask(TrainingTask):
         return cls.build(spec, store, masked)
 
     @classmethod
-    def build(cls, spec: SegmentationSpec, store: Store, masked: dict[str, Rows]) -> "SegmentationTask":
+    def build(cls, spec: VesselSpec, store: Store, masked: dict[str, Rows]) -> "VesselTask":
         layout, dtype = (spec.encoder.architecture, spec.encoder.width), activation_dtype(spec.precision)
         network = UNet(*layout, dtype, spec.remat).with_variants(spec.variants)
         return cls(spec, store, Model(spec.objective, network, spec.views, SameScan()), masked)
@@ -94,6 +94,8 @@ def _masked_rows(store: Store, split: str) -> Rows:
 
 def _check_masks(store: Store, rows: Rows) -> None:
     assert store.masks is not None
+    if store.record["options"].get("mask_ignore") is not None:
+        raise InputError("The vessel U-Net cannot leave out the pixels of --mask-ignore. Use `segmentation`.")
     if not len(rows):
         raise InputError(f"No training scan of {store.path} has a mask. Prepare it with another --split.")
     highest = max(store.masks[row].max() for row in rows)

@@ -1,0 +1,105 @@
+"""Reads a source's scans at their own size, for a model that writes a file for each."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from octjax.data.roles import SPACING_ROLES
+from octjax.data.store import Store
+from octjax.errors import InputError
+from octjax.ingest import formats
+from octjax.ingest.cohort import add_labels
+from octjax.ingest.options import Options
+from octjax.ingest.problems import Problems
+from octjax.ingest.sources.opening import Sources, as_store
+from octjax.ingest.sources.read import read_sources
+from octjax.threads import in_order
+
+Made = TypeVar("Made")
+THREADS = 4  # each may hold a very large picture
+_FOR_PREPARE = ("size", "channels", "spacing_um", "split", "stratify", "seed")
+
+
+@dataclass(frozen=True, eq=False)
+class NewScans:
+    scans: pd.DataFrame
+    """All that are listed, also those that turn out to be bad."""
+    time: str | None
+    options: dict[str, Any]
+    """Those of `prepare` that the scans were, or are, read with."""
+    problems: Problems
+    store: Store | None = None
+
+    @classmethod
+    def open(
+        cls, source: Sources | Store, defaults: dict[str, Any], options: dict[str, Any], scratch: Path
+    ) -> "NewScans":
+        if unused := [f"--{name.replace('_', '-')}" for name in _FOR_PREPARE if name in options]:
+            raise InputError(
+                f"What this model writes has its scan's size and split, so leave out {', '.join(unused)}. "
+                "They belong to `octjax prepare`, which takes the manifest next."
+            )
+        problems = Problems()
+        if (store := as_store(source, options)) is not None:
+            return cls(store.scans, store.record["time"], store.record["options"], problems, store)
+        settings = Options(**defaults | options)
+        # No patients are needed, but a stand-in id must not reach the manifest unless it was asked for.
+        lenient = replace(settings, patient_per_image=True)
+        listing = read_sources(source, lenient, problems, scratch, need_paths=True)
+        scans = add_labels(listing, settings, problems)
+        if not settings.patient_per_image:
+            stand_in = (scans["site"] + "/" if settings.patient_ids == "per-site" else "") + scans["path"]
+            scans["patient_id"] = scans["patient_id"].mask(
+                scans["patient_id"] == stand_in.fillna(scans["path"])
+            )
+        if settings.source_spacing_um:
+            unknown = scans.reindex(columns=SPACING_ROLES).isna().any(axis="columns")
+            scans.loc[unknown, list(SPACING_ROLES)] = np.array(settings.source_spacing_um, float)
+        if not settings.skip_bad:
+            problems.settle(scans["_origin"], skip=False)  # before hours of work, not after
+        return cls(scans, listing.time, vars(settings), problems)
+
+    @property
+    def folders(self) -> set[Path]:
+        """Those that the scans are read from."""
+        return set() if self.store else {Path(file).parent for file in self.scans["_file"].dropna()}
+
+    @property
+    def usable(self) -> pd.DataFrame:
+        return self.scans if self.store else self.scans[~self.problems.spoil(self.scans["_origin"])]
+
+    def each(self, work: Callable[[int, np.ndarray, tuple[float, float]], Made]) -> Iterator[Made]:
+        """Yields `work(row, pixels, spacing_um)` of each scan in turn. It runs in threads, a little ahead."""
+        table = self.usable.reindex(columns=["_origin", "_file", "path", "frame", *SPACING_ROLES])
+
+        def of_file(rows: list[tuple[Any, ...]]) -> list[Made]:
+            made, frames = [], [0 if pd.isna(row[4]) else int(row[4]) for row in rows]
+            reading = self.options.get("pixel_range"), self.options.get("cube_shape")
+            try:
+                pictures = (
+                    [self.store.images[row[0]] for row in rows]
+                    if self.store
+                    else formats.read(Path(rows[0][2]), frames, *reading)
+                )
+                for (row, *_, axial_um, lateral_um), pixels in zip(rows, pictures, strict=True):
+                    made.append(work(row, pixels, (axial_um, lateral_um)))
+            except InputError as error:
+                if self.store:
+                    raise InputError(f"{self.store.path}: {rows[0][3]!r} {error}") from None
+                for origin in dict.fromkeys(row[1] for row in rows):
+                    self.problems.add(origin, f"{rows[0][3]!r} {error}")
+                return []
+            return made
+
+        # A volume's file is decoded once for all its rows.
+        files = table["_file"].ne(table["_file"].shift()).cumsum()
+        rows = list(table.itertuples(name=None))
+        groups = ([rows[n] for n in places] for places in table.groupby(files).indices.values())
+        for made in in_order(of_file, groups, THREADS):
+            yield from made
+        if not self.store:
+            self.problems.settle(self.scans["_origin"], self.options["skip_bad"])

@@ -1,0 +1,122 @@
+"""Thickness, ETDRS sectors and volumes: on phantoms, and against eyepy."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from octjax.encoders.outliner import Outliner
+from octjax.errors import OctjaxWarning
+from octjax.outlines import Masks, Surfaces
+from octjax.outlines.base import Drawn
+from octjax.outlines.etdrs import SECTORS, sector_means
+from octjax.outlines.measurements import Raster
+from octjax.workflows.predict_outlines import predict_outlines
+
+RETINA = Surfaces(("ILM", "BM"), (True, True))
+SLICES, HEIGHT, WIDTH = 13, 80, 25
+SPACINGS = {"spacing_y_um": 5.0, "spacing_x_um": 250.0}
+
+
+class ReadsThePhantom(Outliner):
+    """Stands in for a network: the tissue is what is bright."""
+
+    def draw(self, image):
+        bright = image[..., 0] > 127
+        if isinstance(self.outlines, Masks):
+            return Drawn(bright.astype(np.uint8), np.ones(bright.shape))
+        top = bright.argmax(axis=0)
+        return Drawn(np.array([top, top + bright.sum(axis=0)]) - 0.5, np.ones((2, len(top))))
+
+
+def phantom(folder, eye, date, extra=0):
+    """It is 200 µm thick in the middle, and gains 20 µm a mm to the right and 10 µm a mm downwards."""
+    rows = []
+    for number in range(SLICES):
+        thickness = 40 + extra + (np.arange(WIDTH) - 12) + (number - 6)
+        depth = np.arange(HEIGHT)[:, None] - 5
+        Image.fromarray((depth >= 0) & (depth < thickness)).convert("L").save(
+            folder / f"{eye}{date}-{number}.png"
+        )
+        rows.append({"path": f"{eye}{date}-{number}.png", "eye": eye, "date": date, "slice": number})
+    return pd.DataFrame(rows).assign(patient_id="007", **SPACINGS)
+
+
+def predict(outlines, table, folder, raster, **options):
+    model = ReadsThePhantom(outlines, {"size": (HEIGHT, WIDTH)})
+    predict_outlines(model, table, folder / "out", True, raster, {"root": folder, **options})
+    return {file.stem: pd.read_csv(file) for file in (folder / "out").glob("*.csv")}
+
+
+def test_a_phantoms_thickness_sectors_and_course_are_those_worked_by_hand(tmp_path):
+    visits = [("R", "2021-01-01", 0), ("R", "2021-03-02", 4), ("L", "2021-01-01", 0)]
+    table = pd.concat([phantom(tmp_path, *visit) for visit in visits], ignore_index=True)
+    tables = predict(RETINA, table, tmp_path, Raster(500, "superior"))
+    assert list(tables["measurements"]["thickness_total_um"][:SLICES]) == list(range(170, 235, 5))
+
+    # A quarter ring's centroid lies (4√2 / 3π) (R³ - r³) / (R² - r²) from the middle.
+    wanted = [200.0]
+    for inner, outer in (0.5, 1.5), (1.5, 3.0):
+        mm = 4 * 2**0.5 / (3 * np.pi) * (outer**3 - inner**3) / (outer**2 - inner**2)
+        wanted += [200 - 10 * mm, 200 + 20 * mm, 200 + 10 * mm, 200 - 20 * mm]
+    right, later, left = tables["volumes"][[f"thickness_total_{x}_um" for x in SECTORS]].to_numpy()
+    assert right == pytest.approx(wanted, abs=0.1) and later == pytest.approx(right + 20)
+    assert left == pytest.approx(right[[0, 1, 4, 3, 2, 5, 8, 7, 6]])
+
+    course = tables["visits"][["eye", "days_since_first", "thickness_total_central_um_change"]]
+    assert course.to_numpy().tolist() == [["R", 0, 0], ["R", 60, pytest.approx(20)]]
+    upwards = predict(RETINA, table[:SLICES], tmp_path, Raster(500, "inferior"))["volumes"]
+    assert upwards["thickness_total_inner_superior_um"][0] == pytest.approx(wanted[3], abs=0.1)
+
+
+def test_a_lesions_area_and_volume_are_those_worked_by_hand(tmp_path):
+    table = phantom(tmp_path, "R", "2021-01-01").assign(spacing_z_um=500)
+    tables = predict(Masks(("fluid",), (True,)), table, tmp_path, Raster(None, "superior"))
+    assert tables["measurements"]["area_fluid_mm2"][6] == pytest.approx(0.2 * 6.25)
+    assert tables["volumes"]["volume_fluid_mm3"][0] == pytest.approx(0.2 * 6.25 * 6.5)
+
+
+@pytest.mark.parametrize(
+    ("change", "raster", "warning"),
+    [
+        (lambda x: x, Raster(), "distance between their B-scans is unknown"),
+        (lambda x: x.drop(columns=list(SPACINGS)), Raster(500), "no one known size of pixel"),
+        (lambda x: x.assign(protocol="radial"), Raster(500), "not a raster"),
+    ],
+)
+def test_nothing_is_mapped_on_a_guess(change, raster, warning, tmp_path):
+    with pytest.warns(OctjaxWarning) as caught:
+        tables = predict(RETINA, change(phantom(tmp_path, "R", "2021-01-01")), tmp_path, raster)
+    assert "volumes" not in tables and any(warning in str(one.message) for one in caught)
+
+
+def test_a_sector_that_was_not_scanned_or_has_no_side_is_blank():
+    means = dict(zip(SECTORS, sector_means(np.full((1, 7, 61), 3.0), 500, 100, None)[0], strict=True))
+    known = {"central": 3, "inner_superior": 3, "inner_inferior": 3}
+    assert {name: x for name, x in means.items() if not np.isnan(x)} == pytest.approx(known)
+
+
+@pytest.mark.parametrize("side", ["OD", "OS"])
+def test_a_heidelberg_volumes_thickness_and_sectors_equal_eyepys(side, write_vol, tmp_path):
+    down, right = np.meshgrid(np.linspace(3.1, -3.1, 63), np.linspace(-3.1, 3.1, 249), indexing="ij")
+    rows = np.rint(45 + 4 * right + 3 * down - 15 * np.exp(-(right**2 + down**2)) + np.sin(2 * right * down))
+    depth = np.arange(HEIGHT)[None, :, None] - 5
+    tissue = (depth >= 0) & (depth < rows[:, None])
+    volume = write_vol(tmp_path / "a.vol", tissue, {"ILM": 0 * rows + 4.5, "BM": rows + 4.5}, side)
+
+    model = ReadsThePhantom(RETINA, {"size": tissue.shape[1:]})
+    predict_outlines(model, tmp_path / "a.vol", tmp_path / "out", False, Raster(), {})
+    ours, row_um = pd.read_csv(tmp_path / "out" / "volumes.csv").iloc[0], 1000 * volume.scale_y
+    thickness = (volume.layers["BM"].data - volume.layers["ILM"].data) * row_um
+    assert np.load(tmp_path / "out" / ours["map"])[0] == pytest.approx(thickness[::-1])
+
+    grid = {"radii": (0.5, 1.5, 3), "n_sectors": (1, 4, 4), "rotation": (0, 45, 45)}
+    retina = volume.add_pixel_annotation(tissue, name="retina", **grid)
+    theirs = {name: row_um * retina.enface[mask > 0].mean() for name, mask in retina.masks.items()}
+    print(theirs, ours)
+    for sector in SECTORS:
+        ring, _, part = sector.partition("_")
+        span = {"central": "0-0.5", "inner": "0.5-1.5", "outer": "1.5-3"}[ring]
+        [mean] = [x for name, x in theirs.items() if span in name and part in name.lower()]
+        # eyepy takes the nearest B-scan, on a grid of whole pixels.
+        assert ours[f"thickness_total_{sector}_um"] == pytest.approx(mean, abs=0.5)
