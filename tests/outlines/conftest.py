@@ -1,6 +1,6 @@
 """Heidelberg volumes with surfaces, which the public sample of that format lacks."""
 
-import datetime
+import struct
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ import pytest
 
 @pytest.fixture
 def write_vol():
-    """Writes a raster of 6.2 mm square that starts at the bottom, and returns it as eyepy reads it."""
+    """Writes a raster of 6.15 mm square that starts at the bottom, and returns it as eyepy reads it."""
     reader = pytest.importorskip("eyepy.io.he.vol_reader", reason="needs the heidelberg extra")
 
     def write(path, tissue, surfaces, side="OD"):
@@ -16,21 +16,23 @@ def write_vol():
         drawn = np.full((slices, 17, width), np.finfo("f").max)
         for name, rows in surfaces.items():
             drawn[:, reader.SEG_MAPPING[name]] = rows
-        bscans = [
-            {"bscan_hdr_size": 256 + drawn[0].nbytes, "start_x": 0.1, "end_x": 6.3, "start_y": y, "end_y": y}
-            | {"num_seg": 17, "quality": 30, "shift": 0, "iv_transformation": [0] * 6}
-            | {"layer_segmentations": drawn[n], "data": np.where(tissue[n], 0.8, 1e-4).astype("f")}
-            for n, y in enumerate(np.linspace(6.3, 0.1, slices))
-        ]
-        day = datetime.datetime(2021, 4, 3)
-        header = {"size_x": width, "size_y": height, "n_bscans": slices, "scan_position": side}
-        header |= {"scale_x": 6.2 / (width - 1), "scale_y": 0.004, "distance": 6.2 / (slices - 1)}
-        header |= {"size_x_slo": 512, "size_y_slo": 512, "scale_x_slo": 0.0125, "scale_y_slo": 0.0125}
-        header |= dict.fromkeys(("exam_time", "dob", "visit_date"), day) | {"scan_pattern": 3}
-        header |= dict.fromkeys(("id", "reference_id", "patient_id", "visit_id", "prog_id"), "p1")
-        header |= dict.fromkeys(("field_size_slo", "scan_focus", "pid", "vid", "grid_type", "grid_offset"), 0)
-        header |= {"grid_type1": 0, "grid_offset1": 0, "localizer": np.zeros((512, 512), np.uint8)}
-        path.write_bytes(reader.vol_format.build(header | {"bscans": bscans}))
+        start = 256 + drawn[0].nbytes
+        sizes = b"HSF-OCT-103", width, slices, height, 6.15 / (width - 1), 6.15 / (slices - 1), 0.004
+        # An odd size, as eyepy mirrors its grid for one of the eyes, which would move it by a pixel.
+        fundus = 257, 257, 0.025, 0.025, 30, 0.0, side.encode(), 132_618_816 * 10**9, 3, start
+        patient = b"", b"", 0, b"p1", 30_000.0, 0, b"", 44_289.0
+        header = struct.pack("<12s3I3d2I2dId4sQiI16s16sI24sdI24sd", *sizes, *fundus, *patient)
+        parts = [header.ljust(2048, b"\0"), bytes(257 * 257)]
+        for n, y in enumerate(np.linspace(6.275, 0.125, slices)):
+            place = struct.pack("<12sI4d2I", b"HSF-BS-103", start, 0.125, y, 6.275, y, 17, 256).ljust(
+                256, b"\0"
+            )
+            parts += [
+                place,
+                drawn[n].astype("<f").tobytes(),
+                np.where(tissue[n], 0.8, 1e-4).astype("<f").tobytes(),
+            ]
+        path.write_bytes(b"".join(parts))
         return reader.HeVolReader(path).volume
 
     return write

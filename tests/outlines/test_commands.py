@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 import octjax
 from octjax.config.reading import read_spec
 from octjax.errors import InputError, OctjaxWarning
+from octjax.runs.run import Run
 from octjax.tasks.planning import plan_task
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
@@ -98,7 +99,7 @@ def test_a_model_file_predicts_at_the_sources_size_what_validate_scores(layers, 
     for one in store, again:
         assert one.scans["thickness_total_um"].to_numpy() == pytest.approx(thickness)
     said = cli(f"validate --model {file} --data {store.path} --workdir {tmp_path}/tested")
-    tested = octjax.Run(tmp_path / "tested")
+    tested = Run(tmp_path / "tested")
     assert overall(tested, "mae")["value"] == pytest.approx(error_um, rel=1e-5) and "6 scans" in said.out
     bias = thickness.mean() - (true[:, 1] - true[:, 0]).mean() * ROW_UM / 2
     assert overall(tested, "thickness_bias")["value"] == pytest.approx(bias, abs=1e-4)

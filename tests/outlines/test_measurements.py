@@ -98,7 +98,7 @@ def test_a_sector_that_was_not_scanned_or_has_no_side_is_blank():
 
 @pytest.mark.parametrize("side", ["OD", "OS"])
 def test_a_heidelberg_volumes_thickness_and_sectors_equal_eyepys(side, write_vol, tmp_path):
-    down, right = np.meshgrid(np.linspace(3.1, -3.1, 63), np.linspace(-3.1, 3.1, 249), indexing="ij")
+    down, right = np.meshgrid(np.linspace(3.1, -3.1, 83), np.linspace(-3.1, 3.1, 247), indexing="ij")
     rows = np.rint(45 + 4 * right + 3 * down - 15 * np.exp(-(right**2 + down**2)) + np.sin(2 * right * down))
     depth = np.arange(HEIGHT)[None, :, None] - 5
     tissue = (depth >= 0) & (depth < rows[:, None])
@@ -112,11 +112,8 @@ def test_a_heidelberg_volumes_thickness_and_sectors_equal_eyepys(side, write_vol
 
     grid = {"radii": (0.5, 1.5, 3), "n_sectors": (1, 4, 4), "rotation": (0, 45, 45)}
     retina = volume.add_pixel_annotation(tissue, name="retina", **grid)
-    theirs = {name: row_um * retina.enface[mask > 0].mean() for name, mask in retina.masks.items()}
-    print(theirs, ours)
-    for sector in SECTORS:
-        ring, _, part = sector.partition("_")
-        span = {"central": "0-0.5", "inner": "0.5-1.5", "outer": "1.5-3"}[ring]
-        [mean] = [x for name, x in theirs.items() if span in name and part in name.lower()]
-        # eyepy takes the nearest B-scan, on a grid of whole pixels.
-        assert ours[f"thickness_total_{sector}_um"] == pytest.approx(mean, abs=0.5)
+    theirs = [row_um * np.average(retina.enface[x > 0], weights=x[x > 0]) for x in retina.masks.values()]
+    # It counts sectors from the nasal side, over the top, and takes the nearest B-scan, of which there is one.
+    sides = "superior", "temporal", "inferior", "nasal"
+    names = ["central", *(f"{ring}_{side}" for ring in ("inner", "outer") for side in sides)]
+    assert [ours[f"thickness_total_{name}_um"] for name in names] == pytest.approx(theirs, abs=0.5)

@@ -70,7 +70,7 @@ def test_what_was_not_outlined_costs_nothing():
     moves = abs(jax.grad(lambda x: sum(TWO.losses(x, truth)))(logits)).sum(axis=(0, 1)) > 0
     assert moves.tolist() == [[True, False], [False, False]]
 
-    logits, mask = np.log(np.array([[[[0.2, 0.5, 0.3]] * 3]])), np.array([[[1, 0, 255]]], np.uint8)
+    logits, mask = np.log(np.array([[[[0.2, 0.5, 0.3]] * 3]], "f")), np.array([[[1, 0, 255]]], np.uint8)
     assert LESIONS.losses(logits, mask) == pytest.approx((-np.log(0.1) / 2, 1 - 2 * 0.5 / (1 + 1 + 1)))
     assert not jax.grad(lambda x: sum(LESIONS.losses(x, mask)))(logits)[0, 0, 2].any()
 

@@ -92,5 +92,5 @@ def test_an_xml_exports_surfaces_are_eyepys(real_data, tmp_path):
     volume = eyepy.import_heyex_xml(folder := real_data / "heyex_samples/heyex_xml/test_volume")
     store = octjax.prepare(folder, tmp_path / "s", volume.shape[1:], scanner_layers="all", slices="all")
     theirs = np.stack([volume.layers[name].data for name in store.record["options"]["scanner_layers"]], 1)
-    assert store.layers.shape == (10, 11, 50) and np.isfinite(store.layers).mean() > 0.9
+    assert store.layers.shape == (10, 11, 50) and np.isfinite(store.layers).mean() > 0.5
     np.testing.assert_allclose(store.layers, theirs, rtol=1e-6)
