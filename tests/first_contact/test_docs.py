@@ -150,6 +150,12 @@ def visits(reader, path):
         table.to_csv(path, index=False)
 
 
+def traced(reader, path):
+    table = reader.table().head(120)
+    layers = pd.read_csv("cohort/manifest.csv")["layers_path"]
+    table.assign(layers_path="cohort/" + layers).to_csv(path, index=False)
+
+
 def records(reader, path):
     table = reader.table().head(20).drop_duplicates(["patient_id", "eye", "date"])
     table[["patient_id", "eye", "date"]].rename(columns={"patient_id": "MRN"}).assign(pressure=15).to_csv(
@@ -209,6 +215,7 @@ GIVEN = {
     "maps": lambda reader, path: (reader.provide("rop"), path.symlink_to("rop")),
     "exams.csv": lambda reader, path: reader.table("rop").to_csv(path, index=False),
     "new_scans.csv": lambda reader, path: reader.table().head(8).to_csv(path, index=False),
+    "traced.csv": traced,
     "visits.csv": visits,
     **dict.fromkeys(
         ["north.csv", "south.csv"], lambda reader, path: reader.table().head(60).to_csv(path, index=False)

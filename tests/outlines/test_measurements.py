@@ -113,7 +113,7 @@ def test_a_heidelberg_volumes_thickness_and_sectors_equal_eyepys(side, write_vol
     grid = {"radii": (0.5, 1.5, 3), "n_sectors": (1, 4, 4), "rotation": (0, 45, 45)}
     retina = volume.add_pixel_annotation(tissue, name="retina", **grid)
     theirs = [row_um * np.average(retina.enface[x > 0], weights=x[x > 0]) for x in retina.masks.values()]
-    # It counts sectors from the nasal side, over the top, and takes the nearest B-scan, of which there is one.
+    # It counts sectors from the nasal side, over the top, and takes the nearest B-scan, with no tie.
     sides = "superior", "temporal", "inferior", "nasal"
     names = ["central", *(f"{ring}_{side}" for ring in ("inner", "outer") for side in sides)]
     assert [ours[f"thickness_total_{name}_um"] for name in names] == pytest.approx(theirs, abs=0.5)
