@@ -56,7 +56,7 @@ def test_a_half_finished_run_resumes_to_the_releases_result(kind, folder, monkey
     # A row has its speed, so one that was computed again would differ.
     assert all(log.read_text().startswith(text.partition("\n")[0]) for log, text in logs.items())
     assert_as_released(run.path, folder, 1e-3)
-    if (run.path / run.RESULTS).exists():
+    if (folder / kind / run.RESULTS).exists():
         released = Run(folder / kind).results
         # Later releases may add columns and metrics. The release's keep their order and their values.
         found = run.results.loc[run.results["metric"].isin(released["metric"]), released.columns]
