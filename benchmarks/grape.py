@@ -21,6 +21,7 @@ from time_features import forecasts
 import octjax
 from octjax import metrics
 from octjax.data.pairs import LaterVisit
+from octjax.data.store import fingerprint
 from octjax.evaluation.forecast_checks import VisitPairs
 from octjax.statistics import estimate, patient_weights
 
@@ -65,7 +66,9 @@ def main() -> None:
 
     for fold, (_, held) in enumerate(splitter.split(scans, progressed == 1, scans["group_id"])):
         fold_of[held], train = fold, ~np.isin(np.arange(len(scans)), held)
-        own = replace(store, scans=scans.assign(split=np.where(train, "train", "test")))
+        split = scans.assign(split=np.where(train, "train", "test"))
+        # With its own fingerprint, a run of other folds in the workdir is refused and not reused.
+        own = replace(store, scans=split, record=store.record | {"fingerprint": fingerprint(split)})
         features = {
             "device": as_features(scans[["device"]], train),
             "clinical": as_features(scans[CLINICAL], train),

@@ -32,7 +32,8 @@ def as_begun(config: ConfigDict | str, workdir: Path) -> ConfigDict:
     }
     config = copy.deepcopy(config)
     config.update_from_flattened_dict(former)
-    del config.objective.same_view  # The record is written again, and must still lack it next time.
+    with config.unlocked():
+        del config.objective.same_view  # The record is written again, and must still lack it next time.
     former["objective.same_view"] = False
     warn(
         f"{run.path} began with an earlier tc:small, and keeps its recorded settings "

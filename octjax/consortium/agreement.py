@@ -25,7 +25,7 @@ from octjax.targets.labels import Labels, choose_kind, read_labels, resolve, tar
 from octjax.targets.task import Task, label_column
 from octjax.tasks.base import TrainingTask
 from octjax.tasks.initial_weights import InitialWeights
-from octjax.tasks.outlined_scans import declared_outlines, outlined_rows, survey
+from octjax.tasks.outlined_scans import declared_outlines, outlined_rows, scanner_layers, survey
 from octjax.tasks.outlines import OutlineTask, fit_outlines
 from octjax.tasks.predictor import preparation
 from octjax.tasks.pretraining import PretrainingTask
@@ -80,7 +80,7 @@ def describe_outlines(store: Store, job: Job, min_patients: int) -> Offer:
     outlines = declared_outlines(spec, store)
     return {
         "geometry": ", ".join(outlines.names),
-        "scanner_layers": ",".join(store.record["options"].get("scanner_layers") or ()),
+        "scanner_layers": ",".join(scanner_layers(store)),
         "survey": survey(outlines, store, outlined_rows(store, outlines, "train"), min_patients),
     }
 

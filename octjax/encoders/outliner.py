@@ -14,6 +14,7 @@ from octjax.augment import Levels, normalise
 from octjax.compiler import full_precision
 from octjax.encoders.encoder import Encoder
 from octjax.encoders.segmenter import VESSEL_FROM, Segmenter
+from octjax.ingest.annotations import IGNORED
 from octjax.ingest.decoding import resizing_for
 from octjax.ingest.options import Options
 from octjax.ingest.resizing import Resizing, remove_white_borders
@@ -82,14 +83,14 @@ class VesselOutliner(Outliner):
     @classmethod
     def of(cls, segmenter: Segmenter) -> "VesselOutliner":
         facts = {"network": segmenter.network.architecture}
-        return cls(Masks(("vessel",), (True,)), segmenter.preparation, segmenter, facts=facts)
+        return cls(Masks(("vessel",), (True,), IGNORED), segmenter.preparation, segmenter, facts=facts)
 
     def draw(self, image: np.ndarray) -> Drawn:
         vessels = self.segmenter(image)
         return Drawn((vessels >= VESSEL_FROM).astype(np.uint8), np.maximum(vessels, 255 - vessels) / 255)
 
     def as_learnt(self, truth: np.ndarray) -> np.ndarray:
-        return np.minimum(truth, 1)
+        return np.where(truth == IGNORED, truth, np.minimum(truth, 1))
 
 
 @lru_cache(maxsize=8)

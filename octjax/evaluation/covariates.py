@@ -31,6 +31,10 @@ class Covariates:
                 raise InputError(
                     f"--covariate {protocol.task.label} is what {protocol.name} predicts. Leave it out."
                 )
+            if protocol.task.is_forecast and (end := protocol.task.follow_up_label) in columns:
+                raise InputError(
+                    f"--covariate {end} lies in the future, and gives the outcome away. Leave it out."
+                )
         inside = stores[INSIDE]
         return cls(
             {

@@ -66,6 +66,9 @@ class ForecastMonitor:
 
     def __init__(self, store: Store, rule: LaterVisit) -> None:
         scans = store.scans.reset_index(drop=True).query("split == 'val'").dropna(subset=["eye", "day"])
+        # One slice of each eye, so that the scans are of many eyes and not of a few volumes.
+        eyes = scans.groupby(["patient_id", "eye"])["slice"]
+        scans = scans[scans["slice"].isna() | scans["slice"].eq(eyes.transform("quantile", 0.5, "nearest"))]
         sizes = scans["patient_id"].value_counts().sort_index().sample(frac=1, random_state=0)
         scans = scans[scans["patient_id"].isin(sizes.index[sizes.cumsum() - sizes < MOST_SCANS])]
         self._images, self._rows = store.images, scans.index.to_numpy()

@@ -110,7 +110,7 @@ class Protocol:
         test_set, target = self.test_sets[cohort], self.labels.target
         warnings = [unmatched_warning(target, test_set.their_classes)]
         warnings += [f"{target.metrics[0].title} is {test_set.remark}."] * bool(test_set.remark)
-        warnings += target.doubts(test_set.units.targets)
+        warnings += target.doubts(test_set.labels.targets[test_set.rows], test_set.patients)
         if lost := "; ".join(f"{reason}, {n:,}" for reason, n in test_set.units.excluded.items()):
             warnings.append(f"Some scans are left out, as they cannot be pooled: {lost}.")
         wanted = next(iter(self.test_sets.values())).subgroups

@@ -91,6 +91,11 @@ def unmatched_warning(target: Target, classes: Sequence[Mapping[str, Any]]) -> s
     if not (unmatched := [one for one in classes if one["ours"] is None]):
         return ""
     counts = some([f"{one['theirs']} ({one['scans']:,})" for one in unmatched])
+    if target.task.is_forecast:
+        return (
+            f"Scans that are not at risk are left out: {counts}. Only if one of those means "
+            f"{some(list(target.source_classes))}, match it with --rename-class THEIRS=OURS."
+        )
     return (
         f"{sum(one['scans'] for one in unmatched):,} of {sum(one['scans'] for one in classes):,} labelled "
         f"scans are left out, as the model lacks their classes: {counts}. Its own are "

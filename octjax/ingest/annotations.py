@@ -37,6 +37,8 @@ def read_mask(path: Path, shape: tuple[int, int], options: Options) -> Mask:
             )
         plain = picture.mode in ("P", "L", "I", "I;16")
         values, palette = np.asarray(picture if plain else picture.convert("RGB")), picture.getpalette()
+        if "A" in picture.mode and not np.ptp(values) and np.ptp(np.asarray(picture.getchannel("A"))):
+            raise InputError("is drawn only in its transparency. Save it as white on black.")
         ignore, ignored = options.mask_ignore, np.zeros(shape, bool)
         if isinstance(ignore, str):
             ignored = _packed(picture) == int(ignore[1:], 16)

@@ -15,7 +15,7 @@ from PIL import Image
 from octjax.data.roles import FILE_ROLES, SPACING_ROLES
 from octjax.errors import InputError, some, warn
 from octjax.ingest import formats
-from octjax.ingest.annotations import read_layers, read_mask
+from octjax.ingest.annotations import IGNORED, read_layers, read_mask
 from octjax.ingest.colours import ColourCheck
 from octjax.ingest.options import SCANNER_LAYERS, Options
 from octjax.ingest.problems import Problems
@@ -65,7 +65,7 @@ def decode_scans(
     hashes, spacings_um = np.zeros((len(scans), 2), "S32"), np.full((len(scans), 2), np.nan)
     colour, dark = np.zeros_like(kept), np.zeros_like(kept)
     blank = np.zeros_like(kept)
-    surfaces, colours = None, ColourCheck()
+    surfaces, colours, ignores = None, ColourCheck(), False
     with progress("Reading scans", len(table)) as advance:
         for results in in_order(partial(_decode_file, options=options), by_file):
             for row, scan in results:
@@ -82,6 +82,7 @@ def decode_scans(
                     blank[row["index"]] = True
                 elif (index := row["index"]) not in bad_rows:
                     keep(scan)
+                    ignores = ignores or (scan.mask is not None and IGNORED in scan.mask)
                     colours.add(row["mask_path"], scan.mask_colours)
                     kept[index], spacings_um[index] = True, scan.spacing_um
                     hashes[index] = scan.pixel_hash, scan.source_hash
@@ -89,6 +90,8 @@ def decode_scans(
             advance(len(results))
 
     colours.settle()
+    if options.mask_ignore is not None and not ignores:
+        warn(f"No mask has --mask-ignore {options.mask_ignore}. For a palette, give the index or the colour.")
     if blank.any():
         warn(
             f"Left out {blank.sum():,} blank B-scans of volumes whose others are not blank: "

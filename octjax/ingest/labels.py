@@ -109,10 +109,13 @@ def _match(scans: pd.DataFrame, time: str | None, records: Records, options: Opt
 
     # Each step narrows the match by one more role, so that a record is lost for one reason.
     steps = {f"no scan has that {by}": ("key", record_keys)}
-    for role in ("eye", "slice") if by == "patient" else ():
-        if role in rows:
-            steps[f"the patient has no scan of that {role}"] = role, rows[role]
-    if by == "patient" and records.time:
+    # A file may hold many B-scans, and a table a row for each.
+    roles = [role for role in ("eye", "slice", "day") if role in rows]
+    roles = [role for role in roles if by == "patient" or rows.groupby("path")[role].nunique().max() > 1]
+    roles = roles if by == "patient" or "frame" in scans else []
+    for role in (role for role in roles if role != "day"):
+        steps[f"the {'file' if by == 'path' else by} has no scan of that {role}"] = role, rows[role]
+    if "day" in roles and records.time:
         if time in (None, "mixed") or (time == "date") != (records.time == "date"):
             scan_time = "no time" if time is None else f"time as {time}"
             raise InputError(

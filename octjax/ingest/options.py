@@ -119,9 +119,8 @@ def _mask_colours(given: str | Sequence[str] | None) -> tuple[str, ...] | None:
 def _mask_ignore(given: int | str | None, colours: tuple[str, ...] | None) -> int | str | None:
     if given is None:
         return None
-    if (ignored := int(given) if str(given).isdecimal() else named_colour(given, "--mask-ignore")) in (
-        colours or ()
-    ):
+    ignored = int(given) if str(given).isdecimal() else named_colour(given, "--mask-ignore")
+    if (ignored if isinstance(ignored, str) else "#" + f"{ignored:02x}" * 3) in (colours or ()):
         raise InputError(f"{given} is in both --mask-ignore and --mask-colours. Keep it in one.")
     return ignored
 

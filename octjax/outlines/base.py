@@ -120,6 +120,10 @@ class Outlines:
         """Returns the unit of `measures`, and a pixel in that unit."""
         raise NotImplementedError
 
+    def within(self, outlines: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Returns the outlines to measure, if only these columns show anything."""
+        return outlines
+
     def profiles(self, outlines: np.ndarray) -> Float[np.ndarray, "measured width"]:
         """Returns how many rows each of `measured` takes up in each column."""
         raise NotImplementedError
@@ -154,7 +158,9 @@ class Outlines:
 
     @staticmethod
     def colour(number: int) -> str:
-        return COLOURS[number % len(COLOURS)]
+        """Later rounds differ a little in blue, as a palette must tell all classes apart."""
+        rounds, place = divmod(number, len(COLOURS))
+        return f"#{int(COLOURS[place][1:], 16) ^ rounds:06x}"
 
 
 def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:

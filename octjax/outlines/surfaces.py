@@ -35,6 +35,7 @@ class Surfaces(Outlines):
     metric, measure = Metric("mae", "mean absolute error", greater_is_better=False), "thickness"
 
     def survey(self, truth: np.ndarray, height: int) -> np.ndarray:
+        truth = on_the_scan(truth, height)
         return np.array([~np.isnan(truth), np.nan_to_num((truth + 0.5) / height)], float)
 
     def fitted(self, surveyed: np.ndarray) -> Self:
@@ -110,12 +111,14 @@ class Surfaces(Outlines):
     @property
     def _layers(self) -> list[tuple[int, int]]:
         """The top and bottom surface of each of `measured`."""
-        known = np.flatnonzero(self.learnt).tolist()
-        between = list(pairwise(known))
-        return [(known[0], known[-1]), *between] if len(between) > 1 else between
+        between = list(pairwise(range(len(self.names))))
+        return [(0, len(between)), *between] if len(between) > 1 else between
 
     def unit(self, scale: Scale) -> tuple[str, float]:
         return ("µm", scale.axial_um) if scale.axial_um else ("pixels", 1.0)
+
+    def within(self, outlines: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        return np.where(columns, outlines, np.nan)
 
     def profiles(self, outlines: np.ndarray) -> np.ndarray:
         tops, bottoms = np.array(self._layers, int).reshape(-1, 2).T
@@ -127,6 +130,7 @@ class Surfaces(Outlines):
         return ratio(np.nansum(profiles, axis=1), np.isfinite(profiles).sum(axis=1)) * self.unit(scale)[1]
 
     def compare(self, truth: np.ndarray, found: np.ndarray, size: tuple[int, int], scale: Scale) -> Tally:
+        truth = on_the_scan(truth, size[0])
         scored, pixel = ~np.isnan(truth) & np.array(self.learnt)[:, None], self.unit(scale)[1]
         shape = np.array([row or [np.nan] * max(map(len, self.mean_shape)) for row in self.mean_shape])
         mean_shape = Resizing((1, shape.shape[1]), size, size).layers(shape - 0.5)
@@ -160,6 +164,11 @@ class Surfaces(Outlines):
     def plot(self, axes: "Axes", outlines: np.ndarray) -> None:
         for number, rows in enumerate(outlines):
             axes.plot(rows, color=self.colour(number), linewidth=0.8)
+
+
+def on_the_scan(rows: Rows, height: int) -> Rows:
+    """A point beyond the scan was cropped away, or is a mark such as -1 for one that was not traced."""
+    return np.where((rows >= -0.5) & (rows <= height - 0.5), rows, np.nan)
 
 
 def in_order(rows: Rows, confidence: Rows) -> Rows:

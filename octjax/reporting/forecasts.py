@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 TITLES = {
@@ -23,8 +24,8 @@ EXPLANATION = (
 def describe_forecasts(logs: Sequence[tuple[str, list[dict[str, Any]]]]) -> dict[str, Any]:
     names, rows = [], []
     for name, log in logs:
-        if checked := pd.DataFrame(log, columns=list(TITLES), dtype=float).dropna().to_numpy().tolist():
-            unmoved, shuffled, growing = checked[-1]
+        if checked := [row for row in log if TITLES.keys() <= row.keys()]:
+            unmoved, shuffled, growing = np.array([checked[-1][key] for key in TITLES], float)
             learnt = unmoved < 1 and shuffled <= MOST_SHUFFLED_RATIO and growing >= FEWEST_GROWING
             names.append(name)
             rows.append([f"{unmoved:.3f}", f"{shuffled:.3f}", f"{growing:.0%}", "yes" if learnt else "no"])

@@ -11,7 +11,7 @@ from octjax.drawing import COLOURS, panels, picture
 from octjax.evaluation.outline_results import Tested
 from octjax.files import write_whole
 from octjax.outlines import Outlines
-from octjax.outlines.etdrs import RADII_UM, SECTORS, sector_means
+from octjax.outlines.etdrs import RADII_UM, SECTORS
 from octjax.outlines.measurements import Volume
 from octjax.reporting.page import template
 from octjax.reporting.wording import number
@@ -79,7 +79,8 @@ def write_measurements(
     parts = [(f"Maps of {len(maps):,} of {total:,} volumes", maps)]
     parts += [(f"The course of {len(plots):,} of {eyes.ngroups:,} eyes", plots)]
     lead = (
-        "Maps are seen as the fundus is, with superior at the top. The grid lies on the middle of the scan, "
+        "Maps are seen as the fundus is, with superior at the top where that is known. The "
+        " grid lies on the middle of the scan, "
         "which need not be the fovea. All figures are a model's, and no grader has checked them."
     )
     _write(folder / MEASUREMENTS, "Measurements", lead, [part for part in parts if part[1]])
@@ -97,8 +98,8 @@ def _maps(outlines: Outlines, volume: Volume) -> "Figure":
             values, "viridis", extent=(-across, across, -down, down), vmin=None if layers else 0
         )
         figure.colorbar(shown, ax=axes, label="thickness (µm)")
-        axes.set(title=name, xlabel=sides, ylabel="inferior ← mm → superior")
-        if layers:
+        axes.set(title=name, xlabel=sides, ylabel="inferior ← mm → superior" if volume.upright else "mm")
+        if layers and volume.macular:
             _grid(axes, volume)
     return figure
 
@@ -109,7 +110,7 @@ def _grid(axes: "Axes", volume: Volume) -> None:
         axes.plot(line.real, line.imag, color="#dddddd", linewidth=0.8)
     sides = np.array([1j, 1, -1j, -1]) * np.array([1, 1 if volume.eye == "R" else -1] * 2)
     places = [0j, *sides * radii[:2].mean(), *sides * radii[1:].mean()]
-    [means] = sector_means(volume.maps[:1], volume.slice_um, volume.column_um, volume.eye)
+    [means] = volume.sectors(1)
     box = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}
     for _, place, mean in zip(SECTORS, places, means, strict=True):
         text = "?" if np.isnan(mean) else f"{mean:.0f}"

@@ -128,7 +128,7 @@ class Target:
         """Whether scans of these classes are enough to learn from, and to give the main metric."""
         return not self.class_names or len(np.unique(codes)) > 1
 
-    def doubts(self, targets: Targets) -> list[str]:
+    def doubts(self, targets: Targets, patients: Int[np.ndarray, " scans"]) -> list[str]:
         """Returns a warning for each score that these test scans cannot give."""
         return []
 

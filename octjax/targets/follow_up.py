@@ -14,6 +14,12 @@ from octjax.spreadsheets import as_text
 from octjax.targets.base import Target
 from octjax.targets.task import Task, classes_present, label_column
 
+_SECTION = "The key is under config.outcome for `evaluate`, and config.task for `train`."
+_END = f"A forecast needs the end of each eye's follow-up. Name its column in follow_up_label. {_SECTION}"
+_AT_RISK = (
+    f"It says who is at risk. Name another in at_risk_label, or set at_risk=() for all scans. {_SECTION}"
+)
+
 
 class FollowUp(NamedTuple):
     """The days from each scan to its eye's event and to the end of its follow-up, or NaN."""
@@ -45,7 +51,9 @@ class Forecast(Target):
         if end in store.scans and (message := late_conversion(store.scans, task.label, end)):
             warn(message)
         if task.at_risk:
+            _column(store, task.at_risk_label, _AT_RISK)
             classes_present(store, task.at_risk_label, task.at_risk)
+        _warn_of_missed_events(task, store)
         return task
 
     @property
@@ -64,15 +72,23 @@ class Forecast(Target):
 
     def follow_up(self, store: Store) -> FollowUp:
         task, scans, day = self.task, store.scans, store.scans["day"]
-        conversion, end = (label_column(store, name) for name in (task.label, task.follow_up_label or ""))
-        stage = label_column(store, task.at_risk_label).map(as_text, "ignore") if task.at_risk else None
+        conversion, end = label_column(store, task.label), _column(store, task.follow_up_label or "", _END)
+        if set(conversion.dropna().unique()) == {0, 1}:
+            raise InputError(
+                f'{store.path}, column "{task.label}" holds only 0 and 1. A forecast needs the time of each '
+                "event, and a blank where there was none."
+            )
+        stage = _column(store, task.at_risk_label, _AT_RISK).map(as_text, "ignore") if task.at_risk else None
         until_event, followed = (_eye_days(store, cells) - day for cells in (conversion, end))
         never = until_event.isna()
         patient_converts = conversion.notna().groupby(scans["patient_id"]).transform("any")
+        eyeless = (conversion.notna() & scans["eye"].isna()).groupby(scans["patient_id"]).transform("any")
         reasons = {
             "no scan time": day.isna(),
             "at or after conversion": until_event <= 0,
-            "unknown eye of a patient who converts": never & scans["eye"].isna() & patient_converts,
+            "unknown eye of a patient who converts": never
+            & (scans["eye"].isna() | eyeless)
+            & patient_converts,
             "no label to tell whether at risk": False if stage is None else stage.isna(),
             "not at risk": False if stage is None else ~stage.isin(task.at_risk),
             "neither conversion nor follow-up recorded": never & followed.isna(),
@@ -80,11 +96,47 @@ class Forecast(Target):
         return FollowUp(until_event, followed, reasons)
 
 
+def _column(store: Store, name: str, advice: str) -> pd.Series:
+    try:
+        return label_column(store, name)
+    except InputError as error:
+        raise InputError(f"{error} {advice}") from None
+
+
+def _warn_of_missed_events(task: Task, store: Store) -> None:
+    """Looks for the signs of 0 written for no event, and of an event whose time was left out."""
+    scans = store.scans.reindex(columns=["patient_id", "eye", "day"])
+    if scans["day"].isna().all() or store.record.get("time") not in ("date", *DAYS_PER_UNIT):
+        return
+    scans["event"] = _eye_days(store, label_column(store, task.label))
+    stage = (
+        label_column(store, task.at_risk_label).dropna().map(as_text) if task.at_risk else scans["day"][:0]
+    )
+    scans["at_risk"] = stage.isin(task.at_risk).astype(float)
+    eyes = scans.dropna(subset="day").sort_values("day").groupby(["patient_id", "eye"])
+    first, last = eyes.first(), eyes.last()
+    if (early := (first["event"] <= first["day"]).sum()) and first["event"].notna().all():
+        warn(
+            f"Every eye has a {task.label}, and for {early:,} of {len(first):,} it is no later than the "
+            "first scan. If that stands for no event, leave it blank."
+        )
+    if left := (eyes["at_risk"].max().eq(1) & last["at_risk"].eq(0) & last["event"].isna()).sum():
+        warn(
+            f"{left:,} eyes were at risk, but are not at their last scan, and have no {task.label}. They "
+            "count as free of the event. If they had it, give its time."
+        )
+
+
 def _eye_days(store: Store, cells: pd.Series) -> pd.Series:
     """Converts a column of times to the scale of `day`. One row of an eye may give it for all the others."""
     scans, time, name = store.scans, store.record.get("time"), cells.name
     if time == "date":
-        dates = pd.to_datetime(cells.astype("str"), format="%Y-%m-%d", errors="coerce")
+        texts = (
+            cells.map(as_text, "ignore")
+            .astype("str")
+            .str.replace(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", regex=True)
+        )
+        dates = pd.to_datetime(texts, format="%Y-%m-%d", errors="coerce")
         days, wanted = (dates - pd.Timestamp(0)) / pd.Timedelta(days=1), "a date"
     elif time in DAYS_PER_UNIT:
         days, wanted = pd.to_numeric(cells, errors="coerce") * DAYS_PER_UNIT[time], f"a number of {time}s"

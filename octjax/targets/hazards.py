@@ -24,7 +24,7 @@ INTERVAL_SCALE = 0.25
 """An interval's own output counts for less, so hazards stay near proportional unless the data insist."""
 NO_SIGNAL = (
     "Validation showed no signal: higher scores did not go with earlier events. So every scan gets the same "
-    "risk at the last horizon."
+    "risks."
 )
 
 
@@ -76,6 +76,7 @@ class HazardCalibration(Calibration):
         return self.risks_by(logits, self.horizons_days)
 
     def risks_by(self, outputs: Outputs, days: Sequence[float]) -> Float[np.ndarray, "scans days"]:
+        outputs = outputs if self.slope else 0 * outputs
         score = log_cumulative_hazard(outputs, self.horizons_days[-1])
         shape = np.stack([log_cumulative_hazard(outputs, day) - score for day in days], axis=1)
         return -np.expm1(-np.exp((shape + (self.slope * score + self.offset)[:, None]).clip(max=50)))
@@ -104,7 +105,8 @@ def calibrate_hazards(
     def loss(slope: np.ndarray) -> float:  # with the offset at its best for this slope
         return np.logaddexp.reduce(exposure + slope[0] * scaled) - slope[0] * (event @ scaled) / event.sum()
 
-    slope = minimize(loss, [0.0], bounds=[(0, 10)]).x[0] / spread
+    if not (slope := minimize(loss, [0.0], bounds=[(0, 10)]).x[0] / spread):
+        exposure = np.log(days / horizons_days[-1])  # one hazard for all, as `risks_by` then has it
     offset = np.log(event.sum()) - np.logaddexp.reduce(exposure + slope * score)
 
     # A rank test of whether higher scores go with more events than expected, clustered by patient.

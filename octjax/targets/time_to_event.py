@@ -22,6 +22,10 @@ from octjax.targets.hazards import HazardCalibration
 from octjax.targets.task import Task
 
 DEFAULT_HORIZONS_DAYS = (183.0, 365.0)
+FEWEST_PATIENTS = 10
+"""On either side of a horizon."""
+MOST_UNDEFINED = 0.05
+"""If more of the resamples have no score, the others make no interval."""
 
 
 class TimeToEvent(Forecast):
@@ -71,7 +75,8 @@ class TimeToEvent(Forecast):
         until_event, followed, _ = follow_up = self.follow_up(store)
         days = until_event.fillna(followed)
         kept, excluded = follow_up.kept({"no follow-up after the scan": days <= 0})
-        targets = np.column_stack([days, until_event.notna()])
+        # Whole days, so that month 12, which is 365.25 days, lies within a horizon of 365.
+        targets = np.column_stack([days.round().clip(lower=1), until_event.notna()])
         return np.where(kept[:, None], targets, np.nan).astype(np.float32), excluded
 
     def codes(self, targets: Targets) -> Int[np.ndarray, " scans"]:
@@ -80,14 +85,24 @@ class TimeToEvent(Forecast):
     def can_score(self, codes: Int[np.ndarray, " scans"]) -> bool:
         return bool(codes.any())
 
-    def doubts(self, targets: Targets) -> list[str]:
+    def doubts(self, targets: Targets, patients: Int[np.ndarray, " scans"]) -> list[str]:
         days, event = _split(targets)
         lacks = {
             day: "no scan is followed beyond it" if days.max() <= day else "no event comes by then"
             for day in self.horizons
             if days.max() <= day or not (event & (days <= day)).any()
         }
+        counts = {
+            day: (len(set(patients[event & (days <= day)])), len(set(patients[days > day])))
+            for day in self.horizons
+            if day not in lacks
+        }
         return [
+            f"Scores at {day:g} days rest on few patients ({cases:,} with an event by then, and {free:,} "
+            "followed beyond it), so they are unsteady."
+            for day, (cases, free) in counts.items()
+            if min(cases, free) < FEWEST_PATIENTS
+        ] + [
             f"Scores at {day:g} days are undefined, as {why}. Choose others with --label "
             "COLUMN@time:DAYS,DAYS."
             for day, why in lacks.items()
@@ -126,7 +141,9 @@ class TimeToEvent(Forecast):
             return self.main_score_by_patient(targets[rows], outputs[rows], weights[rows], patients[rows])
 
         def auroc(rows: np.ndarray, risk: np.ndarray, day: float) -> Draws:
-            return survival.time_dependent_auroc(days[rows], event[rows], risk[rows], day, weights[rows])
+            # A model that validation found no signal in gives one risk, but its outputs still rank.
+            ranked = risk[rows] if np.ptp(risk[rows]) else hazards.log_cumulative_hazard(outputs[rows], day)
+            return survival.time_dependent_auroc(days[rows], event[rows], ranked, day, weights[rows])
 
         scores = {"c_index": over_folds(c_index)}
         for day, risk in zip(self.horizons, risks.T, strict=True):
@@ -136,6 +153,8 @@ class TimeToEvent(Forecast):
                 "brier": survival.brier(days, event, risk, day, weights),
             }
             found |= {"calibration_slope": slope, "calibration_intercept": intercept}
+            if ((days > day) @ weights == 0).mean() > MOST_UNDEFINED:
+                found = {name: np.append(x[0], np.nan * x[1:]) for name, x in found.items()}
             scores |= {at_horizon(name, day): draws for name, draws in found.items()}
         return scores
 
@@ -161,8 +180,8 @@ class TimeToEvent(Forecast):
     def columns(
         self, outputs: Outputs, calibration: Calibration | None, size: tuple[int, int], surfaces: int
     ) -> dict[str, np.ndarray]:
-        assert calibration is not None
-        return self._risk_columns(calibration.risks(outputs))
+        risks = self.columns_at(outputs, calibration, self.horizons)
+        return {"risk": risks[_risk_by(self.horizons[-1])]} | risks
 
     def columns_at(
         self, outputs: Outputs, calibration: Calibration | None, days: Sequence[float]

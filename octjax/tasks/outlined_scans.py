@@ -9,9 +9,11 @@ from octjax.config.specs import MasksSpec, OutlineSpec, SurfacesSpec
 from octjax.data.roles import SPACING_ROLES
 from octjax.data.store import Store
 from octjax.encoders.outliner import Outliner
-from octjax.errors import InputError, some
+from octjax.errors import InputError, some, warn
+from octjax.ingest.options import SCANNER_LAYERS
 from octjax.outlines import Masks, Outlines, Surfaces
 from octjax.outlines.base import Scale, Tally
+from octjax.outlines.surfaces import on_the_scan
 from octjax.tasks.subsets import Rows
 
 logger = logging.getLogger(__name__)
@@ -37,12 +39,18 @@ def outlined_rows(store: Store, outlines: Outlines, split: str | None = None) ->
     return rows
 
 
+def scanner_layers(store: Store) -> tuple[str, ...]:
+    """Returns the names of the store's surfaces, if they were read from the scanner's files."""
+    own = "layers_path" in store.scans and store.scans["layers_path"].eq(store.scans["path"]).any()
+    return tuple(store.record["options"].get("scanner_layers") or (SCANNER_LAYERS if own else ()))
+
+
 def declared_outlines(spec: OutlineSpec, store: Store) -> Outlines:
     """Returns the surfaces or classes that the config names, or else that the store has."""
     outlines: Outlines
     if isinstance(spec, SurfacesSpec):
         count = truth_of(store, Surfaces).shape[1]
-        names = spec.surfaces or store.record["options"].get("scanner_layers") or ()
+        names = spec.surfaces or scanner_layers(store)
         names = tuple(names) or tuple(f"surface {number}" for number in range(1, count + 1))
         outlines = Surfaces(names, (True,) * len(names))
     else:
@@ -75,13 +83,18 @@ def check_outlines(outlines: Outlines, store: Store, truth: Iterable[np.ndarray]
         return
     if store.surfaces != len(outlines.names):
         raise InputError(f"{store.path} has {store.surfaces} surfaces, but {named}.")
-    read = store.record["options"].get("scanner_layers")
+    read = scanner_layers(store)
     if read and set(read) & set(outlines.names) and tuple(read) != outlines.names:
         raise InputError(f"{store.path} has the surfaces {', '.join(read)}, but {named}.")
     above = below = np.zeros((store.surfaces, store.surfaces))
-    for rows in truth:
+    beyond = 0
+    for given in truth:
+        rows = on_the_scan(given, store.images.shape[1])
+        beyond += np.isnan(rows).sum() - np.isnan(given).sum()
         higher = (rows[:, None] < rows[None]).sum(axis=2)
         above, below = above + higher, below + higher.T
+    if beyond:
+        warn(f"{beyond:,} traced points of {store.path} lie above or below their scan, and are left out.")
     for first, second in np.argwhere(np.triu(below > above))[:1]:
         raise InputError(
             f"In {store.path}, surface {first + 1} lies mostly below surface {second + 1}. Save the surfaces "

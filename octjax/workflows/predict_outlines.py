@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from octjax.data.roles import SPACING_ROLES, given_roles
+from octjax.data.roles import SPACING_ROLES, given_roles, source_slices
 from octjax.data.store import Store
 from octjax.encoders.outliner import Outliner
 from octjax.errors import InputError, some, warn
@@ -29,7 +29,7 @@ from octjax.ingest.new_scans import NewScans
 from octjax.ingest.sources.opening import Sources
 from octjax.ingest.staging import staged_folder
 from octjax.outlines import Outlines
-from octjax.outlines.measurements import VISIT, Raster, courses, scan_measures, volumes
+from octjax.outlines.measurements import VISIT, Raster, courses, raster_columns, scan_measures, volumes
 from octjax.progress import progress
 from octjax.reporting.outline_pictures import MEASUREMENTS, MOST_SHOWN, write_measurements
 from octjax.runs.outputs import check_output_folder
@@ -64,9 +64,13 @@ def predict_outlines(
         files, measures, profiles = _outline(outliner, new, folder)
         scans = new.scans.loc[files.index]
         carried = carried_columns(scans, new.time, [SOURCE, *measures])
+        carried = raster_columns(scans) | carried
         manifest = pd.concat([files, pd.DataFrame(carried), scans["path"].rename(SOURCE), measures], axis=1)
         write_manifest(manifest := manifest.reset_index(drop=True), folder)
-        _write_table(scans, ["path", *VISIT, "slice"], new.time, measures, folder / SCANS_TABLE)
+        scans = scans.assign(slice=source_slices(scans))
+        _write_table(
+            scans, ["path", "patient_id", "eye", "day", "slice"], new.time, measures, folder / SCANS_TABLE
+        )
         _write_volumes_and_visits(outliner.outlines, new, measures, profiles, raster, folder)
         for file in folder.glob("*/*"):
             sync(file)
@@ -104,8 +108,9 @@ def _outline(
         files[outlines.role] = f"{OUTLINES}/{names[row]}{outlines.suffix}"
         outlines.write(drawn.outlines, folder / files[outlines.role])
         np.save(folder / CONFIDENCE / f"{names[row]}.npy", drawn.confidence.astype(np.float16))
-        profile = outlines.profiles(drawn.outlines).astype(np.float32) if pd.notna(cell["slice"]) else None
-        return row, (files, scan_measures(outlines, drawn.outlines, scale_of[row]), profile)
+        seen = outlines.within(drawn.outlines, _scanned_columns(pixels))
+        profile = outlines.profiles(seen).astype(np.float32) if pd.notna(cell["slice"]) else None
+        return row, (files, scan_measures(outlines, seen, scale_of[row]), profile)
 
     found: dict[int, Any] = {}
     blank = []
@@ -126,6 +131,12 @@ def _outline(
         measures.round(_DIGITS),
         {row: made[2] for row, made in found.items() if made[2] is not None},
     )
+
+
+def _scanned_columns(pixels: np.ndarray) -> np.ndarray:
+    """False for the margins of one flat colour that padding or registration leaves at the sides."""
+    varies = np.ptp(np.atleast_3d(pixels), axis=0).any(axis=-1)
+    return np.logical_or.accumulate(varies) & np.logical_or.accumulate(varies[::-1])[::-1]
 
 
 def _own_picture(cell: Mapping[Any, Any], scratch: Path) -> str:

@@ -58,6 +58,36 @@ def test_time_is_counted_from_each_scan_and_every_scan_left_out_is_counted(clini
     }
 
 
+def read(clinic, rows, time="day", **task):
+    scans = pd.DataFrame(rows, columns=["patient_id", "eye", "day", "converted", "follow_up_end", "stage"])
+    store = replace(clinic.store, scans=scans.assign(path="", site="A"), record={"time": time})
+    return read_labels(resolve(replace(Task.parse(LABEL), **task), store), store)
+
+
+def test_month_12_is_within_a_year_and_compact_dates_are_dates(clinic):
+    assert read(clinic, [("a", "L", 0, 12, 12, "")], "month").targets.tolist() == [[365, 1]]
+    assert read(clinic, [("a", "L", 0, 19700201, 19700301, "")], "date").targets.tolist() == [[31, 1]]
+
+
+def test_an_event_is_never_lost_in_silence(clinic):
+    eyeless = read(clinic, [("a", "R", 0, None, 500, ""), ("a", None, 50, 100, 500, "")])
+    assert list(eyeless.known) == [False, True]
+    undated = [("a", "R", 0, None, 500, "mild"), ("a", "R", 100, None, 500, "late")]
+    with pytest.warns(OctjaxWarning, match="1 eyes were at risk, but are not at their last scan"):
+        read(clinic, undated, at_risk_label="stage", at_risk=("mild",))
+    with pytest.warns(OctjaxWarning, match="If that stands for no event"):
+        read(clinic, [("a", "R", 0, 0, 500, ""), ("b", "R", 0, 90, 500, "")])
+    with pytest.raises(octjax.InputError, match="holds only 0 and 1"):
+        read(clinic, [("a", "R", 0, 0, 500, ""), ("b", "R", 0, 1, 500, ""), ("c", "R", 0, None, 9, "")])
+
+
+def test_a_horizon_that_rests_on_one_patient_says_so(clinic):
+    rows = [(str(n), "R", 0, 100 if n < 20 else None, 370 if n == 39 else 350, "") for n in range(40)]
+    labels = read(clinic, rows)
+    [doubt] = labels.target.doubts(labels.targets, np.arange(40))
+    assert "365 days rest on few patients (20 with an event by then, and 1 followed" in doubt
+
+
 @pytest.mark.parametrize("label", ["x@time:", "x@time:0", "x@time:90,soon", "x@times", "x@time:-3"])
 def test_a_bad_horizon_is_refused(label):
     with pytest.raises(octjax.InputError, match=r"horizons|Horizons"):

@@ -39,8 +39,12 @@ def test_the_displacement_follows_a_lesion_that_grows(lesions, tmp_path):
     assert found["forecast_over_unmoved"]["high"] < 0.9 and found["true_over_shuffled_gaps"]["high"] < 0.9
     assert found["eyes_where_it_grows_every_month"] >= 0.8
 
-    logged, on_validation = run.metrics.iloc[-1], forecasts(octjax.load_encoder(run), lesions, "val")
-    assert logged["forecast_over_unmoved"] == pytest.approx(on_validation["forecast_over_unmoved"]["value"])
+    scans, encoder = lesions.scans.query("split == 'val'").reset_index(), octjax.load_encoder(run)
+    pairs = scans.merge(scans, on="patient_id").assign(gap=lambda x: x["day_y"] - x["day_x"])
+    pairs = pairs[pairs["gap"].between(config.pairs.min_gap_days, config.pairs.max_gap_days)]
+    first, later = (encoder.embed(lesions.images)[pairs[name]] for name in ("index_x", "index_y"))
+    errors = [np.square(x - later).sum() for x in (encoder.advance(first, pairs["gap"]), first)]
+    assert run.metrics["forecast_over_unmoved"].iloc[-1] == pytest.approx(errors[0] / errors[1], rel=1e-4)
     assert "<td>yes</td>" in octjax.report(run, tmp_path / "run.html").read_text("utf-8")
 
 

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
+import octjax
 from octjax.encoders.outliner import Outliner
 from octjax.errors import OctjaxWarning
 from octjax.outlines import Masks, Surfaces
@@ -82,12 +83,43 @@ def test_a_lesions_area_and_volume_are_those_worked_by_hand(tmp_path):
         (lambda x: x, Raster(), "distance between their B-scans is unknown"),
         (lambda x: x.drop(columns=list(SPACINGS)), Raster(500), "no one known size of pixel"),
         (lambda x: x.assign(protocol="radial"), Raster(500), "not a raster"),
+        (lambda x: x, Raster(0.5), "in µm, not mm"),
     ],
 )
 def test_nothing_is_mapped_on_a_guess(change, raster, warning, tmp_path):
     with pytest.warns(OctjaxWarning) as caught:
         tables = predict(RETINA, change(phantom(tmp_path, "R", "2021-01-01")), tmp_path, raster)
     assert "volumes" not in tables and any(warning in str(one.message) for one in caught)
+
+
+def test_superior_is_never_guessed_and_a_blank_margin_is_not_measured(tmp_path):
+    table = phantom(tmp_path, "R", "2021-01-01")
+    for file in table["path"]:
+        Image.open(tmp_path / file).crop((-5, 0, WIDTH + 5, HEIGHT)).save(tmp_path / file)
+    model = ReadsThePhantom(RETINA, {"size": (HEIGHT, WIDTH + 10)})
+    with pytest.warns(OctjaxWarning, match="do not say where they start"):
+        found = predict_outlines(model, table, tmp_path / "out", False, Raster(500), {"root": tmp_path})
+    blank = pd.read_csv(tmp_path / "out" / "volumes.csv").filter(like="thickness").isna().iloc[0]
+    assert found["thickness_total_um"][6] == 200 and list(blank) == [x.endswith("ior") for x in SECTORS]
+
+
+def test_a_volume_files_tables_join_as_labels_and_its_manifest_keeps_its_raster(write_vol, tmp_path):
+    tissue = np.arange(HEIGHT)[None, :, None] < 30 + np.arange(SLICES)[:, None, None] + np.zeros(WIDTH)
+    write_vol(file := tmp_path / "a.vol", tissue, {})
+    model = ReadsThePhantom(RETINA, {"size": (HEIGHT, WIDTH)})
+
+    def sectors(source, out):
+        predict_outlines(model, source, tmp_path / out, False, Raster(), {})
+        return pd.read_csv(tmp_path / out / "volumes.csv").filter(like="thickness").to_numpy()[0]
+
+    assert sectors(file, "one") == pytest.approx(sectors(tmp_path / "one", "two"), abs=1e-3)
+    store = octjax.prepare(
+        file, tmp_path / "s", (8, 8), slices="all", labels=tmp_path / "one/measurements.csv"
+    )
+    assert store.scans["thickness_total_um"].to_numpy() == pytest.approx(4 * (30 + np.arange(SLICES)))
+    # The grid stays on the middle of the whole volume, though the table lists only part of it.
+    part = sectors(pd.DataFrame({"path": str(file), "slice": range(9)}), "part")
+    assert part[0] == pytest.approx(4 * 36) and np.isnan(part[SECTORS.index("outer_superior")])
 
 
 def test_a_sector_that_was_not_scanned_or_has_no_side_is_blank():

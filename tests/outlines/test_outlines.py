@@ -106,7 +106,7 @@ def figures(outlines, tallies):
 def test_errors_count_each_traced_point_once_beside_the_mean_shape():
     trained = np.array([[[2, 2, np.nan], [6, 6, 6]], [[4, 4, np.nan], [8, 8, 8]]])
     outlines = TWO.fitted(sum(TWO.survey(x, 10) for x in trained))  # rows 3 and 7
-    truths = np.array([[[3, 4, 5], [7, 7, 7]], [[np.nan] * 3, [9, np.nan, np.nan]]])
+    truths = np.array([[[3, 4, 5], [7, 7, 7]], [[np.nan] * 3, [9, np.nan, -1]]])
     found = np.array([[3.0] * 3, [8.0] * 3])
     tally, got = figures(outlines, [outlines.compare(x, found, (10, 3), Scale(4.0)) for x in truths])
     assert [got["mae", x] for x in ("", "top", "bottom")] == pytest.approx([4 * 7 / 7, 4, 4])

@@ -48,11 +48,11 @@ def _slice_step_um(ends_mm: Sequence[tuple[float | None, ...]]) -> float | None:
     """
     ends = np.array(ends_mm, float).reshape(-1, 4) @ [[1, 0], [1j, 0], [0, 1], [0, 1j]]
     lines = ends[:, 1] - ends[:, 0]
-    if len(ends) < 2 or not (abs(lines[0]) > 0 and abs(np.angle(lines[0])) < MOST_TILT):
+    if len(ends) < 2 or not abs(lines[0]) > 0:
         return None
     steps = (np.diff(ends[:, 0]) * abs(lines[0]) / lines[0]).imag
     even = np.allclose(lines, lines[0], rtol=0.01) and np.allclose(steps, steps.mean(), rtol=0.2)
-    return 1000 * float(steps.mean()) if even and steps.mean() else None
+    return 1000 * float(steps.mean()) if even and abs(np.angle(lines[0])) < MOST_TILT else 0.0
 
 
 class Vol:

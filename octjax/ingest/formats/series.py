@@ -39,7 +39,8 @@ class Series:
     doubts: Mapping[str, str] = field(default_factory=dict)
     """What is wrong with the header's value, by role. The user is told where the table gives no other."""
     slice_step_um: float | None = None
-    """How far down the fundus each B-scan of a raster lies from the one before. It is negative for up."""
+    """How far down the fundus each B-scan lies from the one before. It is negative for up, and 0 if they
+    are not an even raster from left to right."""
 
 
 def read_date(year: int, month: int, day: int) -> tuple[datetime.date | None, dict[str, str]]:

@@ -62,7 +62,17 @@ def expand_files(scans: pd.DataFrame, options: Options, problems: Problems, date
             chosen, file = [{}], None  # Decoding the file would report it a second time.
         picks += [{"row": row, "_file": file, **pick} for pick in chosen]
 
-    notes = ["row", "_file", "frame", "_central", "_series", "_modality", "_slice_step_um", "_header"]
+    notes = [
+        "row",
+        "_file",
+        "frame",
+        "_central",
+        "_series",
+        "_modality",
+        "_slices",
+        "_slice_step_um",
+        "_header",
+    ]
     picked = pd.DataFrame(picks, columns=[*notes, *_FROM_HEADERS])
     picked = picked.astype({**_FROM_HEADERS, "_file": "str", "frame": "float"})
     picked["day"] = picked["day"] if dated else float("nan")
@@ -70,7 +80,7 @@ def expand_files(scans: pd.DataFrame, options: Options, problems: Problems, date
     check_headers(scans, picked, options, problems, dated)
     for role in _FROM_HEADERS:
         scans[role] = scans[role].fillna(picked[role]) if role in scans else picked[role]
-    kept = ("_file", "frame", "_central", "_series", "_modality", "_slice_step_um")
+    kept = ("_file", "frame", "_central", "_series", "_modality", "_slices", "_slice_step_um")
     return scans.assign(**{name: picked[name] for name in kept})
 
 
@@ -138,6 +148,7 @@ def _pick(
             "_central": central,
             "_series": series.uid,
             "_modality": series.modality,
+            "_slices": series.frames if series.frames > 1 else None,
             "_slice_step_um": series.slice_step_um,
             "_header": series,
         }
