@@ -35,7 +35,7 @@ def outlines(size: str, method: str) -> ConfigDict:
     if size == "paper":
         config.update(steps=10_000, validate_every=500, checkpoint_every=1_000)
     if size == "small":
-        config.update(steps=1_500, batch_size=4, validate_every=250, checkpoint_every=500)
+        config.update(steps=2_400, batch_size=4, validate_every=300, checkpoint_every=600)
         config.update(validation_scans=64, log_every=50)
         config.encoder.architecture = "outliner_small"
         config.optimizer.learning_rate = 6e-3

@@ -34,7 +34,8 @@ class Segmentation(Objective):
     sampler_keys: ClassVar[dict[str, Any]] = {"balanced": bool}
 
     def sampler(self, scans: pd.DataFrame, rule: PairRule, batch_size: int, **options: Any) -> Sampler:
-        return ScanSampler(scans[CLASS_COLUMN].to_numpy(), batch_size, options.get("balanced", False))
+        balanced = options.get("balanced", False)
+        return ScanSampler(scans[CLASS_COLUMN].to_numpy(), batch_size, balanced, by_roots=True)
 
     def augment(self, key: Array, batch: Batch, views: Views) -> Batch:
         """Of the model's `views`, only the normalisation is used."""

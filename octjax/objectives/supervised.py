@@ -61,11 +61,17 @@ class Supervised(Objective):
 
 
 class ScanSampler:
-    """Draws single scans: all equally often, or if `balanced`, each class that is present equally often."""
+    """Draws single scans: all equally often, or if `balanced`, each class that is present equally often.
 
-    def __init__(self, classes: Int[np.ndarray, " scans"], batch_size: int, balanced: bool) -> None:
-        counts = np.bincount(classes)
-        self._chances = 1 / (counts[classes] * np.count_nonzero(counts)) if balanced else None
+    With `by_roots`, balanced classes come in proportion to the roots of their sizes instead.
+    """
+
+    def __init__(
+        self, classes: Int[np.ndarray, " scans"], batch_size: int, balanced: bool, by_roots: bool = False
+    ) -> None:
+        counts, self._by_roots = np.bincount(classes), by_roots
+        shares = np.sqrt(counts) if by_roots else counts > 0
+        self._chances = shares[classes] / (counts[classes] * shares.sum()) if balanced else None
         self.batch_size, self.epoch_size = batch_size, len(classes)
         self.columns: dict[str, np.ndarray] = {}
 
@@ -77,5 +83,7 @@ class ScanSampler:
         return np.resize(rows, (self.batch_size, 1))
 
     def describe(self) -> str:
+        if self._by_roots and self._chances is not None:
+            return f"{self.epoch_size:,} labelled scans; those with a rare class are drawn more often."
         equal = "all" if self._chances is None else "their classes"
         return f"{self.epoch_size:,} labelled scans, {equal} drawn equally often."

@@ -64,14 +64,14 @@ class Masks(Outlines):
         return jnp.where(warp.inside(warp.rows), warp.take(truth, warp.rows + 0.5), 0)
 
     def losses(self, logits: Logits, truth: Array) -> tuple[Array, Array]:
-        """The second is 1 - soft Dice over the whole batch, averaged over the classes that it holds."""
+        """The second is 1 - soft Dice over the whole batch, averaged over the classes."""
         true = jax.nn.one_hot(truth, logits.shape[-1], dtype=logits.dtype)  # all 0 where it is ignored
         known, log_chances = true.sum(axis=-1, keepdims=True), jax.nn.log_softmax(logits)
         cross_entropy = -(true * log_chances).sum() / jnp.maximum(known.sum(), 1)
         chances = jnp.exp(log_chances) * known
         overlap, found, area = (x.sum(axis=(0, 1, 2))[1:] for x in (chances * true, chances, true))
         missed = 1 - 2 * overlap / (found + area + SMOOTHING_PIXELS)
-        return cross_entropy, missed.sum(where=area > 0) / jnp.maximum((area > 0).sum(), 1)
+        return cross_entropy, missed.mean()
 
     def decode(self, logits: Array) -> tuple[Array, Array]:
         possible = jnp.array([True, *self.learnt])[None, None, None]

@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 Rows = Float[np.ndarray, "surfaces width"]
 NEAR_ROWS = 2
 """A position is the mean of the rows this near the median, and its confidence is their probability."""
+STEP_ROWS = 1.0
+"""A step of so many rows from one column to the next is e times less likely than none."""
+NEIGHBOUR_POWER = 0.3
+"""Neighbouring columns see much the same pixels, so each counts as less than a whole opinion."""
 TOTAL = "total"
 
 
@@ -84,10 +88,10 @@ class Surfaces(Outlines):
     def decode(self, logits: Array) -> tuple[Array, Array]:
         """The mean of all rows would lie between two candidates. The median takes the likelier."""
         chances = jax.nn.softmax(logits, axis=1).mean(axis=0)
-        rows = jnp.arange(len(chances))[:, None, None]
-        median = (chances.cumsum(axis=0) < 0.5).sum(axis=0, keepdims=True)
-        near = chances * (abs(rows - median) <= NEAR_ROWS)
-        return ((near * rows).sum(axis=0) / near.sum(axis=0)).T, near.sum(axis=0).clip(0, 1).T
+        rows, joined = jnp.arange(len(chances))[:, None, None], with_neighbours(chances)
+        near = abs(rows - (joined.cumsum(axis=0) < 0.5).sum(axis=0, keepdims=True)) <= NEAR_ROWS
+        positions = (joined * rows).sum(axis=0, where=near) / joined.sum(axis=0, where=near)
+        return positions.T, chances.sum(axis=0, where=near).clip(0, 1).T
 
     def finish(self, drawn: Drawn, resizing: Resizing) -> Drawn:
         learnt = np.array(self.learnt)
@@ -164,6 +168,25 @@ class Surfaces(Outlines):
     def plot(self, axes: "Axes", outlines: np.ndarray) -> None:
         for number, rows in enumerate(outlines):
             axes.plot(rows, color=self.colour(number), linewidth=0.8)
+
+
+def with_neighbours(chances: Float[Array, "height width surfaces"]) -> Array:
+    """Returns each column's distribution given the others', so that a surface does not leap and come back.
+
+    These are the marginals of a chain along the columns, by the forward-backward algorithm.
+    """
+    rows, chances = jnp.arange(len(chances)), chances + 1e-12
+    steps = jnp.exp(-jnp.minimum(abs(rows[:, None] - rows[None]) / STEP_ROWS, 40))
+
+    def onward(message: Array, column: Array) -> tuple[Array, Array]:
+        passed = steps @ (message * column)
+        return passed / passed.max(axis=0, keepdims=True), message
+
+    columns = chances.swapaxes(0, 1) ** NEIGHBOUR_POWER
+    left, right = (
+        jax.lax.scan(onward, jnp.ones_like(columns[0]), columns, reverse=x)[1] for x in (False, True)
+    )
+    return jax.nn.softmax(jnp.log(chances) + (jnp.log(left) + jnp.log(right)).swapaxes(0, 1), axis=0)
 
 
 def on_the_scan(rows: Rows, height: int) -> Rows:

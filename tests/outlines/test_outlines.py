@@ -71,7 +71,7 @@ def test_what_was_not_outlined_costs_nothing():
     assert moves.tolist() == [[True, False], [False, False]]
 
     logits, mask = np.log(np.array([[[[0.2, 0.5, 0.3]] * 3]], "f")), np.array([[[1, 0, 255]]], np.uint8)
-    assert LESIONS.losses(logits, mask) == pytest.approx((-np.log(0.1) / 2, 1 - 2 * 0.5 / (1 + 1 + 1)))
+    assert LESIONS.losses(logits, mask) == pytest.approx((-np.log(0.1) / 2, 1 - (2 * 0.5 / 3 + 0) / 2))
     assert not jax.grad(lambda x: sum(LESIONS.losses(x, mask)))(logits)[0, 0, 2].any()
 
 
@@ -80,6 +80,13 @@ def test_a_position_is_between_rows_and_ignores_a_less_likely_candidate():
     chances[[4, 5, 17]] = 0.525, 0.175, 0.3
     row, confidence = TWO.decode(np.log(chances)[None, :, None, None])
     assert (row.item(), confidence.item()) == pytest.approx((4.25, 0.7))
+
+
+def test_a_surface_does_not_leap_away_for_two_columns():
+    chances = np.full((40, 12), 1e-6)
+    chances[10], chances[10, 5:7], chances[35, 5:7] = 1, 0.1, 0.9
+    rows, confidence = TWO.decode(np.log(chances)[None, ..., None])
+    assert np.allclose(rows, 10, atol=0.01) and confidence[0, 5] == pytest.approx(0.1, abs=1e-3)
 
 
 def test_surfaces_never_cross_and_move_as_little_as_they_can():
