@@ -32,9 +32,11 @@ test-core: $(VENV)/installed
 test-first-contact: $(VENV)/installed
 	$(PYTEST) tests/first_contact $(ARGS)
 
-# FLARE runs only where it can reach nothing: in a network namespace with loopback alone.
+# FLARE runs only where it can reach nothing: in a network namespace with loopback alone. Where none can be
+# made, the tests that need it skip and say so.
+LOOPBACK = $(VENV)/bin/python benchmarks/loopback.py
 test-consortium: $(VENV)/installed
-	$(VENV)/bin/python benchmarks/loopback.py $(PYTEST) tests/consortium $(ARGS)
+	$$($(LOOPBACK) true 2>/dev/null && echo $(LOOPBACK)) $(PYTEST) tests/consortium $(ARGS)
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .

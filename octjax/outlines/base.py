@@ -19,7 +19,7 @@ Logits = Float[Array, "batch height width outputs"]
 Tally = dict[str, np.ndarray]
 """Sums that compare one scan's outlines with the truth, or those of many scans along a first axis."""
 Weights = Float[np.ndarray, "scans 1+resamples"]
-COLOURS = ("#ff5a36", "#56b4e9", "#f0e442", "#00d68f", "#ff8ad8", "#ffa600", "#b39dff", "#ffffff")
+COLOURS = ("#ff5a36", "#56b4e9", "#f0e442", "#00d68f", "#ff8ad8", "#ffa600", "#b39dff", "#a3e635")
 """They stand out on a grey scan."""
 
 
