@@ -325,7 +325,7 @@ def test_surfaces_are_learnt_as_in_simulation_where_the_sites_allow_it(
 ):
     config = octjax.load_config("layer_surfaces:smoke", {"rounds": 1})
     threads.run(config)
-    assert threads.state == "failed" and "does not allow the label 'layers'" in threads.notes
+    assert threads.state == "refused" and "does not allow the label 'layers'" in threads.notes
     for site in SITES:
         threads.allow(site, labels=["layers"])
     run, simulated = threads.run(config), octjax.federate(config, hospitals["pooled"], tmp_path / "one")

@@ -2,8 +2,11 @@
 
 import json
 import shutil
+import socket
+import ssl
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import jax
 import msgpack
@@ -130,11 +133,24 @@ def test_a_kit_from_another_consortium_is_refused_by_both_sides(parties, tmp_pat
     foreign = consortium.init(SITES, str(Kit.open(parties.kit()).address), tmp_path / "other")["site0"]
     with pytest.raises(octjax.InputError, match="from another consortium"):
         consortium.status(foreign)
-    shutil.copy(parties.kit() / "keys" / flare.ROOT, foreign / "keys")  # so that only the coordinator objects
-    monkeypatch.setattr(flare, "CONNECT_SECONDS", 3)
-    with pytest.raises(ConnectionError):
+    shutil.copy(parties.kit() / "keys" / flare.ROOT, foreign / "keys")
+    with pytest.raises(octjax.InputError, match="of two consortia"):
         consortium.status(foreign)
+
+    def is_answered(keys):
+        """By plain TLS that trusts the coordinator, so that only the coordinator can object."""
+        context = ssl.create_default_context(cafile=keys / flare.ROOT)
+        context.load_cert_chain(keys / "client.crt", keys / "client.key")
+        with suppress(ssl.SSLError, ConnectionError), socket.create_connection(own.address, 30) as plain:
+            secure = context.wrap_socket(plain, server_hostname=own.address.host)
+            secure.sendall(b"GET / HTTP/1.0\r\n\r\n")
+            with secure:
+                return bool(secure.recv(1))
+        return False
+
     own = Kit.open(parties.kit("site0"))
+    assert is_answered(own.keys) and not is_answered(foreign / "keys")
+    monkeypatch.setattr(flare, "CONNECT_SECONDS", 3)
     with pytest.raises(ConnectionError), flare.dialling(own.address, own.keys, "organiser") as call:
         Link(call).ask("status")
 

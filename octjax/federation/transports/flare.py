@@ -110,7 +110,12 @@ def _cell(name: str, address: str, keys: Path, side: str) -> Iterator[Any]:
         f"{side}_key": keys / f"{side}.key",
     }
     credentials = {field: str(path) for field, path in files.items()} | {"connection_security": "mtls"}
-    cell = flare("fuel.f3.cellnet.core_cell").CoreCell(name, f"https://{address}", True, credentials)
+    try:
+        cell = flare("fuel.f3.cellnet.core_cell").CoreCell(name, f"https://{address}", True, credentials)
+    except flare("fuel.f3.cellnet.cell_cipher").InvalidCertChain as error:
+        raise InputError(
+            f"The certificates in {keys} are of two consortia, or have expired ({error})."
+        ) from None
     expected = {
         key.CHANNEL: CHANNEL,
         key.DESTINATION: name,
