@@ -25,14 +25,14 @@ gc.set_threshold(100_000)  # tracing makes many small objects, and each sweep vi
 
 def pytest_addoption(parser):
     parser.addoption("--hub", action="store_true", help="also run the tests that download weights")
-    parser.addoption("--slow", action="store_true", help="also run the slowest tests of whole processes")
+    parser.addoption("--slow", action="store_true", help="also run the slowest tests")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("hub") and not item.config.getoption("--hub"):
         pytest.skip("it downloads weights from Hugging Face: pass --hub")
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
-        pytest.skip("it starts and kills whole processes, which is slow: pass --slow")
+        pytest.skip("it is one of the slowest: pass --slow")
 
 
 @pytest.fixture(scope="session")

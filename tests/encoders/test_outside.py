@@ -58,6 +58,7 @@ def test_imagenet_resnets_from_the_hub_give_timms_features(name):
     assert_same(encoder.embed(SCANS[..., :1]), features_of(peer, SCANS[..., :1], *IMAGENET))
 
 
+@pytest.mark.slow
 def test_vit_base_gives_timms_features(tmp_path):
     peer = randomised(timm.create_model("vit_base_patch16_224", num_classes=0))
     torch.save(peer.state_dict(), tmp_path / "vit.pth")
@@ -96,6 +97,7 @@ def test_retfounds_layout_gives_the_pooled_patch_tokens_through_a_fresh_norm(tmp
     assert encoder.origin.startswith("retfound layout, SHA-256 ") and str(tmp_path) not in encoder.origin
 
 
+@pytest.mark.slow
 def test_radimagenets_and_simclrs_layouts_scale_pixels_their_own_way(tmp_path):
     peer = headless("resnet50")
     backbone = torch.nn.Sequential(*list(peer.children())[:-1])

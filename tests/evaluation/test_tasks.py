@@ -21,7 +21,7 @@ NAN = np.nan
 
 
 def labels_of(task, time="day", **columns):
-    scans = pd.DataFrame({"path": "a.png", "eye": "L", "site": None, **columns})
+    scans = pd.DataFrame({"path": "a.png", "patient_id": "a", "eye": "L", "site": None, **columns})
     store = Store(Path("store"), scans, np.zeros(0), None, None, {"time": time})
     return read_labels(resolve(Task.parse(task) if isinstance(task, str) else task, store), store)
 

@@ -33,7 +33,7 @@ def test_the_displacement_follows_a_lesion_that_grows(lesions, tmp_path):
     config.update(log_every=100, checkpoint_every=400)
     config.views.update(area=(1.0, 1.0), shift=0.0, rotation_degrees=0.0, jitter_probability=0.0)
     config.views.update(blur_probability=0.0, solarise_probability=0.0)
-    config.objective.update(upsilon=0.01, one_pass=True)
+    config.objective.update(upsilon=0.0, one_pass=True)  # as in tc:small
     run = octjax.pretrain(config, lesions, tmp_path / "run")
     found = forecasts(octjax.load_encoder(run), lesions, "test")
     assert found["forecast_over_unmoved"]["high"] < 0.9 and found["true_over_shuffled_gaps"]["high"] < 0.9

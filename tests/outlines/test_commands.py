@@ -129,6 +129,7 @@ def test_lesions_are_learnt_and_a_class_without_examples_is_left_blank(traced, o
     assert masks.max() == 1 and manifest["area_drusen_mm2"].isna().all()
 
 
+@pytest.mark.slow
 def test_sites_train_a_decoder_on_a_frozen_backbone_from_a_few_labels(traced, outside, tmp_path):
     changes = {"start_from": "random:resnet_tiny", "trainable.blocks": 0, "label_count": 6}
     config = octjax.load_config("layer_surfaces:smoke", changes | {"federation.result": "best"})

@@ -29,6 +29,7 @@ def python(code, *arguments, **variables):
     return done
 
 
+@pytest.mark.slow
 def test_a_batch_that_the_cores_cannot_share_runs_on_fewer_with_the_same_losses(store, tmp_path):
     flags = "--config", "simclr_me:smoke", "--data", store.path, "--workdir", tmp_path / "six"
     assert "on 4 × cpu" in python(SIX_CORES, "pretrain", *flags).stderr  # the batch is 8

@@ -93,6 +93,8 @@ def copy(finished, tmp_path):
 
 
 @pytest.mark.slow
+# One of each kind of state and sampler. `test_step.py` has every method.
+@pytest.mark.parametrize("method", ["simclr_me", "byol_me", "tc", "essl"])
 def test_a_killed_run_resumes_to_bitwise_the_same_weights(method, store, tmp_path, caplog, start_process):
     whole = octjax.pretrain(config(method, checkpoint_every=6), store, tmp_path / "whole")
     flags = [f"--config={method}:smoke", "--config.log_every=1", "--config.checkpoint_every=2"]

@@ -150,6 +150,7 @@ def test_accelerators_get_bfloat16(backend, expected, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["byol_me", "simclr_me", "tc"])
+@pytest.mark.slow
 def test_the_papers_step_lowers_to_bfloat16_convolutions_with_no_host_callback(name, build_model):
     config = octjax.load_config(name)
     trainer = Trainer(build_model(config, jnp.bfloat16), Optimizer(**config.optimizer), 120_000)

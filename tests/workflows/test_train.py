@@ -155,6 +155,7 @@ def test_lower_layers_of_a_vit_learn_more_slowly():
     assert scaled == {"encoder": {"patches": 1 / 8, "block0": 1 / 4, "block1": 1 / 2, "norm": 1}, "head": 1}
 
 
+@pytest.mark.slow
 def test_pretraining_can_start_from_outside_weights_and_log_a_probe(classifier, bars, tmp_path):
     outside = octjax.export(classifier, tmp_path / "outside.safetensors")
     overrides = {"start_from": str(outside), "monitor.label": "thick", "optimizer.learning_rate": 1e-9}
