@@ -50,7 +50,7 @@ def few_tracings(store: Store, workdir: Path) -> Store:
         rows = store.layers[row][EIGHT].copy()
         rows[:, : SIZE[1] // 6] = rows[:, -SIZE[1] // 6 :] = np.nan
         np.save(workdir / "scans" / "few" / f"{row}.npy", rows)
-    table = scans[["path", "patient_id", "split", "spacing_y_um", "spacing_x_um"]]
+    table = scans[["path", "patient_id", "split", "simulated", "spacing_y_um", "spacing_x_um"]]
     table = table.assign(layers_path=[f"few/{row}.npy" for row in scans.index])
     return octjax.prepare(table, out, size=SIZE, root=workdir / "scans")
 
