@@ -79,7 +79,7 @@ def _by_number(values: np.ndarray, lossy: bool, palette: list[int] | None) -> Ma
             colours = [hex_colour(x.tolist()) for x in np.unique(values[values.any(axis=-1)], axis=0)]
             if len(colours) > 1:
                 raise InputError(f"has several colours: {some(colours)}. {_NAME_THEM}")
-            return Mask(values.any(axis=-1), {1: colours[0]})
+            return Mask(values.max(axis=-1) > 0, {1: colours[0]})
         values = values.max(axis=-1)
 
     white = 65535 if values.max() > 255 else 255

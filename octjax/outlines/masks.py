@@ -128,7 +128,7 @@ class Masks(Outlines):
             # A resample that lacks a class would average the others, and so be of another figure.
             tested = draws[has.any(axis=1)]
             overall = ratio(tested.sum(axis=0), np.array(len(tested)))
-            results.append(Result(metric, "", "", overall, counted.any(axis=0)))
+            results.append(Result(metric, "", "", overall, counted.max(axis=0)))
             results += [Result(metric, x, "", draws[n], counted[n]) for n, x in enumerate(self.names)]
         for number, name in enumerate(self.names):
             alarms = share(tally["found"][:, number] > 0, ~has[number], patients, weights)
