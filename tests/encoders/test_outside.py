@@ -51,6 +51,7 @@ def headless(architecture):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["resnet18.a1_in1k", "resnet50.a1_in1k"])
+@pytest.mark.slow
 def test_imagenet_resnets_from_the_hub_give_timms_features(name):
     peer = timm.create_model(name, pretrained=True, num_classes=0).eval()
     encoder = octjax.load_encoder(f"hf:timm/{name}")
@@ -68,6 +69,7 @@ def test_vit_base_gives_timms_features(tmp_path):
     assert_same(found, features_of(peer, SCANS, 0.5, 0.5))
 
 
+@pytest.mark.slow
 def test_vit_large_has_timms_shapes():
     network = vit.ViT("vit_large")
     shapes = expected_variables(network, (224, 224, 3))["encoder"]
@@ -80,6 +82,7 @@ def test_vit_large_has_timms_shapes():
     assert network.layout.heads == peer.blocks[0].attn.num_heads
 
 
+@pytest.mark.slow
 def test_retfounds_layout_gives_the_pooled_patch_tokens_through_a_fresh_norm(tmp_path, monkeypatch):
     monkeypatch.setitem(vit.LAYOUTS, "vit_large", vit.Layout(24, 32, 16))  # as deep, but narrow
     peer = randomised(timm.models.VisionTransformer(embed_dim=32, depth=24, num_heads=16, num_classes=0))
@@ -111,6 +114,7 @@ def test_radimagenets_and_simclrs_layouts_scale_pixels_their_own_way(tmp_path):
     assert_same(found, features_of(peer, SCANS, 0, 1))
 
 
+@pytest.mark.slow
 def test_a_missing_extra_or_misshapen_weight_is_named(tmp_path):
     weights = headless("resnet18").state_dict()
     del weights["layer2.1.bn1.running_var"]
@@ -125,6 +129,7 @@ def test_a_missing_extra_or_misshapen_weight_is_named(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_folder_of_timms_is_outside_weights_with_its_own_preprocessing(tmp_path):
     torch.save(headless("resnet18").state_dict(), tmp_path / "pytorch_model.bin")
     trained = {"input_size": [3, 160, 160], "mean": [0.1] * 3, "std": [0.2] * 3}
@@ -134,6 +139,7 @@ def test_a_folder_of_timms_is_outside_weights_with_its_own_preprocessing(tmp_pat
     assert candidate.encoder.preprocessing == Preprocessing((160, 160), mean=(0.1,) * 3, std=(0.2,) * 3)
 
 
+@pytest.mark.slow
 def test_a_pickle_runs_no_code(tmp_path):
     class Touch:
         def __reduce__(self):
@@ -146,6 +152,7 @@ def test_a_pickle_runs_no_code(tmp_path):
 
 
 @pytest.mark.parametrize("architecture", ["resnet18", "vit_tiny"])
+@pytest.mark.slow
 def test_an_export_gives_our_features_in_pytorch_and_in_octjax(architecture, store, tmp_path):
     network, rng = build_network(architecture), np.random.default_rng(0)
 
@@ -167,6 +174,7 @@ def test_an_export_gives_our_features_in_pytorch_and_in_octjax(architecture, sto
     assert_same(octjax.load_encoder(out).embed(scans), ours)
 
 
+@pytest.mark.slow
 def test_a_runs_export_names_no_patient_and_no_path(tc_run, store, tmp_path):
     with pytest.warns(OctjaxWarning, match="no twin in torchvision"):
         written = octjax.export(tc_run, tmp_path / "encoder.safetensors").read_bytes()

@@ -117,6 +117,7 @@ def test_validate_never_scores_the_training_patients(layers, traced, tmp_path):
         octjax.validate(layers, octjax.prepare(table, tmp_path / "s", SIZE, root=tmp_path), tmp_path / "v")
 
 
+@pytest.mark.slow
 def test_lesions_are_learnt_and_a_class_without_examples_is_left_blank(traced, outside, tmp_path):
     config = octjax.load_config("segmentation:smoke", LEARNS | {"classes": ("cyst", "drusen")})
     with pytest.warns(OctjaxWarning, match="No training scan has drusen"):

@@ -28,6 +28,7 @@ def plan(store):
     return build
 
 
+@pytest.mark.slow
 def test_the_last_block_gets_the_gradient_of_the_whole_model_for_less_work(plan):
     trainer, raw = plan()
     model, key = trainer.model, jax.random.PRNGKey(0)
@@ -51,6 +52,7 @@ def test_the_last_block_gets_the_gradient_of_the_whole_model_for_less_work(plan)
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_every_method_keeps_only_adapters_in_its_state(plan, method):
     trainer, raw = plan(method=method, **{"trainable.lora_rank": 2})
     state = jax.eval_shape(trainer.init, 0, raw)
@@ -62,6 +64,7 @@ def test_every_method_keeps_only_adapters_in_its_state(plan, method):
     assert all("block1" in path and "lora_" in path for path in of_encoders)
 
 
+@pytest.mark.slow
 def test_an_adapter_starts_as_no_change_and_adds_its_product():
     start = octjax.load_encoder("random:vit_tiny")
     params = start.variables["encoder"]["params"]
@@ -74,6 +77,7 @@ def test_an_adapter_starts_as_no_change_and_adds_its_product():
 
 
 @pytest.mark.parametrize("variants", [(), ("fused_resnet",)])
+@pytest.mark.slow
 def test_a_frozen_batch_norm_uses_its_own_statistics_in_training(plan, variants):
     trainer, raw = plan(start_from="random:resnet_tiny", variants=variants)
     model, key = trainer.model, jax.random.PRNGKey(0)
@@ -99,6 +103,7 @@ def test_a_frozen_batch_norm_uses_its_own_statistics_in_training(plan, variants)
         ({"readout.scans": 20}, "at least 100"),
     ],
 )
+@pytest.mark.slow
 def test_settings_that_cannot_work_are_refused(plan, overrides, message):
     with pytest.raises(octjax.InputError, match=message):
         plan(**overrides)

@@ -133,6 +133,7 @@ def test_a_config_without_a_kind_is_read_as_the_releases_were():
         assert read_spec(config, command).kind == kind
 
 
+@pytest.mark.slow
 def test_a_users_key_is_recorded_in_custom_and_may_move_there(tc_run, store, tmp_path):
     record = shutil.copytree(tc_run.path, tmp_path / "run") / "config.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"note": 1}))

@@ -129,6 +129,7 @@ def test_training_stops_without_gain_and_stays_stopped(bars, tmp_path):
     octjax.load_encoder(tmp_path)
 
 
+@pytest.mark.slow
 def test_fine_tuning_starts_from_the_encoder_and_validation_chooses_its_rate(classifier, bars, tmp_path):
     start = LEARNING | {"start_from": str(classifier.path), "label_count": 30}
     runs = [
