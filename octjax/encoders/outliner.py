@@ -15,9 +15,9 @@ from octjax.compiler import full_precision
 from octjax.encoders.encoder import Encoder
 from octjax.encoders.segmenter import VESSEL_FROM, Segmenter
 from octjax.ingest.annotations import IGNORED
-from octjax.ingest.decoding import resizing_for
+from octjax.ingest.decoding import scaled_uncropped
 from octjax.ingest.options import Options
-from octjax.ingest.resizing import Resizing, remove_white_borders
+from octjax.ingest.resizing import Resizing
 from octjax.models.backbone import Backbone
 from octjax.models.outline_unet import OutlineUNet, outline_logits
 from octjax.models.variants import compiler_options
@@ -35,11 +35,10 @@ class Outliner:
 
     def __call__(self, image: np.ndarray, spacing_um: tuple[float, float] = (np.nan, np.nan)) -> Drawn:
         """Outlines a uint8 scan at its own size. It is scaled as the training scans were, but not cropped."""
-        size, pixels = (image.shape[0], image.shape[1]), image[..., 0] if image.shape[2:] == (1,) else image
-        scaled = resizing_for(size, spacing_um, self._settings).scaled
-        pixels = remove_white_borders(pixels) if self._settings.remove_white_borders else pixels
-        drawn = self.draw(np.atleast_3d(Resizing(size, scaled, scaled).image(pixels)))
-        return self.outlines.finish(drawn, Resizing(scaled, size, size))
+        size, scaled = (image.shape[0], image.shape[1]), scaled_uncropped(image, spacing_um, self._settings)
+        return self.outlines.finish(
+            self.draw(scaled), Resizing((scaled.shape[0], scaled.shape[1]), size, size)
+        )
 
     def draw(self, image: np.ndarray) -> Drawn:
         """Outlines a scan that is at the scale which was learnt."""

@@ -10,6 +10,7 @@ import pandas as pd
 from octjax.data.store import Store
 from octjax.encoders.outliner import Outliner
 from octjax.errors import some, warn
+from octjax.evaluation.predictions_file import FILE as PREDICTIONS
 from octjax.evaluation.scoring import Scoring
 from octjax.files import write_whole
 from octjax.metrics import limits_of_agreement
@@ -23,7 +24,6 @@ from octjax.statistics import estimate, patient_weights
 from octjax.tasks.outlined_scans import scales, spacings, tally, truth_of
 from octjax.tasks.subsets import Rows
 
-PREDICTIONS = "predictions.csv"
 SUMMARY_KEY = "outlines"
 AGREEMENT = ("bias", "lower_limit", "upper_limit")
 FEW_PATIENTS = 10

@@ -203,6 +203,15 @@ def resizing_for(shape: tuple[int, int], source_um: tuple[float, float], options
     return Resizing.to_spacing(shape, options.size, source_um, options.spacing_um)
 
 
+def scaled_uncropped(pixels: np.ndarray, spacing_um: tuple[float, float], options: Options) -> np.ndarray:
+    """Scales a scan as `prepare` would, but crops nothing. It returns height × width × channels."""
+    size = pixels.shape[0], pixels.shape[1]
+    pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
+    scaled = resizing_for(size, spacing_um, options).scaled
+    pixels = remove_white_borders(pixels) if options.remove_white_borders else pixels
+    return np.atleast_3d(Resizing(size, scaled, scaled).image(pixels))
+
+
 def _is_grey(image: np.ndarray) -> bool:
     red, green, blue = np.moveaxis(image.astype(np.int16), -1, 0)
     return (abs(red - green) + abs(green - blue) + abs(blue - red)).mean() / 2 <= GREY_WITHIN

@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from octjax.drawing import COLOURS, panels, picture
-from octjax.evaluation.outline_results import AGREEMENT, PREDICTIONS, outline_summary
+from octjax.evaluation.outline_results import AGREEMENT, outline_summary
+from octjax.evaluation.predictions_file import FILE as PREDICTIONS
 from octjax.outlines import KINDS, Surfaces
 from octjax.outlines.measurements import measure_name
 from octjax.reporting.gallery import Gallery

@@ -11,7 +11,7 @@ from octjax.drawing import COLOURS, panels, picture
 from octjax.evaluation.outline_results import Tested
 from octjax.files import write_whole
 from octjax.outlines import Outlines
-from octjax.outlines.etdrs import RADII_UM, SECTORS
+from octjax.outlines.etdrs import RADII_UM
 from octjax.outlines.measurements import Volume
 from octjax.reporting.page import template
 from octjax.reporting.wording import number
@@ -79,9 +79,9 @@ def write_measurements(
     parts = [(f"Maps of {len(maps):,} of {total:,} volumes", maps)]
     parts += [(f"The course of {len(plots):,} of {eyes.ngroups:,} eyes", plots)]
     lead = (
-        "Maps are seen as the fundus is, with superior at the top where that is known. The "
-        " grid lies on the middle of the scan, "
-        "which need not be the fovea. All figures are a model's, and no grader has checked them."
+        "Maps are seen as the fundus is, with superior at the top where that is known. The grid lies on the "
+        "middle of the scan, which need not be the fovea. All figures are a model's, and no grader has "
+        "checked them."
     )
     _write(folder / MEASUREMENTS, "Measurements", lead, [part for part in parts if part[1]])
 
@@ -112,7 +112,7 @@ def _grid(axes: "Axes", volume: Volume) -> None:
     places = [0j, *sides * radii[:2].mean(), *sides * radii[1:].mean()]
     [means] = volume.sectors(1)
     box = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}
-    for _, place, mean in zip(SECTORS, places, means, strict=True):
+    for place, mean in zip(places, means, strict=True):
         text = "?" if np.isnan(mean) else f"{mean:.0f}"
         axes.text(place.real, place.imag, text, ha="center", va="center", bbox=box)
 

@@ -1,5 +1,6 @@
 """What a config learns from a store, in terms that serve central and federated training alike."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -114,6 +115,13 @@ class TrainingTask:
     def record(self, rows: Rows) -> dict[str, Any]:
         """Returns, for `config.json`, all that must stay the same for a run on `rows` to resume."""
         return self.spec.record() | self.initial.record(self.spec)
+
+    def digest_of(self, name: str, rows: Rows) -> str:
+        """Returns a fingerprint of these rows of one of `arrays`."""
+        digest = hashlib.sha256(rows.tobytes())
+        for row in rows:
+            digest.update(self.arrays[name][row].tobytes())
+        return digest.hexdigest()[:32]
 
     def as_encoder(self, weights: Weights, crop: tuple[float, float]) -> Encoder:
         """Returns the encoder, and any forecaster, with preprocessing that suits the views."""

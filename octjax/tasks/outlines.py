@@ -1,6 +1,5 @@
 """Training a model of a store's layer surfaces or masks, from scratch or as the decoder of a backbone."""
 
-import hashlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -110,10 +109,7 @@ class OutlineTask(TrainingTask):
 
     def record(self, rows: Rows) -> dict[str, Any]:
         """A store's fingerprint leaves its outlines out, and a run must not be resumed on other ones."""
-        digest = hashlib.sha256(rows.tobytes())
-        for row in rows:
-            digest.update(self.arrays["targets"][row].tobytes())
-        return super().record(rows) | {"outlines_digest": digest.hexdigest()[:32]}
+        return super().record(rows) | {"outlines_digest": self.digest_of("targets", rows)}
 
     def outliner(self, weights: Weights) -> UNetOutliner:
         model, start = self.model, self.initial.encoder

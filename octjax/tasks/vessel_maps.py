@@ -13,7 +13,7 @@ from octjax.data.store import Store
 from octjax.encoders.segmenter import VESSEL_FROM, Segmenter, load_segmenter
 from octjax.errors import InputError
 from octjax.files import Location, sync
-from octjax.ingest.decoding import resizing_for
+from octjax.ingest.decoding import scaled_uncropped
 from octjax.ingest.map_manifest import (
     MAPS,
     holds_only_maps,
@@ -24,7 +24,6 @@ from octjax.ingest.map_manifest import (
 )
 from octjax.ingest.new_scans import THREADS, NewScans
 from octjax.ingest.options import Options
-from octjax.ingest.resizing import Resizing, remove_white_borders
 from octjax.ingest.sources.opening import Sources
 from octjax.ingest.staging import staged_folder
 from octjax.progress import progress
@@ -69,13 +68,8 @@ def predict_maps(
     return manifest
 
 
-def _scale(row: int, pixels: np.ndarray, spacing_um: tuple[float, ...], settings: Options) -> Scaled:
-    """Scales a photograph as `prepare` scaled those for training, but crops nothing."""
-    size = pixels.shape[0], pixels.shape[1]
-    pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
-    scaled = resizing_for(size, (spacing_um[0], spacing_um[1]), settings).scaled
-    pixels = remove_white_borders(pixels) if settings.remove_white_borders else pixels
-    return Scaled(row, np.atleast_3d(Resizing(size, scaled, scaled).image(pixels)), size)
+def _scale(row: int, pixels: np.ndarray, spacing_um: tuple[float, float], settings: Options) -> Scaled:
+    return Scaled(row, scaled_uncropped(pixels, spacing_um, settings), (pixels.shape[0], pixels.shape[1]))
 
 
 def _write_maps(

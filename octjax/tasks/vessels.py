@@ -1,6 +1,5 @@
 """Training a U-Net on a store's vessel masks."""
 
-import hashlib
 import logging
 from dataclasses import dataclass
 from typing import Any
@@ -54,10 +53,7 @@ class VesselTask(TrainingTask):
 
     def record(self, rows: Rows) -> dict[str, Any]:
         """A store's fingerprint leaves its masks out, and a run must not be resumed on other ones."""
-        digest = hashlib.sha256(rows.tobytes())
-        for row in rows:
-            digest.update(self.arrays["masks"][row].tobytes())
-        return super().record(rows) | {"masks_digest": digest.hexdigest()[:32]}
+        return super().record(rows) | {"masks_digest": self.digest_of("masks", rows)}
 
     def segmenter(self, weights: Weights) -> Segmenter:
         assert isinstance(self.model.encoder, UNet)
