@@ -48,7 +48,7 @@ def real_data():
 def _own_cache(tmp_path_factory):
     """Tests share their compilations with each other, and leave the user's cache alone."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
-    from octjax.training.devices import keep_compilations
+    from octjax.training.compilations import keep_compilations
 
     keep_compilations()
 

@@ -12,7 +12,8 @@ from octjax.compiler import full_precision
 from octjax.encoders.encoder import Encoder
 from octjax.models.backbone import Backbone
 from octjax.models.networks import build_network
-from octjax.training.devices import DataMesh, activation_dtype
+from octjax.training.devices import DataMesh
+from octjax.training.precision import activation_dtype
 from throughput.ours import default_devices
 
 SHAPE_MULTIPLES = {"dinov2_small": 14}  # as `load_encoder` gives them

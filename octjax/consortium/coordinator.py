@@ -32,7 +32,8 @@ from octjax.runs.resume import claim
 from octjax.runs.run import Run
 from octjax.spreadsheets import as_csv
 from octjax.tasks.predictor import digest
-from octjax.training.devices import DataMesh, keep_compilations
+from octjax.training.compilations import keep_compilations
+from octjax.training.devices import DataMesh
 
 logger = logging.getLogger(__name__)
 

@@ -26,7 +26,7 @@ from octjax.federation.transports.flare import Call
 from octjax.federation.transports.in_process import Abandoned
 from octjax.files import Location, local_path, write_whole
 from octjax.locks import locked
-from octjax.training.devices import keep_compilations
+from octjax.training.compilations import keep_compilations
 
 logger = logging.getLogger(__name__)
 

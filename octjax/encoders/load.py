@@ -20,7 +20,7 @@ from octjax.errors import InputError
 from octjax.files import local_path
 from octjax.models.networks import build_network
 from octjax.runs.run import Run
-from octjax.training.devices import activation_dtype
+from octjax.training.precision import activation_dtype
 
 
 def load_encoder(

@@ -37,7 +37,7 @@ from octjax.models.networks import describe_network
 from octjax.models.outline_unet import OutlineUNet
 from octjax.outlines import KINDS
 from octjax.runs.run import Run
-from octjax.training.devices import activation_dtype
+from octjax.training.precision import activation_dtype
 
 FORMAT_VERSION = 1
 

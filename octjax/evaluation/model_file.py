@@ -32,7 +32,7 @@ from octjax.targets.labels import target_class
 from octjax.targets.task import Task
 from octjax.tasks.predictor import Features, Predictor, pack, synthesise, unpack
 from octjax.tasks.reference import Inside
-from octjax.training.devices import activation_dtype
+from octjax.training.precision import activation_dtype
 
 FORMAT_VERSION = 1
 

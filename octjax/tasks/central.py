@@ -21,7 +21,8 @@ from octjax.runs.run import Run
 from octjax.tasks.base import Position, TrainingTask
 from octjax.tasks.selection import Best
 from octjax.training import cpu
-from octjax.training.devices import DataMesh, keep_compilations
+from octjax.training.compilations import keep_compilations
+from octjax.training.devices import DataMesh
 from octjax.training.loop import Callback, Loop
 from octjax.training.step import State, Trainer
 

@@ -22,8 +22,8 @@ from octjax.runs.leakage import completed, identities, run_behind, seen_by
 from octjax.runs.overlap import check_overlap
 from octjax.runs.run import Run
 from octjax.tasks.predictor import digest
-from octjax.training.devices import activation_dtype
 from octjax.training.model import Model
+from octjax.training.precision import activation_dtype
 
 logger = logging.getLogger(__name__)
 AnySpec = TypeVar("AnySpec", bound=TrainingSpec)

@@ -30,8 +30,8 @@ from octjax.tasks.outlined_scans import declared_outlines, outlined_rows, survey
 from octjax.tasks.predictor import preparation
 from octjax.tasks.selection import Best
 from octjax.tasks.subsets import Rows, stratified_order
-from octjax.training.devices import activation_dtype
 from octjax.training.model import Model
+from octjax.training.precision import activation_dtype
 
 logger = logging.getLogger(__name__)
 

@@ -30,7 +30,8 @@ from octjax.progress import progress
 from octjax.runs.outputs import check_output_folder
 from octjax.runs.run import Run
 from octjax.threads import in_order
-from octjax.training.devices import activation_dtype, keep_compilations
+from octjax.training.compilations import keep_compilations
+from octjax.training.precision import activation_dtype
 
 
 class Scaled(NamedTuple):

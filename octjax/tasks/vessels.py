@@ -20,8 +20,8 @@ from octjax.tasks.base import EvalOutputs, Position, TrainingTask
 from octjax.tasks.predictor import preparation
 from octjax.tasks.selection import Best
 from octjax.tasks.subsets import Rows
-from octjax.training.devices import activation_dtype
 from octjax.training.model import Model
+from octjax.training.precision import activation_dtype
 
 logger = logging.getLogger(__name__)
 

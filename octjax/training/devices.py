@@ -1,20 +1,15 @@
-"""Where and how the step runs: the data mesh, the precision, and the compilation cache."""
+"""The devices on which a step runs, and how its arrays are laid out over them."""
 
-import tempfile
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from octjax.errors import InputError, warn
-from octjax.files import cache_folder
+from octjax.errors import InputError
 from octjax.models.variants import Variants, compiler_options
-from octjax.training import cpu
 
 
 class DataMesh:
@@ -80,31 +75,3 @@ class DataMesh:
                 f"batch_size is {batch_size}, which {count} devices cannot share equally. "
                 f"Pass a multiple, such as --config.batch_size={max(batch_size // count, 1) * count}."
             )
-
-
-def activation_dtype(precision: str) -> jnp.dtype:
-    """`auto` is bfloat16 on GPUs and TPUs, and float32 on CPUs, which use bfloat16 only when asked."""
-    if precision == "auto":
-        precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    if precision not in ("bfloat16", "float32"):
-        raise InputError(f"Unknown precision {precision!r}. Use auto, bfloat16 or float32.")
-    if precision == "bfloat16" and jax.default_backend() == "cpu" and not cpu.has_bfloat16():
-        warn("This CPU has no bfloat16 instructions, so bfloat16 is imitated. float32 is faster, and exact.")
-    return jnp.dtype(precision)
-
-
-def keep_compilations() -> None:
-    """Turns on JAX's persistent cache, unless the user has already chosen a folder for it."""
-    if jax.config.values["jax_compilation_cache_dir"]:
-        return
-    try:
-        (folder := cache_folder("xla")).mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        warn(
-            f"The cache {folder} cannot be written ({error.strerror}), so each command compiles anew. "
-            "Set XDG_CACHE_HOME to a folder that can."
-        )
-    else:
-        compilation_cache.set_cache_dir(str(folder))
-        compilation_cache.reset_cache()  # anything compiled earlier has settled that there is no cache

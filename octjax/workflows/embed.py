@@ -15,7 +15,7 @@ from octjax.errors import InputError
 from octjax.files import local_path, whole_file
 from octjax.hosts import by_leader
 from octjax.runs.outputs import check_output
-from octjax.training.devices import keep_compilations
+from octjax.training.compilations import keep_compilations
 
 
 def embed(

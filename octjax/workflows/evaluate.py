@@ -36,7 +36,7 @@ from octjax.runs.resume import claim
 from octjax.runs.run import Run
 from octjax.spreadsheets import as_csv
 from octjax.tasks.predictor import save_predictors
-from octjax.training.devices import keep_compilations
+from octjax.training.compilations import keep_compilations
 
 
 @tidy_on_sigterm()

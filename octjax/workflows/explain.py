@@ -17,7 +17,7 @@ from octjax.ingest.sources.opening import Sources
 from octjax.ingest.staging import staged_folder
 from octjax.reporting.explanation_pages import holds_only_explanations, write_explanations
 from octjax.runs.outputs import check_output_folder
-from octjax.training.devices import keep_compilations
+from octjax.training.compilations import keep_compilations
 from octjax.workflows.predict import identifying_columns, scans_for
 
 

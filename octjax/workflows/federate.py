@@ -32,7 +32,8 @@ from octjax.studies.training import run_study
 from octjax.tasks.planning import plan_task
 from octjax.tasks.pretraining import supplied
 from octjax.tasks.supervised import SupervisedTask
-from octjax.training.devices import DataMesh, keep_compilations
+from octjax.training.compilations import keep_compilations
+from octjax.training.devices import DataMesh
 from octjax.workflows.score_outlines import score_test_patients
 
 logger = logging.getLogger(__name__)

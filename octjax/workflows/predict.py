@@ -27,7 +27,7 @@ from octjax.targets.conversion import crossings
 from octjax.targets.task import checked_horizons
 from octjax.tasks.predictor import Predictor
 from octjax.tasks.vessel_maps import predict_maps
-from octjax.training.devices import keep_compilations
+from octjax.training.compilations import keep_compilations
 from octjax.workflows.predict_outlines import predict_outlines
 from octjax.workflows.prepare import prepare
 

@@ -25,7 +25,7 @@ from octjax.runs.leakage import identities
 from octjax.runs.overlap import SharedIds
 from octjax.runs.resume import claim
 from octjax.runs.run import Run
-from octjax.training.devices import keep_compilations
+from octjax.training.compilations import keep_compilations
 from octjax.workflows.evaluate import write_tables
 from octjax.workflows.score_outlines import validate_outlines
 

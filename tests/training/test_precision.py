@@ -17,7 +17,7 @@ from octjax.evaluation.probes.problems import Problem
 from octjax.targets.classification import Binary
 from octjax.targets.task import Task
 from octjax.training import cpu
-from octjax.training.devices import activation_dtype
+from octjax.training.precision import activation_dtype
 
 
 def precisions(traced):

@@ -11,8 +11,9 @@ from throughput import flops
 from throughput.collectives import collectives
 
 import octjax
-from octjax.training.devices import DataMesh, activation_dtype
+from octjax.training.devices import DataMesh
 from octjax.training.optimizer import Optimizer
+from octjax.training.precision import activation_dtype
 from octjax.training.step import Trainer
 
 

@@ -18,7 +18,7 @@ from octjax.encoders.encoder import Encoder
 from octjax.errors import InputError, OctjaxWarning
 from octjax.files import whole_file
 from octjax.training import diagnostics
-from octjax.training.devices import keep_compilations
+from octjax.training.compilations import keep_compilations
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
 

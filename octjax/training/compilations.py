@@ -1,0 +1,26 @@
+"""Keeps compiled programs between commands."""
+
+import tempfile
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+from octjax.errors import warn
+from octjax.files import cache_folder
+
+
+def keep_compilations() -> None:
+    """Turns on JAX's persistent cache, unless the user has already chosen a folder for it."""
+    if jax.config.values["jax_compilation_cache_dir"]:
+        return
+    try:
+        (folder := cache_folder("xla")).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        warn(
+            f"The cache {folder} cannot be written ({error.strerror}), so each command compiles anew. "
+            "Set XDG_CACHE_HOME to a folder that can."
+        )
+    else:
+        compilation_cache.set_cache_dir(str(folder))
+        compilation_cache.reset_cache()  # anything compiled earlier has settled that there is no cache
