@@ -26,6 +26,7 @@ PURE = [
     "statistics",
     "survival",
     "compiler",
+    "accelerators",
     "ranges",
 ]  # any part may import these
 
