@@ -3,6 +3,7 @@
 import jax
 from jaxtyping import Array, Float
 
+from octjax.models.products import product
 from octjax.models.variants import Variants
 from octjax.models.windows import Image, Window, unfold
 
@@ -17,4 +18,8 @@ def convolve(
         )
     windows = x if window == (1, 1, 0) else unfold(x, window)
     kernel = jax.lax.collapse(kernel, 0, 3)
-    return (windows.reshape(-1, len(kernel)) @ kernel).reshape(*windows.shape[:3], -1)
+    return (
+        product(windows.reshape(-1, len(kernel)), kernel, x.dtype)
+        .astype(x.dtype)
+        .reshape(*windows.shape[:3], -1)
+    )

@@ -11,6 +11,7 @@ from octjax.errors import InputError
 
 VARIANTS = (
     "matmul_convolution",
+    "flat_products",
     "onednn_matmul",
     "fused_resnet",
     "fused_attention",

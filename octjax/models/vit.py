@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from octjax.errors import InputError
-from octjax.models import vit_parts
+from octjax.models import flat, vit_parts
 from octjax.models.adjustable import Adjustable
 from octjax.models.attention import attend
 from octjax.models.backbone import FeatureMap, Images, Pooled
@@ -41,18 +41,25 @@ class Block(nn.Module):
 
     @nn.nowrap
     def _attention(self, x: Tokens, angles: Angles | None) -> Array:
-        batch, tokens, width = x.shape
-        qkv = _dense(self, "qkv", 3 * width, use_bias=self.layout.biases == "qkv")(x)
+        width, asking = x.shape[-1], 1 if self.class_token_only else x.shape[1]
+        qkv = _dense(self, "qkv", 3 * width, use_bias=self.layout.biases == "qkv")
+        if isinstance(qkv, flat.FlatDense):
+            query, key, value = qkv.in_parts(x[:, :asking], x, x)
+        else:
+            query, key, value = jnp.split(qkv(x), 3, axis=-1)
         if self.layout.biases == "qv":
             q, v = (_parameter(self, f"{part}_bias", (width,), nn.initializers.zeros) for part in "qv")
-            qkv += jnp.concatenate([q, jnp.zeros_like(q), v], dtype=qkv.dtype)[None, None]
-        query, key, value = jnp.unstack(qkv.reshape(batch, tokens, 3, self.layout.heads, -1), axis=2)
+            query, value = (y + bias.astype(y.dtype)[None, None] for y, bias in ((query, q), (value, v)))
+        query, key, value = (
+            y.reshape(*y.shape[:2], self.layout.heads, -1) for y in (query[:, :asking], key, value)
+        )
         if angles is not None:
-            query, key = rotate(query, angles), rotate(key, angles)
-        if self.class_token_only:
-            query = query[:, :1]
-        attended = attend(query, key, value, fused="fused_attention" in self.variants and query.shape[1] > 1)
-        return _dense(self, "proj", width)(attended.reshape(batch, -1, width))
+            query, key = rotate(query, angles[:asking]), rotate(key, angles)
+        if "flat_products" in self.variants:
+            attended = flat.attend(query, key, value, self.dtype)
+        else:
+            attended = attend(query, key, value, fused="fused_attention" in self.variants and asking > 1)
+        return _dense(self, "proj", width)(attended.reshape(len(x), asking, width))
 
     @nn.nowrap
     def _mlp(self, x: Tokens) -> Tokens:
@@ -203,7 +210,9 @@ def _parameter(parent: Any, name: str, shape: tuple[int, ...], initializer: Any 
     return parent.param(name, initializer, shape, parameter_dtype(parent.dtype))
 
 
-def _dense(parent: nn.Module, name: str, features: int, use_bias: bool = True) -> nn.Dense:
+def _dense(parent: Block, name: str, features: int, use_bias: bool = True) -> nn.Dense | flat.FlatDense:
+    if "flat_products" in parent.variants:
+        return flat.FlatDense(features, use_bias, parent.dtype, _NORMAL, name=name)
     exact = parameter_dtype(parent.dtype)
     return nn.Dense(features, use_bias, parent.dtype, exact, kernel_init=_NORMAL, name=name)
 

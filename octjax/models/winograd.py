@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from octjax.compiler import computed_once, linear
+from octjax.models.products import product
 from octjax.models.windows import Image, Window
 
 # With these points for the polynomials, float32 results are off by about 1e-6 of their size.
@@ -52,7 +53,9 @@ def convolve(x: Image, weights: Weights) -> Image:
     axes = _axes(x)
     inputs = linear(partial(_from_inputs, axes), partial(_to_inputs, axes), x)
     # With more axes than three, XLA would copy an operand to transpose it for the backward pass.
-    products = jax.lax.collapse(jax.lax.collapse(inputs, 2, 5), 0, 2) @ jax.lax.collapse(weights, 0, 2)
+    products = product(
+        jax.lax.collapse(jax.lax.collapse(inputs, 2, 5), 0, 2), jax.lax.collapse(weights, 0, 2), x.dtype
+    )
     products = products.reshape(*inputs.shape[:-1], -1)
     return linear(partial(_to_outputs, axes), partial(_from_outputs, axes), products)
 
