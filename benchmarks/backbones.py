@@ -6,7 +6,9 @@
 train   forward, backward and AdamW, on images that are already on the device
 embed   from uint8 scans on the host to features on the host; in octjax, `encoder.embed`
 
-The systems share one process and take turns, as a machine drifts by more than they differ.
+The systems share one process and take turns, as a machine drifts by more than they differ. So does a
+plain matrix product, and each row gives its FLOPs a second as a share of that product's. Convolutions count as
+if computed directly, so Winograd's method can pass 1.
 """
 
 import argparse
@@ -25,13 +27,14 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leaves PyTorc
 # isort: split
 import jax
 import numpy as np
-from throughput import backbones
+from throughput import backbones, flops
 from throughput.records import hardware, save, versions
 
 import octjax
 from octjax.training import cpu
 
 MODELS = ("resnet18", "resnet50", "vit_small", "dinov2_small")
+LARGE_MODELS = ("vit_base", "vit_large")
 JOBS, SYSTEMS = ("train", "embed"), ("octjax", "torch-tuned")
 MIN_TURNS = 3
 
@@ -40,7 +43,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("--json", type=Path, metavar="FILE", help="written again after each model's job")
-    add("--models", nargs="+", choices=MODELS, default=MODELS)
+    add("--models", nargs="+", choices=MODELS + LARGE_MODELS, default=MODELS)
     add("--jobs", nargs="+", choices=JOBS, default=JOBS)
     add("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS)
     add("--precision", choices=("bfloat16", "float32"), help="default: bfloat16 to train on an accelerator")
@@ -70,15 +73,21 @@ def main() -> None:
         steps = 1 if on_cpu or job == "embed" else 20
         work = backbones.Work(model, precision, device.platform, scans, steps, arguments.variants)
         turns = {system: start(system, job, work) for system in arguments.systems}
-        rates = {
-            name: count * steps / np.array(s) for name, s in take_turns(turns, arguments.seconds).items()
-        }
+        turns["product"], product_flops = backbones.product(precision)
+        seconds = take_turns(turns, arguments.seconds)
+        limit = product_flops / np.array(seconds.pop("product"))
+        rates = {system: count * steps / np.array(taken) for system, taken in seconds.items()}
         for system, rate in rates.items():
+            share = statistics.median(rate * flops.backbone(model, job, scans.shape[1:]) / limit)
             row = {"system": system, "model": model, "job": job, "precision": precision}
             row |= {"images_per_second": round(statistics.median(rate), 2), "turns": len(rate)}
-            report["rows"].append(row | {"slowest": round(rate.min(), 2), "fastest": round(rate.max(), 2)})
+            row |= {"slowest": round(rate.min(), 2), "fastest": round(rate.max(), 2)}
+            row |= {"product_flops_per_second": round(np.median(limit)), "share_of_product": round(share, 3)}
+            report["rows"].append(row)
             print(
-                f"{model:<12} {job:<6} {system:<12} {row['images_per_second']:>10,.1f} images/s", flush=True
+                f"{model:<12} {job:<6} {system:<12} {row['images_per_second']:>10,.1f} images/s, "
+                f"{share:.0%} of a plain product's {np.median(limit) / 1e9:,.0f} GFLOP/s",
+                flush=True,
             )
         if len(rates) == len(SYSTEMS):
             ratio = round(statistics.median(rates["octjax"] / rates["torch-tuned"]), 3)

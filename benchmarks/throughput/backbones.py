@@ -1,6 +1,7 @@
 """octjax's side of `benchmarks/backbones.py`. Each job returns a turn, which ends when the device is idle."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -64,6 +65,23 @@ def embed(work: Work) -> Callable[[], object]:
     multiple = SHAPE_MULTIPLES.get(work.model)
     encoder = Encoder(network, preprocessing, 3, {"encoder": variables}, shape_multiple=multiple)
     return lambda: encoder.embed(work.scans, quiet=True)
+
+
+def product(precision: str) -> tuple[Callable[[], object], int]:
+    """Returns a turn of one large matrix product on each device, and its FLOPs: the limit of the machine."""
+    mesh, dtype = DataMesh(default_devices(16)), activation_dtype(precision)
+    side, repeats = (1_024, 8) if jax.default_backend() == "cpu" else (8_192, 20)
+    rng, rows = np.random.default_rng(0), 2 * side * len(mesh.devices)
+    right = mesh.replicate(rng.standard_normal((side, side), np.float32).astype(dtype))
+    left = jax.device_put(rng.standard_normal((rows, side), np.float32).astype(dtype), mesh.split)
+    multiply = jax.jit(partial(jax.numpy.matmul, preferred_element_type=np.float32))
+
+    def turn() -> None:
+        with full_precision(dtype):
+            for _ in range(repeats):
+                multiply(left, right).block_until_ready()
+
+    return turn, 2 * repeats * rows * side**2
 
 
 def _network(work: Work) -> tuple[Backbone, dict[str, Any]]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
+from octjax.models import vit_layouts
 from octjax.models.resnet import LAYOUTS
 
 
@@ -28,6 +29,22 @@ def resnet(architecture: str, size: Sequence[int], channels: int = 1) -> tuple[i
             total += 2 * here * inputs * outputs * (inputs != outputs)
             inputs = outputs
     return total, stem, inputs
+
+
+def vit(architecture: str, size: Sequence[int], channels: int = 1) -> tuple[int, int, int]:
+    """As `resnet`. Of the last block, only what the class token needs is counted."""
+    layout = vit_layouts.LAYOUTS[architecture]
+    patches, width = (size[0] // layout.patch) * (size[1] // layout.patch), layout.width
+    tokens, stem = patches + 1, 2 * patches * layout.patch**2 * channels * width
+    keys_and_values = 4 * tokens * width**2
+    query = round(4 * (1 + layout.mlp_ratio) * width**2) + 4 * tokens * width  # with its attention and MLP
+    return stem + layout.blocks * keys_and_values + ((layout.blocks - 1) * tokens + 1) * query, stem, width
+
+
+def backbone(architecture: str, job: str, shape: Sequence[int]) -> int:
+    """Of embedding one image of this shape, or of training on it."""
+    forward, stem, _ = (resnet if architecture in LAYOUTS else vit)(architecture, shape[:2], shape[2])
+    return trained(forward, stem) if job == "train" else forward
 
 
 def trained(forward: int, stem: int = 0) -> int:

@@ -5,8 +5,6 @@ into the convolutions, and packs their kernels ahead for oneDNN. On a CPU, linea
 whichever is the faster there.
 """
 
-import copy
-import timeit
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -15,25 +13,34 @@ import torch
 from torch import Tensor, nn
 from torch._inductor import config as inductor
 
+from throughput.peers import products
 from throughput.peers.systems import open_device, tune
 
 if TYPE_CHECKING:
     from throughput.backbones import Work
 
-NAMES = {"vit_small": "vit_small_patch16_224", "dinov2_small": "vit_small_patch14_dinov2"}
+NAMES = {f"vit_{size}": f"vit_{size}_patch16_224" for size in ("small", "base", "large")}
+NAMES |= {"dinov2_small": "vit_small_patch14_dinov2"}
 OPTIONS = {"dinov2_small": {"img_size": 224}}  # so it never resamples its positions, as octjax has to
 EMBEDDED_TOGETHER = {"cpu": 8, "gpu": 256}
 
 
-class OneDNNLinear(nn.Linear):
-    """PyTorch gives float32 products to MKL, which is less than half as fast on an AMD CPU with AVX-512."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
-
-
 def train(work: "Work") -> Callable[[], object]:
+    return _fastest(_training, work)
+
+
+def embed(work: "Work") -> Callable[[], object]:
+    return _fastest(_embedding, work)
+
+
+def _fastest(job: Callable[..., Callable[[], object]], work: "Work") -> Callable[[], object]:
     network, device = _network(work)
+    networks = products.candidates(network, device, work.precision)
+    turns = {name: job(work, network, device) for name, network in networks.items()}
+    return turns[products.fastest(turns)]
+
+
+def _training(work: "Work", network: nn.Module, device: torch.device) -> Callable[[], object]:
     optimizer = torch.optim.AdamW(network.parameters(), 1e-4, weight_decay=1e-4, fused=True)
     images = _channels_last(torch.from_numpy(work.scans).to(device))
 
@@ -52,21 +59,8 @@ def train(work: "Work") -> Callable[[], object]:
     return turn
 
 
-def embed(work: "Work") -> Callable[[], object]:
-    network, device = _network(work)
-    plain = _embedding(work, network.eval(), device)
-    has_linear = any(isinstance(layer, nn.Linear) for layer in network.modules())
-    if not (has_linear and device.type == "cpu" and work.precision == "float32"):
-        return plain
-    for layer in (other := copy.deepcopy(network)).modules():
-        if isinstance(layer, nn.Linear):
-            layer.__class__ = OneDNNLinear
-    turns = plain, _embedding(work, other, device)
-    return min(turns, key=lambda turn: min(timeit.repeat(turn, number=1, repeat=4)))  # the first compiles
-
-
 def _embedding(work: "Work", network: nn.Module, device: torch.device) -> Callable[[], object]:
-    scans = torch.from_numpy(work.scans)
+    network, scans = network.eval(), torch.from_numpy(work.scans)
     scans = scans.pin_memory() if device.type == "cuda" else scans
 
     @torch.compile(dynamic=False)
