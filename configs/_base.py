@@ -71,4 +71,8 @@ def pretraining(size: str) -> ConfigDict:
     config.trainable = {"blocks": placeholder(int), "lora_rank": placeholder(int)}
     # With `features`, the encoder pools several depths and whitens them, as learnt from this many scans.
     config.readout = {"features": placeholder(int), "scans": 20_000, "shrinkage": 0.3}
+    config.readout.update(viewed=1.0, largest_size=placeholder(tuple))
+    config.cache = (
+        ""  # the folder for the features that fitting a readout gives; by default, that of `evaluate`
+    )
     return config

@@ -141,6 +141,10 @@ class ReadoutSpec:
     features: Count | None = None
     scans: Count = 20_000
     shrinkage: Positive = 0.3
+    viewed: Share = 1.0
+    """The share of those scans of which it sees a view too."""
+    largest_size: Size | None = None
+    """A start that takes any size gets scans at no more than this height and width."""
 
     def check_section(self, prefix: str) -> None:
         if self.scans < self.FEWEST_SCANS:
@@ -158,6 +162,7 @@ class PretrainingSpec(TrainingSpec):
     monitor: MonitorSpec
     trainable: Trainable = field(default_factory=Trainable)
     readout: ReadoutSpec = field(default_factory=ReadoutSpec)
+    cache: str = ""
 
     def check_section(self, prefix: str) -> None:
         super().check_section(prefix)

@@ -123,7 +123,7 @@ class SiteJob:
         task = self.task
         assert isinstance(task, PretrainingTask)
         count = min(max(count, self.rules.min_patients), len(self.client.train))
-        encoder = at_stored_size(task.encoder(jax.device_put(weights)), task.store)
+        encoder = at_stored_size(task.encoder(jax.device_put(weights)), task.spec, task.store)
         self._paired = paired_statistics(encoder, task.spec, task.store, self.client.train, count)
         return {"finite": self._paired.finite, "varies": self._paired.varies}
 

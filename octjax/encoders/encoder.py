@@ -3,11 +3,11 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property, lru_cache, partial
-from itertools import chain, pairwise
-from typing import Any, cast
+from functools import cached_property, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,23 +17,17 @@ from jaxtyping import Array, Float, UInt8
 from numpy.typing import ArrayLike
 
 from octjax.augment import Preprocessing, Views
-from octjax.compiler import each_example, full_precision
-from octjax.data.loader import read_rows
+from octjax.compiler import full_precision
+from octjax.encoders import embedding
+from octjax.encoders.embedding import Output
 from octjax.errors import InputError, warn
 from octjax.models import readout
 from octjax.models.backbone import Backbone
 from octjax.models.heads import Forecaster
-from octjax.models.layers import TRANSFORMED
 from octjax.models.networks import describe_network
-from octjax.progress import progress
-from octjax.threads import in_order
 from octjax.training.devices import DataMesh
 
-SCANS_PER_DEVICE = (1, 8, 64)  # the smallest that holds all scans, so a few scans are not padded to many
-CPU_SCANS_PER_DEVICE = (1, 8, 16)  # larger batches only leave the cache
 MOST_PIXELS = 512 * 1024  # of a scan that keeps its own shape
-# Of a batch of such scans on one device. On a CPU, fewer make the products inefficient.
-BATCH_PIXELS, CPU_BATCH_PIXELS = 64 * 256 * 256, 8 * 256 * 256
 FORECASTER_FIELDS = ("hidden", "min_gap_days", "max_gap_days", "displace")
 
 
@@ -66,7 +60,7 @@ class Encoder:
     @property
     def feature_count(self) -> int:
         """The length of a feature vector."""
-        return _feature_count(self.network, (*self.preprocessing.size, self.channels))
+        return embedding.output_width(Output(self.network), (*self.preprocessing.size, self.channels))
 
     @property
     def gap_range_days(self) -> tuple[float, float]:
@@ -117,6 +111,23 @@ class Encoder:
         scale = min(math.sqrt(MOST_PIXELS / math.prod(sides)), 1)
         height, width = (max(round(scale * side / multiple), 1) * multiple for side in sides)
         return replace(self.preprocessing, size=(height, width))
+
+    def at_size(self, size: tuple[int, int]) -> "Encoder":
+        """The same encoder, taking every scan at this size."""
+        return replace(self, preprocessing=replace(self.preprocessing, size=size), shape_multiple=None)
+
+    def in_float32(self) -> "Encoder":
+        """The same encoder as `load_encoder` gives it by default."""
+        return replace(self, network=self.network.clone(dtype=jnp.dtype("float32")).with_variants(None))
+
+    def shares_layers(self, other: "Encoder", shape: tuple[int, ...]) -> bool:
+        """Whether the two do the same to scans of this shape, at least in their first layers."""
+        ours, theirs = (one.variables["encoder"] for one in (self, other))
+        return (
+            self.network.clone(readout=None) == other.network.clone(readout=None)
+            and self.preprocessing_for(shape) == other.preprocessing_for(shape)
+            and len(embedding.differing_layers(theirs, ours)["params"]) < len(theirs["params"])
+        )
 
     def embed(
         self, images: UInt8[np.ndarray, "scans height width channels"], *, quiet: bool = False
@@ -186,107 +197,56 @@ class Encoder:
 
         With `statistics`, it returns what a readout would whiten.
         """
+        options: dict[str, Any] = {"device": device, "views": views, "seed": seed, "quiet": quiet}
+        return self.embed_with((), images, rows, statistics=statistics, **options)[0]
+
+    def embed_with(
+        self,
+        others: Sequence["Encoder"],
+        images: np.ndarray,
+        rows: np.ndarray | None = None,
+        *,
+        device: jax.Device | None = None,
+        views: Views | None = None,
+        seed: int = 0,
+        quiet: bool = True,
+        statistics: bool = False,
+    ) -> list[np.ndarray]:
+        """Returns what `embed_rows` does, and then the features of `others`, with which it `shares_layers`."""
         images = np.asarray(images)
         if images.dtype != np.uint8 or images.ndim != 4 or images.shape[3] not in (1, 3):
             raise InputError(
                 "embed takes uint8 pixels shaped scans × height × width × channels (1 or 3), "
                 f"not {images.dtype} shaped {images.shape}."
             )
-        numbers = np.arange(len(images))
-        rows, mesh = numbers if rows is None else rows, DataMesh(device and [device])
-        width = _feature_count(self.network, (*self.preprocessing.size, self.channels), statistics)
-        features = np.empty((len(rows), width), np.float32)
+        rows, mesh = np.arange(len(images)) if rows is None else rows, DataMesh(device and [device])
         prepare = views or self.preprocessing_for(images.shape[1:3]).for_channels(self.channels)
-        per_device = self._scans_per_device(prepare.size)
+        outputs = [Output(self.network, statistics), *(Output(other.network) for other in others)]
+        shape = (*prepare.size, self.channels)
+        if not len(rows):
+            return [np.empty((0, embedding.output_width(output, shape)), np.float32) for output in outputs]
+        ours = self._placed_on(mesh, shape) if device else self._on_all_devices(shape)
+        theirs = (embedding.differing_layers(other._placed_on(mesh, shape), ours) for other in others)
         # On one device there is one size, so that sites share a compilation.
-        sizes = [scans * len(mesh.devices) for scans in per_device[-1 if device else 0 :]]
-        batch_size = next((size for size in sizes if size >= len(rows)), sizes[-1])
-        embed = _compile(self.network, prepare, tuple(mesh.devices), statistics)
-        placed = self._placed_on(mesh, prepare.size) if device else self._on_all_devices(prepare.size)
-        state = placed, np.uint32(seed)
+        scans = sys.maxsize if device else len(rows)
+        size = embedding.batch_size(scans, prepare.size, bool(self.shape_multiple), mesh)
+        return embedding.embed(outputs, [ours, *theirs], prepare, images, rows, mesh, size, seed, quiet)
 
-        def read(start: int) -> tuple[Array, Array]:
-            # One shape, so one compilation. A scan's features never depend on its neighbours.
-            batch = rows[np.minimum(np.arange(start, start + batch_size), len(rows) - 1)]
-            return read_rows(numbers, batch, mesh.split), read_rows(images, batch, mesh.split)
-
-        starts, prefetch = range(0, len(rows), batch_size), "prefetch" in self.network.variants
-        batches = in_order(read, starts, most_threads=1) if prefetch else map(read, starts)
-        results: Iterator[Any] = (embed(state, batch) for batch in batches)
-        if prefetch:  # the next batch is under way before the host waits for this one
-            results = (result for result, _ in pairwise(chain(results, [None])))
-        with progress("Embedding", len(rows), quiet=quiet) as advance:
-            for start, result in zip(starts, results, strict=True):
-                count = min(batch_size, len(rows) - start)
-                features[start : start + count] = np.asarray(result)[:count]
-                advance(count)
-        return features
-
-    def _scans_per_device(self, size: tuple[int, int]) -> tuple[int, ...]:
-        on_cpu = jax.default_backend() == "cpu"
-        choices = CPU_SCANS_PER_DEVICE if on_cpu else SCANS_PER_DEVICE
-        if not self.shape_multiple:
-            return choices
-        most = max((CPU_BATCH_PIXELS if on_cpu else BATCH_PIXELS) // math.prod(size), 1)
-        return tuple(min(scans, 1 << (most.bit_length() - 1)) for scans in choices)  # powers of two
-
-    def _on_all_devices(self, size: tuple[int, int]) -> dict[str, Any]:
-        if size not in self._placed:
+    def _on_all_devices(self, shape: tuple[int, ...]) -> dict[str, Any]:
+        if shape not in self._placed:
             self._placed.clear()
-            self._placed[size] = self._placed_on(DataMesh(), size)
-        return self._placed[size]
+            self._placed[shape] = self._placed_on(DataMesh(), shape)
+        return self._placed[shape]
 
     @cached_property
-    def _placed(self) -> dict[tuple[int, int], dict[str, Any]]:
-        """The variables on all devices, for the size that was last embedded."""
+    def _placed(self) -> dict[tuple[int, ...], dict[str, Any]]:
+        """The variables on all devices, for the shape that was last embedded."""
         return {}
 
-    def _placed_on(self, mesh: DataMesh, size: tuple[int, int]) -> dict[str, Any]:
-        variables = self.variables["encoder"]
-        if "matmul_convolution" in self.network.variants:
-            variables = _with_transformed(self.network, (*size, self.channels), variables)
-        return mesh.replicate(variables)
+    def _placed_on(self, mesh: DataMesh, shape: tuple[int, ...]) -> dict[str, Any]:
+        return embedding.placed(self.network, self.variables["encoder"], shape, mesh)
 
     @cached_property
     def _advance(self) -> Callable[[np.ndarray, np.ndarray], Array]:
         assert self.forecaster is not None
         return partial(jax.jit(self.forecaster.apply), jax.device_put(self.variables["forecaster"]))
-
-
-def _statistics(network: Backbone, images: Array) -> Array:
-    return readout.statistics(network.forward_intermediates(images)[1])
-
-
-@lru_cache(maxsize=32)
-def _feature_count(network: Backbone, shape: tuple[int, ...], statistics: bool = False) -> int:
-    init = partial(network.init_with_output, method=_statistics if statistics else None)
-    return jax.eval_shape(init, jax.random.key(0), jnp.zeros((1, *shape)))[0].shape[1]
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-def _with_transformed(network: Backbone, shape: tuple[int, ...], variables: dict[str, Any]) -> dict[str, Any]:
-    return {**variables, **network.apply(variables, jnp.zeros((1, *shape)), mutable=TRANSFORMED)[1]}
-
-
-@lru_cache(maxsize=32)
-def _compile(
-    network: Backbone,
-    prepare: Preprocessing | Views,
-    devices: tuple[jax.Device, ...],
-    statistics: bool = False,
-) -> Callable[..., Array]:
-    """Encoders that differ only in their weights share one compiled function."""
-    apply = partial(network.apply, method=_statistics if statistics else None)
-
-    def embed(state: tuple[dict[str, Any], Array], batch: tuple[Array, Array]) -> Any:
-        (variables, seed), (rows, scans) = state, batch
-
-        def view(row: Array, scan: Array) -> Array:
-            return cast(Views, prepare)(jax.random.fold_in(jax.random.key(seed), row), scan)
-
-        with full_precision(network.dtype):
-            if isinstance(prepare, Preprocessing):
-                return apply(variables, jax.vmap(prepare)(scans))
-            return apply(variables, each_example(view, rows, scans))
-
-    return DataMesh(devices).jit(embed, variants=network.variants)

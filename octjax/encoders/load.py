@@ -1,26 +1,31 @@
 """Turns whatever a user names as an encoder into one."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from octjax.augment import Preprocessing
-from octjax.encoders.encoder import Encoder
+from octjax.encoders.encoder import MOST_PIXELS, Encoder
 from octjax.encoders.pretrained import hub
 from octjax.encoders.pretrained.checkpoint import USUAL_FILES, read_whole, weights_among
 from octjax.encoders.pretrained.importing import LAYOUTS, import_encoder
 from octjax.encoders.tensor_files import PICKLE_SUFFIXES
 from octjax.encoders.weights_file import METADATA_KEY, MODEL_METADATA_KEY, restore_encoder
 from octjax.errors import InputError
-from octjax.files import local_path
+from octjax.files import Location, local_path
 from octjax.models.networks import build_network
+from octjax.runs.leakage import run_behind
 from octjax.runs.run import Run
 from octjax.training.precision import activation_dtype
+
+_PREFIXES = re.compile(rf"(?:(\d+)x(\d+):)?(?:({'|'.join(LAYOUTS)}):)?")
 
 
 def load_encoder(
@@ -32,24 +37,50 @@ def load_encoder(
     """A run, a weights file or folder, `hf:OWNER/NAME[/FILE]`, or `random:ARCHITECTURE` (untrained).
 
     Pretrained weights that do not say how pixels were scaled take a layout first, as in `simclr:FILE`:
-    `imagenet`, `inception`, `simclr`, `radimagenet` or `retfound`. An `Encoder` is returned as it is.
+    `imagenet`, `inception`, `simclr`, `radimagenet` or `retfound`. An encoder that takes scans of any size
+    takes them at one that comes first, as in `112x252:hf:OWNER/NAME`. An `Encoder` is returned as it is.
     """
     if isinstance(source, Encoder):
         return source
-    encoder = _read(os.fspath(source), activation_dtype(precision))
+    prefixes, rest = split_prefixes(os.fspath(source))
+    height, width, layout = cast(re.Match[str], _PREFIXES.match(prefixes)).groups()
+    encoder = _read(rest, layout, activation_dtype(precision))
+    if height:
+        encoder = _resized(encoder, (int(height), int(width)), rest)
     return replace(encoder, network=encoder.network.with_variants(variants))
 
 
-def split_layout(source: str) -> tuple[str | None, str]:
-    """Parts a layout, as in `simclr:FILE`, from the rest of a source."""
-    prefix, colon, rest = source.partition(":")
-    return (prefix, rest) if colon and prefix in LAYOUTS else (None, source)
+def split_prefixes(source: str) -> tuple[str, str]:
+    """Parts any size and layout, as in `112x252:simclr:FILE`, from the rest of a source."""
+    found = _PREFIXES.match(source)
+    assert found
+    return found[0], source[found.end() :]
 
 
-def _read(source: str, dtype: DTypeLike) -> Encoder:
-    if source.startswith("random:"):
+def run_of(source: Location) -> Run | None:
+    """Returns the run that a source names, if it does."""
+    return run_behind(split_prefixes(os.fspath(source))[1])
+
+
+def sized(source: str, size: tuple[int, int]) -> str:
+    """Returns the source that gives the same weights, taking scans at this size."""
+    return f"{size[0]}x{size[1]}:{source}"
+
+
+def _resized(encoder: Encoder, size: tuple[int, int], source: str) -> Encoder:
+    if not (multiple := encoder.shape_multiple):
+        raise InputError(f"{source} takes scans at one size only. Leave out the size before it.")
+    if size[0] % multiple or size[1] % multiple or not 0 < size[0] * size[1] <= MOST_PIXELS:
+        raise InputError(
+            f"{source} takes sides that are multiples of {multiple}, with 1 to {MOST_PIXELS:,} pixels in "
+            f"all, unlike {size[0]}x{size[1]}."
+        )
+    return encoder.at_size(size)
+
+
+def _read(source: str, layout: str | None, dtype: DTypeLike) -> Encoder:
+    if source.startswith("random:") and not layout:
         return _untrained(source.removeprefix("random:"), dtype)
-    layout, source = split_layout(source)
     path = hub.download(source.removeprefix("hf:")) if source.startswith("hf:") else _find_file(source)
     file = read_whole(path)
     if MODEL_METADATA_KEY in file.metadata:

@@ -10,11 +10,11 @@ from typing import Any, cast
 import pandas as pd
 
 from octjax.encoders.encoder import Encoder
-from octjax.encoders.load import load_encoder
+from octjax.encoders.load import load_encoder, run_of
 from octjax.errors import InputError
 from octjax.evaluation.sources import locate, places
 from octjax.files import local_path
-from octjax.runs.leakage import run_behind, seen_by
+from octjax.runs.leakage import seen_by
 from octjax.runs.run import Run
 from octjax.tasks.predictor import FILE, Predictor, digest, read_predictors
 
@@ -41,7 +41,7 @@ class Candidate:
             if not local_path(text).is_file():
                 raise InputError(f"{text} does not exist. Write features there, as `octjax embed` does.")
             return cls(name, member, text, None, None)
-        return cls(name, member, text, load_encoder(text, precision=precision), run_behind(text))
+        return cls(name, member, text, load_encoder(text, precision=precision), run_of(text))
 
     def seen(self) -> pd.DataFrame | None:
         return None if self.at_sites else self.run and seen_by(self.run)
@@ -139,7 +139,7 @@ def candidate_of(predictor: Predictor, run: Run, precision: str) -> Candidate:
     for source in found:
         try:
             if digest(encoder := load_encoder(source, precision=precision)) == predictor.digest:
-                return Candidate(predictor.encoder, 0, source, encoder, run_behind(source))
+                return Candidate(predictor.encoder, 0, source, encoder, run_of(source))
             message = (
                 f"{source} is no longer the encoder that {run.path / FILE} was fitted to. Restore it, or "
                 "run the command that made this run again."

@@ -12,10 +12,12 @@ import numpy as np
 from octjax.augment import Preprocessing, Views
 from octjax.config.evaluation_spec import EvaluationSpec, Settings
 from octjax.data.store import Store
+from octjax.encoders.encoder import Encoder
+from octjax.encoders.feature_cache import FeatureCache
 from octjax.errors import InputError
 from octjax.evaluation.candidate import Candidate, Trained
 from octjax.evaluation.covariates import NAME, Covariates, combined_name
-from octjax.evaluation.features import FeatureCache, read_features, targets_in_views
+from octjax.evaluation.features import read_features, targets_in_views
 from octjax.evaluation.figure_data import displacements, distance_by_gap
 from octjax.evaluation.inputs import Inputs
 from octjax.evaluation.probes.fitting import fit_probes
@@ -40,6 +42,8 @@ class Evaluator:
     board: Scoreboard
     goal: Goal | None = None
     covariates: Covariates | None = None
+    encoders: Sequence[Encoder] = ()
+    """All that will be embedded, so that shared layers are computed once."""
 
     predictors: list[Predictor] = field(default_factory=list)
 
@@ -121,7 +125,8 @@ class Evaluator:
     def embed(self, candidate: Candidate) -> dict[str, Features]:
         """Returns the features of each cohort's scans."""
         if candidate.encoder:
-            features = {cohort: cache.plain(candidate.encoder) for cohort, cache in self._caches.items()}
+            encoder, caches = candidate.encoder, self._caches.items()
+            features = {cohort: cache.plain(encoder, self.encoders) for cohort, cache in caches}
         else:
             for one, other in combinations(self.stores.values(), 2):
                 if shared := set(one.scans["path"]) & set(other.scans["path"]):

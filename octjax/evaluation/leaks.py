@@ -8,7 +8,7 @@ import pandas as pd
 
 from octjax.config.evaluation_spec import EvaluationSpec
 from octjax.data.store import Store
-from octjax.encoders.load import split_layout
+from octjax.encoders.load import split_prefixes
 from octjax.errors import InputError, warn
 from octjax.evaluation.candidate import Candidate
 from octjax.evaluation.protocol import INSIDE, OUTSIDE, Protocol, tested_rows
@@ -74,7 +74,7 @@ def check_leaks(
             verdicts.append(only_at_sites(candidate.name))
         elif candidate.has_unknown_past:
             verdict = untraceable(candidate.name, started_from=seen is not None)
-            if folds and seen is None and not split_layout(candidate.source or "")[1].startswith("hf:"):
+            if folds and seen is None and not split_prefixes(candidate.source or "")[1].startswith("hf:"):
                 warn(caution := _ALL_ARE_TESTED.format(candidate.name))
                 verdict = verdict._replace(caution=caution)
             verdicts.append(verdict)

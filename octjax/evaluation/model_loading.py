@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from octjax.data.store import Store
-from octjax.encoders.load import split_layout
+from octjax.encoders.load import split_prefixes
 from octjax.encoders.outliner_file import describe_outliner
 from octjax.errors import InputError, warn
 from octjax.evaluation.candidate import Candidate, candidate_of
@@ -108,7 +108,7 @@ def _of_run(run: Run, predictor: Predictor, candidate: Candidate) -> Model:
     tested = summary.get("models", {}).get("test", {}).get(predictor.name, {}).get(predictor.encoder, {})
     if inside := tested.get("inside"):
         predictor = replace(predictor, inside=Inside(**inside))
-    source = split_layout(candidate.source or "")[1]
+    source = split_prefixes(candidate.source or "")[1]
     provenance = Provenance(
         _training(predictor, candidate),
         f"{source}, " * source.startswith("hf:") + candidate.describe()["kind"],

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from octjax.encoders.load import split_layout
+from octjax.encoders.load import split_prefixes
 from octjax.runs.run import Run
 
 
@@ -49,5 +49,5 @@ def _resolved(path: Path) -> Path:
 
 def _split(source: str) -> tuple[str, Path]:
     """Returns what stands before a source's path, such as "simclr:", and the path."""
-    layout, path = split_layout(source)
-    return f"{layout}:" if layout else "", Path(path).expanduser()
+    prefixes, path = split_prefixes(source)
+    return prefixes, Path(path).expanduser()

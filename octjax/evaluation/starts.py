@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from octjax.encoders.load import sized
 from octjax.errors import InputError
 from octjax.evaluation.candidate import Candidate
 from octjax.evaluation.sources import places
@@ -52,7 +53,7 @@ class Starts:
             with suppress(InputError):
                 start = Candidate.load(f"{adapted.name}-start", 0, source, precision)
                 if start.encoder and digest(start.encoder) == record["start_digest"]:
-                    self.added.append(start)
+                    self.added.append(_at_size_of(adapted, start))
                     self.versus[adapted.name] = start.name
                     return
                 changed = True
@@ -61,6 +62,19 @@ class Starts:
             f"{'has changed since' if changed else 'cannot be loaded from where it was'}. Its run's "
             "config.json names it as start_from. If you have a copy, give that as another --encoder."
         )
+
+
+def _at_size_of(adapted: Candidate, start: Candidate) -> Candidate:
+    """A start that takes any size gets the scans as a run with `readout.largest_size` does.
+
+    Their difference is then what adapting did, and not that of two resolutions.
+    """
+    assert adapted.run and adapted.encoder and start.encoder and start.source
+    limited = adapted.run.record.get("readout", {}).get("largest_size")
+    if not (limited and adapted.encoder.readout and start.encoder.shape_multiple):
+        return start
+    size = adapted.encoder.preprocessing.size
+    return replace(start, source=sized(start.source, size), encoder=start.encoder.at_size(size))
 
 
 def _is_adapted(record: Mapping[str, Any]) -> bool:

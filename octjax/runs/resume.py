@@ -49,7 +49,7 @@ FREE_TO_CHANGE = (
 FREE_TO_ADD = ("encoders",)
 UNRECORDED = {"optimizer.name": "adamw", "optimizer.cosine": True, "precision": "float32"}
 UNRECORDED |= {"optimizer.decay_kernels_only": False}
-UNRECORDED |= {"readout.scans": 20_000, "readout.shrinkage": 0.3}
+UNRECORDED |= {"readout.scans": 20_000, "readout.shrinkage": 0.3, "readout.viewed": 1.0}
 UNRECORDED |= {"objective.gap_scale": 1.0, "objective.same_view": False}
 """The value that a run had if its record lacks the key."""
 

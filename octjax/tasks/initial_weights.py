@@ -13,12 +13,12 @@ from octjax.config.specs import EncoderSpec, TrainingSpec
 from octjax.data.pairs import PairRule
 from octjax.data.store import Store
 from octjax.encoders.encoder import Encoder
-from octjax.encoders.load import load_encoder, split_layout
+from octjax.encoders.load import load_encoder, run_of, split_prefixes
 from octjax.errors import InputError
 from octjax.files import local_path
 from octjax.models.networks import build_network
 from octjax.objectives.base import Objective
-from octjax.runs.leakage import completed, identities, run_behind, seen_by
+from octjax.runs.leakage import completed, identities, seen_by
 from octjax.runs.overlap import check_overlap
 from octjax.runs.run import Run
 from octjax.tasks.predictor import digest
@@ -45,7 +45,7 @@ class InitialWeights:
             encoder = load_encoder(source, precision=spec.precision)
         except InputError as error:
             raise InputError(f"config.start_from: {error}") from None
-        run = run_behind(source)
+        run = run_of(source)
         if run and run.at_sites:
             return cls(
                 encoder, run, encoder.origin or "a consortium's run, whose patients only its sites know"
@@ -95,11 +95,11 @@ class InitialWeights:
         """
         if not (self.encoder and spec.start_from):
             return {}
-        layout, source = split_layout(os.fspath(spec.start_from))
+        prefixes, source = split_prefixes(os.fspath(spec.start_from))
         source = source if source.startswith(("hf:", "random:")) else str(local_path(source).absolute())
         return {
             "start_digest": digest(self.encoder),
-            "start_path": f"{layout}:{source}" if layout else source,
+            "start_path": prefixes + source,
         }
 
     def seen(self, store: Store, rows: np.ndarray, check: bool = True) -> pd.DataFrame:

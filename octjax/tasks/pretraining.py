@@ -64,7 +64,7 @@ class PretrainingTask(TrainingTask):
         if self.spec.readout.features and at.step == at.steps:
             if by_leader(lambda: is_saved(run.path / Run.ENCODER, at.step)):
                 return  # a finished run's command was given again
-            encoder = with_fitted_readout(encoder, self.spec, self.store, at.rows)
+            encoder = with_fitted_readout(encoder, self.spec, self.store, at.rows, self.initial.encoder)
         save_encoder(encoder, run.path / Run.ENCODER, at.step, at.steps)
 
 

@@ -113,7 +113,8 @@ def evaluate(
     with claim(run.path, record, stores[INSIDE], learnt, {}, moved):
         warn_of_new_labels(run, stores)
         with Scoreboard.open(run, protocols, scoring) as board:
-            evaluator = Evaluator(spec, stores, board, goal, covariates)
+            embedded = [candidate.encoder for candidate in candidates.all if candidate.encoder]
+            evaluator = Evaluator(spec, stores, board, goal, covariates, embedded)
             for frozen in candidates.frozen:
                 evaluator.add_frozen(*frozen)
             for (name, protocol), runs in models.items():

@@ -6,9 +6,9 @@ from typing import Any
 import pandas as pd
 
 from octjax.data.store import Store, open_store
+from octjax.encoders.feature_cache import FeatureCache
 from octjax.evaluation.activation_maps import activation_maps, output_names
 from octjax.evaluation.explanations import Explanations, LabelledScans, Truth
-from octjax.evaluation.features import FeatureCache
 from octjax.evaluation.model_loading import load_model, warn_of_preparation
 from octjax.evaluation.renaming import parse_renames
 from octjax.files import Location, local_path, tidy_on_sigterm

@@ -13,7 +13,7 @@ from octjax.encoders.export import (
     holds_only_an_export,
     is_export,
 )
-from octjax.encoders.load import load_encoder, split_layout
+from octjax.encoders.load import load_encoder, split_prefixes
 from octjax.encoders.outliner import UNetOutliner
 from octjax.encoders.outliner_file import draws_outlines, export_outliner, load_outliner
 from octjax.errors import InputError
@@ -61,7 +61,7 @@ def export(
 
 
 def _export_encoder(source: Location | Encoder, out: Path, overwrite: bool) -> None:
-    encoder, reads = load_encoder(source), [source, split_layout(str(source))[1]]
+    encoder, reads = load_encoder(source), [source, split_prefixes(str(source))[1]]
     if goes_in_a_folder(encoder, out):
         check_output_folder(out, reads)
         with staged_folder(out, "pretrained model", holds_only_an_export, overwrite) as folder:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from octjax.data.store import Store, open_store
+from octjax.encoders.feature_cache import FeatureCache
 from octjax.encoders.outliner_file import draws_outlines
 from octjax.errors import InputError, warn
-from octjax.evaluation.features import FeatureCache
 from octjax.evaluation.model_loading import load_model, warn_of_preparation
 from octjax.evaluation.protocol import OUTSIDE, Protocol, check_geometry, describe_cohort
 from octjax.evaluation.renaming import parse_renames

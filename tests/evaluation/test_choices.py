@@ -10,9 +10,9 @@ import pytest
 
 import octjax
 from octjax.config.evaluation_spec import Sampling
+from octjax.encoders.feature_cache import FeatureCache
 from octjax.errors import InputError, OctjaxWarning
 from octjax.evaluation.cross_validation import plan_folds
-from octjax.evaluation.features import FeatureCache
 from octjax.evaluation.units import Units
 from octjax.runs.outputs import move_users_tables_aside
 from octjax.statistics import patient_weights
@@ -167,7 +167,7 @@ def test_an_adapted_encoder_is_paired_with_its_start_or_says_why_not(store, tc_r
     shutil.copy(adapted / "encoder.safetensors", start)
     # Any two encoders will do, and features that are made up need no compiling.
     rng = np.random.default_rng(0)
-    monkeypatch.setattr(FeatureCache, "plain", lambda self, encoder: rng.normal(size=(len(store), 4)))
+    monkeypatch.setattr(FeatureCache, "plain", lambda self, *encoders: rng.normal(size=(len(store), 4)))
     origin = {"start_from": str(start), "start_digest": digest(octjax.load_encoder(start))}
 
     def evaluate(name, record, **others):

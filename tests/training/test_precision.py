@@ -9,9 +9,9 @@ import pytest
 
 import octjax
 from octjax.config.evaluation_spec import Settings
-from octjax.encoders.encoder import _compile
+from octjax.encoders.embedding import Output, _compile
+from octjax.encoders.feature_cache import FeatureCache
 from octjax.errors import OctjaxWarning
-from octjax.evaluation.features import FeatureCache
 from octjax.evaluation.probes import probe_training
 from octjax.evaluation.probes.problems import Problem
 from octjax.targets.classification import Binary
@@ -49,9 +49,9 @@ def test_embedding_is_float32_even_on_a_gpu(tc_run, store, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     encoder = octjax.load_encoder(tc_run)
     assert encoder.network.dtype == np.float32
-    arguments = (encoder.variables["encoder"], np.uint32(0)), (np.arange(4), store.images[:4])
+    arguments = ((encoder.variables["encoder"],), np.uint32(0)), (np.arange(4), store.images[:4])
     assert precisions(
-        _compile(encoder.network, encoder.preprocessing, tuple(jax.devices())).trace(*arguments)
+        _compile((Output(encoder.network),), encoder.preprocessing, tuple(jax.devices())).trace(*arguments)
     ) == {"HIGHEST"}
 
 

@@ -13,8 +13,8 @@ import pytest
 
 import octjax
 from octjax import InputError
+from octjax.encoders.feature_cache import FeatureCache
 from octjax.errors import OctjaxWarning
-from octjax.evaluation.features import FeatureCache
 from octjax.runs.leakage import identities
 from octjax.runs.resume import claim
 
