@@ -105,7 +105,7 @@ class Client:
         return EvaluateRes(score, len(self.validation))
 
     def loader(self, sharding: jax.sharding.Sharding | None = None) -> Loader:
-        sharding = sharding or jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        sharding = sharding or jax.sharding.make_single_device_sharding(jax.local_devices()[0])
         return Loader(self.arrays, self.train, self.sampler, self.seed, sharding)
 
     def first_weights(self, seed: int) -> Weights:

@@ -19,6 +19,7 @@ from octjax.errors import InputError, TrainingError, warn
 from octjax.hosts import by_leader
 
 KEPT = 2  # the newest, and one to fall back on
+_ITEM = "default"  # the folder in which Orbax keeps a checkpoint's one tree
 _DAMAGED_ARRAY = re.compile(
     r"(NOT_FOUND|OUT_OF_RANGE|DATA_LOSS|FAILED_PRECONDITION|INVALID_ARGUMENT): Error (opening|reading) "
 )
@@ -35,10 +36,14 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
-        options = ocp.CheckpointManagerOptions(max_to_keep=KEPT, cleanup_tmp_directories=True)
+        latest = ocp.checkpoint_managers.LatestN(KEPT)
+        options = ocp.CheckpointManagerOptions(preservation_policy=latest, cleanup_tmp_directories=True)
         # Unless it is told the handler, Orbax infers one from the newest checkpoint, which may be damaged.
         handler = ocp.PyTreeCheckpointHandler(type_handler_registry=_leaf_handlers())
-        self._manager = ocp.CheckpointManager(self.folder, options=options, item_handlers=handler)
+        handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
+        for request in ocp.args.PyTreeSave, ocp.args.PyTreeRestore:
+            handlers.add(_ITEM, request, handler)
+        self._manager = ocp.CheckpointManager(self.folder, options=options, handler_registry=handlers)
 
     def __enter__(self) -> Self:
         return self
@@ -85,6 +90,8 @@ class Checkpoints:
         target = {"state": like, "checksum": np.zeros((), np.uint32)}
         request = ocp.args.PyTreeRestore(target, ocp.checkpoint_utils.construct_restore_args(target))
         try:
+            # Without this folder, Orbax would expect named items in every checkpoint from now on.
+            (self.folder / str(step) / _ITEM).stat()
             saved = self._manager.restore(step, args=request)
         except Exception as wrapped:  # Orbax wraps some errors in the base class, out of memory among them.
             error = _first_error(wrapped)

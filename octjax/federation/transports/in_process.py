@@ -139,7 +139,7 @@ def copy_on(device: jax.Device, whole: Any) -> Any:
     def copy(leaf: jax.Array) -> jax.Array:
         return next(shard.data for shard in leaf.addressable_shards if shard.device == device)
 
-    return jax.device_put(jax.tree.map(copy, whole), jax.sharding.SingleDeviceSharding(device))
+    return jax.device_put(jax.tree.map(copy, whole), jax.sharding.make_single_device_sharding(device))
 
 
 def _from_all_hosts(by_name: dict[str, Any]) -> dict[str, Any]:
