@@ -17,6 +17,10 @@ def base(size: str, kind: str | None = None) -> ConfigDict:
     config.epochs = placeholder(int)
     config.precision = "auto"
     config.remat = False  # saves memory: each block's activations are computed again for the backward pass
+    config.microbatch_size = placeholder(int)  # saves memory: the same step, encoding so many at a time
+    config.ghost_batch_size = placeholder(int)  # likewise, but BatchNorm sees only its piece of the batch
+    config.sharding = "optimizer"  # each device holds a share of its state; or "weights" too, or "none"
+    config.overlap_collectives = True  # several GPUs compute while they communicate
     config.variants = placeholder(tuple)  # other ways to compute the same; if unset, those timed faster
     config.profile = False  # traces a few steps into the run's tensorboard/
 

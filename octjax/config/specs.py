@@ -32,6 +32,8 @@ from octjax.ranges import (
 from octjax.runs.overlap import SharedIds
 from octjax.targets.task import Task
 from octjax.training.optimizer import DecoderOptimizer, Optimizer
+from octjax.training.pieces import Pieces
+from octjax.training.sharding import Sharded
 from octjax.training.trainable import Trainable, TrainableBackbone
 
 _FROM_THE_ENCODER = ("size", "centre_crop", "area", "aspect", "jitter_probability", "mean", "std")
@@ -111,6 +113,10 @@ class TrainingSpec(Spec):
     optimizer: Optimizer
     sampler: dict[str, Any]
     variants: tuple[str, ...] | None = None
+    microbatch_size: Count | None = None
+    ghost_batch_size: TwoOrMore | None = None
+    sharding: Sharded = "optimizer"
+    overlap_collectives: bool = True
     patience: int | None = not_a_key()
     rounds: Count = 1
     federation: FederationSpec | None = None
@@ -118,6 +124,23 @@ class TrainingSpec(Spec):
     def check_section(self, prefix: str) -> None:
         if self.steps is None and self.epochs is None:
             raise InputError(f"Set {prefix}steps or {prefix}epochs.")
+        self._check_pieces(prefix)
+
+    def _check_pieces(self, prefix: str) -> None:
+        if (ghost := self.ghost_batch_size) and self.microbatch_size not in (None, ghost):
+            raise InputError(
+                f"{prefix}ghost_batch_size sets the pieces' size, so unset {prefix}microbatch_size."
+            )
+        if ghost and self.batch_size % ghost:
+            raise InputError(
+                f"{prefix}ghost_batch_size must divide {prefix}batch_size, which is {self.batch_size}, "
+                f"unlike {ghost}."
+            )
+
+    @property
+    def pieces(self) -> Pieces | None:
+        size = self.ghost_batch_size or self.microbatch_size
+        return Pieces(size, own_statistics=bool(self.ghost_batch_size)) if size else None
 
     @property
     def federated(self) -> FederationSpec:
@@ -281,6 +304,7 @@ class StudySpec(SupervisedSpec):
     log_every: int = not_a_key(1)
 
     def check_section(self, prefix: str) -> None:
+        self._check_pieces(prefix)
         if self.federation and (self.federation.local_steps or not self.federation.local_epochs):
             raise InputError(
                 f"A study gives every model equal epochs, so it needs {prefix}federation.local_epochs."

@@ -31,7 +31,8 @@ class LocalTraining:
     """A site's number of steps is an argument of the step, so sites of any size share it."""
 
     def __init__(self, task: TrainingTask) -> None:
-        self.trainer = trainer = Trainer(task.model, task.spec.optimizer, steps=0)
+        model = replace(task.model, pieces=task.spec.pieces)
+        self.trainer = trainer = Trainer(model, task.spec.optimizer, steps=0)
         self._init = jax.jit(lambda seed, start, raw: trainer.starting_from(start).init(seed, raw).weights)
         self._views = jax.jit(lambda key, raw: trainer.model.augment(jax.random.fold_in(key, 0), raw).views)
         self._begin = jax.jit(self._first_state)

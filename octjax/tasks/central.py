@@ -44,7 +44,7 @@ class Central(NamedTuple):
         if cpu.chose_devices():
             variables = expected_variables(model.encoder.clone(variants=frozenset()), (*model.views.size, 1))
             weight_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(variables))
-            devices = devices[: cpu.devices_for(spec.batch_size, weight_bytes)]
+            devices = devices[: cpu.devices_for(spec.ghost_batch_size or spec.batch_size, weight_bytes)]
         (mesh := DataMesh(devices)).check_batch_size(spec.batch_size)
         loader, steps = task.loader("train", mesh), spec.steps
         if steps is None:
@@ -58,9 +58,12 @@ class Central(NamedTuple):
             f"{'at most ' * bool(spec.patience)}{self.steps:,} steps with batches of {spec.batch_size}, in "
             f"{model.encoder.dtype} on {self.mesh}.\n{self.loader.sampler.describe()}"
         )
-        trainer = Trainer(model, spec.optimizer, self.steps)
+        trainer = Trainer(
+            replace(model, pieces=spec.pieces), spec.optimizer, self.steps, sharded=spec.sharding
+        )
         intervals = spec.log_every, spec.checkpoint_every, spec.max_skipped_in_a_row
-        Loop(trainer, self.loader, self.mesh, *intervals, callbacks, profile=spec.profile, **hooks).fit(run)
+        hooks |= {"profile": spec.profile, "overlap_collectives": spec.overlap_collectives}
+        Loop(trainer, self.loader, self.mesh, *intervals, callbacks, **hooks).fit(run)
 
 
 def train_to_best(task: TrainingTask, workdir: Path) -> Run:

@@ -1,5 +1,6 @@
 """The devices on which a step runs, and how its arrays are laid out over them."""
 
+import os
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
@@ -10,18 +11,26 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from octjax.errors import InputError
 from octjax.models.variants import Variants, compiler_options
+from octjax.training.sharding import AXIS, Sharded, partition
+from octjax.training.step import State
+
+OVERLAP_OPTIONS: dict[str, Any] = {"xla_gpu_enable_latency_hiding_scheduler": True} | {
+    f"xla_gpu_{kind}_combine_threshold_bytes": 2**26
+    for kind in ("all_reduce", "all_gather", "reduce_scatter")
+}
+"""GPUs then compute while they communicate, and join messages up to 64 MiB. This has not been timed."""
 
 
 class DataMesh:
-    """Batches are split over the devices, and every device holds the whole state.
+    """Batches are split over the devices, and each holds the whole state unless it is given a `layout`.
 
     The compiler adds the reductions, so losses and BatchNorm see the global batch by construction.
     """
 
     def __init__(self, devices: Sequence[jax.Device] | None = None) -> None:
         self.devices = list(devices or jax.devices())
-        mesh = Mesh(self.devices, ("data",), axis_types=(AxisType.Auto,))
-        self.split = NamedSharding(mesh, PartitionSpec("data"))
+        mesh = Mesh(self.devices, (AXIS,), axis_types=(AxisType.Auto,))
+        self.split = NamedSharding(mesh, PartitionSpec(AXIS))
         self.whole = NamedSharding(mesh, PartitionSpec())
 
     def __str__(self) -> str:
@@ -34,10 +43,13 @@ class DataMesh:
         donate: bool = False,
         variants: Variants = frozenset(),
         more: int = 0,
+        layout: State | None = None,
+        overlap: bool = False,
     ) -> Any:
         """Compiles a function of a state, a batch and `more` arguments, which every device holds whole.
 
-        With `donate`, the result reuses the state's memory.
+        With `donate`, the result reuses the state's memory. With a `layout`, the state is sharded so, and
+        the function returns the next state and a report. `overlap` gives several GPUs `OVERLAP_OPTIONS`.
         """
 
         @wraps(function)
@@ -47,11 +59,28 @@ class DataMesh:
 
         return jax.jit(
             on_mesh,
-            in_shardings=(self.whole, self.split, *[self.whole] * more),
-            out_shardings=self.whole,
+            in_shardings=(layout or self.whole, self.split, *[self.whole] * more),
+            out_shardings=(layout, self.whole) if layout else self.whole,
             donate_argnums=(0,) if donate else (),
-            compiler_options=compiler_options(variants),
+            compiler_options=compiler_options(variants) | (self.overlap_options() if overlap else {}),
         )
+
+    def overlap_options(self) -> dict[str, Any]:
+        """Returns none but for several GPUs, and leaves out those that the user has set in XLA_FLAGS."""
+        if len(self.devices) == 1 or self.devices[0].platform != "gpu":
+            return {}
+        return {name: x for name, x in OVERLAP_OPTIONS.items() if name not in os.environ.get("XLA_FLAGS", "")}
+
+    def layout(self, state: State, sharded: Sharded) -> State:
+        """Returns the sharding of each array of a state, which may be abstract."""
+
+        def share(leaf: Any) -> NamedSharding:
+            return NamedSharding(self.whole.mesh, partition(leaf.shape, len(self.devices)))
+
+        layout = jax.tree.map(lambda _: self.whole, state)
+        if sharded != "none":
+            layout = layout.replace(optimizer=jax.tree.map(share, state.optimizer))
+        return layout.replace(weights=jax.tree.map(share, state.weights)) if sharded == "weights" else layout
 
     @property
     def local_devices(self) -> list[jax.Device]:

@@ -52,6 +52,7 @@ class Loop:
     stops_at: Callable[[int], bool] = lambda step: False
     """Asked after the callbacks: whether the run ends early at this step."""
     profile: bool = False
+    overlap_collectives: bool = True
 
     def fit(self, run: Run) -> State:
         """Trains to the last step, from the run's newest checkpoint if any. SIGTERM saves and exits."""
@@ -69,7 +70,8 @@ class Loop:
                 if start == 0:
                     self._draw_pairs(state, log)
                 if self._ends_at(start):
-                    self.on_checkpoint(start, state)  # a kill may have come between the checkpoint and this
+                    # A kill may have come between the checkpoint and this.
+                    self.on_checkpoint(start, self._with_whole_weights(state))
                 else:
                     state = self._train(state, log, checkpoints, termination, profile)
         if not self._ends_at(int(state.step)):
@@ -82,11 +84,21 @@ class Loop:
     def _start(self, checkpoints: Checkpoints) -> State:
         init = self.mesh.jit(lambda given, raw: self.trainer.starting_from(given[1]).init(given[0], raw))
         arguments = (np.uint32(self.loader.seed), self.trainer.model.start), self.loader.batch(0)
+        if self.trainer.sharded != "none":
+            layout = self.mesh.layout(init.eval_shape(*arguments), self.trainer.sharded)
+            init = jax.jit(init, out_shardings=layout)
         return checkpoints.restore(init.eval_shape(*arguments)) or init(*arguments)
+
+    def _with_whole_weights(self, state: State) -> State:
+        """Callbacks validate and save the weights, for which every host needs all of them."""
+        if self.trainer.sharded != "weights":
+            return state
+        return state.replace(weights=jax.device_put(state.weights, self.mesh.whole))
 
     def _draw_pairs(self, state: State, log: Log) -> None:
         augment = self.mesh.jit(lambda state, raw: self.trainer.augment(state, raw).views)
-        log.pairs(contact_sheet(augment(state, self.loader.batch(0)), self.trainer.model.views))
+        views = augment(state.replace(weights=None, optimizer=None), self.loader.batch(0))
+        log.pairs(contact_sheet(views, self.trainer.model.views))
 
     def _step(self, state: State, raw: RawBatch, fixed: dict[str, Any] | None) -> tuple[State, Report]:
         return self.trainer.starting_from(fixed).step(state, raw)
@@ -98,7 +110,10 @@ class Loop:
         images_per_step = self.loader.sampler.batch_size * len(self.trainer.model.objective.view_rows)
         logger.info("Compiling the step.")
         fixed, variants = self.mesh.replicate(self.trainer.model.fixed), self.trainer.model.encoder.variants
-        jitted = self.mesh.jit(self._step, donate=True, variants=variants, more=1)
+        layout, overlap = self.mesh.layout(state, self.trainer.sharded), self.overlap_collectives
+        jitted = self.mesh.jit(
+            self._step, donate=True, variants=variants, more=1, layout=layout, overlap=overlap
+        )
         train_step = jitted.lower(state, self.loader.batch(0), fixed).compile()
         logger.info(describe_memory(train_step))
         watch = CollapseWatch()
@@ -123,14 +138,14 @@ class Loop:
                 since = time.perf_counter()
                 row |= {"skipped": int(state.skipped), **watch(step, np.asarray(report.features))}
                 for callback in due:
-                    row |= callback.function(step, state)
+                    row |= callback.function(step, self._with_whole_weights(state))
                 log.write(step, row)
                 advance(len(unread), f"loss {row['loss']:.4g}  {row['images_per_second']:,.0f} images/s")
                 unread.clear()
                 stopping = bool(due) and self.stops_at(step)
                 if saving or stopping:
                     checkpoints.save(step, state)
-                    self.on_checkpoint(step, state)
+                    self.on_checkpoint(step, self._with_whole_weights(state))
                 if stopping:
                     logger.info(f"Stopped early at step {step:,}.")
                 if stopping or terminated:

@@ -31,9 +31,12 @@ def explaining_memory() -> Iterator[None]:
         if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
             raise
         raise TrainingError(
-            f"The device is out of memory ({str(error).splitlines()[0]}).\nPass --config.remat=True, which "
-            "gives the same gradients. If that is not enough, lower --config.batch_size, or the size of the "
-            "views: --config.views.size, or for a label --config.input_size."
+            f"The device is out of memory ({str(error).splitlines()[0]}).\nThese give the same gradients: "
+            "--config.microbatch_size=N for a ViT, which encodes N of the batch at a time; "
+            "--config.remat=True; and on several devices, --config.sharding=weights.\n"
+            "These change the result: --config.ghost_batch_size=N for a network with BatchNorm; a lower "
+            "--config.batch_size; and smaller views, by --config.views.size, or for a label "
+            "--config.input_size."
         ) from error
 
 

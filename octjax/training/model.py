@@ -1,6 +1,7 @@
 """Binds an objective to an encoder, views and a pairing rule: from raw batches to losses and gradients."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from octjax.data.pairs import PairRule
 from octjax.models.backbone import Network
 from octjax.models.batch_norm import FIXED_STATS
 from octjax.objectives.base import Batch, Metrics, Networks, Objective, Weights
+from octjax.training.pieces import FORWARD_METHODS, Pieces
 from octjax.training.trainable import Trainable, merge
 
 RawBatch = Mapping[str, Any]
@@ -49,6 +51,8 @@ class Model:
     start: dict[str, Any] | None = None
     """The encoder's Flax variables to start from; None for random ones."""
     trainable: Trainable = field(default_factory=Trainable)
+    pieces: Pieces | None = None
+    """If set, `gradients` runs the encoder on one piece of the batch at a time."""
 
     @property
     def fixed(self) -> dict[str, Any] | None:
@@ -95,11 +99,13 @@ class Model:
                 capture_intermediates=lambda module, _: module.path == ("encoder",),
             )
             calls = changed["intermediates"]["encoder"]
-            first = calls.get("__call__") or calls.get("forward_features") or calls["forward_intermediates"]
+            first = next(calls[method] for method in FORWARD_METHODS if method in calls)
             features = jax.tree.leaves(first[0])[-1]  # of several outputs, the deepest map
             return loss, Forward(loss, metrics, changed.get("batch_stats", {}), features)
 
-        with full_precision(self.encoder.dtype):
+        batch_size = len(jax.tree.leaves((batch.arrays, batch.views))[0])
+        in_pieces = self.pieces.applied_to(self._encoders(), batch_size) if self.pieces else nullcontext()
+        with full_precision(self.encoder.dtype), in_pieces:
             return jax.grad(forward, has_aux=True)(weights.params)
 
     def score(self, weights: Weights, batch: Batch) -> Any:

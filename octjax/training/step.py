@@ -1,6 +1,7 @@
 """The one training step: augment, model, loss, update. It knows no mesh; its callers apply `jit`."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from jaxtyping import Array, ArrayLike
 from octjax.objectives.base import Batch, Metrics, Weights
 from octjax.training.model import Model, RawBatch
 from octjax.training.optimizer import Optimizer
+from octjax.training.sharding import Sharded, activations_stay, shard_gradients
 
 
 class State(struct.PyTreeNode):
@@ -42,6 +44,7 @@ class Trainer:
     steps: int | Array
     proximal_term: tuple[Array, dict[str, Any]] | None = None
     """FedProx's μ and anchor: μ/2·‖params - anchor‖² joins the loss, but for the anchor's None leaves."""
+    sharded: Sharded = "none"
 
     def starting_from(self, start: dict[str, Any] | None) -> "Trainer":
         return replace(self, model=self.model.starting_from(start))
@@ -61,7 +64,9 @@ class Trainer:
 
     def update(self, state: State, batch: Batch) -> tuple[State, Report]:
         """A step on ready-made views. If anything is not finite, only the counters advance."""
-        gradients, forward = self.model.gradients(state.weights, batch)
+        with activations_stay() if self.sharded == "weights" else nullcontext():
+            gradients, forward = self.model.gradients(state.weights, batch)
+        gradients = shard_gradients(gradients, self.sharded)
         if self.proximal_term:
             mu, anchor = self.proximal_term
             gradients = jax.tree.map(
