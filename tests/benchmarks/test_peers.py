@@ -59,14 +59,15 @@ def test_a_peer_has_our_loss_and_gradients(name, overrides, set_up):
         np.testing.assert_allclose(peer.get_parameter(key).grad, expected, rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["byol_me", "tc", "tc:small"])
+@pytest.mark.parametrize("name", ["byol_me", "tc", "tc:small", "adapt:small"])
 def test_the_tuned_peers_views_are_ours_at_the_same_draw(name):
     recipe = Views(**octjax.load_config(name).views)
     scans = np.random.default_rng(0).integers(256, size=(6, 208, 256), dtype=np.uint8)
 
     def ours(key, scan):
         image = bin_pixels(scan[..., None] / 255, recipe.bin_to)
-        draw = recipe.draw(key, image.shape)._replace(solarise=False)  # a step, which rounding could cross
+        draw = recipe.draw(key, image.shape)._replace(noise=None)  # each has its own generator
+        draw = draw._replace(solarise=False)  # a step, which rounding could cross
         return draw, recipe.apply(draw, image)[..., 0]
 
     draw, expected = jax.device_get(jax.jit(jax.vmap(ours))(jax.random.split(jax.random.key(0), 6), scans))

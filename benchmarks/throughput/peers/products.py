@@ -7,6 +7,7 @@ those in bfloat16 to oneDNN by itself.
 import copy
 import timeit
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,8 @@ class OneDNNLinear(nn.Linear):
     """oneDNN's linear operator has no backward pass, so training takes its 1×1 convolution, which has."""
 
     def forward(self, x: Tensor) -> Tensor:
+        if torch.is_autocast_enabled("cpu"):
+            return super().forward(x)
         if not torch.is_grad_enabled():
             return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
         pixels = x.reshape(len(x), -1, 1, self.in_features).permute(0, 3, 1, 2)  # channels-last
@@ -37,6 +40,13 @@ def with_onednn(network: nn.Module) -> nn.Module:
         if isinstance(layer, nn.Linear):
             layer.__class__ = OneDNNLinear
     return network
+
+
+def onednn_is_faster(width: int) -> bool:
+    """For a job that cannot afford to try both on its whole network."""
+    x, layers = torch.ones(2_048, width), {"mkl": nn.Linear, "onednn": OneDNNLinear}
+    with torch.no_grad():
+        return fastest({name: partial(layer(width, 4 * width), x) for name, layer in layers.items()}) == "onednn"
 
 
 def fastest(turns: dict[str, Callable[[], object]]) -> str:

@@ -65,6 +65,9 @@ class Draw(NamedTuple):
     contrast_first: Tensor
     blur_sigma: Tensor
     solarise: Tensor
+    bend: Tensor | None = None
+    gamma: Tensor | None = None
+    noise: Tensor | None = None  # its deviation
 
 
 class BatchedViews(nn.Module):
@@ -117,6 +120,9 @@ class BatchedViews(nn.Module):
             contrast_first=chance(0.5),
             blur_sigma=chance(recipe.blur_probability) * uniform(*recipe.blur_sigma),
             solarise=chance(recipe.solarise_probability),
+            bend=uniform(-1, 1) * recipe.bend * self.binned[0] if recipe.bend else None,
+            gamma=(uniform(-1, 1) * recipe.gamma).exp() if recipe.gamma else None,
+            noise=uniform(0, recipe.noise) if recipe.noise else None,
         )
 
     def render(self, draw: Draw, scans: Tensor) -> Tensor:
@@ -131,6 +137,10 @@ class BatchedViews(nn.Module):
         x = rows @ self._turn_and_crop(x, draw) @ torch.where(_each(draw.flip), columns.flip(1), columns).mT
         if not recipe.jitter_first:
             x = _jitter(x, draw)
+        if draw.gamma is not None:
+            x = x ** _each(draw.gamma)
+        if draw.noise is not None:
+            x = (x + _each(draw.noise) * torch.randn_like(x)).clamp(0, 1)
         if recipe.blur_probability:
             offsets = torch.arange(recipe.blur_kernel, device=x.device) - recipe.blur_kernel // 2
             kernel = torch.softmax(-0.5 * (offsets / draw.blur_sigma.clamp(min=1e-3)[:, None]) ** 2, dim=1)
@@ -148,9 +158,11 @@ class BatchedViews(nn.Module):
         )
         down, right = down[:, None] - _each(draw.shift[:, 0]), right - _each(draw.shift[:, 1])
         radians = _each(torch.deg2rad(draw.degrees))
-        source_x = (radians.cos() * right - radians.sin() * down) * (2 / self.binned[1])
-        source_y = (radians.sin() * right + radians.cos() * down) * (2 / self.binned[0])
-        return F.grid_sample(x[:, None], torch.stack([source_x, source_y], -1), align_corners=False)[:, 0]
+        across, sunk = radians.cos() * right - radians.sin() * down, radians.sin() * right + radians.cos() * down
+        if draw.bend is not None:
+            sunk = sunk - _each(draw.bend) * (2 * (2 * across / (self.binned[1] - 1)) ** 2 - 1)
+        grid = torch.stack([across * (2 / self.binned[1]), sunk * (2 / self.binned[0])], -1)
+        return F.grid_sample(x[:, None], grid, align_corners=False)[:, 0]
 
 
 def _each(values: Tensor) -> Tensor:
