@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -41,7 +42,9 @@ def estimate(workload: str, variants: Sequence[str], devices: int) -> Iterator[d
     options: dict[str, Any] = {"xla_gpu_autotune_level": 0}
     if workload.startswith("vit"):  # Triton has no first choice for its products, so cuBLAS takes them
         options["xla_gpu_enable_triton_gemm"] = False
-    compiled = DataMesh(cards.devices).jit(step.step, donate=True).lower(state, batch).compile(options)
+    with mock.patch("octjax.accelerators.gpu_has_cudnn_attention", return_value=True):  # as an H100 has
+        lowered = DataMesh(cards.devices).jit(step.step, donate=True).lower(state, batch)
+    compiled = lowered.compile(options)
     counts = count_kernels(compiled.as_text() or "")
     if "fused_attention" in variants and "cudnn attention" not in counts["by_kind"]:
         yield {"error": "cuDNN's attention is not in the program, so it cannot be estimated on this machine"}
