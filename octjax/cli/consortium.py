@@ -82,6 +82,8 @@ def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.action in ("serve", "submit", "demo"):
+        _leave_accelerators_to_sites()
     if args.action == "init":
         for name, path in consortium.init(args.sites, args.address, args.out).items():
             print(f"{name}: {path}")
@@ -130,6 +132,13 @@ def _table(results: Any) -> str:
     rows = rows.assign(text=[with_interval(row.value, row.low, row.high) for row in rows.itertuples()])
     table = rows.pivot_table("text", ["site", "patients"], "metric", "first", "", sort=False)
     return table.rename_axis(columns=None).reset_index().to_string(index=False)
+
+
+def _leave_accelerators_to_sites() -> None:
+    """Only sites train, but JAX would take three quarters of a GPU's memory to hold or average weights."""
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")  # not in the environment, which the demo's sites inherit
 
 
 def _on_one_device() -> None:

@@ -55,6 +55,8 @@ def slurm_gpus(environment: Mapping[str, str], visible: int) -> list[int]:
     requested = _gpus_per_task(environment)
     # --gpus-per-task usually hides the other tasks' GPUs, but not with --gpu-bind=none or in an old SLURM.
     if visible <= max(requested, 1):
+        if requested or {"SLURM_GPU_BIND", "SLURM_TRES_BIND"} & environment.keys():
+            _check_reachable(tasks * visible)
         return list(range(visible))
     each, unused = (requested, 0) if 0 < requested * tasks <= visible else divmod(visible, tasks)
     if not each:
@@ -87,10 +89,24 @@ def _gpus_per_task(environment: Mapping[str, str]) -> int:
     return sum(map(int, counts or re.findall(r"gres[/:]gpu(?::[^,:=]+)?[:=](\d+)(?=,|$)", resources)))
 
 
+def _check_reachable(gpus: int) -> None:
+    """Refuses a task that SLURM's cgroups keep from the other tasks' GPUs, whose memory NCCL has to map."""
+    if 0 < (reachable := sum(os.access(file, os.R_OK | os.W_OK) for file in _gpu_files())) < gpus:
+        raise InputError(
+            f"SLURM lets this task open only {reachable} of the {gpus} GPUs that this node's tasks use, so "
+            "NCCL cannot join them. Add --gpu-bind=none to srun, or ask for --gpus-per-node instead of "
+            "--gpus-per-task."
+        )
+
+
+def _gpu_files() -> list[Path]:
+    return list(Path("/dev").glob("nvidia[0-9]*"))
+
+
 def _visible_gpus() -> int:
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return sum(bool(re.fullmatch(r"\d+|(GPU|MIG)-.+", name.strip())) for name in listed.split(","))
-    return len(list(Path("/dev").glob("nvidia[0-9]*")))
+    return len(_gpu_files())
 
 
 def _check_explicit(coordinator: str | None, processes: int | None, process_id: int | None) -> None:

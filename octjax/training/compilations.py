@@ -10,8 +10,14 @@ from octjax.files import cache_folder
 
 
 def keep_compilations() -> None:
-    """Turns on JAX's persistent cache, unless the user has already chosen a folder for it."""
+    """Turns on JAX's persistent cache, unless the user has already chosen a folder for it.
+
+    It stays off for GPUs in several processes. Only process 0 writes the cache, so a host with a home folder
+    of its own would compile what process 0 loads, and wait a day for process 0's share of XLA's autotuning.
+    """
     if jax.config.values["jax_compilation_cache_dir"]:
+        return
+    if jax.distributed.is_initialized() and jax.process_count() > 1 and jax.default_backend() == "gpu":
         return
     try:
         (folder := cache_folder("xla")).mkdir(parents=True, exist_ok=True)

@@ -1,10 +1,18 @@
 import os
+from pathlib import Path
 
 import jax
 import pytest
 
+from octjax import consortium
 from octjax.errors import InputError, OctjaxWarning
 from octjax.training import cluster
+from octjax.training.compilations import keep_compilations
+
+
+@pytest.fixture(autouse=True)
+def _no_gpu_files(monkeypatch):
+    monkeypatch.setattr(cluster, "_gpu_files", list)
 
 
 def shares(tasks, visible, **more):
@@ -49,6 +57,17 @@ def test_tasks_get_the_gpus_that_they_asked_for_whether_bound_or_not(name, two):
 
 def test_unbound_tasks_of_one_gpu_take_one_each():
     assert shares(4, 4, SLURM_GPUS_PER_TASK="1") == [[0], [1], [2], [3]]
+
+
+@pytest.mark.parametrize("binding", [{"SLURM_GPUS_PER_TASK": "1"}, {"SLURM_TRES_BIND": "gres/gpu:single:1"}])
+def test_tasks_that_cannot_open_each_others_gpus_are_refused(binding, monkeypatch):
+    monkeypatch.setattr(cluster, "_gpu_files", lambda: [Path(f"nvidia{number}") for number in range(4)])
+    monkeypatch.setattr(os, "access", lambda file, mode: True)  # hidden by CUDA_VISIBLE_DEVICES alone
+    assert shares(4, 1, **binding) == [[0]] * 4
+    monkeypatch.setattr(os, "access", lambda file, mode: file.name == "nvidia2")
+    assert shares(1, 1, **binding) == [[0]]
+    with pytest.raises(InputError, match=r"only 1 of the 4 GPUs.*--gpu-bind=none"):
+        shares(4, 1, **binding)
 
 
 def test_gpus_that_cannot_be_shared_are_warned_of_or_refused():
@@ -112,3 +131,41 @@ def test_a_process_that_leaves_gpus_or_tasks_unused_says_so(cli, monkeypatch):
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
     err = cli("embed --encoder a --data b --out c.npz").err
     assert "GPUs (2) are unused" in err and "--distributed slurm" in err
+
+
+@pytest.mark.parametrize(
+    ("backend", "processes", "kept"), [("gpu", 2, False), ("gpu", 1, True), ("tpu", 2, True)]
+)
+def test_gpus_in_several_processes_keep_no_compilations(backend, processes, kept, monkeypatch):
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(jax, "process_count", lambda: processes)
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    before = jax.config.jax_compilation_cache_dir
+    jax.config.update("jax_compilation_cache_dir", None)
+    try:
+        keep_compilations()
+        assert bool(jax.config.jax_compilation_cache_dir) == kept
+    finally:
+        jax.config.update("jax_compilation_cache_dir", before)
+
+
+@pytest.mark.parametrize(
+    ("action", "flags", "platforms"),
+    [
+        ("serve", "--kit kit", "cpu"),
+        ("submit", "--kit kit --model model --workdir run", "cpu"),
+        ("demo", "", "cpu"),
+        ("join", "--kit kit", "cuda,cpu"),
+    ],
+)
+def test_of_a_consortiums_parties_only_a_site_may_use_a_gpu(action, flags, platforms, cli, monkeypatch):
+    def tell(*given, **named):
+        raise InputError(f"on {jax.config.jax_platforms}.")
+
+    monkeypatch.setitem(vars(consortium), action, tell)
+    monkeypatch.setattr("octjax.training.cpu.keep_freed_memory", lambda: None)
+    jax.config.update("jax_platforms", "cuda,cpu")
+    try:
+        assert f"on {platforms}." in cli(f"consortium {action} {flags}").err
+    finally:
+        jax.config.update("jax_platforms", "cpu")
