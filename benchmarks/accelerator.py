@@ -1,11 +1,18 @@
 """Checks and times octjax on the accelerator that is present, within nine minutes. Please send us the file.
 
     python benchmarks/accelerator.py --json FILE
+    python benchmarks/accelerator.py --json FILE --parts main_job
+    python benchmarks/accelerator.py --json FILE --parts vits
 
 commands      every command at smoke size, with its results compared with the CPU's
 paper         the paper's step beside tuned and usual PyTorch
 resnet50      ResNet-50's training images a second
 variants      each variant against the plain path
+
+These two run only if --parts names them, as each may take the nine minutes:
+
+main_job      from files to scores, beside tuned PyTorch
+vits          training ViT-S, ViT-B and ViT-L, beside tuned PyTorch
 
 The file names no user, host or home folder. On a CPU this is a rehearsal at small sizes, whose speeds mean
 nothing. docs/performance.md explains the rest.
@@ -27,11 +34,12 @@ import throughput  # noqa: F401  (first: it finds octjax)
 # isort: split
 from accelerating.agreement import check_commands
 from accelerating.parts import Part, Row, describe_failure, exit_on_termination, run_parts
-from accelerating.speeds import compilations
+from accelerating.speeds import VIT_BATCH_SIZES, compilations
 from accelerating.targets import targets
 from throughput.records import save
 
 PARTS = ("commands", "paper", "resnet50", "variants")
+LONG_PARTS = ("main_job", "vits")
 METHODS = ("byol_me", "simclr_me", "tc")
 # Those of a group share a process, so that they are compiled side by side.
 VARIANT_GROUPS = (
@@ -54,9 +62,12 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("--json", type=Path, metavar="FILE", required=True, help="written again after each row")
-    add("--parts", nargs="+", choices=PARTS, default=PARTS, help="default: all")
+    add("--parts", nargs="+", choices=PARTS + LONG_PARTS, default=PARTS, help="default: the first four")
     add("--methods", nargs="+", choices=METHODS, default=METHODS[:1], help="for `paper` (default: byol_me)")
     add("--minutes", type=float, default=9, help="the most that all of it takes (default: 9)")
+    add("--data", metavar="MANIFEST", help="for `main_job` (default: simulated scans, and a random start)")
+    add("--label", metavar="COLUMN", help="for `main_job`")
+    add("--start", metavar="ENCODER", help="for `main_job`")
     arguments = parser.parse_args()
     if not 1 <= arguments.minutes < float("inf"):
         parser.error(f"--minutes must be 1 or more, not {arguments.minutes:g}")
@@ -64,7 +75,9 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def plan(hardware: dict[str, Any], methods: Sequence[str], scratch: Path) -> list[Turn]:
+def plan(
+    hardware: dict[str, Any], methods: Sequence[str], job_flags: dict[str, str], scratch: Path
+) -> list[Turn]:
     """The most valuable first. The shares add up to more than 1, so slow compilers cost the last rows."""
     platform, cores = hardware["platform"], hardware["cores"]
 
@@ -98,14 +111,27 @@ def plan(hardware: dict[str, Any], methods: Sequence[str], scratch: Path) -> lis
 
         return Turn("variants", share, run)
 
+    def beside_peer(name: str, function: str, share: float, **arguments: Any) -> Turn:
+        def run(deadline: float) -> Iterator[Row]:
+            names = {"part": name} | {key: arguments[key] for key in arguments.keys() & {"model"}}
+            if reason := why_no_peers(platform):
+                yield names | {"system": "torch-tuned", "skipped": reason}
+            setting = {"systems": ["octjax"] if reason else ["octjax", "torch-tuned"], "platform": platform}
+            part = Part(name, f"accelerating.speeds:{function}", arguments | setting)
+            yield from (names | row for row in run_parts([part], deadline, scratch))
+
+        return Turn(name, share, run)
+
     resnet50 = Part("resnet50", "accelerating.speeds:resnet50", {"platform": platform})
     systems = {"octjax": 0.4, "torch-tuned": 0.5, "torch-usual": 0.15}
     first = {system: paper(methods[0], system, share) for system, share in systems.items()}
     return [
-        Turn("commands", 0.3, lambda deadline: check_commands(platform, cores, deadline, scratch)),
+        Turn("commands", 0.4, lambda deadline: check_commands(platform, cores, deadline, scratch)),
+        beside_peer("main_job", "main_job", 0.5, flags=job_flags),
         first["octjax"],
         first["torch-tuned"],
         Turn("resnet50", 0.2, lambda deadline: run_parts([resnet50], deadline, scratch)),
+        *(beside_peer("vits", "vit", 0.3, model=model) for model in VIT_BATCH_SIZES),
         first["torch-usual"],
         *(variants(names, 0.3) for names in VARIANT_GROUPS),
         *(paper(method, system, share) for method in methods[1:] for system, share in systems.items()),
@@ -134,6 +160,8 @@ def describe(row: Row) -> str:
         return f"{name} ERROR: {describe_failure(row)}"
     if "skipped" in row:
         return f"{name} skipped: {row['skipped']}"
+    if row["part"] == "main_job":
+        return f"{name} {row['seconds']:,.0f} s, AUROC {row['auroc']}"
     if "system" in row:
         return f"{name} {row['images_per_second']:,.0f} images/s"
     speed = "{speed_ratio:.2f}× the plain path's speed ({lowest:.2f} to {highest:.2f}); " * ("variant" in row)
@@ -173,7 +201,11 @@ def main() -> int:
             os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # most of a rehearsal goes on compiling
         save(report, arguments.json)
         print(report.get("note", f"On {hardware['device']}, with {hardware['cores']} CPU cores."), flush=True)
-        turns = [turn for turn in plan(hardware, arguments.methods, scratch) if turn.part in arguments.parts]
+        flags = {
+            f"--{name}": value for name in ("data", "label", "start") if (value := vars(arguments)[name])
+        }
+        turns = plan(hardware, arguments.methods, flags, scratch)
+        turns = [turn for turn in turns if turn.part in arguments.parts]
         with closing(take_turns(turns, seconds, end)) as coming:
             for row in coming:
                 record(row)

@@ -23,11 +23,12 @@ EXACT = 0.0  # for what is computed on the host, or copied
 ONE_PASS = 1e-4  # float32 meets this, and TF32's or bfloat16's products do not
 FITTED = 1e-2  # Adam's first steps follow a gradient's sign, so they magnify rounding
 GREY_LEVEL = 1e-2  # of a map whose lightest pixel is at least 100
-RANKS = 2e-2  # an AUROC on few scans jumps when two near-equal scores swap
+RANKS = 2e-2  # an AUROC on few scans jumps when two near-equal scores swap, and so does a pixel's class
 
 # After `prepare`, both sides read the CPU's stores and runs, so a difference is the command's own.
 _OCT, _VESSELS = "--data ../cpu/store", "--data ../cpu/vessel-store"
 _LABEL, _FLOAT32 = "--label stage", "--config.precision=float32"
+_TEST = "--precision float32 --config.resamples 100"
 COMMANDS = {
     "simulate oct": Command("simulate oct --out oct --patients 60 --size 32x40", "oct", "pictures", EXACT),
     "prepare": Command(
@@ -52,6 +53,12 @@ COMMANDS = {
     ),
     "train vessel_unet": Command(
         f"train --config vessel_unet:smoke {_VESSELS} --workdir unet {_FLOAT32}", "unet", "losses", FITTED
+    ),
+    "train layers": Command(
+        f"train --config layer_surfaces:smoke {_OCT} --workdir layers {_FLOAT32}", "layers", "losses", FITTED
+    ),
+    "train masks": Command(
+        f"train --config segmentation:smoke {_VESSELS} --workdir masks {_FLOAT32}", "masks", "losses", FITTED
     ),
     "federate": Command(
         f"federate --config supervised:smoke {_OCT} {_LABEL} --workdir federated {_FLOAT32}",
@@ -84,6 +91,19 @@ COMMANDS = {
         "pictures",
         GREY_LEVEL,
     ),
+    "explain": Command(f"explain --model ../cpu/trained {_OCT} --out heat", "heat", "heat_maps", ONE_PASS),
+    "validate": Command(
+        f"validate --model ../cpu/trained {_OCT} --workdir validation {_TEST} --config.allow_overlap True",
+        "validation",
+        "results",
+        RANKS,
+    ),
+    "validate layers": Command(
+        f"validate --model ../cpu/layers {_OCT} --workdir errors {_TEST}", "errors", "results", RANKS
+    ),
+    "validate masks": Command(
+        f"validate --model ../cpu/masks {_VESSELS} --workdir dice {_TEST}", "dice", "results", RANKS
+    ),
     "export": Command(
         "export ../cpu/pretrained --out encoder.safetensors", "encoder.safetensors", "weights", EXACT
     ),
@@ -93,8 +113,13 @@ COMMANDS = {
 }
 STAGES = (
     (("simulate oct", "prepare", "inspect"), ("simulate rop", "prepare masks")),
-    (("pretrain",), ("train",), ("train vessel_unet",), ("federate",)),
-    (("evaluate",), ("embed", "predict", "predict maps"), ("export", "report")),
+    (("pretrain",), ("train",), ("train vessel_unet",), ("federate",), ("train layers", "train masks")),
+    (
+        ("evaluate",),
+        ("embed", "predict", "predict maps"),
+        ("explain", "validate"),
+        ("validate layers", "validate masks", "export", "report"),
+    ),
 )
 """A stage needs those before it. Its chains can run side by side, and each chain runs in order."""
 

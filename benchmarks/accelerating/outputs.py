@@ -41,6 +41,11 @@ def features(file: Path) -> Arrays:
         return {"features": archive["features"]}
 
 
+def heat_maps(folder: Path) -> Arrays:
+    with np.load(folder / "maps.npz") as archive:
+        return {"maps": archive["maps"]}
+
+
 def risks(file: Path) -> Arrays:
     """Not the predicted class, which rounding may change for a scan whose risk is at the threshold."""
     return _columns(read_csv(file).filter(like="risk"))

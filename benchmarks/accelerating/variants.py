@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from throughput.cohort import SCAN_SHAPE
 from throughput.step_cost import one_round
@@ -20,13 +21,15 @@ from accelerating.comparison import compare, difference
 from accelerating.speeds import precision
 from accelerating.steps import CPU_ONLY, WORKLOADS, build_step
 from octjax.encoders.load import load_encoder
+from octjax.models.attention import attend
 from octjax.models.variants import choose_variants
 from octjax.training.devices import DataMesh
 from octjax.training.memory import step_bytes
 
 ROUNDS, TURN_SECONDS = 6, 0.25
-# An untrained ResNet-50 magnifies rounding, so in bfloat16 only a gross fault shows.
-TOLERANCES = {"float32": 1e-3, "bfloat16": 0.5}
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.05}
+# An untrained ResNet-50's BatchNorms magnify rounding, so in bfloat16 only a gross fault in its step shows.
+RESNET_STEPS, RESNET_BFLOAT16_TOLERANCE = ("resnet50", "byol_me"), 0.5
 
 
 class Timed(NamedTuple):
@@ -52,13 +55,37 @@ def time_variants(names: Sequence[str]) -> Iterator[dict[str, Any]]:
         }
     for name in names:
         try:
-            row = _take_turns(*(future.result()() for future in compiling.pop(name)))
+            plain, variant = (future.result()() for future in compiling.pop(name))
+            row = _take_turns(plain, variant, tolerance(name, _precision()))
         except Exception:
             row = {"error": "failed", "log": traceback.format_exc().splitlines()}
         yield {"variant": name, "default": name in choose_variants(None, _precision())} | row
 
 
-def _take_turns(plain: Timed, variant: Timed) -> dict[str, Any]:
+def tolerance(variant: str, precision: str) -> float:
+    magnified = precision == "bfloat16" and WORKLOADS.get(variant) in RESNET_STEPS
+    return RESNET_BFLOAT16_TOLERANCE if magnified else TOLERANCES[precision]
+
+
+def attention_outputs(attention: Callable[..., jax.Array], precision: str) -> dict[str, np.ndarray]:
+    """Returns attention and its gradients on inputs that show a fault, which an untrained ViT would hide.
+
+    Such a ViT attends almost evenly. Here the scores differ, so a wrong scale shows. They lie around -8, so
+    a token of padding, which scores 0, would take most of the weight if it were not masked.
+    """
+    query, key, value, cotangent = np.random.default_rng(0).standard_normal((4, 2, 197, 6, 64))
+
+    @jax.jit
+    def both_passes(query: jax.Array, key: jax.Array, value: jax.Array, cotangent: jax.Array) -> Any:
+        attended, backward = jax.vjp(attention, query, key, value)
+        return attended, *backward(cotangent)
+
+    found = both_passes(*(jnp.asarray(x, precision) for x in (query + 1, key - 1, value, cotangent)))
+    names = "attention", "query_gradient", "key_gradient", "value_gradient"
+    return dict(zip(names, jax.device_get(found), strict=True))
+
+
+def _take_turns(plain: Timed, variant: Timed, allowed: float) -> dict[str, Any]:
     takers = {"plain": plain.take, "variant": variant.take}
     repeats = math.ceil(TURN_SECONDS / max(one_round(takers, 1, 1).values()))
     rounds = [one_round(takers, number, repeats) for number in range(ROUNDS)]
@@ -79,7 +106,7 @@ def _take_turns(plain: Timed, variant: Timed) -> dict[str, Any]:
         return row | {"error": "some outputs are not finite"}
     differences = {name: difference(variant.outputs[name], plain.outputs[name]) for name in plain.outputs}
     row["differences"] = {name: float(f"{value:.3g}") for name, value in differences.items()}
-    return row | compare(variant.outputs, plain.outputs, TOLERANCES[_precision()])
+    return row | compare(variant.outputs, plain.outputs, allowed)
 
 
 def _compile(name: str, variants: Sequence[str]) -> Callable[[], Timed]:
@@ -95,6 +122,8 @@ def _compile(name: str, variants: Sequence[str]) -> Callable[[], Timed]:
     def start() -> Timed:
         batch = jax.device_put(work.batch, mesh.split)
         state, outputs = step(init(seed, batch), batch)
+        if name == "fused_attention":
+            outputs |= attention_outputs(functools.partial(attend, fused=bool(variants)), _precision())
 
         def take(steps: int) -> float:
             nonlocal state

@@ -3,17 +3,23 @@
 import getpass
 import platform
 import time
+from functools import partial
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from accelerating.commands import COMMANDS, STAGES
 from accelerating.comparison import compare
 from accelerating.kernels import count_kernels
 from accelerating.parts import Part, run_parts
 from accelerating.privacy import anonymous
 from accelerating.targets import targets
+from accelerating.variants import attention_outputs, tolerance
 from accelerator import VARIANT_GROUPS, Turn, take_turns
 from filelock import FileLock
 
+from octjax.models.attention import attend
 from octjax.models.variants import VARIANTS
 
 PARTS = """
@@ -120,6 +126,33 @@ def test_the_comparison_notices_a_wrong_result(wrong):
     assert not row["within_tolerance"] and next(iter(wrong)) in row["error"]
 
 
+def unmasked_padding(*heads):
+    padded = (jnp.pad(x, [(0, 0), (0, 1), (0, 0), (0, 0)]) for x in heads)
+    return jax.nn.dot_product_attention(*padded)[:, :-1]
+
+
+def test_in_bfloat16_another_attention_passes_and_broken_ones_fail():
+    library, plain = jax.nn.dot_product_attention, partial(attend, fused=False)
+    reference, allowed = attention_outputs(plain, "bfloat16"), tolerance("fused_attention", "bfloat16")
+    attentions = {
+        "right": library,
+        "unmasked padding": unmasked_padding,
+        "a scale that is a tenth too large": partial(library, scale=1.1 / 8),
+        "the last key left out": lambda query, key, value: library(query, key[:, :-1], value[:, :-1]),
+        "no gradient for the keys": lambda query, key, value: library(
+            query, jax.lax.stop_gradient(key), value
+        ),
+    }
+    rows = {
+        name: compare(attention_outputs(f, "bfloat16"), reference, allowed) for name, f in attentions.items()
+    }
+    assert [name for name, row in rows.items() if row["within_tolerance"]] == ["right"]
+
+
+def test_every_command_has_one_place_in_the_stages():
+    assert sorted(name for stage in STAGES for chain in stage for name in chain) == sorted(COMMANDS)
+
+
 def test_two_empty_results_do_not_agree():
     assert not compare({}, {}, 1e-3)["within_tolerance"]
 
@@ -146,8 +179,16 @@ def test_targets_are_judged_only_on_an_h100_and_only_where_measured():
     rows = [{"method": "tc", "system": name, "images_per_second": speed} for name, speed in speeds.items()]
     rows.append({"method": "tc", "system": "torch-usual", "images_per_second": None, "error": "failed"})
     rows.append({"model": "resnet50", "system": "octjax", "images_per_second": 4_100})
+    rows += [
+        {"model": "vit_small", "system": "octjax", "images_per_second": 7_700},
+        {"model": "vit_small", "system": "torch-tuned", "images_per_second": 7_000},
+        {"model": "vit_base", "system": "torch-tuned", "skipped": "torch is not installed"},
+        {"part": "main_job", "system": "octjax", "seconds": 20},
+        {"part": "main_job", "system": "torch-tuned", "seconds": 50},
+    ]
     judged = [(row["measured"], row["met"]) for row in targets(rows, ["tc"], "NVIDIA H100 80GB HBM3")]
-    assert judged == [(0.5, False), (None, None), (0.95, True), (4_100, True)]
+    assert judged[:4] == [(0.5, False), (None, None), (0.95, True), (4_100, True)]
+    assert judged[4:] == [(7_700, False), (1.1, True), (None, None), (None, None), (2.5, True)]
     assert {row["met"] for row in targets(rows, ["tc"], "cpu")} == {None}
 
 
