@@ -237,8 +237,14 @@ class Target:
 
 def mean_loss(loss: Loss, outputs: Array, targets: Array, positive_weight: float) -> Float[Array, ""]:
     """Averages a target's `loss` over the targets that are known."""
+    total, count = summed_loss(loss, outputs, targets, positive_weight)
+    return total / jnp.maximum(count, 1)
+
+
+def summed_loss(loss: Loss, outputs: Array, targets: Array, positive_weight: float) -> tuple[Array, Array]:
+    """Returns the sum of a target's `loss` over the targets that are known, and the number of its terms."""
     known = ~jnp.isnan(targets)
     # A NaN that is masked only afterwards would still spoil the gradient.
     losses = loss(outputs, jnp.where(known, targets, 0), positive_weight)
     known = known.all(axis=1) if losses.ndim == 1 else known
-    return jnp.where(known, losses, 0).sum() / jnp.maximum(known.sum(), 1)
+    return jnp.where(known, losses, 0).sum(), known.sum()

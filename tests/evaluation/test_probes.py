@@ -56,6 +56,9 @@ def test_a_probe_is_the_same_alone_as_in_a_batch_and_stops_by_itself():
         Problem(Y, BINARY, TRAIN, VALIDATION),
         Problem(other, BINARY, TRAIN[:300], VALIDATION[:200]),
         Problem(Y, BINARY, TRAIN[::-1][:150], VALIDATION[100:]),
+        # Five do not go evenly into the four devices.
+        Problem(Y, BINARY, TRAIN[100:250], VALIDATION[100:]),
+        Problem(Y, BINARY, TRAIN[::-1], VALIDATION),
     ]
     settings = replace(STANDARD, learning_rate=0.002, patience=100)
     together = fit_probes(X[None], problems, settings, TRAIN)

@@ -14,6 +14,8 @@ from octjax.evaluation.probes.problems import Problem
 from octjax.evaluation.probes.ridge import ridge
 from octjax.progress import Advance
 from octjax.tasks.predictor import Probe
+from octjax.training import cpu
+from octjax.training.devices import DataMesh
 
 MOST_NUMBERS = 2**27
 """In the largest array of one compiled batch: half a gigabyte."""
@@ -47,20 +49,21 @@ def fit_probes(
             probes[number] = ridge(features, problem)
             advance()
         else:
-            batch_size = min(settings.batch_size, _padded(len(problem.train)))
-            kind = problem.target.loss, problem.target.continuous
-            alike[kind, problem.targets.shape, batch_size].append(number)
+            alike[problem.target.loss, problem.target.continuous, problem.targets.shape].append(number)
 
-    on_device = jax.device_put(features)  # jnp.asarray would make two copies
+    mesh = DataMesh(_devices(sum(map(len, alike.values())), features.nbytes))
+    on_device = jax.device_put(features, mesh.whole)  # jnp.asarray would make two copies
     del features  # a large copy, if they were standardised
-    for (_, shape, batch_size), numbers in alike.items():
+    for (*_, shape), numbers in alike.items():
+        batch_size = min(settings.batch_size, _padded(max(len(problems[number].train) for number in numbers)))
         validated = len(np.unique(np.concatenate([problems[number].validation for number in numbers])))
         width = shape[2] * len(settings.penalties)
         each = max(batch_size * len(mean), max(validated, len(mean)) * width)
         at_once = max(MOST_NUMBERS // each, 1)
         for start in range(0, len(numbers), at_once):
             batch = numbers[start : start + at_once]
-            fitted = train_probes(on_device, [problems[number] for number in batch], settings, batch_size)
+            chosen = [problems[number] for number in batch]
+            fitted = train_probes(on_device, chosen, settings, batch_size, mesh)
             probes |= dict(zip(batch, fitted, strict=True))
             advance(len(batch))
 
@@ -69,6 +72,14 @@ def fit_probes(
         return replace(probe, weights=weights, bias=probe.bias - mean @ weights)
 
     return [on_raw_features(probes[number]) for number in range(len(problems))]
+
+
+def _devices(probes: int, feature_bytes: int) -> list[jax.Device]:
+    """Returns one accelerator, or as many CPU devices as have a probe and room for a copy of the features."""
+    most = (
+        min(probes, cpu.memory_bytes() // max(8 * feature_bytes, 1)) if jax.default_backend() == "cpu" else 1
+    )
+    return jax.local_devices()[: max(most, 1)]
 
 
 def _moments(

@@ -2,6 +2,7 @@
 
 Nothing passes between probes, so each ends as it would alone. What they share is the loop, and one matrix
 product that validates them all. A probe has a head for each penalty, and the heads share its batches.
+Several devices each take some of the probes.
 """
 
 from collections.abc import Sequence
@@ -17,12 +18,14 @@ from jaxtyping import Array, Bool, Float, Int
 from octjax.compiler import full_precision
 from octjax.config.evaluation_spec import Settings
 from octjax.evaluation.probes.problems import Problem
-from octjax.targets.base import Loss, mean_loss
+from octjax.targets.base import Loss, summed_loss
 from octjax.tasks.predictor import Probe
 from octjax.tasks.selection import Best
+from octjax.training.devices import DataMesh
 from octjax.training.optimizer import schedule
 
 STEPS_PER_CALL = 200  # Between calls, Ctrl-C gets its turn.
+CPU_ROWS = 128  # of a batch at a time, so that they stay in the cache and a probe of few labels costs little
 _ADAM = optax.scale_by_adam()
 
 
@@ -46,8 +49,7 @@ class _Plan(NamedTuple):
 class _Data(NamedTuple):
     features: Float[Array, "views scans features"]
     targets: Float[Array, "tasks views scans outputs"]
-    validation_features: Float[Array, "validation features"]
-    validation_targets: Float[Array, "tasks validation outputs"]
+    validation: Int[Array, " validation"]
 
 
 class _State(NamedTuple):
@@ -64,8 +66,14 @@ def train_probes(
     problems: Sequence[Problem],
     settings: Settings,
     batch_size: int,
+    mesh: DataMesh | None = None,
 ) -> list[Probe]:
-    """Fits problems whose targets have one shape and one loss."""
+    """Fits problems whose targets have one shape and one loss, by default on one device."""
+    mesh = mesh or DataMesh(jax.local_devices()[:1])
+    # Neighbours cost alike, so they are dealt out in turn. Spare places hold copies, which never start.
+    count, devices = len(problems), len(mesh.devices)
+    dealt = np.arange(count + -count % devices).reshape(-1, devices).T.ravel()
+    problems = [problems[number % count] for number in dealt]
     loss, continuous = problems[0].target.loss, problems[0].target.continuous
     tasks = {id(problem.targets): problem.targets for problem in problems}
     validation = np.unique(np.concatenate([problem.validation for problem in problems]))
@@ -81,9 +89,8 @@ def train_probes(
         np.array(spans, np.float32),
         np.stack([np.isin(validation, problem.validation) for problem in problems]),
     )
-    plan = _Plan(*jax.device_put(fields))
-    targets = np.stack(list(tasks.values()))
-    data = jax.device_put(_Data(features, targets, features[0, validation], targets[:, 0, validation]))  # type: ignore
+    plan = _Plan(*jax.device_put(fields, mesh.split))
+    data = _Data(*jax.device_put((features, np.stack(list(tasks.values())), validation), mesh.whole))
 
     weight = settings.positive_weight
     bias = np.stack([one.target.initial_bias(one.targets[0, one.train], weight) for one in problems])
@@ -92,14 +99,18 @@ def train_probes(
     zero, zeros = np.int32(0), jax.tree.map(np.zeros_like, layer)
     unbeaten = Best(np.full(len(size), -np.inf, np.float32), np.zeros_like(size))
     optimizer = optax.ScaleByAdamState(zero, zeros, zeros)
-    state = jax.device_put(_State(zero, layer, optimizer, best, unbeaten, plan.steps))  # type: ignore
-    while int(state.step) < np.max(np.asarray(state.last_step)):
+    state = _State(zero, layer, optimizer, best, unbeaten, np.where(dealt < count, plan.steps, 0))  # type: ignore
+    state = jax.device_put(state, jax.tree.map(lambda x: mesh.split if x.ndim else mesh.whole, state))
+    while (step := int(state.step)) < (last := int(np.asarray(state.last_step).max())):
+        pause = np.int32(min(step + STEPS_PER_CALL, last))
         with full_precision():
-            state = _run(state, plan, data, settings, loss, continuous, batch_size)
+            state = _run(state, plan, data, pause, settings, loss, continuous, batch_size, mesh.split.mesh)
     (weights, bias), steps = jax.device_get((state.best_layer, state.last_step))
     return [
-        Probe(weights[n].T.astype(float), bias[n].astype(float), span if continuous else None, int(steps[n]))
-        for n, span in enumerate(spans)
+        Probe(
+            weights[n].T.astype(float), bias[n].astype(float), spans[n] if continuous else None, int(steps[n])
+        )
+        for n in np.argsort(dealt)[:count]
     ]
 
 
@@ -108,36 +119,81 @@ def _span(problem: Problem) -> tuple[float, float]:
     return float(np.nanmin(targets)), float(np.nanmax(targets))
 
 
-@partial(jax.jit, static_argnames=("settings", "loss", "continuous", "batch_size"))
+@partial(jax.jit, static_argnames=("settings", "loss", "continuous", "batch_size", "mesh"))
 def _run(
-    state: _State, plan: _Plan, data: _Data, settings: Settings, loss: Loss, continuous: bool, batch_size: int
+    state: _State,
+    plan: _Plan,
+    data: _Data,
+    pause: Array,
+    settings: Settings,
+    loss: Loss,
+    continuous: bool,
+    batch_size: int,
+    mesh: jax.sharding.Mesh,
 ) -> _State:
-    def losses(logits: Array, targets: Array, counted: Array, span: Array) -> Float[Array, " heads"]:
-        """Returns one probe's mean losses, from logits shaped heads × outputs × rows."""
+    """Takes all probes to the step `pause`. Each device has a loop of its own, so none waits for another."""
+    split, whole = jax.P(mesh.axis_names), jax.P()
+    of_state = jax.tree.map(lambda x: split if x.ndim else whole, state)
+    loop = partial(_loop, settings=settings, loss=loss, continuous=continuous, batch_size=batch_size)
+    specs = of_state, split, whole, whole
+    return jax.shard_map(loop, mesh=mesh, in_specs=specs, out_specs=of_state, check_vma=False)(
+        state, plan, data, pause
+    )
+
+
+def _loop(
+    state: _State,
+    plan: _Plan,
+    data: _Data,
+    pause: Array,
+    settings: Settings,
+    loss: Loss,
+    continuous: bool,
+    batch_size: int,
+) -> _State:
+    on_cpu = jax.default_backend() == "cpu"
+    at_once = min(CPU_ROWS, batch_size) if on_cpu else batch_size
+    validation_features = data.features[0, data.validation]
+    validation_targets = data.targets[:, 0, data.validation]
+
+    def losses(logits: Array, targets: Array, counted: Array, span: Array) -> tuple[Array, Array]:
+        """Returns each head's summed loss and number of terms, from logits shaped heads × outputs × rows."""
         targets = jnp.where(counted[:, None], targets, jnp.nan)
         if continuous:  # measurements are learnt through a tanh, stretched over their range
             logits = jnp.tanh(logits)
             targets = (2 * targets - span.sum()) / jnp.maximum(span[1] - span[0], 1e-30)
-        return jax.vmap(lambda head: mean_loss(loss, head.T, targets, settings.positive_weight))(logits)
+        return jax.vmap(lambda head: summed_loss(loss, head.T, targets, settings.positive_weight))(logits)
 
-    def gradient(step: Array, probe: tuple[_Layer, _Plan]) -> _Layer:
-        (layer, one), slot = probe, jnp.arange(batch_size)
-        position = (step * jnp.minimum(one.size, batch_size) + slot) % one.size
-        augmented, rows = len(data.features) - 1, one.rows[position]
-        view = 1 + (position + step // one.steps_per_epoch) % augmented if augmented else 0
-        x, y = data.features[view, rows], data.targets[one.task, view % data.targets.shape[1], rows]
+    def gradient(step: Array, probe: tuple[_Layer, _Plan, Array]) -> _Layer:
+        """Returns the gradient of each head's mean loss, plus its penalty × ‖weights‖² / 2."""
+        layer, one, last_step = probe
+        filled = jnp.minimum(one.size, batch_size)
 
-        def total(layer: _Layer) -> Array:
-            logits = jnp.einsum("hkd,bd->hkb", layer.weights, x) + layer.bias[..., None]
-            penalty = jnp.array(settings.penalties) * (layer.weights**2).sum(axis=(1, 2)) / 2
-            return (losses(logits, y, slot < one.size, one.span) + penalty).sum()
+        def add_part(part: Array | int, sums: tuple[_Layer, Array]) -> tuple[_Layer, Array]:
+            slot = part * at_once + jnp.arange(at_once)
+            position = (step * filled + slot) % one.size
+            augmented, rows = len(data.features) - 1, one.rows[position]
+            view = 1 + (position + step // one.steps_per_epoch) % augmented if augmented else 0
+            x, y = data.features[view, rows], data.targets[one.task, view % data.targets.shape[1], rows]
 
-        return jax.grad(total)(layer)
+            def total(layer: _Layer) -> tuple[Array, Array]:
+                logits = jnp.einsum("hkd,bd->hkb", layer.weights, x) + layer.bias[..., None]
+                by_head, terms = losses(logits, y, slot < filled, one.span)
+                return by_head.sum(), terms[0]
+
+            return optax.tree.add(sums, jax.grad(total, has_aux=True)(layer))
+
+        nothing = optax.tree.zeros_like(layer), jnp.zeros((), int)
+        parts = jnp.where(step < last_step, -(-filled // at_once), 0)
+        summed, terms = jax.lax.fori_loop(0, parts, add_part, nothing) if on_cpu else add_part(0, nothing)
+        weights, bias = (array / jnp.maximum(terms, 1) for array in summed)
+        return _Layer(weights + jnp.array(settings.penalties)[:, None, None] * layer.weights, bias)
 
     def validate(state: _State, due: Array) -> _State:
-        logits = jnp.einsum("phkd,vd->phkv", state.layer.weights, data.validation_features)
-        targets = data.validation_targets[plan.task]
-        by_head = jax.vmap(losses)(logits + state.layer.bias[..., None], targets, plan.validates, plan.span)
+        logits = jnp.einsum("phkd,vd->phkv", state.layer.weights, validation_features)
+        logits, targets = logits + state.layer.bias[..., None], validation_targets[plan.task]
+        summed, terms = jax.vmap(losses)(logits, targets, plan.validates, plan.span)
+        by_head = summed / jnp.maximum(terms, 1)
         score = -by_head.min(axis=1)
         gained = due & state.best.beaten_by(score, state.step, later_wins_ties=False)
         winner = jax.tree.map(lambda array: array[jnp.arange(len(due)), by_head.argmin(axis=1)], state.layer)
@@ -151,8 +207,8 @@ def _run(
 
     def advance(state: _State) -> _State:
         # One probe at a time keeps its batch in a CPU's cache; an accelerator wants them all at once.
-        together = None if jax.default_backend() == "cpu" else len(plan.size)
-        gradients = jax.lax.map(partial(gradient, state.step), (state.layer, plan), batch_size=together)
+        probes, together = (state.layer, plan, state.last_step), None if on_cpu else len(plan.size)
+        gradients = jax.lax.map(partial(gradient, state.step), probes, batch_size=together)
         direction, optimizer = _ADAM.update(gradients, state.optimizer)
         rate = settings.learning_rate * schedule(state.step, plan.steps, settings.warmup, settings.cosine)
         (weights, bias), rate = state.layer, rate[:, None, None]
@@ -165,8 +221,7 @@ def _run(
         due = _due(state.step, plan, settings) & (state.step <= state.last_step)
         return jax.lax.cond(due.any(), validate, lambda state, due: state, state, due)
 
-    pause = state.step + STEPS_PER_CALL
-    return jax.lax.while_loop(lambda now: now.step < jnp.minimum(now.last_step.max(), pause), advance, state)
+    return jax.lax.while_loop(lambda now: now.step < pause, advance, state)
 
 
 def _due(step: Array, plan: _Plan, settings: Settings) -> Bool[Array, " probes"]:
