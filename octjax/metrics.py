@@ -20,6 +20,7 @@ NEVER = 1e-15  # a risk of 0 or 1 has no logit, and is moved in by this much
 _ROUNDING = 1e-5  # of a sum in float32
 _MOST_NEWTON_STEPS = 100
 _BLOCK_NUMBERS = 2**21
+_WIDE = 256  # weightings, from which adding whole rows beats NumPy's cumsum, which goes a column at a time
 
 
 class Score(NamedTuple):
@@ -245,7 +246,11 @@ def _ranked(scores: Scores, among: Truth) -> Int[np.ndarray, " chosen"]:
 def _running_totals(weights: Weights) -> Float[np.ndarray, "scans+1 weightings"]:
     """The weight of the first 0, 1, 2, ... scans."""
     up_to = np.zeros((len(weights) + 1, weights.shape[1]), weights.dtype)
-    np.cumsum(weights, axis=0, out=up_to[1:])
+    if weights.shape[1] < _WIDE:
+        np.cumsum(weights, axis=0, out=up_to[1:])
+    else:
+        for before, row, after in zip(up_to, weights, up_to[1:], strict=False):
+            np.add(before, row, after)
     return up_to
 
 

@@ -32,6 +32,12 @@ def test_ranking_metrics_are_scikit_learns_under_any_weights():
     )
 
 
+def test_ranking_metrics_are_the_same_under_as_many_weightings_as_a_bootstrap_has():
+    for metric in (metrics.auroc, metrics.average_precision):
+        many = metric(TRUTH, SCORES, np.tile(WEIGHTS, 200))
+        np.testing.assert_allclose(many, np.tile(metric(TRUTH, SCORES, WEIGHTS), 200), rtol=1e-12)
+
+
 def test_other_metrics_are_scikit_learns_under_any_weights():
     predicted = RISKS.argmax(axis=1)
     found_and_expected = [
