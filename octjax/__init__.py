@@ -1,6 +1,8 @@
 """Self-supervised pretraining, evaluation and federated learning on retinal scans, in JAX."""
 
+import functools
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 __version__ = "0.1.0"
@@ -29,14 +31,33 @@ _HOMES = {
     "validate": "octjax.workflows.validate",
 }
 __all__ = [*_HOMES, "consortium", "losses"]
+_STARTING_JAX = (
+    *("evaluate", "explain", "export", "federate", "load_encoder"),
+    *("predict", "pretrain", "train", "validate"),
+)
 
 
 def __getattr__(name: str) -> Any:
     if name in ("consortium", "losses"):
         return importlib.import_module(f"octjax.{name}")
     if name in _HOMES:
-        return getattr(importlib.import_module(_HOMES[name]), name)
+        found = getattr(importlib.import_module(_HOMES[name]), name)
+        return _on_all_cores(found) if name in _STARTING_JAX else found
     raise AttributeError(f"module 'octjax' has no attribute {name!r}")
+
+
+@functools.cache
+def _on_all_cores(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Chooses CPU devices at the call, and not at the import, so that a program can set JAX up between."""
+    from octjax.training.cpu import use_all_cores
+
+    @functools.wraps(function)
+    def on_all_cores(*arguments: Any, **keywords: Any) -> Any:
+        use_all_cores()
+        return function(*arguments, **keywords)
+
+    on_all_cores.__module__ = __name__  # where pickle looks for it
+    return on_all_cores
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""The command line makes a device of each core, and that changes no result."""
+"""The command line and the Python functions make a device of each core, and that changes no result."""
 
 import os
 import subprocess
@@ -47,6 +47,60 @@ def test_only_the_cores_that_the_process_may_use_count():
 
 def test_a_number_of_devices_in_xlas_flags_is_kept():
     assert python(COUNT, XLA_FLAGS="--xla_force_host_platform_device_count=3").stdout == "3 False\n"
+
+
+def test_a_python_function_uses_all_cores_and_leaves_the_allocator_alone():
+    notebook = """
+import pickle, jax, joblib, octjax
+from octjax.training import cpu
+joblib.cpu_count, cpu.keep_freed_memory = lambda: 6, None
+from octjax import load_encoder
+assert pickle.loads(pickle.dumps(load_encoder)) is load_encoder
+print(jax.config.jax_num_cpu_devices)
+try:
+    load_encoder("random:no_such_network")
+except octjax.InputError:
+    print(jax.device_count(), cpu.chose_devices())
+"""
+    assert python(notebook).stdout == "-1\n6 True\n"
+
+
+@pytest.mark.parametrize("among_several", [False, True])
+def test_a_process_among_several_keeps_its_devices(among_several, monkeypatch):
+    updates = []
+    config = SimpleNamespace(values={"jax_num_cpu_devices": -1}, update=lambda *pair: updates.append(pair))
+    distributed = SimpleNamespace(is_initialized=lambda: among_several)
+    monkeypatch.setattr(cpu, "jax", SimpleNamespace(config=config, distributed=distributed))
+    monkeypatch.setattr(cpu, "_chosen", 0)
+    cpu.use_all_cores()
+    assert bool(updates) != among_several
+
+
+@pytest.mark.parametrize(
+    ("platforms", "plugin", "device", "tuned"),
+    [
+        (None, "jax_plugins", "nvidia0", False),
+        (None, "libtpu", "accel0", False),
+        ("cuda,cpu", None, "null", False),
+        ("cpu", "jax_plugins", "nvidia0", True),
+        (None, None, "nvidia0", True),
+        (None, "jax_plugins", "null", True),
+    ],
+)
+def test_the_allocator_is_tuned_only_to_compute_on_a_cpu(
+    platforms, plugin, device, tuned, monkeypatch, tmp_path
+):
+    (tmp_path / device).touch()
+    settings = {}
+    monkeypatch.setattr(
+        cpu, "jax", SimpleNamespace(config=SimpleNamespace(values={"jax_platforms": platforms}))
+    )
+    monkeypatch.setattr(cpu, "find_spec", lambda name: name == plugin)
+    monkeypatch.setattr(cpu, "Path", lambda _: tmp_path)
+    monkeypatch.setattr(cpu.platform, "libc_ver", lambda: ("glibc", "2.40"))
+    monkeypatch.setattr(cpu.ctypes, "CDLL", lambda _: SimpleNamespace(mallopt=settings.__setitem__))
+    cpu.keep_freed_memory()
+    assert bool(settings) == tuned
 
 
 def test_devices_divide_the_batch_and_fit_in_memory(monkeypatch):
