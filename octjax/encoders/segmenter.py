@@ -1,10 +1,10 @@
 """A trained U-Net with the scale that it learnt at: photographs in, vessel maps out."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import product
+from itertools import chain, product, tee
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from jaxtyping import Array, UInt8
 
 from octjax.augment import grey
 from octjax.compiler import full_precision
+from octjax.encoders.batches import InBatches
 from octjax.encoders.shapes import check_shapes, expected_variables
 from octjax.encoders.tensor_files import read_metadata, read_tensors, write_tensors
 from octjax.encoders.weights_file import METADATA_KEY, SEGMENTER_KEY, warn_if_unfinished
@@ -24,7 +25,6 @@ from octjax.errors import InputError
 from octjax.hosts import leader_only
 from octjax.models.networks import describe_network
 from octjax.models.unet import UNet
-from octjax.models.variants import compiler_options
 
 FORMAT_VERSION = 1
 VESSEL_FROM = 128
@@ -45,25 +45,36 @@ class Segmenter:
     def __call__(
         self, image: UInt8[np.ndarray, "height width channels"]
     ) -> UInt8[np.ndarray, "height width"]:
-        """255 × the probability of vessel, for a grey or colour photograph at the scale that was learnt.
+        """255 × the probability of vessel, for a grey or colour photograph at the scale that was learnt."""
+        return next(self.each([image]))
+
+    def each(self, images: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        """Yields the map of each photograph.
 
         Any size goes in tiles of a fixed shape, so compilations are few and memory is bounded.
         """
+        images, ahead = tee(images)
+        segmented = self._in_batches(chain.from_iterable(map(self._cut, ahead)))
+        for image in images:
+            vessels = np.empty(image.shape[:2], np.uint8)
+            for (top, rows), (left, columns) in product(*map(_tiles, image.shape, self._tile_size(image))):
+                vessels[top:, left:][rows, columns] = next(segmented)[rows, columns]
+            yield vessels
+
+    def _tile_size(self, image: np.ndarray) -> list[int]:
         tile = [min(side, MAX_TILE) for side in self.preparation["size"]]
         # An image that overflows a small tile would be all margins.
-        tile = [side if length <= side else MAX_TILE for side, length in zip(tile, image.shape, strict=False)]
-        segment, vessels = _compile(self.network, self.channels), np.empty(image.shape[:2], np.uint8)
-        for (top, rows), (left, columns) in product(*map(_tiles, image.shape[:2], tile)):
-            part = image[top : top + tile[0], left : left + tile[1]]
-            part = np.pad(
-                part, [(0, tile[0] - part.shape[0]), (0, tile[1] - part.shape[1]), (0, 0)], "reflect"
-            )
-            vessels[top:, left:][rows, columns] = np.asarray(segment(self._on_device, part))[rows, columns]
-        return vessels
+        return [side if length <= side else MAX_TILE for side, length in zip(tile, image.shape, strict=False)]
+
+    def _cut(self, image: np.ndarray) -> Iterator[np.ndarray]:
+        height, width = tile = self._tile_size(image)
+        for (top, _), (left, _) in product(*map(_tiles, image.shape, tile)):
+            part = image[top : top + height, left : left + width]
+            yield np.pad(part, [(0, height - part.shape[0]), (0, width - part.shape[1]), (0, 0)], "reflect")
 
     @cached_property
-    def _on_device(self) -> dict[str, Any]:
-        return jax.device_put(jax.device_get(self.variables))
+    def _in_batches(self) -> InBatches:
+        return InBatches(_segmenting(self.network, self.channels), self.variables, self.network.variants)
 
 
 def _tiles(length: int, tile: int) -> list[tuple[int, slice]]:
@@ -78,15 +89,17 @@ def _tiles(length: int, tile: int) -> list[tuple[int, slice]]:
 
 
 @lru_cache(maxsize=8)
-def _compile(network: UNet, channels: int) -> Callable[..., Array]:
-    def segment(variables: dict[str, Any], pixels: Array) -> Array:
-        image = pixels.astype(float) / 255
-        with full_precision(network.dtype):
-            image = grey(image) if channels == 1 else jnp.broadcast_to(image, (*image.shape[:2], channels))
-            logits: Any = network.apply(variables, image[None])
-        return jnp.round(255 * jax.nn.sigmoid(logits[0])).astype(jnp.uint8)
+def _segmenting(network: UNet, channels: int) -> Callable[..., Array]:
+    """Segmenters that differ only in their weights share one function, and so its compilations."""
 
-    return jax.jit(segment, compiler_options=compiler_options(network.variants))
+    def segment(variables: dict[str, Any], pixels: Array) -> Array:
+        images, shape = pixels.astype(float) / 255, (*pixels.shape[:3], channels)
+        with full_precision(network.dtype):
+            images = jax.vmap(grey)(images) if channels == 1 else jnp.broadcast_to(images, shape)
+            logits: Any = network.apply(variables, images)
+        return jnp.round(255 * jax.nn.sigmoid(logits)).astype(jnp.uint8)
+
+    return segment
 
 
 @leader_only

@@ -13,9 +13,8 @@ from octjax.files import write_whole
 from octjax.outlines import Outlines
 from octjax.outlines.etdrs import RADII_UM
 from octjax.outlines.measurements import Volume
-from octjax.reporting.page import template
 from octjax.reporting.wording import number
-from octjax.tasks.outlined_scans import outline_row, spacings, truth_of
+from octjax.tasks.outlined_scans import draw_rows, truth_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -38,7 +37,7 @@ def write_overlays(tested: Tested, folder: Path) -> None:
         row, unit = tested.rows[order[place]], f" {tested.unit}" * (outlines.metric.name == "mae")
         drawn = {
             "truth": outliner.as_learnt(truth_of(store, outlines)[row]),
-            "model": outline_row(outliner, store, row, spacings(store)[row]),
+            "model": next(draw_rows(outliner, store, np.array([row]))),
         }
         caption = f"{store.scans['path'][row]}: {outlines.metric.title} {number(scores[order[place]])}{unit}."
         shown = {"picture": overlay(outlines, store.images[row], drawn), "caption": caption}
@@ -127,4 +126,6 @@ def _course(eye: pd.DataFrame, names: Sequence[str]) -> "Figure":
 
 
 def _write(path: Path, title: str, lead: str, parts: Sequence[tuple[str, list[dict[str, str]]]]) -> None:
+    from octjax.reporting.page import template  # it imports Matplotlib, and `predict` may draw nothing
+
     write_whole(path, template("pictures.html").render(title=title, lead=lead, parts=parts).encode())

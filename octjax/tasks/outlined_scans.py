@@ -1,14 +1,14 @@
 """Which of a store's scans have surfaces or masks, what those hold, and how a model's compare with them."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from octjax.config.specs import MasksSpec, OutlineSpec, SurfacesSpec
 from octjax.data.roles import SPACING_ROLES
 from octjax.data.store import Store
-from octjax.encoders.outliner import Outliner
+from octjax.encoders.outliner import Outliner, ScaledScan
 from octjax.errors import InputError, some, warn
 from octjax.ingest.options import SCANNER_LAYERS
 from octjax.outlines import Masks, Outlines, Surfaces
@@ -123,11 +123,16 @@ def scales(spacings_um: np.ndarray) -> list[Scale]:
     return [Scale(*(float(x) if ok else None for x, ok in zip(um, known, strict=True))) for um in spacings_um]
 
 
-def outline_row(outliner: Outliner, store: Store, row: int, spacing_um: np.ndarray) -> np.ndarray:
-    try:
-        return outliner(store.images[row], (spacing_um[0], spacing_um[1])).outlines
-    except InputError as error:
-        raise InputError(f"{store.path}: {store.scans['path'][row]!r} {error}") from None
+def draw_rows(outliner: Outliner, store: Store, rows: Rows) -> Iterator[np.ndarray]:
+    """Yields the model's outlines of each of these scans."""
+
+    def scale(row: int, spacing_um: np.ndarray) -> ScaledScan:
+        try:
+            return outliner.scale(store.images[row], (spacing_um[0], spacing_um[1]))
+        except InputError as error:
+            raise InputError(f"{store.path}: {store.scans['path'][row]!r} {error}") from None
+
+    return (drawn.outlines for drawn in outliner(map(scale, rows, spacings(store)[rows])))
 
 
 def tally(
@@ -136,8 +141,8 @@ def tally(
     """Outlines these scans, and compares each with the store's own."""
     outlines, spacings_um, tallies = outliner.outlines, spacings(store)[rows], []
     truth, size = truth_of(store, outlines), (store.images.shape[1], store.images.shape[2])
-    for row, spacing_um, scale in zip(rows, spacings_um, scales(spacings_um), strict=True):
-        found, true = outline_row(outliner, store, row, spacing_um), outliner.as_learnt(truth[row])
+    for row, found, scale in zip(rows, draw_rows(outliner, store, rows), scales(spacings_um), strict=True):
+        true = outliner.as_learnt(truth[row])
         tallies.append(outlines.compare(true, found, size, Scale() if in_pixels else scale))
         advance()
     return {name: np.array([one[name] for one in tallies]) for name in tallies[0]}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -80,9 +81,10 @@ def _write_maps(
     names = paths.to_dict()
 
     def segmented() -> Iterator[Scaled]:
+        behind, ahead = tee(photographs)
         with progress("Mapping vessels", len(names)) as advance:
-            for photograph in photographs:
-                yield photograph._replace(pixels=segmenter(photograph.pixels))
+            for photograph, vessels in zip(behind, segmenter.each(one.pixels for one in ahead), strict=True):
+                yield photograph._replace(pixels=vessels)
                 advance()
 
     def write(vessels: Scaled) -> tuple[int, float]:

@@ -62,8 +62,9 @@ class VesselTask(TrainingTask):
 
     def validate(self, weights: Weights) -> EvalOutputs | None:
         """Returns the mean Dice over whole photographs."""
-        segment, images, masks = self.segmenter(weights), self.store.images, self.arrays["masks"]
-        scores = [dice(segment(images[row]) >= VESSEL_FROM, masks[row] > 0) for row in self.rows("val")]
+        rows, masks = self.rows("val"), self.arrays["masks"]
+        maps = self.segmenter(weights).each(self.store.images[row] for row in rows)
+        scores = [dice(found >= VESSEL_FROM, masks[row] > 0) for row, found in zip(rows, maps, strict=True)]
         return EvalOutputs(Score("dice", float(np.mean(scores)))) if scores else None
 
     def saved_best(self, run: Run) -> Best:

@@ -11,9 +11,11 @@ measurements.html  the first maps and courses, drawn
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
+from contextlib import closing
+from itertools import tee
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -21,20 +23,22 @@ from PIL import Image
 
 from octjax.data.roles import SPACING_ROLES, given_roles, source_slices
 from octjax.data.store import Store
-from octjax.encoders.outliner import Outliner
+from octjax.encoders.outliner import Outliner, ScaledScan
 from octjax.errors import InputError, some, warn
 from octjax.files import sync
 from octjax.ingest.map_manifest import MANIFEST, carried_columns, say_how_to_prepare, stems, write_manifest
-from octjax.ingest.new_scans import NewScans
+from octjax.ingest.new_scans import THREADS, NewScans
 from octjax.ingest.sources.opening import Sources
 from octjax.ingest.staging import staged_folder
 from octjax.outlines import Outlines
+from octjax.outlines.base import Drawn
 from octjax.outlines.measurements import VISIT, Raster, courses, raster_columns, scan_measures, volumes
 from octjax.progress import progress
 from octjax.reporting.outline_pictures import MEASUREMENTS, MOST_SHOWN, write_measurements
 from octjax.runs.outputs import check_output_folder
 from octjax.spreadsheets import as_csv
 from octjax.tasks.outlined_scans import scales
+from octjax.threads import in_order
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +46,13 @@ SCANS_TABLE, VOLUMES_TABLE, VISITS_TABLE = "measurements.csv", "volumes.csv", "v
 SOURCE, CONFIDENCE, OUTLINES, COPIES, MAPS = "source", "confidence", "outlines", "scans", "maps"
 _PICTURES = (".png", ".jpg", ".jpeg", ".bmp")
 _DIGITS = 7
+
+
+class _Read(NamedTuple):
+    row: int
+    path: str
+    scan: ScaledScan
+    scanned_columns: np.ndarray
 
 
 def predict_outlines(
@@ -82,7 +93,10 @@ def predict_outlines(
 def _outline(
     outliner: Outliner, new: NewScans, folder: Path
 ) -> tuple[pd.DataFrame, pd.DataFrame, dict[int, np.ndarray]]:
-    """Writes each scan's files. By row, it returns their paths, the measures, and the profiles of slices."""
+    """Writes each scan's files. By row, it returns their paths, the measures, and the profiles of slices.
+
+    Threads read and write while the network runs.
+    """
     outlines, listed = outliner.outlines, new.usable
     names, spacings_um = stems(listed["path"]), listed.reindex(columns=SPACING_ROLES).to_numpy(float)
     scale_of = dict(zip(listed.index, scales(spacings_um), strict=True))
@@ -96,29 +110,37 @@ def _outline(
     for name in (OUTLINES, CONFIDENCE, COPIES):
         (folder / name).mkdir()
 
-    def one(row: int, pixels: np.ndarray, spacing_um: tuple[float, float]) -> tuple[int, Any]:
+    def read(row: int, pixels: np.ndarray, spacing_um: tuple[float, float]) -> tuple[int, _Read | None]:
         if pixels.min() == pixels.max():
             return row, None
-        drawn, cell = outliner(pixels, spacing_um), cells[row]
-        files = {"path": _own_picture(cell, folder.parent) or f"{COPIES}/{names[row]}.png"}
-        if files["path"].startswith(COPIES):
-            Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).save(
-                folder / files["path"]
-            )
-        files[outlines.role] = f"{OUTLINES}/{names[row]}{outlines.suffix}"
+        scan = outliner.scale(pixels, spacing_um)
+        path = _own_picture(cells[row], folder.parent) or f"{COPIES}/{names[row]}.png"
+        if path.startswith(COPIES):
+            Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).save(folder / path)
+        return row, _Read(row, path, scan, _scanned_columns(pixels))
+
+    def not_blank() -> Generator[_Read, None, None]:
+        with progress("Outlining scans", len(listed)) as advance:
+            for row, one in new.each(read):
+                if one:
+                    yield one
+                else:
+                    blank.append(listed["path"][row])
+                advance()
+
+    def write(outlined: tuple[_Read, Drawn]) -> tuple[int, Any]:
+        (row, path, _, scanned_columns), drawn = outlined
+        files = {"path": path, outlines.role: f"{OUTLINES}/{names[row]}{outlines.suffix}"}
         outlines.write(drawn.outlines, folder / files[outlines.role])
         np.save(folder / CONFIDENCE / f"{names[row]}.npy", drawn.confidence.astype(np.float16))
-        seen = outlines.within(drawn.outlines, _scanned_columns(pixels))
-        profile = outlines.profiles(seen).astype(np.float32) if pd.notna(cell["slice"]) else None
+        seen = outlines.within(drawn.outlines, scanned_columns)
+        profile = outlines.profiles(seen).astype(np.float32) if pd.notna(cells[row]["slice"]) else None
         return row, (files, scan_measures(outlines, seen, scale_of[row]), profile)
 
-    found: dict[int, Any] = {}
-    blank = []
-    with progress("Outlining scans", len(listed)) as advance:
-        for row, made in new.each(one):
-            found |= {row: made} if made else {}
-            blank += [] if made else [listed["path"][row]]
-            advance()
+    blank: list[str] = []
+    with closing(not_blank()) as scans:  # after an error, no thread may go on writing to the folder
+        behind, ahead = tee(scans)
+        found = dict(in_order(write, zip(behind, outliner(one.scan for one in ahead), strict=True), THREADS))
     if not found:
         raise InputError("Every scan is blank, so there is nothing to outline. Check --pixel-range.")
     if blank:

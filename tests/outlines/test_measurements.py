@@ -22,7 +22,10 @@ SPACINGS = {"spacing_y_um": 5.0, "spacing_x_um": 250.0}
 class ReadsThePhantom(Outliner):
     """Stands in for a network: the tissue is what is bright."""
 
-    def draw(self, image):
+    def draw(self, images):
+        return map(self.read, images)
+
+    def read(self, image):
         bright = image[..., 0] > 127
         if isinstance(self.outlines, Masks):
             return Drawn(bright.astype(np.uint8), np.ones(bright.shape))
