@@ -42,6 +42,12 @@ print(heavy())
     assert printed.splitlines()[-1] == "[]"
 
 
+def test_predict_loads_nothing_that_only_training_or_a_report_needs():
+    loaded = python("-c", "import sys, octjax; octjax.predict; print(*sys.modules)").split()
+    assert "flax" in loaded
+    assert not {"grain", "orbax", "matplotlib", "sklearn", "scipy.optimize", "scipy.stats"} & set(loaded)
+
+
 def test_the_package_runs_as_a_module():
     assert python("-m", "octjax", "--version") == f"octjax {octjax.__version__}\n"
 

@@ -1,10 +1,13 @@
 """The `octjax` command: finds the subcommand, shows notes and warnings, and turns errors into exit codes."""
 
 import argparse
+import atexit
 import errno
 import functools
+import gc
 import io
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -74,6 +77,15 @@ def _quieten_orbax() -> None:
     sys.unraisablehook = show_unless_abandoned
 
 
+def _tune_own_process() -> None:
+    """Call it before NumPy is imported."""
+    # Importing and tracing make many lasting objects, which Python would visit often, and again at exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+    # After each small product, OpenBLAS's idle threads would keep their cores busy for far longer.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")  # 2¹⁶ cycles
+
+
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     console.print(f"warning: {message}", style="yellow")
 
@@ -100,6 +112,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label may be in a script that the locale lacks
+    if argv is None:
+        _tune_own_process()
     args = _parse(argv)
     logger = logging.getLogger("octjax")
     logger.handlers, logger.propagate = [_ConsoleHandler()], False

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
-import grain
 import jax
 import numpy as np
 
@@ -37,6 +36,8 @@ class Loader:
 
     @contextmanager
     def batches(self, start: int, stop: int) -> Iterator[Iterator[dict[str, Any]]]:
+        import grain  # it imports Orbax, which is slow, and only training needs either
+
         dataset = grain.MapDataset.range(start, stop).map(self.batch)
         options = grain.ReadOptions(num_threads=4, prefetch_buffer_size=4)
         with closing(iter(dataset.to_iter_dataset(options))) as iterator:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy.stats import rankdata
 
 from octjax.data.pairs import LaterVisit
 from octjax.data.partners import PartnerIndex
@@ -58,6 +57,8 @@ class VisitPairs:
 
 def grows(lengths: np.ndarray) -> np.ndarray:
     """True for each eye whose lengths have a positive rank correlation with the gap."""
+    from scipy.stats import rankdata  # slow to import, and most methods forecast nothing
+
     return rankdata(lengths, axis=1) @ (np.arange(GAPS_TRIED) - (GAPS_TRIED - 1) / 2) > 0
 
 

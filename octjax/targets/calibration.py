@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int, Shaped
-from scipy.optimize import minimize
 from scipy.special import expit, log_softmax, softmax
 
 from octjax import metrics
@@ -91,6 +90,8 @@ def calibrate(
 
     Targets are softened as Platt did, or a validation set that is classed without error would give certainty.
     """
+    from scipy.optimize import minimize  # slow to import, and `predict` fits nothing
+
     if not len(logits):
         return Calibration(1.0, 0.0, 0.0)
     binary = logits.shape[1] == 1

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float, Int
-from scipy.optimize import minimize
 
 from octjax.data.roles import DAYS_PER_YEAR
 from octjax.targets.base import Outputs, Targets
@@ -104,6 +103,8 @@ def calibrate_hazards(
 
     def loss(slope: np.ndarray) -> float:  # with the offset at its best for this slope
         return np.logaddexp.reduce(exposure + slope[0] * scaled) - slope[0] * (event @ scaled) / event.sum()
+
+    from scipy.optimize import minimize  # slow to import, and `predict` fits nothing
 
     if not (slope := minimize(loss, [0.0], bounds=[(0, 10)]).x[0] / spread):
         exposure = np.log(days / horizons_days[-1])  # one hazard for all, as `risks_by` then has it
