@@ -34,7 +34,7 @@ class InBatches:
         """Yields the result for each scan, in order."""
         for (count, results), _ in pairwise(chain(self._started(scans), [(0, None)])):
             arrays, structure = jax.tree.flatten(jax.device_get(results))
-            yield from (structure.unflatten([array[row] for array in arrays]) for row in range(count))
+            yield from (jax.tree.unflatten(structure, [x[row] for x in arrays]) for row in range(count))
 
     def _started(self, scans: Iterable[np.ndarray]) -> Iterator[tuple[int, Any]]:
         for shape, alike in groupby(scans, np.shape):

@@ -73,7 +73,7 @@ def train_probes(
     # Neighbours cost alike, so they are dealt out in turn. Spare places hold copies, which never start.
     count, devices = len(problems), len(mesh.devices)
     dealt = np.arange(count + -count % devices).reshape(-1, devices).T.ravel()
-    problems = [problems[number % count] for number in dealt]
+    problems = [problems[number % count] for number in dealt.tolist()]
     loss, continuous = problems[0].target.loss, problems[0].target.continuous
     tasks = {id(problem.targets): problem.targets for problem in problems}
     validation = np.unique(np.concatenate([problem.validation for problem in problems]))
