@@ -24,7 +24,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import throughput  # noqa: F401  (first: it finds octjax)
+import throughput
 
 # isort: split
 import pandas as pd
@@ -34,7 +34,7 @@ from throughput.records import hardware, save, versions
 import octjax
 
 SYSTEMS = ("octjax", "torch-tuned", "octjax-full", "torch-short")
-FULL = {"steps": 80, "optimizer.learning_rate": 2e-4, "readout.viewed": 1.0, "readout.largest_size": None}
+FULL = {"batch_size": 24, "readout.viewed": 1.0, "readout.largest_size": None}
 """What `adapt:small` had in the release 8627706."""
 
 
@@ -45,7 +45,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--json", type=Path, metavar="FILE", help="written again after each system")
     add("--label", metavar="COLUMN", help="of classes (default: label, or else diagnosis)")
     add("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS[:2])
-    add("--start", metavar="ENCODER", help="hf:REPO of a DINOv2, or random:dinov2_small, which times the same")
+    add("--start", metavar="ENCODER", help="hf:REPO of a DINOv2, or random:dinov2_small")
     add("--size", choices=("small", "smoke"), default="small", help="of the configs (default: %(default)s)")
     add("--compile", action="store_true", help="compile the peer's blocks, which takes longer on few cores")
     return parser.parse_args()
@@ -56,7 +56,7 @@ def main() -> None:
     report: dict[str, Any] = {"hardware": hardware(backend, device), "versions": versions(), "rows": []}
     save(report, arguments.json)  # a path that cannot be written fails now
     with tempfile.TemporaryDirectory() as scratch:
-        store = octjax.prepare(arguments.data, Path(scratch) / "store")  # this also reads the files into memory
+        store = octjax.prepare(arguments.data, Path(scratch) / "store")  # this also warms the disk's cache
         arguments.label = arguments.label or ("label" if "label" in store.scans else "diagnosis")
         if arguments.label not in store.scans:
             raise octjax.InputError(f"{arguments.data} has no column {arguments.label}. Pass --label.")
@@ -128,7 +128,9 @@ def timed(command: list[Any], folder: Path, **variables: str) -> float:
     started = time.perf_counter()
     ended = subprocess.run([sys.executable, "-m", *command], env=environment | variables, capture_output=True)
     if ended.returncode:
-        sys.exit(f"{' '.join(map(str, command[:2]))} failed:\n{ended.stderr.decode(errors='replace')[-3000:]}")
+        sys.exit(
+            f"{' '.join(map(str, command[:2]))} failed:\n{ended.stderr.decode(errors='replace')[-3000:]}"
+        )
     return round(time.perf_counter() - started, 1)
 
 

@@ -76,7 +76,5 @@ def pretraining(size: str) -> ConfigDict:
     # With `features`, the encoder pools several depths and whitens them, as learnt from this many scans.
     config.readout = {"features": placeholder(int), "scans": 20_000, "shrinkage": 0.3}
     config.readout.update(viewed=1.0, largest_size=placeholder(tuple))
-    config.cache = (
-        ""  # the folder for the features that fitting a readout gives; by default, that of `evaluate`
-    )
+    config.cache = ""  # a folder for the features that fitting a readout gives; by default, `evaluate`'s
     return config

@@ -56,9 +56,10 @@ def get_config(size: str = "paper", method: str = "simclr") -> ConfigDict:
     config.readout.features = None if method == "tc" else 384  # a forecaster moves the start's own pooling
 
     if size == "small":
-        config.update(steps=80, batch_size=24, log_every=10)
+        config.update(steps=80, batch_size=16, log_every=10)
         config.views.size = (112, 140)
-        config.readout.scans = 2_000
+        # At this size, a whole scan of 208×256 has about the scale of the views.
+        config.readout.update(scans=2_000, viewed=0.35, largest_size=(140, 168))
     if size == "smoke":
         config.update(steps=6, batch_size=4, start_from="random:vit_tiny")
         config.trainable.blocks = 1

@@ -1,10 +1,20 @@
-"""What the GPUs of a run can do. Asking starts JAX's backend."""
+"""What the processors of a run can do. Asking about GPUs starts JAX's backend."""
 
 import re
+from functools import cache
+from pathlib import Path
 
 import jax
 
 _AMD_WITH_BFLOAT16 = r"gfx(908|90a|9[4-9]\w|1[1-9]\w\w)"  # from the MI100, and from RDNA 3
+
+
+@cache
+def cpu_instructions() -> frozenset[str]:
+    """Returns the CPU's sets of instructions, such as "avx512f". Only Linux lists them."""
+    listed = Path("/proc/cpuinfo")
+    found = listed.exists() and re.search(r"^(?:flags|Features)\s*:(.*)", listed.read_text(), re.MULTILINE)
+    return frozenset(found[1].split() if found else ())
 
 
 def gpu_has_bfloat16() -> bool:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, UInt8
 
-from octjax.compiler import computed_once
+from octjax.compiler import computed_once, once_on_cpu
 from octjax.ranges import BelowHalf, Fraction, Interval, NonNegative, Range, Size, TwoShares
 
 Image = Float[Array, "height width channels"]
@@ -104,7 +104,7 @@ class Views:
         return self.apply(self.draw(key, image.shape), image)
 
     def binned(self, scan: UInt8[Array, "height width channels"]) -> Image:
-        return bin_pixels(_once_on_cpu(scan).astype(float) / 255, self.bin_to)
+        return bin_pixels(once_on_cpu(scan).astype(float) / 255, self.bin_to)
 
     @partial(jax.jit, static_argnums=(0, 2))  # so that these three are traced once for all that use them
     def draw(self, key: Array, shape: tuple[int, ...]) -> Draw:
@@ -189,7 +189,7 @@ def bin_pixels(image: Image, least: Size | None) -> Image:
         for y in range(block)
         for x in range(block)
     )
-    return _once_on_cpu(jnp.asarray(sum(pixels)) / block**2)
+    return once_on_cpu(jnp.asarray(sum(pixels)) / block**2)
 
 
 def jitter(image: Image, brightness: ArrayLike, contrast: ArrayLike, contrast_first: ArrayLike) -> Image:
@@ -215,7 +215,7 @@ def rotate(
     middle_y, middle_x = (height - 1) / 2, (width - 1) / 2
     rows, columns = (jnp.arange(span.start, span.stop) for span in _centre(image.shape, crop))
     y, x = rows[:, None] - middle_y - shift[0], columns[None] - middle_x - shift[1]
-    cos, sin = _once_on_cpu(jnp.cos(jnp.deg2rad(degrees))), _once_on_cpu(jnp.sin(jnp.deg2rad(degrees)))
+    cos, sin = once_on_cpu(jnp.cos(jnp.deg2rad(degrees))), once_on_cpu(jnp.sin(jnp.deg2rad(degrees)))
     y, x = cos * y + sin * x, cos * x - sin * y
     if warp is not None:
         (a, b), (c, d) = warp
@@ -225,10 +225,10 @@ def rotate(
 
     # In a black frame, every place has four neighbours, at fixed distances along the flattened image.
     stride = width + 3
-    framed = _once_on_cpu(jnp.pad(_once_on_cpu(image), [(1, 2), (1, 2), (0, 0)])).reshape(-1, channels)
+    framed = once_on_cpu(jnp.pad(once_on_cpu(image), [(1, 2), (1, 2), (0, 0)])).reshape(-1, channels)
     y, x = jnp.clip(y + middle_y, -1, height), jnp.clip(x + middle_x, -1, width)
-    first = _once_on_cpu((jnp.floor(y).astype(jnp.int32) + 1) * stride + jnp.floor(x).astype(jnp.int32) + 1)
-    down, across = (_once_on_cpu(place - jnp.floor(place))[..., None] for place in (y, x))
+    first = once_on_cpu((jnp.floor(y).astype(jnp.int32) + 1) * stride + jnp.floor(x).astype(jnp.int32) + 1)
+    down, across = (once_on_cpu(place - jnp.floor(place))[..., None] for place in (y, x))
 
     def neighbour(offset: int) -> Image:
         pixels = framed[offset : offset + len(framed) - stride - 1]
@@ -236,11 +236,6 @@ def rotate(
 
     upper, lower = (_between(across, neighbour(row), neighbour(row + 1)) for row in (0, stride))
     return _between(down, upper, lower)
-
-
-def _once_on_cpu(x: Array) -> Array:
-    """A CPU gathers pixels one at a time, and so whatever is fused with a gather loses its vector loop."""
-    return jax.lax.platform_dependent(x, cpu=computed_once, default=lambda x: x)
 
 
 def centre_crop(image: Image, fraction: tuple[float, float]) -> Image:

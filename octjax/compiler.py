@@ -26,6 +26,11 @@ def computed_once(x: Array) -> Array:
 computed_once.defjvps(lambda tangent, *_: tangent)
 
 
+def once_on_cpu(x: Array) -> Array:
+    """`computed_once` on a CPU alone, where a step fused with a gather or a pad loses its vector loop."""
+    return jax.lax.platform_dependent(x, cpu=computed_once, default=lambda x: x)
+
+
 def each_example(function: Callable[..., Array | tuple[Array, ...]], *arrays: Array, axes: int = 1) -> Any:
     """Equals `vmap` over the first `axes` axes. A CPU takes them in turn, so each stays in its cache."""
     shape = arrays[0].shape[:axes]

@@ -18,10 +18,11 @@ WORKLOADS = {
     "matmul_convolution": "resnet50",
     "fused_attention": "vit_small",
     "joined_views": "byol_me",
+    "flat_products": "vit_small",
     "onednn_matmul": "vit_small",
 }
 """The network or the pretraining config on which each variant that changes the compiled program is tried."""
-CPU_ONLY = ("onednn_matmul",)  # these leave an accelerator's program as it is
+CPU_ONLY = ("flat_products", "onednn_matmul")
 
 
 class Step(NamedTuple):

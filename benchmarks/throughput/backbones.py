@@ -31,7 +31,7 @@ class Work(NamedTuple):
 
 def train(work: Work) -> Callable[[], object]:
     (network, variables), optimizer = _network(work), optax.adamw(1e-4)
-    mesh = DataMesh(default_devices(len(work.scans)))
+    mesh = DataMesh(default_devices(len(work.scans), sum(x.nbytes for x in jax.tree.leaves(variables))))
 
     def step(state: Any, images: jax.Array) -> Any:
         params, statistics, moments = state

@@ -65,10 +65,10 @@ def measure(job: Job) -> list[dict[str, Any]]:
     ]
 
 
-def default_devices(batch_size: int) -> list[Any]:
+def default_devices(batch_size: int, weight_bytes: int = 1) -> list[Any]:
     """What the peers have: one accelerator, or all cores, used as the command line uses them."""
     cpu.set_up()
-    return jax.devices()[: cpu.devices_for(batch_size, weight_bytes=1) if cpu.chose_devices() else 1]
+    return jax.devices()[: cpu.devices_for(batch_size, weight_bytes) if cpu.chose_devices() else 1]
 
 
 def build(
@@ -78,7 +78,11 @@ def build(
     spec, mesh = read_spec(ConfigDict(settings), "pretrain"), DataMesh(devices)
     store = Store(Path("generated"), scan_table(spec.batch_size), images, None, None, {})
     task = PretrainingTask.plan(spec, store)
-    return Trainer(task.model, spec.optimizer, spec.steps), task.loader("train", mesh), mesh
+    return (
+        Trainer(task.model, spec.optimizer, spec.steps, sharded=spec.sharding),
+        task.loader("train", mesh),
+        mesh,
+    )
 
 
 def _whole_loop(trainer: Trainer, loader: Loader, mesh: DataMesh, callback: Callback) -> float:
@@ -113,9 +117,9 @@ def _bare_windows(
 
     state = mesh.replicate(jax.tree.map(np.array, state))
     made = jax.device_put([prepare(state, loader.batch(n)) for n in range(READY_BATCHES)], mesh.split)
-    step = (
-        mesh.jit(update, donate=True, variants=trainer.model.encoder.variants).lower(state, made[0]).compile()
-    )
+    state = jax.device_put(state, layout := mesh.layout(state, trainer.sharded))
+    step = mesh.jit(update, donate=True, variants=trainer.model.encoder.variants, layout=layout, overlap=True)
+    step = step.lower(state, made[0]).compile()
     batches = itertools.cycle(made)
     while True:
         reports = []

@@ -16,7 +16,7 @@ EXIT_SECONDS = 5  # kept back from the stopwatch, for writing the row and leavin
 KEEP_FREED_MEMORY = {
     "MALLOC_ARENA_MAX": "1",
     "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
+    "MALLOC_TRIM_THRESHOLD_": "-1",
 }
 
 

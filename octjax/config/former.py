@@ -1,43 +1,86 @@
-"""Lets a run resume with the settings that a bundled config had when the run began."""
+"""Lets a run resume as it began: with the settings that its bundled config had, and computed as it was."""
 
 import copy
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 from ml_collections import ConfigDict
 
 from octjax.config.loading import load_config
+from octjax.config.specs import TrainingSpec
 from octjax.errors import warn
 from octjax.runs.run import Run
 
-FORMER_TC = {"objective.upsilon": (0.01, 0.0), "optimizer.learning_rate": (2e-3, 6e-3)}
-"""The former and the present value in `tc:small`. Runs with the former ones do not record `same_view`."""
+AnySpec = TypeVar("AnySpec", bound=TrainingSpec)
+
+
+class Change(NamedTuple):
+    """Each key has its former and present value. Runs with the former ones do not record those `added`."""
+
+    added: dict[str, tuple[Any, Any]]
+    changed: dict[str, tuple[Any, Any]]
+    gain: str
+
+
+CHANGES = {
+    "tc:small": Change(
+        {"objective.same_view": (False, True)},
+        {"objective.upsilon": (0.01, 0.0), "optimizer.learning_rate": (2e-3, 6e-3)},
+        "with which the forecast follows time better",
+    ),
+    "adapt:small": Change(
+        {"readout.viewed": (1.0, 0.35), "readout.largest_size": (None, (140, 168))},
+        {"batch_size": (24, 16)},
+        "which take half the time",
+    ),
+}
 
 
 def as_begun(config: ConfigDict | str, workdir: Path) -> ConfigDict:
     """Returns the config, with any bundled value that has changed since the run in `workdir` put back."""
-    config, run = config if isinstance(config, ConfigDict) else load_config(config), Run(workdir)
-    if config.get("method") != "tc" or not ((run.path / Run.RECORD).exists() and run.has_results()):
+    config, record = config if isinstance(config, ConfigDict) else load_config(config), _record(workdir)
+    if record.get("method") != config.get("method"):
         return config
-    record = ConfigDict(run.record)
-    if (
-        record.get("method") != "tc"
-        or "same_view" in record.objective
-        or not config.get("objective.same_view")
-    ):
-        return config
-    former = {
-        key: then
-        for key, (then, now) in FORMER_TC.items()
-        if (record.get(key), config.get(key)) == (then, now)
-    }
-    config = copy.deepcopy(config)
-    config.update_from_flattened_dict(former)
-    with config.unlocked():
-        del config.objective.same_view  # The record is written again, and must still lack it next time.
-    former["objective.same_view"] = False
-    warn(
-        f"{run.path} began with an earlier tc:small, and keeps its recorded settings "
-        f"({', '.join(f'{key}={value}' for key, value in former.items())}). For the present ones, with which "
-        "the forecast follows time better, choose a new workdir."
-    )
+    then = ConfigDict(record)
+    for name, (added, changed, gain) in CHANGES.items():
+        if any(then.get(key) is not None or config.get(key) != now for key, (_, now) in added.items()):
+            continue
+        former = {
+            key: values[0] for key, values in changed.items() if (then.get(key), config.get(key)) == values
+        }
+        config = copy.deepcopy(config)
+        config.update_from_flattened_dict(former)
+        with config.unlocked():
+            for key, (value, _) in added.items():
+                del config[key]  # The record is written again, and must still lack it next time.
+                former[key] = value
+        warn(
+            f"{workdir} began with an earlier {name}, and keeps its recorded settings "
+            f"({', '.join(f'{key}={value}' for key, value in former.items())}). For the present ones, "
+            f"{gain}, choose a new workdir."
+        )
     return config
+
+
+def as_computed(spec: AnySpec, workdir: Path) -> AnySpec:
+    """Settles what the spec leaves to the processor as the run in `workdir` did, on its kind of device."""
+    if not (record := _record(workdir)):
+        return spec
+    # Before runs recorded it, a CPU's `auto` was float32.
+    then = record.get("computed", {"backend": "cpu", "precision": "float32", "variants": None})
+    if then["backend"] != jax.default_backend():
+        return spec
+    variants = spec.variants
+    if variants is None and record.get("variants") is None and then["variants"] is not None:
+        variants = tuple(then["variants"])
+    precision = then["precision"] if spec.precision == "auto" else spec.precision
+    settled = replace(spec, precision=precision, variants=variants)
+    settled.values.update(spec.values)
+    return settled
+
+
+def _record(workdir: Path) -> dict[str, Any]:
+    run = Run(workdir)
+    return run.record if (run.path / Run.RECORD).exists() and run.has_results() else {}

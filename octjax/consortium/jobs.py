@@ -36,6 +36,9 @@ TEST = "test"
 KINDS = ("pretraining", "supervised", "segmentation", TEST)
 _NAME = r"[0-9a-f]{16}"
 
+_LATER_KEYS = ("ghost_batch_size", None), ("readout.viewed", 1.0), ("readout.largest_size", None)
+"""A stored job that lacks these keys has these values, and keeps its name."""
+
 
 @dataclass(frozen=True)
 class Job:
@@ -81,7 +84,8 @@ class Job:
         # The header of a safetensors file has its keys in another order each time.
         end = 8 + int.from_bytes(self.weights[:8], "little")
         weights = json.loads(self.weights[8:end] or "{}"), digest(self.weights[end:])
-        decisive = [self.title, self.sites, flatten_dict(config, sep="."), self.label, weights]
+        keys = {key: x for key, x in flatten_dict(config, sep=".").items() if (key, x) not in _LATER_KEYS}
+        decisive = [self.title, self.sites, keys, self.label, weights]
         return digest(json.dumps(decisive, sort_keys=True).encode())[:16]
 
     def spec(self) -> TrainingSpec:

@@ -51,7 +51,7 @@ def output_width(output: Output, shape: tuple[int, ...]) -> int:
 
 
 def placed(network: Backbone, variables: Variables, shape: tuple[int, ...], mesh: DataMesh) -> Variables:
-    """Returns the variables on the devices, with all that follows from them alone for images of this shape."""
+    """Returns the variables on the devices, with what follows from them alone for images of this shape."""
     if "matmul_convolution" in network.variants:
         variables = _with_transformed(network, shape, variables)
     return mesh.replicate(variables)

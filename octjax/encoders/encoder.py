@@ -212,7 +212,7 @@ class Encoder:
         quiet: bool = True,
         statistics: bool = False,
     ) -> list[np.ndarray]:
-        """Returns what `embed_rows` does, and then the features of `others`, with which it `shares_layers`."""
+        """Returns the result of `embed_rows`, and then the features of `others`, which share its layers."""
         images = np.asarray(images)
         if images.dtype != np.uint8 or images.ndim != 4 or images.shape[3] not in (1, 3):
             raise InputError(

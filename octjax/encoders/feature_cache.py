@@ -37,7 +37,7 @@ class FeatureCache:
         def embed() -> Features:
             shape, paths = self.store.images.shape[1:3], {self._path(one): one for one in later}
             paths.pop(self._path(encoder), None)
-            missing = (one for path, one in paths.items() if self._writable and not os.path.exists(path))
+            missing = (one for path, one in paths.items() if self._writable and not os.access(path, os.R_OK))
             others = [one for one in missing if encoder.shares_layers(one, shape)]
             features, *theirs = encoder.embed_with(others, self.store.images, quiet=False)
             for other, found in zip(others, theirs, strict=True):

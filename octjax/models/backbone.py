@@ -29,6 +29,8 @@ class Network(nn.Module):
     variants: Variants = frozenset()
 
     layouts: ClassVar[Mapping[str, Any]] = {}
+    cpu_variant: ClassVar[str] = "matmul_convolution"
+    """The variant that lays its layers out for a CPU."""
 
     def __post_init__(self) -> None:
         if self.architecture not in self.layouts:
@@ -44,7 +46,12 @@ class Network(nn.Module):
     def with_variants(self, names: Iterable[str] | None) -> Self:
         """Returns a copy that is computed with these variants or, for None, with its defaults."""
         width = self.width or getattr(self.layout, "width", 0)
-        return self.clone(variants=choose_variants(names, self.dtype, width))
+        return self.clone(variants=choose_variants(names, self.dtype, width, self.cpu_variant))
+
+    @property
+    def gains_by_cpu_bfloat16(self) -> bool:
+        """Whether it trains faster in bfloat16 on a CPU that has it, and as well."""
+        return False
 
     @nn.nowrap
     def depth(self, name: str) -> int:

@@ -61,9 +61,21 @@ class BatchNorm(nn.Module):
 
     @nn.nowrap
     def normalise(self, x: Array, mean: PerGroup, gain: PerGroup, bias: PerGroup) -> Array:
-        y = (self.grouped(x) - mean[None, :, None]) * gain[None, :, None] + bias[None, :, None]
-        return y.reshape(x.shape).astype(self.dtype)
+        y = _affine(self.grouped(x).astype(gain.dtype), *(each[None, :, None] for each in (mean, gain, bias)))
+        return y.reshape(x.shape).astype(x.dtype)
 
     @nn.nowrap
     def grouped(self, x: Array) -> Float[Array, "batch groups pixels features"]:
         return x.reshape(len(x) // self.groups, self.groups, -1, x.shape[-1])
+
+
+@jax.custom_jvp
+def _affine(x: Array, mean: Array, gain: Array, bias: Array) -> Array:
+    return (x - mean) * gain + bias
+
+
+@_affine.defjvp
+def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    """So grouped, the backward pass takes two sums over `x`, and keeps no centred copy of it."""
+    (x, mean, gain, _), (d_x, d_mean, d_gain, d_bias) = primals, tangents
+    return _affine(*primals), d_x * gain + x * d_gain + (d_bias - d_mean * gain - mean * d_gain)

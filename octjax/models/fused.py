@@ -1,19 +1,21 @@
-"""The variant `fused_resnet`: the same layers and weights, with fewer passes over the largest activations."""
+"""The variant `fused_resnet`: the same layers and weights, with fewer passes over the largest activations.
 
-from functools import partial, reduce
+`matmul_convolution` takes its stem too.
+"""
+
+from functools import reduce
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
-from octjax.compiler import linear
+from octjax.compiler import linear, once_on_cpu
 from octjax.models.batch_norm import BatchNorm, PerGroup
 from octjax.models.convolution import convolve
 from octjax.models.layers import Conv, parameter_dtype
-from octjax.models.windows import Image, Window, fold
-
-_POOL = Window(3, 2, 1)
+from octjax.models.windows import Image, Window
 
 
 def widen(conv: Conv, norm: BatchNorm, x: Image) -> Image:
@@ -47,13 +49,13 @@ def stem(conv: Conv, norm: BatchNorm, images: Image) -> Image:
 
     Pooling and normalising commute where the gain is positive. A channel of negative gain is pooled negated.
     """
-    y = _by_space_to_depth(images.astype(conv.dtype), conv.kernel(images.shape[-1]), conv)
+    y = conv(images) if "matmul_convolution" in conv.variants else _by_space_to_depth(conv, images)
     mean, gain, bias = norm.coefficients(conv.features, lambda: norm.moments(y))
     sign = jnp.where(gain[0] < 0, -1, 1).astype(y.dtype)[None, None, None]
     return nn.relu(norm.normalise(sign * max_pool(sign * y), mean, gain, bias))
 
 
-def _by_space_to_depth(x: Image, kernel: Array, conv: Conv) -> Image:
+def _by_space_to_depth(conv: Conv, x: Image) -> Image:
     """Computes the 7×7 of stride 2 as a 4×4 of stride 1 on 2×2 squares, whose channels suit matrix units."""
 
     def squares(x: Array) -> Array:
@@ -61,35 +63,47 @@ def _by_space_to_depth(x: Image, kernel: Array, conv: Conv) -> Image:
         x = x.reshape(batch, height // 2, 2, width // 2, 2, channels).swapaxes(2, 3)
         return x.reshape(batch, height // 2, width // 2, -1)
 
+    kernel, x = conv.kernel(x.shape[-1]), x.astype(conv.dtype)
     x = jnp.pad(x, [(0, 0), *((3, 3 + length % 2) for length in x.shape[1:3]), (0, 0)])
     kernel = jnp.pad(jnp.moveaxis(kernel, 3, 0), [(0, 0), (0, 1), (0, 1), (0, 0)])
-    return convolve(squares(x), jnp.moveaxis(squares(kernel), 0, 3), Window(4, 1, 0), conv.variants)
+    return convolve(
+        squares(x), jnp.moveaxis(squares(kernel), 0, 3), Window(4, 1, 0), conv.dtype, conv.variants
+    )
 
 
 @jax.custom_jvp
 def max_pool(x: Image) -> Image:
     """Max-pools 3×3 windows at stride 2. The gradient goes to each window's first maximum, as in XLA."""
-    return reduce(jnp.maximum, _pool_slices(x, -jnp.inf))
+    return reduce(jnp.maximum, _pool_slices(x))
 
 
 @max_pool.defjvp
 def _(primals: tuple[Image], tangents: tuple[Image]) -> tuple[Image, Image]:
+    """Backwards, each square of 2×2 pixels gathers from the four windows that reach it. Nothing scatters."""
     [x], [tangent] = primals, tangents
-    pooled, winner = max_pool(x), jnp.int8(0)
-    for place, pixels in reversed(list(enumerate(_pool_slices(x, -jnp.inf)))):
+    pooled, winner = once_on_cpu(max_pool(x)), jnp.int8(0)
+    for place, pixels in reversed(list(enumerate(_pool_slices(x)))):
         winner = jnp.where(pixels == pooled, jnp.int8(place), winner)
-    windows = linear(_pool_windows, partial(fold, _POOL, x.shape[1:3]), tangent)
-    won = winner[:, :, :, None, None] == jnp.arange(9, dtype=jnp.int8).reshape(1, 1, 1, 3, 3, 1)
-    return pooled, jnp.where(won, windows, 0).sum(axis=(3, 4))
+    winner = once_on_cpu(jnp.pad(once_on_cpu(winner), [(0, 0), (0, 1), (0, 1), (0, 0)]))
+
+    batch, rows, columns, channels = pooled.shape
+    tangent = jnp.pad(tangent, [(0, 0), (0, x.shape[1] % 2), (0, x.shape[2] % 2), (0, 0)])
+    squares, parts = _gradient_once(tangent.reshape(batch, rows, 2, columns, 2, channels)), []
+    for down, across in np.ndindex(2, 2):
+        row, column = np.arange(2)[:, None] + 1 - 2 * down, np.arange(2) + 1 - 2 * across  # in that window
+        places = np.where((row < 0) | (column < 0), -1, 3 * row + column).astype(np.int8)
+        winners = winner[:, down : down + rows, None, across : across + columns, None]
+        won = jnp.where(winners == places.reshape(1, 1, 2, 1, 2, 1), squares, 0).sum(axis=(2, 4))
+        parts.append(jnp.pad(won, [(0, 0), (down, 1 - down), (across, 1 - across), (0, 0)]))
+    return pooled, _gradient_once(reduce(jnp.add, parts))[:, :rows, :columns]
 
 
-def _pool_windows(x: Image) -> Array:
-    windows = jnp.stack(_pool_slices(x, 0), axis=3)
-    return windows.reshape(*windows.shape[:3], 3, 3, -1)
+def _gradient_once(x: Array) -> Array:
+    return linear(jnp.asarray, once_on_cpu, x)
 
 
-def _pool_slices(x: Image, fill: float) -> list[Image]:
+def _pool_slices(x: Image) -> list[Image]:
     """Returns nine images, one for each position in the window, with that pixel of every window."""
     height, width = x.shape[1:3]
-    x = jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=fill)
+    x = once_on_cpu(jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=-jnp.inf))
     return [x[:, top : top + height : 2, left : left + width : 2] for top in range(3) for left in range(3)]

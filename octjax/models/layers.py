@@ -41,18 +41,20 @@ class Conv(nn.Module):
     @nn.compact
     def kernel(self, channels: int) -> Float[Array, "size size channels features"]:
         shape = (self.window.size, self.window.size, channels, self.features)
-        return self.param("kernel", _KAIMING, shape, parameter_dtype(self.dtype)).astype(self.dtype)
+        return self.param("kernel", _KAIMING, shape, parameter_dtype(self.dtype))
 
     def __call__(self, x: Image) -> Image:
-        x, kernel = x.astype(self.dtype), self.kernel(x.shape[-1])
+        kernel = self.kernel(x.shape[-1])
         if not ("matmul_convolution" in self.variants and winograd.suits(self.window, kernel)):
-            return convolve(x, kernel, self.window, self.variants)
+            return convolve(x, kernel, self.window, self.dtype, self.variants)
         if self.has_variable(TRANSFORMED, "weights"):
-            return winograd.convolve(x, self.get_variable(TRANSFORMED, "weights"))
-        weights = winograd.transform_kernel(kernel, x)
-        if self.is_mutable_collection(TRANSFORMED) and not self.is_initializing():
-            self.put_variable(TRANSFORMED, "weights", weights)
-        return winograd.convolve(x, weights)
+            weights = self.get_variable(TRANSFORMED, "weights")
+        else:
+            weights = winograd.transform_kernel(kernel, x)
+            if self.is_mutable_collection(TRANSFORMED) and not self.is_initializing():
+                self.put_variable(TRANSFORMED, "weights", weights)
+        # bfloat16 is too coarse for the transforms, which save more than it would.
+        return winograd.convolve(x.astype(kernel.dtype), weights)
 
 
 def conv(parent: nn.Module, name: str, features: int, kernel: int, stride: int = 1) -> Conv:

@@ -28,9 +28,8 @@ def _multiply(left: Array, right: Array, *, dtype: jnp.dtype, transposed: bool) 
     left, right = left.astype(dtype), right.astype(dtype)
     batch = tuple(range(left.ndim - 2))
     axes = ((left.ndim - 1,), (left.ndim - 2 + transposed,)), (batch, batch)
-    return jax.lax.dot_general(
-        left, right, axes, preferred_element_type=jnp.promote_types(dtype, jnp.float32)
-    )
+    exact = jnp.promote_types(dtype, jnp.float32)
+    return jax.lax.dot_general(left, right, axes, preferred_element_type=exact)
 
 
 def _shape(left: Any, right: Any, *, dtype: jnp.dtype, transposed: bool) -> Any:
@@ -52,11 +51,14 @@ def _of_left(gradient: Array, left: Any, right: Array, *, dtype: jnp.dtype, tran
 
 
 def _of_right(gradient: Array, left: Array, right: Any, *, dtype: jnp.dtype, transposed: bool) -> Array:
-    """Only the narrower factor is transposed."""
     first, second = (x.astype(dtype) for x in ((gradient, left) if transposed else (left, gradient)))
-    if first.shape[-1] <= second.shape[-1]:
-        return product(_transposed(first), second, dtype).astype(right.aval.dtype)
-    return _transposed(product(_transposed(second), first, dtype)).astype(right.aval.dtype)
+    if dtype.itemsize > 2:
+        result = computed_once(jnp.einsum("...ir,...ic->...rc", computed_once(first), computed_once(second)))
+    elif first.shape[-1] <= second.shape[-1]:  # XLA would widen both, so the narrower is transposed for it
+        result = product(_transposed(first), second, dtype)
+    else:
+        result = _transposed(product(_transposed(second), first, dtype))
+    return result.astype(right.aval.dtype)
 
 
 def _batched(factors: Any, axes: Any, **options: Any) -> tuple[Array, int]:

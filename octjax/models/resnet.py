@@ -85,7 +85,7 @@ class ResNet(Adjustable):
         norm = BatchNorm(self.dtype, groups, name="bn1")
         if layout.patch_stem:
             x = nn.relu(norm(stem(images)))
-        elif "fused_resnet" in self.variants:
+        elif self.variants & {"fused_resnet", "matmul_convolution"}:
             x = fused.stem(stem, norm, images)
         else:
             x = nn.max_pool(nn.relu(norm(stem(images))), (3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))

@@ -89,6 +89,7 @@ class ViT(Adjustable):
 
     layouts = LAYOUTS
     fine_tuning_layer_decay = 0.75
+    cpu_variant = "flat_products"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -176,6 +177,10 @@ class ViT(Adjustable):
     def depth(self, name: str) -> int:
         layers = {f"block{block}": block + 1 for block in range(self.layout.blocks)}
         return 0 if name in _EMBEDDING else layers.get(name, len(layers) + 1)
+
+    @property
+    def gains_by_cpu_bfloat16(self) -> bool:
+        return (self.width or self.layout.width) >= 384  # narrower ones are untimed
 
     @property
     def size_multiple(self) -> int:

@@ -39,8 +39,8 @@ class Axis(NamedTuple):
 
 
 def suits(window: Window, kernel: Array) -> bool:
-    """Whether to use Winograd. With few channels it costs more than it saves, and bfloat16 is too coarse."""
-    return window == (3, 1, 1) and min(kernel.shape[2:]) >= 16 and kernel.dtype.itemsize >= 4
+    """Whether to use Winograd. With few channels it costs more than it saves."""
+    return window == (3, 1, 1) and min(kernel.shape[2:]) >= 16
 
 
 def transform_kernel(kernel: Float[Array, "3 3 channels features"], x: Image) -> Weights:

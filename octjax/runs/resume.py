@@ -39,6 +39,7 @@ FREE_TO_CHANGE = (
     "sharding",
     "overlap_collectives",
     "variants",
+    "computed",
     "profile",
     "start_path",
     "relative_paths",

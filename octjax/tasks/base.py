@@ -114,7 +114,13 @@ class TrainingTask:
 
     def record(self, rows: Rows) -> dict[str, Any]:
         """Returns, for `config.json`, all that must stay the same for a run on `rows` to resume."""
-        return self.spec.record() | self.initial.record(self.spec)
+        return self.spec.record() | self.initial.record(self.spec) | self.computed()
+
+    def computed(self) -> dict[str, Any]:
+        """Returns what was chosen for this processor, so that the run can resume with the same."""
+        network = self.model.encoder
+        chosen = {"precision": np.dtype(network.dtype).name, "variants": sorted(network.variants)}
+        return {"computed": {"backend": jax.default_backend(), **chosen}}
 
     def digest_of(self, name: str, rows: Rows) -> str:
         """Returns a fingerprint of these rows of one of `arrays`."""

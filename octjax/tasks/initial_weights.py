@@ -70,7 +70,7 @@ class InitialWeights:
         With `resize`, weights that depend on the size, such as a ViT's positions, change to suit the views.
         Without it, they are kept, and the network takes the views as it takes scans of any size.
         """
-        encoder, dtype, variables = self.encoder, activation_dtype(spec.precision), None
+        encoder, variables = self.encoder, None
         network = encoder.network if encoder else build_network(**vars(spec.encoder))
         if resize and encoder:
             patch = network.size_multiple
@@ -85,6 +85,7 @@ class InitialWeights:
             views = replace(encoder.fit_views(views), size=views.size)
             if resize and views.size != encoder.preprocessing.size:
                 variables = network.resize_variables(variables, views.size)
+        dtype = activation_dtype(spec.precision, network)
         network = network.clone(dtype=dtype, remat=spec.remat).with_variants(spec.variants)
         return Model(objective, network, views, rule, variables)
 

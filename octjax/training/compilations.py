@@ -1,5 +1,6 @@
 """Keeps compiled programs between commands."""
 
+import os
 import tempfile
 
 import jax
@@ -29,4 +30,6 @@ def keep_compilations() -> None:
         )
     else:
         compilation_cache.set_cache_dir(str(folder))
+        if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:  # JAX's is a second
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
         compilation_cache.reset_cache()  # anything compiled earlier has settled that there is no cache

@@ -11,7 +11,8 @@ import jax
 import joblib
 import psutil
 
-MAX_DEVICES = 8  # each repeats the optimiser's work; further cores help with the larger products
+MAX_DEVICES = 8  # each adds to the sum of the gradients; further cores help with the larger products
+LARGE_BYTES = 2**24  # of weights
 COPIES_OF_WEIGHTS = 8  # on a device in training: gradients, moments, a target network, transformed kernels
 # The device files of NVIDIA's and AMD's GPUs, of a GPU under WSL, and of older and newer TPUs.
 _ACCELERATOR_FILES = ("nvidia[0-9]*", "kfd", "dxg", "accel[0-9]*", "vfio/[0-9]*")
@@ -46,7 +47,8 @@ def keep_freed_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc" and not _will_use_accelerator():
         trim_threshold, mmap_max, arena_max = -1, -4, -8  # mallopt's names for its settings
-        for setting, value in (trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1):
+        # A threshold of -1 is none. Any other is at most 2 GiB, and a large network's step frees more.
+        for setting, value in (trim_threshold, -1), (mmap_max, 0), (arena_max, 1):
             ctypes.CDLL(None).mallopt(setting, value)
 
 
@@ -64,9 +66,14 @@ def chose_devices() -> bool:
 
 
 def devices_for(batch_size: int, weight_bytes: int) -> int:
-    """The most devices that share the batch equally, and whose copies of the model fit in ¼ of memory."""
+    """The most devices that share the batch equally, and whose copies of the model fit in ¼ of memory.
+
+    A large model gets two cores a device. Its operations are long enough for XLA to share them out, and each
+    device would repeat the work that depends on the weights alone.
+    """
     fitting = memory_bytes() // (4 * COPIES_OF_WEIGHTS * weight_bytes)
-    most = max(min(jax.device_count(), fitting), 1)
+    by_cores = joblib.cpu_count() // 2 if weight_bytes > LARGE_BYTES else fitting
+    most = max(min(jax.device_count(), fitting, by_cores), 1)
     return max(count for count in range(1, most + 1) if batch_size % count == 0)
 
 
@@ -76,9 +83,3 @@ def memory_bytes() -> int:
     with suppress(OSError, ValueError):  # the file says "max" where there is no limit
         return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return total
-
-
-def has_bfloat16() -> bool:
-    """Only Linux lists a CPU's instructions, so elsewhere the user is believed."""
-    listed = Path("/proc/cpuinfo")
-    return not listed.exists() or "bf16" in listed.read_text()

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
-from octjax.config.former import as_begun
+from octjax.config.former import as_begun, as_computed
 from octjax.config.reading import read_spec
 from octjax.config.specs import StudySpec
 from octjax.data.pairs import PairRule
@@ -54,6 +54,7 @@ def federate(
     are there. A study, such as `rop_study`, takes the reference label, and then any that the clinics gave.
     """
     spec, store = read_spec(as_begun(config, Path(workdir)), "federate", objective, pairs), open_store(store)
+    spec = as_computed(spec, Path(workdir))
     labels = list(filter(None, [label] if isinstance(label, str) else label))
     keep_compilations()
     if isinstance(spec, StudySpec):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from octjax.config.former import as_begun
+from octjax.config.former import as_begun, as_computed
 from octjax.config.reading import read_spec
 from octjax.data.pairs import PairRule
 from octjax.data.store import Store, open_store
@@ -33,6 +33,7 @@ def pretrain(
     An `objective` or a pairing rule of your own takes the place of the config's.
     """
     spec, store = read_spec(as_begun(config, Path(workdir)), "pretrain", objective, pairs), open_store(store)
+    spec = as_computed(spec, Path(workdir))
     task, mesh, loader, steps = central = Central.plan(PretrainingTask.plan(spec, store))
 
     callbacks = []

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
+from octjax.config.former import as_computed
 from octjax.config.reading import read_spec
 from octjax.data.store import Store, open_store
 from octjax.files import Location
@@ -20,7 +21,7 @@ def train(config: ConfigDict | str, store: Store | Location, workdir: Location, 
     `label`, written as for `--label`, takes the place of the config's task. The result is the step that does
     best on validation. A U-Net of surfaces, masks or vessels is then scored on the test patients.
     """
-    task = plan_task(read_spec(config, "train"), open_store(store), label)
+    task = plan_task(as_computed(read_spec(config, "train"), Path(workdir)), open_store(store), label)
     run = train_to_best(task, Path(workdir))
     if isinstance(task, SupervisedTask):
         task.add_reference(run, task.rows("train"), task.rows("val"))

@@ -70,7 +70,7 @@ def central(trainer, loader, steps):
 @pytest.fixture
 def float64(monkeypatch):
     """For every thread, which the context manager is not."""
-    monkeypatch.setattr("octjax.tasks.initial_weights.activation_dtype", lambda _: np.dtype("float64"))
+    monkeypatch.setattr("octjax.tasks.initial_weights.activation_dtype", lambda *_: np.dtype("float64"))
     jax.config.update("jax_enable_x64", True)
     yield
     jax.config.update("jax_enable_x64", False)

@@ -1,6 +1,5 @@
 """Each variant gives the plain path's results: outputs, gradients and running statistics."""
 
-import re
 from functools import partial
 
 import flax.linen as nn
@@ -11,15 +10,17 @@ import pytest
 from throughput.collectives import collectives
 
 import octjax
+from octjax import accelerators
 from octjax.models import fused, resnet, vit
-from octjax.models.attention import attend
 from octjax.models.batch_norm import BatchNorm
 from octjax.models.layers import Conv
+from octjax.models.products import product
 from octjax.models.variants import VARIANTS, choose_variants
 from octjax.models.windows import Window
 from octjax.training.devices import DataMesh
 
 PLAIN, MATMUL, FUSED = frozenset(), frozenset({"matmul_convolution"}), frozenset({"fused_resnet"})
+FLAT = frozenset({"flat_products"})
 
 
 def flat(tree):
@@ -101,11 +102,11 @@ def bottleneck(monkeypatch):
     return partial(resnet.ResNet, "cut")
 
 
-@pytest.mark.parametrize("groups", [1, 2])
-def test_the_fused_resnet_is_the_plain_one(groups, bottleneck):
+@pytest.mark.parametrize(("groups", "variants"), [(1, FUSED), (2, FUSED), (2, MATMUL)])
+def test_the_fused_resnet_is_the_plain_one(groups, variants, bottleneck):
     x = normal(4, 22, 19, 3) + 2
     with jax.enable_x64():
-        plain, ours = bottleneck(dtype=jnp.float64), bottleneck(dtype=jnp.float64, variants=FUSED)
+        plain, ours = bottleneck(dtype=jnp.float64), bottleneck(dtype=jnp.float64, variants=variants)
         variables = random_variables(plain, x)
         assert jax.tree.structure(random_variables(ours, x)) == jax.tree.structure(variables)
         both = trained(ours, variables, x, groups), trained(plain, variables, x, groups)
@@ -145,30 +146,32 @@ def test_variances_stay_positive_in_bfloat16_on_inputs_with_a_large_mean(variant
     assert np.isfinite(flat((y, gradients))).all()
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2e-2)])
-@pytest.mark.parametrize("tokens", [6, 7])
-def test_fused_attention_is_the_written_out_one(tokens, dtype, tolerance):
-    """On a CPU this checks the padding and the mask, and `benchmarks/accelerator.py` cuDNN's kernel."""
-    heads = [normal(2, tokens, 3, 8, seed=seed).astype(jnp.dtype(dtype)) for seed in range(4)]
-
-    @partial(jax.jit, static_argnums=0)
-    def both_ways(fused):
-        attended, backward = jax.vjp(partial(attend, fused=fused), *heads[:3])
-        return attended, backward(heads[3])
-
-    assert error(both_ways(True), both_ways(False)) < tolerance
+@pytest.mark.parametrize("architecture", ["dinov2_small", "dinov3_small_plus"])
+def test_a_transformer_of_flat_products_is_the_plain_one(architecture):
+    x = normal(2, 28, 48, 3)
+    with jax.enable_x64():
+        plain = vit.ViT.changed(architecture, blocks=2, width=24, grid=None).clone(dtype=jnp.float64)
+        ours, variables = plain.clone(variants=FLAT), random_variables(plain, x)
+        assert jax.tree.structure(random_variables(ours, x)) == jax.tree.structure(variables)
+        assert error(trained(ours, variables, x), trained(plain, variables, x)) < 1e-10
 
 
-def test_dinov2_in_bfloat16_lowers_to_cudnns_attention_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91_500)
-    network = vit.ViT.changed("dinov2_small", blocks=2).clone(dtype=jnp.bfloat16).with_variants(None)
-    images = jax.ShapeDtypeStruct((2, 224, 224, 3), jnp.float32)
-    variables = jax.eval_shape(network.init, jax.random.key(0), images)
-    gradient = jax.jit(jax.grad(lambda variables, images: network.apply(variables, images).sum()))
-    text = gradient.trace(variables, images).lower(lowering_platforms=("cuda",)).as_text()
-    assert "__cudnn$fmhaSoftmax" in text and "__cudnn$fmhaSoftmaxBackward" in text
-    assert not re.search(r"dot_general.*(257x257|258x258)", text)  # no product makes or reads all the scores
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("columns", [3, 9])  # either factor is the narrower
+def test_a_product_in_bfloat16_rounds_its_factors_and_nothing_else(columns, transposed):
+    left, right, cotangent = normal(2, 7, 5), normal(2, 5, columns, seed=1), normal(2, 7, columns, seed=2)
+
+    @jax.jit
+    def both_passes(left, right):
+        def multiply(left, right):
+            return product(left, right.mT if transposed else right, jnp.bfloat16, transposed=transposed)
+
+        result, backward = jax.vjp(multiply, left, right)
+        return result, backward(cotangent.astype(np.float32))
+
+    found = both_passes(left, right)
+    left, right, cotangent = (x.astype(jnp.bfloat16).astype(float) for x in (left, right, cotangent))
+    assert error(found, (left @ right, cotangent @ right.mT, left.mT @ cotangent)) < 1e-6
 
 
 def test_byol_in_two_passes_is_byol_in_four_with_fewer_reductions(set_up):
@@ -200,12 +203,19 @@ def test_embedding_is_the_same_with_every_variant_and_with_none():
     assert abs(found - expected).max() < 1e-5 * abs(expected).max()
 
 
-def test_a_cpu_has_the_defaults_that_were_timed_and_a_gpu_fuses_attention(monkeypatch):
-    wide, narrow = (resnet.ResNet(x).with_variants(None).variants for x in ("resnet18", "resnet_small"))
-    assert wide - narrow == {"onednn_matmul"}
-    assert "matmul_convolution" in choose_variants(None) and not choose_variants(None, jnp.bfloat16)
+def test_the_defaults_follow_the_processor_and_the_network(monkeypatch):
+    def defaults(network):
+        return network.with_variants(None).variants - {"joined_views", "prefetch"}
+
+    wide, narrow, transformer = resnet.ResNet("resnet18"), resnet.ResNet("resnet_small"), vit.ViT("vit_small")
+    monkeypatch.setattr(accelerators, "cpu_instructions", lambda: {"avx2"})
+    assert defaults(wide) == MATMUL | {"onednn_matmul"} and defaults(narrow) == MATMUL
+    assert defaults(transformer.clone(dtype=jnp.bfloat16)) == FLAT  # oneDNN's products would be in float32
+    monkeypatch.setattr(accelerators, "cpu_instructions", lambda: {"avx2", "avx512f"})
+    assert defaults(wide) == MATMUL and defaults(transformer) == FLAT
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert not choose_variants(None) and choose_variants(None, jnp.bfloat16) == {"fused_attention"}
+    assert choose_variants(None) == {"prefetch"}
+    assert choose_variants(None, jnp.bfloat16) == {"prefetch", "fused_attention"}
 
 
 def test_an_unknown_variant_is_refused_before_anything_is_written(store, cli, tmp_path):

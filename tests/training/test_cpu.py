@@ -105,5 +105,8 @@ def test_the_allocator_is_tuned_only_to_compute_on_a_cpu(
 
 def test_devices_divide_the_batch_and_fit_in_memory(monkeypatch):
     monkeypatch.setattr(cpu.psutil, "virtual_memory", lambda: SimpleNamespace(total=8 * 2**30))
+    monkeypatch.setattr(cpu.joblib, "cpu_count", lambda: 4)
+    assert [cpu.devices_for(64, mebibytes * 2**20) for mebibytes in (8, 32)] == [4, 2]  # two cores a device
+    monkeypatch.setattr(cpu.joblib, "cpu_count", lambda: 8)
     assert [cpu.devices_for(batch_size, 2**20) for batch_size in (64, 6, 10, 7)] == [4, 3, 2, 1]
     assert [cpu.devices_for(64, mebibytes * 2**20) for mebibytes in (64, 100, 1_200)] == [4, 2, 1]

@@ -1,5 +1,6 @@
 """float32 means float32 on every backend, and features are float32 unless the user asks otherwise."""
 
+import json
 import re
 
 import jax
@@ -8,15 +9,18 @@ import pandas as pd
 import pytest
 
 import octjax
+from octjax import accelerators
 from octjax.config.evaluation_spec import Settings
+from octjax.config.former import as_computed
+from octjax.config.reading import read_spec
 from octjax.encoders.embedding import Output, _compile
 from octjax.encoders.feature_cache import FeatureCache
 from octjax.errors import OctjaxWarning
 from octjax.evaluation.probes import probe_training
 from octjax.evaluation.probes.problems import Problem
+from octjax.models.networks import build_network
 from octjax.targets.classification import Binary
 from octjax.targets.task import Task
-from octjax.training import cpu
 from octjax.training.precision import activation_dtype
 
 
@@ -107,6 +111,39 @@ def test_embed_evaluate_and_predict_each_take_a_precision(tc_run, store, cli, tm
 
 
 def test_bfloat16_on_a_cpu_without_it_brings_a_warning(monkeypatch):
-    monkeypatch.setattr(cpu, "has_bfloat16", lambda: False)
+    monkeypatch.setattr(accelerators, "cpu_instructions", lambda: {"avx2"})
     with pytest.warns(OctjaxWarning, match="no bfloat16 instructions"):
         assert activation_dtype("bfloat16") == jax.numpy.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("instructions", "architecture", "expected"),
+    [
+        ("avx512_bf16", "dinov2_small", "bfloat16"),
+        ("avx512_bf16", "resnet18", "float32"),
+        ("avx512_bf16", None, "float32"),  # as in embedding
+        ("avx512f", "dinov2_small", "float32"),
+    ],
+)
+def test_a_cpu_trains_in_bfloat16_only_where_that_is_faster(
+    instructions, architecture, expected, monkeypatch
+):
+    monkeypatch.setattr(accelerators, "cpu_instructions", lambda: {instructions})
+    assert activation_dtype("auto", architecture and build_network(architecture)) == expected
+
+
+def test_a_run_resumes_with_the_precision_and_variants_that_its_processor_chose(tc_run, tmp_path):
+    def resumed(record, **overrides):
+        (tmp_path / "config.json").write_text(json.dumps(record))
+        spec = as_computed(read_spec(octjax.load_config("tc:smoke", overrides), "pretrain"), tmp_path)
+        assert spec.record()["precision"] == "auto"  # or the next command would seem to be another run's
+        return spec.precision, spec.variants
+
+    (tmp_path / "encoder.safetensors").touch()
+    record, elsewhere = tc_run.record, {"precision": "bfloat16", "variants": ["onednn_matmul"]}
+    assert resumed(record) == ("float32", ("joined_views", "matmul_convolution", "prefetch"))
+    assert resumed(record | {"computed": {"backend": "cpu", **elsewhere}}) == ("bfloat16", ("onednn_matmul",))
+    assert resumed(record | {"computed": {"backend": "cpu", **elsewhere}}, variants=()) == ("bfloat16", ())
+    assert resumed(record | {"computed": {"backend": "gpu", **elsewhere}}) == ("auto", None)
+    del record["computed"]
+    assert resumed(record) == ("float32", None)

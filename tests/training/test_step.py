@@ -143,9 +143,11 @@ def test_the_rate_warms_up_and_then_follows_a_cosine():
 
 
 @pytest.mark.parametrize(
-    ("backend", "expected"), [("cpu", "float32"), ("gpu", "bfloat16"), ("tpu", "bfloat16")]
+    ("backend", "capability", "expected"),
+    [("cpu", "", "float32"), ("gpu", "8.0", "bfloat16"), ("gpu", "7.5", "float32"), ("tpu", "", "bfloat16")],
 )
-def test_accelerators_get_bfloat16(backend, expected, monkeypatch):
+def test_accelerators_that_have_bfloat16_get_it(backend, capability, expected, monkeypatch):
+    monkeypatch.setattr("octjax.accelerators._architectures", lambda: {capability})
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
     assert activation_dtype("auto") == expected
 

@@ -97,7 +97,9 @@ def train(
             images = views(scans[rows])
         with autocast:
             z = projector(model.pooled(model.trunk(images), adapted=True))
-        loss = nt_xent(z.float(), torch.tensor(patients[rows], device=z.device), job["objective"]["temperature"])
+        loss = nt_xent(
+            z.float(), torch.tensor(patients[rows], device=z.device), job["objective"]["temperature"]
+        )
         optimizer.zero_grad(set_to_none=True)
         loss.backward()
         nn.utils.clip_grad_norm_([x for group in groups for x in group["params"]], settings["clip_norm"])

@@ -30,12 +30,18 @@ EMBEDDED_TOGETHER = {"cpu": 8, "gpu": 256}
 def run(job: dict[str, Any], table: pd.DataFrame) -> dict[str, Any]:
     clock, device = {"": time.perf_counter()}, open_device(job["platform"], "float32")
     # As octjax does, it trains in bfloat16 where the processor has it, and embeds in float32.
-    half = torch.cuda.is_bf16_supported(False) if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
+    half = (
+        torch.cuda.is_bf16_supported(False)
+        if device.type == "cuda"
+        else torch.cpu._is_avx512_bf16_supported()
+    )
     autocast = torch.autocast(device.type, torch.bfloat16, enabled=half)
     torch.manual_seed(job["seed"])
 
     def read(path: str) -> np.ndarray:
-        return np.asarray(Image.open(path).convert("L").resize(job["scan_size"][::-1], Image.Resampling.BILINEAR))
+        return np.asarray(
+            Image.open(path).convert("L").resize(job["scan_size"][::-1], Image.Resampling.BILINEAR)
+        )
 
     with ThreadPoolExecutor() as threads:
         scans = torch.from_numpy(np.stack(list(threads.map(read, table["path"])))).to(device)
@@ -66,7 +72,9 @@ def embed(
     """Each scan is embedded once, for the readout and the probes, and for both encoders."""
     settings, patch, rng = job["readout"], model.start.config.patch_size, np.random.default_rng(job["seed"])
     largest, together = settings["largest_size"] or (math.inf, math.inf), EMBEDDED_TOGETHER[job["platform"]]
-    size = [min(round(side / patch) * patch, most) for side, most in zip(scans.shape[1:], largest, strict=True)]
+    size = [
+        min(round(side / patch) * patch, most) for side, most in zip(scans.shape[1:], largest, strict=True)
+    ]
     of_start, statistics = [], []
     for batch in scans.split(together):
         trunk = model.trunk(F.interpolate(batch[:, None] / 255, size, mode="bilinear", antialias=True))
@@ -75,7 +83,10 @@ def embed(
     plain = torch.cat(statistics)
 
     anchors = rng.permutation(len(train))[: settings["scans"]]
-    paired, viewed = adapting.partners(patients, rng)[anchors], anchors[: math.ceil(settings["viewed"] * len(anchors))]
+    paired, viewed = (
+        adapting.partners(patients, rng)[anchors],
+        anchors[: math.ceil(settings["viewed"] * len(anchors))],
+    )
     views, of_views = BatchedViews(job["views"] | {"size": size}, scans.shape[1:]).to(scans.device), []
     for batch in scans[train[viewed]].split(together):
         images = views(batch)

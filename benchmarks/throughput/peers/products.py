@@ -46,7 +46,9 @@ def onednn_is_faster(width: int) -> bool:
     """For a job that cannot afford to try both on its whole network."""
     x, layers = torch.ones(2_048, width), {"mkl": nn.Linear, "onednn": OneDNNLinear}
     with torch.no_grad():
-        return fastest({name: partial(layer(width, 4 * width), x) for name, layer in layers.items()}) == "onednn"
+        return (
+            fastest({name: partial(layer(width, 4 * width), x) for name, layer in layers.items()}) == "onednn"
+        )
 
 
 def fastest(turns: dict[str, Callable[[], object]]) -> str:

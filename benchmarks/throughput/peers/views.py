@@ -158,7 +158,10 @@ class BatchedViews(nn.Module):
         )
         down, right = down[:, None] - _each(draw.shift[:, 0]), right - _each(draw.shift[:, 1])
         radians = _each(torch.deg2rad(draw.degrees))
-        across, sunk = radians.cos() * right - radians.sin() * down, radians.sin() * right + radians.cos() * down
+        across, sunk = (
+            radians.cos() * right - radians.sin() * down,
+            radians.sin() * right + radians.cos() * down,
+        )
         if draw.bend is not None:
             sunk = sunk - _each(draw.bend) * (2 * (2 * across / (self.binned[1] - 1)) ** 2 - 1)
         grid = torch.stack([across * (2 / self.binned[1]), sunk * (2 / self.binned[0])], -1)
