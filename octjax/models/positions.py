@@ -1,5 +1,6 @@
 """How a vision transformer knows where a patch lies: by a learnt grid, or by turning queries and keys."""
 
+from functools import cache
 from typing import Literal
 
 import jax
@@ -22,18 +23,19 @@ def resample(positions: Grid, shape: tuple[int, int], how: Resampling) -> Grid:
     if how == "antialiased" or positions.shape[:2] == shape:
         return jax.image.resize(positions, (*shape, positions.shape[2]), "bicubic")
     offset = _OFFSET if how == "offset" else 0.0
-    down, across = (_bicubic(old, new, offset) for old, new in zip(positions.shape, shape, strict=False))
-    down, across = down.astype(positions.dtype), across.astype(positions.dtype)
+    sides = zip(positions.shape, shape, strict=False)
+    down, across = (_bicubic(old, new, offset, positions.dtype) for old, new in sides)
     return jnp.einsum("ir,rcw,jc->ijw", down, positions, across, precision="highest")
 
 
-def _bicubic(old: int, new: int, offset: float) -> Float[np.ndarray, "new old"]:
+@cache  # JAX knows a constant by its identity, and two networks share steps only on the same constants
+def _bicubic(old: int, new: int, offset: float, dtype: np.dtype) -> Float[np.ndarray, "new old"]:
     """Keys' kernel with a = -0.75 and repeated edges. JAX's has a = -0.5, and leaves the edges out."""
     centres = (np.arange(new) + 0.5) * old / (new + offset) - 0.5
     taps = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
     x, a = np.abs(taps - centres[:, None]), -0.75
     weights = np.where(x <= 1, (a + 2) * x**3 - (a + 3) * x**2 + 1, a * (x**3 - 5 * x**2 + 8 * x - 4))
-    return np.einsum("nt,nto->no", weights, np.eye(old)[taps.clip(0, old - 1)])
+    return np.einsum("nt,nto->no", weights, np.eye(old)[taps.clip(0, old - 1)]).astype(dtype)
 
 
 def rotary_periods(features: int, base: float = 100.0) -> tuple[float, ...]:
@@ -41,6 +43,7 @@ def rotary_periods(features: int, base: float = 100.0) -> tuple[float, ...]:
     return tuple((base ** np.arange(0, 1, 4 / features)).tolist())
 
 
+@cache  # as for `_bicubic`
 def rotary_angles(shape: tuple[int, int], periods: tuple[float, ...], leading: int) -> Angles:
     """Returns 2π × coordinate / period, with coordinates from -1 to 1. The `leading` tokens get zeros."""
     axes = ((2 * np.arange(patches) + 1) / patches - 1 for patches in shape)
@@ -51,6 +54,6 @@ def rotary_angles(shape: tuple[int, int], periods: tuple[float, ...], leading: i
 
 def rotate(x: Float[Array, "batch tokens heads features"], angles: Angles | Array) -> Array:
     """Turns each feature of a head's first half with its twin in the second (Su et al., RoFormer)."""
-    cos, sin = (function(angles)[None, :, None] for function in (jnp.cos, jnp.sin))
+    cos, sin = (function(angles)[None, : x.shape[1], None] for function in (jnp.cos, jnp.sin))
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)

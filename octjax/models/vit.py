@@ -54,7 +54,7 @@ class Block(nn.Module):
             y.reshape(*y.shape[:2], self.layout.heads, -1) for y in (query[:, :asking], key, value)
         )
         if angles is not None:
-            query, key = rotate(query, angles[:asking]), rotate(key, angles)
+            query, key = rotate(query, angles), rotate(key, angles)
         if "flat_products" in self.variants:
             attended = flat.attend(query, key, value, self.dtype)
         else:
