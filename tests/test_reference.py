@@ -37,7 +37,8 @@ NOT_OFFERED = {
     "rule": "needs_partners",
     "run": "logged_rows has_results is_study federation at_sites",
     "encoder": "network preprocessing channels variables forecaster origin trained_gaps_days fingerprint "
-    "describe embed_views embed_rows fit_views readout with_readout shape_multiple source preprocessing_for",
+    "describe embed_views embed_rows fit_views readout with_readout shape_multiple source preprocessing_for "
+    "at_size embed_with in_float32 shares_layers",
 }
 
 

@@ -118,7 +118,9 @@ class Encoder:
 
     def in_float32(self) -> "Encoder":
         """The same encoder as `load_encoder` gives it by default."""
-        return replace(self, network=self.network.clone(dtype=jnp.dtype("float32"), remat=False).with_variants(None))
+        return replace(
+            self, network=self.network.clone(dtype=jnp.dtype("float32"), remat=False).with_variants(None)
+        )
 
     def shares_layers(self, other: "Encoder", shape: tuple[int, ...]) -> bool:
         """Whether the two do the same to scans of this shape, at least in their first layers."""

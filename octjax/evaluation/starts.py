@@ -35,9 +35,7 @@ class Starts:
                 continue
             wanted = any(map(_is_adapted, records)) if with_starts is None else with_starts
             alone = [group[0] for group in by_name.values() if len(group) == 1 and group is not members]
-            same = [
-                one for one in (*alone, *starts.added) if one.encoder and {digest(one.encoder)} == digests
-            ]
+            same = [one for one in (*alone, *starts.added) if one.encoder and {_digest(one)} == digests]
             if same:
                 starts.versus[name] = same[0].name
             elif wanted and len(digests) > 1:
@@ -52,9 +50,11 @@ class Starts:
         for source in _places(record.get("start_path") or record["start_from"], adapted.run):
             with suppress(InputError):
                 start = Candidate.load(f"{adapted.name}-start", 0, source, precision)
-                if start.encoder and digest(start.encoder) == record["start_digest"]:
-                    self.added.append(_at_size_of(adapted, start))
-                    self.versus[adapted.name] = start.name
+                if _digest(start) == record["start_digest"]:
+                    start = _at_size_of(adapted, start)
+                    twins = [one for one in self.added if _digest(one) == _digest(start)]
+                    self.added.extend([] if twins else [start])
+                    self.versus[adapted.name] = (twins or [start])[0].name
                     return
                 changed = True
         self.notes.append(
@@ -62,6 +62,10 @@ class Starts:
             f"{'has changed since' if changed else 'cannot be loaded from where it was'}. Its run's "
             "config.json names it as start_from. If you have a copy, give that as another --encoder."
         )
+
+
+def _digest(candidate: Candidate) -> str | None:
+    return candidate.encoder and digest(candidate.encoder)
 
 
 def _at_size_of(adapted: Candidate, start: Candidate) -> Candidate:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import scipy.linalg
 from jaxtyping import Float
 
 from octjax.config.specs import ReadoutSpec
@@ -64,8 +65,9 @@ def fit_whitening(sites: Sequence[PairedStatistics], spec: ReadoutSpec, seed: in
     # The leading principal components of the standardised statistics.
     basis = rng.normal(size=(len(mean), min(2 * spec.features, len(mean), count - 1)))
     for _ in range(SUBSPACE_ITERATIONS):
-        basis = np.linalg.qr(scale * covariance_times(scale * basis))[0]
-    basis *= scale
+        stretched = (scale * covariance_times(scale * basis)).astype(np.float32)  # as the sites' sums are
+        basis = scipy.linalg.qr(stretched, mode="economic")[0]
+    basis = scale * basis
 
     within, directions = np.linalg.eigh(sum(site.scatter_of_differences(basis) for site in sites))
     # Views that change nothing, of scans without partners, leave no differences to whiten.

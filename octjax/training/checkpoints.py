@@ -182,9 +182,15 @@ def _cause(error: BaseException) -> str:
 def _checksum(state: Any) -> np.ndarray:
     """The sum of all 32-bit words. Orbax notices a missing or short file, but not a changed number."""
     leaves = jax.tree.leaves(state)
-    on_host = [np.ravel(leaf).view(np.uint32) for leaf in leaves if not isinstance(leaf, jax.Array)]
-    sums = [_sum_of_words([leaf for leaf in leaves if isinstance(leaf, jax.Array)]), *map(np.sum, on_host)]
+    sums = [np.ravel(leaf).view(np.uint32).sum(dtype=np.uint32) for leaf in leaves if _in_host_memory(leaf)]
+    if elsewhere := [leaf for leaf in leaves if not _in_host_memory(leaf)]:
+        sums.append(_sum_of_words(elsewhere))
     return np.array(sum(map(int, sums)) % 2**32, np.uint32)
+
+
+def _in_host_memory(leaf: Any) -> bool:
+    """NumPy then sums it in less time than compiling the sum would take."""
+    return not isinstance(leaf, jax.Array) or (leaf.is_fully_addressable and jax.default_backend() == "cpu")
 
 
 @jax.jit

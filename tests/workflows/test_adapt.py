@@ -12,13 +12,18 @@ from flax.traverse_util import flatten_dict
 
 import octjax
 from octjax.augment import Preprocessing
+from octjax.config.former import as_begun
 from octjax.config.reading import read_spec
 from octjax.config.specs import ReadoutSpec
+from octjax.encoders.encoder import Encoder
+from octjax.encoders.feature_cache import FeatureCache
+from octjax.encoders.load import run_of
 from octjax.encoders.weights_file import save_encoder
 from octjax.errors import OctjaxWarning
 from octjax.federation.sharing import shared_part
 from octjax.objectives.base import Weights
 from octjax.tasks import pretraining
+from octjax.tasks.predictor import read_predictors
 from octjax.tasks.whitening import PairedStatistics, fit_whitening
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*collapsed")
@@ -145,3 +150,58 @@ def test_a_constant_statistic_and_pairs_that_do_not_differ_give_finite_features(
     scans = np.column_stack([statistics[0], np.zeros(400, np.float32)])
     fitted = fit_whitening([PairedStatistics(scans, 0 * scans)], ReadoutSpec(384), seed=0)
     assert ((scans - fitted["mean"]) @ fitted["matrix"]).var(axis=0).mean() == pytest.approx(1, abs=1e-3)
+
+
+@pytest.fixture(scope="module")
+def any_size(start, tmp_path_factory):
+    path = tmp_path_factory.mktemp("any") / "a.safetensors"
+    save_encoder(replace(octjax.load_encoder(start), shape_multiple=8), path, 0, 0)
+    return str(path)
+
+
+def test_evaluate_embeds_nothing_again_and_has_the_start_at_the_same_size(
+    config, any_size, store, tmp_path, monkeypatch
+):
+    settings = {"start_from": any_size, "readout.largest_size": (20, 64), "readout.viewed": 0.5}
+    settings |= {"readout.scans": 1_000, "cache": str(tmp_path / "cache")}
+    run = octjax.pretrain(config(**settings), store, tmp_path / "run")
+    adapted, start = octjax.load_encoder(run), octjax.load_encoder(f"16x40:{any_size}")
+    assert adapted.preprocessing.size == (16, 40)  # whole patches, and no larger than the store's
+    expected = [encoder.embed(store.images) for encoder in (adapted, start)]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Encoder, "embed_with", None)
+        for encoder, features in zip((adapted, start), expected, strict=True):
+            np.testing.assert_allclose(
+                FeatureCache(store, settings["cache"]).plain(encoder), features, atol=2e-3
+            )
+        probes = octjax.load_config(
+            "label_efficiency:smoke", {"cache": settings["cache"], "subsets.sizes": (100,)}
+        )
+        comparison = octjax.evaluate(probes, store, tmp_path / "probes", encoders={"mine": run}, label="age")
+    found = octjax.predict(comparison, store, encoder="mine-start")["age predicted"]
+    [probe] = (one.head.probe for one in read_predictors(comparison.path) if one.encoder == "mine-start")
+    np.testing.assert_allclose(found, probe(expected[1])[:, 0], rtol=1e-3)
+
+
+def test_a_size_is_refused_where_the_encoder_cannot_take_it(start, any_size):
+    with pytest.raises(octjax.InputError, match="at one size only"):
+        octjax.load_encoder(f"16x40:{start}")
+    with pytest.raises(octjax.InputError, match="multiples of 8"):
+        octjax.load_encoder(f"15x40:{any_size}")
+
+
+def test_a_size_does_not_hide_the_run_behind_an_encoder(run):
+    assert run_of(f"16x40:{run.path}") == run
+
+
+def test_a_run_of_the_former_adapt_small_resumes_with_its_settings(run, tmp_path):
+    former = octjax.load_config("adapt:small", {"batch_size": 24}).to_dict()
+    former["readout"] = {"features": 384, "scans": 2_000, "shrinkage": 0.3}
+    (tmp_path / "config.json").write_text(json.dumps(former | {"octjax": run.record["octjax"]}))
+    (tmp_path / "encoder.safetensors").touch()
+    with pytest.warns(OctjaxWarning, match="began with an earlier adapt:small"):
+        spec = read_spec(as_begun("adapt:small", tmp_path), "pretrain")
+    assert (spec.batch_size, spec.readout) == (24, ReadoutSpec(384, 2_000))
+    assert spec.record()["readout"] == former["readout"]
+    assert as_begun("adapt:small", run.path).batch_size == 16  # that run records the present keys
