@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
@@ -35,8 +36,14 @@ def each_example(function: Callable[..., Array | tuple[Array, ...]], *arrays: Ar
     """Equals `vmap` over the first `axes` axes. A CPU takes them in turn, so each stays in its cache."""
     shape = arrays[0].shape[:axes]
 
+    def of_one(example: tuple[Array, ...]) -> Any:
+        return function(*example)
+
     def in_turn(*arrays: Array) -> Any:
-        return jax.lax.map(lambda example: function(*example), arrays)
+        """Two loops run side by side, as a device that trains has two cores."""
+        halves = zip(*(jnp.array_split(array, min(len(array), 2)) for array in arrays), strict=True)
+        made = [jax.lax.map(of_one, half) for half in halves]
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts), *made)
 
     if (mesh := jax.sharding.get_abstract_mesh()).size > 1:  # each device loops over its own share
         split = jax.P(mesh.axis_names)
@@ -51,7 +58,7 @@ def full_precision(dtype: DTypeLike = "float32") -> AbstractContextManager[Any]:
 
     It does nothing for work in bfloat16, or where the user has set JAX's `jax_default_matmul_precision`.
     """
-    if jax.numpy.dtype(dtype).itemsize < 4 or jax.config.values["jax_default_matmul_precision"]:
+    if jnp.dtype(dtype).itemsize < 4 or jax.config.values["jax_default_matmul_precision"]:
         return nullcontext()
     return jax.default_matmul_precision("highest")
 

@@ -12,7 +12,7 @@ import joblib
 import psutil
 
 MAX_DEVICES = 8  # each adds to the sum of the gradients; further cores help with the larger products
-LARGE_BYTES = 2**24  # of weights
+CORES_TO_TRAIN = 2  # on one device
 COPIES_OF_WEIGHTS = 8  # on a device in training: gradients, moments, a target network, transformed kernels
 # The device files of NVIDIA's and AMD's GPUs, of a GPU under WSL, and of older and newer TPUs.
 _ACCELERATOR_FILES = ("nvidia[0-9]*", "kfd", "dxg", "accel[0-9]*", "vfio/[0-9]*")
@@ -68,12 +68,11 @@ def chose_devices() -> bool:
 def devices_for(batch_size: int, weight_bytes: int) -> int:
     """The most devices that share the batch equally, and whose copies of the model fit in ¼ of memory.
 
-    A large model gets two cores a device. Its operations are long enough for XLA to share them out, and each
-    device would repeat the work that depends on the weights alone.
+    Each has two cores, over which XLA spreads an operation well. With one each, the devices would wait for
+    each other at every BatchNorm, and repeat all the work that depends on the weights alone.
     """
     fitting = memory_bytes() // (4 * COPIES_OF_WEIGHTS * weight_bytes)
-    by_cores = joblib.cpu_count() // 2 if weight_bytes > LARGE_BYTES else fitting
-    most = max(min(jax.device_count(), fitting, by_cores), 1)
+    most = max(min(jax.device_count(), fitting, joblib.cpu_count() // CORES_TO_TRAIN), 1)
     return max(count for count in range(1, most + 1) if batch_size % count == 0)
 
 

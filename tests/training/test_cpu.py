@@ -32,7 +32,7 @@ def python(code, *arguments, **variables):
 @pytest.mark.slow
 def test_a_batch_that_the_cores_cannot_share_runs_on_fewer_with_the_same_losses(store, tmp_path):
     flags = "--config", "simclr_me:smoke", "--data", store.path, "--workdir", tmp_path / "six"
-    assert "on 4 × cpu" in python(SIX_CORES, "pretrain", *flags).stderr  # the batch is 8
+    assert "on 2 × cpu" in python(SIX_CORES, "pretrain", *flags).stderr  # three cannot share a batch of 8
     one = python(SIX_CORES, "pretrain", *flags[:-1], tmp_path / "one", JAX_NUM_CPU_DEVICES="1")
     assert "on 1 × cpu" in one.stderr
     losses = [Run(tmp_path / name).metrics["loss"] for name in ("six", "one")]
@@ -106,7 +106,7 @@ def test_the_allocator_is_tuned_only_to_compute_on_a_cpu(
 def test_devices_divide_the_batch_and_fit_in_memory(monkeypatch):
     monkeypatch.setattr(cpu.psutil, "virtual_memory", lambda: SimpleNamespace(total=8 * 2**30))
     monkeypatch.setattr(cpu.joblib, "cpu_count", lambda: 4)
-    assert [cpu.devices_for(64, mebibytes * 2**20) for mebibytes in (8, 32)] == [4, 2]  # two cores a device
+    assert cpu.devices_for(64, 2**20) == 2  # two cores a device
     monkeypatch.setattr(cpu.joblib, "cpu_count", lambda: 8)
     assert [cpu.devices_for(batch_size, 2**20) for batch_size in (64, 6, 10, 7)] == [4, 3, 2, 1]
     assert [cpu.devices_for(64, mebibytes * 2**20) for mebibytes in (64, 100, 1_200)] == [4, 2, 1]
