@@ -35,7 +35,7 @@ import octjax
 
 SYSTEMS = ("octjax", "torch-tuned", "octjax-full", "torch-short")
 FULL = {"batch_size": 24, "readout.viewed": 1.0, "readout.largest_size": None}
-"""What `adapt:small` had in the release 8627706."""
+"""Larger batches, a view of every scan for the readout, and scans at the store's own size."""
 
 
 def parse_arguments() -> argparse.Namespace:

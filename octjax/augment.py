@@ -268,7 +268,8 @@ def crop_by_sums(image: Image, box: Array, flip: ArrayLike, *, size: Size) -> Im
         start, extent, length, wanted = box[axis], box[2 + axis], image.shape[axis], size[axis]
         scale, taps = extent / wanted, math.ceil(2 * max(length / wanted, 1))
         first = jnp.floor((jnp.arange(wanted) + 0.5) * scale - jnp.maximum(scale, 1) + 0.5)
-        pixels = first[:, None] + jnp.arange(taps)[None]
+        # Computed twice, it could round differently for the sources and for their weights.
+        pixels = computed_once(first)[:, None] + jnp.arange(taps)[None]
         sources, weights = (
             computed_once(jnp.where(mirror, weights[::-1], weights).T)
             for weights in (

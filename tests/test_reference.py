@@ -139,7 +139,7 @@ def test_the_flags_in_a_pages_prose_exist(page, flags, keys):
     known |= {f"--config.{kind_of(key)}" for own in keys.values() for key in own}
     known |= {f"{flag.rpartition('.')[0]}.*" for flag in known}
     # These are SLURM's and TFDS's.
-    known |= {"--ntasks-per-node", "--gpus-per-task", "--file_format"}
+    known |= {"--ntasks-per-node", "--gpus-per-task", "--gpu-bind", "--file_format"}
     spans = " ".join(span for span in code(prose) if span.startswith(("--", "octjax ")))
     for flag in re.findall(r"--[\w.-]*[\w*]", spans):
         key = flag.removeprefix("--config.")

@@ -12,6 +12,7 @@ from octjax.config.loading import load_config
 from octjax.config.specs import TrainingSpec
 from octjax.errors import warn
 from octjax.runs.run import Run
+from octjax.training.precision import has_bfloat16
 
 AnySpec = TypeVar("AnySpec", bound=TrainingSpec)
 
@@ -38,9 +39,13 @@ CHANGES = {
 }
 
 
-def as_begun(config: ConfigDict | str, workdir: Path) -> ConfigDict:
-    """Returns the config, with any bundled value that has changed since the run in `workdir` put back."""
-    config, record = config if isinstance(config, ConfigDict) else load_config(config), _record(workdir)
+def as_begun(config: ConfigDict | str, workdir: Path, record: dict[str, Any] | None = None) -> ConfigDict:
+    """Returns the config, with any bundled value that has changed since the run in `workdir` put back.
+
+    `record` has the run's settings, if the workdir holds no run of its own yet.
+    """
+    config = config if isinstance(config, ConfigDict) else load_config(config)
+    record = _record(workdir) if record is None else record
     if record.get("method") != config.get("method"):
         return config
     then = ConfigDict(record)
@@ -71,6 +76,9 @@ def as_computed(spec: AnySpec, workdir: Path) -> AnySpec:
     # Before runs recorded it, a CPU's `auto` was float32.
     then = record.get("computed", {"backend": "cpu", "precision": "float32", "variants": None})
     if then["backend"] != jax.default_backend():
+        return spec
+    if spec.precision == "auto" and then["precision"] == "bfloat16" and not has_bfloat16():
+        warn(f"{workdir} began in bfloat16, which this processor lacks, so it goes on in float32.")
         return spec
     variants = spec.variants
     if variants is None and record.get("variants") is None and then["variants"] is not None:

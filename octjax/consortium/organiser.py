@@ -13,7 +13,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from octjax.config.loading import load_config
+from octjax.config.former import as_begun
 from octjax.config.reading import read_spec
 from octjax.consortium.agreement import declared
 from octjax.consortium.jobs import FETCHED, Job
@@ -84,7 +84,10 @@ def make_job(
             write_model_file([fixed], file)
             return Job(title, list(sites), {}, label, *_past(fixed.runs or [None]), weights=file.read_bytes())
     assert config is not None
-    loaded: ConfigDict = config if isinstance(config, ConfigDict) else load_config(config)
+    marker = workdir / MARKER
+    loaded = as_begun(
+        config, workdir, json.loads(marker.read_bytes()).get("config", {}) if marker.is_file() else {}
+    )
     spec, weights, past = read_spec(loaded, "federate"), b"", _past([])
     if (initial := InitialWeights.load(spec)).encoder:
         past = past if str(spec.start_from).startswith("random:") else _past([initial.run])

@@ -51,8 +51,8 @@ def purge(keys: list[str]) -> int:
 def advice(keys: list[str]) -> str:
     """Says which cached features `purge` cannot find."""
     custom = (
-        "If you evaluated with --config.cache or as another user, empty that cache, or delete its files "
-        f"whose names start with {' or '.join(keys)}."
+        "If you pretrained or evaluated with --config.cache or as another user, empty that cache, or delete "
+        f"its files whose names start with {' or '.join(keys)}."
     )
     if not (count := sum(bool(_UNINDEXED.fullmatch(file.name)) for file in _files())):
         return custom

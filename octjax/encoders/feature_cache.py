@@ -39,6 +39,8 @@ class FeatureCache:
             paths.pop(self._path(encoder), None)
             missing = (one for path, one in paths.items() if self._writable and not os.access(path, os.R_OK))
             others = [one for one in missing if encoder.shares_layers(one, shape)]
+            if not others:
+                return encoder.embed(self.store.images)
             features, *theirs = encoder.embed_with(others, self.store.images, quiet=False)
             for other, found in zip(others, theirs, strict=True):
                 self.keep(other, found)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import DTypeLike
-from jaxtyping import Array, UInt8
+from jaxtyping import Array
 
 from octjax.augment import grey
 from octjax.compiler import full_precision
@@ -42,14 +42,8 @@ class Segmenter:
     preparation: dict[str, Any]
     """The keywords of `prepare` that make new photographs like those that it learnt from."""
 
-    def __call__(
-        self, image: UInt8[np.ndarray, "height width channels"]
-    ) -> UInt8[np.ndarray, "height width"]:
-        """255 × the probability of vessel, for a grey or colour photograph at the scale that was learnt."""
-        return next(self.each([image]))
-
     def each(self, images: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-        """Yields the map of each photograph.
+        """Yields 255 × the probability of vessel, for each grey or colour photograph at the learnt scale.
 
         Any size goes in tiles of a fixed shape, so compilations are few and memory is bounded.
         """

@@ -35,16 +35,18 @@ class Starts:
                 continue
             wanted = any(map(_is_adapted, records)) if with_starts is None else with_starts
             alone = [group[0] for group in by_name.values() if len(group) == 1 and group is not members]
-            same = [one for one in (*alone, *starts.added) if one.encoder and {_digest(one)} == digests]
+            # A start that was added for another run may have another size than this one needs.
+            others = alone if wanted else [*alone, *starts.added]
+            same = [one for one in others if one.encoder and {_digest(one)} == digests]
             if same:
                 starts.versus[name] = same[0].name
             elif wanted and len(digests) > 1:
                 starts.notes.append(f"{name} is not compared with its start, as its runs had different ones.")
             elif wanted:
-                starts._add(members[0], precision)
+                starts._add(members[0], alone, precision)
         return starts
 
-    def _add(self, adapted: Candidate, precision: str) -> None:
+    def _add(self, adapted: Candidate, given: Sequence[Candidate], precision: str) -> None:
         assert adapted.run is not None
         record, changed = adapted.run.record, False
         for source in _places(record.get("start_path") or record["start_from"], adapted.run):
@@ -52,7 +54,7 @@ class Starts:
                 start = Candidate.load(f"{adapted.name}-start", 0, source, precision)
                 if _digest(start) == record["start_digest"]:
                     start = _at_size_of(adapted, start)
-                    twins = [one for one in self.added if _digest(one) == _digest(start)]
+                    twins = [one for one in (*given, *self.added) if _digest(one) == _digest(start)]
                     self.added.extend([] if twins else [start])
                     self.versus[adapted.name] = (twins or [start])[0].name
                     return

@@ -76,8 +76,12 @@ class OutlineTask(TrainingTask):
         outlined: dict[str, Rows],
     ) -> "OutlineTask":
         """Takes what `plan` works out from one store, and what a consortium agrees on for several."""
-        layout, dtype = (spec.encoder.architecture, spec.encoder.width), activation_dtype(spec.precision)
-        unet = OutlineUNet(*layout, dtype, spec.remat, prior=outlines.prior).with_variants(spec.variants)
+        # What a resumed run has settled is its backbone's, so a decoder chooses as the config says.
+        asked = spec.values if initial.encoder else vars(spec)
+        layout, dtype = (spec.encoder.architecture, spec.encoder.width), activation_dtype(asked["precision"])
+        unet = OutlineUNet(*layout, dtype, spec.remat, prior=outlines.prior).with_variants(
+            asked.get("variants")
+        )
         channels = store.images.shape[3]
         views = Views(spec.views.size, mean=(MEAN,) * channels, std=(STD,) * channels)
         objective = Segmentation(outlines, spec.views, spec.loss_weight, unet if initial.encoder else None)

@@ -132,7 +132,9 @@ def test_a_cpu_trains_in_bfloat16_only_where_that_is_faster(
     assert activation_dtype("auto", architecture and build_network(architecture)) == expected
 
 
-def test_a_run_resumes_with_the_precision_and_variants_that_its_processor_chose(tc_run, tmp_path):
+def test_a_run_resumes_with_the_precision_and_variants_that_its_processor_chose(
+    tc_run, tmp_path, monkeypatch
+):
     def resumed(record, **overrides):
         (tmp_path / "config.json").write_text(json.dumps(record))
         spec = as_computed(read_spec(octjax.load_config("tc:smoke", overrides), "pretrain"), tmp_path)
@@ -142,6 +144,10 @@ def test_a_run_resumes_with_the_precision_and_variants_that_its_processor_chose(
     (tmp_path / "encoder.safetensors").touch()
     record, elsewhere = tc_run.record, {"precision": "bfloat16", "variants": ["onednn_matmul"]}
     assert resumed(record) == ("float32", ("joined_views", "matmul_convolution", "prefetch"))
+    monkeypatch.setattr(accelerators, "cpu_instructions", lambda: {"avx2"})
+    with pytest.warns(OctjaxWarning, match="goes on in float32"):
+        assert resumed(record | {"computed": {"backend": "cpu", **elsewhere}}) == ("auto", None)
+    monkeypatch.setattr(accelerators, "cpu_instructions", lambda: {"avx512_bf16"})
     assert resumed(record | {"computed": {"backend": "cpu", **elsewhere}}) == ("bfloat16", ("onednn_matmul",))
     assert resumed(record | {"computed": {"backend": "cpu", **elsewhere}}, variants=()) == ("bfloat16", ())
     assert resumed(record | {"computed": {"backend": "gpu", **elsewhere}}) == ("auto", None)

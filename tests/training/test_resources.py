@@ -30,11 +30,12 @@ def test_remat_gives_the_same_gradients_and_statistics(architecture, set_up):
             return trainer.model.gradients(weights, Batch(trainer.model.rule, raw["columns"], {}, views))
 
         lowered = jax.jit(function).lower(state.weights, views)
-        assert ("optimization_barrier" in lowered.as_text()) == remat
-        return flat(lowered.compile()(state.weights, views))
+        return flat(lowered.compile()(state.weights, views)), lowered.as_text().count("optimization_barrier")
 
     with jax.enable_x64():
-        np.testing.assert_allclose(gradients(True), gradients(False), atol=1e-11)
+        (found, barriers), (expected, fewer) = gradients(True), gradients(False)
+    np.testing.assert_allclose(found, expected, atol=1e-11)
+    assert barriers > fewer  # remat puts one before each block that it computes again
 
 
 def test_remat_keeps_far_less_of_resnet50_for_the_backward_pass():

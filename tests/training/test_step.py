@@ -155,7 +155,7 @@ def test_accelerators_that_have_bfloat16_get_it(backend, capability, expected, m
 @pytest.mark.parametrize("name", ["byol_me", "simclr_me", "tc"])
 @pytest.mark.slow
 def test_the_papers_step_lowers_to_bfloat16_convolutions_with_no_host_callback(name, build_model):
-    config = octjax.load_config(name)
+    config = octjax.load_config(name, {"variants": ()})  # a ResNet's step has none on an accelerator
     trainer = Trainer(build_model(config, jnp.bfloat16), Optimizer(**config.optimizer), 120_000)
     rows = (config.batch_size, 2)
     columns = {name: jax.ShapeDtypeStruct(rows, "int32") for name in ("scan", "patient", "eye", "slice")}

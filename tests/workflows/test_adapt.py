@@ -20,7 +20,10 @@ from octjax.encoders.feature_cache import FeatureCache
 from octjax.encoders.load import run_of
 from octjax.encoders.weights_file import save_encoder
 from octjax.errors import OctjaxWarning
+from octjax.evaluation.candidate import Candidate
+from octjax.evaluation.starts import Starts
 from octjax.federation.sharing import shared_part
+from octjax.models.vit import ViT
 from octjax.objectives.base import Weights
 from octjax.tasks import pretraining
 from octjax.tasks.predictor import read_predictors
@@ -153,9 +156,11 @@ def test_a_constant_statistic_and_pairs_that_do_not_differ_give_finite_features(
 
 
 @pytest.fixture(scope="module")
-def any_size(start, tmp_path_factory):
-    path = tmp_path_factory.mktemp("any") / "a.safetensors"
-    save_encoder(replace(octjax.load_encoder(start), shape_multiple=8), path, 0, 0)
+def any_size(tmp_path_factory):
+    """The same network as DINOv2 has it, with a grid of positions that it resamples for each size."""
+    network, path = ViT.changed("vit_tiny", grid=(3, 3)), tmp_path_factory.mktemp("any") / "a.safetensors"
+    variables = {"encoder": jax.jit(network.init)(jax.random.key(0), np.zeros((1, 24, 24, 1)))}
+    save_encoder(Encoder(network, Preprocessing((24, 24)), 1, variables, shape_multiple=8), path, 0, 0)
     return str(path)
 
 
@@ -179,6 +184,15 @@ def test_evaluate_embeds_nothing_again_and_has_the_start_at_the_same_size(
             "label_efficiency:smoke", {"cache": settings["cache"], "subsets.sizes": (100,)}
         )
         comparison = octjax.evaluate(probes, store, tmp_path / "probes", encoders={"mine": run}, label="age")
+    full = octjax.pretrain(config(start_from=any_size, steps=0), store, tmp_path / "full")
+    given = [
+        Candidate.load(name, 0, source) for name, source in {"full": full, "mine": run, "twin": run}.items()
+    ]
+    assert Starts.find(given, None, "float32").versus == {
+        "full": "full-start",
+        "mine": "mine-start",
+        "twin": "mine-start",
+    }
     found = octjax.predict(comparison, store, encoder="mine-start")["age predicted"]
     [probe] = (one.head.probe for one in read_predictors(comparison.path) if one.encoder == "mine-start")
     np.testing.assert_allclose(found, probe(expected[1])[:, 0], rtol=1e-3)

@@ -186,12 +186,13 @@ def test_patients_are_not_invented(run, source, tmp_path):
 
 def test_tiles_leave_no_seams(run, monkeypatch):
     segment, image = segmenter.load_segmenter(run.path / run.ENCODER, "float32"), photograph(3, (208, 304))[0]
-    whole = replace(segment, preparation={"size": image.shape[:2]})(image)
+    [whole] = replace(segment, preparation={"size": image.shape[:2]}).each([image])
     monkeypatch.setattr(segmenter, "MAX_TILE", 160)
     monkeypatch.setattr(segmenter, "MARGIN", 48)
+    [tiled] = segment.each([image])
     # The last tiles are padded, which the pixels at the very edge can see.
-    np.testing.assert_allclose(segment(image)[:-48, :-48].astype(int), whole[:-48, :-48], atol=1)
-    assert abs(segment(image).astype(int) - whole).mean() < 2
+    np.testing.assert_allclose(tiled[:-48, :-48].astype(int), whole[:-48, :-48], atol=1)
+    assert abs(tiled.astype(int) - whole).mean() < 2
 
 
 def test_the_folder_appears_whole_and_replaces_only_maps(run, source, tmp_path):

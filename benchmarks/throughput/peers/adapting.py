@@ -8,7 +8,6 @@ import math
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -70,9 +69,11 @@ def _through(blocks: nn.ModuleList, tokens: list[Tensor]) -> list[Tensor]:
 
 def partners(patients: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Returns, for each scan, another of its patient if there is one."""
-    shuffled = pd.Series(rng.permutation(len(patients)))
-    following = shuffled.groupby(patients[shuffled]).transform(lambda rows: np.roll(rows, 1))
-    return following.to_numpy()[np.argsort(shuffled.to_numpy())]
+    order = np.lexsort((rng.random(len(patients)), patients))
+    sorted_patients, following = patients[order], np.arange(1, len(order) + 1)
+    is_last = following == np.searchsorted(sorted_patients, sorted_patients, side="right")
+    following = np.where(is_last, np.searchsorted(sorted_patients, sorted_patients), following)
+    return order[following][np.argsort(order)]
 
 
 def train(
