@@ -23,8 +23,8 @@ from octjax.training.devices import DataMesh
 
 Variables = dict[str, Any]
 
-SCANS_PER_DEVICE = (1, 8, 64, 256)  # the smallest that holds all scans, so a few are not padded to many
-CPU_SCANS_PER_DEVICE = (1, 8, 16)  # larger batches only leave the cache
+SCANS_PER_DEVICE = [1, 8, 64, 256]  # the smallest that holds all scans, so a few are not padded to many
+CPU_SCANS_PER_DEVICE = [1, 8, 16]  # larger batches only leave the cache
 CPU_BATCH_PIXELS = 8 * 256 * 256  # with fewer, the products are inefficient
 BYTES_PER_PIXEL = 3_000  # of an accelerator's memory: a card of 16 GB takes 64 scans of 256×256
 
@@ -79,7 +79,10 @@ def batch_size(scans: int, size: tuple[int, int], any_shape: bool, mesh: DataMes
     """Returns one of a few sizes of batch, so that there are few compilations."""
     device, pixels = mesh.local_devices[0], math.prod(size)
     if device.platform == "cpu":
-        choices, most = CPU_SCANS_PER_DEVICE, CPU_BATCH_PIXELS // pixels if any_shape else 16
+        choices, most = (
+            CPU_SCANS_PER_DEVICE,
+            CPU_BATCH_PIXELS // pixels if any_shape else CPU_SCANS_PER_DEVICE[-1],
+        )
     else:
         memory = (device.memory_stats() or {}).get("bytes_limit", 12 * 2**30)
         choices, most = SCANS_PER_DEVICE, memory // (BYTES_PER_PIXEL * pixels)
@@ -140,8 +143,10 @@ def _compile(
             return cast(Views, prepare)(jax.random.fold_in(jax.random.key(seed), row), scan)
 
         with full_precision(network.dtype):
-            plain = isinstance(prepare, Preprocessing)
-            images = jax.vmap(prepare)(scans) if plain else each_example(view, rows, scans)
+            if isinstance(prepare, Preprocessing):
+                images = jax.vmap(prepare)(scans)
+            else:
+                images = each_example(view, rows, scans)
             # Shared layers are the same steps on the same arrays, and XLA computes those once.
             return [
                 output({kind: variables[0].get(kind, {}) | layers for kind, layers in own.items()}, images)

@@ -67,7 +67,7 @@ class Starts:
 
 
 def _digest(candidate: Candidate) -> str | None:
-    return candidate.encoder and digest(candidate.encoder)
+    return digest(candidate.encoder) if candidate.encoder else None
 
 
 def _at_size_of(adapted: Candidate, start: Candidate) -> Candidate:

@@ -48,7 +48,7 @@ class Conv(nn.Module):
         if not ("matmul_convolution" in self.variants and winograd.suits(self.window, kernel)):
             return convolve(x, kernel, self.window, self.dtype, self.variants)
         if self.has_variable(TRANSFORMED, "weights"):
-            weights = self.get_variable(TRANSFORMED, "weights")
+            weights: Array = self.get_variable(TRANSFORMED, "weights")
         else:
             weights = winograd.transform_kernel(kernel, x)
             if self.is_mutable_collection(TRANSFORMED) and not self.is_initializing():

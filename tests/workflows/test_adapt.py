@@ -167,6 +167,11 @@ def any_size(tmp_path_factory):
 def test_evaluate_embeds_nothing_again_and_has_the_start_at_the_same_size(
     config, any_size, store, tmp_path, monkeypatch
 ):
+    split = store.scans["split"].replace({"test": "train"})
+    split[store.scans["patient_id"].isin(store.scans.query("split == 'test'")["patient_id"].unique()[:6])] = (
+        "test"
+    )
+    store = replace(store, scans=store.scans.assign(split=split))  # most scans now train
     settings = {"start_from": any_size, "readout.largest_size": (20, 64), "readout.viewed": 0.5}
     settings |= {"readout.scans": 1_000, "cache": str(tmp_path / "cache")}
     run = octjax.pretrain(config(**settings), store, tmp_path / "run")
