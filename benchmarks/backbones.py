@@ -25,13 +25,18 @@ import throughput  # noqa: F401  (first: it finds octjax)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leaves PyTorch room on a GPU
 
 # isort: split
+from octjax.training import cpu
+
+if __name__ == "__main__":
+    cpu.set_up()  # before pyarrow is imported. PyTorch shares the process, and so the allocator's settings
+
+# isort: split
 import jax
 import numpy as np
 from throughput import backbones, flops
 from throughput.records import hardware, save, versions
 
 import octjax
-from octjax.training import cpu
 
 MODELS = ("resnet18", "resnet50", "vit_small", "dinov2_small")
 LARGE_MODELS = ("vit_base", "vit_large")
@@ -55,7 +60,6 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    cpu.set_up()  # PyTorch shares the process, and so the allocator's settings
     device = jax.devices()[0]
     on_cpu = device.platform == "cpu"
     report: dict[str, Any] = {

@@ -60,9 +60,9 @@ def run_job(job: Job, cache: Path) -> list[dict[str, Any]]:
 def _environment(job: Job, cache: Path) -> dict[str, str]:
     paths = [str(Path(__file__).resolve().parents[1]), os.environ.get("PYTHONPATH")]
     shared = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    if job.system != "torch-usual" and job.platform == "cpu":
+        shared |= KEEP_FREED_MEMORY
     if job.framework == "octjax":
         return shared | {"JAX_COMPILATION_CACHE_DIR": str(cache)}
-    if job.system == "torch-tuned":
-        shared |= KEEP_FREED_MEMORY
     # The peers never import JAX; if a library of theirs does, it must leave them the GPU.
     return shared | {"JAX_PLATFORMS": "cpu", "TORCHINDUCTOR_CACHE_DIR": str(cache)}

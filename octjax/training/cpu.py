@@ -42,6 +42,9 @@ def use_all_cores() -> None:
 def keep_freed_memory() -> None:
     """Stops glibc giving a step's working memory back to the system, only to fault it in for the next.
 
+    Call it before importing pandas. pyarrow starts a thread, whose arena later threads would share, and such
+    an arena gives large blocks back whatever the settings.
+
     It cannot be undone, and the process never shrinks again, so it is not done to a notebook or a script.
     With an accelerator, a step's memory is not the host's, and nothing is changed.
     """
