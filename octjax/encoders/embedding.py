@@ -75,13 +75,13 @@ def differing_layers(variables: Variables, others: Variables) -> Variables:
     }
 
 
-def batch_size(scans: int, size: tuple[int, int], any_shape: bool, mesh: DataMesh) -> int:
+def batch_size(scans: int, size: tuple[int, int], mesh: DataMesh) -> int:
     """Returns one of a few sizes of batch, so that there are few compilations."""
     device, pixels = mesh.local_devices[0], math.prod(size)
     if device.platform == "cpu":
         choices, most = (
             CPU_SCANS_PER_DEVICE,
-            CPU_BATCH_PIXELS // pixels if any_shape else CPU_SCANS_PER_DEVICE[-1],
+            CPU_BATCH_PIXELS // pixels,
         )
     else:
         memory = (device.memory_stats() or {}).get("bytes_limit", 12 * 2**30)

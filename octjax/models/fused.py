@@ -49,7 +49,13 @@ def stem(conv: Conv, norm: BatchNorm, images: Image) -> Image:
 
     Pooling and normalising commute where the gain is positive. A channel of negative gain is pooled negated.
     """
-    y = conv(images) if "matmul_convolution" in conv.variants else _by_space_to_depth(conv, images)
+    if "matmul_convolution" not in conv.variants:
+        y = _by_space_to_depth(conv, images)
+    elif norm.is_mutable_collection("batch_stats") or "onednn_matmul" in conv.variants:
+        y = conv(images)
+    else:  # no gradient needs the windows, and YNNPACK convolves faster than they can be gathered
+        exact = parameter_dtype(conv.dtype)
+        y = convolve(images, conv.kernel(images.shape[-1]), conv.window, exact, frozenset())
     mean, gain, bias = norm.coefficients(conv.features, lambda: norm.moments(y))
     sign = jnp.where(gain[0] < 0, -1, 1).astype(y.dtype)[None, None, None]
     return nn.relu(norm.normalise(sign * max_pool(sign * y), mean, gain, bias))

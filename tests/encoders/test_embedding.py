@@ -12,7 +12,6 @@ from octjax.encoders import embedding
 from octjax.encoders.encoder import Encoder
 from octjax.models.resnet import ResNet
 from octjax.models.vit import ViT
-from octjax.training.devices import DataMesh
 
 SCANS = np.random.default_rng(0).integers(256, size=(5, 56, 70, 1), dtype=np.uint8)
 
@@ -52,6 +51,5 @@ def test_shared_layers_are_computed_once(network, last):
 def test_an_accelerators_batch_follows_its_memory(gigabytes, size, expected):
     card = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": gigabytes * 2**30})
     mesh = SimpleNamespace(local_devices=[card], devices=[card])
-    assert embedding.batch_size(10_000, (size, size), True, mesh) == expected
-    assert embedding.batch_size(1, (size, size), True, mesh) == 1
-    assert embedding.batch_size(10_000, (size, size), False, DataMesh()) == 16 * jax.device_count()
+    assert embedding.batch_size(10_000, (size, size), mesh) == expected
+    assert embedding.batch_size(1, (size, size), mesh) == 1
