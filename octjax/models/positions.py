@@ -1,6 +1,6 @@
 """How a vision transformer knows where a patch lies: by a learnt grid, or by turning queries and keys."""
 
-from functools import cache
+from functools import partial
 from typing import Literal
 
 import jax
@@ -10,10 +10,12 @@ from jaxtyping import Array, Float
 
 Resampling = Literal["antialiased", "bicubic", "offset"]
 Grid = Float[Array, "rows columns width"]
-Angles = Float[np.ndarray, "tokens pairs"]
+Angles = Float[Array, "tokens pairs"]
 _OFFSET = 0.1
 
 
+# Traced once, these two have one copy of their constants. Two networks share steps only on the same copy.
+@partial(jax.jit, static_argnums=(1, 2))
 def resample(positions: Grid, shape: tuple[int, int], how: Resampling) -> Grid:
     """Returns the positions on a grid of another shape, by one of three uses of PyTorch's `interpolate`.
 
@@ -28,7 +30,6 @@ def resample(positions: Grid, shape: tuple[int, int], how: Resampling) -> Grid:
     return jnp.einsum("ir,rcw,jc->ijw", down, positions, across, precision="highest")
 
 
-@cache  # JAX knows a constant by its identity, and two networks share steps only on the same constants
 def _bicubic(old: int, new: int, offset: float, dtype: np.dtype) -> Float[np.ndarray, "new old"]:
     """Keys' kernel with a = -0.75 and repeated edges. JAX's has a = -0.5, and leaves the edges out."""
     centres = (np.arange(new) + 0.5) * old / (new + offset) - 0.5
@@ -43,16 +44,16 @@ def rotary_periods(features: int, base: float = 100.0) -> tuple[float, ...]:
     return tuple((base ** np.arange(0, 1, 4 / features)).tolist())
 
 
-@cache  # as for `_bicubic`
+@partial(jax.jit, static_argnums=(0, 1, 2))
 def rotary_angles(shape: tuple[int, int], periods: tuple[float, ...], leading: int) -> Angles:
     """Returns 2π × coordinate / period, with coordinates from -1 to 1. The `leading` tokens get zeros."""
     axes = ((2 * np.arange(patches) + 1) / patches - 1 for patches in shape)
     coordinates = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1)
     angles = 2 * np.pi * coordinates[..., None] / np.array(periods)
-    return np.pad(angles.reshape(shape[0] * shape[1], -1), [(leading, 0), (0, 0)])
+    return jnp.pad(angles.reshape(shape[0] * shape[1], -1), [(leading, 0), (0, 0)])
 
 
-def rotate(x: Float[Array, "batch tokens heads features"], angles: Angles | Array) -> Array:
+def rotate(x: Float[Array, "batch tokens heads features"], angles: Angles) -> Array:
     """Turns each feature of a head's first half with its twin in the second (Su et al., RoFormer)."""
     cos, sin = (function(angles)[None, : x.shape[1], None] for function in (jnp.cos, jnp.sin))
     first, second = jnp.split(x, 2, axis=-1)

@@ -13,7 +13,8 @@ from octjax.encoders.encoder import Encoder
 from octjax.models.resnet import ResNet
 from octjax.models.vit import ViT
 
-SCANS = np.random.default_rng(0).integers(256, size=(5, 56, 70, 1), dtype=np.uint8)
+# JAX keeps only large constants apart from the program, and so small scans would not show a second copy.
+SCANS = np.random.default_rng(0).integers(256, size=(5, 140, 168, 1), dtype=np.uint8)
 
 
 @pytest.mark.parametrize(
@@ -32,10 +33,10 @@ def test_shared_layers_are_computed_once(network, last):
 
     variables = filled(jax.eval_shape(network.init, jax.random.key(0), SCANS / 255))
     changed = variables | {"params": variables["params"] | {last: filled(variables["params"][last])}}
-    one, other = (Encoder(network, Preprocessing((56, 70)), 1, {"encoder": x}) for x in (variables, changed))
-    assert one.shares_layers(other, (56, 70))
-    assert not one.shares_layers(other.at_size((28, 28)), (56, 70))
-    assert not one.shares_layers(replace(other, variables={"encoder": filled(variables)}), (56, 70))
+    one, other = (Encoder(network, Preprocessing((140, 168)), 1, {"encoder": x}) for x in (variables, changed))
+    assert one.shares_layers(other, (140, 168))
+    assert not one.shares_layers(other.at_size((28, 28)), (140, 168))
+    assert not one.shares_layers(replace(other, variables={"encoder": filled(variables)}), (140, 168))
     for found, encoder in zip(one.embed_with([other], SCANS), (one, other), strict=True):
         np.testing.assert_allclose(found, encoder.embed_rows(SCANS), rtol=1e-4, atol=1e-5)
 
