@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from main_job import FULL
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -82,9 +83,10 @@ def features_of(source: str | Path, folder: Path) -> Features:
     return Features(octjax.load_encoder(source), folder)
 
 
-def pretrained(name: str, seed: int, store: Store, workdir: Path) -> Path:
+def pretrained(name: str, seed: int, store: Store, workdir: Path, full: bool) -> Path:
     run = workdir / f"{name.lower().replace(' ', '_')}_{seed}"
     flags = ["--data", store.path, "--workdir", run, f"--config.seed={seed}", "--config", *RUNS[name]]
+    flags += [f"--config.{key}={value}" for key, value in FULL.items() if full and "adapt:small" in flags]
     subprocess.run([sys.executable, "-m", "octjax", "pretrain", *flags], check=True, stdout=sys.stderr)
     return run
 
@@ -122,7 +124,7 @@ def measure(name: str, stores: dict[str, Store], args: argparse.Namespace) -> di
     questions = {key: one for key, one in QUESTIONS.items() if name != ON_KERMANY or one.source == home}
     by_seed: dict[str, list[np.ndarray]] = {key: [] for key in questions}
     for seed in range(args.side_seeds if name in (NO_PAIRS, ON_KERMANY) else args.seeds):
-        source = DOWNLOADS.get(name) or pretrained(name, seed, stores[home], args.workdir)
+        source = DOWNLOADS.get(name) or pretrained(name, seed, stores[home], args.workdir, args.full)
         for key, question in questions.items():
             by_seed[key].append(score(question, features_of(source, args.workdir), stores, args.split, seed))
     return {key: np.array(draws) for key, draws in by_seed.items()}
@@ -137,6 +139,7 @@ def main() -> None:
     parser.add_argument("--seeds", default=3, type=int)
     parser.add_argument("--side-seeds", default=1, type=int, help=f"of {NO_PAIRS!r} and {ON_KERMANY!r}")
     parser.add_argument("--encoders", nargs="+", default=[*DOWNLOADS, *RUNS], choices=[*DOWNLOADS, *RUNS])
+    parser.add_argument("--full", action="store_true", help="adapt with the full recipe of main_job.py")
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     cpu.set_up()

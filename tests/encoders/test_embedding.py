@@ -33,7 +33,8 @@ def test_shared_layers_are_computed_once(network, last):
 
     variables = filled(jax.eval_shape(network.init, jax.random.key(0), SCANS / 255))
     changed = variables | {"params": variables["params"] | {last: filled(variables["params"][last])}}
-    one, other = (Encoder(network, Preprocessing((140, 168)), 1, {"encoder": x}) for x in (variables, changed))
+    inputs = Preprocessing((140, 168))
+    one, other = (Encoder(network, inputs, 1, {"encoder": x}) for x in (variables, changed))
     assert one.shares_layers(other, (140, 168))
     assert not one.shares_layers(other.at_size((28, 28)), (140, 168))
     assert not one.shares_layers(replace(other, variables={"encoder": filled(variables)}), (140, 168))
