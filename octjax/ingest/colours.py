@@ -22,6 +22,32 @@ def named_colour(name: object, flag: str) -> str:
         raise InputError(f"{flag} takes colours such as red or '#ff8000', not {name!r}.") from None
 
 
+def parse_colours(names: Sequence[str]) -> tuple[str, ...] | None:
+    """Returns each class's colours and numbers, with a + between several: ("0", "#ff0000+#00ff00")."""
+    classes = [[str(_parse(one, "--mask-colours")) for one in name.split("+")] for name in names]
+    parts = [part for one in classes for part in one]
+    if names and not (1 < len(classes) < 256 and len(set(map(_as_colour, parts))) == len(parts)):
+        raise InputError(
+            f"--mask-colours takes the background and each class, in a colour each, not {','.join(names)!r}."
+        )
+    return tuple("+".join(one) for one in classes) or None
+
+
+def parse_ignored(given: int | str | None, colours: Sequence[str] | None) -> int | str | None:
+    ignored = None if given is None else _parse(str(given), "--mask-ignore")
+    if colours and _as_colour(str(ignored)) in map(_as_colour, "+".join(colours).split("+")):
+        raise InputError(f"{given} is in both --mask-ignore and --mask-colours. Keep it in one.")
+    return ignored
+
+
+def _parse(name: str, flag: str) -> int | str:
+    return int(name) if name.strip().removeprefix("-").isdecimal() else named_colour(name, flag)
+
+
+def _as_colour(part: str) -> str:
+    return hex_colour([int(part)] * 3) if part.isdecimal() and int(part) < 256 else part
+
+
 @dataclass
 class ColourCheck:
     """A file is read by itself, so two files might give one colour different numbers."""
