@@ -1,0 +1,91 @@
+"""What the second release wrote opens whole, predicts as it did, and resumes."""
+
+import runpy
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+import octjax
+from octjax.consortium.kits import Kit
+from octjax.runs.run import Run
+
+pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
+FIXTURES = Path(__file__).parent / "fixtures"
+writer = SimpleNamespace(**runpy.run_path(str(FIXTURES / "write_second_release.py")))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = shutil.copytree(FIXTURES / "second_release", tmp_path_factory.mktemp("release") / "second")
+    for run in folder.glob("evaluation*"):
+        writer.first.relocate(run, writer.first.PLACEHOLDER, str(folder))
+    return folder
+
+
+def assert_as_released(run, folder, tolerance):
+    expected = pd.read_csv(folder / "expected" / f"{Path(run).stem.removesuffix('_half')}.csv")
+    writer.outputs(run, folder).to_csv(folder / "found.csv", index=False)
+    found = pd.read_csv(folder / "found.csv")[expected.columns]  # later releases may add columns
+    pd.testing.assert_frame_equal(found, expected, check_dtype=False, atol=tolerance, rtol=tolerance)
+
+
+def test_a_changed_store_has_all_that_its_source_had_but_the_withdrawn_patient(folder, tmp_path):
+    source = writer.write_source(tmp_path / "scans").set_index("path")
+    store = octjax.open_store(folder / "store")
+    scans = store.scans.set_index("path")
+    assert set(scans.index) == set(source.index[source["patient_id"] != writer.WITHDRAWN])
+    kept = ["patient_id", "day", "site", "split", "grade", "conversion", "follow_up_end"]
+    pd.testing.assert_frame_equal(scans[kept], source.loc[scans.index, kept], check_dtype=False)
+    assert (scans["age"] == scans["patient_id"].astype(int) - 4_100_000 + 40.5).all()
+    for row, (path, traced) in enumerate(scans["layers_path"].items()):
+        np.testing.assert_array_equal(store.images[row, ..., 0], Image.open(tmp_path / "scans" / path))
+        np.testing.assert_array_equal(store.layers[row], np.load(tmp_path / "scans" / traced))
+    assert [change["change"].split()[0] for change in store.history] == ["Added", "Changed", "Withdrew"]
+    assert store.fingerprint == Run(folder / "time").record["octjax"]["store"]["fingerprint"]
+
+
+def test_a_changed_store_keeps_its_withdrawn_patient_out(folder, tmp_path):
+    source = writer.write_source(tmp_path / "scans")
+    store = octjax.open_store(shutil.copytree(folder / "store", tmp_path / "store"))
+    renamed = source.replace({"patient_id": {writer.WITHDRAWN: "newcomer"}})
+    for table, words in (source, "who have withdrawn"), (renamed, "a withdrawn patient's pixels"):
+        with pytest.warns(octjax.errors.OctjaxWarning, match=f"Left out 3 scans.*{words}"):
+            again = octjax.prepare(store, add=table, root=tmp_path / "scans")
+        assert again.fingerprint == store.fingerprint
+
+
+@pytest.mark.parametrize("name", [*writer.RUNS, *writer.MODEL_FILES, "consortium"])
+def test_it_opens_and_predicts_the_same(name, folder):
+    assert_as_released(folder / name, folder, 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["adapted", "surfaces", "evaluation", "consortium"])
+def test_it_has_a_report(kind, folder):
+    assert "<figure>" in octjax.report(folder / kind, folder / f"{kind}.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind != "time")) for kind in writer.RUNS]
+)
+def test_a_half_finished_run_resumes_to_the_releases_result(kind, folder):
+    logs = {log: log.read_text() for log in (folder / f"{kind}_half").rglob("metrics.jsonl")}
+    run = writer.start(kind, folder, f"{kind}_half")
+    # A row has its speed, so one that was computed again would differ.
+    assert all(log.read_text().startswith(text.partition("\n")[0]) for log, text in logs.items())
+    assert_as_released(run.path, folder, 1e-3)
+
+
+@pytest.mark.slow
+def test_the_kits_take_up_their_half_finished_job(folder):
+    [log] = (folder / "kits").rglob("metrics.jsonl")
+    first_round = log.read_text().partition("\n")[0]
+    run = writer.submit(folder / "kits", folder / "fetched" / "consortium")
+    assert first_round and (run.path / Run.METRICS).read_text().startswith(first_round)
+    assert_as_released(run.path, folder, 1e-3)
+    kit = Kit.open(folder / "kits" / "A", "site")
+    assert (str(kit.address), kit.sites) == ("127.0.0.1:48002", writer.SITES)
