@@ -45,7 +45,7 @@ METHODS = ("byol_me", "simclr_me", "tc")
 VARIANT_GROUPS = (
     ("fused_resnet", "joined_views"),
     ("fused_attention", "prefetch"),
-    ("matmul_convolution", "flat_products", "onednn_matmul"),
+    ("matmul_convolution", "flat_products", "onednn_matmul", "onednn_convolution"),
 )
 LAST_SECONDS = 15  # kept back for ending the parts, removing their files and leaving
 LEAST_SECONDS = 15  # with less than this left, no part is started

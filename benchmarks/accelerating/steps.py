@@ -21,8 +21,8 @@ WORKLOADS = {
     "flat_products": "vit_small",
     "onednn_matmul": "vit_small",
 }
-"""The network or the pretraining config on which each variant that changes the compiled program is tried."""
-CPU_ONLY = ("flat_products", "onednn_matmul")
+"""The network or the pretraining config on which each variant that changes a training step is tried."""
+CPU_ONLY = ("flat_products", "onednn_matmul", "onednn_convolution")
 
 
 class Step(NamedTuple):

@@ -111,8 +111,8 @@ def _take_turns(plain: Timed, variant: Timed, allowed: float) -> dict[str, Any]:
 
 def _compile(name: str, variants: Sequence[str]) -> Callable[[], Timed]:
     """The result runs the first step. Run sooner, that would disturb another program's tuning."""
-    if name == "prefetch":
-        return functools.partial(_embedding, variants)
+    if name not in WORKLOADS:
+        return functools.partial(_embedding, name, variants)
     work = build_step(WORKLOADS[name], variants, _precision(), small=_rehearsing())
     mesh, seed = DataMesh(jax.devices()[:1]), np.uint32(0)
     init = mesh.jit(work.init).lower(seed, work.batch).compile()
@@ -138,10 +138,10 @@ def _compile(name: str, variants: Sequence[str]) -> Callable[[], Timed]:
     return start
 
 
-def _embedding(variants: Sequence[str]) -> Timed:
+def _embedding(name: str, variants: Sequence[str]) -> Timed:
     """From a memory map, as a store's scans are read. The other variants stay at their defaults."""
     architecture, count = ("resnet_tiny", 256) if _rehearsing() else ("resnet50", 4_096)
-    chosen = (*choose_variants(None, _precision()) - {"prefetch"}, *variants)
+    chosen = (*choose_variants(None, _precision()) - {name}, *variants)
     encoder = load_encoder(f"random:{architecture}", precision=_precision(), variants=chosen)
     file = Path(tempfile.mkdtemp()) / "images.npy"
     np.save(file, np.random.default_rng(0).integers(256, size=(count, *SCAN_SHAPE), dtype=np.uint8))

@@ -52,7 +52,7 @@ def output_width(output: Output, shape: tuple[int, ...]) -> int:
 
 def placed(network: Backbone, variables: Variables, shape: tuple[int, ...], mesh: DataMesh) -> Variables:
     """Returns the variables on the devices, with what follows from them alone for images of this shape."""
-    if "matmul_convolution" in network.variants:
+    if network.variants & {"matmul_convolution", "onednn_convolution"}:
         variables = _with_transformed(network, shape, variables)
     return mesh.replicate(variables)
 
@@ -79,10 +79,7 @@ def batch_size(scans: int, size: tuple[int, int], mesh: DataMesh) -> int:
     """Returns one of a few sizes of batch, so that there are few compilations."""
     device, pixels = mesh.local_devices[0], math.prod(size)
     if device.platform == "cpu":
-        choices, most = (
-            CPU_SCANS_PER_DEVICE,
-            CPU_BATCH_PIXELS // pixels,
-        )
+        choices, most = CPU_SCANS_PER_DEVICE, CPU_BATCH_PIXELS // pixels
     else:
         memory = (device.memory_stats() or {}).get("bytes_limit", 12 * 2**30)
         choices, most = SCANS_PER_DEVICE, memory // (BYTES_PER_PIXEL * pixels)
@@ -153,4 +150,4 @@ def _compile(
                 for output, own in zip(outputs, variables, strict=True)
             ]
 
-    return DataMesh(devices).jit(embed, variants=network.variants)
+    return DataMesh(devices).jit(embed, variants=network.variants, embedding=True)

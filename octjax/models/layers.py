@@ -3,6 +3,7 @@
 No network here takes a `train` flag: it trains when its `batch_stats` are mutable, and not otherwise.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -30,6 +31,16 @@ def recomputed(block: type[nn.Module], remat: bool) -> Any:
     return nn.remat(block) if remat else block
 
 
+def transformed(layer: nn.Module, name: str, compute: Callable[[], Array]) -> Array:
+    """Returns the layer's array of this name in `TRANSFORMED`, or else computes it."""
+    if layer.has_variable(TRANSFORMED, name):
+        return layer.get_variable(TRANSFORMED, name)
+    array = compute()
+    if layer.is_mutable_collection(TRANSFORMED) and not layer.is_initializing():
+        layer.put_variable(TRANSFORMED, name, array)
+    return array
+
+
 class Conv(nn.Module):
     """A square convolution without a bias."""
 
@@ -47,12 +58,7 @@ class Conv(nn.Module):
         kernel = self.kernel(x.shape[-1])
         if not ("matmul_convolution" in self.variants and winograd.suits(self.window, kernel)):
             return convolve(x, kernel, self.window, self.dtype, self.variants)
-        if self.has_variable(TRANSFORMED, "weights"):
-            weights: Array = self.get_variable(TRANSFORMED, "weights")
-        else:
-            weights = winograd.transform_kernel(kernel, x)
-            if self.is_mutable_collection(TRANSFORMED) and not self.is_initializing():
-                self.put_variable(TRANSFORMED, "weights", weights)
+        weights = transformed(self, "weights", lambda: winograd.transform_kernel(kernel, x))
         # bfloat16 is too coarse for the transforms, which save more than it would.
         return winograd.convolve(x.astype(kernel.dtype), weights)
 

@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from octjax.compiler import computed_once
-from octjax.models import fused
+from octjax.models import folded, fused
 from octjax.models.adjustable import Adjustable
 from octjax.models.backbone import FeatureMap, Images, Pooled
 from octjax.models.batch_norm import BatchNorm
@@ -52,13 +52,16 @@ class Block(nn.Module):
         stride = max(stride for _, _, stride in self.convolutions)
         if stride > 1 or x.shape[-1] != y.shape[-1]:
             x = self._normalised(x, "downsample_conv", "downsample_bn", y.shape[-1], 1, stride)
+        x = nn.relu(x + y).astype(self.dtype if folded.applies(self) else y.dtype)
         # A CPU would add up all of a stage's earlier blocks again in each later one.
-        return computed_once(nn.relu(x + y)) if "matmul_convolution" in self.variants else nn.relu(x + y)
+        return computed_once(x) if "matmul_convolution" in self.variants else x
 
     @nn.nowrap
     def _normalised(self, x: Array, name: str, bn: str, features: int, kernel: int, stride: int) -> Array:
         layer = conv(self, name, features, kernel, stride)
         norm = BatchNorm(self.dtype, self.groups, name=bn)
+        if folded.applies(self):
+            return folded.normalised(layer, norm, x)
         if "fused_resnet" in self.variants and kernel == 1 and features > x.shape[-1]:
             return fused.widen(layer, norm, x)
         return norm(layer(x))
@@ -83,7 +86,10 @@ class ResNet(Adjustable):
         width = self.width or layout.width
         stem = conv(self, "conv1", width, *((4, 4) if layout.patch_stem else (7, 2)))
         norm = BatchNorm(self.dtype, groups, name="bn1")
-        if layout.patch_stem:
+        if folded.applies(self):
+            x = nn.relu(folded.normalised(stem, norm, images)).astype(self.dtype)
+            x = x if layout.patch_stem else folded.max_pool(x)
+        elif layout.patch_stem:
             x = nn.relu(norm(stem(images)))
         elif self.variants & {"fused_resnet", "matmul_convolution"}:
             x = fused.stem(stem, norm, images)

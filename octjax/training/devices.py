@@ -45,12 +45,16 @@ class DataMesh:
         more: int = 0,
         layout: State | None = None,
         overlap: bool = False,
+        embedding: bool = False,
     ) -> Any:
         """Compiles a function of a state, a batch and `more` arguments, which every device holds whole.
 
         With `donate`, the result reuses the state's memory. With a `layout`, the state is sharded so, and
         the function returns the next state and a report. `overlap` gives several GPUs `OVERLAP_OPTIONS`.
+        An `embedding` gives a row for each scan. On one host those stay split, so that no device waits.
         """
+        results = self.split if embedding and self.split.is_fully_addressable else self.whole
+        options = compiler_options(variants, embedding) | (self.overlap_options() if overlap else {})
 
         @wraps(function)
         def on_mesh(*arguments: Any) -> Any:
@@ -60,9 +64,9 @@ class DataMesh:
         return jax.jit(
             on_mesh,
             in_shardings=(layout or self.whole, self.split, *[self.whole] * more),
-            out_shardings=(layout, self.whole) if layout else self.whole,
+            out_shardings=(layout, self.whole) if layout else results,
             donate_argnums=(0,) if donate else (),
-            compiler_options=compiler_options(variants) | (self.overlap_options() if overlap else {}),
+            compiler_options=options,
         )
 
     def overlap_options(self) -> dict[str, Any]:

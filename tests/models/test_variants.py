@@ -11,16 +11,19 @@ from throughput.collectives import collectives
 
 import octjax
 from octjax import accelerators
+from octjax.augment import Preprocessing
+from octjax.encoders import embedding
+from octjax.encoders.encoder import Encoder
 from octjax.models import fused, resnet, vit
 from octjax.models.batch_norm import BatchNorm
 from octjax.models.layers import Conv
 from octjax.models.products import product
-from octjax.models.variants import VARIANTS, choose_variants
+from octjax.models.variants import VARIANTS, XLA_HAS_ONEDNN_CONVOLUTION, choose_variants
 from octjax.models.windows import Window
 from octjax.training.devices import DataMesh
 
 PLAIN, MATMUL, FUSED = frozenset(), frozenset({"matmul_convolution"}), frozenset({"fused_resnet"})
-FLAT = frozenset({"flat_products"})
+FLAT, FOLDED = frozenset({"flat_products"}), frozenset({"onednn_convolution"})
 
 
 def flat(tree):
@@ -113,6 +116,23 @@ def test_the_fused_resnet_is_the_plain_one(groups, variants, bottleneck):
         for found, expected in zip(*both, strict=True):
             assert error(found, expected) < 1e-10
         assert error(jax.jit(ours.apply)(variables, x), jax.jit(plain.apply)(variables, x)) < 1e-12
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2e-2)])
+def test_a_resnet_embeds_the_same_with_its_batch_norms_folded(dtype, tolerance):
+    scans = np.random.default_rng(0).integers(256, size=(4, 45, 38, 3), dtype=np.uint8)
+    network, inputs = resnet.ResNet.changed("resnet50", blocks=(1, 1), width=16), Preprocessing((45, 38))
+    variables = random_variables(network, scans / np.float32(255))
+    ours = network.clone(dtype=jnp.dtype(dtype), variants=MATMUL | FOLDED)
+    found, expected = (Encoder(x, inputs, 3, {"encoder": variables}).embed(scans) for x in (ours, network))
+    assert error(found, expected) < tolerance
+    if XLA_HAS_ONEDNN_CONVOLUTION and (
+        dtype == "float32" or "avx512_bf16" in accelerators.cpu_instructions()
+    ):
+        placed = embedding.placed(ours, variables, scans.shape[1:], DataMesh())
+        compiled = embedding._compile((embedding.Output(ours),), inputs, tuple(jax.devices()))
+        text = compiled.lower(((placed,), np.uint32(0)), (np.arange(4), scans)).compile().as_text()
+        assert "__onednn$convolution" in text and "all-gather" not in text
 
 
 def test_the_pools_gradient_breaks_ties_as_xlas_does():
@@ -209,10 +229,14 @@ def test_the_defaults_follow_the_processor_and_the_network(monkeypatch):
 
     wide, narrow, transformer = resnet.ResNet("resnet18"), resnet.ResNet("resnet_small"), vit.ViT("vit_small")
     monkeypatch.setattr(accelerators, "cpu_instructions", lambda: {"avx2"})
+    monkeypatch.setattr("octjax.models.variants.XLA_HAS_ONEDNN_CONVOLUTION", False)
     assert defaults(wide) == MATMUL | {"onednn_matmul"} and defaults(narrow) == MATMUL
     assert defaults(transformer.clone(dtype=jnp.bfloat16)) == FLAT  # oneDNN's products would be in float32
     monkeypatch.setattr(accelerators, "cpu_instructions", lambda: {"avx2", "avx512f"})
     assert defaults(wide) == MATMUL and defaults(transformer) == FLAT
+    monkeypatch.setattr("octjax.models.variants.XLA_HAS_ONEDNN_CONVOLUTION", True)
+    assert defaults(wide) == MATMUL | FOLDED and defaults(transformer) == FLAT
+    assert defaults(narrow) == defaults(wide.clone(dtype=jnp.bfloat16)) == MATMUL
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert choose_variants(None) == {"prefetch"}
     assert choose_variants(None, jnp.bfloat16) == {"prefetch", "fused_attention"}
