@@ -6,7 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+_SIGNS = "=+@\uff1d\uff0b\uff20\uff0d-"  # East Asian spreadsheets take the full-width signs too.
+_FORMULA_STARTS = (*_SIGNS, "\t", "\r", "\n", "'")
+INERT_MARK = rf"^'([{_SIGNS}]|'.)"
+"""Matches the apostrophe that `inert` adds, and then, as a group, the start of the text."""
 _TEXT = (
     *("cohort", "task", "encoder", "versus", "baseline", "unit", "note", "model", "site", "trained_at"),
     *("class", "column", "group"),

@@ -11,6 +11,10 @@ TIME_ROLES = ("date", "day", "week", "month")
 """The headers that give time. `year` is mostly the calendar's, so it is a role only if the user maps it."""
 
 SPACING_ROLES = ("spacing_y_um", "spacing_x_um")
+VOLUME_ROLES = ("volume_pattern", "volume_slices", "volume_place", "spacing_z_um", "first_slice")
+"""The geometry of a B-scan's volume: its pattern, how many slices it has in all, this one's place among them
+from 0, the distance between two, and the side of the first."""
+FIRST_SLICES = ("superior", "inferior")
 FILE_ROLES = ("path", "mask_path", "layers_path")
 _GROUPING_ROLES = ("slice", "protocol", "site", "group_id", "split")
 ROLES = (*FILE_ROLES, "patient_id", "eye", *TIME_ROLES, *_GROUPING_ROLES, *SPACING_ROLES)

@@ -55,7 +55,7 @@ def test_spacing_is_never_guessed(picture, prepare):
         prepare(one_scan(), spacing_um=(7, 20))
     assert prepare(one_scan(), size=(4, 2), source_spacing_um=(3.5, 5)).spacing_um == (7, 20)
     with pytest.raises(InputError, match="Check that both are in µm"):
-        prepare(one_scan(spacing_y_um=0.0039, spacing_x_um=0.011), spacing_um=(7, 20))
+        prepare(one_scan(spacing_y_um=3.9, spacing_x_um=11), spacing_um=(7000, 20000))
 
 
 @pytest.mark.parametrize("options", [{"size": (20, 16)}, {"size": (24, 40), "spacing_um": (2, 2)}])
