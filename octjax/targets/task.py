@@ -28,6 +28,8 @@ class Task:
     """The classes of a multi-class task; by default, all."""
     grades: tuple[str, ...] | None = None
     """Those classes from the mildest to the worst, if they have an order. Numbers need not be listed."""
+    codes: tuple[str, ...] | None = None
+    """What `--codes` says of columns, such as "letters=999". `targets/codes.py` reads it."""
     width_share: Share = 0.75
     """The central share of the width over which layers are predicted: 192 of 256 in Holland et al."""
     window_days: Positive | None = None
@@ -49,6 +51,8 @@ class Task:
             values = [given] if np.isscalar(given := getattr(self, name)) else given or ()
             object.__setattr__(self, name, tuple(map(as_text, values)))
         object.__setattr__(self, "grades", self.grades or None)  # as in the records that lack it
+        codes = (self.codes,) if isinstance(self.codes, str) else tuple(self.codes or ())
+        object.__setattr__(self, "codes", codes or None)
         object.__setattr__(self, "horizons_days", checked_horizons(self.horizons_days or ()) or None)
 
     @classmethod
