@@ -35,7 +35,7 @@ def add_source_options(parser: argparse.ArgumentParser, for_learning: bool) -> N
     )
     add("--pattern", help="read roles from paths, like '{patient_id}/W{week}/{eye}/*'")
     add("--root", metavar="FOLDER", help="where a manifest's paths start (default: its own folder)")
-    add("--encoding", help="of a text table that is not UTF-8, UTF-16 or Windows-1252")
+    add("--encoding", help="of a text table, like cp1251 (default: detected, and printed)")
     add("--date-format", metavar="FORMAT", help="like %%d/%%m/%%Y; for day numbers, their origin, like sas")
     add("--shifted-dates", action="store_true", help="accept visits in the future or before 1991")
     add("--decimal", choices=(".", ","), metavar="MARK", help="'.' or ',', where the numbers leave it open")

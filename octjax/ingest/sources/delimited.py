@@ -4,30 +4,45 @@ import bz2
 import csv
 import gzip
 import io
+import logging
 import lzma
 import re
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from bs4 import UnicodeDammit
+import chardet
 
 from octjax.errors import InputError, some, warn
-from octjax.ingest.limits import check_table
+from octjax.ingest.limits import MAX_TABLE_BYTES, check_table
 from octjax.ingest.sources.headers import find_header
 
-ENCODINGS = ("utf-8", "windows-1252")  # of a file without a byte-order mark
+logger = logging.getLogger(__name__)
+
+# Big5 (950), Baltic (1257) and Vietnamese (1258) are left out, as Western names such as Zoë pass for them.
+ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *(f"cp{page}" for page in (874, 932, 936, 949, *range(1250, 1257))),
+)
 DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
-def text_rows(name: str, path: Path, encoding: str | None, known: Collection[str]) -> Iterator[list[str]]:
-    data = _read_within_limits(name, path)
-    text = data.decode(encoding) if encoding else UnicodeDammit(data, user_encodings=ENCODINGS).unicode_markup
-    if text is None or "\0" in text:
+def decode_text(name: str, data: bytes, encoding: str | None = None) -> tuple[str, str]:
+    """Returns the text of a user's file, and its encoding, which is detected unless it is given."""
+    encoding = (
+        encoding or chardet.detect(data, include_encodings=ENCODINGS, max_bytes=MAX_TABLE_BYTES)["encoding"]
+    )
+    if encoding is None or "\0" in (text := data.decode(encoding)):
         raise InputError(
-            f"{name} holds NUL bytes, unlike text. If it is an archive, unpack it; if it is a workbook, end "
-            "its name in .xlsx; if it is UTF-16, pass --encoding utf-16."
+            f"{name} holds NUL bytes or control codes, unlike text. If it is an archive, unpack it; if it is "
+            "a workbook, end its name in .xlsx; if it is text, name its encoding, like --encoding utf-16."
         )
+    return text, encoding
+
+
+def text_rows(name: str, path: Path, encoding: str | None, known: Collection[str]) -> Iterator[list[str]]:
+    text, encoding = decode_text(name, _read_within_limits(name, path), encoding)
+    logger.info(f"Reading {name} as {encoding} text. If its words come out garbled, pass --encoding.")
 
     def rows(delimiter: str, strict: bool = False) -> Any:
         lines = io.StringIO(text, newline="")

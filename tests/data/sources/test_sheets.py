@@ -8,7 +8,7 @@ from pathlib import Path
 import openpyxl
 import pandas as pd
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from octjax import InputError
@@ -191,7 +191,13 @@ VISITS = st.lists(
 LAST_VISIT = ("120", "L", datetime.date(2021, 9, 25), 0.5, "normal")
 
 
-@settings(max_examples=25, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=25,
+    deadline=None,
+    derandomize=True,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.generate],  # Shrinking a failure takes minutes.
+)
 @given(
     visits=VISITS,
     separator=st.sampled_from([",", ";", "\t", "xlsx"]),
@@ -221,7 +227,9 @@ def test_a_manifest_reads_the_same_however_a_spreadsheet_saves_it(
     table = [["Patient ID", "Eye", "Date", "LogMAR", "Diagnosis"], *visits, [None] * 5]
     rows = above + [[None] * margin + [*map(cell, row)] + [None] * margin for row in table]
     dialect = {"delimiter": separator, "lineterminator": line_end, "quoting": quoting}
-    scans = read(workbook(rows) if separator == "xlsx" else text_file(rows, encoding, **dialect))
+    named = encoding if encoding == "cp1252" else None  # One accented word cannot tell the code pages apart.
+    source = workbook(rows) if separator == "xlsx" else text_file(rows, encoding, **dialect)
+    scans = read(source, encoding=named)
 
     assert label_columns(scans) == ["logmar", "diagnosis"]
     found = scans[["patient_id", "eye", "day", "logmar", "diagnosis"]].to_numpy(object, na_value=None)

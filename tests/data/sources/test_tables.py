@@ -12,6 +12,7 @@ import pytest
 
 import octjax
 from octjax import InputError
+from octjax.ingest.sources.delimited import decode_text
 
 
 def text(table, **options):
@@ -114,9 +115,29 @@ def test_valid_utf_8_is_never_taken_for_another_encoding(words):
     assert words[0] in repr(octjax.inspect("a.csv", images=False))
 
 
+@pytest.mark.parametrize(
+    ("encoding", "printed", "words"),
+    [
+        ("cp1251", "1251", ["влажная форма", "сухая форма", "норма"]),
+        ("cp932", "932", ["加齢黄斑変性", "糖尿病黄斑浮腫", "正常"]),
+        ("cp1253", "1253", ["οίδημα", "φυσιολογικό"]),
+        ("cp1252", "1252", ["DMLA sèche", "œdème maculaire"]),
+    ],
+)
+def test_a_windows_code_page_is_detected_and_printed(encoding, printed, words, cli):
+    rows = "".join(f"P{n},{words[n % len(words)]}\r\n" for n in range(12))
+    Path("a.csv").write_bytes(f"patient_id,diagnosis\r\n{rows}".encode(encoding))
+    outcome = cli("inspect a.csv")
+    assert printed in outcome.err and all(word in outcome.out for word in words)
+
+
+def test_a_letter_far_down_a_table_is_not_missed():
+    assert decode_text("a.csv", b"1,normal\n" * 50_000 + "2,≥70".encode())[0].endswith("≥70")
+
+
 def test_another_encoding_can_be_named(clinic, prepare):
-    Path("saved.csv").write_bytes(text(clinic.assign(diagnosis="отёк", patient_id="1")).encode("cp1251"))
-    assert prepare("saved.csv", encoding="cp1251").scans["diagnosis"][0] == "отёк"
+    Path("saved.csv").write_bytes(text(clinic.assign(diagnosis="отёк", patient_id="1")).encode("koi8-r"))
+    assert prepare("saved.csv", encoding="koi8-r").scans["diagnosis"][0] == "отёк"
 
 
 @pytest.mark.parametrize(
