@@ -53,6 +53,8 @@ def add_source_options(parser: argparse.ArgumentParser, for_learning: bool) -> N
     add("--modality", help="the DICOM files to take: OPT (OCT) or OP (photographs)")
     add("--pixel-range", type=number_pair, metavar="BLACK:WHITE", help="of pixels over 8 bits, like 0:1")
     add("--cube-shape", type=number_pair, metavar="ASCANSxBSCANS", help="of a Cirrus .img, like 512x128")
+    add("--variables", metavar="NAME,...", help="the arrays to take from a .mat or .npz file with several")
+    add("--volume-axes", metavar="AXIS,...", help="of NIfTI, .npy and .mat scans, like rows,columns,slices")
     add("--remove-white-borders", action="store_true", help="blacken the white edges of registered B-scans")
     add(
         "--spacing-um",
@@ -68,6 +70,11 @@ def add_source_options(parser: argparse.ArgumentParser, for_learning: bool) -> N
     add = group("masks and layers")
     add("--mask-colours", metavar="COLOUR,...", help="of the classes 0, 1, 2, ..., like black,red,lime")
     add("--mask-ignore", metavar="VALUE|COLOUR", help="marks the pixels that nobody graded, like 255")
+    add(
+        "--mask-labels",
+        metavar="NAME,...",
+        help="of the classes 1, 2, ..., as labelme or the paths name them",
+    )
     add(
         "--scanner-layers",
         metavar="all|NAME,...",

@@ -9,11 +9,12 @@ from octjax.data.roles import DAYS_PER_UNIT, ROLES
 from octjax.data.splits import parse_shares
 from octjax.errors import InputError
 from octjax.files import Location, local_path
-from octjax.ingest.colours import named_colour
+from octjax.ingest.colours import parse_colours, parse_ignored
 from octjax.ingest.limits import MAX_PIXELS
 
 SCANNER_LAYERS = ("ILM", "RNFL", "GCL", "IPL", "INL", "OPL", "ELM", "PR1", "PR2", "RPE", "BM")
 """Heidelberg's names of its surfaces, from the top down."""
+AXES = {"slices": "z", "rows": "y", "columns": "x", "colours": "c"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +43,8 @@ class Options:
     modality: str | None = None
     pixel_range: tuple[float, float] | None = None
     cube_shape: tuple[int, int] | None = None  # A-scans by B-scans, where a Cirrus file's name lacks them
+    variables: Any = None  # the arrays to take from a .mat or .npz file
+    volume_axes: Any = None
     remove_white_borders: bool = False
     spacing_um: tuple[float, float] | None = None
     source_spacing_um: tuple[float, float] | None = None
@@ -49,6 +52,7 @@ class Options:
     # Masks and layers; a list may be one text with commas
     mask_colours: Any = None
     mask_ignore: int | str | None = None
+    mask_labels: Any = None
     scanner_layers: Any = None
 
     # Splits
@@ -87,8 +91,11 @@ class Options:
             raise InputError(f"--tolerance-days cannot be {self.tolerance_days}. Give 0 or more days.")
         if self.split not in (None, "given"):
             parse_shares(self.split)
-        object.__setattr__(self, "mask_colours", _mask_colours(self.mask_colours))
-        object.__setattr__(self, "mask_ignore", _mask_ignore(self.mask_ignore, self.mask_colours))
+        object.__setattr__(self, "mask_colours", parse_colours(_listed(self.mask_colours or ())))
+        object.__setattr__(self, "mask_ignore", parse_ignored(self.mask_ignore, self.mask_colours))
+        object.__setattr__(self, "mask_labels", _names(self.mask_labels, "--mask-labels"))
+        object.__setattr__(self, "variables", _names(self.variables, "--variables"))
+        object.__setattr__(self, "volume_axes", _volume_axes(self.volume_axes))
         object.__setattr__(self, "scanner_layers", _scanner_layers(self.scanner_layers))
 
 
@@ -105,24 +112,20 @@ def _listed(names: str | Sequence[str]) -> list[str]:
     return [str(name).strip() for name in (names.split(",") if isinstance(names, str) else names)]
 
 
-def _mask_colours(given: str | Sequence[str] | None) -> tuple[str, ...] | None:
-    if not given:
-        return None
-    colours = tuple(named_colour(name, "--mask-colours") for name in _listed(given))
-    if not 1 < len(set(colours)) == len(colours) < 256:
+def _names(given: str | Sequence[str] | None, flag: str) -> tuple[str, ...] | None:
+    names = tuple(_listed(given or ()))
+    if "" in names or len(set(names)) < len(names) or len(names) > 254:
+        raise InputError(f"{flag} takes different names, with commas between them, not {given!r}.")
+    return names or None
+
+
+def _volume_axes(given: str | Sequence[str] | None) -> tuple[str, ...] | None:
+    axes = _names(given, "--volume-axes")
+    if axes and not {"rows", "columns"} <= set(axes) <= set(AXES):
         raise InputError(
-            f"--mask-colours takes the background and each class, in a colour each, not {given!r}."
+            f"--volume-axes takes an array's axes in order, of {', '.join(AXES)}, not {given!r}."
         )
-    return colours
-
-
-def _mask_ignore(given: int | str | None, colours: tuple[str, ...] | None) -> int | str | None:
-    if given is None:
-        return None
-    ignored = int(given) if str(given).isdecimal() else named_colour(given, "--mask-ignore")
-    if (ignored if isinstance(ignored, str) else "#" + f"{ignored:02x}" * 3) in (colours or ()):
-        raise InputError(f"{given} is in both --mask-ignore and --mask-colours. Keep it in one.")
-    return ignored
+    return axes
 
 
 def _scanner_layers(given: str | Sequence[str] | None) -> tuple[str, ...] | None:
