@@ -9,7 +9,7 @@ import pandas as pd
 from octjax.data.roles import column_name
 from octjax.errors import InputError
 from octjax.ingest.sources.headers import distinct_headers
-from octjax.spreadsheets import as_text
+from octjax.spreadsheets import INERT_MARK, as_text
 
 BLANKS = ("na", "n/a", "n.a.", "<na>", "nan", "nat", "null", "\\n", "/")
 SPACES = " \t\r\n\v\f\u0085\u00a0\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
@@ -96,6 +96,7 @@ def tidy(
     for written, header, column in zip(headers, distinct, columns, strict=True):
         # ="007" is how exports keep a spreadsheet from dropping zeros.
         text = pd.Series(column, index, "str").str.strip(PADDING).str.replace(r'^="(.*)"$', r"\1", regex=True)
+        text = text.str.replace(INERT_MARK, r"\1", regex=True)
         worded = text.str.lower().isin(BLANKS) | text.str.fullmatch(f"{ERROR_VALUE}|{DITTO_MARK}")
         blank = worded | (text == "")
         if not column_name(written) and blank.all():

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
-from octjax.data.roles import DAYS_PER_UNIT, FILE_ROLES, SPACING_ROLES, column_name, iso_dates
+from octjax.data.roles import DAYS_PER_UNIT, FILE_ROLES, FIRST_SLICES, SPACING_ROLES, column_name, iso_dates
+from octjax.data.volumes import PLAUSIBLE_UM, is_plausible
 from octjax.errors import warn
 from octjax.ingest.options import Options
 from octjax.ingest.problems import Problems
@@ -74,6 +75,8 @@ def parse_columns(
     for role, header in roles.items():
         if role == "date":
             rows["day"] = _parse_visits(table.cells[header], dates, options.shifted_dates, problems)
+        elif role in PLAUSIBLE_UM:
+            rows[role] = _parse_spacing(role, table.cells[header], numbers, options, problems)
         else:
             text = with_names(table, header) if role in NAMED_ROLES else table.cells[header]
             rows["day" if role in TIMES else role] = _parse_role(role, text, numbers, problems)
@@ -107,7 +110,7 @@ def _parse_role(role: str, cells: pd.Series, numbers: Numbers, problems: Problem
     if role in ("patient_id", "group_id", "site"):
         rounded = cells[cells.str.fullmatch(r"\d(?:[.,]\d+)?E\+\d+")]
         problems.add_cells(rounded, "is an id that a spreadsheet has rounded. Export the column as text.")
-    if role in ("patient_id", "group_id", "site", "protocol"):
+    if role in ("patient_id", "group_id", "site", "protocol", "volume_pattern"):
         return cells.str.normalize("NFC")
 
     if role == "eye":
@@ -116,9 +119,9 @@ def _parse_role(role: str, cells: pd.Series, numbers: Numbers, problems: Problem
     elif role == "split":
         values = cells.str.lower().map(SPLIT_NAMES).astype("str")
         fault = "is not a split. Write train, val or test, or split anew with --split 70/15/15."
-    elif role in SPACING_ROLES:
-        values = numbers.parse(cells).where(lambda spacing: spacing > 0)
-        fault = "is not a spacing. Write the µm per pixel, above zero."
+    elif role == "first_slice":
+        values = cells.str.lower().where(lambda side: side.isin(FIRST_SLICES))
+        fault = "is not the side at which a volume starts. Write superior or inferior, or leave it blank."
     else:
         values = numbers.parse(cells) * DAYS_PER_UNIT.get(role, 1.0)
         fault = f"is not a number. Write the {role} as a number, or leave it blank if unknown."
@@ -127,6 +130,23 @@ def _parse_role(role: str, cells: pd.Series, numbers: Numbers, problems: Problem
             problems.add_cells(cells[values.abs() > MOST_DAYS], remedy)
     problems.add_cells(cells[cells.notna() & values.isna()], fault)
     return values
+
+
+def _parse_spacing(
+    role: str, cells: pd.Series, numbers: Numbers, options: Options, problems: Problems
+) -> pd.Series:
+    """Returns µm, also if the header names mm. An implausible size of pixel gives way to the flag's."""
+    cells = without_placeholders(cells)
+    values = numbers.parse(cells) * (1000 if "mm" in column_name(str(cells.name)).split("_") else 1)
+    problems.add_cells(cells[cells.notna() & ~(values > 0)], "is not a spacing. Write it in µm, above zero.")
+    if role not in SPACING_ROLES:  # Only maps need the distance between slices, and they check it.
+        return values
+    plausible = is_plausible(role, values)
+    if options.source_spacing_um is None:
+        fault = "is not a pixel's size in µm, which lies between {:g} and {:,g}.".format(*PLAUSIBLE_UM[role])
+        remedy = "If it is in mm, multiply it by 1,000. Or give the true sizes with --source-spacing-um."
+        problems.add_cells(cells[(values > 0) & ~plausible], f"{fault} {remedy}")
+    return values.where(plausible)
 
 
 def _parse_visits(cells: pd.Series, dates: Dates, shifted: bool, problems: Problems) -> pd.Series:
