@@ -41,6 +41,12 @@ def add_source_options(parser: argparse.ArgumentParser, for_learning: bool) -> N
     add("--decimal", choices=(".", ","), metavar="MARK", help="'.' or ',', where the numbers leave it open")
     add("--skip-bad", action="store_true", help="leave out bad rows and unreadable files, and record them")
 
+    add = group("answers to doubts, which an error asks for")
+    add("--hidden-rows", choices=("read", "skip"), help="the rows that a workbook does not show")
+    add("--swapped-dates", choices=("mend", "keep"), help="dates whose day and month seem to be swapped")
+    add("--doubtful-dates", choices=("use", "blank"), help="headers' dates that may not be the visit's")
+    add("--accept", metavar="DOUBT,...", help="go on despite: blanks, eyes, multiline-cells, patient-ids")
+
     add = group("patients")
     add("--patient-per-image", action="store_true", help="a file without a patient id is its own patient")
     add("--patient-ids", choices=("global", "per-site"), help="whether an id is one person at every site")

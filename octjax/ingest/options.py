@@ -15,6 +15,9 @@ from octjax.ingest.limits import MAX_PIXELS
 SCANNER_LAYERS = ("ILM", "RNFL", "GCL", "IPL", "INL", "OPL", "ELM", "PR1", "PR2", "RPE", "BM")
 """Heidelberg's names of its surfaces, from the top down."""
 AXES = {"slices": "z", "rows": "y", "columns": "x", "colours": "c"}
+DOUBTS = ("blanks", "eyes", "multiline-cells", "patient-ids")
+FOR_PREDICTING = {"patient_per_image": True, "accept": ("patient-ids",), "doubtful_dates": "blank"}
+"""Nothing is learnt from scans that a model only judges, so they need neither patients nor dates."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +33,12 @@ class Options:
     shifted_dates: bool = False
     decimal: Literal[".", ","] | None = None
     skip_bad: bool = False
+
+    # The answers to doubts that would stop the reading
+    hidden_rows: Literal["read", "skip"] | None = None
+    swapped_dates: Literal["mend", "keep"] | None = None
+    doubtful_dates: Literal["use", "blank"] | None = None
+    accept: Any = ()
 
     # Patients
     patient_per_image: bool = False
@@ -97,10 +106,21 @@ class Options:
         object.__setattr__(self, "variables", _names(self.variables, "--variables"))
         object.__setattr__(self, "volume_axes", _volume_axes(self.volume_axes))
         object.__setattr__(self, "scanner_layers", _scanner_layers(self.scanner_layers))
+        object.__setattr__(self, "accept", tuple(_listed(self.accept)))
+        if not set(self.accept) <= set(DOUBTS):
+            raise InputError(f"--accept takes some of {','.join(DOUBTS)}, not {','.join(self.accept)!r}.")
+
+    def stop_unless_accepted(self, doubt: str, fault: str, harmless_if: str) -> None:
+        """Raises `InputError` with the `fault`, unless --accept names this one of the `DOUBTS`."""
+        if doubt not in self.accept:
+            raise InputError(f"{fault} If {harmless_if}, pass --accept {','.join((*self.accept, doubt))}.")
 
 
 _CHOICES = {
     "decimal": (None, ".", ","),
+    "hidden_rows": (None, "read", "skip"),
+    "swapped_dates": (None, "mend", "keep"),
+    "doubtful_dates": (None, "use", "blank"),
     "patient_ids": (None, "global", "per-site"),
     "similar_ids": (None, "same", "different"),
     "channels": (None, 1, 3),

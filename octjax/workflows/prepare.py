@@ -38,6 +38,7 @@ from octjax.ingest.writing import StoreWriter, holds_only_a_store
 _FOR_LABELS = {
     *("labels", "label_columns", "keep_labels", "tolerance_days", "similar_ids", "skip_bad"),
     *("labels_for_all_visits", "labels_for_both_eyes", "encoding", "date_format", "shifted_dates", "decimal"),
+    *("hidden_rows", "swapped_dates", "accept"),
 }
 
 
