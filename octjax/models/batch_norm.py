@@ -26,6 +26,11 @@ class BatchNorm(nn.Module):
     def __call__(self, x: Array) -> Array:
         return self.normalise(x, *self.coefficients(x.shape[-1], lambda: self.moments(x)))
 
+    @property
+    def learns(self) -> bool:
+        """Whether it normalises by the batch's own statistics."""
+        return self.is_mutable_collection("batch_stats") and not self.has_variable(FIXED_STATS, "mean")
+
     @nn.compact
     def coefficients(
         self, features: int, measure: Callable[[], tuple[PerGroup, PerGroup]]

@@ -1,20 +1,22 @@
 """The variant `fused_resnet`: the same layers and weights, with fewer passes over the largest activations.
 
-`matmul_convolution` takes its stem too.
+`matmul_convolution` takes its stem too, and its widening in a form of its own.
 """
 
-from functools import reduce
+from functools import partial, reduce
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from octjax.compiler import linear, once_on_cpu
+from octjax.compiler import computed_once, linear, once_on_cpu
 from octjax.models.batch_norm import BatchNorm, PerGroup
 from octjax.models.convolution import convolve
 from octjax.models.layers import Conv, parameter_dtype
+from octjax.models.products import gram, product
 from octjax.models.windows import Image, Window
 
 
@@ -23,7 +25,7 @@ def widen(conv: Conv, norm: BatchNorm, x: Image) -> Image:
 
     For y = xW, the mean is mean(x)·W and the variances are the diagonal of Wᵀ·cov(x)·W.
     """
-    if not norm.is_mutable_collection("batch_stats"):
+    if not norm.learns:
         return norm(conv(x))
     exact, stride = parameter_dtype(norm.dtype), conv.window.stride
     kernel, x = conv.kernel(x.shape[-1])[0, 0].astype(exact), x[:, ::stride, ::stride]
@@ -42,6 +44,30 @@ def widen(conv: Conv, norm: BatchNorm, x: Image) -> Image:
     _, gain, bias = norm.coefficients(conv.features, measure)
     y = jnp.einsum("bgpc,gcf->bgpf", pixels, (kernel[None] * gain[:, None]).astype(x.dtype))
     return (y + (bias - gain * offset)[None, :, None]).astype(x.dtype).reshape(*x.shape[:3], -1)
+
+
+def widen_by_products(conv: Conv, norm: BatchNorm, x: Image) -> Image:
+    """Equals `widen` for one group, in the products that a CPU is fast at."""
+    exact, stride = parameter_dtype(norm.dtype), conv.window.stride
+    kernel, x = conv.kernel(x.shape[-1])[0, 0], x[:, ::stride, ::stride]
+    pixels = jax.lax.collapse(x, 0, 3).astype(exact)
+    centre = pixels.mean(axis=0, keepdims=True)
+    pixels = computed_once((pixels - centre).astype(conv.dtype))
+    squares = (product(gram(pixels), kernel, exact) * kernel).sum(axis=0, keepdims=True)
+    _, gain, bias = norm.coefficients(conv.features, lambda: (centre @ kernel, squares / len(pixels)))
+    return (product(pixels, kernel * gain, conv.dtype) + bias).reshape(*x.shape[:3], -1)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def stored_relu(x: Array, dtype: DTypeLike) -> Array:
+    """Returns relu(x), written to memory in `dtype`. The backward pass reads that, and not the terms of x."""
+    return computed_once(nn.relu(x).astype(dtype))
+
+
+@stored_relu.defjvp
+def _(dtype: DTypeLike, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    y = stored_relu(primals[0], dtype)
+    return y, jnp.where(y > 0, tangents[0].astype(dtype), 0)
 
 
 def stem(conv: Conv, norm: BatchNorm, images: Image) -> Image:

@@ -3,6 +3,7 @@
 No network here takes a `train` flag: it trains when its `batch_stats` are mutable, and not otherwise.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -56,7 +57,10 @@ class Conv(nn.Module):
 
     def __call__(self, x: Image) -> Image:
         kernel = self.kernel(x.shape[-1])
-        if not ("matmul_convolution" in self.variants and winograd.suits(self.window, kernel)):
+        # With few pixels for each weight, transforming the kernel in every step costs more than bfloat16.
+        few = self.dtype != kernel.dtype and math.prod(x.shape[:3]) < 4 * x.shape[-1]
+        direct = few and self.is_mutable_collection("batch_stats")
+        if direct or not ("matmul_convolution" in self.variants and winograd.suits(self.window, kernel)):
             return convolve(x, kernel, self.window, self.dtype, self.variants)
         weights = transformed(self, "weights", lambda: winograd.transform_kernel(kernel, x))
         # bfloat16 is too coarse for the transforms, which save more than it would.

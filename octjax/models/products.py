@@ -16,6 +16,8 @@ from jaxtyping import Array, Float
 
 from octjax.compiler import computed_once
 
+_PIECES = 32
+
 
 def product(
     left: Float[Array, "*batch rows inner"], right: Array, dtype: DTypeLike, *, transposed: bool = False
@@ -51,14 +53,31 @@ def _of_left(gradient: Array, left: Any, right: Array, *, dtype: jnp.dtype, tran
 
 
 def _of_right(gradient: Array, left: Array, right: Any, *, dtype: jnp.dtype, transposed: bool) -> Array:
-    first, second = (x.astype(dtype) for x in ((gradient, left) if transposed else (left, gradient)))
+    factors = (gradient, left) if transposed else (left, gradient)
+    return _over_rows(*factors, dtype).astype(right.aval.dtype)
+
+
+def _over_rows(first: Array, second: Array, dtype: jnp.dtype) -> Array:
+    """Returns first.mT @ second."""
+    first, second = first.astype(dtype), second.astype(dtype)
     if dtype.itemsize > 2:
-        result = computed_once(jnp.einsum("...ir,...ic->...rc", computed_once(first), computed_once(second)))
-    elif first.shape[-1] <= second.shape[-1]:  # XLA would widen both, so the narrower is transposed for it
-        result = product(_transposed(first), second, dtype)
-    else:
-        result = _transposed(product(_transposed(second), first, dtype))
-    return result.astype(right.aval.dtype)
+        return computed_once(jnp.einsum("...ir,...ic->...rc", computed_once(first), computed_once(second)))
+    if first.shape[-1] > second.shape[-1]:  # XLA would widen both, so the narrower is transposed for it
+        return _transposed(_over_rows(second, first, dtype))
+    rows = first.shape[-2]
+    if first.ndim == 2 and rows >= 256 * (first.shape[1] + second.shape[1]) and rows % _PIECES == 0:
+        # A result so small gives the cores nothing to share, so they share the rows.
+        return _over_rows(*(x.reshape(_PIECES, -1, x.shape[1]) for x in (first, second)), dtype).sum(axis=0)
+    return product(_transposed(first), second, dtype)
+
+
+@jax.custom_vjp
+def gram(x: Float[Array, "*batch rows features"]) -> Float[Array, "*batch features features"]:
+    """Returns x.mT @ x. Its backward pass is one product, where JAX's own would be two."""
+    return _over_rows(x, x, x.dtype)
+
+
+gram.defvjp(lambda x: (gram(x), x), lambda x, of: (product(x, of + of.mT, x.dtype).astype(x.dtype),))
 
 
 def _batched(factors: Any, axes: Any, **options: Any) -> tuple[Array, int]:

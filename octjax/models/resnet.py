@@ -7,7 +7,6 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from octjax.compiler import computed_once
 from octjax.models import folded, fused
 from octjax.models.adjustable import Adjustable
 from octjax.models.backbone import FeatureMap, Images, Pooled
@@ -52,9 +51,10 @@ class Block(nn.Module):
         stride = max(stride for _, _, stride in self.convolutions)
         if stride > 1 or x.shape[-1] != y.shape[-1]:
             x = self._normalised(x, "downsample_conv", "downsample_bn", y.shape[-1], 1, stride)
-        x = nn.relu(x + y).astype(self.dtype if folded.applies(self) else y.dtype)
-        # A CPU would add up all of a stage's earlier blocks again in each later one.
-        return computed_once(x) if "matmul_convolution" in self.variants else x
+        if self.variants & {"matmul_convolution", "onednn_convolution"}:
+            # A CPU would add up all of a stage's earlier blocks again in each later one.
+            return fused.stored_relu(x + y, self.dtype)
+        return nn.relu(x + y)
 
     @nn.nowrap
     def _normalised(self, x: Array, name: str, bn: str, features: int, kernel: int, stride: int) -> Array:
@@ -64,6 +64,9 @@ class Block(nn.Module):
             return folded.normalised(layer, norm, x)
         if "fused_resnet" in self.variants and kernel == 1 and features > x.shape[-1]:
             return fused.widen(layer, norm, x)
+        widens = kernel == 1 and features >= 4 * x.shape[-1] and x.size > 8 * x.shape[-1] ** 2
+        if "matmul_convolution" in self.variants and widens and self.groups == 1 and norm.learns:
+            return fused.widen_by_products(layer, norm, x)
         return norm(layer(x))
 
 

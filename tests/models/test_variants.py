@@ -105,7 +105,7 @@ def bottleneck(monkeypatch):
     return partial(resnet.ResNet, "cut")
 
 
-@pytest.mark.parametrize(("groups", "variants"), [(1, FUSED), (2, FUSED), (2, MATMUL)])
+@pytest.mark.parametrize(("groups", "variants"), [(1, FUSED), (2, FUSED), (1, MATMUL), (2, MATMUL)])
 def test_the_fused_resnet_is_the_plain_one(groups, variants, bottleneck):
     x = normal(4, 22, 19, 3) + 2
     with jax.enable_x64():
@@ -177,9 +177,12 @@ def test_a_transformer_of_flat_products_is_the_plain_one(architecture):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("columns", [3, 9])  # either factor is the narrower
-def test_a_product_in_bfloat16_rounds_its_factors_and_nothing_else(columns, transposed):
-    left, right, cotangent = normal(2, 7, 5), normal(2, 5, columns, seed=1), normal(2, 7, columns, seed=2)
+@pytest.mark.parametrize(  # either factor is the narrower, and many rows are summed in pieces
+    ("rows", "columns"), [((2, 7), 3), ((2, 7), 9), ((4_096,), 9)]
+)
+def test_a_product_in_bfloat16_rounds_its_factors_and_nothing_else(rows, columns, transposed):
+    left, right = normal(*rows, 5), normal(*rows[:-1], 5, columns, seed=1)
+    cotangent = normal(*rows, columns, seed=2)
 
     @jax.jit
     def both_passes(left, right):
