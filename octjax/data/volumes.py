@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from octjax.data.roles import source_slices
+from octjax.data.roles import SPACING_ROLES, source_slices
+from octjax.errors import InputError
 
 PLAUSIBLE_UM = {"spacing_y_um": (0.3, 250.0), "spacing_x_um": (0.3, 2_000.0), "spacing_z_um": (2.0, 3_000.0)}
 """A spacing in mm lies below these ranges. One in nm, a screen's, or a default of 1 mm lies above."""
@@ -30,6 +31,14 @@ def is_plausible(role: str, spacing_um: ArrayLike) -> np.ndarray:
     """Whether a scan of an eye can have this spacing. NaN is not plausible."""
     least, most = PLAUSIBLE_UM[role]
     return np.greater_equal(spacing_um, least) & np.less_equal(spacing_um, most)
+
+
+def check_source_spacing(spacing_um: tuple[float, float] | None) -> None:
+    if spacing_um and not all(map(is_plausible, SPACING_ROLES, spacing_um)):
+        raise InputError(
+            f"--source-spacing-um takes µm, like 3.9x11.7, and no scan has pixels of {spacing_um[0]:g}×"
+            f"{spacing_um[1]:g} µm. If those are mm, multiply them by 1,000."
+        )
 
 
 def pattern_of(*descriptions: object) -> str | None:
@@ -77,11 +86,11 @@ def with_places(scans: pd.DataFrame) -> pd.DataFrame:
     slices, given = source_slices(scans)[codes.index], known.loc[codes.index]
     low, high, listed = (slices.groupby(codes).transform(name) for name in ("min", "max", "nunique"))
     counted = (slices % 1 == 0).groupby(codes).transform("all") & (listed > 1)
-    from_zero = (low == 0) | given["frame"].notna()  # A file's slices count from 0.
-    whole = (high - low + 1 == listed) & ((low == 0) | ((low == 1) & ~from_zero))
-    count = given["volume_slices"].fillna(listed.where(whole & counted))
-    first = np.select([from_zero, high - low + 1 == count, high == count], [0, low, 1], np.nan)
+    in_file = given["frame"].notna()  # A file's slices count from 0, and only its header says how many.
+    whole = counted & (high - low + 1 == listed) & low.isin((0, 1)) & ~in_file
+    count = given["volume_slices"].fillna(listed.where(whole))
+    first = np.select([in_file | (low == 0), high - low + 1 == count, high == count], [0, low, 1], np.nan)
     place = (slices - first).where(counted & (slices >= first) & (high - first < count))
-    return scans.assign(volume_slices=known["volume_slices"].fillna(count)).assign(
-        volume_place=known["volume_place"].fillna(place)
+    return scans.assign(
+        volume_slices=known["volume_slices"].fillna(count), volume_place=known["volume_place"].fillna(place)
     )
