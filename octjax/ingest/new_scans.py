@@ -1,7 +1,7 @@
 """Reads a source's scans at their own size, for a model that writes a file for each."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ from octjax.data.store import Store
 from octjax.errors import InputError
 from octjax.ingest import formats
 from octjax.ingest.cohort import add_labels
-from octjax.ingest.options import Options
+from octjax.ingest.options import FOR_PREDICTING, Options
 from octjax.ingest.problems import Problems
 from octjax.ingest.sources.opening import Sources, as_store
 from octjax.ingest.sources.read import read_sources
@@ -48,7 +48,7 @@ class NewScans:
             return cls(store.scans, store.record["time"], store.record["options"], problems, store)
         settings = Options(**defaults | options)
         # No patients are needed, but a stand-in id must not reach the manifest unless it was asked for.
-        lenient = replace(settings, patient_per_image=True)
+        lenient = Options(**defaults | FOR_PREDICTING | options | {"patient_per_image": True})
         listing = read_sources(source, lenient, problems, scratch, need_paths=True)
         scans = add_labels(listing, settings, problems)
         if not settings.patient_per_image:
