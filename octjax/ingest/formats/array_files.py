@@ -1,0 +1,187 @@
+"""Opens NumPy's, MATLAB's and NIfTI's files as named arrays. Nothing is ever unpickled.
+
+An array's axes are written as letters: z for slices, y for rows, x for columns and c for channels.
+"""
+
+import math
+import re
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from octjax.errors import InputError, some
+from octjax.extras import require
+from octjax.ingest.limits import check_array
+
+NUMPY, MATLAB, NIFTI = "NumPy", "MATLAB", "NIfTI"
+KINDS = {".npy": NUMPY, ".npz": NUMPY, ".mat": MATLAB, ".nii": NIFTI, ".nii.gz": NIFTI}
+MOST_COMPRESSED = 1100
+"""Deflate makes nothing smaller than a 1,032nd of its size."""
+_NUMBERS = re.compile(r"double|single|logical|u?int\d+")  # MATLAB's classes
+_MICRONS = {"meter": 1e6, "mm": 1e3, "micron": 1.0, "unknown": 1e3}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """An array in a file. It is read only by `load`, so that its shape can be checked first."""
+
+    kind: str
+    shape: tuple[int, ...]
+    load: Callable[[], np.ndarray]
+    name: str = ""
+    voxel_um: tuple[float, ...] = ()
+    affine: np.ndarray | None = None
+    """From voxels to the world, if the file places them there."""
+
+    @property
+    def sides(self) -> tuple[int, ...]:
+        """The shape, without its axes of length 1."""
+        return tuple(side for side in self.shape if side != 1)
+
+
+def kind_of(path: Path) -> str | None:
+    return KINDS.get(path.suffix.lower()) or KINDS.get("".join(path.suffixes[-2:]).lower())
+
+
+def open_arrays(path: Path, role: str, variables: Sequence[str] | None) -> list[Stored]:
+    """Returns the file's arrays of numbers, or only the one that --variables names for this role."""
+    if not path.stat().st_size:
+        raise InputError("is empty. Copy or export it again.")
+    found = list({NUMPY: _numpy, MATLAB: _matlab, NIFTI: _nifti}[str(kind_of(path))](path))
+    wanted = dict(pair.split("=", 1) for pair in variables or ()).get(role)
+    if wanted is None or (len(found) == 1 and not found[0].name):
+        return found
+    if not (named := [one for one in found if one.name == wanted]):
+        raise InputError(f"has no array {wanted!r}, but {listed(found)}. Check --variables.")
+    return named
+
+
+def listed(found: Sequence[Stored]) -> str:
+    return some([f"{one.name} {one.shape}".strip() for one in found]) or "no array of numbers"
+
+
+def choose(found: Sequence[Stored], usual: str, role: str) -> Stored:
+    """Returns the only array, or else the only one whose name is `usual`."""
+    likely = [one for one in found if re.fullmatch(usual, one.name.rpartition(".")[2], re.IGNORECASE)]
+    if len(chosen := likely or found) > 1:
+        raise InputError(
+            f"has several arrays that may be the {role}: {listed(chosen)}. Name one, as in "
+            f"--variables {role}={chosen[0].name}."
+        )
+    return chosen[0]
+
+
+def fitting_axes(sides: Sequence[int], orders: Sequence[str], sizes: Mapping[str, int]) -> list[str]:
+    """Returns those of `orders` that give each axis its size. A letter that `sizes` lacks takes any."""
+    shown = dict.fromkeys("".join(axis for axis in order if sizes.get(axis) != 1) for order in orders)
+    return [
+        axes
+        for axes in shown
+        if len(axes) == len(sides)
+        and all(sizes.get(axis, side) == side for axis, side in zip(axes, sides, strict=True))
+    ]
+
+
+def arranged(array: np.ndarray, axes: str, wanted: str) -> np.ndarray:
+    """Returns a view with the axes `wanted`. `axes` names those of the array that are longer than 1."""
+    present = array.squeeze().transpose([axes.index(axis) for axis in wanted if axis in axes])
+    return present[tuple(slice(None) if axis in axes else None for axis in wanted)]
+
+
+def _numpy(path: Path) -> Iterator[Stored]:
+    def header(file: IO[bytes], size_bytes: int) -> tuple[int, ...] | None:
+        plain = np.lib.format.read_magic(file) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if plain else np.lib.format.read_array_header_2_0
+        shape, _, dtype = read(file)
+        if dtype.kind not in "biuf":
+            return None
+        check_array(shape, dtype.itemsize, size_bytes)
+        return shape
+
+    def member(name: str) -> np.ndarray:
+        with np.load(path, allow_pickle=False) as archive:
+            return archive[name]
+
+    if path.suffix.lower() == ".npz":
+        with zipfile.ZipFile(path) as archive:
+            for entry in filter(lambda entry: entry.filename.endswith(".npy"), archive.infolist()):
+                with archive.open(entry) as file:
+                    if shape := header(file, entry.file_size):
+                        yield Stored(NUMPY, shape, partial(member, entry.filename), entry.filename[:-4])
+        return
+    with path.open("rb") as file:
+        is_npy = file.peek().startswith(np.lib.format.MAGIC_PREFIX)
+        if not (is_npy and (shape := header(file, path.stat().st_size))):
+            raise InputError(
+                "is not a whole .npy file of numbers. Pickled objects, such as a dictionary or a ragged "
+                "list, are never loaded. Write one array of numbers with numpy.save."
+            )
+    yield Stored(NUMPY, shape, partial(np.lib.format.open_memmap, path, mode="r"))
+
+
+def _matlab(path: Path) -> Iterator[Stored]:
+    from scipy.io import matlab
+
+    def load(name: str, **how: Any) -> Any:
+        return matlab.loadmat(path, variable_names=[name], appendmat=False, **how)[name]
+
+    def fields(name: str, value: Any) -> Iterator[Stored]:
+        if isinstance(value, dict):
+            for key, inner in value.items():
+                yield from fields(f"{name}.{key}", inner)
+        elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            yield Stored(MATLAB, value.shape, lambda: value, name)
+
+    if matlab.matfile_version(path, appendmat=False)[0] == 2:
+        yield from _matlab_hdf5(path)
+        return
+    for name, shape, kind in matlab.whosmat(path, appendmat=False):
+        if _NUMBERS.fullmatch(kind):
+            check_array(shape, 1, MOST_COMPRESSED * path.stat().st_size)
+            yield Stored(MATLAB, shape, partial(load, name), name)
+        elif kind == "struct" and math.prod(shape) == 1:
+            yield from fields(name, load(name, simplify_cells=True))
+
+
+def _matlab_hdf5(path: Path) -> list[Stored]:
+    """Version 7.3 is HDF5, with each array's axes in reverse."""
+    h5py, found = require("h5py", "matlab", "A .mat file of version 7.3"), []
+
+    def load(name: str) -> np.ndarray:
+        with h5py.File(path, "r") as file:
+            return file[name][()].T
+
+    def note(name: str, entry: Any) -> None:
+        kind = np.bytes_(entry.attrs.get("MATLAB_class", "double")).decode()
+        numbers = isinstance(entry, h5py.Dataset) and entry.dtype.kind in "biuf" and _NUMBERS.fullmatch(kind)
+        # Cells' contents lie under #refs#, and an external or virtual array would be read from other files.
+        if numbers and not (name.startswith("#") or entry.external or entry.is_virtual):
+            check_array(entry.shape, entry.dtype.itemsize)
+            found.append(Stored(MATLAB, entry.shape[::-1], partial(load, name), name.replace("/", ".")))
+
+    with h5py.File(path, "r") as file:
+        file.visititems(note)
+    return found
+
+
+def _nifti(path: Path) -> Iterator[Stored]:
+    import nibabel
+
+    image: Any = nibabel.load(path)
+    header, dtype = image.header, image.get_data_dtype()
+    packing = MOST_COMPRESSED if path.suffix.lower() == ".gz" else 1
+    check_array(image.shape, dtype.itemsize, packing * path.stat().st_size)
+
+    def load() -> np.ndarray:
+        array = np.asarray(image.dataobj)
+        return np.stack([array[colour] for colour in "RGB"], axis=-1) if dtype.names else array
+
+    microns = _MICRONS.get(header.get_xyzt_units()[0], math.nan)
+    voxel_um = tuple(float(zoom) * microns for zoom in header.get_zooms()[:3])
+    affine = image.affine if header["qform_code"] or header["sform_code"] else None
+    yield Stored(NIFTI, (*image.shape, *[3] * bool(dtype.names)), load, "", voxel_um, affine)
