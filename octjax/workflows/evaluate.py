@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 from ml_collections import ConfigDict
 
+from octjax.config.former import as_begun
 from octjax.config.reading import read_spec
 from octjax.data.store import Store
 from octjax.errors import InputError, warn
@@ -72,7 +73,7 @@ def evaluate(
             "A --trained model has learnt from the store's own split, so it cannot be cross-validated. "
             "Evaluate it without --cross-validate."
         )
-    spec, stores = read_spec(config, "evaluate"), open_cohorts(store, test_store)
+    spec, stores = read_spec(as_begun(config, Path(workdir)), "evaluate"), open_cohorts(store, test_store)
     scoring = Scoring(spec.resamples, spec.seed, unit, as_names(subgroup), pooling)
     goal, columns = choose_goal(sensitivity, specificity), as_names(covariate)
     keep_compilations()

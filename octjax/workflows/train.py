@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from octjax.config.former import as_computed
+from octjax.config.former import as_begun, as_computed
 from octjax.config.reading import read_spec
 from octjax.data.store import Store, open_store
 from octjax.files import Location
@@ -21,7 +21,8 @@ def train(config: ConfigDict | str, store: Store | Location, workdir: Location, 
     `label`, written as for `--label`, takes the place of the config's task. The result is the step that does
     best on validation. A U-Net of surfaces, masks or vessels is then scored on the test patients.
     """
-    task = plan_task(as_computed(read_spec(config, "train"), Path(workdir)), open_store(store), label)
+    spec = read_spec(as_begun(config, Path(workdir)), "train")
+    task = plan_task(as_computed(spec, Path(workdir)), open_store(store), label)
     run = train_to_best(task, Path(workdir))
     if isinstance(task, SupervisedTask):
         task.add_reference(run, task.rows("train"), task.rows("val"))
