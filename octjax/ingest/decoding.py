@@ -131,7 +131,7 @@ def _decode_file(rows: list[dict[str, Any]], options: Options) -> list[tuple[dic
     try:
         # Resizing is inside too, as a damaged file may decode to pixels of a shape that no picture has.
         with formats.reading(file := Path(rows[0]["_file"])):
-            pictures = formats.read(file, frames, options.pixel_range, options.cube_shape)
+            pictures = formats.read(file, frames, options)
             if any(row["_layers_file"] == row["_file"] for row in rows):
                 traced = formats.read_surfaces(file, options.scanner_layers or SCANNER_LAYERS)
                 for row, frame in zip(rows, frames, strict=True):

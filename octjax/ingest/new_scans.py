@@ -78,12 +78,11 @@ class NewScans:
 
         def of_file(rows: list[tuple[Any, ...]]) -> list[Made]:
             made, frames = [], [0 if pd.isna(row[4]) else int(row[4]) for row in rows]
-            reading = self.options.get("pixel_range"), self.options.get("cube_shape")
             try:
                 pictures = (
                     [self.store.images[row[0]] for row in rows]
                     if self.store
-                    else formats.read(Path(rows[0][2]), frames, *reading)
+                    else formats.read(Path(rows[0][2]), frames, Options(**self.options))
                 )
                 for (row, *_, axial_um, lateral_um), pixels in zip(rows, pictures, strict=True):
                     made.append(work(row, pixels, (axial_um, lateral_um)))

@@ -16,9 +16,10 @@ import numpy as np
 from octjax.errors import InputError, some
 from octjax.extras import MissingExtra
 from octjax.files import local_path
-from octjax.ingest.formats import dicom, heidelberg, pictures, topcon, zeiss
-from octjax.ingest.formats.series import PixelRange, Series
-from octjax.ingest.formats.zeiss import CubeShape
+from octjax.ingest.formats import arrays, dicom, heidelberg, pictures, topcon, zeiss
+from octjax.ingest.formats.array_files import kind_of
+from octjax.ingest.formats.series import Series
+from octjax.ingest.options import Options
 
 _BY_SUFFIX: dict[str, Any] = {
     **dict.fromkeys((".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm"), pictures),
@@ -71,18 +72,20 @@ def heidelberg_xml_pictures(files: Iterable[Path]) -> set[Path]:
     return {file for file in files if file.parent in exports and _reader(file) is pictures}
 
 
-def describe(path: Path, cube_shape: CubeShape = None) -> list[Series]:
+def describe(path: Path, options: Options) -> list[Series]:
     with reading(path):
-        reader = _reader(path) or pictures
-        return zeiss.describe(path, cube_shape) if reader is zeiss else reader.describe(path)
+        if (reader := _reader(path) or pictures) is arrays:
+            return arrays.describe(path, options)
+        return zeiss.describe(path, options.cube_shape) if reader is zeiss else reader.describe(path)
 
 
-def read(
-    path: Path, frames: Sequence[int], pixel_range: PixelRange, cube_shape: CubeShape = None
-) -> Iterator[np.ndarray]:
+def read(path: Path, frames: Sequence[int], options: Options) -> Iterator[np.ndarray]:
     with reading(path):
-        reader = _reader(path) or pictures
-        yield from reader.read(path, frames, pixel_range, *([cube_shape] if reader is zeiss else []))
+        if (reader := _reader(path) or pictures) is arrays:
+            yield from arrays.read(path, frames, options)
+        else:
+            cube_shape = [options.cube_shape] if reader is zeiss else []
+            yield from reader.read(path, frames, options.pixel_range, *cube_shape)
 
 
 def has_surfaces(path: Path) -> bool:
@@ -127,7 +130,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def _reader(path: Path) -> Any:
-    if reader := _BY_SUFFIX.get(path.suffix.lower()):
+    if reader := arrays if kind_of(path) else _BY_SUFFIX.get(path.suffix.lower()):
         return reader
     try:
         if not path.is_file():

@@ -14,7 +14,6 @@ from octjax.ingest.options import Options
 from octjax.ingest.problems import Problems
 from octjax.ingest.sources.dates import EPOCH
 from octjax.ingest.sources.header_checks import check_headers, keep_best_kind
-from octjax.ingest.sources.slices import is_annotated
 from octjax.progress import progress
 from octjax.threads import in_order
 
@@ -42,21 +41,13 @@ def expand_files(scans: pd.DataFrame, options: Options, problems: Problems, date
     files_in_series = Counter(series.uid for series in found)
     if options.scanner_layers:
         scans = _with_scanner_layers(scans, files)
-    # A file's own surfaces come with each of its B-scans.
-    own = scans.reindex(columns=["_layers_file"])["_layers_file"].eq(scans["_file"])
-    annotated = is_annotated(scans.drop(columns="layers_path", errors="ignore")) | (
-        is_annotated(scans) & ~own
-    )
+    scans = scans.assign(_whole=scans["slice"].isna())  # Such a row's mask or layers must be a stack.
 
     picks: list[dict[str, Any]] = []
     listed = scans[["_origin", "_file", "path", "slice"]]
     for row, origin, file, path, position in listed.itertuples(name=None):
         try:
             chosen = _pick(headers[file], position, options, files_in_series) if file in headers else [{}]
-            if len(chosen) > 1 and annotated[row]:
-                raise InputError(
-                    "gives several B-scans for one mask or set of layers. Say which, as `slice`."
-                )
         except InputError as error:
             problems.add(origin, f"{path!r} {error}")
             chosen, file = [{}], None  # Decoding the file would report it a second time.
@@ -97,7 +88,7 @@ def _with_scanner_layers(scans: pd.DataFrame, files: list[str]) -> pd.DataFrame:
 def _describe(files: list[str], options: Options) -> dict[str, list[Series] | InputError]:
     def describe(file: str) -> list[Series] | InputError:
         try:
-            return formats.describe(Path(file), options.cube_shape)
+            return formats.describe(Path(file), options)
         except formats.Unreadable as error:
             return error
 
