@@ -59,7 +59,7 @@ def add_source_options(parser: argparse.ArgumentParser, for_learning: bool) -> N
     add("--modality", help="the DICOM files to take: OPT (OCT) or OP (photographs)")
     add("--pixel-range", type=number_pair, metavar="BLACK:WHITE", help="of pixels over 8 bits, like 0:1")
     add("--cube-shape", type=number_pair, metavar="ASCANSxBSCANS", help="of a Cirrus .img, like 512x128")
-    add("--variables", metavar="NAME,...", help="the arrays to take from a .mat or .npz file with several")
+    add("--variables", metavar="ROLE=NAME,...", help="the scan, mask or layers in a .mat or .npz file")
     add("--volume-axes", metavar="AXIS,...", help="of NIfTI, .npy and .mat scans, like rows,columns,slices")
     add("--remove-white-borders", action="store_true", help="blacken the white edges of registered B-scans")
     add(

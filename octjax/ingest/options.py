@@ -103,7 +103,7 @@ class Options:
         object.__setattr__(self, "mask_colours", parse_colours(_listed(self.mask_colours or ())))
         object.__setattr__(self, "mask_ignore", parse_ignored(self.mask_ignore, self.mask_colours))
         object.__setattr__(self, "mask_labels", _names(self.mask_labels, "--mask-labels"))
-        object.__setattr__(self, "variables", _names(self.variables, "--variables"))
+        object.__setattr__(self, "variables", _variables(self.variables))
         object.__setattr__(self, "volume_axes", _volume_axes(self.volume_axes))
         object.__setattr__(self, "scanner_layers", _scanner_layers(self.scanner_layers))
         object.__setattr__(self, "accept", tuple(_listed(self.accept)))
@@ -137,6 +137,13 @@ def _names(given: str | Sequence[str] | None, flag: str) -> tuple[str, ...] | No
     if "" in names or len(set(names)) < len(names) or len(names) > 254:
         raise InputError(f"{flag} takes different names, with commas between them, not {given!r}.")
     return names or None
+
+
+def _variables(given: str | Sequence[str] | None) -> tuple[str, ...] | None:
+    pairs = _names(given, "--variables")
+    if not all(pair.startswith(("scan=", "mask=", "layers=")) for pair in pairs or ()):
+        raise InputError(f"--variables takes scan=NAME, mask=NAME or layers=NAME, not {given!r}.")
+    return pairs
 
 
 def _volume_axes(given: str | Sequence[str] | None) -> tuple[str, ...] | None:

@@ -11,6 +11,7 @@ import pandas as pd
 from octjax.data.roles import column_name
 from octjax.errors import InputError, some, warn
 from octjax.ingest.formats import heidelberg_xml_pictures, is_scan, name_others
+from octjax.ingest.formats.array_files import kind_of
 from octjax.ingest.limits import check_table
 from octjax.ingest.problems import Problems
 from octjax.ingest.sources.cells import Table
@@ -38,6 +39,9 @@ def list_folder(folder: Path, problems: Problems, by_class: bool = False) -> Tab
     for file in _walk(folder):
         (files if is_scan(file) else others).append(file)
         check_table(str(folder), rows=len(files))
+    # Beside other scans, arrays are their masks, surfaces or features.
+    if 0 < len(arrays := [file for file in files if kind_of(file)]) < len(files):
+        files, others = [file for file in files if not kind_of(file)], others + arrays
     files = sorted(set(files) - heidelberg_xml_pictures(files))
     what_they_are = name_others(others)
     if others:
