@@ -6,6 +6,7 @@ import secrets
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,6 +17,8 @@ from octjax.errors import InputError
 Location = str | os.PathLike[str]
 # One slash is enough, as `Path` turns gs://bucket into gs:/bucket. A single letter is a Windows drive.
 _ADDRESS = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/(.*)")
+ABANDONED_AFTER_SECONDS = 24 * 3_600
+"""Where files cannot be locked, a partial file that has not changed for so long has lost its writer."""
 
 
 def local_path(location: str | os.PathLike[str]) -> Path:
@@ -31,13 +34,20 @@ def local_path(location: str | os.PathLike[str]) -> Path:
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[BinaryIO]:
-    """Yields a file that replaces `path` once the block ends without an error."""
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")  # others may write `path` too
+    """Yields a file that replaces `path` once the block ends without an error.
+
+    It first removes the partial files that killed processes left in that folder.
+    """
+    remove_partial_files(path.parent, path.name)
+    partial = path.with_name(f".{path.name}.octjax-{secrets.token_hex(4)}.partial")  # others may write it too
     try:
-        with partial.open("wb") as file:
+        with _new_and_locked(partial) as file:
             yield file
-        sync(partial)
-        partial.replace(path)
+            file.flush()
+            os.fsync(file.fileno())
+            if sys.platform == "win32":  # It renames no open file.
+                file.close()
+            partial.replace(path)
     except OSError as error:
         if error.errno and error.filename in (None, str(partial)):
             error.filename = str(path)
@@ -45,6 +55,37 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):  # it may never have been made
             partial.unlink()
+
+
+def _new_and_locked(partial: Path) -> BinaryIO:
+    """The lock tells a file that is being written from one whose writer was killed."""
+    from filelock import lock_descriptor
+
+    while True:
+        file = partial.open("wb")
+        with suppress(OSError):  # Some file systems have no locks.
+            lock_descriptor(file.fileno())
+        if partial.exists():  # Another process may have taken it for abandoned before it was locked.
+            return file
+        file.close()
+
+
+def remove_partial_files(folder: Path, name: str = "") -> None:
+    """Removes what killed writers left in a folder. Those of earlier releases are known only by a `name`."""
+    from filelock import lock_descriptor
+
+    ours = re.compile(rf"\.(.+\.octjax-|{re.escape(name)}\.)[0-9a-f]{{8}}\.partial")
+    for partial in folder.glob(".*.partial"):
+        if ours.fullmatch(partial.name) and not partial.is_symlink():
+            with suppress(OSError), partial.open("r+b") as file:
+                try:
+                    abandoned = lock_descriptor(file.fileno(), blocking=False)
+                except OSError:
+                    abandoned = time.time() - partial.stat().st_mtime > ABANDONED_AFTER_SECONDS
+                if abandoned:
+                    if sys.platform == "win32":
+                        file.close()
+                    partial.unlink()
 
 
 def write_whole(path: Path, contents: bytes) -> None:

@@ -9,8 +9,11 @@ import io
 import logging
 import os
 import sys
+import tempfile
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from octjax import __version__
@@ -33,7 +36,7 @@ from octjax.cli import (
 )
 from octjax.cli.hosts import joined
 from octjax.errors import InputError, OctjaxWarning, TrainingError
-from octjax.files import tidy_on_sigterm
+from octjax.files import cache_folder, tidy_on_sigterm
 from octjax.progress import console
 
 # Each module has `add_parser(commands)` and `run(args)`, and leaves heavy imports to `run`.
@@ -109,6 +112,14 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
+def _remove_what_killed_commands_left() -> None:
+    from octjax.ingest.staging import remove_abandoned  # Help needs no library for locks.
+
+    with suppress(OSError, RuntimeError):  # There may be no temporary folder, or no home.
+        remove_abandoned(Path(tempfile.gettempdir()))
+        remove_abandoned(cache_folder("features"))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label may be in a script that the locale lacks
@@ -119,6 +130,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.handlers, logger.propagate = [_ConsoleHandler()], False
     logger.setLevel(logging.INFO)
     _quieten_orbax()
+    _remove_what_killed_commands_left()
     with warnings.catch_warnings():
         warnings.simplefilter("always", OctjaxWarning)
         warnings.showwarning = _show_warning

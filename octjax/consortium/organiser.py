@@ -2,7 +2,6 @@
 
 import json
 import logging
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -24,6 +23,7 @@ from octjax.errors import InputError, TrainingError, warn
 from octjax.evaluation.model_file import write_model_file
 from octjax.evaluation.model_loading import load_model
 from octjax.files import Location, local_path, write_whole
+from octjax.ingest.staging import temporary_folder
 from octjax.progress import progress
 from octjax.runs.run import Run
 from octjax.tasks.initial_weights import InitialWeights
@@ -193,5 +193,5 @@ def _claim(workdir: Path, job: Job) -> None:
 
 @contextmanager
 def _scratch_file() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="octjax-") as folder:
-        yield Path(folder) / "weights.safetensors"
+    with temporary_folder() as folder:
+        yield folder / "weights.safetensors"

@@ -1,14 +1,19 @@
 """Writes a folder atomically: it appears whole or not at all, and never replaces unrelated files."""
 
 import os
+import secrets
 import shutil
+import tempfile
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from octjax.errors import InputError
-from octjax.files import local_path, sync
+from octjax.files import local_path, remove_partial_files, sync
 from octjax.locks import locked
+
+_LOCK, _CONTENTS = "lock", ("new", "old", "scratch")
 
 
 @contextmanager
@@ -60,15 +65,16 @@ def _workspace_of(target: Path) -> Path:
 
 
 @contextmanager
-def workspace(target: Path) -> Iterator[Path]:
+def workspace(target: Path, mode: int = 0o777) -> Iterator[Path]:
     """Yields a hidden folder on `target`'s disk, locked for this process until the block or process ends."""
     work = _workspace_of(target)
     try:
-        work.mkdir(parents=True, exist_ok=True)
+        work.mkdir(mode, parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write {target}: {error.strerror}. Choose another folder.") from None
+    remove_abandoned(work.parent)
     refusal = f"Another process is writing {target}. Wait for it, or choose another --out."
-    with locked(work / "lock", target, refusal):
+    with locked(work / _LOCK, target, refusal):
         try:
             _clear(work, target)
             yield work
@@ -77,9 +83,33 @@ def workspace(target: Path) -> Iterator[Path]:
             shutil.rmtree(work, ignore_errors=True)
 
 
+@contextmanager
+def temporary_folder() -> Iterator[Path]:
+    """Yields a private, empty folder. If this process is killed, the next command removes it."""
+    with workspace(Path(tempfile.gettempdir(), f"octjax-{secrets.token_hex(8)}"), mode=0o700) as work:
+        (work / "scratch").mkdir()
+        yield work / "scratch"
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Removes the workspaces and partial files that this user's killed processes left in a folder."""
+    remove_partial_files(folder)
+    for work in folder.glob(".*.partial"):
+        with suppress(OSError, InputError):
+            if work.is_symlink() or (hasattr(os, "getuid") and work.stat().st_uid != os.getuid()):
+                continue
+            # One with other files is not octjax's. A new one may be about to be locked.
+            names = {entry.name.partition(".")[0] for entry in work.iterdir()}
+            begun = len(names) > 1 or time.time() - work.stat().st_mtime > 60
+            if begun and {_LOCK} <= names <= {_LOCK, *_CONTENTS}:
+                with locked(work / _LOCK, work, "It is in use.", wait_for_lease=False):
+                    _clear(work, folder / work.name[1:].removesuffix(".partial"))
+                    shutil.rmtree(work)
+
+
 def _clear(work: Path, target: Path) -> None:
     """Removes what a run left, but puts the old folder back if the run ended between its two renames."""
     if (work / "old").exists() and (work / "new").exists() and not target.exists():
         (work / "old").rename(target)
-    for name in ("new", "old", "scratch"):
+    for name in _CONTENTS:
         shutil.rmtree(work / name, ignore_errors=True)

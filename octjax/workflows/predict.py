@@ -1,11 +1,10 @@
 """`octjax predict`: a trained model or fitted probes applied to new scans, as a row or a map per scan."""
 
 import logging
-import tempfile
+import shutil
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -18,6 +17,7 @@ from octjax.evaluation.model_file import Model
 from octjax.evaluation.model_loading import load_models, warn_of_preparation
 from octjax.files import Location, local_path, tidy_on_sigterm, write_whole
 from octjax.ingest.sources.opening import Sources, as_store
+from octjax.ingest.staging import temporary_folder
 from octjax.outlines.measurements import Raster
 from octjax.reporting.wording import risk_text
 from octjax.runs.outputs import check_output
@@ -115,15 +115,15 @@ def _say_how_it_decides(model: Model) -> None:
 @contextmanager
 def scans_for(predictor: Predictor, source: Sources | Store, options: dict[str, Any]) -> Iterator[Store]:
     """Yields a store as it is, or a source as a temporary store of scans like those that were learnt from."""
-    with tempfile.TemporaryDirectory(prefix="octjax-") as scratch:
+    with temporary_folder() as scratch:
         if (store := as_store(source, options)) is None:
             # Nothing is learnt here, so neither patients nor splits are needed.
             defaults: dict[str, Any] = {"patient_per_image": True, "split": "0/0/100"}
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "No scan is in|The label .* is confounded", OctjaxWarning)
-                store = prepare(
-                    source, Path(scratch) / "store", **(predictor.preparation | defaults | options)
-                )
+                store = prepare(source, scratch / "store", **(predictor.preparation | defaults | options))
+            # The memory map outlives its file, so from here on a kill leaves no scan behind.
+            shutil.rmtree(store.path, ignore_errors=True)
         warn_of_preparation(predictor.preparation, store)
         yield store
 

@@ -14,7 +14,6 @@ import pytest
 from PIL import Image
 
 import octjax
-from octjax.encoders.encoder import Encoder
 from octjax.errors import InputError, OctjaxWarning
 from octjax.files import whole_file
 from octjax.training import diagnostics
@@ -93,7 +92,7 @@ def test_sigterm_leaves_no_pixels_in_the_temporary_folder(project, tmp_path, mon
         assert any(scratch.rglob("images.npy")) and signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL
         signal.raise_signal(signal.SIGTERM)
 
-    monkeypatch.setattr(Encoder, "embed", terminated)
+    monkeypatch.setattr("octjax.workflows.prepare.cohort_warnings", terminated)
     with pytest.raises(SystemExit, match="143"):
         octjax.predict(project / "supervised", project / "scans.csv")
     assert not any(scratch.iterdir()) and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
