@@ -14,14 +14,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from octjax import __version__
 from octjax.encoders.outliner import Outliner, UNetOutliner, VesselOutliner
 from octjax.encoders.segmenter import load_segmenter
-from octjax.encoders.tensor_files import (
-    CHECKSUM_KEY,
-    TensorFile,
-    checksum,
-    read_metadata,
-    read_tensors,
-    write_tensors,
-)
+from octjax.encoders.tensor_files import TensorFile, read_metadata, read_tensors, write_tensors
 from octjax.encoders.weights_file import (
     METADATA_KEY,
     MODEL_METADATA_KEY,
@@ -52,8 +45,7 @@ def save_outliner(outliner: UNetOutliner, path: Path, step: int, steps: int, sco
 
 def export_outliner(outliner: UNetOutliner, path: Path) -> None:
     tensors, description = _pack(outliner)
-    text = json.dumps(description)
-    write_tensors(path, tensors, {MODEL_METADATA_KEY: text, CHECKSUM_KEY: checksum(tensors, text)})
+    write_tensors(path, tensors, {MODEL_METADATA_KEY: json.dumps(description)})
 
 
 def describe_outliner(path: Path) -> dict[str, Any]:
@@ -84,9 +76,6 @@ def load_outliner(model: Location, precision: str = "float32") -> Outliner:
     if path.is_dir() and not (path := path / Run.ENCODER).exists():
         raise InputError(f"{path.parent} has no trained model yet. Run its command again to go on.")
     file, description = read_tensors(path), describe_outliner(path)
-    exported = file.metadata.get(MODEL_METADATA_KEY)
-    if exported and file.metadata.get(CHECKSUM_KEY) != checksum(file.tensors, exported):
-        raise InputError(f"{path} was damaged or changed after it was exported. Copy or export it again.")
     try:
         if (version := description["format_version"]) > FORMAT_VERSION:
             raise InputError(

@@ -42,12 +42,25 @@ def read_tensors(path: Path) -> TensorFile:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            return TensorFile(path, tensors, file.metadata() or {})
+            metadata = file.metadata() or {}
     except safetensors.SafetensorError as error:
         raise InputError(
             f"{path} is damaged, or is not a weights file ({error}). Give a safetensors file, or a PyTorch "
             f"file that ends in one of {', '.join(PICKLE_SUFFIXES)}."
         ) from error
+    # safetensors notices a file that was cut short, but not a changed number.
+    if _is_checked(metadata) and metadata[CHECKSUM_KEY] != _file_checksum(tensors, metadata):
+        raise InputError(f"{path} was damaged or changed after it was written. Restore it from a copy.")
+    return TensorFile(path, tensors, metadata)
+
+
+def _is_checked(metadata: dict[str, str]) -> bool:
+    """Another program's file may mean something else by that key, and earlier releases' runs lack it."""
+    return CHECKSUM_KEY in metadata and any(key.startswith("octjax") for key in metadata)
+
+
+def _file_checksum(tensors: Mapping[str, np.ndarray], metadata: dict[str, str]) -> str:
+    return checksum(tensors, "".join(text for key, text in sorted(metadata.items()) if key != CHECKSUM_KEY))
 
 
 def read_metadata(path: Path) -> dict[str, str]:
@@ -62,7 +75,8 @@ def read_metadata(path: Path) -> dict[str, str]:
 def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
     # safetensors writes an array's memory as it lies, so a transposed view would come back scrambled.
     in_row_order = {name: np.asarray(array, order="C") for name, array in tensors.items()}
-    write_whole(path, safetensors.numpy.save(in_row_order, metadata))
+    checked = metadata | {CHECKSUM_KEY: _file_checksum(in_row_order, metadata)}
+    write_whole(path, safetensors.numpy.save(in_row_order, checked))
 
 
 def checksum(tensors: Mapping[str, np.ndarray], text: str) -> str:
