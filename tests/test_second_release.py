@@ -56,7 +56,7 @@ def test_a_changed_store_keeps_its_withdrawn_patient_out(folder, tmp_path):
     for table, words in (source, "who have withdrawn"), (renamed, "a withdrawn patient's pixels"):
         with pytest.warns(octjax.errors.OctjaxWarning, match=f"Left out 3 scans.*{words}"):
             again = octjax.prepare(store, add=table, root=tmp_path / "scans")
-        assert again.fingerprint == store.fingerprint
+        assert again.fingerprint == store.fingerprint and again.scans["like"].equals(store.scans["like"])
 
 
 @pytest.mark.parametrize("name", [*writer.RUNS, *writer.MODEL_FILES, "consortium"])

@@ -4,7 +4,8 @@ images.npy      uint8, scans × height × width × channels
 masks.npy       uint8, scans × height × width (optional)
 layers.npy      float32, scans × surfaces × width, in pixel rows; NaN where unknown (optional)
 scans.parquet   roles and labels
-store.json      format version, fingerprint, and how the store was made
+checksums.npy   the CRC-32 of each row of each array
+store.json      format version, fingerprint, hashes of the last two files, and how the store was made
 history.json    the changes since then, if any
 
 A change is written to the folder .change/ in the store. It takes effect when its history.json appears there.
@@ -20,30 +21,38 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from octjax import display
+from octjax.data.checked_rows import CheckedRows, has_checksum
+from octjax.data.migration import from_format_1, has_pixel_hash
 from octjax.data.roles import any_simulated, label_columns, protocols
 from octjax.data.splits import SPLITS
 from octjax.drawing import inline_png
 from octjax.errors import InputError
 from octjax.files import local_path
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD_FILE = "store.json"
 SCANS_FILE = "scans.parquet"
+CHECKSUMS_FILE = "checksums.npy"
 HISTORY_FILE = "history.json"
 CHANGE_FOLDER = ".change"
 FINGERPRINTED = ("pixel_hash", "patient_id", "eye", "day", "slice", "site", "group_id", "split")
+DTYPES = {"images": np.uint8, "masks": np.uint8, "layers": np.float32}
 SCANS_SHOWN, THUMBNAIL_PIXELS = 6, 150
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Store:
-    """Made by `octjax.prepare` and opened by `octjax.open_store`. The arrays are read-only memory maps."""
+    """Made by `octjax.prepare` and opened by `octjax.open_store`.
+
+    The arrays are read-only memory maps, which raise `InputError` if indexing reads a damaged row.
+    """
 
     path: Path
     scans: pd.DataFrame
@@ -109,7 +118,7 @@ class Store:
 
 
 def fingerprint(scans: pd.DataFrame) -> str:
-    """Every release checks a store of format 1 by this formula, so it cannot change."""
+    """Stores are checked by this formula and runs resume by it, so it cannot change."""
     return _digest([scans[name] for name in FINGERPRINTED])
 
 
@@ -124,6 +133,10 @@ def _digest(columns: list[pd.Series]) -> str:
     for column in columns:
         digest.update(json.dumps(column.to_numpy(object, na_value=None).tolist()).encode())
     return digest.hexdigest()[:32]
+
+
+def file_hash(contents: bytes) -> str:
+    return hashlib.sha256(contents).hexdigest()
 
 
 def is_store(path: str | os.PathLike[str]) -> bool:
@@ -172,12 +185,23 @@ def _version(path: Path) -> _Version:
     return _Version(False, read(path / HISTORY_FILE), read(path / RECORD_FILE))
 
 
+def read_record(path: Path) -> bytes:
+    """Returns the text of a store's record, for a store that may be too damaged to open."""
+    return _version(path).record or b""
+
+
 def _open(path: Path, version: _Version) -> Store:
     def read(reader: Callable[[Path], Any], name: str) -> Any:
         if version.moving:
             with suppress(FileNotFoundError):
                 return reader(path / CHANGE_FOLDER / name)
         return reader(path / name)
+
+    def whole(name: str) -> io.BytesIO:
+        contents = read(Path.read_bytes, name)
+        if not old and file_hash(contents) != record["file_hashes"][name]:
+            raise ValueError("it is not what octjax wrote; labels are changed with `prepare STORE --labels`")
+        return io.BytesIO(contents)
 
     name = RECORD_FILE
     try:
@@ -188,12 +212,15 @@ def _open(path: Path, version: _Version) -> Store:
                 f"{FORMAT_VERSION}. Upgrade octjax to open it."
             )
         shapes, expected = record["shapes"], (record["fingerprint"], record.get("protocol_fingerprint"))
+        old = record["format_version"] == 1
         name = HISTORY_FILE
         history = [] if version.history is None else json.loads(version.history)
         name = SCANS_FILE
-        scans = read(lambda file: pd.read_parquet(io.BytesIO(file.read_bytes())), name)
+        scans = pd.read_parquet(whole(name))
         if (fingerprint(scans), protocol_fingerprint(scans)) != expected:
             raise ValueError("its rows are not the ones that were prepared")
+        name = CHECKSUMS_FILE
+        checksums = None if old else np.load(whole(name))
         arrays = {}
         for kind, shape in shapes.items():
             name = f"{kind}.npy"
@@ -202,10 +229,19 @@ def _open(path: Path, version: _Version) -> Store:
                 array = np.memmap(path / name, array.dtype, "r", array.offset, tuple(shape))
             if list(array.shape) != shape:
                 raise ValueError(f"its shape is {array.shape}, not {tuple(shape)}")
+            if array.dtype != DTYPES[kind] or not array.flags.c_contiguous:
+                raise ValueError("its header is not what octjax wrote")
+            if checksums is not None:
+                array = CheckedRows.of(array, path / name, checksums[kind], has_checksum)
+            elif kind == "images":
+                array = CheckedRows.of(array, path / name, scans["pixel_hash"].to_numpy(), has_pixel_hash)
             arrays[kind] = array
+        if old:
+            name = RECORD_FILE
+            record, scans = from_format_1(path, record, scans)
     except (InputError, PermissionError):
         raise
-    except (OSError, ValueError, KeyError, TypeError, EOFError) as error:
+    except (OSError, ValueError, KeyError, TypeError, EOFError, SyntaxError, TokenError) as error:
         raise InputError(
             f"{path / name} is truncated or damaged ({error}). Copy the store again, or prepare it anew."
         ) from error

@@ -215,7 +215,7 @@ class Encoder:
         statistics: bool = False,
     ) -> list[np.ndarray]:
         """Returns the result of `embed_rows`, and then the features of `others`, which share its layers."""
-        images = np.asarray(images)
+        images = np.asanyarray(images)  # A store's array checks the rows that are read from it.
         if images.dtype != np.uint8 or images.ndim != 4 or images.shape[3] not in (1, 3):
             raise InputError(
                 "embed takes uint8 pixels shaped scans × height × width × channels (1 or 3), "

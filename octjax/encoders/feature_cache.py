@@ -1,7 +1,10 @@
 """The features of a store's scans, embedded once and then kept on disk."""
 
 import hashlib
+import io
 import os
+import zipfile
+import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -12,6 +15,7 @@ import numpy as np
 from jaxtyping import Float
 
 from octjax.augment import Views
+from octjax.data.checked_rows import CheckedRows
 from octjax.data.feature_files import cache_key, default_folder, withdrawn_since
 from octjax.data.store import Store
 from octjax.encoders.encoder import Encoder
@@ -59,18 +63,23 @@ class FeatureCache:
 
     @cached_property
     def _pixels(self) -> str:
-        return f"{self.store.images.shape} {hashlib.sha256(self.store.images.data).hexdigest()}"
+        """A store's own pixels are checked when they are read, so their checksums can stand for them."""
+        images = self.store.images
+        known = isinstance(images, CheckedRows) and images.digest
+        return f"{images.shape} {known or hashlib.sha256(images.data).hexdigest()}"
 
     def _path(self, encoder: Encoder, recipe: str = "") -> Path:
         # The fingerprint holds the precision. How features are rounded depends on the rest too.
         arithmetic = jax.default_backend(), jax.config.values["jax_default_matmul_precision"]
         key = f"{encoder.fingerprint} {arithmetic} {sorted(encoder.network.variants)} {self._pixels} {recipe}"
-        return self.folder / f"{self._key}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.npy"
+        return self.folder / f"{self._key}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.npz"
 
     def _fetch(self, encoder: Encoder, recipe: str, embed: Callable[[], Features]) -> Features:
         try:
-            return np.load(self._path(encoder, recipe))
-        except (OSError, ValueError, EOFError):
+            # A zip file has a CRC, so damaged features are embedded again.
+            with zipfile.ZipFile(self._path(encoder, recipe)) as saved:
+                return np.load(io.BytesIO(saved.read("features.npy")))
+        except (OSError, ValueError, EOFError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error):
             features = embed()
         self.keep(encoder, features, recipe)
         return features
@@ -83,7 +92,7 @@ class FeatureCache:
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with whole_file(path) as file:
-                np.save(file, features)
+                np.savez(file, features=features)
         except OSError as error:
             self._writable = False
             warn(

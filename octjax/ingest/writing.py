@@ -12,20 +12,24 @@ import numpy as np
 import pandas as pd
 
 from octjax import __version__
+from octjax.data.checked_rows import row_checksum
 from octjax.data.roles import SPACING_ROLES
 from octjax.data.store import (
     CHANGE_FOLDER,
+    CHECKSUMS_FILE,
+    DTYPES,
     FORMAT_VERSION,
     HISTORY_FILE,
     RECORD_FILE,
     SCANS_FILE,
+    file_hash,
     fingerprint,
     is_store,
     protocol_fingerprint,
 )
 from octjax.ingest.decoding import Decoded
 
-ARRAYS = ("images", "masks", "layers")
+ARRAYS = tuple(DTYPES)
 SPACING_AGREES_WITHIN = 0.01
 
 
@@ -46,9 +50,9 @@ class StoreWriter:
 
     def finish(self, scans: pd.DataFrame, record: dict[str, Any]) -> None:
         self.close()
-        scans.to_parquet(self._folder / SCANS_FILE, index=False)
-        shapes = {kind: array.shape for kind, array in self._arrays.items() if array.shape}
-        write_record(self._folder, scans, shapes, record)
+        arrays = {kind: array for kind, array in self._arrays.items() if array.shape}
+        write_tables(self._folder, scans, {kind: array.checksums for kind, array in arrays.items()})
+        write_record(self._folder, scans, {kind: array.shape for kind, array in arrays.items()}, record)
 
     def keep_only(self, rows: np.ndarray) -> None:
         """Removes the other rows of what has been written."""
@@ -57,7 +61,7 @@ class StoreWriter:
             if array.shape:
                 everything = array.path.rename(array.path.with_suffix(".all"))
                 written = np.load(everything, mmap_mode="r")
-                array.shape = write_array(array.path, (written[row] for row in rows))
+                array.shape, array.checksums = write_array(array.path, (written[row] for row in rows))
                 everything.unlink()
 
     def close(self) -> None:
@@ -86,6 +90,7 @@ class _GrowingArray:
         self.path = path
         self.shape: tuple[int, ...] = ()
         self.header_bytes = 0
+        self.checksums: list[int] = []
         self._rows = 0
         self._file: BinaryIO | None = None
 
@@ -97,9 +102,9 @@ class _GrowingArray:
             self._write_header(self._file)
             self.header_bytes = self._file.tell()
             for _ in range(self._rows):
-                self._file.write(self._blank.tobytes())
+                self._write(self._file, self._blank)
         if self._file is not None:
-            self._file.write((self._blank if row is None else row).tobytes())
+            self._write(self._file, self._blank if row is None else row)
         self._rows += 1
 
     def close(self) -> None:
@@ -107,6 +112,10 @@ class _GrowingArray:
             with self._file:
                 self._file.seek(0)
                 self._write_header(self._file)
+
+    def _write(self, file: BinaryIO, row: np.ndarray) -> None:
+        file.write(row.tobytes())
+        self.checksums.append(row_checksum(row))
 
     def _write_header(self, file: BinaryIO) -> None:
         self.shape = (self._rows, *self._blank.shape)
@@ -124,21 +133,33 @@ def array_header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
     return header.getvalue()
 
 
-def write_array(path: Path, rows: Iterable[np.ndarray | None]) -> tuple[int, ...]:
-    """Writes rows as `_GrowingArray` does. Returns their shape, which is empty if no file was made."""
+def write_array(path: Path, rows: Iterable[np.ndarray | None]) -> tuple[tuple[int, ...], list[int]]:
+    """Writes rows as `_GrowingArray` does. Returns their shape (empty if no file was made) and checksums."""
     with closing(_GrowingArray(path)) as array:
         for row in rows:
             array.append(row)
-    return array.shape
+    return array.shape, array.checksums
+
+
+def write_tables(folder: Path, scans: pd.DataFrame, checksums: dict[str, list[int]]) -> None:
+    """Writes the table of scans, and that of the checksums of each array's rows."""
+    scans.to_parquet(folder / SCANS_FILE, index=False)
+    columns = [np.array(column, np.uint32) for column in checksums.values()]
+    contents = io.BytesIO()
+    np.save(contents, np.rec.fromarrays(columns, names=list(checksums)))
+    (folder / CHECKSUMS_FILE).write_bytes(contents.getvalue())
 
 
 def write_record(folder: Path, scans: pd.DataFrame, shapes: dict[str, Any], record: dict[str, Any]) -> None:
-    """Writes `record`, with all that follows from the table and the arrays."""
+    """Writes `record`, with all that follows from the arrays and the tables, which must be written first."""
     derived = {
         "format_version": FORMAT_VERSION,
         "octjax_version": __version__,
         "fingerprint": fingerprint(scans),
         "protocol_fingerprint": protocol_fingerprint(scans),
+        "file_hashes": {
+            name: file_hash((folder / name).read_bytes()) for name in (SCANS_FILE, CHECKSUMS_FILE)
+        },
         "shapes": shapes,
         "spacing_um": _common_spacing(scans),
     }
@@ -147,7 +168,7 @@ def write_record(folder: Path, scans: pd.DataFrame, shapes: dict[str, Any], reco
 
 
 def holds_only_a_store(folder: Path) -> bool:
-    expected = {RECORD_FILE, SCANS_FILE, HISTORY_FILE, CHANGE_FOLDER, ".DS_Store"}
+    expected = {RECORD_FILE, SCANS_FILE, CHECKSUMS_FILE, HISTORY_FILE, CHANGE_FOLDER, ".DS_Store"}
     expected |= {f"{kind}.npy" for kind in ARRAYS}
     return is_store(folder) and all(
         file.name in expected or file.match(f".{SCANS_FILE}*.partial") for file in folder.iterdir()

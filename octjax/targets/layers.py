@@ -24,7 +24,7 @@ class Layers(Measured):
     def annotations(self, store: Store) -> Float[np.ndarray, "scans surfaces width"]:
         if store.layers is None:
             raise InputError(f"{store.path} holds no layers. Give the manifest a column `layers_path`.")
-        return np.asarray(store.layers)
+        return np.asarray(store.layers[:])  # Indexing checks the rows.
 
     def read(self, store: Store) -> tuple[Targets, dict[str, int]]:
         targets = self._central(self.annotations(store)).reshape(len(store), -1)

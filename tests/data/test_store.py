@@ -84,9 +84,9 @@ def test_a_table_that_no_longer_fits_its_pixels_is_noticed(store):
 
 
 def test_a_newer_format_is_refused_by_name(store, cli):
-    (store / "store.json").write_text(json.dumps({"format_version": 2}))
+    (store / "store.json").write_text(json.dumps({"format_version": 3}))
     outcome = cli("inspect store")
-    assert outcome.code == 2 and "has store format 2, but this octjax reads formats up to 1" in outcome.err
+    assert outcome.code == 2 and "has store format 3, but this octjax reads formats up to 2" in outcome.err
 
 
 def test_a_folder_that_is_no_store_says_how_to_make_one():

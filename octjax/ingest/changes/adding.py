@@ -50,13 +50,13 @@ def add_scans(path: Path, sources: Sources, given: Options, overwrite: bool) -> 
             return
         merging.check_modality(store, listing.scans, options)
         withdrawn = Withdrawn.of(store.record)
-        listed = without_paths(add_labels(listing, options, problems), withdrawn, store.scans)
-        listed = merging.in_stored_kinds(store, listed)
+        listed = merging.in_stored_kinds(store, add_labels(listing, options, problems))
         time = merging.joint_time(store, listed[~problems.spoil(listed["_origin"])], listing.time)
 
         recogniser = Recogniser(store, listed, listing)
         new, again, skipped = _new_and_stored(change, recogniser, listed, options, problems)
         new = new[~withdrawn.by_pixels(new, names["patient_id"])]
+        new, again = (without_paths(part, withdrawn, store.scans, also=new) for part in (new, again))
         new, prefixes = with_own_paths(store, new, listing.names)
         warn_of_edited_roles(store, again, options)
         relabelled = merging.updated_labels(store.scans, again, overwrite)
@@ -80,28 +80,28 @@ def add_scans(path: Path, sources: Sources, given: Options, overwrite: bool) -> 
         scans = merging.appended(completed, new.assign(split=splits))
         scans["group_id"] = groups_of(scans, names)
         scans["split"] = dealt_splits(scans, store, shares, options)
-        had_centres, central = store.record.get("centres", True), central_rows(new)
+        had_centres, central = store.record["centres"], central_rows(new)
         if central.any():
             scans = with_one_centre(scans, central, had_centres)
 
         if len(new):
             append_arrays(change, new, options.channels)
-        added = [*store.record.get("added", []), *listing.names, *prefixes]
-        places = {*store.record.get("folders", []), *folders(listed, listing.names).dropna()}
+        added = [*store.record["added"], *listing.names, *prefixes]
+        places = {*(store.record["folders"] or []), *folders(listed, listing.names).dropna()}
         record = store.record | names_record(names) | skipped_record(store.record, skipped, problems)
         record |= times_record(np.append(recogniser.read_at, np.full(len(new), recogniser.began)))
         record |= {
             "time": time,
             "options": store.record["options"] | ({"channels": given.channels} if given.channels else {}),
             "shares": shares_of(store),  # Any that were given are for these scans alone.
-            "modalities": sorted(merging.modalities(new).union(store.record.get("modalities", []))),
+            "modalities": sorted(merging.modalities(new).union(store.record["modalities"])),
             "added": list(dict.fromkeys(added)),
             "folders": sorted(places),
             "centres": had_centres or bool(central.any()),
             "cached_as": cache_keys(store),
         }
         sentence = " ".join(filter(None, [_sentence(store, scans, len(regrouped), named), label_sentence]))
-        change.commit(store_columns(scans), sentence, unnamed_record(record, scans), labels)
+        change.commit(store_columns(scans), sentence, unnamed_record(record, scans, store.record), labels)
     logger.info(sentence)
     merging.warn_of_unknown_protocols(scans)
     for message in cohort_warnings(scans, time):

@@ -10,7 +10,7 @@ from octjax.data.splits import join_groups
 from octjax.data.store import Store
 from octjax.errors import InputError, warn
 from octjax.ingest.changes.groups import stored_names
-from octjax.ingest.changes.ids import Withdrawn
+from octjax.ingest.changes.ids import Withdrawn, with_slow_digests
 from octjax.ingest.changes.kept_splits import dealt_splits, shares_for, tied_splits
 from octjax.ingest.changes.known import among_patients_of
 from octjax.ingest.changes.mentions import without_paths
@@ -26,6 +26,7 @@ class Carrier:
     """The steps of `prepare` that differ when the splits come from `store`."""
 
     def __init__(self, store: Store, options: Options) -> None:
+        store = with_slow_digests(store)
         self.options = for_carrying(store, options)
         self._shares = shares_for(store, options)
         self._withdrawn, self._names = Withdrawn.of(store.record), stored_names(store)
@@ -49,7 +50,7 @@ class Carrier:
         scans = scans.assign(split=tied_splits(scans, self._store, self._names, self.options))
         if "pixel_hash" in scans:
             self._report(scans)
-            scans = without_paths(scans, self._withdrawn)
+            scans = without_paths(scans, self._withdrawn, self._store.scans)
         scans["group_id"] = join_groups(scans)
         return store_columns(scans.assign(split=dealt_splits(scans, self._store, self._shares, self.options)))
 

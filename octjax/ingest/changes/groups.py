@@ -19,17 +19,9 @@ def given_names(scans: pd.DataFrame) -> pd.DataFrame:
 
 
 def stored_names(store: Store) -> pd.DataFrame:
-    scans = store.scans
-    if (recorded := store.record.get("groups")) is not None:
-        patients = scans["patient_id"].unique()
-        links = [(patient, name) for patient in patients for name in recorded.get(patient, [patient])]
-        return pd.DataFrame(links, columns=["patient_id", "group_id"], dtype="str")
-    if scans["group_id"].equals(scans["patient_id"]):
-        return given_names(scans)
-    # The first release kept no names. A group that its pixels explain is taken to have had none.
-    unexplained = scans["group_id"] != join_groups(scans.assign(group_id=scans["patient_id"]))
-    given = unexplained.groupby(scans["group_id"]).transform("any")
-    return given_names(scans.assign(group_id=scans["group_id"].where(given)))
+    recorded, patients = store.record["groups"], store.scans["patient_id"].unique()
+    links = [(patient, name) for patient in patients for name in recorded.get(patient, [patient])]
+    return pd.DataFrame(links, columns=["patient_id", "group_id"], dtype="str")
 
 
 def names_record(names: pd.DataFrame) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """Compares the ids of a source with those that a store has, or has had."""
 
-import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 
+from octjax.data.store import Store, fingerprint
 from octjax.errors import InputError, some, warn
+from octjax.ingest.changes.digests import find, new_salt, quick, salts, slow
 from octjax.ingest.options import Options
 
 _SIMILAR = (
@@ -38,61 +39,93 @@ def as_spelt_in(known: pd.Series, ids: pd.Series, similar_ids: str | None) -> pd
     return ids.replace(spelling)
 
 
-def digests(values: pd.Series) -> pd.Series:
-    found = {
-        value: hashlib.sha256(f"withdrawn {value}".encode()).hexdigest()[:32]
-        for value in values.dropna().unique()
-    }
-    return values.map(found).astype("str")
-
-
 @dataclass(frozen=True)
 class Withdrawn:
-    """Digests by which withdrawn patients are recognised, without being named."""
+    """Digests by which withdrawn patients are recognised, without being named.
+
+    All are slow but those of pixels, which nobody can guess. So callers say which ids are known to be those
+    of other patients, and only the rest are tried.
+    """
 
     ids: frozenset[str] = frozenset()
     plain_ids: frozenset[str] = frozenset()
     pixels: frozenset[str] = frozenset()
     paths: frozenset[str] = frozenset()
+    numbering: frozenset[str] = frozenset()
+    """Whether the ids were "global" or "per-site". A store that replaces another may number otherwise."""
 
     @classmethod
     def of(cls, record: dict[str, Any]) -> "Withdrawn":
-        return cls(**{name: frozenset(found) for name, found in record.get("withdrawn", {}).items()})
+        found = {name: frozenset(found) for name, found in record.get("withdrawn", {}).items()}
+        return cls(**{"numbering": _numbering(record)} | found) if found else cls()
 
     def record(self) -> dict[str, Any]:
         # Sorted, so that the order does not tell which digests are one patient's.
         return {"withdrawn": {name: sorted(found) for name, found in vars(self).items()}} if self.ids else {}
 
-    def adding(self, ids: pd.Series, pixel_hashes: pd.Series, paths: pd.Series) -> "Withdrawn":
-        return Withdrawn(
-            self.ids.union(digests(ids)),
-            self.plain_ids.union(digests(plain_ids(ids))),
-            self.pixels.union(digests(pixel_hashes.dropna())),
-            self.paths.union(digests(paths)),
+    def __or__(self, other: "Withdrawn") -> "Withdrawn":
+        return Withdrawn(**{name: found | getattr(other, name) for name, found in vars(self).items()})
+
+    def adding(self, ids: pd.Series, pixel_hashes: pd.Series, paths: pd.Series, store: Store) -> "Withdrawn":
+        digests = (frozenset(quick(part.dropna())) for part in (ids, plain_ids(ids), pixel_hashes, paths))
+        return (self | Withdrawn(*digests, _numbering(store.record))).slowed()
+
+    def slowed(self) -> "Withdrawn":
+        """Returns it with any quick digests made slow, by the salt that it has or else a new one."""
+        salt = min(salts(self.ids), default=new_salt())
+        guessable = "ids", "plain_ids", "paths"
+        return replace(self, **{name: frozenset(slow(getattr(self, name), salt)) for name in guessable})
+
+    def hidden(self, digests: list[str]) -> list[str]:
+        """Makes the digests of a store's folders slow once someone has withdrawn, as one may be theirs."""
+        return sorted(set(slow(digests, salts(self.ids)[0]))) if self.ids else digests
+
+    def resembles(self, ids: pd.Series) -> pd.Series:
+        return (
+            find(quick(plain_ids(ids)), self.plain_ids).notna() if self.ids else pd.Series(False, ids.index)
         )
 
     def has(self, ids: pd.Series) -> pd.Series:
-        return digests(ids).isin(self.ids) if self.ids else pd.Series(False, ids.index)
+        return self._digests(ids).notna()
 
-    def by_id(self, scans: pd.DataFrame, known: pd.Series, options: Options) -> pd.Series:
-        """Returns a mask of the rows of withdrawn patients. The `known` ids are those of other patients."""
-        ids = scans["patient_id"]
-        found = self.has(ids)
-        if self.ids and options.similar_ids != "different":
-            similar = digests(plain_ids(ids)).isin(self.plain_ids) & ~found & ~ids.isin(known)
-            if similar.any() and options.similar_ids is None:
-                examples = some([repr(patient) for patient in ids[similar].unique()])
-                raise InputError(f"These ids look like those of withdrawn patients: {examples}. {_SIMILAR}")
-            found |= similar
+    def _digests(self, ids: pd.Series) -> pd.Series:
+        return find(quick(ids.where(self.resembles(ids))), self.ids)
+
+    def left_out_of(self, listed: pd.DataFrame, known: pd.DataFrame, options: Options) -> pd.DataFrame:
+        """Returns the listed scans of other patients, with no group named for a withdrawn one.
+
+        `known` has the `patient_id` and `group_id` of patients who have not withdrawn.
+        """
+        if not self.ids:
+            return listed
+        ids, per_site = listed["patient_id"], options.patient_ids == "per-site"
+        forms = [ids]
+        if per_site and "global" in self.numbering:
+            forms.append(ids.str.partition("/")[2])
+        if not per_site and "per-site" in self.numbering:
+            forms.append(listed["site"] + "/" + ids)
+        others = pd.concat([form.isin(known["patient_id"]) for form in forms], axis=1).any(axis=1)
+        found = pd.concat([self._by_id(form.mask(others), options) for form in forms], axis=1).any(axis=1)
         if found.any():
             warn(f"Left out {found.sum():,} scans of {ids[found].nunique():,} patients who have withdrawn.")
-        return found
+        scans = listed[~found].reset_index(drop=True)
+        groups = scans["group_id"]
+        return scans.assign(
+            group_id=self.unnamed(groups, ~groups.isin([*known["patient_id"], *known["group_id"]]))
+        )
+
+    def _by_id(self, ids: pd.Series, options: Options) -> pd.Series:
+        found, alike = self.has(ids), self.resembles(ids)
+        if options.similar_ids is None and (alike & ~found).any():
+            examples = some([repr(patient) for patient in ids[alike & ~found].unique()])
+            raise InputError(f"These ids look like those of withdrawn patients: {examples}. {_SIMILAR}")
+        return found if options.similar_ids == "different" else alike
 
     def by_pixels(self, scans: pd.DataFrame, known: pd.Series) -> pd.Series:
         """Returns a mask of withdrawn patients' scans, and of all the scans of a new id that has one."""
         copies = pd.Series(False, scans.index)
         for name in ("pixel_hash", "source_hash") if self.pixels else ():
-            copies |= digests(scans[name]).isin(self.pixels)
+            copies |= quick(scans[name]).isin(self.pixels)
         ids = scans["patient_id"]
         found = copies | (ids.isin(ids[copies]) & ~ids.isin(known))
         if copies.any():
@@ -105,7 +138,34 @@ class Withdrawn:
             )
         return found
 
-    def unnamed(self, groups: pd.Series) -> pd.Series:
-        """Renames the groups that are named for a withdrawn patient, as a twin's may be."""
-        named = self.has(groups)
-        return groups.mask(named, "group-" + digests(groups[named]).str[:12])
+    def unnamed(self, groups: pd.Series, doubtful: pd.Series) -> pd.Series:
+        """Renames those `doubtful` groups that are named for a withdrawn patient, as a twin's may be."""
+        digests = self._digests(groups.where(doubtful))
+        return groups.mask(digests.notna(), digests.map(_group_name, "ignore"))
+
+
+def _group_name(digest: str) -> str:
+    return f"group-{digest.rpartition(':')[2][:12]}"
+
+
+def _numbering(record: dict[str, Any]) -> frozenset[str]:
+    return frozenset([record["options"]["patient_ids"] or "global"])
+
+
+def with_slow_digests(store: Store) -> Store:
+    """Returns a store of format 1 without the quick digests of its withdrawn ids, ready to be changed."""
+    before = Withdrawn.of(store.record)
+    if not before.ids or salts(before.ids):
+        return store
+    withdrawn, record = before.slowed(), store.record
+    slowed = slow(before.ids, salts(withdrawn.ids)[0])
+    names = dict(zip(map(_group_name, before.ids), map(_group_name, slowed), strict=True))
+    groups = {patient: [names.get(x, x) for x in own] for patient, own in record["groups"].items()}
+    folders = record["folders"] and withdrawn.hidden(record["folders"])
+    record = record | withdrawn.record() | {"groups": groups, "folders": folders}
+    if not store.scans["group_id"].isin(names).any():
+        return replace(store, record=record)
+    # The fingerprints cover such a group's name, and so would give the id away too.
+    scans = store.scans.assign(group_id=store.scans["group_id"].replace(names))
+    history = [change | {"fingerprint_before": ""} for change in store.history]
+    return replace(store, scans=scans, record=record | {"fingerprint": fingerprint(scans)}, history=history)

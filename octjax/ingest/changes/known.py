@@ -14,15 +14,9 @@ from octjax.ingest.sources.read import Listing
 
 def among_patients_of(store: Store, names: pd.DataFrame, listing: Listing, options: Options) -> Listing:
     """Returns the listing without withdrawn patients, and with ids spelt as in the store and its `names`."""
-    scans, withdrawn, known = listing.scans, Withdrawn.of(store.record), names["patient_id"]
-    out = withdrawn.by_id(scans, known, options)
-    if options.patient_ids == "per-site" and store.record["options"]["patient_ids"] != "per-site":
-        bare = scans["patient_id"].str.partition("/")[2]  # They withdrew before ids had their sites.
-        out |= withdrawn.by_id(scans.assign(patient_id=bare), known.str.partition("/")[2], options)
-    scans = scans[~out].reset_index(drop=True)
-    scans["patient_id"] = as_spelt_in(known, scans["patient_id"], options.similar_ids)
-    groups = withdrawn.unnamed(scans["group_id"])
-    scans["group_id"] = as_spelt_in(names["group_id"], groups, options.similar_ids)
+    scans = Withdrawn.of(store.record).left_out_of(listing.scans, names, options).reset_index(drop=True)
+    for role in ("patient_id", "group_id"):
+        scans[role] = as_spelt_in(names[role], scans[role], options.similar_ids)
 
     if options.patient_ids is None:
         ours, theirs = (

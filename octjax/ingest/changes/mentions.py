@@ -3,16 +3,19 @@
 import re
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from octjax.data.roles import label_columns
 from octjax.errors import some, warn
-from octjax.ingest.changes.ids import Withdrawn, digests, plain_ids
+from octjax.ingest.changes.digests import find, quick
+from octjax.ingest.changes.ids import Withdrawn
 from octjax.ingest.changes.records import naming, skipped_patients, without_patients
 from octjax.spreadsheets import as_text
 
 MOST_WORDS = 12
 """The longest id that is looked for in a text. With --patient-per-image, an id is a path."""
+_LIKE_A_PATH = r"\S/\S|\.[A-Za-z]\w{0,4}$"
 _SHORT_ID = r"\d{1,4}|.{1,2}"
 
 
@@ -23,15 +26,47 @@ def file_names(scans: pd.DataFrame) -> pd.Series:
     return pd.Series([end for end in ends if end and not end.isdecimal()], dtype="str")
 
 
-def without_paths(scans: pd.DataFrame, withdrawn: Withdrawn, *others: pd.DataFrame) -> pd.DataFrame:
-    """Blanks the labels that are a withdrawn scan's path, unless a scan here or in `others` has it too."""
-    counts = {}
-    for name in label_columns(scans) if withdrawn.paths else ():
-        if scans[name].dtype != "str":
-            continue
-        cells = scans[name].str.replace("\\", "/")
-        if (found := digests(cells).isin(withdrawn.paths)).any():
-            found &= ~cells.isin(pd.concat(map(file_names, (scans, *others))))
+def paths_in_labels(scans: pd.DataFrame, leaving: pd.DataFrame) -> pd.Series:
+    """Returns the names of the `leaving` scans' files, if any label of the others names a scan at all."""
+    theirs = file_names(leaving)
+    names = pd.concat([theirs, file_names(scans)])
+    # A label that repeats its own scan's path names no other.
+    naming_others = (cells.isin(names) & ~_is_own(cells, scans) for cells in _texts(scans).values())
+    return theirs if any(found.any() for found in naming_others) else theirs[:0]
+
+
+def _is_own(cells: pd.Series, scans: pd.DataFrame) -> np.ndarray:
+    return np.array([str(path).endswith(str(cell)) for path, cell in zip(scans["path"], cells, strict=True)])
+
+
+def _texts(scans: pd.DataFrame) -> dict[str, pd.Series]:
+    texts = [name for name in label_columns(scans) if scans[name].dtype == "str"]
+    return {name: scans[name].str.replace("\\", "/") for name in texts}
+
+
+def without_paths(
+    scans: pd.DataFrame,
+    withdrawn: Withdrawn,
+    stored: pd.DataFrame,
+    *,
+    also: pd.DataFrame | None = None,
+    known: pd.Series | None = None,
+) -> pd.DataFrame:
+    """Blanks the labels that are a withdrawn scan's path, unless a scan here, `stored` or `also` has it too.
+
+    Those that are `known` to be such paths need no slow digest, and nor do those that are stored already.
+    """
+    if not withdrawn.paths:
+        return scans
+    counts, kept = {}, pd.concat(file_names(part) for part in (scans, stored, also) if part is not None)
+    checked = _texts(stored)
+    for name, cells in _texts(scans).items():
+        paths = cells.str.contains(_LIKE_A_PATH) | cells.isin(kept).any()
+        tried = cells.where(paths & ~cells.isin(kept) & ~cells.isin(checked.get(name, [])))
+        found = find(quick(tried), withdrawn.paths).notna()
+        if known is not None:
+            found |= cells.isin(known) & ~cells.isin(kept)
+        if found.any():
             scans, counts[name] = scans.assign(**{name: scans[name].mask(found)}), found.sum()
     if listed := _counted(counts):
         warn(f"Blanked the labels that hold the path of a withdrawn scan: {listed}.")
@@ -57,21 +92,33 @@ def _counted(counts: dict[str, int]) -> str:
     return some([f'"{name}" ({count:,} scans)' for name, count in counts.items() if count])
 
 
-def unnamed_record(record: dict[str, Any], scans: pd.DataFrame) -> dict[str, Any]:
-    """Returns `record` as a withdrawal leaves it, though the store now knows those ids only by digest."""
+def unnamed_record(
+    record: dict[str, Any], scans: pd.DataFrame, earlier: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """Returns `record` as a withdrawal leaves it, though the store now knows those ids only by digest.
+
+    The texts of an `earlier` record need no search. New errors of skipped rows have too many words to try,
+    so they lose their details.
+    """
     withdrawn, options = Withdrawn.of(record), record["options"]
     if not withdrawn.ids:
         return record
-    texts = [*record["sources"], *record.get("added", []), *record["skipped"]]
-    texts += [str(options[key]) for key in ("root", "labels") if options[key]]
+    texts = _names_of_files(record) - (_names_of_files(earlier) if earlier else set())
     words = pd.Series(list({phrase for text in texts for phrase in _phrases(text)}), dtype="str")
-    sites = scans["site"].dropna().unique() if options["patient_ids"] == "per-site" else []
+    words = words if options["patient_per_image"] else words[~words.str.contains(r"[/\\]")]
+    sites = scans["site"].dropna().unique() if "per-site" in withdrawn.numbering else []
     known = [*scans["patient_id"].unique(), *skipped_patients(record)]
     named: list[str] = []
     for ids in (words, *(f"{site}/" + words for site in sites)):
-        alike = digests(plain_ids(ids)).isin(withdrawn.plain_ids) & ~words.str.isdecimal()
-        named += list(ids[(withdrawn.has(ids) | alike) & ~ids.isin(known)])
-    return without_patients(record, named)
+        ids = ids.mask(ids.isin(known))
+        named += list(ids[withdrawn.has(ids) | (withdrawn.resembles(ids) & ~words.str.isdecimal())])
+    unchecked = set(record["skipped"]) - set(earlier["skipped"] if earlier else ())
+    return without_patients(record, named, unchecked) | {"folders": withdrawn.hidden(record["folders"])}
+
+
+def _names_of_files(record: dict[str, Any]) -> set[str]:
+    places = (record["options"][key] for key in ("root", "labels"))
+    return {*record["sources"], *record["added"], *(str(place) for place in places if place)}
 
 
 def _phrases(text: str) -> list[str]:

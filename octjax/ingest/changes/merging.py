@@ -38,7 +38,7 @@ def modalities(scans: pd.DataFrame) -> set[str]:
 
 
 def check_modality(store: Store, listed: pd.DataFrame, options: Options) -> None:
-    stored = store.record.get("modalities", [])
+    stored = store.record["modalities"]
     if stored and not options.modality and (others := sorted(modalities(listed).difference(stored))):
         raise InputError(
             f"The DICOM files of {store.path} are {' and '.join(stored)}, and the source has "

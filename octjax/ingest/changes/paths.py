@@ -17,7 +17,7 @@ from octjax.ingest.sources.read import Listing
 
 
 def source_names(store: Store) -> list[str]:
-    return [*store.record["sources"], *store.record.get("added", [])]
+    return [*store.record["sources"], *store.record["added"]]
 
 
 def bare_paths(scans: pd.DataFrame, sources: list[str]) -> pd.Series:

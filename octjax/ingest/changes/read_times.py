@@ -10,8 +10,6 @@ from octjax.data.store import Store
 
 def read_times(store: Store) -> np.ndarray:
     """Returns the seconds since 1970, for each row."""
-    if "read_at" not in store.record:  # The first release kept none, and never changed its pixels.
-        return np.full(len(store), (store.path / "images.npy").stat().st_mtime)
     runs = store.record["read_at"]
     return np.repeat([run["time"] for run in runs], [run["rows"] for run in runs])
 

@@ -11,6 +11,7 @@ import pandas as pd
 
 from octjax.data.store import Store
 from octjax.errors import InputError, some, warn
+from octjax.ingest.changes.digests import find
 from octjax.ingest.changes.paths import bare_paths, folders, source_names
 from octjax.ingest.changes.read_times import read_times
 from octjax.ingest.decoding import decode_scans
@@ -39,8 +40,8 @@ class Recogniser:
         """Recognises the rows that are listed as they were stored."""
         listed, record = self._listed, self._store.record
         # Each month's folder may have its own 1.png. The first release kept only the folder's name.
-        moved = ~folders(listed, self._listing.names).isin(record.get("folders", []))
-        if "folders" not in record:
+        moved = find(folders(listed, self._listing.names), record["folders"] or []).isna()
+        if record["folders"] is None:
             moved &= listed["day"].isna() & (self._listing.cohort != record["cohort"])
         modified = listed["_file"].map(_modified, "ignore").astype(float)
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from typing import Any
 
 import pandas as pd
@@ -20,7 +21,7 @@ def listing_record(scans: pd.DataFrame, sources: list[str]) -> dict[str, Any]:
     """Returns what a store's table does not say of its scans, given before their groups are joined."""
     places = sorted(folders(scans, sources).dropna().unique())
     kinds = {"centres": bool(central_rows(scans).any()), "modalities": sorted(modalities(scans))}
-    return {"folders": places, **kinds, **names_record(given_names(scans))}
+    return {"folders": places, "added": [], **kinds, **names_record(given_names(scans))}
 
 
 def skipped_record(earlier: dict[str, Any], listed: pd.DataFrame, problems: Problems) -> dict[str, Any]:
@@ -40,15 +41,20 @@ def skipped_patients(record: dict[str, Any]) -> list[str]:
     return [patient for _, patient in _skipped(record) if patient is not None]
 
 
-def without_patients(record: dict[str, Any], patients: list[str]) -> dict[str, Any]:
-    """Returns a record in which no skipped row, source or option names these patients."""
+def without_patients(
+    record: dict[str, Any], patients: list[str], unchecked: Collection[str] = ()
+) -> dict[str, Any]:
+    """Returns a record in which no skipped row, source or option names these patients.
+
+    The `unchecked` lines of skipped rows lose their details too.
+    """
     names = naming(patients)
     skipped = []
     for line, patient in _skipped(record):
         # A file may be named for its patient in any way, so a row that could be anyone's loses its text.
         row = re.match(r".*?, row \d+", line)
         origin = row[0] if row and not names.search(row[0].rpartition(", row")[0]) else "A row or file"
-        safe = patient is not None and not names.search(line.removeprefix(origin))
+        safe = patient is not None and line not in unchecked and not names.search(line.removeprefix(origin))
         if patient not in patients:
             skipped.append((line if safe else f"{origin}: {_REMOVED}", patient))
     skipped = list(dict.fromkeys(skipped))  # A source that is added again reports its rows again.
@@ -58,12 +64,9 @@ def without_patients(record: dict[str, Any], patients: list[str]) -> dict[str, A
             return text
         return names.sub("[withdrawn]", str(text))
 
-    sources = {
-        key: list(dict.fromkeys(map(hidden, record[key]))) for key in ("sources", "added") if key in record
-    }
+    sources = {key: list(dict.fromkeys(map(hidden, record[key]))) for key in ("sources", "added")}
     places = {key: hidden(record["options"][key]) for key in ("root", "labels")}
-    kept = {key: value for key, value in record.items() if key != "skipped_patients"}
-    return kept | sources | {"options": record["options"] | places} | _as_record(skipped)
+    return record | sources | {"options": record["options"] | places} | _as_record(skipped)
 
 
 def naming(patients: list[str]) -> re.Pattern[str]:
@@ -74,10 +77,8 @@ def naming(patients: list[str]) -> re.Pattern[str]:
 
 
 def _skipped(record: dict[str, Any]) -> list[tuple[str, str | None]]:
-    lines = record.get("skipped", [])
-    return list(zip(lines, record.get("skipped_patients", [None] * len(lines)), strict=True))
+    return list(zip(record["skipped"], record["skipped_patients"], strict=True)) if record else []
 
 
 def _as_record(skipped: list[tuple[str, str | None]]) -> dict[str, Any]:
-    patients = {"skipped_patients": [patient for _, patient in skipped]} if skipped else {}
-    return {"skipped": [line for line, _ in skipped], **patients}
+    return {"skipped": [line for line, _ in skipped], "skipped_patients": [patient for _, patient in skipped]}

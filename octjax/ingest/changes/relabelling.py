@@ -18,14 +18,14 @@ from octjax.spreadsheets import as_text
 
 
 def relabel(path: Path, records: Records, given: Options, overwrite: bool) -> None:
-    """Joins `records` to the store's scans. Its pixels, record and fingerprint do not change."""
+    """Joins `records` to the store's scans. Its pixels and fingerprint do not change."""
     with changing(path) as change:
         store, original = change.store, change.store.record["options"]
         similar_ids = given.similar_ids or original["similar_ids"]
         options = replace(given, patient_ids=original["patient_ids"], similar_ids=similar_ids)
         scans = join_labels(store.scans, store.record["time"], records, options, overwrite)
         scans = scans if overwrite else in_stored_spelling(store, scans)
-        scans = without_paths(scans, Withdrawn.of(store.record))
+        scans = without_paths(scans, Withdrawn.of(store.record), store.scans)
         labels, sentence = label_changes(store.scans, scans)
         if labels:
             change.commit(scans, sentence, None, labels)

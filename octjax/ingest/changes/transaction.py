@@ -18,19 +18,30 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from octjax.data.store import CHANGE_FOLDER, HISTORY_FILE, RECORD_FILE, SCANS_FILE, open_store
+from octjax.data.checked_rows import CheckedRows, row_checksum
+from octjax.data.store import (
+    CHANGE_FOLDER,
+    CHECKSUMS_FILE,
+    FORMAT_VERSION,
+    HISTORY_FILE,
+    RECORD_FILE,
+    SCANS_FILE,
+    open_store,
+)
 from octjax.files import sync, write_whole
+from octjax.ingest.changes.ids import with_slow_digests
 from octjax.ingest.staging import workspace
-from octjax.ingest.writing import ARRAYS, array_header, write_array, write_record
+from octjax.ingest.writing import ARRAYS, array_header, write_array, write_record, write_tables
 
 
 class Change:
     """A change to `store` that is being written. Nobody sees any of it before `commit`."""
 
     def __init__(self, path: Path) -> None:
-        self.store = open_store(path)
+        self.store = with_slow_digests(open_store(path))
         self._folder = path / CHANGE_FOLDER
         self._shapes = dict(self.store.record["shapes"])
+        self._written: dict[str, list[int]] = {}  # the checksums of the arrays that change
         self.scratch = self._folder / "scratch"
         self.scratch.mkdir(parents=True)
         shutil.copymode(path, self._folder)
@@ -38,7 +49,8 @@ class Change:
     def replace(self, kind: str, rows: Iterable[np.ndarray | None]) -> None:
         """Gives the array `kind` these rows. If all are None, the store no longer has that array."""
         self._shapes.pop(kind, None)
-        if shape := write_array(self._folder / f"{kind}.npy", rows):
+        shape, self._written[kind] = write_array(self._folder / f"{kind}.npy", rows)
+        if shape:
             self._shapes[kind] = shape
 
     def append(self, kind: str, rows: Iterable[np.ndarray]) -> None:
@@ -51,25 +63,25 @@ class Change:
         ):
             self.replace(kind, (row for part in (old, rows) for row in part))
             return
+        self._written[kind] = checksums = self._checksums(kind)
         with file.open("r+b") as opened:
             opened.seek(old.offset + old.nbytes)
             for row in rows:
                 opened.write(row.tobytes())
-            count = (opened.tell() - old.offset) // old[0].nbytes
+                checksums.append(row_checksum(row))
         sync(file)
-        self._shapes[kind] = (count, *old.shape[1:])
+        self._shapes[kind] = (len(checksums), *old.shape[1:])
 
     def commit(
         self, scans: pd.DataFrame, sentence: str, record: dict[str, Any] | None, labels: Sequence[str] = ()
     ) -> None:
         """Makes the change. `record` is None if only labels change, and `labels` names those that do."""
-        scans.to_parquet(self._folder / SCANS_FILE, index=False)
-        if record is not None:
-            write_record(self._folder, scans, self._shapes, record)
+        write_tables(self._folder, scans, {kind: self._checksums(kind) for kind in self._shapes})
+        write_record(self._folder, scans, self._shapes, self.store.record if record is None else record)
         for file in filter(Path.is_file, self._folder.iterdir()):
             sync(file)
-            if (self.store.path / file.name).exists():
-                shutil.copymode(self.store.path / file.name, file)
+            like = self.store.path / file.name
+            shutil.copymode(like if like.exists() else like.with_name(SCANS_FILE), file)
         entry = {
             "date": datetime.date.today().isoformat(),
             "change": sentence,
@@ -78,6 +90,15 @@ class Change:
         }
         text = json.dumps([*self.store.history, entry], indent=2) + "\n"
         write_whole(self._folder / HISTORY_FILE, text.encode())
+
+    def _checksums(self, kind: str) -> list[int]:
+        if kind in self._written:
+            return self._written[kind]
+        array = getattr(self.store, kind)
+        if self.store.record["format_version"] == FORMAT_VERSION:
+            assert isinstance(array, CheckedRows)
+            return array.checksums
+        return list(map(row_checksum, array))  # Format 1 has none, so its first change reads all its rows.
 
 
 @contextmanager
@@ -98,7 +119,7 @@ def _settle(path: Path) -> None:
     if not (folder := path / CHANGE_FOLDER).exists():
         return
     if (folder / HISTORY_FILE).exists():
-        for name in (*(f"{kind}.npy" for kind in ARRAYS), SCANS_FILE, RECORD_FILE):
+        for name in (*(f"{kind}.npy" for kind in ARRAYS), SCANS_FILE, CHECKSUMS_FILE, RECORD_FILE):
             if (folder / name).exists():
                 (folder / name).replace(path / name)
         _fit_arrays(path, committed=True)

@@ -9,12 +9,12 @@ import pandas as pd
 
 from octjax.data import feature_files
 from octjax.data.roles import BASE_ROLES, NOT_LABELS, label_columns
-from octjax.data.store import Store
+from octjax.data.store import FORMAT_VERSION, Store
 from octjax.errors import EXAMPLES, InputError, some, warn
 from octjax.ingest.changes.groups import groups_of, names_record, stored_names
 from octjax.ingest.changes.ids import Withdrawn, as_spelt_in, plain_ids
 from octjax.ingest.changes.kept_splits import shares_of
-from octjax.ingest.changes.mentions import file_names, warn_of_ids_in_labels, without_paths
+from octjax.ingest.changes.mentions import paths_in_labels, warn_of_ids_in_labels, without_paths
 from octjax.ingest.changes.read_times import read_times, times_record
 from octjax.ingest.changes.records import naming, skipped_patients, without_patients
 from octjax.ingest.changes.transaction import Change, changing
@@ -40,8 +40,10 @@ def withdraw_patients(path: Path, patients: list[str], similar_ids: str | None) 
         keys = feature_files.cache_keys(store)
         # Before, so that a kill leaves none behind; and after, as an evaluation may have written more.
         purged = feature_files.purge(keys)
-        if (leaving := ids[~Withdrawn.of(store.record).has(ids)]).empty:
+        if (leaving := ids[ids.isin(_known(store))]).empty:
             sentence = "These patients have been withdrawn already."
+            if store.record["format_version"] < FORMAT_VERSION:
+                change.commit(store.scans, f"Brought the store up to format {FORMAT_VERSION}.", None)
         else:
             sentence = _remove(change, leaving, keys)
     purged += feature_files.purge(keys)
@@ -56,13 +58,18 @@ def withdraw_patients(path: Path, patients: list[str], similar_ids: str | None) 
     )
 
 
+def _known(store: Store) -> pd.Series:
+    return pd.Series([*store.scans["patient_id"].unique(), *skipped_patients(store.record)], dtype="str")
+
+
 def _ids_in(store: Store, patients: list[str], similar_ids: str | None) -> pd.Series:
     """Returns the patients' ids as the store has them, and refuses any that it has never had."""
-    known = pd.Series([*store.scans["patient_id"].unique(), *skipped_patients(store.record)], dtype="str")
+    known = _known(store)
     ids = pd.Series(patients, dtype="str", name="patient_id").str.strip().str.normalize("NFC")
     if (similar_ids or store.record["options"]["similar_ids"]) == "same":
         ids = as_spelt_in(known, ids, "same")
-    unknown = ids[~ids.isin(known) & ~Withdrawn.of(store.record).has(ids)]
+    unknown = ids[~ids.isin(known)]
+    unknown = unknown[~Withdrawn.of(store.record).has(unknown)]
     if len(unknown):
         wanted, plain = plain_ids(unknown), plain_ids(known)
         alike = known[plain.isin(wanted) | plain.str.partition("/")[2].isin(wanted)].unique()
@@ -85,12 +92,13 @@ def _remove(change: Change, ids: pd.Series, keys: list[str]) -> str:
     hashes = [name for name in ("pixel_hash", "source_hash") if name in scans]
     only_theirs = theirs[~theirs["pixel_hash"].isin(scans["pixel_hash"])]
     pixels = pd.concat(only_theirs[name] for name in hashes)
-    withdrawn = Withdrawn.of(store.record).adding(ids, pixels, file_names(theirs))
-    before, scans = scans, without_paths(scans, withdrawn)
+    paths = paths_in_labels(scans, theirs)
+    withdrawn = Withdrawn.of(store.record).adding(ids, pixels, paths, store)
+    before, scans = scans, without_paths(scans, withdrawn, scans, known=paths)
     labels = [name for name in label_columns(scans) if not scans[name].equals(before[name])]
 
     names = stored_names(store).loc[lambda names: ~names["patient_id"].isin(ids)]
-    names = names.assign(group_id=withdrawn.unnamed(names["group_id"]))
+    names = names.assign(group_id=withdrawn.unnamed(names["group_id"], names["group_id"].isin(ids)))
     scans["group_id"] = groups_of(scans, names)
     optional = [
         name for name in NOT_LABELS if name in scans and name not in (*BASE_ROLES, *label_columns(scans))
@@ -102,6 +110,7 @@ def _remove(change: Change, ids: pd.Series, keys: list[str]) -> str:
 
     record = without_patients(store.record, list(ids)) | names_record(names) | withdrawn.record()
     record |= {"shares": shares_of(store), "cached_as": keys} | times_record(read_times(store)[~gone])
+    record["folders"] = record["folders"] and withdrawn.hidden(record["folders"])
     record["time"] = record["time"] if scans["day"].notna().any() else None
     _warn_of_what_stays(store, scans, theirs, ids)
     sentence = f"Withdrew {len(ids):,} patients, with {len(theirs):,} scans."

@@ -15,6 +15,12 @@ def _a_cache_of_its_own(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
+@pytest.fixture(autouse=True)
+def _little_work(monkeypatch, request):
+    if "slow_to_try" not in request.node.name:
+        monkeypatch.setattr("octjax.ingest.changes.digests.WORK", 2)
+
+
 @pytest.fixture
 def visits(picture):
     """Writes a new scan of each patient, on a day of its own, and returns their manifest."""

@@ -1,5 +1,7 @@
 """`prepare STORE --withdraw` and `--splits-from`, and what follows for the feature cache and for runs."""
 
+import hashlib
+import json
 import shlex
 import shutil
 import subprocess
@@ -15,6 +17,7 @@ import octjax
 from octjax import InputError
 from octjax.encoders.feature_cache import FeatureCache
 from octjax.errors import OctjaxWarning
+from octjax.ingest.changes import digests
 from octjax.runs.leakage import identities
 from octjax.runs.resume import claim
 
@@ -95,15 +98,101 @@ def test_a_withdrawn_patient_is_kept_out_under_any_id(carried, visits, prepare):
     assert patients(visits("7"), similar_ids="different")[-1] == "7"
 
 
-def test_withdrawals_pass_to_a_new_store_and_undoing_one_is_told(trio, prepare):
+def test_withdrawals_pass_to_a_new_store(trio, prepare):
     withdraw("anna")
     carried = prepare(trio, splits_from="store")
     assert len(octjax.prepare(carried, add=trio)) == 2
     assert len(octjax.prepare(trio, "store", (4, 4), splits_from="store", overwrite=True)) == 2
-    with pytest.warns(
-        OctjaxWarning, match=r"1 patients who withdrew from store are in the new store \(anna\)"
-    ):
+
+
+@pytest.mark.parametrize("damaged", [None, "images.npy", "scans.parquet"])
+def test_overwriting_a_store_keeps_its_withdrawals(damaged, trio, visits, files):
+    withdraw("anna")
+    if damaged:
+        Path("store", damaged).write_bytes(b"")
+    again = pd.concat([trio, visits("anna", "dora", group_id="anna"), trio[:1].assign(patient_id="x")])
+    for size in (4, 4), (8, 8):
+        with pytest.warns(OctjaxWarning, match="Left out 2 scans of 1 patients who have withdrawn"):
+            store = octjax.prepare(again, "store", size, overwrite=True, split="1/0/0")
+        assert store.scans["patient_id"].tolist() == ["bert", "cleo", "dora"] and len(store.images[:]) == 3
+        assert b"anna" not in b"".join([*files().values(), store.scans.to_csv().encode()])
+    assert len(octjax.prepare("store", add=visits("anna"))) == 3
+
+
+def test_a_store_whose_withdrawals_cannot_be_read_is_not_overwritten(trio, files):
+    withdraw("anna")
+    Path("store/store.json").write_bytes(Path("store/store.json").read_bytes()[:-10])
+    before = files()
+    with pytest.raises(InputError, match=r"who has withdrawn from that store is unknown.*another --out"):
         octjax.prepare(trio, "store", (8, 8), overwrite=True)
+    assert files() == before
+
+
+def test_the_withdrawals_of_a_replaced_store_join_those_of_the_carried_one(trio, visits):
+    shutil.copytree("store", "other")
+    withdraw("anna")
+    withdraw("bert", path="other")
+    octjax.prepare(trio, "store", (8, 8), overwrite=True, splits_from="other")
+    store = octjax.prepare("store", add=visits("anna", "bert", "dora"))
+    assert store.scans["patient_id"].tolist() == ["cleo", "dora"]
+
+
+@pytest.mark.parametrize(("first", "then"), [(None, "per-site"), ("per-site", None)])
+def test_a_withdrawal_holds_when_patients_are_numbered_otherwise(first, then, visits):
+    octjax.prepare(visits("1", "2", site="north"), "store", (8, 8), patient_ids=first)
+    withdraw("north/2" if first else "2")
+    octjax.prepare(visits("1", "2", site="north"), "store", (8, 8), patient_ids=then, overwrite=True)
+    assert len(octjax.prepare("store", add=visits("2", site="north"))) == 1
+
+
+def traces_of(patient, folder, source):
+    """Returns which of an id's, a file's and a folder's quick digests a store has, even in part."""
+    texts = [f"withdrawn {patient}", f"withdrawn {patient}-0.png", str(source.resolve())]
+    store = octjax.open_store(folder)
+    held = json.dumps([store.record, store.history]) + store.scans.to_csv()
+    return [hashlib.sha256(text.encode()).hexdigest()[:12] in held for text in texts]
+
+
+def test_a_withdrawn_id_is_slow_to_try_and_a_copy_still_keeps_it_out(visits, picture):
+    octjax.prepare(visits("4100008", group_id="4100007", like="4100007-0.png"), "store", (8, 8))
+    picture("4100007/4100007-0.png")
+    own = pd.DataFrame({"path": ["4100007-0.png"], "patient_id": "4100007"})
+    octjax.prepare("store", add=own, root="4100007")
+    assert traces_of("4100007", "store", Path("4100007")) == [False, False, True]
+    [digest] = withdraw("4100007").record["withdrawn"]["ids"]
+    assert not any(traces_of("4100007", "store", Path("4100007")))
+    salt, quick = digest.partition(":")[0], hashlib.sha256(b"withdrawn 4100007").hexdigest()[:32]
+    slow = hashlib.scrypt(quick.encode(), salt=salt.encode(), n=2**14, r=8, p=1, dklen=16)
+    assert digest == f"{salt}:{slow.hex()}"
+    assert len(octjax.prepare(shutil.copytree("store", "copy"), add=visits("4100007"))) == 1
+
+
+def test_only_ids_that_the_store_lacks_are_tried(trio, visits):
+    octjax.prepare("store", add=(many := visits(*map(str, range(30)))))
+    withdraw("anna")
+    digests._scrypt.cache_clear()
+    octjax.prepare("store", add=pd.concat([many, visits("dora")]))
+    assert digests._scrypt.cache_info().misses < 10
+
+
+@pytest.mark.parametrize("change", ["withdraw", "labels", "add", "overwrite", "splits_from"])
+def test_any_change_makes_the_digests_of_format_1_slow_and_they_still_hold(change, visits, picture):
+    shutil.copytree(Path(__file__).parents[2] / "fixtures" / "second_release" / "store", "store")
+    assert traces_of("4100007", "store", Path())[:2] == [True, True]
+    Path("ehr.csv").write_text("patient_id,note\n4100001,seen")
+    new = visits("4100007", "4100008", site="A", group_id="4100007", like="4100007-0.png")
+    if change in ("overwrite", "splits_from"):
+        carried = "store" if change == "splits_from" else None
+        octjax.prepare(new, "store", (16, 16), overwrite=True, splits_from=carried)
+    else:
+        octjax.prepare("store", **{change: {"withdraw": "4100007", "labels": "ehr.csv", "add": new}[change]})
+    assert not any(traces_of("4100007", "store", Path()))
+    store = octjax.prepare(
+        "store", add=visits("4100007", "twin", site="A", group_id="4100007", like="4100007-0.png")
+    )
+    twins = store.scans[store.scans["patient_id"].isin(["4100007", "4100008", "twin"])]
+    assert set(twins["patient_id"]) == {"4100008", "twin"} and twins["group_id"].nunique() == 1
+    assert store.record["format_version"] == 2 and "4100007" not in store.scans.to_csv()
 
 
 def test_pixels_that_stay_under_another_id_are_pointed_out(trio, visits):
