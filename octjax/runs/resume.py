@@ -46,6 +46,7 @@ FREE_TO_CHANGE = (
     "allow_overlap",
     "shared_ids",
     "subgroups",
+    "outcome",  # the tasks that follow it are recorded too
     "study.seeds",
     "study.resamples",
     "study.margin",
@@ -173,6 +174,7 @@ def _check_same_run(
         f"config.{key}: {before.get(key)!r} → {after.get(key)!r}"
         for key in sorted(before.keys() | after.keys())
         if before.get(key) != after.get(key)
+        and (key in before or not key.endswith(".protocol"))  # `as_begun` names that of an older forecast
         and {key, key.partition(".")[0]}.isdisjoint(ignored if key in before else ignored + FREE_TO_ADD)
     ]
     if was["store"]["fingerprint"] != now["store"]["fingerprint"]:

@@ -16,9 +16,10 @@ from octjax.errors import InputError, OctjaxWarning, warn
 from octjax.evaluation.model_file import Model
 from octjax.evaluation.model_loading import load_models, warn_of_preparation
 from octjax.files import Location, local_path, tidy_on_sigterm, write_whole
+from octjax.ingest.options import FOR_PREDICTING
 from octjax.ingest.sources.opening import Sources, as_store
 from octjax.ingest.staging import temporary_folder
-from octjax.outlines.measurements import Raster
+from octjax.outlines.maps import Raster
 from octjax.reporting.wording import risk_text
 from octjax.runs.outputs import check_output
 from octjax.runs.run import Run
@@ -49,6 +50,8 @@ def predict(
     horizon: float | Sequence[float] = (),
     slice_spacing_um: float | None = None,
     first_slice: str | None = None,
+    macular_raster: bool = False,
+    volume_slices: int | None = None,
     **options: Any,
 ) -> pd.DataFrame:
     """Applies a run of `train` or `evaluate`, or a model file, to a store or a source. `out` is a CSV file.
@@ -58,14 +61,19 @@ def predict(
     A model of the time to an event also gives its risk by each `horizon`, in days.
 
     A vessel U-Net writes the folder `out` instead, with a map for each photograph, and returns its manifest.
-    So does a model of surfaces or masks, with each scan's outlines and measurements. It maps a volume whose
-    header lacks them by `slice_spacing_um` and its `first_slice`, "superior" or "inferior".
+    So does a model of surfaces or masks, with each scan's outlines and measurements. Where neither header
+    nor manifest says so, `macular_raster` declares the volumes to be rasters centred on the macula, with
+    `volume_slices` B-scans `slice_spacing_um` apart, from the "superior" or "inferior" `first_slice`.
     """
     path, out = local_path(model), None if out is None else local_path(out)
     horizons = checked_horizons(horizon)
-    raster, outlines = Raster(slice_spacing_um, first_slice), draws_outlines(path)
+    raster = Raster(slice_spacing_um, first_slice, macular_raster, volume_slices)
+    outlines = draws_outlines(path)
     if raster != Raster() and (not outlines or is_vessel_run(path)):
-        raise InputError("--slice-spacing-um and --first-slice are for a model of surfaces or masks.")
+        raise InputError(
+            "--macular-raster, --volume-slices, --slice-spacing-um and --first-slice are for a model of "
+            "surfaces or masks."
+        )
     if outlines:
         if encoder is not None:
             raise InputError("A U-Net has no encoders to choose from. Leave out --encoder.")
@@ -118,7 +126,7 @@ def scans_for(predictor: Predictor, source: Sources | Store, options: dict[str, 
     with temporary_folder() as scratch:
         if (store := as_store(source, options)) is None:
             # Nothing is learnt here, so neither patients nor splits are needed.
-            defaults: dict[str, Any] = {"patient_per_image": True, "split": "0/0/100"}
+            defaults: dict[str, Any] = FOR_PREDICTING | {"split": "0/0/100"}
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "No scan is in|The label .* is confounded", OctjaxWarning)
                 store = prepare(source, scratch / "store", **(predictor.preparation | defaults | options))

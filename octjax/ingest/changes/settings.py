@@ -17,10 +17,18 @@ from octjax.ingest.sources.tfds import PREFIX
 
 _OF_PATIENTS = ("patient_per_image", "patient_ids", "similar_ids", "shifted_dates", "seed")
 _FIXED = ("size", "slices", "remove_white_borders", "spacing_um")
-_FIXED_ONCE_SET = ("channels", "pixel_range", "modality", "mask_colours", "mask_ignore", "scanner_layers")
-_OF_FILES = ("source_spacing_um", "cube_shape")
+_FIXED_ONCE_SET = (
+    "channels",
+    "pixel_range",
+    "modality",
+    "mask_colours",
+    "mask_ignore",
+    "mask_labels",
+    "scanner_layers",
+)
+_OF_FILES = ("source_spacing_um", "cube_shape", "variables", "volume_axes")
 _DECLARED = ("date_format", "decimal")
-_OF_ONE_TABLE = ("root", "encoding", *_DECLARED)
+_OF_ONE_TABLE = ("root", "encoding", "hidden_rows", "swapped_dates", "doubtful_dates", "accept", *_DECLARED)
 
 
 def given_options(options: Options) -> dict[str, Any]:
