@@ -47,7 +47,7 @@ class CheckedRows(np.memmap):
 
     def __getitem__(self, key: Any) -> Any:
         plain = self.view(np.ndarray)
-        found, first = plain[key], key[0] if isinstance(key, tuple) and key else key
+        found, first = plain[key], (*key, ...)[0] if isinstance(key, tuple) else key
         if self._unchecked is not None:
             for row in self._rows(first):
                 if self._unchecked[row] and not self._intact(plain[row], self._checksums[row]):
