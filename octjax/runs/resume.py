@@ -46,6 +46,7 @@ FREE_TO_CHANGE = (
     "allow_overlap",
     "shared_ids",
     "subgroups",
+    "task.codes",  # `labels_digest` shows whether the labels differ
     "outcome",  # the tasks that follow it are recorded too
     "study.seeds",
     "study.resamples",
