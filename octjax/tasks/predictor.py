@@ -10,13 +10,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 from jaxtyping import Float
 
 from octjax.data.store import Store
 from octjax.encoders.encoder import Encoder
+from octjax.encoders.tensor_files import read_tensors, write_tensors
 from octjax.errors import InputError
-from octjax.files import write_whole
 from octjax.hosts import leader_only
 from octjax.metrics import Score
 from octjax.targets.base import Outputs
@@ -170,18 +169,17 @@ def save_predictors(predictors: Sequence[Predictor], folder: Path) -> None:
     packed = [pack(predictor, str(number)) for number, predictor in enumerate(predictors)]
     arrays = {name: array for named, _ in packed for name, array in named.items()}
     metadata = {"octjax": json.dumps([fields for _, fields in packed])}
-    write_whole(folder / FILE, safetensors.numpy.save(arrays, metadata))
+    write_tensors(folder / FILE, arrays, metadata)
 
 
 def read_predictors(folder: Path) -> list[Predictor]:
     if not (folder / FILE).exists():
         raise InputError(f"{folder} has nothing that predicts. Give a run of `train` or `evaluate`.")
     try:
-        with safetensors.safe_open(folder / FILE, "numpy") as file:
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            descriptions = json.loads(file.metadata()["octjax"])
+        _, arrays, metadata = read_tensors(folder / FILE)
+        descriptions = json.loads(metadata["octjax"])
         return [unpack(arrays, fields, str(number)) for number, fields in enumerate(descriptions)]
     except InputError:
         raise
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{folder / FILE} is damaged ({error}). Restore it from a copy.") from error
