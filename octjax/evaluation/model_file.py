@@ -16,14 +16,7 @@ from flax.traverse_util import flatten_dict
 
 from octjax import __version__
 from octjax.encoders.encoder import Encoder
-from octjax.encoders.tensor_files import (
-    CHECKSUM_KEY,
-    TensorFile,
-    checksum,
-    read_metadata,
-    read_tensors,
-    write_tensors,
-)
+from octjax.encoders.tensor_files import TensorFile, checksum, read_metadata, read_tensors, write_tensors
 from octjax.encoders.weights_file import MODEL_METADATA_KEY, encoder_metadata, restore_encoder
 from octjax.errors import InputError
 from octjax.runs.run import Run
@@ -128,7 +121,7 @@ def write_model_file(models: Sequence[Model], path: Path) -> None:
     # An encoder's `source` copies parts of its makers' config, which only an export for PyTorch needs.
     described = [encoder_metadata(replace(encoder, source=None)) for encoder in encoders]
     text = json.dumps(versions | {"encoders": described, "tasks": tasks})
-    write_tensors(path, tensors, {MODEL_METADATA_KEY: text, CHECKSUM_KEY: checksum(tensors, text)})
+    write_tensors(path, tensors, {MODEL_METADATA_KEY: text})
 
 
 def is_model_file(path: Path) -> bool:
@@ -143,10 +136,8 @@ def read_model_file(path: Path, precision: str) -> list[Model]:
             "that `octjax export RUN --model` writes. An encoder alone has no head to predict with."
         )
     file = read_tensors(path)
-    # safetensors notices a file that was cut short, but not a changed number.
-    if file.metadata.get(CHECKSUM_KEY) != checksum(file.tensors, text := file.metadata[MODEL_METADATA_KEY]):
-        raise InputError(f"{path} was damaged or changed after it was exported. Copy or export it again.")
-    if (version := (description := json.loads(text))["format_version"]) > FORMAT_VERSION:
+    description = json.loads(file.metadata[MODEL_METADATA_KEY])
+    if (version := description["format_version"]) > FORMAT_VERSION:
         raise InputError(
             f"{path} has model format {version}, but this octjax reads formats up to {FORMAT_VERSION}. "
             "Upgrade octjax to open it."
