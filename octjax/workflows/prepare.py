@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,17 +10,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from octjax.data.feature_files import cache_keys
 from octjax.data.store import Store, open_store
-from octjax.errors import InputError, some, warn
+from octjax.errors import InputError, warn
 from octjax.files import Location
 from octjax.ingest.changes.adding import add_scans
 from octjax.ingest.changes.carrying import Carrier
-from octjax.ingest.changes.ids import Withdrawn
-from octjax.ingest.changes.mentions import unnamed_record
 from octjax.ingest.changes.read_times import times_record
 from octjax.ingest.changes.records import listing_record, skipped_record
 from octjax.ingest.changes.relabelling import relabel
+from octjax.ingest.changes.replacing import Replaced
 from octjax.ingest.changes.settings import for_labelling, given_options
 from octjax.ingest.changes.withdrawing import withdraw_patients
 from octjax.ingest.checks import cohort_warnings, shared_splits
@@ -63,7 +61,8 @@ def prepare(
 
     Given a store, it makes one change to it: `add=SOURCE` appends the scans that it lacks, `withdraw=IDS`
     removes patients, and `labels=TABLE` updates labels. With `splits_from=STORE`, a new store keeps the
-    splits of that one, and leaves out the patients who withdrew from it.
+    splits of that one, and leaves out the patients who withdrew from it. So does `overwrite`, for
+    those who withdrew from the store that it replaces.
     """
     settings, store = Options(size=size, **options), as_store(source)
     if store is None and (add is not None or withdraw is not None):
@@ -114,6 +113,7 @@ def _make(
         earlier = None if splits_from is None else open_store(getattr(splits_from, "path", splits_from))
         carrier = None if earlier is None else Carrier(earlier, settings)
         settings = carrier.options if carrier else settings
+        replaced = Replaced(out, settings, earlier)
 
         def finish(scans: pd.DataFrame) -> pd.DataFrame:
             scans = carrier.finish_table(scans) if carrier else finish_table(scans, settings)
@@ -123,17 +123,18 @@ def _make(
 
         problems, began = Problems(), time.time()
         listing = read_sources(source, settings, problems, folder.parent / "scratch", need_paths=True)
+        listing = replaced.listing(listing)
         listing = carrier.listing(listing) if carrier else listing
         # All that needs no pixels comes first, so that a mistake does not cost hours of decoding.
         scans = add_labels(listing, settings, problems)
         if not problems.spoil(scans["_origin"]).any():
             finish(scans)
-        record = _from_replaced(out, scans)
 
         with closing(StoreWriter(folder, settings.channels)) as writer:
             scans = decode_scans(scans, settings, problems, writer.add)
             problems.settle(listing.scans["_origin"], settings.skip_bad)
-            if carrier and not (kept := carrier.kept(scans)).all():
+            kept = replaced.kept(scans) & (carrier.kept(scans) if carrier else True)
+            if not kept.all():
                 scans = scans[kept]
                 writer.keep_only(np.flatnonzero(kept))
             record = {
@@ -144,24 +145,10 @@ def _make(
                 **skipped_record({}, listing.scans, problems),
                 **listing_record(scans, listing.names),
                 **times_record(np.full(len(scans), began)),
-                **record,
                 **(carrier.record() if carrier else {}),
             }
-            scans = finish(scans)
-            writer.finish(scans, unnamed_record(record, scans))
+            scans, record = replaced.finish(finish(scans), record)
+            writer.finish(scans, record)
     for message in cohort_warnings(scans, listing.time):
         warn(message)
     return open_store(out)
-
-
-def _from_replaced(out: Path, scans: pd.DataFrame) -> dict[str, Any]:
-    """Returns what a store must remember of one that it overwrites, and warns if a withdrawal is undone."""
-    with suppress(InputError):  # There is none, or it is damaged.
-        old = open_store(out)
-        if back := list(scans["patient_id"][Withdrawn.of(old.record).has(scans["patient_id"])].unique()):
-            warn(
-                f"{len(back):,} patients who withdrew from {out} are in the new store ({some(back)}). To "
-                f"keep them out, stop now and pass --splits-from {out}, or withdraw them again."
-            )
-        return {"cached_as": cache_keys(old)}
-    return {}

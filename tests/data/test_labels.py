@@ -253,7 +253,7 @@ def test_per_site_ids_join_within_their_site(clinic, join):
 
 def test_updating_labels_keeps_pixels_splits_and_fingerprint(clinic, cli):
     before = octjax.prepare("clinic.csv", "store", size=(8, 8))
-    untouched = {name: Path("store", name).read_bytes() for name in ("images.npy", "store.json")}
+    untouched = {name: Path("store", name).read_bytes() for name in ("images.npy", "checksums.npy")}
     Path("ehr.csv").write_text("patient_id,date,logmar,plus\n012,2021-04-01,0.9,true")
 
     update = "prepare store --labels ehr.csv --tolerance-days 2"
