@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from octjax.data.store import Store
@@ -62,3 +63,9 @@ def run_behind(source: object) -> Run | None:
     folder = path.parent if path.name == Run.ENCODER else path
     # timm's folders have a config.json too.
     return Run(folder) if (folder / Run.RECORD).is_file() and (folder / Run.ENCODER).is_file() else None
+
+
+def has_no_patient(scans: pd.DataFrame) -> np.ndarray:
+    """Which scans count as patients of their own, as after --patient-per-image."""
+    pairs = zip(scans["patient_id"], scans["path"], strict=True)
+    return np.array([f"/{patient}".endswith(f"/{path}") for patient, path in pairs], bool)

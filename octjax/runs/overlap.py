@@ -8,7 +8,7 @@ import pandas as pd
 from octjax.data.store import Store
 from octjax.errors import InputError, some, warn
 from octjax.ingest.sources.patients import id_keys
-from octjax.runs.leakage import completed, identities, pixel_ranges
+from octjax.runs.leakage import completed, has_no_patient, identities, pixel_ranges
 
 SharedIds = Literal["unknown", "same", "different"]
 """The user's word on whether one id in two cohorts means the same patient."""
@@ -65,7 +65,7 @@ def check_overlap(
         compared += " As config.shared_ids says, an id means the same patient in both cohorts."
     elif shared or not (same_ids | joined).all():
         compared += _on_shared_ids(len(shared), shared_ids)
-    if store.scans["patient_id"].eq(store.scans["path"]).any():
+    if unknown := has_no_patient(store.scans.iloc[rows]).any():
         compared += " Each image counts as a patient, so a person's other images cannot be recognised."
 
     if found:
@@ -104,7 +104,7 @@ def check_overlap(
             "--config.shared_ids=same. Otherwise prepare the stores again, with the same options."
         )
         return Verdict(who, whose, "unchecked", compared, caution)
-    return Verdict(who, whose, "checked", compared)
+    return Verdict(who, whose, "unchecked" if unknown else "checked", compared)
 
 
 def untraceable(who: str, started_from: bool) -> Verdict:
