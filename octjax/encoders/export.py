@@ -24,16 +24,18 @@ PICKLE_SUFFIX = ".pth"
 def export_encoder(encoder: Encoder, path: Path) -> None:
     """Writes the network alone. It takes three channels, like the stock models, even if trained on grey.
 
-    A safetensors file loads back into octjax as it was. A pickle has the prefix that the weights came under.
+    A safetensors file loads back into octjax as it was. A pickle has the prefix that the weights came under,
+    and their channels.
     """
     backbone = encoder.with_readout(None)
     network, source = backbone.network, encoder.source
-    family, preprocessing = family_of(network, source), encoder.preprocessing.for_channels(3)
+    channels = 1 if path.suffix == PICKLE_SUFFIX and source and source.get("grey") else 3
+    family, preprocessing = family_of(network, source), encoder.preprocessing.for_channels(channels)
     tensors = family.to_pytorch(jax.device_get(backbone.variables["encoder"]))
-    if encoder.channels == 1:
+    if encoder.channels < channels:
         # The first layer takes over the conversion to grey, so grey and colour both give our features.
         tensors[family.first_layer] = tensors[family.first_layer] * np.array(LUMA, np.float32)[:, None, None]
-    exported = replace(backbone, preprocessing=preprocessing, channels=3, forecaster=None)
+    exported = replace(backbone, preprocessing=preprocessing, channels=channels, forecaster=None)
 
     model = family.pytorch_model(preprocessing.size)
     metadata = {
@@ -51,7 +53,7 @@ def export_encoder(encoder: Encoder, path: Path) -> None:
     else:
         write_tensors(path, tensors, metadata)
     if model:
-        logger.info(f"The weights fit {model}.")
+        logger.info(f"The weights fit {model}{', with one input channel' * (channels == 1)}.")
     else:
         width = f" of width {network.width}" if network.width else ""
         warn(

@@ -71,7 +71,7 @@ def timm_configs(source: Mapping[str, Any], inputs: Preprocessing, **arguments: 
     whole_scan = {"interpolation": "bilinear", "crop_pct": 1.0, "crop_mode": "squash"}
     config = {"architecture": source["architecture"], "num_classes": 0}
     arguments = {**source["model_args"], **arguments}
-    arguments.pop("num_classes", None)
+    arguments = {name: value for name, value in arguments.items() if name not in ("num_classes", "in_chans")}
     config |= {"model_args": arguments} if arguments else {}
     return {CONFIG: config | {"pretrained_cfg": trained | whole_scan}}
 
@@ -81,7 +81,7 @@ def read_transformers_config(
 ) -> dict[str, Any]:
     """Returns the config, or nothing. `required` gives the values that octjax can follow, by key."""
     config = checkpoint.config if "model_type" in checkpoint.config else {}
-    for key, values in {"num_channels": (3,), **required}.items():
+    for key, values in {"num_channels": (3, 1), **required}.items():
         if key in config and config[key] not in values:
             raise InputError(
                 f"{checkpoint.path.with_name(CONFIG)} has {key} = {config[key]!r}, but octjax can load these "

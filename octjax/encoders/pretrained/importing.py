@@ -7,6 +7,7 @@ that the user names, or from the config files beside the weights, or else is ass
 import hashlib
 from pathlib import Path
 
+import numpy as np
 from jax.typing import DTypeLike
 
 from octjax.augment import Preprocessing
@@ -37,7 +38,9 @@ def import_encoder(file: TensorFile, layout: str | None, dtype: DTypeLike) -> En
     source = {"family": family.key, "prefix": checkpoint.prefix, **found.details}
     network = found.network.clone(dtype=dtype)
     complaint = f"{file.path} does not fit {network.architecture}, the nearest architecture that octjax has"
-    expected = expected_variables(network, (*found.size, 3))["encoder"]
+    grey = np.shape(found.tensors.get(family.first_layer))[1:2] == (1,)
+    source |= {"grey": True} if grey else {}
+    expected = expected_variables(network, (*found.size, 1 if grey else 3))["encoder"]
     variables = family(network, source).load(found.tensors, expected, complaint)
 
     if found.recorded and not layout:
@@ -55,10 +58,12 @@ def import_encoder(file: TensorFile, layout: str | None, dtype: DTypeLike) -> En
             f"{file.path} does not say how its pixels were scaled, and ViTs differ in that. Put one of these "
             f"before it: {_CHOICES}. Or keep timm's {CONFIG} beside its {WEIGHTS}."
         )
+    if grey:  # A single level also turns colour scans grey.
+        mean, std = ((float(np.mean(levels)),) for levels in (mean, std))
     return Encoder(
         network,
         Preprocessing(found.size, mean=mean, std=std),
-        3,
+        1 if grey else 3,
         {"encoder": variables},
         origin=", ".join(filter(None, [name, checkpoint.choice, f"SHA-256 {_digest(file.path)}"])),
         shape_multiple=found.shape_multiple,
