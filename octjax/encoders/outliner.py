@@ -16,7 +16,7 @@ from octjax.compiler import full_precision
 from octjax.encoders.batches import InBatches
 from octjax.encoders.encoder import Encoder
 from octjax.encoders.segmenter import VESSEL_FROM, Segmenter
-from octjax.ingest.annotations import IGNORED
+from octjax.ingest.colours import IGNORED
 from octjax.ingest.decoding import scaled_uncropped
 from octjax.ingest.options import Options
 from octjax.ingest.resizing import Resizing

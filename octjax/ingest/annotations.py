@@ -1,119 +1,171 @@
-"""Reads the masks and layer surfaces that belong to a scan."""
+"""Gives each scan its own mask and surfaces, from files that may hold those of a whole volume."""
 
-from collections import Counter
-from pathlib import Path
-from typing import NamedTuple
+import logging
+import re
+from dataclasses import replace
+from functools import lru_cache, partial
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+import pandas as pd
 
+from octjax.data.roles import label_columns, source_slices
 from octjax.errors import InputError, some
-from octjax.ingest.colours import WHITE, hex_colour
-from octjax.ingest.formats.pictures import open_picture
+from octjax.ingest import formats, labelme
+from octjax.ingest.colours import IGNORED
+from octjax.ingest.formats.array_files import kind_of
+from octjax.ingest.layer_files import Traced, read_layers
+from octjax.ingest.mask_classes import Mask, classify
+from octjax.ingest.mask_files import Fit, read_masks
 from octjax.ingest.options import Options
 
-MAX_MASK_CLASSES = 32
-"""A mask with more values, up to nearly white, is taken for black and white with blurred edges."""
-MAX_SURFACES = 64
-IGNORED = 255
-"""How a store holds the pixels of --mask-ignore."""
-_NAME_THEM = "Name those of the classes 0, 1, 2, ... as in --mask-colours black,red,lime."
+logger = logging.getLogger(__name__)
+
+FILES = {"mask_path": "_mask_file", "layers_path": "_layers_file"}
+COLUMNS = ["_whole", *(f"_{role}_{part}" for role in FILES for part in ("files", "page", "pages"))]
+"""What `Annotations` reads in a row, beside its roles and files."""
+STACKS_KEPT = 4
 
 
-class Mask(NamedTuple):
-    classes: np.ndarray
-    colours: dict[int, str | None]
-    """The colour that the file gave each class, or None for a plain number. Empty if the user named them."""
+def with_mask_labels(options: Options, scans: pd.DataFrame) -> Options:
+    """Numbers the labels of all labelme's files, unless the user has. A store then keeps those numbers."""
+    files = scans.reindex(columns=["_mask_file"])["_mask_file"].dropna().unique()
+    if options.mask_labels or not (labels := labelme.all_labels(map(Path, files))):
+        return options
+    logger.info(f"The masks' classes are {', '.join(f'{n} {name}' for n, name in enumerate(labels, 1))}.")
+    return replace(options, mask_labels=labels)
 
 
-def read_mask(path: Path, shape: tuple[int, int], options: Options) -> Mask:
-    """Reads class numbers from named colours, palette indices or grey values."""
-    with open_picture(path) as picture:
-        lossy = picture.format == "JPEG"
-        ImageOps.exif_transpose(picture, in_place=True)
-        if picture.size[::-1] != shape:
+def with_annotations(scans: pd.DataFrame) -> tuple[pd.DataFrame, pd.Series]:
+    """Adds `COLUMNS`, and marks the rows that only give an earlier row's scan another mask or tracing.
+
+    That earlier row gets all the files, and keeps the labels on which the rows agree.
+    """
+    joined = pd.Series(False, scans.index)
+    if not (roles := [role for role in FILES if role in scans and scans[role].notna().any()]):
+        return scans, joined
+    keys = scans.reindex(columns=["_file", "frame", "patient_id", "eye", "day"])
+    scan = keys.groupby(list(keys), dropna=False).ngroup()
+    for role in roles:
+        files = scans[FILES[role]]
+        # A volume of many files has a page for each of its slices that are listed with this file.
+        slices = source_slices(scans).groupby(files)
+        several = files.groupby(scan).transform("nunique") > 1
+        given = scans.loc[several & files.notna()].groupby(scan)
+        lists = {number: dict(zip(rows[role], rows[FILES[role]], strict=True)) for number, rows in given}
+        scans = scans.assign(
+            **{
+                f"_{role}_page": slices.rank(method="dense") - 1,
+                f"_{role}_pages": slices.transform("nunique"),
+                f"_{role}_files": scan.map(lists.get),
+            }
+        )
+        joined |= several
+    if not joined.any():
+        return scans, joined
+    rows = scans[joined].groupby(scan)
+    for name in label_columns(scans):
+        scans[name] = scans[name].mask((rows[name].transform("nunique") > 1).reindex(scan.index).eq(True))
+    for name in (*roles, *map(FILES.__getitem__, roles)):
+        scans[name] = scans[name].fillna(rows[name].transform("first"))
+    return scans, joined & scan.duplicated()
+
+
+class Annotations:
+    """Reads the masks and surfaces of rows. A stack is read once for the slices that follow each other.
+
+    An error's message is a whole sentence, which starts with the file's name.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        cached = lru_cache(STACKS_KEPT)
+        self._read = {
+            "mask_path": cached(partial(read_masks, options=options)),
+            "layers_path": cached(partial(read_layers, options=options)),
+        }
+        self._frames = cached(lambda file: sum(one.frames for one in formats.describe(Path(file), options)))
+
+    def mask(self, row: dict[str, Any], shape: tuple[int, int]) -> Mask:
+        files, labels = _files(row, "mask_path"), self._options.mask_labels
+        if len(files) > 1 and not labels:
             raise InputError(
-                f"is {picture.height}×{picture.width}, but its scan is {shape[0]}×{shape[1]}. Resize it."
+                f"{row['path']!r} has several masks: {some(list(map(repr, files)))}. If each is of one "
+                "class, name the classes as those paths do, as in --mask-labels cyst,drusen. If they are "
+                "of several graders, list one."
             )
-        plain = picture.mode in ("P", "L", "I", "I;16")
-        values, palette = np.asarray(picture if plain else picture.convert("RGB")), picture.getpalette()
-        if "A" in picture.mode and not np.ptp(values) and np.ptp(np.asarray(picture.getchannel("A"))):
-            raise InputError("is drawn only in its transparency. Save it as white on black.")
-        ignore, ignored = options.mask_ignore, np.zeros(shape, bool)
-        if isinstance(ignore, str):
-            ignored = _packed(picture) == int(ignore[1:], 16)
-        elif ignore is not None:
-            ignored = (np.atleast_3d(values) == ignore).all(axis=-1)
-        if ignore is not None and lossy:
-            raise InputError("is a JPEG, which blurs the value of --mask-ignore. Save it as PNG.")
-        if options.mask_colours:
-            mask = Mask(_by_colour(_packed(picture), options.mask_colours, ignored), {})
+        masks = {name: self._one_mask(row, name, file, shape) for name, file in files.items()}
+        if not labels:
+            return masks[row["mask_path"]]
+        # A later class covers an earlier one, and what any file leaves ungraded is ungraded.
+        drawn = [number for mask in masks.values() for number in np.unique(mask.classes) if number % IGNORED]
+        if len(drawn) > len(set(drawn)):
+            raise InputError(f"{row['path']!r} has several masks of one class. List one grader's.")
+        return Mask(np.max([mask.classes for mask in masks.values()], axis=0), {})
+
+    def layers(self, row: dict[str, Any], shape: tuple[int, int]) -> Traced:
+        if len(files := _files(row, "layers_path")) > 1:
+            raise InputError(
+                f"{row['path']!r} has several files of surfaces: {some(list(map(repr, files)))}. List one, "
+                "with all its surfaces."
+            )
+        return self._page(row, "layers_path", row["layers_path"], row["_layers_file"], shape, lambda x: x)
+
+    def _one_mask(self, row: dict[str, Any], name: str, file: str, shape: tuple[int, int]) -> Mask:
+        def classes(page: Any) -> Mask:
+            if labelme.is_labelme(Path(file)):
+                return Mask(page.values, {})
+            mask = classify(page, self._options)
+            return _of_one_label(mask, name, row["path"], labels) if labels else mask
+
+        labels = self._options.mask_labels
+        return self._page(row, "mask_path", name, file, shape, classes)
+
+    def _page(
+        self, row: dict[str, Any], role: str, name: str, file: str, shape: tuple[int, int], finish: Any
+    ) -> Any:
+        if pd.notna(row["frame"]):
+            page, slices = row["frame"], self._frames(row["_file"])
         else:
-            mask = _by_number(values * ~(ignored[..., None] if values.ndim == 3 else ignored), lossy, palette)
-    return mask._replace(classes=np.where(ignored, IGNORED, mask.classes).astype(np.uint8))
-
-
-def _packed(picture: Image.Image) -> np.ndarray:
-    """Returns each pixel's colour as one number. What is transparent is black."""
-    pixels = np.asarray(picture.convert("RGBA"), np.int32)
-    return pixels[..., :3] @ [1 << 16, 1 << 8, 1] * (pixels[..., 3] > 0)
-
-
-def _by_colour(packed: np.ndarray, colours: tuple[str, ...], ignored: np.ndarray) -> np.ndarray:
-    classes = np.where(ignored, 0, -1)
-    for number, colour in enumerate(colours):
-        classes[packed == int(colour[1:], 16)] = number
-    if unknown := Counter(packed[classes < 0].tolist()):
-        found = [f"#{colour:06x}" for colour, _ in unknown.most_common()]
-        raise InputError(
-            f"has colours that --mask-colours lacks: {some(found)}. "
-            "Add them, with the background first, or save the mask as PNG without smoothed edges."
+            page, slices = row[f"_{role}_page"], row[f"_{role}_pages"]
+        scan = Path(row["_file"])
+        fit = Fit(
+            shape, int(slices) if slices > 1 else 1, row["_whole"] == 1, scan if kind_of(scan) else None
         )
-    return classes
+        try:
+            with formats.reading(Path(file)):
+                pages = self._read[role](Path(file), fit)
+                if len(pages) == 1 and fit.whole and fit.slices > 1:
+                    raise InputError(
+                        f"is of one B-scan, but {row['path']!r} has {fit.slices:,}. Say which, as `slice`."
+                    )
+                if len(pages) > 1 and pd.isna(page):
+                    raise InputError(f"is of {len(pages):,} B-scans. Say which this is, as `slice`.")
+                return finish(pages[int(page) if len(pages) > 1 else 0])
+        except formats.Unreadable as error:
+            raise InputError(f"{name!r} {error}") from error
 
 
-def _by_number(values: np.ndarray, lossy: bool, palette: list[int] | None) -> Mask:
-    """White, or a single colour, is class 1."""
-    if values.ndim == 3:
-        if not lossy and (values.min(axis=-1) != values.max(axis=-1)).any():
-            colours = [hex_colour(x.tolist()) for x in np.unique(values[values.any(axis=-1)], axis=0)]
-            if len(colours) > 1:
-                raise InputError(f"has several colours: {some(colours)}. {_NAME_THEM}")
-            return Mask(values.max(axis=-1) > 0, {1: colours[0]})
-        values = values.max(axis=-1)
+def _files(row: dict[str, Any], role: str) -> dict[str, str]:
+    several = row[f"_{role}_files"]
+    return several if isinstance(several, dict) else {row[role]: row[FILES[role]]}
 
-    white = 65535 if values.max() > 255 else 255
-    present = np.unique(values).tolist()
-    if lossy or (len(present) > MAX_MASK_CLASSES and present[-1] > white / 2):
-        return Mask(values > white / 2, {})
-    classes = np.where(values == white, 1, values)
-    if (1 in present and white in present) or classes.min() < 0 or classes.max() > 255:
+
+def _of_one_label(mask: Mask, name: str, scan_name: str, labels: tuple[str, ...]) -> Mask:
+    """Gives all that is drawn the class that the file's path names."""
+    drawn = mask.classes % IGNORED > 0
+    words = "|".join(re.escape(label.lower()) for label in sorted(labels, key=len, reverse=True))
+    # A scan may be named for its diagnosis, and its masks for the scan.
+    own = name.lower().replace(PurePosixPath(scan_name).stem.lower(), " ")
+    pattern = re.compile(rf"(?<![^\W\d_])(?:{words})(?![^\W\d_])")
+    named = set(pattern.findall(own) or pattern.findall(name.lower()))
+    if not drawn.any():
+        return mask
+    if len(named) != 1 or np.ptp(mask.classes[drawn]):
         raise InputError(
-            f"has the values {present}. Number the classes 0, 1, 2, ..., or use black and white. If "
-            f"{present[-1]} marks pixels to leave out, pass --mask-ignore {present[-1]}."
+            f"must hold one class, and have one of its labels in its path ({some(list(labels))}). "
+            "--mask-labels is for labelme's files, and for masks with a file for each class."
         )
-    shown = {
-        x: hex_colour(palette[3 * x :][:3]) if palette else WHITE if x == white else None for x in present
-    }
-    # A palette that gives two classes one colour says nothing of them.
-    counts = Counter(shown.values())
-    return Mask(
-        classes, {1 if x == white else x: one if counts[one] == 1 else None for x, one in shown.items()}
-    )
-
-
-def read_layers(path: Path, width: int) -> np.ndarray:
-    """Reads an array of surfaces × columns, in pixel rows of the scan, with NaN for an unknown surface."""
-    try:
-        rows = np.lib.format.open_memmap(path, mode="r")  # Never unpickles, and reads nothing yet.
-    except ValueError as error:
-        raise InputError(
-            f"is not a whole .npy file of numbers ({error}). Write it with numpy.save."
-        ) from error
-    right_shape = rows.ndim == 2 and rows.shape[1] == width and 0 < len(rows) <= MAX_SURFACES
-    if rows.dtype.kind not in "fiu" or not right_shape:
-        raise InputError(
-            f"holds {rows.dtype} of shape {rows.shape}. It needs numbers: up to {MAX_SURFACES} surfaces × "
-            f"the scan's {width} columns."
-        )
-    return np.where(np.isfinite(rows), rows, np.nan).astype(float)
+    number = [label.lower() for label in labels].index(named.pop()) + 1
+    return Mask(np.where(drawn, np.uint8(number), mask.classes), {})

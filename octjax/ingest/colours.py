@@ -1,18 +1,37 @@
 """The colours of masks: how the user names them, and whether each stands for one class in all files."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+import math
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import combinations
 
 from PIL import ImageColor
 
-from octjax.errors import InputError, warn
+from octjax.errors import InputError, some
 
 WHITE = "#ffffff"
+IGNORED = 255
+"""How a store holds the pixels that nobody graded."""
+LONE = -1
+"""Stands for class 1 where it is a file's only colour, and the file gives it no number."""
+SAME_COLOUR_WITHIN = 32
+MOST_COMPARED = 300
+_NAMES = ("black", "white", "gray", "red", "lime", "blue", "yellow", "cyan", "magenta", "maroon", "green")
 
 
-def hex_colour(levels: Sequence[int]) -> str:
-    return "#" + bytes(levels[:3]).hex()
+def hex_colour(levels: Iterable[float]) -> str:
+    return "#" + bytes(map(int, levels))[:3].hex()
+
+
+def levels_of(colour: str) -> tuple[int, ...]:
+    """Takes #rrggbb, or a grey's number."""
+    return tuple(bytes.fromhex(colour[1:])) if colour.startswith("#") else (int(colour),) * 3
+
+
+def colour_flag(colours: Iterable[str]) -> str:
+    names = {named_colour(name, ""): name for name in _NAMES}
+    return "--mask-colours " + shlex.quote(",".join(names.get(colour, colour) for colour in colours))
 
 
 def named_colour(name: object, flag: str) -> str:
@@ -60,24 +79,37 @@ class ColourCheck:
             self.first_paths.setdefault(pair, path)
 
     def settle(self) -> None:
-        classes: dict[str, list[str]] = defaultdict(list)
-        colours: dict[int, list[str]] = defaultdict(list)
-        for (number, colour), path in self.first_paths.items():
-            if colour:
-                classes[colour].append(f"class {number} in {path!r}")
-                colours[number] += [f"{colour} in {path!r}"] * bool(number)
-        advice = "name the colours of the classes 0, 1, 2, ... as in --mask-colours black,red,lime."
-        for colour, found in classes.items():
-            if len(found) > 1:
+        """Raises if a class or a colour may mean two things."""
+        lone = {colour: path for (number, colour), path in self.first_paths.items() if number == LONE}
+        shown = [(abs(number), colour, path) for (number, colour), path in self.first_paths.items() if colour]
+        advice = "Name the colours of the classes 0, 1, 2, ... as in --mask-colours black,red,lime"
+        pairs = sorted(combinations(shown[:MOST_COMPARED], 2), key=lambda pair: pair[0][1] != pair[1][1])
+        for (number, colour, path), (other, its_colour, its_path) in pairs:
+            # A file's only colour may have been measured in a JPEG.
+            within = SAME_COLOUR_WITHIN if colour in lone and its_colour in lone else 0
+            same = math.dist(levels_of(colour), levels_of(its_colour)) <= within
+            if same and number != other:
                 raise InputError(
-                    f"The masks' colour {colour} is {found[0]}, but {found[1]}. Instead, {advice}"
+                    f"The masks' colour {colour} is class {number} in {path!r}, but class {other} in "
+                    f"{its_path!r}. {advice}."
                 )
-        for number, found in colours.items():
-            if len(found) > 1:
-                warn(f"Class {number} is {found[0]}, and also {found[1]}. If those are two classes, {advice}")
-        others = [path for (number, colour), path in self.first_paths.items() if number > 1 and not colour]
-        if others and (white := self.first_paths.get((1, WHITE))):
-            warn(
-                f"White is read as class 1 in {white!r}, though {others[0]!r} has numbered classes. If white "
-                f"marks pixels to leave out, pass --mask-ignore 255. If it is a class of its own, {advice}"
+            if number == other != 0 and not same:
+                raise InputError(
+                    f"Class {number} is {colour} in {path!r}, and also {its_colour} in {its_path!r}. "
+                    f"{advice}, or black,red+lime where two are one class."
+                )
+        numbers = {number: path for (number, _), path in self.first_paths.items() if number > 0}
+        unsure = [(colour, path) for colour, path in lone.items() if (1, colour) not in self.first_paths]
+        if unsure and max(numbers, default=0) > 1:
+            (colour, path), other = unsure[0], numbers[max(numbers)]
+            if colour == WHITE:
+                advice = f"If it marks pixels to leave out, pass --mask-ignore 255. If not: {advice}"
+            raise InputError(
+                f"{path!r} has only {colour}, which would be class 1, but {other!r} has numbered classes. "
+                f"{advice}."
+            )
+        if len(steps := sorted(set(numbers) - {IGNORED})) > 1 and math.gcd(*steps) >= 10:
+            raise InputError(
+                f"The masks' values are {some(list(map(str, steps)))}, which seem to be greys. To make them "
+                f"the classes 1, 2, ..., pass {colour_flag(['0', *map(str, steps)])}."
             )

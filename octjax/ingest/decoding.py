@@ -1,6 +1,8 @@
 """Decodes the files of a table of scans, in parallel and in constant memory."""
 
 import hashlib
+import logging
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,14 +16,17 @@ from PIL import Image
 
 from octjax.data.roles import FILE_ROLES, SPACING_ROLES
 from octjax.errors import InputError, some, warn
-from octjax.ingest import formats
-from octjax.ingest.annotations import IGNORED, read_layers, read_mask
-from octjax.ingest.colours import ColourCheck
+from octjax.ingest import annotations, formats
+from octjax.ingest.annotations import Annotations, with_annotations
+from octjax.ingest.colours import IGNORED, ColourCheck
+from octjax.ingest.formats.array_files import kind_of
 from octjax.ingest.options import SCANNER_LAYERS, Options
 from octjax.ingest.problems import Problems
 from octjax.ingest.resizing import Resizing, remove_white_borders
 from octjax.progress import progress
 from octjax.threads import in_order
+
+logger = logging.getLogger(__name__)
 
 GREY_WITHIN = 2
 """A scan is grey if its channels differ by at most this on average. It allows for JPEG noise and a marker."""
@@ -29,6 +34,7 @@ DARK_BELOW = 17
 """Twelve-bit pixels, taken for sixteen-bit ones, span fewer grey levels than this."""
 
 _NEEDED = ["_origin", "_file", "_mask_file", "_layers_file", "frame", *FILE_ROLES, *SPACING_ROLES]
+_NEEDED += annotations.COLUMNS
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,8 @@ class Decoded:
     levels: tuple[int, int] = (0, 255)
     """The darkest and the brightest value before resizing."""
     mask_colours: dict[int, str | None] = field(default_factory=dict)
+    left_out: dict[str, int] = field(default_factory=dict)
+    """How many of its mask's pixels are `ungraded`, and how many points of its surfaces were `coded`."""
 
 
 def decode_scans(
@@ -53,7 +61,8 @@ def decode_scans(
 
     Returns the rows that were kept, with their two hashes and the spacing of the new pixels.
     """
-    table = scans.dropna(subset="_file").reindex(columns=_NEEDED)
+    scans, repeated = with_annotations(scans)
+    table = scans[~repeated].dropna(subset="_file").reindex(columns=_NEEDED)
     bad_rows = set(scans.index[problems.spoil(scans["_origin"])])
     rows = (
         {"index": index, **dict(zip(_NEEDED, cells, strict=True))}
@@ -65,9 +74,10 @@ def decode_scans(
     hashes, spacings_um = np.zeros((len(scans), 2), "S32"), np.full((len(scans), 2), np.nan)
     colour, dark = np.zeros_like(kept), np.zeros_like(kept)
     blank = np.zeros_like(kept)
-    surfaces, colours, ignores = None, ColourCheck(), False
+    surfaces, colours, left_out = None, ColourCheck(), Counter[str]()
+    decode = partial(_decode_file, options=options, drawn=Annotations(options))
     with progress("Reading scans", len(table)) as advance:
-        for results in in_order(partial(_decode_file, options=options), by_file):
+        for results in in_order(decode, by_file):
             for row, scan in results:
                 if isinstance(scan, Decoded) and scan.layers is not None:
                     surfaces = surfaces or len(scan.layers)
@@ -82,7 +92,7 @@ def decode_scans(
                     blank[row["index"]] = True
                 elif (index := row["index"]) not in bad_rows:
                     keep(scan)
-                    ignores = ignores or (scan.mask is not None and IGNORED in scan.mask)
+                    left_out.update(scan.left_out)
                     colours.add(row["mask_path"], scan.mask_colours)
                     kept[index], spacings_um[index] = True, scan.spacing_um
                     hashes[index] = scan.pixel_hash, scan.source_hash
@@ -90,8 +100,7 @@ def decode_scans(
             advance(len(results))
 
     colours.settle()
-    if options.mask_ignore is not None and not ignores:
-        warn(f"No mask has --mask-ignore {options.mask_ignore}. For a palette, give the index or the colour.")
+    _count_left_out(left_out, options)
     if blank.any():
         warn(
             f"Left out {blank.sum():,} blank B-scans of volumes whose others are not blank: "
@@ -101,6 +110,24 @@ def decode_scans(
     columns = dict(zip(SPACING_ROLES, spacings_um.T, strict=True))
     columns |= dict(zip(("pixel_hash", "source_hash"), hashes.astype(str).T, strict=True))
     return scans.assign(**columns)[kept]
+
+
+def _count_left_out(counts: Counter[str], options: Options) -> None:
+    if options.mask_ignore is None and counts["ungraded"]:
+        warn(
+            f"{counts['ungraded']:,} pixels of the masks are taken as ungraded, as they are NaN, or 255 "
+            "beside class numbers. They are neither learnt nor scored. If 255 is a class, list it in "
+            "--mask-colours."
+        )
+    elif counts["ungraded"]:
+        logger.info(f"{counts['ungraded']:,} pixels of the masks are ungraded.")
+    elif options.mask_ignore is not None:
+        warn(f"No mask has --mask-ignore {options.mask_ignore}. For a palette, give the index or the colour.")
+    if counts["coded"]:
+        warn(
+            f"{counts['coded']:,} points of the surfaces are taken as untraced, as they are 0, -1 or one "
+            "value far off the scan."
+        )
 
 
 def _warn_of_colour_and_dark(paths: pd.Series, colour: np.ndarray, dark: np.ndarray) -> None:
@@ -125,18 +152,22 @@ def _is_faint(scan: Decoded) -> bool:
     return bool(scan.image.max() < DARK_BELOW or 0 < scan.levels[1] - scan.levels[0] < DARK_BELOW)
 
 
-def _decode_file(rows: list[dict[str, Any]], options: Options) -> list[tuple[dict[str, Any], Decoded | str]]:
+def _decode_file(
+    rows: list[dict[str, Any]], options: Options, drawn: Annotations
+) -> list[tuple[dict[str, Any], Decoded | str]]:
     """Decodes the rows of one file. Returns each row with its scan, or with an error message."""
     frames = [0 if pd.isna(row["frame"]) else int(row["frame"]) for row in rows]
     try:
         # Resizing is inside too, as a damaged file may decode to pixels of a shape that no picture has.
         with formats.reading(file := Path(rows[0]["_file"])):
             pictures = formats.read(file, frames, options)
-            if any(row["_layers_file"] == row["_file"] for row in rows):
+            if any(row["_layers_file"] == row["_file"] for row in rows) and not kind_of(file):
                 traced = formats.read_surfaces(file, options.scanner_layers or SCANNER_LAYERS)
                 for row, frame in zip(rows, frames, strict=True):
                     row["_surfaces"] = traced[frame] if row["_layers_file"] == row["_file"] else None
-            scans = [_preprocess(pixels, row, options) for row, pixels in zip(rows, pictures, strict=True)]
+            scans = [
+                _preprocess(pixels, row, options, drawn) for row, pixels in zip(rows, pictures, strict=True)
+            ]
             _refuse_blank(scans)
         return list(zip(rows, scans, strict=True))
     except formats.Unreadable as error:
@@ -153,26 +184,30 @@ def _refuse_blank(scans: list[Decoded | str]) -> None:
         )
 
 
-def _preprocess(pixels: np.ndarray, row: dict[str, Any], options: Options) -> Decoded | str:
+def _preprocess(
+    pixels: np.ndarray, row: dict[str, Any], options: Options, drawn: Annotations
+) -> Decoded | str:
     if pixels.shape[2:] not in ((), (3,)):
         raise InputError(f"has pixels of the shape {pixels.shape}. Export it as grey or RGB.")
     shape = pixels.shape[0], pixels.shape[1]
     source_um = _known_spacing((row["spacing_y_um"], row["spacing_x_um"]), options)
-    role, mask, layers = "path", None, None
+    mask, layers, left_out = None, None, {}
     colours: dict[int, str | None] = {}
     try:
         resizing = resizing_for(shape, source_um, options)
-        if pd.notna(row[role := "mask_path"]):
-            with formats.reading(file := Path(row["_mask_file"])):
-                classes, colours = read_mask(file, shape, options)
-                mask = resizing.mask(classes)
+    except InputError as error:
+        return f"{row['path']!r} {error}"
+    try:
+        if pd.notna(row["mask_path"]):
+            classes, colours = drawn.mask(row, shape)
+            mask, left_out["ungraded"] = resizing.mask(classes), int((classes == IGNORED).sum())
         if row.get("_surfaces") is not None:
             layers = resizing.layers(row["_surfaces"])
-        elif pd.notna(row[role := "layers_path"]):
-            with formats.reading(file := Path(row["_layers_file"])):
-                layers = resizing.layers(read_layers(file, shape[1]))
+        elif pd.notna(row["layers_path"]):
+            traced, left_out["coded"] = drawn.layers(row, shape)
+            layers = resizing.layers(traced)
     except InputError as error:
-        return f"{row[role]!r} {error}"
+        return str(error)
 
     image = resizing.image(remove_white_borders(pixels) if options.remove_white_borders else pixels)
     if image.ndim == 3 and (options.channels == 1 or _is_grey(image)):
@@ -185,7 +220,9 @@ def _preprocess(pixels: np.ndarray, row: dict[str, Any], options: Options) -> De
     )
     source_hash = hashlib.sha256(f"{shape}".encode() + pixels.tobytes()).hexdigest()[:32]
     levels = int(pixels.min()), int(pixels.max())
-    return Decoded(np.atleast_3d(image), mask, layers, spacing_um, pixel_hash, source_hash, levels, colours)
+    return Decoded(
+        np.atleast_3d(image), mask, layers, spacing_um, pixel_hash, source_hash, levels, colours, left_out
+    )
 
 
 def _known_spacing(given_um: tuple[float, float], options: Options) -> tuple[float, float]:

@@ -11,6 +11,7 @@ from octjax.data.pairs import SameScan
 from octjax.data.store import Store
 from octjax.encoders.segmenter import VESSEL_FROM, Segmenter, describe_segmenter, save_segmenter
 from octjax.errors import InputError, warn
+from octjax.ingest.colours import IGNORED
 from octjax.metrics import Score
 from octjax.models.unet import UNet
 from octjax.objectives.base import Weights
@@ -91,11 +92,14 @@ def _masked_rows(store: Store, split: str) -> Rows:
 
 def _check_masks(store: Store, rows: Rows) -> None:
     assert store.masks is not None
-    if store.record["options"].get("mask_ignore") is not None:
-        raise InputError("The vessel U-Net cannot leave out the pixels of --mask-ignore. Use `segmentation`.")
     if not len(rows):
         raise InputError(f"No training scan of {store.path} has a mask. Prepare it with another --split.")
     highest = max(store.masks[row].max() for row in rows)
+    if any(IGNORED in mask for mask in store.masks):
+        raise InputError(
+            f"The masks of {store.path} have ungraded pixels, which the vessel U-Net cannot leave out. Train "
+            "with --config segmentation."
+        )
     if highest == 0:
         raise InputError(f"Every training mask of {store.path} is empty. Draw vessels white on black.")
     if highest > 1:

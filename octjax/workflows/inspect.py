@@ -1,7 +1,6 @@
 """`inspect`: counts a cohort's patients, pairs and labels, before any time is spent on training."""
 
 import logging
-import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import pandas as pd
 
 from octjax.data.store import Store
 from octjax.errors import InputError, some, warn
+from octjax.ingest.annotations import with_mask_labels
 from octjax.ingest.checks import cohort_warnings
 from octjax.ingest.cohort import add_labels, finish_table
 from octjax.ingest.decoding import decode_scans
@@ -16,6 +16,7 @@ from octjax.ingest.options import Options
 from octjax.ingest.problems import Problems
 from octjax.ingest.sources.opening import Sources, as_store
 from octjax.ingest.sources.read import read_sources
+from octjax.ingest.staging import temporary_folder
 from octjax.ingest.summary import Summary, summarise
 
 logger = logging.getLogger(__name__)
@@ -44,8 +45,8 @@ def inspect(source: Sources | Store, *, images: bool = True, **options: Any) -> 
             )
         cohort = _Cohort(store.scans, store.record["time"], store.record["skipped"], unreadable=[])
     else:
-        with tempfile.TemporaryDirectory() as scratch:
-            cohort = _read(source, settings, images, Path(scratch))
+        with temporary_folder() as scratch:
+            cohort = _read(source, settings, images, scratch)
 
     messages = cohort_warnings(cohort.scans, cohort.time)
     if cohort.unreadable:
@@ -63,7 +64,7 @@ def _read(source: Sources, settings: Options, images: bool, scratch: Path) -> _C
     scans = add_labels(listing, settings, problems)
     bad_rows = problems.spoil(scans["_origin"])
     if images and any(Path(file).exists() for file in scans["_file"].dropna()):
-        decoded = decode_scans(scans, settings, problems, keep=lambda _: None)
+        decoded = decode_scans(scans, with_mask_labels(settings, scans), problems, keep=lambda _: None)
         scans = scans.assign(pixel_hash=decoded["pixel_hash"], source_hash=decoded["source_hash"])
     elif images and scans["_file"].notna().any():
         example = scans["_file"].dropna().iloc[0]

@@ -54,14 +54,18 @@ def test_a_colour_means_one_class_in_all_files(masks_of):
     assert (masks_of(usual, usual) == CLASSES).all()
     with pytest.raises(InputError, match=r"#ff0000 is class 1 in 'mask0\.png', but class 2 in 'mask1\.png'"):
         masks_of(usual, swapped)
-    with pytest.warns(OctjaxWarning, match=r"Class 1 is #ff0000 in 'mask0\.png', and also #00ff00"):
-        masks_of(*(Image.fromarray(COLOURS[n * (n == CLASSES)]) for n in (1, 2)))
+    each = [Image.fromarray(COLOURS[n * (n == CLASSES)]) for n in (1, 2)]
+    with pytest.raises(InputError, match=r"Class 1 is #ff0000 in 'mask0\.png', and also #00ff00"):
+        masks_of(*each)
+    assert (masks_of(*each, mask_colours="black,red+lime") == [CLASSES == 1, CLASSES == 2]).all()
 
 
 def test_an_ignored_value_is_never_taken_for_a_class(masks_of):
     ungraded = np.where(CLASSES == 1, 255, CLASSES).astype(np.uint8)
-    with pytest.warns(OctjaxWarning, match="White is read as class 1.*--mask-ignore 255"):
-        masks_of(Image.fromarray(ungraded))
+    with pytest.warns(OctjaxWarning, match="4 pixels of the masks are taken as ungraded"):
+        assert (masks_of(Image.fromarray(ungraded)) == ungraded).all()
+    with pytest.raises(InputError, match=r"only #ffffff.*numbered classes.*--mask-ignore 255"):
+        masks_of(Image.fromarray(CLASSES), Image.fromarray(CLASSES == 1))
     assert (masks_of(Image.fromarray(ungraded), mask_ignore="255") == ungraded).all()
     assert (masks_of(Image.fromarray(CLASSES), mask_ignore=1) == ungraded).all()
     assert (masks_of(Image.fromarray(COLOURS[CLASSES]), mask_ignore="red") == ungraded - (CLASSES == 2)).all()

@@ -139,6 +139,8 @@ def test_only_scans_with_masks_are_learnt_from(masked, store, tmp_path):
         octjax.train("vessel_unet:smoke", store, tmp_path / "run")
     with pytest.raises(InputError, match="is empty"):
         VesselTask.plan(spec, replace(masked, masks=0 * masked.masks))
+    with pytest.raises(InputError, match=r"ungraded pixels.*--config segmentation"):
+        VesselTask.plan(spec, replace(masked, masks=255 * masked.masks))
     with pytest.warns(OctjaxWarning, match="classes up to 2"):
         VesselTask.plan(spec, replace(masked, masks=2 * masked.masks))
     assert not (tmp_path / "run").exists()

@@ -1,0 +1,244 @@
+"""Opens a file of masks, and lays its pages as their scan lies."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice, permutations
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, ImageSequence
+
+from octjax.errors import InputError
+from octjax.ingest import labelme
+from octjax.ingest.colours import IGNORED
+from octjax.ingest.formats import array_files, arrays
+from octjax.ingest.formats.array_files import MATLAB, NIFTI, Stored, arranged, fitting_axes
+from octjax.ingest.formats.pictures import WHITE_IS_ZERO, open_picture
+from octjax.ingest.limits import MAX_FRAMES, check_array
+from octjax.ingest.mask_classes import Page, has_class_numbers
+from octjax.ingest.options import Options
+
+MASK_NAMES = r".*(?:mask|label|seg|fluid|lesion|annot|truth).*|gt"
+_OTHER_FORMATS = {
+    (".nrrd", ".nhdr", ".mha", ".mhd"): "In 3D Slicer or ITK-SNAP, export the label map as NIfTI.",
+    (".roi", ".zip", ".xml", ".xcf", ".psd"): "Export the mask itself, as PNG or TIFF.",
+}
+
+
+class Fit(NamedTuple):
+    """The scan that a mask or a tracing must fit."""
+
+    shape: tuple[int, int]
+    slices: int
+    whole: bool
+    """Whether the row names a volume, and no slice of it."""
+    array_file: Path | None
+    """The scan's file, if it is an array's too."""
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"z": self.slices, "y": self.shape[0], "x": self.shape[1]}
+
+    def __str__(self) -> str:
+        return f"{self.slices:,} slices of " * (self.slices > 1) + f"{self.shape[0]}×{self.shape[1]}"
+
+
+def read_masks(path: Path, fit: Fit, options: Options) -> list[Page]:
+    """Returns one page, or one for each of the scan's slices."""
+    for suffixes, remedy in _OTHER_FORMATS.items():
+        if path.suffix.lower() in suffixes:
+            raise InputError(f"is in a format that octjax does not read. {remedy}")
+    if labelme.is_labelme(path):
+        document = labelme.read_json(path)
+        drawn_on = document.get("imageHeight") or fit.shape[0], document.get("imageWidth") or fit.shape[1]
+        if drawn_on != fit.shape:
+            _refuse(drawn_on, fit)
+        return [Page(labelme.draw(document, fit.shape, options.mask_labels or ()))]
+    if array_files.kind_of(path):
+        pages = _from_arrays(path, fit, options)
+    else:
+        pages = _from_tiff(path, fit) or _from_picture(path, fit)
+    numbered = len(pages) > 1 and has_class_numbers(pages)
+    return [page._replace(numbered=numbered) for page in pages]
+
+
+def beside_scan(found: list[Stored], path: Path, fit: Fit, options: Options) -> list[Stored]:
+    """Returns a file's arrays without the scan's own, which it may hold too."""
+    if len(found) < 2 or path != fit.array_file:
+        return found
+    scan = arrays.open_scan(path, options)[0]
+    return [one for one in found if one.name != scan.name]
+
+
+def _from_arrays(path: Path, fit: Fit, options: Options) -> list[Page]:
+    scan, scan_axes = arrays.open_scan(fit.array_file, options) if fit.array_file else (None, "")
+    found = beside_scan(array_files.open_arrays(path, "mask", options.variables), path, fit, options)
+    if scan and found:
+        found[0] = _on_grid_of(scan, found[0])
+
+    def orders(stored: Stored) -> list[str]:
+        usual = ["yxz", "zyx", "yzx"] if stored.kind == MATLAB else ["zyx", "yxz", "yzx"]
+        if stored.kind == NIFTI:  # Programs differ in whether its rows or its columns come first.
+            usual = [arrays.likely_axes(stored).strip("c") or "xyz", *map("".join, permutations("xyz"))]
+        if scan and (stored.kind == scan.kind or stored.sides == scan.sides[:3] != scan.sides[:2]):
+            usual.insert(0, scan_axes.replace("c", ""))
+        return usual
+
+    if not (fitting := [one for one in found if _axes(one.sides, orders(one), fit)]):
+        if len(found) == 1:
+            _refuse(found[0].sides, fit)
+        held = array_files.listed(found)
+        raise InputError(f"holds {held}, but its scan is {fit}. Save the mask as an array of that shape.")
+    stored = array_files.choose(fitting, MASK_NAMES, "mask")
+    array = stored.load()
+    if stored.name.startswith(("manualFluid", "automaticFluid")):  # Duke's files number each cyst.
+        array = np.minimum(array, 1)
+    return [Page(values) for values in _pages(array, _axes(stored.sides, orders(stored), fit), fit)]
+
+
+def _on_grid_of(scan: Stored, mask: Stored) -> Stored:
+    """Turns and pads a NIfTI mask to its NIfTI scan's voxels, where both say where they lie."""
+    if scan.affine is None or mask.affine is None or not np.linalg.det(scan.affine):
+        return mask
+    to_scan = np.linalg.solve(scan.affine, mask.affine)
+    whole, turn = to_scan.round().astype(int), to_scan.round()[:3, :3]
+    sides, room = (np.array((*one.shape, 1)[:3]) for one in (mask, scan))
+    ends = np.stack([whole[:3, 3], whole[:3, 3] + whole[:3, :3] @ (sides - 1)])
+    before, after = ends.min(axis=0), room - 1 - ends.max(axis=0)
+    on_grid = np.allclose(turn @ turn.T, np.eye(3)) and (abs(to_scan - whole)[:3] @ [*sides, 1] < 0.5).all()
+    # A smaller mask that starts at the first voxel may as well have been given the scan's header.
+    if on_grid and min(*before, *after) >= 0 and (before.any() or not after.any()):
+        from nibabel import apply_orientation, io_orientation
+
+        def load() -> np.ndarray:
+            array = mask.load().reshape(*sides, *mask.shape[3:])
+            margins = [*zip(before, after, strict=True), *[(0, 0)] * (array.ndim - 3)]
+            return np.pad(apply_orientation(array, io_orientation(to_scan)), margins)
+
+        return Stored(NIFTI, (*room.tolist(), *mask.shape[3:]), load, voxel_um=scan.voxel_um)
+    if mask.affine[:3, 3].any() and not np.allclose(to_scan, np.eye(4), atol=1e-3):
+        raise InputError(
+            "does not lie on its scan's voxels, by their headers. Export it with the scan as its reference."
+        )
+    return mask
+
+
+def _axes(sides: Sequence[int], orders: Sequence[str], fit: Fit) -> str:
+    """Returns the first order that fits: of a stack or a single mask, and only then with channels."""
+    single = [order.replace("z", "") for order in orders]
+    channels = [order[:at] + "c" + order[at:] for order in (*orders, *single) for at in (len(order), 0, 1, 2)]
+    channels = [order for order in channels if "ycx" not in order and "xcy" not in order]
+    return next(iter(fitting_axes(sides, [*orders, *single, *channels], fit.sizes)), "")
+
+
+def _pages(array: np.ndarray, axes: str, fit: Fit) -> Iterator[np.ndarray]:
+    """Yields values or colours. A channel for each class becomes class numbers."""
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"holds {array.dtype} values. Number the classes 0, 1, 2, ...")
+    stack = arranged(array, axes, "zyxc")
+    count, top = stack.shape[-1], stack.max() if "c" in axes else 0
+    if count == 1 or (count in (3, 4) and not axes.startswith("c") and 1 < top <= 255):
+        yield from stack[..., 0] if count == 1 else stack.astype(np.uint8)
+        return
+    with_background = all(np.allclose(page.sum(axis=-1), max(top, 1), rtol=0.02) for page in stack)
+    # Pages that each hold a lesion look the same as classes that each have a channel.
+    plain = with_background or "z" in axes or (axes.endswith("c") and fit.slices == 1)
+    if not plain or count >= IGNORED or (top not in (0, 255) and top > 1):
+        _refuse(array.squeeze().shape, fit)
+    for page in stack:
+        drawn = page > max(top, 1) / 2
+        if with_background:
+            yield page.argmax(axis=-1)
+        elif count == 3 and (drawn == drawn[..., :1]).all():  # grey, saved as RGB
+            yield page[..., 0]
+        elif (drawn.sum(axis=-1) > 1).any():
+            raise InputError(f"has {count} channels that overlap. Give each pixel one class.")
+        else:
+            yield np.where(drawn.any(axis=-1), drawn.argmax(axis=-1) + 1, 0)
+
+
+def _from_tiff(path: Path, fit: Fit) -> list[Page]:
+    """Reads what was saved as one array, of any type and shape. Pillow knows more compressions."""
+    import tifffile
+
+    if path.suffix.lower() not in (".tif", ".tiff"):
+        return []
+    try:
+        file = tifffile.TiffFile(path)
+    except tifffile.TiffFileError:
+        return []
+    with file:
+        first, kinds = file.pages.first, tifffile.PHOTOMETRIC
+        if (
+            len(file.series) != 1
+            or first.photometric not in (kinds.MINISWHITE, kinds.MINISBLACK, kinds.RGB, kinds.PALETTE)
+            or first.compression not in (1, 8, 32946)  # none, and deflate
+            or first.predictor > 2
+            or first.bitspersample not in (1, 8, 16, 32, 64)
+            or first.tags.valueof("Orientation", 1) != 1
+        ):
+            return []
+        series = file.series[0]
+        sides = [side for side in series.shape if side != 1]
+        if not (axes := _axes(sides, ["zyx", "yxz"], fit)):
+            _refuse(sides[:-1] if series.axes.endswith("S") else sides, fit)
+        check_array(sides, series.dtype.itemsize)
+        array = series.asarray()
+        palette = first.colormap.T >> 8 if first.photometric == kinds.PALETTE else None
+    if axes.endswith("c") and sides[-1] == 2 and first.extrasamples[:1] in ((1,), (2,)):  # grey and alpha
+        array = array[..., [0, 0, 0, 1]]
+    inverted = first.photometric == kinds.MINISWHITE
+    return [Page(values, palette, either_way=inverted) for values in _pages(array, axes, fit)]
+
+
+def _from_picture(path: Path, fit: Fit) -> list[Page]:
+    with open_picture(path) as picture:
+        # A JPEG's further pictures are previews, and so are a TIFF's narrower ones.
+        frames = islice(ImageSequence.Iterator(picture), 1 if picture.format == "MPO" else MAX_FRAMES)
+        widths = [frame.width for frame in frames]
+        count = 1 if all(width < widths[0] for width in widths[1:]) else len(widths)
+        pages = []
+        for number in range(count):
+            picture.seek(number)
+            if sorted(picture.size) != sorted(fit.shape) or count not in (1, fit.slices):
+                _refuse([count] * (count > 1) + [picture.height, picture.width], fit)
+            pages.append(_page(picture))
+            if pages[-1].values.shape[:2] != fit.shape:
+                _refuse(pages[-1].values.shape[:2], fit)
+    return pages
+
+
+def _page(picture: Any) -> Page:
+    inverted = getattr(picture, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == WHITE_IS_ZERO
+    lossy = picture.format in ("JPEG", "MPO") or "jpeg" in str(picture.info.get("compression"))
+    ImageOps.exif_transpose(picture, in_place=True)
+    if picture.mode == "P":
+        values, palette = np.asarray(picture), np.zeros((256, 3), np.uint8)
+        listed = np.reshape(picture.getpalette(), (-1, 3))
+        palette[: len(listed)] = listed
+        if not picture.has_transparency_data or not values[_opacity(picture) == 0].any():
+            return Page(values, palette)
+    elif picture.mode in ("1", "L") and not picture.has_transparency_data:
+        values = np.asarray(picture.convert("L"))
+        # Pillow has applied the tag, though many programs write it without meaning it.
+        return Page(255 - values if inverted else values, lossy=lossy, either_way=inverted)
+    elif picture.mode[0] in "IF":
+        return Page(np.asarray(picture))
+    return Page(np.asarray(picture.convert("RGBA")), lossy=lossy)
+
+
+def _opacity(picture: Image.Image) -> np.ndarray:
+    return np.asarray(picture.convert("RGBA").getchannel("A"))
+
+
+def _refuse(sides: Sequence[int], fit: Fit) -> NoReturn:
+    said = f"is {'×'.join(map(str, sides))}, but its scan is {fit}."
+    pairs = {tuple(sides[:2]), tuple(sides[-2:])}
+    if fit.shape in pairs or (len(sides) > 2 and fit.shape[::-1] in pairs and fit.slices not in sides):
+        raise InputError(
+            f"{said} A stack of masks needs a page for each slice of its volume. If the slices are separate "
+            "files, list them all, each with its `slice`."
+        )
+    if fit.shape[::-1] in pairs:
+        raise InputError(f"{said} It seems transposed, or turned by a quarter. Save it as the scan lies.")
+    raise InputError(f"{said} Check that it was drawn on this scan, and export it at the scan's size.")
