@@ -8,6 +8,7 @@ from typing import Any
 
 from octjax.consortium.jobs import KINDS
 from octjax.consortium.wire import Refusal
+from octjax.data.roles import label_columns
 from octjax.data.store import Store, open_store
 from octjax.errors import InputError
 from octjax.files import write_whole
@@ -16,13 +17,14 @@ from octjax.spreadsheets import as_text
 from octjax.targets.task import label_column
 
 FILE = "site.json"
+_ARRAYS = {"masks": "mask_path", "layers": "layers_path"}
 
 
 @dataclass(frozen=True)
 class Rules:
     store: str = ""
     labels: list[str] = field(default_factory=list)
-    """The columns that a job may read."""
+    """The columns that a job sees, and the arrays: "masks" and "layers"."""
     jobs: list[str] = field(default_factory=lambda: list(KINDS))
     min_patients: int = 5
     """No score and no bin leaves the site unless it covers so many patients."""
@@ -57,9 +59,9 @@ class Rules:
         return rules
 
     def open_store(self, kit: Path) -> Store:
-        """Returns the store, with the allowed labels in the consortium's spelling."""
+        """Returns all that a job sees: the scans, and the allowed labels in the consortium's spelling."""
         store = open_store(kit / Path(self.store).expanduser())
-        names = [name for name in self.labels if name not in ("layers", "masks") or name in store.scans]
+        names = [name for name in self.labels if name not in _ARRAYS or name in store.scans]
         columns = {name: label_column(store, name) for name in names}
         texts = {name: x.map(as_text, "ignore") for name, x in columns.items() if self.rename_class}
         renames: dict[str, dict[str, str]] = {}
@@ -76,9 +78,15 @@ class Rules:
                     f"--rename-class {found[0]}:{theirs}={ours}."
                 )
             renames.setdefault(found[0], {})[theirs] = ours
-        return replace(store, scans=store.scans.assign(**{x: texts[x].replace(renames[x]) for x in renames}))
+        scans = store.scans.assign(**{x: texts[x].replace(renames[x]) for x in renames})
+        # `simulated` stays, so that no result on simulated scans passes for a real one.
+        hidden = [name for name in label_columns(scans) if name not in (*self.labels, "simulated")]
+        hidden += [role for array, role in _ARRAYS.items() if array not in self.labels]
+        arrays: dict[str, Any] = {name: None for name in _ARRAYS if name not in self.labels}
+        return replace(store, scans=scans.drop(columns=hidden, errors="ignore"), **arrays)
 
     def check(self, kind: str, columns: Iterable[str]) -> None:
+        """Tells a job what it lacks. `open_store` hides a label even if `columns` leaves it out."""
         if kind not in self.jobs:
             raise Refusal(f"it does not allow jobs of the kind {kind}")
         if barred := [name for name in columns if name and name not in self.labels]:

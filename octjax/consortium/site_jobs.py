@@ -10,7 +10,7 @@ import numpy as np
 from flax import serialization
 from flax.traverse_util import flatten_dict
 
-from octjax.config.specs import OutlineSpec
+from octjax.config.specs import OutlineSpec, VesselSpec
 from octjax.consortium.agreement import build_task, columns_of, declared
 from octjax.consortium.bins import make_bins
 from octjax.consortium.jobs import Job
@@ -42,6 +42,7 @@ def columns_read(job: Job, terms: dict[str, Any] | None = None) -> list[str]:
     tasks = [declared(job), Task.parse(job.monitored_label()) if job.monitored_label() else None]
     tasks += [Task(**terms["task"])] if terms and "task" in terms else []
     outlines = [KINDS[spec.method].array] if isinstance(spec := job.spec(), OutlineSpec) else []
+    outlines += ["masks"] * isinstance(spec, VesselSpec)
     return [column for task in tasks if task for column in columns_of(task)] + outlines
 
 
