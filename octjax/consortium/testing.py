@@ -91,10 +91,12 @@ def results_table(target: Target, replies: Mapping[str, dict[str, Any]]) -> pd.D
         totals = {
             name: sum(reply[name] for reply in replies.values()) for name in ("scans", "patients", "left_out")
         }
-        rows.append(
-            {"site": ALL_SITES, "metric": main, **estimate(_from_bins(target, bins, RESAMPLES))._asdict()}
-            | totals
-        )
+        value, *ends = estimate(_from_bins(target, bins, RESAMPLES))
+        # A patient with scans in several bins is resampled as several. At worst their scans err alike,
+        # which multiplies the variance by their number.
+        repeats = max(sum(one["patients"].sum() for one in bins) / totals["patients"], 1)
+        low, high = (value + (np.array(ends) - value) * np.sqrt(repeats)).clip(0, 1)
+        rows.append({"site": ALL_SITES, "metric": main, "value": value, "low": low, "high": high} | totals)
     return pd.DataFrame(rows, columns=COLUMNS).astype(dict.fromkeys(COLUMNS[2:6], float))
 
 

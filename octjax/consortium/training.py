@@ -1,7 +1,7 @@
 """A federation whose sites are other processes. It takes a simulation's rounds, and holds no scans."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +22,7 @@ from octjax.federation.sharing import without
 from octjax.metrics import Score
 from octjax.objectives.base import Weights
 from octjax.runs.run import Run
+from octjax.targets.base import Target
 from octjax.targets.labels import Labels
 from octjax.tasks.base import EvalOutputs, Position, TrainingTask
 from octjax.tasks.outlines import OutlineTask
@@ -35,14 +36,11 @@ UNCALIBRATED = (
     "The sites had too few validation patients of some class to send their bins, so the risks are not "
     "calibrated and the threshold was not chosen."
 )
-UNBINNED = (
-    "{:,} of {:,} validation scans were in classes with too few patients at their site to be sent in bins, "
-    "so the risks of those classes may be too low."
-)
 
 
 class _Validated(NamedTuple):
-    binned: Pooled | None
+    replies: list[dict[str, Any]]
+    """Of the sites that sent bins."""
     scans: int
     complete: bool
     """Whether every site that validates answered."""
@@ -58,7 +56,6 @@ class Consortium(Federation):
     steps: Mapping[str, int]
     seed: int
     mesh: DataMesh
-    _told: set[str] = field(default_factory=set)
 
     @property
     def descriptions(self) -> Sequence[SiteDescription]:
@@ -116,8 +113,8 @@ class Consortium(Federation):
                 np.mean([one["figures"][key] for one in replies.values() if key in one["figures"]])
             )
         scored = [reply for reply in replies.values() if reply["score"]]
-        bins = [reply["bins"] for reply in scored if reply["bins"]]
-        binned, score = pool_bins(bins) if bins else None, None
+        with_bins = [reply for reply in scored if reply["bins"]]
+        binned, score = pool_bins([reply["bins"] for reply in with_bins]) if with_bins else None, None
         if isinstance(self.task, SupervisedTask):
             target = self.task.labels.target
             scored = [reply for reply in scored if reply["score"].metric == target.metrics[0].name]
@@ -129,7 +126,7 @@ class Consortium(Federation):
             )
             score = scored[0]["score"]._replace(value=float(mean))
         scans = sum(reply["scans"] for reply in replies.values())
-        pooled = _Validated(binned, scans, complete=len(replies) == len(names))
+        pooled = _Validated(with_bins, scans, complete=len(replies) == len(names))
         return (
             EvalOutputs(score or Score("score", np.nan), pooled=pooled, figures=figures) if replies else None
         )
@@ -163,26 +160,19 @@ class Consortium(Federation):
 
     def _checked_scores(self, site: str, reply: dict[str, Any]) -> dict[str, Any]:
         scans, bins = int(reply["scans"]), reply["bins"]
-        if bins is not None:
-            if not (bins["scans"].sum() <= scans <= 10**7 and np.isfinite(pool_bins([bins]).outputs).all()):
-                raise InputError("its bins do not add up")
-            if (unbinned := scans - bins["scans"].sum()) and site not in self._told:
-                self._told.add(site)
-                warn(
-                    f"{unbinned:,} of site {site}'s {scans:,} validation scans are in classes with too few "
-                    "patients to be binned, so the calibration takes those classes to be rarer than they are."
-                )
+        if bins is not None and not (
+            bins["scans"].sum() <= scans <= 10**7 and np.isfinite(pool_bins([bins]).outputs).all()
+        ):
+            raise InputError("its bins do not add up")
         checked = {"score": checked_score(reply["score"]), "figures": checked_figures(reply["figures"])}
         return checked | {"scans": scans, "bins": bins}
 
     def _head(self, task: SupervisedTask, weights: Weights, step: int, found: EvalOutputs | None) -> Head:
         target, probe = task.labels.target, task.scaler.probe(weights.params["head"], step)
-        binned, scans, _ = found.pooled if found else (None, 0, False)
+        replies, scans, _ = found.pooled if found else ([], 0, False)
+        binned = with_withheld_scans(target, replies) if replies else None
         if binned and target.can_score(target.codes(binned.targets)):
             calibration = target.calibrate(*binned)
-            if calibration and (unbinned := scans - len(binned.targets)):
-                caution = f"{calibration.caution} {UNBINNED.format(unbinned, scans)}".strip()
-                calibration = replace(calibration, caution=caution)
         else:
             plain = target.calibrate(task.labels.targets, np.empty((0, len(probe.bias))))
             calibration = plain and replace(plain, caution=UNCALIBRATED)
@@ -204,6 +194,29 @@ class Consortium(Federation):
             ]
 
         return embed
+
+
+def with_withheld_scans(target: Target, replies: Sequence[Mapping[str, Any]]) -> Pooled | None:
+    """Pools the sites' bins, and adds a stand-in for each scan of a class too rare at its site to be binned.
+
+    A calibration would otherwise take that class to be rarer than it is. A site's withheld scans are shared
+    among the classes that it sent no bin of, and are taken to be like the other sites' scans of those.
+    It returns None if no site sent such a class.
+    """
+    pooled, classes = pool_bins([reply["bins"] for reply in replies]), np.arange(len(target.class_names))
+    withheld = np.zeros(len(classes))
+    for reply in replies:
+        lacks = ~np.isin(classes, target.codes(reply["bins"]["targets"]))
+        if lacks.any() and not lacks.all():  # A site that sent no bin changes no class's share.
+            withheld += lacks * (reply["scans"] - reply["bins"]["scans"].sum()) / lacks.sum()
+    codes = target.codes(pooled.targets)
+    rows = [np.arange(len(codes))]
+    for code, count in enumerate(withheld.round().astype(int)):
+        if count > 0:
+            if not len(members := np.flatnonzero(codes == code)):
+                return None
+            rows.append(members[((np.arange(count) + 0.5) * len(members) / count).astype(int)])
+    return Pooled(*(values[np.concatenate(rows)] for values in pooled))
 
 
 @dataclass(frozen=True)

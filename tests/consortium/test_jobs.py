@@ -20,7 +20,10 @@ from octjax.consortium.kits import ORGANISER, Kit
 from octjax.consortium.rules import Rules
 from octjax.consortium.site import Site
 from octjax.consortium.site_jobs import SiteJob
+from octjax.consortium.testing import results_table
+from octjax.consortium.training import with_withheld_scans
 from octjax.consortium.wire import Link, Refusal
+from octjax.data.roles import label_columns
 from octjax.encoders.outliner_file import load_outliner
 from octjax.runs.run import Run
 from octjax.targets.classification import Binary, Multiclass
@@ -166,6 +169,22 @@ def test_a_job_that_breaks_a_sites_rules_or_spelling_is_refused_by_name(threads,
 def test_layers_need_their_own_permission_whatever_the_label(threads):
     threads.run(octjax.load_config("supervised:smoke", {"task.kind": "layers", "task.label": "sex"}))
     assert threads.state == "refused" and "does not allow the label 'layers'" in threads.notes
+
+
+def test_the_vessel_unet_needs_permission_for_masks(threads):
+    threads.run("vessel_unet:smoke")
+    assert threads.state == "refused" and "does not allow the label 'masks'" in threads.notes
+
+
+def test_a_job_sees_only_what_is_allowed(hospitals, tmp_path, monkeypatch):
+    store = hospitals["site0"]
+    store = replace(store, scans=store.scans.assign(mask_path="mask.png"), masks=store.images[..., 0])
+    monkeypatch.setattr("octjax.consortium.rules.open_store", lambda _: store)
+    seen = Rules("store", ["sex"]).open_store(tmp_path)
+    assert label_columns(seen.scans) == ["simulated", "sex"] and seen.masks is None and seen.layers is None
+    assert not {"mask_path", "layers_path"} & set(seen.scans) and seen.fingerprint == store.fingerprint
+    seen = Rules("store", ["masks"]).open_store(tmp_path)
+    assert seen.masks is store.masks and "mask_path" in seen.scans and seen.layers is None
 
 
 def test_a_site_names_no_value_that_few_patients_share(hospitals):
@@ -318,6 +337,40 @@ def test_bins_hold_enough_patients_and_keep_the_auroc_and_the_calibration(target
 
     few = rows[(labels.codes(rows) == 0) | (patients < 6)]  # the other classes have under five patients
     assert set(labels.target.codes(make_bins(labels, few, outputs[few], 5)["targets"])) == {0}
+
+
+def test_scans_too_rare_to_be_binned_still_count_in_the_calibration():
+    """Half the sites have four positive patients of 100, and withhold them. In all, 6% are positive."""
+    rng, sites = np.random.default_rng(0), np.split(np.arange(2_000), 20)
+    truth = np.concatenate([np.arange(100) < 4 * (1 + n % 2) for n in range(20)]).astype(np.float32)[:, None]
+    outputs = 1.5 * truth + rng.normal(size=truth.shape)
+    labels = Labels(target := Binary(Task("x")), truth, patients=np.arange(2_000))
+    replies = [{"bins": make_bins(labels, rows, outputs[rows], 5), "scans": 100} for rows in sites]
+    pooled = with_withheld_scans(target, replies)
+    assert (len(pooled.targets), pooled.targets.sum()) == (2_000, 120)
+    risks = target.columns(pooled.outputs, target.calibrate(*pooled), (8, 8), 0)["risk"]
+    assert risks.mean() == pytest.approx(0.06, rel=0.05)
+    assert with_withheld_scans(target, replies[::2]) is None
+
+
+def test_the_interval_of_all_sites_is_not_narrowed_by_a_patients_many_scans():
+    """Hanley and McNeil's standard error for the 200 patients, whose ten scans each are nearly alike."""
+    rng, patients = np.random.default_rng(0), np.arange(2_000) // 10
+    truth = (patients % 2).astype(np.float32)[:, None]
+    outputs = truth + rng.normal(size=(200, 1))[patients] + 0.2 * rng.normal(size=truth.shape)
+    labels, replies = Labels(Binary(Task("x")), truth, patients=patients), {}
+    for site, rows in enumerate(np.split(np.arange(2_000), 2)):
+        replies[str(site)] = {
+            "scans": 1_000,
+            "patients": 100,
+            "left_out": 0,
+            "overlap": "",
+            "preparation": "",
+        }
+        replies[str(site)] |= {"scores": {"auroc": {}}, "bins": make_bins(labels, rows, outputs[rows], 5)}
+    area, low, high = results_table(labels.target, replies)[["value", "low", "high"]].iloc[-1]
+    variance = area * (1 - area) + 99 * (area / (2 - area) + 2 * area**2 / (1 + area) - 2 * area**2)
+    assert 0.85 < (high - low) / (2 * 1.96 * np.sqrt(variance) / 100) < 1.3
 
 
 def test_surfaces_are_learnt_as_in_simulation_where_the_sites_allow_it(
