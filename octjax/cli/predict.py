@@ -30,6 +30,12 @@ def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
         help="for a model of COLUMN@time, also give the risk by each of these days",
     )
     add = parser.add_argument_group("volumes, for a model of surfaces or masks").add_argument
+    add(
+        "--macular-raster",
+        action="store_true",
+        help="they are rasters centred on the macula, unless a header or a protocol says otherwise",
+    )
+    add("--volume-slices", type=int, metavar="N", help="in a whole volume, where the files do not say")
     add("--slice-spacing-um", type=float, metavar="UM", help="between B-scans, where the files do not say")
     add("--first-slice", choices=("superior", "inferior"), help="where a volume starts, if it does not say")
     add_precision_flag(parser)
@@ -41,7 +47,8 @@ def run(args: argparse.Namespace) -> None:
     from octjax.workflows.predict import predict
 
     source, options = source_arguments(args)
-    own = ("encoder", "overwrite", "precision", "horizon", "slice_spacing_um", "first_slice")
-    options |= {name: getattr(args, name) for name in own}
+    own = ("encoder", "overwrite", "precision", "horizon")
+    of_volumes = ("macular_raster", "volume_slices", "slice_spacing_um", "first_slice")
+    options |= {name: getattr(args, name) for name in (*own, *of_volumes)}
     predict(args.model, source, args.out, **options)
     print(args.out)

@@ -17,14 +17,14 @@ from 0, the distance between two, and the side of the first."""
 FIRST_SLICES = ("superior", "inferior")
 FILE_ROLES = ("path", "mask_path", "layers_path")
 _GROUPING_ROLES = ("slice", "protocol", "site", "group_id", "split")
-ROLES = (*FILE_ROLES, "patient_id", "eye", *TIME_ROLES, *_GROUPING_ROLES, *SPACING_ROLES)
+ROLES = (*FILE_ROLES, "patient_id", "eye", *TIME_ROLES, *_GROUPING_ROLES, *SPACING_ROLES, *VOLUME_ROLES)
 """The roles that a manifest's headers may name."""
 
 BASE_ROLES = ("path", "patient_id", "eye", "day", "slice", "site", "group_id", "split")
 """The roles that every table of scans has as columns, even if all their values are missing."""
 
 _DERIVED = ("pixel_hash", "source_hash", "frame", "source_slice")
-NOT_LABELS = (*BASE_ROLES, *_DERIVED, "protocol", "mask_path", "layers_path", *SPACING_ROLES)
+NOT_LABELS = (*BASE_ROLES, *_DERIVED, "protocol", "mask_path", "layers_path", *SPACING_ROLES, *VOLUME_ROLES)
 """All the roles that a store may have, in the order of its columns."""
 
 NUMERIC_ROLES = ("day", "slice", "frame", *SPACING_ROLES)

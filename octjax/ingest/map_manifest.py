@@ -9,8 +9,9 @@ from typing import Any
 
 import pandas as pd
 
-from octjax.data.roles import SPACING_ROLES, TIME_ROLES, given_roles, label_columns
+from octjax.data.roles import SPACING_ROLES, TIME_ROLES, VOLUME_ROLES, given_roles, label_columns
 from octjax.errors import warn
+from octjax.spreadsheets import as_csv
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,8 @@ def stems(paths: pd.Series) -> pd.Series:
 
 def carried_columns(scans: pd.DataFrame, time: str | None, taken: Collection[str]) -> dict[str, pd.Series]:
     """Returns the scans' roles and labels, with headers that `prepare` reads back to the same values."""
-    columns = given_roles(scans, [role for role in _KEPT if role not in label_columns(scans)], time)
+    roles = [role for role in (*_KEPT, *VOLUME_ROLES) if role not in label_columns(scans)]
+    columns = given_roles(scans, roles, time)
     for name in label_columns(scans):
         # Beside a date, a week is a label. Otherwise it would be taken for the time.
         clashes = name in taken or (name in TIME_ROLES and "date" not in columns)
@@ -47,8 +49,7 @@ def map_manifest(
 
 
 def write_manifest(manifest: pd.DataFrame, folder: Path) -> None:
-    # Not `as_csv`, whose apostrophes would turn the grades + and - into other labels.
-    manifest.to_csv(folder / MANIFEST, index=False, encoding="utf-8")
+    (folder / MANIFEST).write_bytes(as_csv(manifest))
 
 
 def say_how_to_prepare(manifest: pd.DataFrame, options: Mapping[str, Any], out: Path, what: str) -> None:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from octjax.data.roles import SPACING_ROLES
 from octjax.data.store import Store
+from octjax.data.volumes import with_places
 from octjax.errors import InputError
 from octjax.ingest import formats
 from octjax.ingest.cohort import add_labels
@@ -56,6 +57,7 @@ class NewScans:
             scans["patient_id"] = scans["patient_id"].mask(
                 scans["patient_id"] == stand_in.fillna(scans["path"])
             )
+            scans = with_places(scans)  # The stand-ins had made each picture a volume of its own.
         if settings.source_spacing_um:
             unknown = scans.reindex(columns=SPACING_ROLES).isna().any(axis="columns")
             scans.loc[unknown, list(SPACING_ROLES)] = np.array(settings.source_spacing_um, float)

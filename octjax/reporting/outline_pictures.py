@@ -12,7 +12,7 @@ from octjax.evaluation.outline_results import Tested
 from octjax.files import write_whole
 from octjax.outlines import Outlines
 from octjax.outlines.etdrs import RADII_UM
-from octjax.outlines.measurements import Volume
+from octjax.outlines.maps import Volume
 from octjax.reporting.wording import number
 from octjax.tasks.outlined_scans import draw_rows, truth_of
 

@@ -8,6 +8,7 @@ import numpy as np
 from octjax.config.specs import MasksSpec, OutlineSpec, SurfacesSpec
 from octjax.data.roles import SPACING_ROLES
 from octjax.data.store import Store
+from octjax.data.volumes import is_plausible
 from octjax.encoders.outliner import Outliner, ScaledScan
 from octjax.errors import InputError, some, warn
 from octjax.ingest.options import SCANNER_LAYERS
@@ -119,7 +120,8 @@ def spacings(store: Store) -> np.ndarray:
 
 def scales(spacings_um: np.ndarray) -> list[Scale]:
     """Returns each scan's scale. A table has one unit, so a spacing counts only if every scan has it."""
-    known = ~np.isnan(spacings_um).any(axis=0)
+    # A store of an earlier release may hold a spacing in mm.
+    known = [is_plausible(role, um).all() for role, um in zip(SPACING_ROLES, spacings_um.T, strict=True)]
     return [Scale(*(float(x) if ok else None for x, ok in zip(um, known, strict=True))) for um in spacings_um]
 
 

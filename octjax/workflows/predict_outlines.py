@@ -23,6 +23,7 @@ from PIL import Image
 
 from octjax.data.roles import SPACING_ROLES, given_roles, source_slices
 from octjax.data.store import Store
+from octjax.data.volumes import is_plausible
 from octjax.encoders.outliner import Outliner, ScaledScan
 from octjax.errors import InputError, some, warn
 from octjax.files import sync
@@ -32,7 +33,8 @@ from octjax.ingest.sources.opening import Sources
 from octjax.ingest.staging import staged_folder
 from octjax.outlines import Outlines
 from octjax.outlines.base import Drawn
-from octjax.outlines.measurements import VISIT, Raster, courses, raster_columns, scan_measures, volumes
+from octjax.outlines.maps import Raster, volumes
+from octjax.outlines.measurements import VISIT, courses, scan_measures
 from octjax.progress import progress
 from octjax.reporting.outline_pictures import MEASUREMENTS, MOST_SHOWN, write_measurements
 from octjax.runs.outputs import check_output_folder
@@ -75,7 +77,6 @@ def predict_outlines(
         files, measures, profiles = _outline(outliner, new, folder)
         scans = new.scans.loc[files.index]
         carried = carried_columns(scans, new.time, [SOURCE, *measures])
-        carried = raster_columns(scans) | carried
         manifest = pd.concat([files, pd.DataFrame(carried), scans["path"].rename(SOURCE), measures], axis=1)
         write_manifest(manifest := manifest.reset_index(drop=True), folder)
         scans = scans.assign(slice=source_slices(scans))
@@ -102,10 +103,11 @@ def _outline(
     scale_of = dict(zip(listed.index, scales(spacings_um), strict=True))
     cells = listed.reindex(columns=["_file", "frame", "slice"]).to_dict("index")
     if any(outlines.unit(scale)[0] == "pixels" for scale in scale_of.values()):
+        known = np.logical_and(*map(is_plausible, SPACING_ROLES, spacings_um.T))
         warn(
-            f"The spacing of {np.isnan(spacings_um).any(axis=1).sum():,} of {len(listed):,} scans is "
-            "unknown, so all measurements are in each scan's own pixels. Add the columns spacing_y_um and "
-            "spacing_x_um, or pass --source-spacing-um."
+            f"The spacing of {(~known).sum():,} of {len(listed):,} scans is unknown or not in µm, so all "
+            "measurements are in each scan's own pixels. Add the columns spacing_y_um and spacing_x_um, or "
+            "pass --source-spacing-um."
         )
     for name in (OUTLINES, CONFIDENCE, COPIES):
         (folder / name).mkdir()

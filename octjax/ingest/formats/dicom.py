@@ -20,6 +20,9 @@ from octjax.ingest.limits import check_image
 _SCANS = ("Ophthalmic Tomography Image", "Ophthalmic Photography", "Photographic Image")
 _PICTURES = ("Image", "B-scan Volume Analysis", "Thickness Map", "Topography Map")
 
+# Raw data, registrations and segmentations. pydicom lacks the newer ones, such as height maps of the layers.
+_DERIVED_FAMILY = "1.2.840.10008.5.1.4.1.1.66."
+
 SOP_CLASS_TAG = 0x00080016
 EXPORT_THE_SCAN = "Export the scan itself: from Cirrus, as an .img cube."
 
@@ -143,7 +146,9 @@ def _class_name(header: Any) -> str | None:
     kinds = [_pydicom().uid.UID(number) for number in numbers if re.fullmatch(r"[\d.]+", number)]
     if names := [kind.name for kind in kinds if kind.type == "SOP Class"]:
         return names[0].removesuffix(" Storage")
-    # A class that is newer than pydicom may well be a scan.
+    if any(kind.startswith(_DERIVED_FAMILY) for kind in kinds) or text(header, "Modality") == "SEG":
+        return "Segmentation"
+    # Another class that is newer than pydicom may well be a scan.
     return None if kinds and all(kind.is_private for kind in kinds) else ""
 
 

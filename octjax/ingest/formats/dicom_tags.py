@@ -2,10 +2,11 @@
 
 import datetime
 import hashlib
+import math
 import re
 from typing import Any
 
-from octjax.ingest.formats.series import Series, read_date, spacing_from_mm
+from octjax.ingest.formats.series import Series, read_date, read_geometry, spacing_from_mm
 
 # The content date comes last: some exports set it to the day of the export.
 DATE_TAGS = ("AcquisitionDateTime", "AcquisitionDate", "SeriesDate", "StudyDate", "ContentDate")
@@ -26,7 +27,7 @@ def read_tags(header: Any, frames: int) -> Series:
     if eye is None and set(sides) - {"", "B", "U"}:  # Those letters are both eyes, and an unpaired organ.
         doubts["eye"] = "the header's laterality is not L, R, OS or OD, so the eye is unknown"
     if (spacing_um := _spacing_um(spacing)) is None and spacing:
-        doubts["spacing_y_um"] = "the header's PixelSpacing is not two sizes, so the spacing is unknown"
+        doubts["spacing_y_um"] = "PixelSpacing is not two plausible sizes in mm, so the spacing is unknown"
     modality, number, born = (text(header, tag) for tag in ("Modality", "InstanceNumber", "PatientBirthDate"))
     return Series(
         frames=frames,
@@ -40,6 +41,7 @@ def read_tags(header: Any, frames: int) -> Series:
         protocol=_protocol(header),
         birth=hashlib.sha256(born.encode()).hexdigest() if born else None,
         doubts=doubts,
+        **_geometry(header, spacing_um),
     )
 
 
@@ -95,6 +97,26 @@ def _protocol(header: Any) -> str | None:
         "" if region.lower() in _WHOLE_EYE else region,
     ]
     return ", ".join(filter(None, parts)) or None
+
+
+def _geometry(header: Any, spacing_um: tuple[float, float] | None) -> dict[str, Any]:
+    """Reads where the B-scans lie on their localiser, or else what the header's words and step say."""
+    if text(header, "Modality") == "OP":
+        return {}
+    groups = header.get("PerFrameFunctionalGroupsSequence") or header.get("SharedFunctionalGroupsSequence")
+    places = [_middle(group, "OphthalmicFrameLocationSequence") for group in groups or ()]
+    points = [place.get("ReferenceCoordinates") if place else None for place in places]
+    located = all(hasattr(each, "__len__") and len(each) == 4 for each in points)
+    ends = [(left, top, right, bottom) for top, left, bottom, right in points] if located else []
+    # The localiser is another file, but a B-scan's length gives the size of its pixels.
+    length = math.dist(ends[0][:2], ends[0][2:]) if ends else 0
+    unit_um = spacing_um[1] * (header.get("Columns") or 0) / length if spacing_um and length else None
+    position = _meaning(header, "RelativeImagePositionCodeSequence")
+    geometry = read_geometry(ends, unit_um, _protocol(header), position, text(header, "SeriesDescription"))
+    step_mm = text(_in_groups(header, "PixelMeasuresSequence") or header, "SpacingBetweenSlices")
+    if not geometry.get("slice_step_um") and re.fullmatch(r"\d*\.\d+", step_mm):
+        geometry["slice_step_um"] = 1000 * float(step_mm) or None
+    return geometry
 
 
 def _meaning(header: Any, sequence: str) -> str:

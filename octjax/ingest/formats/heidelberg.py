@@ -1,4 +1,7 @@
-"""Heidelberg's .vol, XML and .e2e exports, through eyepy."""
+"""Heidelberg's .vol, XML and .e2e exports, through eyepy.
+
+Their headers give a raster's geometry, but seldom say whether it lies on the macula or on the disc.
+"""
 
 import datetime
 import struct
@@ -11,12 +14,11 @@ import numpy as np
 from octjax.errors import InputError
 from octjax.extras import require
 from octjax.ingest.formats import pictures
-from octjax.ingest.formats.series import PixelRange, Series, read_date, spacing_from_mm
+from octjax.ingest.formats.series import PixelRange, Series, read_date, read_geometry, spacing_from_mm
 from octjax.ingest.limits import check_image
 
 EYES = {"OD": "R", "OS": "L"}
 PATTERNS = {0: None, 1: "line", 2: "circle", 3: "volume", 4: "volume", 5: "radial"}
-MOST_TILT = np.deg2rad(20)
 
 
 def _eyepy(module: str) -> Any:
@@ -41,20 +43,6 @@ def _patient(text: str | None) -> str | None:
     return None if text.lower() in ("", "unknown") else text
 
 
-def _slice_step_um(ends_mm: Sequence[tuple[float | None, ...]]) -> float | None:
-    """Given each B-scan's x and y at its start and its end, returns the step of a raster that runs across.
-
-    A raster is often tilted a little, to follow the line from the fovea to the disc.
-    """
-    ends = np.array(ends_mm, float).reshape(-1, 4) @ [[1, 0], [1j, 0], [0, 1], [0, 1j]]
-    lines = ends[:, 1] - ends[:, 0]
-    if len(ends) < 2 or not abs(lines[0]) > 0:
-        return None
-    steps = (np.diff(ends[:, 0]) * abs(lines[0]) / lines[0]).imag
-    even = np.allclose(lines, lines[0], rtol=0.01) and np.allclose(steps, steps.mean(), rtol=0.2)
-    return 1000 * float(steps.mean()) if even and abs(np.angle(lines[0])) < MOST_TILT else 0.0
-
-
 class Vol:
     """A raw export: one volume of linear intensities, shown on HEYEX's logarithmic scale."""
 
@@ -65,9 +53,9 @@ class Vol:
         spacing_um = spacing_from_mm(parsed.scale_y, parsed.scale_x)
         eye = EYES.get(parsed.scan_position.strip())
         patient_id, protocol = _patient(parsed.patient_id), _protocol(parsed.scan_pattern)
-        step_um = _slice_step_um([(x.start_x, x.start_y, x.end_x, x.end_y) for x in parsed.bscans])
+        ends_mm = [(x.start_x, x.start_y, x.end_x, x.end_y) for x in parsed.bscans]
         facts = parsed.n_bscans, patient_id, eye, date, spacing_um
-        return [Series(*facts, protocol=protocol, doubts=doubts, slice_step_um=step_um)]
+        return [Series(*facts, protocol=protocol, doubts=doubts, **read_geometry(ends_mm, 1000, protocol))]
 
     @staticmethod
     def surfaces(path: Path) -> list[dict[str, np.ndarray]]:
@@ -107,9 +95,9 @@ class Xml:
         spacing_um = spacing_from_mm(values["scale_y"], values["scale_x"])
         frames, patient_id = values["n_bscans"], _patient(values["patient_id"])
         date, doubts = _date(values["visit_date"])
-        step_um = _slice_step_um([(*x["start_pos"], *x["end_pos"]) for x in reader.bscan_meta])
+        ends_mm = [(*x["start_pos"], *x["end_pos"]) for x in reader.bscan_meta]
         facts = frames, patient_id, eye, date, spacing_um
-        return [Series(*facts, protocol=protocol, doubts=doubts, slice_step_um=step_um)]
+        return [Series(*facts, protocol=protocol, doubts=doubts, **read_geometry(ends_mm, 1000, protocol))]
 
     @staticmethod
     def surfaces(path: Path) -> list[dict[str, np.ndarray]]:
@@ -145,7 +133,11 @@ class E2e:
                 date, doubts = _date(meta["acquisitionTime"])
                 structure = series.folders.get(kinds.examined_structure)
                 protocol = _protocol(meta["scan_pattern"], *(structure[0].data.text[:1] if structure else ()))
-                found.append(Series(len(bscans), patient_id, eye, date, protocol=protocol, doubts=doubts))
+                # The format is not published, and the ends' unit and upward side are unknown.
+                ends = [(*x["start_pos"], *x["end_pos"]) for x in (each.get_meta() for each in bscans[:3])]
+                pattern = read_geometry(ends, None, protocol)["pattern"]
+                facts = len(bscans), patient_id, eye, date
+                found.append(Series(*facts, protocol=protocol, doubts=doubts, pattern=pattern))
         if not found:
             raise InputError("holds no B-scans, or is truncated. Export it again.")
         return found

@@ -1,17 +1,22 @@
 """What all formats share: the description of a volume, and the scaling of pixels to eight bits."""
 
 import datetime
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from octjax.data.roles import SPACING_ROLES
+from octjax.data.volumes import OTHER, RASTER, is_plausible, pattern_of
 from octjax.errors import InputError
 from octjax.ingest.sources.dates import is_placeholder
 
 PixelRange = tuple[float, float] | None
 """The values of black and white, where the user has declared them."""
+
+MOST_TILT = np.deg2rad(20)
+"""A raster is often tilted a little, to follow the line from the fovea to the disc."""
 
 BLANK_LEVELS = 3
 """A picture is blank if scaling leaves it no more than this many of the 256 grey levels."""
@@ -38,9 +43,12 @@ class Series:
     """A digest of the date of birth, which shows that one id stands for several people."""
     doubts: Mapping[str, str] = field(default_factory=dict)
     """What is wrong with the header's value, by role. The user is told where the table gives no other."""
+    pattern: str | None = None
+    """As `pattern_of` gives it."""
     slice_step_um: float | None = None
-    """How far down the fundus each B-scan lies from the one before. It is negative for up, and 0 if they
-    are not an even raster from left to right."""
+    """The distance between two B-scans of a raster."""
+    first_slice: str | None = None
+    """The side at which a raster starts: "superior" or "inferior"."""
 
 
 def read_date(year: int, month: int, day: int) -> tuple[datetime.date | None, dict[str, str]]:
@@ -55,9 +63,34 @@ def read_date(year: int, month: int, day: int) -> tuple[datetime.date | None, di
 
 
 def spacing_from_mm(axial_mm: float | None, lateral_mm: float | None) -> tuple[float, float] | None:
-    if axial_mm and lateral_mm and 0 < axial_mm < math.inf and 0 < lateral_mm < math.inf:
-        return 1000 * float(axial_mm), 1000 * float(lateral_mm)
-    return None
+    """Returns a header's spacing in µm, or None if no scan of an eye has such a one."""
+    spacing_um = 1000 * float(axial_mm or 0), 1000 * float(lateral_mm or 0)
+    return spacing_um if all(map(is_plausible, SPACING_ROLES, spacing_um)) else None
+
+
+def read_geometry(
+    ends: Sequence[Sequence[float | None]], unit_um: float | None, *descriptions: str | None
+) -> dict[str, Any]:
+    """Returns the pattern, step and start of a `Series`, from the header's words and its B-scans' `ends`.
+
+    Those are each B-scan's x and y on the fundus at its start and at its end, with y downwards.
+    """
+    points = np.array(ends, float).reshape(-1, 4) @ [[1, 0], [1j, 0], [0, 1], [0, 1j]]
+    lines = points[:, 1] - points[:, 0]
+    if not len(lines) or not abs(lines[0]) > 0:
+        return {"pattern": pattern_of(*descriptions)}
+    if not (np.allclose(lines, lines[0], rtol=0.01) and abs(np.angle(lines[0])) < MOST_TILT):
+        return {"pattern": OTHER}
+    if len(lines) == 1:
+        return {"pattern": pattern_of(*descriptions)}
+    steps = (np.diff(points[:, 0]) * abs(lines[0]) / lines[0]).imag
+    if not ((step := float(steps.mean())) and np.allclose(steps, step, rtol=0.2)):
+        return {"pattern": OTHER}
+    return {
+        "pattern": pattern_of(RASTER, *descriptions),
+        "slice_step_um": unit_um and abs(step) * unit_um,
+        "first_slice": "superior" if step > 0 else "inferior",
+    }
 
 
 def to_uint8(pixels: np.ndarray, declared: PixelRange, native: PixelRange = None) -> np.ndarray:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from octjax.data.volumes import OTHER, pattern_of
 from octjax.errors import InputError
 from octjax.extras import require
 from octjax.ingest.formats.series import PixelRange, Series, read_date, spacing_from_mm, to_uint8
@@ -25,9 +26,11 @@ _RAW_LAYOUT = "<B2I4xI5x"
 _BSCANS = {JPEG: "<B8x3I4x", RAW: _RAW_LAYOUT, MOTION: _RAW_LAYOUT}  # pattern, width, height, frames
 _PATIENT = {b"@PATIENT_INFO_02": "32s", b"@PATIENT_INFO": "32s"}  # id
 _CAPTURE = {b"@CAPTURE_INFO_02": "<B105x3H", b"@CAPTURE_INFO": "<B3H"}  # eye, year, month, day
-_SCAN = {b"@PARAM_SCAN_04": "<3xB8xd8xd", b"@PARAM_SCAN_02": "<8xB12xd8xd"}  # fixation, width mm, axial µm
+# fixation, width and height of the field in mm, axial µm
+_SCAN = {b"@PARAM_SCAN_04": "<3xB8x3d", b"@PARAM_SCAN_02": "<8xB12x3d"}
 
 PATTERNS = {0: "line", 1: "circle", 2: "3D", 3: "radial", 4: "cross", 6: "3D vertical", 7: "raster"}
+CUBE = 2
 FIXATIONS = {0: "centre", 1: "disc", 2: "macula", 3: "wide"}
 
 
@@ -45,7 +48,7 @@ def describe(path: Path) -> list[Series]:
     patient_id, doubts = _patient_id(reader)
     eye, *captured = _unpack(reader, _CAPTURE) or (None,)
     date, date_doubts = read_date(*captured) if captured else (None, {})
-    fixation, width_mm, axial_um = _unpack(reader, _SCAN) or (None, 0, 0)
+    fixation, width_mm, height_mm, axial_um = _unpack(reader, _SCAN) or (None, 0, 0, 0)
     protocol = PATTERNS.get(bscans.pattern, f"pattern {bscans.pattern}")
     if fixation is not None:
         protocol += ", " + FIXATIONS.get(fixation, f"fixation {fixation}")
@@ -57,6 +60,8 @@ def describe(path: Path) -> list[Series]:
         spacing_um=spacing_from_mm(axial_um / 1000, width_mm / bscans.width),
         protocol=protocol,
         doubts=doubts | date_doubts,
+        pattern=pattern_of(protocol) if bscans.pattern in PATTERNS else OTHER,
+        slice_step_um=(1000 * height_mm / bscans.frames or None) if bscans.pattern == CUBE else None,
     )
     return [series]
 

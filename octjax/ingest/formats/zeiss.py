@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from octjax.data.volumes import RASTER, pattern_of
 from octjax.errors import InputError
 from octjax.ingest.formats.series import PixelRange, Series, read_date
 from octjax.ingest.limits import check_image
@@ -60,7 +61,8 @@ def describe(path: Path, cube_shape: CubeShape = None) -> list[Series]:
     protocol = re.sub(r"(?<=[a-z])(?=[A-Z(])", " ", _SHAPE.sub("Cube", name["protocol"]).replace("_", " "))
     protocol += ", flow" if "_flowcube" in path.name.lower() else ""
     eye = "R" if name["eye"] == "OD" else "L"
-    return [Series(frames, name["patient_id"], eye, date, protocol=protocol, doubts=doubts)]
+    facts = frames, name["patient_id"], eye, date
+    return [Series(*facts, protocol=protocol, doubts=doubts, pattern=pattern_of(RASTER, protocol))]
 
 
 def read(

@@ -18,10 +18,9 @@ from octjax.progress import progress
 from octjax.threads import in_order
 
 _FROM_HEADERS = {
-    "patient_id": "str",
-    "eye": "str",
-    "protocol": "str",
+    **dict.fromkeys(("patient_id", "eye", "protocol", "volume_pattern", "first_slice"), "str"),
     **dict.fromkeys(("day", "slice", *SPACING_ROLES), "float"),
+    **dict.fromkeys(("volume_slices", "volume_place", "spacing_z_um"), "float"),
 }
 
 
@@ -53,25 +52,14 @@ def expand_files(scans: pd.DataFrame, options: Options, problems: Problems, date
             chosen, file = [{}], None  # Decoding the file would report it a second time.
         picks += [{"row": row, "_file": file, **pick} for pick in chosen]
 
-    notes = [
-        "row",
-        "_file",
-        "frame",
-        "_central",
-        "_series",
-        "_modality",
-        "_slices",
-        "_slice_step_um",
-        "_header",
-    ]
-    picked = pd.DataFrame(picks, columns=[*notes, *_FROM_HEADERS])
+    kept = ("_file", "frame", "_central", "_series", "_modality")
+    picked = pd.DataFrame(picks, columns=["row", *kept, "_header", *_FROM_HEADERS])
     picked = picked.astype({**_FROM_HEADERS, "_file": "str", "frame": "float"})
     picked["day"] = picked["day"] if dated else float("nan")
     scans = scans.loc[picked["row"]].reset_index(drop=True)
     check_headers(scans, picked, options, problems, dated)
     for role in _FROM_HEADERS:
         scans[role] = scans[role].fillna(picked[role]) if role in scans else picked[role]
-    kept = ("_file", "frame", "_central", "_series", "_modality", "_slices", "_slice_step_um")
     return scans.assign(**{name: picked[name] for name in kept})
 
 
@@ -136,16 +124,19 @@ def _pick(
             "protocol": series.protocol,
             "day": (series.date - EPOCH).days if series.date else None,
             **dict(zip(SPACING_ROLES, series.spacing_um or (None, None), strict=True)),
+            "volume_pattern": series.pattern,
+            "volume_slices": series.frames if series.frames > 1 else None,
+            "spacing_z_um": series.slice_step_um,
+            "first_slice": series.first_slice,
             "_central": central,
             "_series": series.uid,
             "_modality": series.modality,
-            "_slices": series.frames if series.frames > 1 else None,
-            "_slice_step_um": series.slice_step_um,
             "_header": series,
         }
         several = len(found) > 1 or series.frames > 1
         for index in indices:
             frame = first + index if several else None
-            picks.append({**header, "frame": frame, "slice": index if series.frames > 1 else number})
+            place = {"slice": index, "volume_place": index} if series.frames > 1 else {"slice": number}
+            picks.append({**header, "frame": frame, **place})
         first += series.frames
     return picks

@@ -18,6 +18,8 @@ from pydicom.tag import Tag
 import octjax
 from octjax import InputError
 from octjax.errors import OctjaxWarning
+from octjax.ingest import formats
+from octjax.ingest.options import Options
 
 VOLUME = np.random.default_rng(0).integers(256, size=(5, 8, 8), dtype=np.uint8)
 
@@ -403,3 +405,46 @@ def test_the_header_gives_the_protocol(macula, disc, names, prepare):
     assert store.scans["protocol"].tolist() == names and octjax.inspect(store)["pairs"]["inf"] == 0
     table = pd.DataFrame({"path": ["export/a.dcm", "export/b.dcm"], "protocol": "one"})
     assert octjax.inspect(table)["pairs"]["inf"] == 1
+
+
+@pytest.mark.parametrize("kind", ["66.4", "66.5", "66.7", "66.8"])
+def test_a_segmentation_object_is_no_scan(kind, prepare):
+    save(scan(), "export/a.dcm")
+    save(scan(VOLUME // 128, SOPClassUID=f"1.2.840.10008.5.1.4.1.1.{kind}"), "export/heights.dcm")
+    assert prepare("export").scans["path"].tolist() == ["a.dcm"]
+    with pytest.raises(InputError, match=r"Segmentation, which holds no scan"):
+        prepare("export/heights.dcm")
+
+
+@pytest.mark.parametrize("spacing", [[3.9, 11.7], [1, 1], [0.2646, 0.2646], [3.9e-6, 11.7e-6]])
+def test_a_pixel_spacing_that_no_scan_has_is_unknown(spacing, prepare):
+    save(scan(SharedFunctionalGroupsSequence=[], PixelSpacing=spacing), "a.dcm")
+    with pytest.warns(OctjaxWarning, match="not two plausible sizes in mm.* --source-spacing-um"):
+        assert prepare("a.dcm").spacing_um is None
+    assert prepare("a.dcm", source_spacing_um=(4, 12)).spacing_um == (4, 12)
+
+
+def located(ends, **tags):
+    """B-scans between these rows and columns of a localiser."""
+    places = [item(OphthalmicFrameLocationSequence=[item(ReferenceCoordinates=each)]) for each in ends]
+    return scan(PerFrameFunctionalGroupsSequence=places, **tags)
+
+
+def test_the_header_gives_the_pattern_step_and_start():
+    def geometry(dataset):
+        [series] = formats.describe(Path(save(dataset, "a.dcm")), Options())
+        return series.pattern, series.slice_step_um, series.first_slice
+
+    # Eight columns of 11.7 µm lie on 16 of the localiser's pixels, and the B-scans are 4 of those apart.
+    upwards, step_um = [[50 - 4 * n, 10, 50 - 4 * n, 26] for n in range(5)], pytest.approx(23.4)
+    assert geometry(located(upwards)) == ("raster", step_um, "inferior")
+    for place, pattern in {"Macula centered": "macular raster", "Disc centered": "other"}.items():
+        dataset = located(upwards[::-1], RelativeImagePositionCodeSequence=[item(CodeMeaning=place)])
+        assert geometry(dataset) == (pattern, step_um, "superior")
+    vertical = [[10, 4 * n, 26, 4 * n] for n in range(5)]
+    radial = [[20 - n, 10, 20 + n, 26] for n in range(5)]
+    uneven = [[n * n, 10, n * n, 26] for n in range(5)]
+    for ends in vertical, radial, uneven:
+        assert geometry(located(ends, ProtocolName="Macular Cube")) == ("other", None, None)
+    stated = scan(ProtocolName="Macular Cube", SharedFunctionalGroupsSequence=[], SpacingBetweenSlices=0.047)
+    assert geometry(stated) == ("macular raster", 47, None) and geometry(scan()) == (None, None, None)

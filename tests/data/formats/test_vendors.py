@@ -13,6 +13,8 @@ from PIL import Image
 import octjax
 from octjax import InputError
 from octjax.errors import OctjaxWarning
+from octjax.ingest import formats
+from octjax.ingest.options import Options
 
 VOLUME = np.random.default_rng(0).integers(256, size=(3, 8, 6), dtype=np.uint8)
 
@@ -244,3 +246,18 @@ def test_cubes_of_the_macula_and_the_disc_never_pair():
         cirrus("Optic Disc Cube 4x3", date)
     summary = octjax.inspect("export")
     assert (list(summary["by_protocol"]), summary["pairs"]["inf"]) == (["Macular Cube", "Optic Disc Cube"], 2)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "fixation", "expected"),
+    [(2, 2, "macular raster"), (2, 0, "raster"), (2, 1, "other"), (2, 3, "other")]
+    + [(pattern, 2, "other") for pattern in (0, 1, 3, 4, 5, 6)],
+)
+def test_only_a_horizontal_topcon_cube_of_the_macula_is_a_macular_raster(
+    pattern, fixation, expected, converter
+):
+    scan = struct.pack("<3xB8x3d18x", fixation, 6.0, 4.5, 2.6)
+    chunks = {b"@IMG_SCAN_03": raw_chunk(VOLUME, pattern), b"@PARAM_SCAN_04": scan}
+    Path("a.fds").write_bytes(topcon(b"FDS", chunks))
+    [series] = formats.describe(Path("a.fds"), Options())
+    assert (series.pattern, series.slice_step_um) == (expected, 1500 if pattern == 2 else None)
