@@ -54,9 +54,10 @@ def describe(path: Path, cube_shape: CubeShape = None) -> list[Series]:
     if name is None:
         doubts = {"patient_id": "lacks the name that Cirrus gave it, which alone tells the patient"}
         return [Series(frames, doubts=doubts)]
-    date, doubts = read_date(*(int(name[part]) for part in ("year", "month", "day")))
-    if int(name["month"]) > 12:
-        doubts = {"day": "the name's date does not start with the month, so other names may be misread too"}
+    year, month, day = (int(name[part]) for part in ("year", "month", "day"))
+    date, doubts = read_date(year, day, month) if month > 12 else read_date(year, month, day)
+    if month > 12 and date:
+        doubts = {"day_first": "the name's date starts with the day, and so may those of other names"}
     # The centres of two cubes of one place pair, however densely each was scanned.
     protocol = re.sub(r"(?<=[a-z])(?=[A-Z(])", " ", _SHAPE.sub("Cube", name["protocol"]).replace("_", " "))
     protocol += ", flow" if "_flowcube" in path.name.lower() else ""
