@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from octjax.data.store import Store
 from octjax.data.volumes import is_plausible
 from octjax.encoders.outliner import Outliner, ScaledScan
 from octjax.errors import InputError, some, warn
+from octjax.ingest.formats.array_files import kind_of
 from octjax.ingest.options import SCANNER_LAYERS
 from octjax.outlines import Masks, Outlines, Surfaces
 from octjax.outlines.base import Scale, Tally
@@ -43,6 +45,7 @@ def outlined_rows(store: Store, outlines: Outlines, split: str | None = None) ->
 def scanner_layers(store: Store) -> tuple[str, ...]:
     """Returns the names of the store's surfaces, if they were read from the scanner's files."""
     own = "layers_path" in store.scans and store.scans["layers_path"].eq(store.scans["path"]).any()
+    own = own and not any(kind_of(Path(path)) for path in store.scans["layers_path"].dropna().unique())
     return tuple(store.record["options"].get("scanner_layers") or (SCANNER_LAYERS if own else ()))
 
 
@@ -56,8 +59,9 @@ def declared_outlines(spec: OutlineSpec, store: Store) -> Outlines:
         outlines = Surfaces(names, (True,) * len(names))
     else:
         assert isinstance(spec, MasksSpec)
-        highest = 0 if spec.classes else _highest_class(truth_of(store, Masks), spec.ignore_index)
-        names = tuple(spec.classes or (f"class {number}" for number in range(1, highest + 1)))
+        given = spec.classes or store.record["options"].get("mask_labels")
+        highest = 0 if given else _highest_class(truth_of(store, Masks), spec.ignore_index)
+        names = tuple(given or (f"class {number}" for number in range(1, highest + 1)))
         if not names:
             raise InputError(f"Every mask of {store.path} is empty. Number the classes 1, 2, ... on black.")
         if spec.ignore_index is not None and spec.ignore_index <= len(names):
@@ -76,6 +80,13 @@ def check_outlines(outlines: Outlines, store: Store, truth: Iterable[np.ndarray]
     """Refuses a store whose surfaces or classes cannot be the ones that `who` names."""
     named = f"{who} names {len(outlines.names)} ({some(list(outlines.names))})"
     if isinstance(outlines, Masks):
+        # labelme's labels are numbered within a store, so another store's may differ.
+        labels = store.record["options"].get("mask_labels") or ()
+        if any(x in outlines.names and outlines.names.index(x) != n for n, x in enumerate(labels)):
+            raise InputError(
+                f"{store.path} numbers its classes {', '.join(labels)}, but {named}. Prepare the store with "
+                f"--mask-labels {','.join(outlines.names)}."
+            )
         if (highest := _highest_class(truth, outlines.ignore_index)) > len(outlines.names):
             raise InputError(
                 f"The masks of {store.path} have classes up to {highest}, but {named}. If {highest} marks "

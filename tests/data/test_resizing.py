@@ -103,17 +103,17 @@ def test_two_class_masks_are_zero_and_one_however_they_are_saved(picture, prepar
 
 def test_annotations_that_do_not_fit_are_listed(clinic, picture, prepare):
     picture("small.png", np.zeros((4, 8), np.uint8))
-    for name, shape in {"two": (2, 8), "three": (3, 8), "turned": (8, 2)}.items():
+    for name, shape in {"two": (2, 8), "three": (3, 8), "narrow": (2, 7)}.items():
         np.save(f"{name}.npy", np.zeros(shape))
     clinic["mask_path"] = ["small.png", "absent.png", *[None] * 6]
-    clinic["layers_path"] = [None, None, "two.npy", "three.npy", "turned.npy", None, None, None]
+    clinic["layers_path"] = [None, None, "two.npy", "three.npy", "narrow.npy", None, None, None]
     with pytest.raises(InputError) as error:
         prepare(clinic)
     expected = [
         "is 4×8, but its scan is 8×8",
         "'absent.png' is missing",
         "has 3 surfaces",
-        "(8, 2)",
+        "(2, 7)",
         "4 of 8",
     ]
     assert all(part in line for part, line in zip(expected, str(error.value).splitlines(), strict=True))
