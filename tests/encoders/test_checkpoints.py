@@ -1,6 +1,10 @@
 """Checkpoints as people save them, on disk and on a Hub that these tests stand in for."""
 
+import argparse
+import collections
+import datetime
 import json
+import os
 import shutil
 import warnings
 from unittest.mock import Mock
@@ -228,3 +232,41 @@ def test_a_readout_travels_beside_the_tensors(encoder, tmp_path):
     assert octjax.load_encoder(out).fingerprint == whitened.fingerprint
     with pytest.warns(OctjaxWarning, match="To keep the readout"):
         octjax.export(whitened, tmp_path / "out.pth")
+
+
+class AttributeDict(dict):
+    """As Lightning keeps its hyperparameters."""
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_weights_load_beside_any_object_and_none_is_run(zipped, model, encoder, folder):
+    class Touch:
+        def __reduce__(self):
+            return open, (str(folder / "touched"), "w")
+
+    arguments = argparse.Namespace(out=folder, began=datetime.date(2020, 1, 1), sizes=range(3))
+    others = {"args": arguments, "weights": np.ones(3), "best": np.float32(1)}
+    others |= {"loss": torch.nn.MSELoss()} if zipped else {}
+    others |= {"hparams": AttributeDict(lr=0.1), "log": collections.defaultdict(list, a=[1]), "hook": Touch()}
+    file = folder / "checkpoint.ckpt"
+    saved = others | {"state_dict": AttributeDict(under("", model))}
+    torch.save(saved, file, _use_new_zipfile_serialization=zipped)
+    assert octjax.load_encoder(file).fingerprint == encoder.fingerprint and not (folder / "touched").exists()
+
+
+def test_an_object_that_keeps_the_weights_from_loading_is_named(model, folder):
+    with pytest.raises(InputError, match=r"no weights outside objects.*Dinov2Model.*state_dict"):
+        load(model, folder)
+    with pytest.raises(InputError, match=r"could run code.*getcwd"):
+        load({"model": model.state_dict(), "hook": os.getcwd}, folder)
+
+
+def test_an_encoder_of_one_channel_is_grey_and_goes_back_as_it_came(tmp_path):
+    config = transformers.ResNetConfig(num_channels=1, embedding_size=4, hidden_sizes=[16, 32], depths=[1, 1])
+    (peer := transformers.ResNetModel(config).eval()).save_pretrained(tmp_path)
+    encoder = octjax.load_encoder(f"inception:{tmp_path}")
+    scans = np.random.default_rng(0).integers(256, size=(2, 16, 16, 1), dtype=np.uint8)
+    wanted = peer(torch.tensor(scans / 127.5 - 1).float().permute(0, 3, 1, 2)).pooler_output.detach()
+    for given in (scans, scans.repeat(3, axis=-1)):
+        np.testing.assert_allclose(encoder.embed(given), wanted.flatten(1), atol=1e-4)
+    peer.load_state_dict(torch.load(octjax.export(encoder, tmp_path / "out.pth")))

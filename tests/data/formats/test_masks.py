@@ -15,6 +15,8 @@ from PIL import Image, ImageDraw
 
 import octjax
 from octjax.errors import InputError
+from octjax.outlines import Masks
+from octjax.tasks.outlined_scans import check_outlines
 
 SIZE = (32, 48)
 CLASSES = np.zeros(SIZE, np.uint8)
@@ -204,3 +206,9 @@ def test_labelmes_labels_have_one_number_in_all_files_and_later_ones(manifest, p
     np.testing.assert_array_equal(store.masks, [only_drusen, CLASSES, 0 * CLASSES, only_drusen, CLASSES])
     with pytest.raises(InputError, match="--mask-labels cyst,drusen,Cyst"):
         octjax.prepare(store, add=manifest(labelme("e.json", ("Cyst", *cyst[1:])), first=5))
+
+
+def test_a_model_whose_classes_have_other_numbers_than_the_stores_is_refused(manifest, prepare):
+    store = prepare(manifest(labelme("a.json", ("drusen", "rectangle", [[2, 2], [9, 9]]))), size=SIZE)
+    with pytest.raises(InputError, match="--mask-labels cyst,drusen"):
+        check_outlines(Masks(("cyst", "drusen"), (True, True)), store, store.masks, "the model")
