@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
+from typing import Any
 
 from PIL import ImageColor
 
@@ -73,6 +74,15 @@ class ColourCheck:
 
     first_paths: dict[tuple[int, str | None], str] = field(default_factory=dict)
     """By class and colour. The colour is None where the file holds the class as a plain number."""
+
+    @classmethod
+    def of(cls, record: Mapping[str, Any]) -> "ColourCheck":
+        """Starts from a store's masks, so that added ones are held against them."""
+        return cls(dict.fromkeys(record.get("mask_classes", ()), "the store"))
+
+    def record(self) -> dict[str, Any]:
+        """It has no path, as that may name a patient."""
+        return {"mask_classes": list(self.first_paths)[:MOST_COMPARED]} if self.first_paths else {}
 
     def add(self, path: str, colours: Mapping[int, str | None]) -> None:
         for pair in colours.items():

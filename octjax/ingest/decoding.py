@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 GREY_WITHIN = 2
 """A scan is grey if its channels differ by at most this on average. It allows for JPEG noise and a marker."""
 DARK_BELOW = 17
-"""Twelve-bit pixels, taken for sixteen-bit ones, span fewer grey levels than this."""
+"""A scan that spans fewer grey levels shows next to nothing."""
 
 _NEEDED = ["_origin", "_file", "_mask_file", "_layers_file", "frame", *FILE_ROLES, *SPACING_ROLES]
 _NEEDED += annotations.COLUMNS
@@ -55,7 +55,11 @@ class Decoded:
 
 
 def decode_scans(
-    scans: pd.DataFrame, options: Options, problems: Problems, keep: Callable[[Decoded], None]
+    scans: pd.DataFrame,
+    options: Options,
+    problems: Problems,
+    keep: Callable[[Decoded], None],
+    colours: ColourCheck | None = None,
 ) -> pd.DataFrame:
     """Passes each valid scan to `keep`, in order, and records the errors of the others in `problems`.
 
@@ -74,7 +78,7 @@ def decode_scans(
     hashes, spacings_um = np.zeros((len(scans), 2), "S32"), np.full((len(scans), 2), np.nan)
     colour, dark = np.zeros_like(kept), np.zeros_like(kept)
     blank = np.zeros_like(kept)
-    surfaces, colours, left_out = None, ColourCheck(), Counter[str]()
+    surfaces, colours, left_out = None, colours or ColourCheck(), Counter[str]()
     decode = partial(_decode_file, options=options, drawn=Annotations(options))
     with progress("Reading scans", len(table)) as advance:
         for results in in_order(decode, by_file):
@@ -139,7 +143,7 @@ def _warn_of_colour_and_dark(paths: pd.Series, colour: np.ndarray, dark: np.ndar
     if dark.any():
         warn(
             f"{dark.sum():,} of {len(paths):,} scans are nearly black or have almost no contrast "
-            f"({some(list(paths[dark]))}). If they hold 12 bits in a 16-bit file, pass --pixel-range 0:4095."
+            f"({some(list(paths[dark]))}). Check that they are scans, and any --pixel-range."
         )
 
 

@@ -24,6 +24,7 @@ from octjax.ingest.options import AXES, Options
 SCAN_NAMES = r"(?:oct_?)?(?:images?|imgs?|volume|vol|cube|b_?scans?|scans?)|oct"
 PIXEL_UM = (0.5, 100.0)
 """A depth outside these is a placeholder, such as the 1 mm that tools write where they know no spacing."""
+FEWEST_LEVELS = 17
 SMALLEST_JUDGED = 16
 BANDED_SHARE, BANDED_RATIO = 0.25, 5.0
 """A scan lies on its side if its columns' means hold this share of its variance, and this many times as
@@ -46,6 +47,8 @@ def read(path: Path, frames: Sequence[int], options: Options) -> Iterator[np.nda
     volume = arranged(stored.load(), axes, "zyxc")[..., :3]
     if volume.dtype.kind not in "iuf":
         raise InputError(f"holds {volume.dtype} values. A scan needs grey levels.")
+    if volume.dtype.kind != "f" and not options.pixel_range and 0 < (high := volume.max()) < FEWEST_LEVELS:
+        raise InputError(f"has no value above {high}, as a mask has. List it as a scan's mask_path.")
     if "c" not in axes:
         volume = volume[..., 0]
         if not options.volume_axes:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,16 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, ImageSequence
 
 from octjax.errors import InputError
-from octjax.ingest.formats.series import BLANK_LEVELS, PixelRange, Series, to_uint8
+from octjax.ingest.formats.series import PixelRange, Series, to_uint8
 from octjax.ingest.formats.tiff_stacks import page_bytes, unlisted_frames
-from octjax.ingest.limits import MAX_FRAMES, MAX_PIXELS, check_image
+from octjax.ingest.limits import MAX_FRAMES, MAX_PIXELS, check_array, check_image
 
 # Only these formats are opened, because Pillow starts external programs for some of the others.
 FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF", "PPM")
 PAGED_SUFFIXES = (".tif", ".tiff", ".gif")
 WHITE_IS_ZERO = 0
 SEPARATE_PLANES = 2
+FAINT_LEVELS = 17  # Twelve bits, taken for sixteen, give fewer grey levels.
 
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
@@ -41,6 +42,8 @@ def open_picture(path: Path) -> Iterator[Image.Image]:
 
 
 def describe(path: Path) -> list[Series]:
+    if shape := _wide_shape(path):
+        return [Series(shape[0])]
     with open_picture(path) as picture:
         if frames := unlisted_frames(picture):
             check_image(picture.height, picture.width, frames)
@@ -54,6 +57,12 @@ def describe(path: Path) -> list[Series]:
 
 
 def read(path: Path, frames: Sequence[int], pixel_range: PixelRange) -> Iterator[np.ndarray]:
+    if shape := _wide_shape(path):
+        import tifffile
+
+        volume = tifffile.imread(path).reshape(shape)
+        yield from (to_uint8(volume[frame], pixel_range) for frame in frames)
+        return
     with open_picture(path) as picture:
         deep, unlisted = _is_deep_colour(picture), unlisted_frames(picture)
         # A JPEG's further pictures are previews.
@@ -71,6 +80,23 @@ def read(path: Path, frames: Sequence[int], pixel_range: PixelRange) -> Iterator
             else:
                 picture.seek(frame)
                 yield _pixels(picture, pixel_range)
+
+
+def _wide_shape(path: Path) -> tuple[int, int, int] | None:
+    """Returns the shape of a grey TIFF in NumPy's default types, of 64 bits, which Pillow cannot open."""
+    if path.suffix.lower() not in (".tif", ".tiff"):
+        return None
+    with suppress(InputError), open_picture(path):
+        return None
+    import tifffile
+
+    with suppress(tifffile.TiffFileError), tifffile.TiffFile(path) as file:
+        if len(file.series) == 1 and (found := file.series[0]).dtype.itemsize == 8:
+            frames, height, width = (1, *found.shape)[-3:]
+            check_image(height, width, frames)
+            check_array(found.shape, 8)
+            return (frames, height, width) if found.ndim < 4 and found.axes.endswith("YX") else None
+    return None
 
 
 @contextmanager
@@ -123,7 +149,7 @@ def _deep_colour(path: Path, frame: int, pixel_range: PixelRange) -> np.ndarray:
         has_low_bytes = not planar and _raw_mode(page.tile[0])[:-1] in ("RGB;16", "RGBA;16", "RGBX;16")
         shown = _pixels(page, None)
         high = np.asarray(page)
-    if pixel_range is None and (shown.max() >= BLANK_LEVELS or not has_low_bytes):
+    if pixel_range is None and (shown.max() >= FAINT_LEVELS or not has_low_bytes):
         return shown
     if not has_low_bytes:
         raise InputError(
