@@ -15,6 +15,8 @@ SharedIds = Literal["unknown", "same", "different"]
 
 MANY_IDS, MANY_SHARE = 5, 0.1
 """Shared ids are a doubt from this number on, or from this share of the test patients."""
+TELLING_DIGITS = 5
+"""So is a single id with this many digits, as two cohorts rarely share one by chance."""
 PROOF_PATIENTS = 2
 """Two cohorts are one if so many patients have the same scan and id in both. One might be a blank scan."""
 
@@ -39,7 +41,7 @@ def check_overlap(
     shared_ids: SharedIds = "unknown",
     whose: str = "the test patients",
 ) -> Verdict:
-    """Compares the scans `seen` with these rows. It refuses an overlap unless `allow`, and warns of doubt."""
+    """Compares the scans `seen` with these rows. Unless `allow`, it refuses an overlap, or a doubt."""
     seen, everyone = completed(seen, store), identities(store, slice(None))
     tested, named_alike = everyone.iloc[rows], seen["cohort"].eq(store.cohort)
     # These are not known to be in the store, so an id that matches may or may not be the same person.
@@ -83,13 +85,16 @@ def check_overlap(
         return Verdict(who, whose, "found", compared, caution)
 
     patients = tested["patient_id"].nunique()
-    if shared_ids == "unknown" and len(shared) >= min(MANY_IDS, max(2, MANY_SHARE * patients)):
+    telling = any(sum(map(str.isdigit, one)) >= TELLING_DIGITS for one in shared)
+    if shared_ids == "unknown" and (telling or len(shared) >= min(MANY_IDS, max(2, MANY_SHARE * patients))):
         doubt = (
             f"{who} may have learnt from {len(shared):,} of {whose} ({patients:,} in all): training had the "
             "same ids, under another cohort name or spelling, or with or without a site. Whether they are "
             "the same people could not be checked. If they are, the scores flatter. Settle this doubt by "
             "giving the evaluation or study --config.shared_ids=same or --config.shared_ids=different."
         )
+        if not allow:
+            raise InputError(f"{doubt} The ids are {some(shared)}.")
         warn(f"{doubt} The ids are {some(shared)}.")
         return Verdict(who, whose, "doubt", compared, doubt)
     if unchecked:

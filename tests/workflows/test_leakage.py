@@ -93,7 +93,7 @@ def test_source_files_are_compared_only_at_one_pixel_range(span, status):
 def test_ids_are_compared_without_a_site_that_only_one_side_has(sites):
     ours, theirs = ([f"{site}P{n}" for n in range(20)] for site in sites)
     trained, rows = cohort("A", ours), range(4, 14)
-    assert verdict(trained, cohort("B", theirs, "b"), rows).status == "doubt"
+    assert verdict(trained, cohort("B", theirs, "b"), rows, allow=True).status == "doubt"
     assert verdict(trained, cohort("A", theirs, "b", 4), release=True).status == "checked"
     with_twins = cohort("B", theirs, ["a0", "a1", *(f"b{n}" for n in range(18))])
     for tested, word in (
@@ -109,7 +109,9 @@ def test_ids_are_compared_without_a_site_that_only_one_side_has(sites):
 def test_ids_that_both_have_a_site_match_only_within_it(spelling, status):
     trained = cohort("A", [f"north/{n}" for n in range(20)])
     assert (
-        verdict(trained, cohort("A", [spelling.format(n) for n in range(20)], "b"), range(10)).status
+        verdict(
+            trained, cohort("A", [spelling.format(n) for n in range(20)], "b"), range(10), allow=True
+        ).status
         == status
     )
 
@@ -125,8 +127,10 @@ def test_missing_digests_do_not_match_each_other():
 @pytest.mark.parametrize("spell", [str, "{:04d}".format, "{}.0".format])
 def test_many_shared_ids_are_a_doubt_that_can_be_settled_either_way(spell):
     stores = cohort("A", range(20)), cohort("B", [spell(n) for n in range(23, 3, -1)], "b")
-    with pytest.warns(OctjaxWarning, match=r"may have learnt from 6 of the test patients \(10 in all\)"):
-        assert verdict(*stores).status == "doubt"
+    with pytest.raises(InputError, match=r"may have learnt from 6 of .* \(10 in all\).* --config.shared_ids"):
+        verdict(*stores)
+    with pytest.warns(OctjaxWarning, match="may have learnt from 6 of"):
+        assert verdict(*stores, allow=True).status == "doubt"
     settled = verdict(*stores, shared_ids="different")
     assert settled.status == "checked" and "cohort: 6. As config.shared_ids says" in settled.compared
     with pytest.raises(InputError, match="learnt from 6 of"):
@@ -136,6 +140,11 @@ def test_many_shared_ids_are_a_doubt_that_can_be_settled_either_way(spell):
 def test_one_shared_id_is_counted_but_is_no_doubt():
     found = verdict(cohort("A", range(20)), cohort("B", [*range(50, 69), 3], "b"))
     assert found.status == "checked" and found.compared.endswith("cohort: 1.")
+
+
+def test_one_shared_id_that_is_too_long_for_chance_is_a_doubt():
+    with pytest.raises(InputError, match="may have learnt from 1 of"):
+        verdict(cohort("A", [1016042, *range(19)]), cohort("B", [*range(50, 69), 1016042], "b"))
 
 
 @pytest.mark.parametrize("shared_ids", ["unknown", "different"])
@@ -205,7 +214,9 @@ def test_the_same_files_from_another_folder_at_another_size_are_refused(store, s
 
 
 def test_the_releases_run_at_another_size_is_in_doubt_until_settled(store, smaller, release_run, tmp_path):
-    page = evaluate(smaller, tmp_path / "run", release_run)
+    with pytest.raises(InputError, match="tc may have learnt"):
+        evaluate(smaller, tmp_path / "run", release_run)
+    page = evaluate(smaller, tmp_path / "run", release_run, allow_overlap=True)
     assert f"tc may have learnt from {len(leaked(store, smaller))} of" in page and "<td>checked" not in page
     assert not any(patient in page for patient in smaller.scans["patient_id"])
     overview = octjax.report([tmp_path / "run"] * 2, tmp_path / "both.html").read_text("utf-8")
