@@ -11,8 +11,9 @@ from octjax.data.roles import TIME_ROLES, label_choices, label_columns, protocol
 from octjax.data.splits import SPLITS, groups_in_several_splits, is_measurement
 from octjax.errors import some
 from octjax.ingest.label_checks import MAX_CLASSES, few_of_a_class, late_conversions
+from octjax.ingest.options import Options
 
-MANY_SCANS_A_VISIT = 5
+MANY_SCANS_A_VISIT = MANY_VISITS = 5
 CONFOUNDED_FROM_V = 0.3
 VISIT = ["patient_id", "eye", "day"]
 SEVERAL_PEOPLE = (
@@ -31,6 +32,17 @@ def cohort_warnings(scans: pd.DataFrame, time: str | None) -> list[str]:
     of_roles = (_splits, _stand_ins, _duplicates, _one_side, _slices, _protocols)
     checks = (*of_roles, _spellings, _confounded, late_conversions)
     return [*_unpairable(scans, time), *(message for check in checks for message in check(scans))]
+
+
+def refuse_doubtful_roles(scans: pd.DataFrame, options: Options) -> None:
+    """Stops where several people, or fellow eyes, seem to be taken for one."""
+    for message in _stand_ins(scans.drop_duplicates(["patient_id", "path"])):
+        options.stop_unless_accepted("patient-ids", message, "it is one person's")
+    sizes = scans.assign(protocol=protocols(scans)).dropna(subset=VISIT)
+    sizes = sizes.groupby([*VISIT, "slice", "protocol"], dropna=False).size()
+    for message in _one_side(scans) if len(sizes) >= MANY_VISITS and sizes.eq(2).mean() > 0.5 else ():
+        fault = f"{message} Most visits have two scans of it. Mend the eyes in a manifest."
+        options.stop_unless_accepted("eyes", fault, "they are right")
 
 
 def is_stand_in(patient_id: str) -> bool:
@@ -75,10 +87,13 @@ def _stand_ins(scans: pd.DataFrame) -> Iterator[str]:
     counts = scans["patient_id"].value_counts()
     # Where patients are numbered 000, 001 and so on, the first is a real one.
     numbered = bool(counts.index.str.fullmatch(r"(?:.*/)?0+1").any())
+    # Among ids with digits, NA is R's word for none, and nobody's initials.
+    ids = counts.index
+    words_for_none = ids[ids.str.fullmatch("(?i)(?:.*/)?(?:na|nan)") & ids.str.contains(r"\d").any()]
     named = [
         f"{name!r} ({count:,} scans)"
         for name, count in counts[counts > 1].items()
-        if is_stand_in(str(name)) and not (numbered and str(name).endswith("0"))
+        if (is_stand_in(str(name)) or name in words_for_none) and not (numbered and str(name).endswith("0"))
     ]
     if named:
         yield f"The patient id {some(named)} looks like a placeholder. {SEVERAL_PEOPLE}"

@@ -11,7 +11,7 @@ from octjax.ingest.matching import UNDATED, Pool, nearest_records, pools, record
 from octjax.ingest.options import Options
 from octjax.ingest.problems import shortened
 from octjax.ingest.sources.lookalikes import mapping, meaning
-from octjax.ingest.sources.patients import per_site_ids, unify_similar_ids
+from octjax.ingest.sources.patients import one_spelling, per_site_ids, unify_similar_ids
 from octjax.ingest.sources.records import FLAG, Records
 from octjax.spreadsheets import as_text
 
@@ -50,6 +50,7 @@ def join_labels(
         column = "protocol_original" if name == "protocol" and name not in label_columns(scans) else name
         if column in scans:
             old, new = _comparable(scans[column], new)
+            new = one_spelling(new, options.similar_ids, known=old)
             changed = scans.index[old.notna() & new.notna() & (old != new)]
             examples = [
                 f'"{name}" of {_name(scans, scan)} is {_quoted(old[scan])}, '
@@ -68,12 +69,12 @@ def join_labels(
         changes.refuse(
             "Mend one of the tables, or rename the column. On a store, --overwrite takes the new values."
         )
-    if spread := [
-        f'"{name}" in row {_row_numbers(rows, used)}' for name, used in undated.items() if len(used)
-    ]:
-        warn(
-            f"{records.name} gives some labels both with and without a time. Those without one hold for "
-            f"every visit that has no record of its own: {some(spread, '; ')}."
+    spread = [f'"{name}" in row {_row_numbers(rows, used)}' for name, used in undated.items() if len(used)]
+    if spread and not options.labels_for_all_visits:
+        raise InputError(
+            f"{records.name} gives some labels both with and without a time: {some(spread, '; ')}. Give "
+            "those rows their time or delete them, or pass --labels-for-all-visits if they hold for every "
+            "visit that has no record of its own."
         )
     logger.info(f"{records.name} gives labels to {len(labelled):,} of {len(scans):,} scans.")
     return pd.DataFrame({**dict(scans.items()), **labels})
@@ -149,25 +150,21 @@ def _match(scans: pd.DataFrame, time: str | None, records: Records, options: Opt
 
 
 def _check_unused_columns(scans: pd.DataFrame, records: Records, options: Options) -> None:
-    """Stops a join that would ignore a column of eyes or of times, or warns if that is doubtful."""
+    """Stops a join that would ignore a column of eyes or of times."""
     faults = []
-    for header, (role, sure) in records.unused.items():
+    for header, role in records.unused.items():
         if options.labels_for_both_eyes if role == "eye" else options.labels_for_all_visits:
             continue
         column, reach = ("eye", "both eyes") if role == "eye" else ("day", "all visits")
-        holds = "seems to hold" if sure else "may hold"
-        fault = f'{records.name}: "{header}" {holds} {meaning(role)}, but the join does not use it'
-        remedy = (
-            f"Pass {mapping(FLAG, role, header)}, or --labels-for-{reach.replace(' ', '-')} if the table "
-            f"really holds for {reach}."
+        fault = (
+            f'{records.name}: "{header}" seems to hold {meaning(role)}, but the join does not use it, so '
+            f"each row would label {reach}."
         )
-        if scans[column].isna().all():
-            if sure:
-                warn(f"{fault}, as no scan has that. Each row labels {reach} of its patient.")
-        elif sure:
-            faults.append(f"{fault}, so each row would label {reach}. {remedy}")
-        else:
-            warn(f"{fault}, so each row labels {reach}. {remedy}")
+        otherwise = f"--labels-for-{reach.replace(' ', '-')} if the table really holds for {reach}."
+        if scans[column].notna().any():
+            faults.append(f"{fault} Pass {mapping(FLAG, role, header)}, or {otherwise}")
+        elif scans["patient_id"].duplicated().any():  # A patient's only scan cannot be the wrong one.
+            faults.append(f"{fault} Give the scans that role too, or pass {otherwise}")
     if faults:
         raise InputError(some(faults, between="\n"))
 

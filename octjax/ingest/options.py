@@ -16,7 +16,11 @@ SCANNER_LAYERS = ("ILM", "RNFL", "GCL", "IPL", "INL", "OPL", "ELM", "PR1", "PR2"
 """Heidelberg's names of its surfaces, from the top down."""
 AXES = {"slices": "z", "rows": "y", "columns": "x", "colours": "c"}
 DOUBTS = ("blanks", "eyes", "multiline-cells", "patient-ids")
-FOR_PREDICTING: dict[str, Any] = dict(patient_per_image=True, accept="patient-ids", doubtful_dates="blank")
+FOR_PREDICTING: dict[str, Any] = {
+    "patient_per_image": True,
+    "accept": "patient-ids",
+    "doubtful_dates": "blank",
+}
 """Nothing is learnt from scans that a model only judges, so they need neither patients nor dates."""
 
 

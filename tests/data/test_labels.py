@@ -1,7 +1,6 @@
 """The clinic's scans are of 3 April and 25 September 2021: left eyes of 007 and Zoë, right of 012 and 120."""
 
 import tracemalloc
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -121,11 +120,11 @@ def test_an_unused_column_of_dates_stops_the_join(header, cell, join):
         ("contact_date", "Mar-15|Apr-15", "stops"),
         ("contact_date", "1425168000|1425168900", "stops"),
         ("year", "2015|2016", "stops"),
-        ("worse eye", "1|2", "warns"),
-        ("study eye", "yes|no", "warns"),
-        ("diagnosis_year", "2001|2005", "warns"),
-        ("period", "2015-03|2015-04", "warns"),
-        ("ADT", "20150|20160", "warns"),
+        ("worse eye", "1|2", "stops"),
+        ("study eye", "yes|no", "stops"),
+        ("diagnosis_year", "2001|2005", "stops"),
+        ("period", "2015-03|2015-04", "stops"),
+        ("ADT", "20150|20160", "stops"),
         ("eye colour", "blue|brown", "joins"),
         ("dry eye", "yes|no", "joins"),
         ("dry eye", "0|1", "joins"),
@@ -141,14 +140,52 @@ def test_a_header_and_its_cells_decide_whether_a_column_may_be_left_unused(heade
     first, second = cells.split("|")
     Path("ehr.csv").write_text(f"patient_id,{header},va\n1,{first},60\n1,{second},60")
     options = Options(keep_labels="va")
-    with warnings.catch_warnings(record=True) as told:
-        warnings.simplefilter("always")
-        try:
-            join_labels(of_one_patient([0.0]), "date", read_records("ehr.csv", options), options)
-            found = "warns" if any(f'"{header}" may hold' in str(one.message) for one in told) else "joins"
-        except InputError as error:
-            found = "stops" if f'"{header}" seems to hold' in str(error) else str(error)
+    try:
+        join_labels(of_one_patient([0.0]), "date", read_records("ehr.csv", options), options)
+        found = "joins"
+    except InputError as error:
+        found = "stops" if f'"{header}" seems to hold' in str(error) else str(error)
     assert found == outcome
+
+
+@pytest.mark.parametrize(
+    ("header", "first", "second"),
+    [
+        *(
+            (f"{name}_date", "2022-01-01", "2022-03-04")
+            for name in ("progression", "event", "final", "onset")
+        ),
+        *((name, "2022-01-01", "2022-03-04") for name in ("last_visit", "Date of event", "baseline_date")),
+        *((name, 12, 18) for name in ("follow_up_months", "follow_up_days", "FU years", "months")),
+    ],
+)
+def test_the_time_of_an_outcome_is_a_label_unless_an_eye_has_several(header, first, second, join):
+    records = f"patient_id,eye,{header},status\n007,L,{first},1\n007,R,{second},0\n012,R,{second},0"
+    name = header.lower().replace(" ", "_")
+    assert join(records, name) == {0: first, 1: first, 2: second, 3: second}
+    with pytest.raises(InputError, match=f'"{header}" seems to hold'):
+        join(f"{records}\n012,R,{first},", keep_labels="status")
+
+
+def test_an_eye_that_the_scans_lack_stops_the_join_where_a_patient_has_several_scans(clinic, join):
+    records, eyeless = "patient_id,Study eye,va\n007,OD,60", clinic.drop(columns="eye")
+    with pytest.raises(InputError, match="Give the scans that role too, or pass --labels-for-both-eyes"):
+        join(records, source=eyeless)
+    assert join(records, source=eyeless[::2]) == {0: 60}
+
+
+def test_a_record_takes_the_spelling_of_the_scans_class(join):
+    assert set(join("patient_id,diagnosis\n007,amd", "diagnosis").values()) == {
+        "AMD",
+        "œdème",
+        "None",
+        "AMD, wet",
+    }
+
+
+def test_the_flags_of_a_join_need_its_table(clinic):
+    with pytest.raises(InputError, match="need --labels"):
+        octjax.inspect(clinic, label_columns={"eye": "diagnosis"})
 
 
 def test_dates_of_events_and_letters_that_are_no_eyes_do_not_stop_it(join):
@@ -168,9 +205,10 @@ def test_labels_can_be_chosen_where_encounters_differ_in_their_number(join):
 
 def test_an_undated_record_holds_for_all_visits_without_one_of_their_own(join):
     records = "patient_id,sex,date,eye,va\n007,F,,,\n007,,2021-04-03,OS,70\n012,M,,,50\n012,,2021-04-03,OD,55"
-    assert join(records, "sex") == {0: "F", 1: "F", 2: "M", 3: "M"}
-    with pytest.warns(OctjaxWarning, match=r'without a time.*"va" in row 4'):
-        assert join(records) == {0: 70, 2: 55, 3: 50}
+    assert join(records, "sex", keep_labels="sex") == {0: "F", 1: "F", 2: "M", 3: "M"}
+    with pytest.raises(InputError, match=r'without a time: "va" in row 4.* --labels-for-all-visits'):
+        join(records)
+    assert join(records, labels_for_all_visits=True) == {0: 70, 2: 55, 3: 50}
 
 
 def of_one_patient(days):
@@ -205,7 +243,9 @@ def test_the_join_agrees_with_a_search_of_every_record(seed):
             and (np.isnan(row.day) or abs(row.day - scan.day) <= 9)
         ]
         expected.append(min(fitting)[1] if fitting else np.nan)
-    joined = join_labels(scans, "day", as_records(rows), Options(tolerance_days=9))
+    joined = join_labels(
+        scans, "day", as_records(rows), Options(tolerance_days=9, labels_for_all_visits=True)
+    )
     np.testing.assert_array_equal(joined["va"], expected)
 
 

@@ -88,7 +88,7 @@ SOUND = pd.DataFrame(
             ['"grade" is confounded with site (Cramér\'s V 0.90)'],
         ),
         ({"age": 20 + PATIENT}, ['"age" is confounded with site']),
-        ({"grade": ["mild", "Mild"] * 40}, ["differ only in case: 'Mild', 'mild'"]),
+        ({"grade": ["Aa", "AA"] * 40}, ["differ only in case: 'AA', 'Aa'"]),
         ({"split": ["train", "test"] * 40}, ["No scan is in val"]),
     ],
 )

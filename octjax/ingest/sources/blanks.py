@@ -6,8 +6,10 @@ from collections.abc import Iterable, Mapping
 import pandas as pd
 
 from octjax.errors import some, warn
+from octjax.ingest.options import Options
 from octjax.ingest.problems import Problems
 from octjax.ingest.sources.cells import DITTO_MARK, ERROR_VALUE, Table
+from octjax.ingest.sources.lookalikes import is_outcome
 from octjax.ingest.sources.numbers import PLACEHOLDERS
 
 logger = logging.getLogger(__name__)
@@ -16,29 +18,36 @@ NAMED_ROLES = ("patient_id", "site")
 """In these, NA may be North America, or somebody's initials."""
 
 _NEVER_NAMES = ("NaN", "nan", "NULL", "null")
-_FAULTS = {
-    ERROR_VALUE: "is a spreadsheet's error, and is read as blank",
-    DITTO_MARK: "is a ditto mark, and is read as blank. Write the value out",
-}
+_FAULTS = {ERROR_VALUE: "is a spreadsheet's error", DITTO_MARK: "is a ditto mark"}
 
 
-def report_faulty_cells(table: Table, headers: Iterable[str], problems: Problems) -> None:
-    """Records formulas without a value as errors, and warns of error values and ditto marks."""
-    headers = list(dict.fromkeys(headers))
+def report_faulty_cells(
+    table: Table, roles: Mapping[str, str], labels: Iterable[str], options: Options, problems: Problems
+) -> None:
+    """Records formulas without a value as errors, and tells of error values and ditto marks.
+
+    A ditto mark stops the reading. So does an error where a blank is more than unknown: no event, say.
+    """
+    headers = list(dict.fromkeys([*roles.values(), *labels]))
     for header in headers:
         for origin, address in table.unsaved.get(header, {}).items():
             remedy = "Open the workbook in a spreadsheet program and save it, which calculates them all."
             problems.add(str(origin), f"the formula in {address} has no saved value. {remedy}", header)
     found = {header: _blanked(table, header) for header in headers}
+    of_splits = [roles.get("group_id"), roles.get("split")]
     for pattern, fault in _FAULTS.items():
-        places = [
-            f'{origin}, column "{header}"{_address(table, header, str(origin))}: {text!r}'
-            for header, cells in found.items()
-            for origin, text in cells[cells.str.fullmatch(pattern)].items()
-        ]
+        places, stops = [], []
+        for header, cells in found.items():
+            for origin, text in cells[cells.str.fullmatch(pattern)].items():
+                places.append(f'{origin}, column "{header}"{_address(table, header, str(origin))}: {text!r}')
+                if pattern == DITTO_MARK or header in of_splits or is_outcome(header):
+                    stops.append(places[-1])
+        if stops:
+            message = f"{stops[0]} {fault} ({len(stops):,} in all). Write the values out."
+            options.stop_unless_accepted("blanks", message, "such a cell means the same as an empty one")
         if places:
             others = f" So are {some(places[1:], '; ')}." if places[1:] else ""
-            warn(f"{places[0]} {fault} ({len(places):,} in all).{others}")
+            warn(f"{places[0]} {fault}, and is read as blank ({len(places):,} in all).{others}")
 
 
 def refuse_faulty_cells(table: Table, header: str, problems: Problems) -> None:

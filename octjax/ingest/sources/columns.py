@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import pandas as pd
 
 from octjax.data.roles import DAYS_PER_UNIT, FILE_ROLES, FIRST_SLICES, SPACING_ROLES, column_name, iso_dates
+from octjax.data.splits import MAX_GRADES
 from octjax.data.volumes import PLAUSIBLE_UM, is_plausible
 from octjax.errors import warn
 from octjax.ingest.options import Options
@@ -22,8 +23,9 @@ from octjax.ingest.sources.dates import (
     possible_baselines,
     suggest_origin,
 )
-from octjax.ingest.sources.lookalikes import BIRTH, EYES, as_eye_words
+from octjax.ingest.sources.lookalikes import BIRTH, EYES, as_eye_words, holds_day_numbers
 from octjax.ingest.sources.numbers import Numbers, without_placeholders
+from octjax.ingest.sources.patients import one_spelling
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -64,13 +66,13 @@ def parse_columns(
     required: Sequence[str] = (),
 ) -> Parsed:
     """As `parse_table`, given the header of each role and of each label."""
-    report_faulty_cells(table, [*roles.values(), *labels.values()], problems)
+    report_faulty_cells(table, roles, labels.values(), options, problems)
     # A file's name may really have two spaces in a row.
     paths = [roles[role] for role in FILE_ROLES if role in roles]
     cells = {header: text if header in paths else single_spaced(text) for header, text in table.cells.items()}
     table = replace(table, cells=pd.DataFrame(cells))
 
-    numbers, dates = Numbers(table, options.decimal), Dates(options.date_format)
+    numbers, dates = Numbers(table, options.decimal), Dates(options.date_format, options.swapped_dates)
     rows = pd.DataFrame(index=table.cells.index)
     for role, header in roles.items():
         if role == "date":
@@ -87,7 +89,7 @@ def parse_columns(
         if role in rows:
             good = good & rows[role].notna().to_numpy()
     values = {
-        name: _parse_label(table.cells.loc[good, header], numbers, dates, options.shifted_dates)
+        name: _parse_label(table.cells.loc[good, header], numbers, dates, options)
         for name, header in labels.items()
     }
     report_label_blanks(table, {labels[name]: label for name, label in values.items()})
@@ -208,7 +210,7 @@ def _label_dates(cells: pd.Series, dates: Dates, shifted: bool) -> pd.Series | N
     return iso_dates(days.mask(no_date)).astype("str")
 
 
-def _parse_label(cells: pd.Series, numbers: Numbers, dates: Dates, shifted: bool) -> pd.Series:
+def _parse_label(cells: pd.Series, numbers: Numbers, dates: Dates, options: Options) -> pd.Series:
     """Returns numbers or booleans if all cells are such, dates as ISO text, and other text as written."""
     filled = without_placeholders(cells)
     count = filled.count()
@@ -220,18 +222,21 @@ def _parse_label(cells: pd.Series, numbers: Numbers, dates: Dates, shifted: bool
         return truth.astype(bool) if count == len(cells) else truth
 
     dated = "date" in column_name(str(cells.name)).split("_") or looks_like_dates(filled)
-    if dated and (written := _label_dates(filled, dates, shifted)) is not None:
+    dated = dated or holds_day_numbers(filled)
+    if dated and (written := _label_dates(filled, dates, options.shifted_dates)) is not None:
         return written
 
     # Codes with leading zeros, or more digits than a float holds, are text.
     if not filled.str.fullmatch(r"0\d+|\d{16,}").any():
         values = numbers.parse(filled)
         if values.count() == count:
-            if len(nones := cells[cells.str.lower() == "none"]):
-                warn(
-                    f'{nones.index[0]}, column "{cells.name}": {nones.iloc[0]!r} among numbers is read as no '
-                    f"label ({len(nones):,} in all). If it is a grade, write it as a number."
+            nones = cells[cells.str.lower() == "none"]
+            if len(nones) and values.dropna().isin(range(1, MAX_GRADES)).all():
+                fault = (
+                    f'{nones.index[0]}, column "{cells.name}": {nones.iloc[0]!r} among numbers that lack 0 '
+                    f"may be the lowest grade ({len(nones):,} in all). Write that as 0."
                 )
+                options.stop_unless_accepted("blanks", fault, "it means no label")
             whole = count == len(cells) and (values % 1 == 0).all() and values.abs().max() < 2**53
             return values.astype("int64") if whole else values
         if values.count() > count / 2:
@@ -240,4 +245,4 @@ def _parse_label(cells: pd.Series, numbers: Numbers, dates: Dates, shifted: bool
                 f'{words.index[0]}, column "{cells.name}": {words.iloc[0]!r} is not a number, so the column '
                 f"is kept as text. To use it as numbers, mend or blank such cells ({len(words):,} in all)."
             )
-    return cells.str.normalize("NFC")
+    return one_spelling(cells.str.normalize("NFC"), options.similar_ids)

@@ -6,7 +6,7 @@ from itertools import chain
 
 import pandas as pd
 
-from octjax.errors import InputError, warn
+from octjax.errors import InputError
 from octjax.ingest.sources.date_text import date_words, spaced, without_time
 
 EPOCH = date(1970, 1, 1)
@@ -51,14 +51,36 @@ def placeholders(days: pd.Series) -> pd.Series:
 
 
 def possible_baselines(days: pd.Series) -> pd.Series:
-    """Returns a mask of the placeholders, such as 1970-01-01, to which real dates may have been shifted."""
-    return days.isin([(day - EPOCH).days for day in _NULL_DATES if day.year > 1900])
+    """Returns a mask of the placeholders, such as 1970-01-01, to which real dates may have been shifted.
+
+    One that lies over ten years from all the other dates is no baseline of theirs.
+    """
+    real = days[~placeholders(days)].dropna()
+    candidates = [(day - EPOCH).days for day in _NULL_DATES if day.year > 1900]
+    return days.isin([day for day in candidates if real.empty or (real - day).abs().min() <= 3653])
 
 
 def out_of_era(days: pd.Series) -> pd.Series:
     """Returns a mask of the days since 1970 that lie before OCT existed, or in the future."""
     tomorrow = (date.today() - EPOCH).days + 1  # It is that already in some time zones.
     return (days < (FIRST_OCT - EPOCH).days) | (days > tomorrow)
+
+
+def swapped(days: pd.Series) -> pd.Series:
+    """Returns the days since 1970 with day and month exchanged, or NaN where the day is above 12."""
+
+    def swap(day: float) -> float:
+        read = EPOCH + timedelta(days=day)
+        return (date(read.year, read.day, read.month) - EPOCH).days if read.day <= 12 else float("nan")
+
+    return days.map({day: swap(day) for day in days.dropna().unique()}).astype(float)
+
+
+def settle_swapped(days: pd.Series, swapped_dates: str | None, fault: str) -> pd.Series:
+    """Returns days that seem to be swapped as --swapped-dates says, or stops with the `fault`."""
+    if swapped_dates is None:
+        raise InputError(f"{fault} Pass --swapped-dates mend to swap them back, or --swapped-dates keep.")
+    return swapped(days) if swapped_dates == "mend" else days
 
 
 def day_numbers(cells: pd.Series) -> pd.Series:
@@ -94,9 +116,10 @@ def could_be_dates(cells: pd.Series) -> pd.Series:
 class Dates:
     """Reads the date columns of one table. An order proved by one column is used for later ambiguous ones."""
 
-    def __init__(self, declared_format: str | None) -> None:
+    def __init__(self, declared_format: str | None, swapped_dates: str | None = "keep") -> None:
         self.origin = _origin(declared_format) if declared_format else None
         self._declared_format = None if self.origin else declared_format
+        self._swapped_dates = swapped_dates
         self._order: str | None = None
 
     def parse(self, cells: pd.Series) -> pd.Series:
@@ -106,11 +129,21 @@ class Dates:
         words = spaced(bare)
         words = words.mask(words.str.fullmatch(_ZERO_DATE), "0001 01 01")
         days = _read(words, _UNAMBIGUOUS).fillna(_read_compact(bare)).fillna(self._read_numbers(distinct))
+        converted = days.dropna()
         if self._declared_format:
             formats = (self._declared_format,)
-            days = _read(distinct, formats).fillna(_read(bare, formats)).fillna(days)
+            declared = _read(distinct, formats).fillna(_read(bare, formats))
+            days, converted = declared.fillna(days), days[declared.isna()].dropna()
         elif days.isna().any():
-            days = days.fillna(self._read_ordered(distinct[days.isna()], settled=days.dropna()))
+            days = days.fillna(self._read_ordered(distinct[days.isna()]))
+        converted, written = converted[~placeholders(converted)], days.drop(converted.index).dropna()
+        if _half_converted(converted, written := written[~placeholders(written)]):
+            fault = (
+                f'Column "{cells.name}" has text such as {distinct[written.index[0]]} where the day is above '
+                f"12, and dates such as {distinct[converted.index[0]]} where it is not. A spreadsheet that "
+                "expected another order seems to have swapped day and month in those."
+            )
+            days[converted.index] = settle_swapped(converted, self._swapped_dates, fault)
         return cells.map(days.set_axis(distinct)).astype(float)
 
     def _read_numbers(self, cells: pd.Series) -> pd.Series:
@@ -119,7 +152,7 @@ class Dates:
         days = cells.str.extract(r"^(-?\d{1,6})(?:[.,]\d+)?$")[0].astype(float) + (self.origin - EPOCH).days
         return days.where(days.between((date.min - EPOCH).days, (date.max - EPOCH).days))
 
-    def _read_ordered(self, cells: pd.Series, settled: pd.Series) -> pd.Series:
+    def _read_ordered(self, cells: pd.Series) -> pd.Series:
         words = date_words(cells)
         readings = pd.DataFrame({order: _read(words, formats) for order, formats in _ORDERS.items()})
         # 21/04/03 is rarely year first. It may be where that brings the dates closer together.
@@ -140,11 +173,6 @@ class Dates:
             raise InputError(_ambiguity(cells, ambiguous.iloc[0]))
         if fits.shape[1] == 1:
             self._order = fits.columns[0]
-        if len(settled) and len(readings) and _half_converted(settled, readings):
-            warn(
-                f'Column "{cells.name}" has text such as {cells[readings.index[0]]} where the day is above '
-                "12, and other dates where it is not. A spreadsheet may have swapped day and month in those."
-            )
         return fits[self._order if self._order in fits else fits.columns[0]]
 
 
@@ -179,10 +207,12 @@ def _ambiguity(cells: pd.Series, readings: pd.Series) -> str:
     )
 
 
-def _half_converted(settled: pd.Series, readings: pd.DataFrame) -> bool:
+def _half_converted(converted: pd.Series, written: pd.Series) -> bool:
     """Whether Excel in another locale seems to have converted only the dates that it could misread."""
-    could_swap = pd.to_datetime(settled[~placeholders(settled)], unit="D").dt.day <= 12
-    return bool(len(could_swap) and could_swap.all() and (readings.count(axis="columns") == 1).all())
+    other = swapped(converted)
+    return bool(
+        len(written) and swapped(written).isna().all() and other.notna().all() and (other != converted).any()
+    )
 
 
 def _read_compact(cells: pd.Series) -> pd.Series:

@@ -13,8 +13,9 @@ from typing import Any
 
 import chardet
 
-from octjax.errors import InputError, some, warn
+from octjax.errors import InputError, some
 from octjax.ingest.limits import MAX_TABLE_BYTES, check_table
+from octjax.ingest.options import Options
 from octjax.ingest.sources.headers import find_header
 
 logger = logging.getLogger(__name__)
@@ -40,8 +41,8 @@ def decode_text(name: str, data: bytes, encoding: str | None = None) -> tuple[st
     return text, encoding
 
 
-def text_rows(name: str, path: Path, encoding: str | None, known: Collection[str]) -> Iterator[list[str]]:
-    text, encoding = decode_text(name, _read_within_limits(name, path), encoding)
+def text_rows(name: str, path: Path, options: Options, known: Collection[str]) -> Iterator[list[str]]:
+    text, encoding = decode_text(name, _read_within_limits(name, path), options.encoding)
     logger.info(f"Reading {name} as {encoding} text. If its words come out garbled, pass --encoding.")
 
     def rows(delimiter: str, strict: bool = False) -> Any:
@@ -76,9 +77,11 @@ def text_rows(name: str, path: Path, encoding: str | None, known: Collection[str
             f"{name}, row {number + 1}: {error}. Look for an unmatched quotation mark in line {line + 1}."
         ) from error
     if doubtful:
-        warn(
+        options.stop_unless_accepted(
+            "multiline-cells",
             f"{name}: quotation marks make one row of lines {some(doubtful)}, though the cell between them "
-            "has as many separators as a row. If those lines are rows of their own, remove the marks."
+            "has as many separators as a row. If those lines are rows of their own, remove the marks.",
+            "they are one cell",
         )
 
 

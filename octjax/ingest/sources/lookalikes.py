@@ -3,7 +3,6 @@
 import re
 import shlex
 from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
 
 import pandas as pd
 
@@ -19,6 +18,15 @@ BOTH_EYES = ("ou", "both", "b", "bilateral", "both eyes")
 BIRTH = re.compile(r"birth|born|(?:^|_)dob(?:_|$)")
 # These dates belong to a patient or an eye, and not to the visit at which a row was recorded.
 _EVENT = re.compile(rf"{BIRTH.pattern}|death|conver(?:sion|t)|censor|follow_?up_end|(?:last|end_of)_follow")
+# So do these, unless an eye has several: a row for each visit may have an `event_date` too.
+_OUTCOME = re.compile(
+    r"progress|onset|relapse|recurr|fail|surviv|died|outcome|endpoint|duration"
+    r"|(?:^|_)(?:event|exit|last|final|end|to|until)(?:_|$|date)"
+    r"|(?:follow_?up|(?:^|_)fu)_?(?:day|week|month|year|time|len)|(?:day|week|month|year)s_(?:of_)?f(?:ollow|u)"
+)
+_STATUS = re.compile(r"^status$|event|censor|conver[st]|progress|death|died|outcome")
+_START = re.compile(r"baseline|start|index|enrol|randomi|first|follow_?up")
+_NO_DATE_WORDS = {"days", "hours", "minutes", "seconds", "age", "id", "no", "number", "code", "count", "cost"}
 
 _BEFORE = r"(?:(?:interval|visit|study|follow_?up|fu|elapsed|time|time_in)_)?"
 _AFTER = r"(?:_(?:no|number|elapsed|(?:since|from|after)_(?:baseline|bl|first\w*|enrol\w*|randomi\w*)))?"
@@ -43,87 +51,92 @@ _SIDE = (
     "|izquierd[oa]|destro|sinistro|direito|esquerdo|[左右]眼?"
 )
 _SIDE_IN_WORDS = rf"(?:\W|\d|{'|'.join(sorted(_EYE_WORDS))})*(?:{_SIDE})(?:\W+(?:{_SIDE}|eyes?|auge))*\W*"
-_ANSWERS = ("yes", "no", "y", "n", "true", "false")
 
 _CALENDAR_WORDS = {"date", "dt", "dte", "datetime", "timestamp", "datum", "fecha", "year", "yr", "month"}
-_VISIT_WORDS = {
-    *("visit", "contact", "encounter", "enc", "exam", "examination", "scan", "study", "appointment", "appt"),
-    *(
-        "clinic",
-        "service",
-        "record",
-        "recorded",
-        "assessment",
-        "measurement",
-        "test",
-        "calendar",
-        "time",
-        "of",
-    ),
-}
 _YEAR, _MONTH = r"(?:19|20)\d\d", "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _MONTH_OF_YEAR = (
     rf"{_YEAR}[-/](?:\d\d?|q\d)|\d\d?/{_YEAR}|{_MONTH}\W?(?:\d\d|{_YEAR})|(?:\d\d|{_YEAR})\W?{_MONTH}"
 )
 
 
-class Lookalike(NamedTuple):
-    role: str
-    sure: bool
-    """If not, the column may as well be an ordinary label."""
-
-
 def role_by_name(header: str) -> str | None:
     return next((role for role, names in _NAMES.items() if re.fullmatch(names, column_name(header))), None)
 
 
-def role_by_content(cells: pd.Series) -> Lookalike | None:
-    """Returns the eye or the role of time that a column seems to hold, by its header and its values."""
-    filled, name = cells.dropna(), column_name(re.sub("(?<=[a-z])(?=[A-Z])", " ", str(cells.name)))
-    if filled.empty or _EVENT.search(name) or _EVENT.search(column_name(str(cells.name))):
+def is_outcome(header: str) -> bool:
+    """Whether a header names an event, such as a conversion, or the end of follow-up."""
+    return any(pattern.search(name) for pattern in (_EVENT, _OUTCOME) for name in _names(header))
+
+
+def times_no_visit(header: str, role: str, headers: Iterable[str]) -> bool:
+    """Whether a time, of which each eye has one, is that of an outcome. `headers` are its table's labels.
+
+    Beside a status, a bare duration is one too, and so is the baseline from which that counts.
+    """
+    has_status = any(_STATUS.search(column_name(other)) for other in headers)
+    return is_outcome(header) or (has_status and (role != "date" or bool(_START.search(header.lower()))))
+
+
+def holds_day_numbers(cells: pd.Series) -> bool:
+    """Whether a column has dates as day numbers, such as Excel's 44289, by its header and its values."""
+    name, distinct = _names(str(cells.name))[0], cells.dropna().drop_duplicates()
+    words = set(name.split("_"))
+    named = words & (_DATE_WORDS | _CALENDAR_WORDS | {"visit", "seen", "on", "at"}) or name.endswith("date")
+    if words & _NO_DATE_WORDS or not (named or is_outcome(str(cells.name)) or _START.search(name)):
+        return False
+    numbered = day_numbers(distinct).notna()
+    return bool(numbered.any() and could_be_dates(distinct[~numbered]).all())
+
+
+def _names(header: str) -> tuple[str, str]:
+    """Returns a header's name with and without the words of its CamelCase parted."""
+    return column_name(re.sub("(?<=[a-z])(?=[A-Z])", " ", header)), column_name(header)
+
+
+def role_by_content(cells: pd.Series) -> str | None:
+    """Returns the eye or the role of time that a column may hold, by its header and its values."""
+    filled, names = cells.dropna(), _names(str(cells.name))
+    if filled.empty or any(map(_EVENT.search, names)):
         return None
     if role := role_by_name(str(cells.name)):
-        return Lookalike(role, True)
-    words = set(name.split("_"))
-    return _as_eyes(filled, words) or _as_times(filled.iloc[:: len(filled) // _SAMPLED + 1], name, words)
+        return role
+    words = set(names[0].split("_"))
+    if _holds_eyes(filled, words):
+        return "eye"
+    return _role_of_time(filled.iloc[:: len(filled) // _SAMPLED + 1], names[0], words)
 
 
-def _as_eyes(cells: pd.Series, header_words: set[str]) -> Lookalike | None:
+def _holds_eyes(cells: pd.Series, header_words: set[str]) -> bool:
     if header_words & _OTHER_LIMBS:
-        return None
+        return False
     values = as_eye_words(cells)
     both = values.isin(BOTH_EYES)
     sides = values.str.fullmatch(_SIDE_IN_WORDS) & ~both
     # A lone R among other letters may as well mean "responder".
     share = (sides | both).mean()
     if sides.any() and (share == 1 or (share > 0.5 and (values[sides].str.len() > 1).any())):
-        return Lookalike("eye", True)
+        return True
     if not header_words & _EYE_WORDS or both.all():
-        return None
-    if header_words <= _EYE_WORDS | _WHICH_EYE:
-        return Lookalike("eye", not values.isin(_ANSWERS).all())
-    # Under a header such as "dry eye", 1 and 2 may be grades.
-    return Lookalike("eye", False) if sides.any() or cells.isin(["1", "2"]).all() else None
+        return False
+    return bool(header_words <= _EYE_WORDS | _WHICH_EYE or sides.any() or cells.isin(["1", "2"]).all())
 
 
-def _as_times(cells: pd.Series, name: str, header_words: set[str]) -> Lookalike | None:
+def _role_of_time(cells: pd.Series, name: str, header_words: set[str]) -> str | None:
     dates = could_be_dates(cells)
     if _DATE_WORDS & header_words or name.endswith("date"):
         dates |= day_numbers(cells).notna()
-    if dates.mean() >= 0.5:
-        return Lookalike("date", True)
 
     def mostly(pattern: str) -> bool:
         return bool(cells.str.lower().str.fullmatch(pattern).mean() >= 0.5)
 
-    # These are months, years, and counts of days or seconds, which only a header tells from other numbers.
+    if dates.mean() >= 0.5 or mostly(_MONTH_OF_YEAR) or ("date" in header_words and mostly(r".*\d\d.*")):
+        return "date"
+    # These are years, and counts of days or seconds, which only a header tells from other numbers.
     if mostly(rf"{_MONTH_OF_YEAR}|{_YEAR}(?:\.\d+)?|\d{{5,}}(?:\.\d+)?|\d\d?\.{_YEAR}") and (
         header_words & _CALENDAR_WORDS or name.endswith(("date", "dt", "time"))
     ):
-        return Lookalike("date", header_words <= _CALENDAR_WORDS | _VISIT_WORDS)
-    if mostly(_MONTH_OF_YEAR) or ("date" in header_words and mostly(r".*\d\d.*")):
-        return Lookalike("date", False)
-    return Lookalike("year", False) if re.fullmatch("(?:visit_|study_)?(?:year|yr)", name) else None
+        return "date"
+    return "year" if re.fullmatch("(?:visit_|study_)?(?:year|yr)", name) else None
 
 
 def as_eye_words(cells: pd.Series) -> pd.Series:

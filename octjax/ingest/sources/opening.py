@@ -86,6 +86,6 @@ def open_source(source: Source, number: int, options: Options, problems: Problem
     if path.is_file() and formats.has_reader(path):
         table = Table(str(path), pd.DataFrame({"path": [path.name]}, [str(path)]))
         return Opened(table, {}, folder.joinpath, folder.resolve().name)
-    table = read_table(path, options.columns, options.encoding, problems)
+    table = read_table(path, options.columns, options, problems)
     locate = under_root if options.root else folder.joinpath
     return Opened(table, options.columns, locate, folder.resolve().name)

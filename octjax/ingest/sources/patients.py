@@ -1,10 +1,15 @@
-"""Decides which ids mean the same patient, where ids look alike or occur at several sites."""
+"""Decides which ids mean the same patient, and which spellings the same site or class."""
+
+import re
 
 import pandas as pd
 
-from octjax.errors import InputError
+from octjax.errors import InputError, some, warn
 from octjax.ingest.options import Options
 from octjax.ingest.sources.cells import half_width, single_spaced
+
+MOST_SPELLINGS = 200
+"""A label with more values than this holds notes or names, and no classes."""
 
 
 def id_keys(ids: pd.Series) -> pd.Series:
@@ -29,6 +34,22 @@ def unify_similar_ids(ids: pd.Series, origins: pd.Series, similar_ids: str | Non
     return spelling
 
 
+def one_spelling(label: pd.Series, similar_ids: str | None, known: pd.Series | None = None) -> pd.Series:
+    """Gives classes such as Mild and mild one spelling: that of the `known` values, or else the commonest."""
+    if label.dtype != "str" or similar_ids == "different" or label.nunique() > MOST_SPELLINGS:
+        return label
+    counts = [side.value_counts().sort_index() for side in (known, label) if side is not None]
+    spellings: dict[str, str] = {}
+    for value in (value for one in counts for value in one.sort_values(ascending=False, kind="stable").index):
+        # The genotypes AA, Aa and aa are different classes.
+        spellings.setdefault(value if re.fullmatch(r"(?i)(?:(\w)\1)+", value) else value.lower(), value)
+    spellings |= {} if known is None else {value: value for value in counts[0].index}
+    respelt = {value: spellings.get(value, spellings.get(value.lower())) for value in counts[-1].index}
+    if changes := [f"{old!r} as {new!r}" for old, new in respelt.items() if old != new]:
+        warn(f'"{label.name}" has values that differ only in case, and are one class: {some(changes)}.')
+    return label.map(respelt).astype("str")
+
+
 def per_site_ids(ids: pd.Series, sites: pd.Series, origins: pd.Series, similar_ids: str | None) -> pd.Series:
     """Returns ids such as "north/007". Ids that look alike are compared only within a site."""
     unified = pd.concat(
@@ -40,7 +61,7 @@ def per_site_ids(ids: pd.Series, sites: pd.Series, origins: pd.Series, similar_i
 
 def resolve_patients(scans: pd.DataFrame, options: Options) -> pd.DataFrame:
     """Makes `patient_id` and `group_id` mean one patient and one group throughout the table."""
-    scans = scans.copy()
+    scans = scans.assign(site=unify_similar_ids(scans["site"], scans["_origin"], options.similar_ids))
     for role in ("patient_id", "group_id"):
         if options.patient_ids == "per-site":
             scans[role] = per_site_ids(scans[role], scans["site"], scans["_origin"], options.similar_ids)

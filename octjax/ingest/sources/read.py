@@ -11,16 +11,17 @@ import pandas as pd
 
 from octjax.data.roles import BASE_ROLES, FILE_ROLES, NUMERIC_ROLES, label_columns
 from octjax.errors import InputError, some, warn
+from octjax.ingest.checks import refuse_doubtful_roles
 from octjax.ingest.options import Options
 from octjax.ingest.problems import Problems
 from octjax.ingest.sources.assigning import check_headers
 from octjax.ingest.sources.cells import Table
 from octjax.ingest.sources.columns import Parsed, parse_table
-from octjax.ingest.sources.dates import out_of_era
+from octjax.ingest.sources.file_names import refuse_ids_in_names
 from octjax.ingest.sources.folders import add_path_fields
 from octjax.ingest.sources.lookalikes import hints
 from octjax.ingest.sources.opening import Opened, Sources, open_source, with_sites
-from octjax.ingest.sources.patients import resolve_patients
+from octjax.ingest.sources.patients import one_spelling, resolve_patients
 from octjax.ingest.sources.slices import take_central
 from octjax.ingest.sources.volumes import expand_files
 from octjax.spreadsheets import as_text
@@ -45,7 +46,7 @@ def read_sources(
     if not named:
         raise InputError("There is no source. Give a manifest, a folder or tfds:NAME.")
     if options.labels is None and (options.label_columns or options.keep_labels):
-        warn("--label-column and --keep-labels do nothing without --labels. For a manifest, use --column.")
+        raise InputError("--label-column and --keep-labels need --labels. For a manifest, use --column.")
     all_opened = [
         _with_path_fields(
             open_source(source, number, options, problems, scratch), options, problems, need_paths
@@ -64,12 +65,15 @@ def read_sources(
             original_site = {"site_original": scans["site"]} if scans["site"].notna().any() else {}
             scans = scans.assign(site=site, **original_site)
         if options.patient_per_image:
+            refuse_ids_in_names(scans[scans["patient_id"].isna()], options)
             scans["patient_id"] = scans["patient_id"].fillna(scans["path"].fillna(scans["_origin"]))
         tables.append(scans)
         names.append(opened.table.name)
         cohorts |= {opened.cohort} if opened.cohort else set()
 
-    scans = resolve_patients(_stack(tables), options)
+    scans = resolve_patients(_stack(tables, options), options)
+    if need_paths:  # `inspect` stores nothing, so it goes on and warns.
+        refuse_doubtful_roles(scans, options)
     if options.slices == "central":
         scans = take_central(scans, problems)
     return Listing(scans, _common_time(scans), names, "+".join(sorted(cohorts)) or None)
@@ -110,21 +114,14 @@ def _parse(opened: Opened, options: Options, problems: Problems, need_paths: boo
     for role in required:
         for origin in scans.loc[scans[role].isna() & expected, "_origin"]:
             problems.add(origin, "is blank. Every scan needs one.", role)
-    _warn_of_eyes_and_times(table, parsed, scans, options)
+    _warn_of_eyes_and_times(table, parsed, scans)
     return scans.assign(_time=parsed.time or "date")
 
 
-def _warn_of_eyes_and_times(table: Table, parsed: Parsed, scans: pd.DataFrame, options: Options) -> None:
+def _warn_of_eyes_and_times(table: Table, parsed: Parsed, scans: pd.DataFrame) -> None:
     missing = [role for role, column in (("eye", "eye"), ("time", "day")) if scans[column].isna().all()]
     if advice := list(hints(parsed.labels.values(), missing)):
         warn(f"{table.name} gives no {' and no '.join(missing)}, so no visits pair. {some(advice, ' ')}")
-    # A table's own dates have been checked. These come from headers, which the user cannot mend.
-    odd = list(scans["_origin"][out_of_era(scans["day"])].unique())
-    if odd and parsed.time in (None, "date") and not options.shifted_dates:
-        warn(
-            f"{len(odd):,} files' headers give a date in the future or before OCT existed: {some(odd)}. "
-            "If the dates were shifted on purpose, pass --shifted-dates. Otherwise give them in a manifest."
-        )
 
 
 def _missing_column(table: Table, role: str) -> InputError:
@@ -135,13 +132,15 @@ def _missing_column(table: Table, role: str) -> InputError:
     )
 
 
-def _stack(tables: list[pd.DataFrame]) -> pd.DataFrame:
+def _stack(tables: list[pd.DataFrame], options: Options) -> pd.DataFrame:
     scans = pd.concat(tables, ignore_index=True)
     for name in label_columns(scans):
         if scans[name].dtype == object:  # Its kind differs between the sources, or one of them lacks it.
             textual = any(table[name].dtype == "str" for table in tables if name in table)
             label = scans[name]
             scans[name] = label.map(as_text, "ignore").astype("str") if textual else label.astype(float)
+        if len(tables) > 1:
+            scans[name] = one_spelling(scans[name], options.similar_ids)
     return scans
 
 

@@ -13,7 +13,7 @@ from octjax.ingest.sources.assigning import TIMES, assign_roles, check_headers
 from octjax.ingest.sources.blanks import refuse_faulty_cells
 from octjax.ingest.sources.cells import Table, single_spaced
 from octjax.ingest.sources.columns import parse_columns
-from octjax.ingest.sources.lookalikes import BOTH_EYES, Lookalike, as_eye_words, role_by_content
+from octjax.ingest.sources.lookalikes import BOTH_EYES, as_eye_words, role_by_content, times_no_visit
 from octjax.ingest.sources.tables import read_table
 
 FLAG = "--label-column"
@@ -27,13 +27,13 @@ class Records:
     rows: pd.DataFrame
     time: str | None
     labels: list[str]
-    unused: dict[str, Lookalike] = field(default_factory=dict)
+    unused: dict[str, str] = field(default_factory=dict)
     """By header, the role that a column seems to hold, where the table gives no eye or no time."""
 
 
 def read_records(source: Location, options: Options) -> Records:
     problems = Problems()
-    table = read_table(source, options.label_columns, options.encoding, problems)
+    table = read_table(source, options.label_columns, options, problems)
     check_headers([table], options.label_columns, FLAG)
     roles, labels = assign_roles(table, options.label_columns, FLAG)
     if "protocol" in roles:  # It does not tie a record to a scan, so here it can only be a label.
@@ -60,10 +60,18 @@ def read_records(source: Location, options: Options) -> Records:
     has_eyes, unused = eye is not None and table.cells[eye].notna().any(), {}
     for header in labels.values() if not (has_eyes and parsed.time) else ():
         found = role_by_content(single_spaced(table.cells[header]))
-        if found and not (has_eyes if found.role == "eye" else parsed.time):
+        if found and not (has_eyes if found == "eye" else parsed.time):
             unused[header] = found
-    # A table of nothing but, say, each patient's study eye has no label that could go astray.
-    unused = {header: found for header, found in unused.items() if [header] != list(kept.values())}
+    sides = [header for header, role in unused.items() if role == "eye"]
+    keys = [cells[roles[role]] for role in ("patient_id", "path", "site", "eye") if role in roles]
+    by_eye = cells.groupby([*keys, *(cells[header] for header in sides)], dropna=False)
+    unused = {
+        header: role
+        for header, role in unused.items()
+        # A table of nothing but, say, each patient's study eye has no label that could go astray.
+        if [header] != list(kept.values())
+        and (role == "eye" or by_eye[header].nunique().max() > 1 or not times_no_visit(header, role, labels))
+    }
     return Records(table.name, rows, parsed.time, list(kept), unused)
 
 

@@ -11,9 +11,10 @@ import pandas as pd
 import pyarrow.parquet as pq
 
 from octjax.data.roles import ROLES, column_name
-from octjax.errors import InputError
+from octjax.errors import InputError, some
 from octjax.files import Location
 from octjax.ingest.limits import check_table
+from octjax.ingest.options import Options
 from octjax.ingest.problems import Problems
 from octjax.ingest.sources.cells import PADDING, Table, as_cell, tidy
 from octjax.ingest.sources.delimited import DECOMPRESSORS, text_rows
@@ -25,9 +26,7 @@ ARCHIVES = (".zip", ".tar", ".tgz", ".7z", ".rar", ".zst", *DECOMPRESSORS)
 TEXT_TABLES = (".csv", ".tsv", ".tab", ".txt")
 
 
-def read_table(
-    source: Location, columns: Mapping[str, str], encoding: str | None, problems: Problems
-) -> Table:
+def read_table(source: Location, columns: Mapping[str, str], options: Options, problems: Problems) -> Table:
     """Reads a file. `columns` maps roles to headers, which helps to find the header row."""
     name = str(source)
     file, _, title = name.rpartition("#") if re.search(r"\.xls[xm]#", name, re.I) else (name, "", "")
@@ -44,13 +43,14 @@ def read_table(
                 from octjax.ingest.sources.workbooks import open_sheet  # openpyxl is slow to import.
 
                 with open_sheet(name, path, title, known) as sheet:
-                    return _from_rows(name, sheet.rows, known, problems, sheet.merged, sheet.letters)
+                    layout = sheet.merged, sheet.letters, sheet.hidden_rows
+                    return _from_rows(name, sheet.rows, known, options, problems, *layout)
             case ".parquet" | ".pq":
                 check_table(name, rows=pq.read_metadata(path).num_rows)
                 return from_frame(name, pd.read_parquet(path, dtype_backend="numpy_nullable"), columns)
             case ".xls" | ".xlsb" | ".ods" | ".numbers":
                 raise InputError(f"{name}: {path.suffix} files are not read. Save it as .xlsx or CSV.")
-        return _from_rows(name, text_rows(name, path, encoding, known), known, problems)
+        return _from_rows(name, text_rows(name, path, options, known), known, options, problems)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # The parsers raise errors of many kinds on a damaged file.
@@ -74,9 +74,11 @@ def _from_rows(
     name: str,
     rows: Iterator[list[str]],
     known: Collection[str],
+    options: Options,
     problems: Problems,
     merged: Sequence[Any] = (),
     letters: Sequence[str] = (),
+    hidden_rows: Collection[int] = (),
 ) -> Table:
     top = list(islice(rows, HEADER_WITHIN_ROWS))
     header = find_header(top, known)
@@ -87,10 +89,13 @@ def _from_rows(
     body = _unmerged(chain(top[first:], rows), header, merged)
     header_rows = top[start:first]
     columns: list[list[str]] = [[] for _ in range(width)]
-    origins = []
+    origins, hidden = [], []
     for number, row in enumerate(body, first + 1):
         check_table(name, rows=number - first)
         if row in header_rows or not "".join(row).strip(PADDING):  # Pasted tables repeat their header.
+            continue
+        if number in hidden_rows and options.hidden_rows != "read":
+            hidden.append(str(number))
             continue
         origins.append(f"{name}, row {number}")
         if "".join(row[width:]).strip(PADDING):
@@ -98,6 +103,11 @@ def _from_rows(
             problems.add(origins[-1], message)
         for column, cell in zip(columns, chain(row, [""] * width), strict=False):
             column.append(cell)
+    if hidden and options.hidden_rows is None:
+        raise InputError(
+            f"{name} has hidden rows ({len(hidden):,} in all: row {some(hidden)}). Pass --hidden-rows skip "
+            "if they were meant to be left out, or --hidden-rows read if a filter was merely left on."
+        )
     return tidy(name, header.names, columns, origins, known, letters)
 
 

@@ -15,7 +15,7 @@ from openpyxl.utils import get_column_letter
 from openpyxl.worksheet.cell_range import CellRange
 from openpyxl.xml.constants import SHEET_MAIN_NS
 
-from octjax.errors import InputError, some, warn
+from octjax.errors import InputError, some
 from octjax.ingest.limits import check_table
 from octjax.ingest.sources.cells import Unsaved, as_cell
 from octjax.ingest.sources.headers import find_header
@@ -31,6 +31,7 @@ class Sheet:
     rows: Iterator[list[str]]
     merged: list[CellRange]
     letters: list[str]
+    hidden_rows: set[int]
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class _Layout:
 
     merged: list[CellRange] = field(default_factory=list)
     unsaved: set[str] = field(default_factory=set)
-    hidden_rows: list[str] = field(default_factory=list)
+    hidden_rows: set[int] = field(default_factory=set)
 
 
 @contextmanager
@@ -62,13 +63,8 @@ def open_sheet(name: str, path: Path, wanted: str, known: Collection[str]) -> It
 
         sheet = sheets[wanted or best[0]]
         layout = _layout(sheet, never_calculated=b'fullCalcOnLoad="1"' in settings)
-        if layout.hidden_rows:
-            warn(
-                f"{name}: hidden rows are read like any others ({len(layout.hidden_rows):,} in all: row "
-                f"{some(layout.hidden_rows)}). Delete those that a filter was meant to leave out."
-            )
         letters = [get_column_letter(number) for number in range(1, _MOST_COLUMNS + 1)]
-        yield Sheet(_rows(sheet, layout.unsaved), layout.merged, letters)
+        yield Sheet(_rows(sheet, layout.unsaved), layout.merged, letters, layout.hidden_rows)
 
 
 def _rows(sheet: Any, unsaved: Collection[str] = ()) -> Iterator[list[str]]:
@@ -90,14 +86,15 @@ def _as_shown(cell: Any) -> str:
 
 
 def _layout(sheet: Any, never_calculated: bool) -> _Layout:
-    layout, results = _Layout(), {}
+    layout, results, number = _Layout(), {}, 0
     with sheet._get_source() as source:
         for _, element in iterparse(source):
             if element.tag == _MERGE:
                 layout.merged.append(CellRange(element.get("ref")))
             elif element.tag == _ROW:
-                if element.get("hidden") in ("1", "true") and any(map(len, element)):
-                    layout.hidden_rows.append(element.get("r", "?"))
+                number = int(element.get("r", number + 1))
+                if element.get("hidden") in ("1", "true") or float(element.get("ht", 1)) == 0:
+                    layout.hidden_rows.add(number)
                 for cell in element:
                     # A formula whose result is empty text has the type "str", and that is a saved value.
                     if cell.find(_FORMULA) is not None:

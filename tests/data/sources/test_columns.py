@@ -108,9 +108,26 @@ def test_a_cell_that_was_a_number_keeps_its_value_under_any_decimal_mark():
     ]
 
 
-def test_none_among_grades_is_pointed_out():
-    with pytest.warns(OctjaxWarning, match="'None' among numbers"):
-        assert parse({"grade": ["None", "1"]})["grade"].count() == 1
+def test_none_stops_among_grades_that_lack_zero_and_is_blank_among_other_numbers():
+    with pytest.raises(InputError, match=r"'None' among numbers .* --accept blanks"):
+        parse({"grade": ["None", "1", "2"]})
+    assert parse({"grade": ["None", "1", "2"]}, accept="blanks")["grade"].count() == 2
+    assert parse({"grade": ["None", "0", "1"], "va": ["None", "70", "5"]}).count().tolist() == [2, 2]
+
+
+def test_classes_that_differ_only_in_case_are_one_but_genotypes_are_not():
+    cells = {"grade": ["mild", "Mild", "MILD", "Mild"], "snp": ["AA", "Aa", "aa", "Aa"]}
+    assert parse(cells).to_dict("list") == {"grade": ["Mild"] * 4, "snp": cells["snp"]}
+    assert parse(cells, similar_ids="different").to_dict("list") == cells
+
+
+@pytest.mark.parametrize(
+    "header", ["follow_up_end", "ConversionDate", "converted", "last_seen", "progression", "censored_on"]
+)
+def test_the_day_numbers_of_an_event_are_dates(header):
+    rows = parse({header: ["44289", None, "2021-04-25"], "event_id": "44289", "zip": "44289"})
+    assert rows.iloc[:, 0].fillna("").tolist() == ["2021-04-03", "", "2021-04-25"]
+    assert rows.iloc[0, 1:].tolist() == [44289, 44289]
 
 
 def test_mixed_orders_are_refused():
@@ -118,9 +135,23 @@ def test_mixed_orders_are_refused():
         parse({"date": ["25/04/2021", "04/26/2021"]})
 
 
-def test_dates_that_a_spreadsheet_half_converted_get_a_warning():
-    with pytest.warns(OctjaxWarning, match="may have swapped day and month"):
-        parse({"date": ["2021-03-04 00:00:00", "25/04/2021"]})
+@pytest.mark.parametrize("converted", ["2021-03-04 00:00:00", "44259"])
+@pytest.mark.parametrize("date_format", [None, "%d/%m/%Y"])
+def test_dates_that_a_spreadsheet_half_converted_stop_until_mended_or_kept(converted, date_format):
+    cells = {"date": [converted, "25/04/2021"]}
+    with pytest.raises(InputError, match=r"swapped day and month .* --swapped-dates mend"):
+        parse(cells, date_format=date_format)
+    for answer, day in {"mend": APRIL_3, "keep": MARCH_4}.items():
+        assert parse(cells, date_format=date_format, swapped_dates=answer)["day"].tolist() == [day, APRIL_25]
+
+
+def test_a_day_above_twelve_among_converted_dates_shows_that_none_is_swapped():
+    assert parse({"date": ["2021-03-04", "2021-04-25", "26/04/2021"]})["day"].iloc[0] == MARCH_4
+
+
+def test_a_placeholder_far_from_the_shifted_dates_is_no_baseline():
+    rows = parse({"conversion_date": ["1970-01-01", "2150-03-04"]}, shifted_dates=True)
+    assert rows["conversion_date"].fillna("").tolist() == ["", "2150-03-04"]
 
 
 def test_a_date_among_the_labels_follows_the_order_of_the_visits():
@@ -191,10 +222,20 @@ def test_na_is_a_name_for_a_site_or_a_patient_and_a_counted_blank_for_a_label():
     assert "2 in \"dx\" ('NA')" in str(caught[-1].message)
 
 
-@pytest.mark.parametrize("cell", ["#REF!", "#DIV/0!", "#N/A", "#WERT!", "#NAME?", "#####", '"', "〃"])
-def test_an_error_value_or_a_ditto_mark_is_no_class(cell):
+@pytest.mark.parametrize("cell", ["#REF!", "#DIV/0!", "#N/A", "#WERT!", "#NAME?", "#####"])
+def test_an_error_value_is_no_class(cell):
     with pytest.warns(OctjaxWarning, match='row 2, column "dx": .* is read as blank'):
         assert parse({"eye": "L", "dx": ["#1", cell]})["dx"].fillna("").tolist() == ["#1", ""]
+
+
+@pytest.mark.parametrize(
+    ("header", "cell"), [("dx", '"'), ("dx", "〃"), ("conversion_date", "#####"), ("group_id", "#REF!")]
+)
+def test_a_cell_that_stands_for_a_value_stops_where_a_blank_would_mislead(header, cell):
+    cells = {"eye": "L", header: ["2021-04-03", cell]}
+    with pytest.raises(InputError, match=f'row 2, column "{header}": .* --accept blanks'):
+        parse(cells)
+    assert parse(cells, accept="blanks")[header].isna().tolist() == [False, True]
 
 
 def test_full_width_characters_are_read_as_plain_ones():

@@ -1,5 +1,7 @@
 """Who is who, within a source and across several."""
 
+import hashlib
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -36,6 +38,84 @@ def test_only_a_flag_makes_each_image_a_patient(clinic, prepare):
     with pytest.raises(InputError, match="--patient-per-image"):
         prepare(anonymous)
     assert prepare(anonymous, patient_per_image=True).scans["patient_id"].nunique() == 8
+
+
+def of_names(names, **options):
+    return octjax.inspect(pd.DataFrame({"path": names}), images=False, patient_per_image=True, **options)
+
+
+def each(form, firsts, seconds=(1, 2)):
+    return [form.format(first, second) for first in firsts for second in seconds]
+
+
+@pytest.mark.parametrize(
+    ("names", "pattern", "patients"),
+    [
+        (each("a/CNV-{}-{}.jpeg", (103044, 7216, 9603124)), "*-{patient_id}-*", 3),
+        (each("{}_{}.jpeg", (10, 13, 15), ("left", "right")), "{patient_id}_*", 3),
+        (each("Image_{:02}{}.jpg", range(1, 5), "LR"), "*_{patient_id}{eye}", 4),
+        (each("{}_OD_{}.jpg", range(20)), "{patient_id}_*_*", 20),
+        (each("P{:03} 2021-04-0{}.png", range(3)), "{patient_id} *-*-*", 3),
+    ],
+)
+def test_an_id_in_the_file_names_stops_a_patient_per_image(names, pattern, patients):
+    with pytest.raises(InputError, match=f"names repeat an id.* --pattern '{re.escape(pattern)}'"):
+        of_names(names)
+    assert of_names(names, pattern=pattern)["patients"] == patients
+    assert of_names(names, accept="patient-ids")["patients"] == len(names)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        each("{1}/neo_{0:03}.jpg", range(30), ("ridge", "vessels")),
+        each("{1}_{0:03}.jpg", range(30), ("neo", "retcam")),
+        each("{:03}_{}.png", range(30), ("AMD", "normal")),
+        each("class{}_{}.png", range(5), range(30)),
+        each("scan_{}_{:04}.png", (2020, 2021), range(30)),
+        each("202104{:02}_101500_{}.png", range(1, 29)),
+        each("{}x496_{}.png", (512, 768), range(30)),
+        each("img-{:04}-of-{}.png", range(30), [30]),
+        [f"{hashlib.sha256(bytes(n)).hexdigest()[:12]}.png" for n in range(200)],
+    ],
+)
+def test_counters_classes_dates_and_digests_are_no_ids(names):
+    assert of_names(names)["patients"] == len(names)
+
+
+def test_the_pattern_that_is_offered_keeps_the_label_of_class_folders(picture, prepare):
+    for name in [*each("CNV/CNV-{}-{}.png", (103044, 7216)), *each("DME/DME-{}-{}.png", (9603124,))]:
+        picture(f"oct/{name}")
+    with pytest.raises(InputError) as error:
+        prepare("oct", patient_per_image=True)
+    pattern = re.search("--pattern '(.*?)'", str(error.value))[1]
+    scans = prepare("oct", patient_per_image=True, pattern=pattern).scans
+    assert scans.groupby("label")["patient_id"].nunique().to_dict() == {"CNV": 2, "DME": 1}
+
+
+@pytest.mark.parametrize("name", ["Anonymous", "NA"])
+def test_a_placeholder_for_several_scans_stops_a_store(name, clinic, prepare):
+    table = clinic.replace({"patient_id": {"Zoë": name}})
+    with pytest.raises(InputError, match=f"'{name}' .* looks like a placeholder.* --accept patient-ids"):
+        prepare(table)
+    assert len(prepare(table, accept="patient-ids")) == 8
+
+
+def test_two_right_eyes_at_most_visits_stop_a_store(picture, prepare):
+    table = pd.DataFrame({"path": each("{}{}.png", "abcde"), "eye": "R", "day": 0})
+    table["patient_id"] = table["path"].str[0]
+    for path in table["path"]:
+        picture(path)
+    with pytest.raises(InputError, match=r"Every eye is a right eye.* --accept eyes"):
+        prepare(table)
+    assert (len(prepare(table, accept="eyes")), len(prepare(table[::2]))) == (10, 5)
+
+
+def test_sites_that_differ_only_in_case_are_a_question():
+    table = pd.DataFrame({"patient_id": ["1", "2"], "site": ["North", "north"]})
+    with pytest.raises(InputError, match="--similar-ids same"):
+        octjax.inspect(table)
+    assert octjax.inspect(table, similar_ids="same")["sites"] == 1
 
 
 @pytest.fixture

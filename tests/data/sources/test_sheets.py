@@ -89,9 +89,15 @@ def test_a_column_of_dates_that_are_all_formulas_is_not_taken_for_empty():
         read(workbook([["patient_id", "date"], ["1", "=DATE(2021,4,3)"]]))
 
 
-def test_hidden_rows_are_read_and_counted():
-    with pytest.warns(OctjaxWarning, match=r"hidden rows .* \(1 in all: row 3\)"):
-        assert len(read(workbook([["patient_id"], ["1"], ["2"]], hidden=[3]))) == 2
+def test_hidden_rows_stop_until_they_are_read_or_skipped():
+    rows = [["Clinic"], ["patient_id", "dx"], ["1", "wet"], ["2"], ["3", "dry"]]
+    book = workbook(rows, merged=["B3:B4"], hidden=[3])
+    with pytest.raises(InputError, match=r"hidden rows \(1 in all: row 3\). Pass --hidden-rows"):
+        read(book)
+    assert read(book, hidden_rows="read")["patient_id"].tolist() == ["1", "2", "3"]
+    shown = read(book, hidden_rows="skip")
+    assert shown[["patient_id", "dx"]].to_numpy().tolist() == [["2", "wet"], ["3", "dry"]]
+    assert len(read(workbook(rows, hidden=[1, 6]))) == 3  # A title or an empty row is no scan.
 
 
 @pytest.mark.parametrize("save", [workbook, text_file])
@@ -135,15 +141,16 @@ def test_a_row_of_units_is_part_of_the_header(save):
         read(save([rows[0], ["", "dry"], rows[2]]))
 
 
-@pytest.mark.filterwarnings("error:.*quotation marks")
 @pytest.mark.parametrize("note", ["\nwet, new", "dry,\nstable", "plan:\n1, drops\n2, laser, soon"])
 def test_a_note_of_several_lines_is_not_taken_for_rows(note):
     assert len(read(text_file([["patient_id", "dx", "note"], ["1", "wet", note], ["2", "dry", ""]]))) == 2
 
 
-def test_lines_in_a_cell_that_may_be_rows_are_pointed_out():
-    with pytest.warns(OctjaxWarning, match="one row of lines 2 to 3"):
-        read(text_file([["patient_id", "dx", "note"], ["ann", "wet", "see\nbob,dry,x,5"]]))
+def test_lines_in_a_cell_that_may_be_rows_stop_the_reading():
+    table = text_file([["patient_id", "dx", "note"], ["ann", "wet", "see\nbob,dry,x,5"]])
+    with pytest.raises(InputError, match=r"one row of lines 2 to 3.* --accept multiline-cells"):
+        read(table)
+    assert len(read(table, accept="multiline-cells")) == 1
 
 
 def test_a_cell_may_have_several_lines():
