@@ -13,6 +13,7 @@ import pandas as pd
 from octjax.data.store import Store, open_store
 from octjax.errors import InputError, warn
 from octjax.files import Location
+from octjax.ingest.annotations import with_mask_labels
 from octjax.ingest.changes.adding import add_scans
 from octjax.ingest.changes.carrying import Carrier
 from octjax.ingest.changes.read_times import times_record
@@ -130,6 +131,7 @@ def _make(
         if not problems.spoil(scans["_origin"]).any():
             finish(scans)
 
+        settings = with_mask_labels(settings, scans)
         with closing(StoreWriter(folder, settings.channels)) as writer:
             scans = decode_scans(scans, settings, problems, writer.add)
             problems.settle(listing.scans["_origin"], settings.skip_bad)
