@@ -10,6 +10,7 @@ from pathlib import Path
 import pandas as pd
 
 from octjax.data.roles import BASE_ROLES, FILE_ROLES, NUMERIC_ROLES, label_columns
+from octjax.data.volumes import check_source_spacing, with_places
 from octjax.errors import InputError, some, warn
 from octjax.ingest.checks import refuse_doubtful_roles
 from octjax.ingest.options import Options
@@ -42,6 +43,7 @@ class Listing:
 def read_sources(
     sources: Sources, options: Options, problems: Problems, scratch: Path, need_paths: bool
 ) -> Listing:
+    check_source_spacing(options.source_spacing_um)
     named = with_sites(sources)
     if not named:
         raise InputError("There is no source. Give a manifest, a folder or tfds:NAME.")
@@ -71,7 +73,7 @@ def read_sources(
         names.append(opened.table.name)
         cohorts |= {opened.cohort} if opened.cohort else set()
 
-    scans = resolve_patients(_stack(tables, options), options)
+    scans = with_places(resolve_patients(_stack(tables, options), options))
     if need_paths:  # `inspect` stores nothing, so it goes on and warns.
         refuse_doubtful_roles(scans, options)
     if options.slices == "central":
