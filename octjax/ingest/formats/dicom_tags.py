@@ -105,7 +105,7 @@ def _geometry(header: Any, spacing_um: tuple[float, float] | None) -> dict[str, 
         return {}
     groups = header.get("PerFrameFunctionalGroupsSequence") or header.get("SharedFunctionalGroupsSequence")
     places = [_middle(group, "OphthalmicFrameLocationSequence") for group in groups or ()]
-    points = [place.get("ReferenceCoordinates") if place else None for place in places]
+    points: list[Any] = [place.get("ReferenceCoordinates") if place else None for place in places]
     located = all(hasattr(each, "__len__") and len(each) == 4 for each in points)
     ends = [(left, top, right, bottom) for top, left, bottom, right in points] if located else []
     # The localiser is another file, but a B-scan's length gives the size of its pixels.

@@ -83,8 +83,10 @@ def read_geometry(
         return {"pattern": OTHER}
     if len(lines) == 1:
         return {"pattern": pattern_of(*descriptions)}
-    steps = (np.diff(points[:, 0]) * abs(lines[0]) / lines[0]).imag
-    if not ((step := float(steps.mean())) and np.allclose(steps, step, rtol=0.2)):
+    down = ((points[:, 0] - points[0, 0]) * abs(lines[0]) / lines[0]).imag
+    step = float(down[-1]) / (len(down) - 1)
+    # A header may round the places to the pixels of its localiser.
+    if not (step and np.allclose(down / step, np.arange(len(down)), atol=0.35)):
         return {"pattern": OTHER}
     return {
         "pattern": pattern_of(RASTER, *descriptions),
