@@ -144,8 +144,9 @@ def test_a_manifest_outranks_the_tags_and_may_name_a_slice(prepare):
     table = pd.DataFrame(
         {"path": [save(scan(), "a.dcm")], "patient_id": "P1", "eye": "L", "week": 2, "slice": 4}
     )
-    with pytest.warns(OctjaxWarning, match="table's eye is used where the file's header gives another"):
-        store = prepare(table)
+    with pytest.raises(InputError, match=r"one eye and the file's header the other.* --accept eyes"):
+        prepare(table)
+    store = prepare(table, accept="eyes")
     assert store.scans.loc[0, ["patient_id", "eye", "day"]].tolist() == ["P1", "L", 14]
     np.testing.assert_array_equal(store.images[0, ..., 0], VOLUME[4])
     with pytest.raises(InputError, match="has no slice 5: its 5 slices count from 0"):
@@ -204,11 +205,6 @@ def told(action, *arguments, **options):
         ({"AcquisitionDateTime": b"", "StudyDate": b"00000000"}, None, "is a placeholder"),
         ({"AcquisitionDateTime": b"", "StudyDate": b"20211399"}, None, "not in the calendar"),
         ({"AcquisitionDateTime": b"", "StudyDate": b"03/04/2021"}, None, "not a whole date"),
-        (
-            {"AcquisitionDateTime": b"", "StudyDate": b"", "ContentDate": b"20210403"},
-            18720,
-            "day of the export",
-        ),
     ],
 )
 def test_the_date_is_the_first_real_one_and_a_doubt_is_told(tags, day, doubt, prepare):
@@ -218,6 +214,25 @@ def test_the_date_is_the_first_real_one_and_a_doubt_is_told(tags, day, doubt, pr
 
     store, messages = told(prepare, pd.DataFrame({"path": ["a.dcm"], "date": "2021-05-03"}))
     assert store.scans["day"][0] == 18750 and not (doubt and "date" in messages)
+
+
+@pytest.mark.parametrize(
+    ("tags", "day"), [({"ContentDate": "20210403"}, 18720), ({"SeriesDate": "21700101"}, 200 * 365 + 49)]
+)
+def test_a_date_that_may_not_be_the_visits_stops_until_it_is_used_or_blanked(tags, day, prepare):
+    path = save(scan(AcquisitionDateTime="", StudyDate="", **tags), "a.dcm")
+    with pytest.raises(InputError, match="--doubtful-dates use"):
+        prepare(path)
+    assert prepare(path, doubtful_dates="use").scans["day"][0] == day
+    assert prepare(path, doubtful_dates="blank").scans["day"].isna().all()
+    assert prepare(pd.DataFrame({"path": [path], "date": "2021-05-03"})).scans["day"][0] == 18750
+
+
+def test_a_tables_date_that_swaps_the_headers_day_and_month_stops(prepare):
+    table = pd.DataFrame({"path": [save(scan(), "a.dcm")], "date": "2021-03-04"})
+    with pytest.raises(InputError, match="--swapped-dates mend"):
+        prepare(table)
+    assert [prepare(table, swapped_dates=way).scans["day"][0] for way in ("mend", "keep")] == [18720, 18690]
 
 
 @pytest.mark.parametrize(
@@ -330,7 +345,12 @@ def test_blank_slices_do_not_join_patients(prepare):
 def test_one_id_for_several_people_is_pointed_out(ids, births, expected, prepare):
     for number, (name, born) in enumerate(zip(ids, births, strict=True)):
         save(scan(VOLUME[number], PatientID=name, PatientBirthDate=born), f"export/person{number}/a.dcm")
-    messages = told(prepare, "export")[1]
+    try:
+        messages = told(prepare, "export")[1]
+    except InputError as error:
+        messages = str(error)
+        assert len(prepare("export", accept="patient-ids")) == 3
+    assert ("--accept patient-ids" in messages) == (bool(expected) and ids[0] != "STUDY")
     assert messages.count("--pattern") == bool(expected) and (expected or "") in messages
     assert "--pattern" not in told(prepare, "export", pattern="{patient_id}/*")[1]
 

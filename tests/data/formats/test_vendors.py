@@ -217,6 +217,14 @@ def test_a_cirrus_name_is_read_in_any_spelling(name, prepare):
     np.testing.assert_array_equal(store.images[0, ..., 0], CUBE[1])
 
 
+def test_a_cirrus_name_with_the_day_first_puts_the_others_in_doubt(prepare):
+    for date in ("25-4-2021", "3-4-2021"):
+        cirrus("MacularCube4x3", date)
+    with pytest.raises(InputError, match="--swapped-dates mend"):
+        prepare("export")
+    assert sorted(prepare("export", swapped_dates="mend").scans["day"]) == [18720, 18742]
+
+
 def test_underscores_in_a_cirrus_name_do_not_lengthen_the_patient_id(prepare):
     scans = prepare(cirrus("ONH_Angiography_4.5x4.5_mm"), cube_shape=(4, 3)).scans
     assert scans.loc[0, ["patient_id", "protocol"]].tolist() == ["P_1", "ONH Angiography 4.5x4.5 mm"]
