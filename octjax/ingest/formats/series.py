@@ -18,6 +18,8 @@ PixelRange = tuple[float, float] | None
 MOST_TILT = np.deg2rad(20)
 """A raster is often tilted a little, to follow the line from the fovea to the disc."""
 
+FAINT_LEVELS = 17
+"""Twelve-bit pixels, taken for sixteen-bit ones, span fewer grey levels than this."""
 BLANK_LEVELS = 3
 """A picture is blank if scaling leaves it no more than this many of the 256 grey levels."""
 
@@ -117,11 +119,13 @@ def to_uint8(pixels: np.ndarray, declared: PixelRange, native: PixelRange = None
         )
     scaled = (pixels.astype(np.float32) - span[0]) * (255 / (span[1] - span[0]))
     grey = scaled.clip(0, 255).round().astype(np.uint8)
-    if np.ptp(grey) < BLANK_LEVELS and len(np.unique(pixels)) > len(np.unique(grey)):
+    faint = np.ptp(grey) < (BLANK_LEVELS if declared else FAINT_LEVELS)
+    if faint and len(np.unique(pixels)) > len(np.unique(grey)):
         low, high = pixels.min(), pixels.max()
+        white = 4095 if 2048 <= high <= 4095 else high
         raise InputError(
             f"comes out blank: its pixels run from {low:g} to {high:g}, on a scale of {span[0]:g} to "
             f"{span[1]:g}. Declare the values of black and white that all files share, like --pixel-range "
-            f"{min(low, 0):g}:{high:g}."
+            f"{min(low, 0):g}:{white:g}."
         )
     return grey
