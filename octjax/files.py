@@ -4,9 +4,11 @@ import os
 import re
 import secrets
 import signal
+import socket
 import sys
 import threading
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,8 +19,9 @@ from octjax.errors import InputError
 Location = str | os.PathLike[str]
 # One slash is enough, as `Path` turns gs://bucket into gs:/bucket. A single letter is a Windows drive.
 _ADDRESS = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/(.*)")
+_PARTIAL = re.compile(r"\.(?P<name>.+?)(?:\.octjax-(?P<host>[0-9a-f]{8}))?\.[0-9a-f]{8}\.partial")
 ABANDONED_AFTER_SECONDS = 24 * 3_600
-"""Where files cannot be locked, a partial file that has not changed for so long has lost its writer."""
+"""Where no lock can tell, a partial file that has not changed for so long has lost its writer."""
 
 
 def local_path(location: str | os.PathLike[str]) -> Path:
@@ -39,7 +42,8 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
     It first removes the partial files that killed processes left in that folder.
     """
     remove_partial_files(path.parent, path.name)
-    partial = path.with_name(f".{path.name}.octjax-{secrets.token_hex(4)}.partial")  # others may write it too
+    token = secrets.token_hex(4)  # others may write `path` too
+    partial = path.with_name(f".{path.name}.octjax-{_host()}.{token}.partial")
     try:
         with _new_and_locked(partial) as file:
             yield file
@@ -57,6 +61,10 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
+def _host() -> str:
+    return f"{zlib.crc32(socket.gethostname().encode()):08x}"
+
+
 def _new_and_locked(partial: Path) -> BinaryIO:
     """The lock tells a file that is being written from one whose writer was killed."""
     from filelock import lock_descriptor
@@ -71,21 +79,26 @@ def _new_and_locked(partial: Path) -> BinaryIO:
 
 
 def remove_partial_files(folder: Path, name: str = "") -> None:
-    """Removes what killed writers left in a folder. Those of earlier releases are known only by a `name`."""
+    """Removes what killed writers left in a folder, of the file `name` or any other.
+
+    Another host's lock may not be seen here, so its other files must be old too. Those of earlier releases
+    are known only by their `name`.
+    """
     from filelock import lock_descriptor
 
-    ours = re.compile(rf"\.(.+\.octjax-|{re.escape(name)}\.)[0-9a-f]{{8}}\.partial")
     for partial in folder.glob(".*.partial"):
-        if ours.fullmatch(partial.name) and not partial.is_symlink():
-            with suppress(OSError), partial.open("r+b") as file:
-                try:
+        match = _PARTIAL.fullmatch(partial.name)
+        if not match or not (match["host"] or match["name"] == name) or partial.is_symlink():
+            continue
+        with suppress(OSError), partial.open("r+b") as file:
+            abandoned = time.time() - partial.stat().st_mtime > ABANDONED_AFTER_SECONDS
+            if match["host"] == _host() or match["name"] == name:
+                with suppress(OSError):
                     abandoned = lock_descriptor(file.fileno(), blocking=False)
-                except OSError:
-                    abandoned = time.time() - partial.stat().st_mtime > ABANDONED_AFTER_SECONDS
-                if abandoned:
-                    if sys.platform == "win32":
-                        file.close()
-                    partial.unlink()
+            if abandoned:
+                if sys.platform == "win32":
+                    file.close()
+                partial.unlink()
 
 
 def write_whole(path: Path, contents: bytes) -> None:

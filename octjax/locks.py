@@ -21,21 +21,30 @@ LEASE_SECONDS = 30.0
 def locked(file: Path, folder: Path, refusal: str, *, wait_for_lease: bool = True) -> Iterator[None]:
     """Locks `file` to guard `folder`, or raises `refusal` if another process holds it.
 
-    Where the file system has no locks, it takes a lease instead: a file beside that one, which its holder
-    keeps touching. A killed holder's lease lapses, which takes a wait if it ran on another host.
+    Some file systems have no locks, and others have locks that only one host sees, which cannot be told. So
+    it takes a lease too: a file beside that one, which its holder keeps touching. A killed holder's lease
+    lapses, which takes a wait if it ran on another host.
     """
     with ExitStack() as held:
         try:
+            _lock_if_possible(file, held)
+            lease = SoftFileLease(f"{file}.lease", lease_duration=LEASE_SECONDS)
             try:
-                # A soft lock never lapses, so a killed job would leave it in the way of its requeue.
-                held.enter_context(FileLock(file, fallback_to_soft=False).acquire(blocking=False))
-            except OSError as error:
-                if error.errno not in _NO_LOCKS:
+                held.enter_context(lease.acquire(blocking=False))
+            except Timeout:
+                if not wait_for_lease:
                     raise
-                lease = SoftFileLease(f"{file}.lease", lease_duration=LEASE_SECONDS)
-                if wait_for_lease and Path(lease.lock_file).exists():
-                    logger.info(f"Waiting to see whether the job that held {folder} is still running.")
-                held.enter_context(lease.acquire(timeout=1.5 * LEASE_SECONDS * wait_for_lease))
+                logger.info(f"Waiting to see whether the job that holds {folder} is still running.")
+                held.enter_context(lease.acquire(timeout=1.5 * LEASE_SECONDS))
         except Timeout:
             raise InputError(refusal) from None
         yield
+
+
+def _lock_if_possible(file: Path, held: ExitStack) -> None:
+    try:
+        # A soft lock never lapses, so a killed job would leave it in the way of its requeue.
+        held.enter_context(FileLock(file, fallback_to_soft=False).acquire(blocking=False))
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise

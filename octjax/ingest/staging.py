@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from octjax.errors import InputError
-from octjax.files import local_path, remove_partial_files, sync
+from octjax.files import ABANDONED_AFTER_SECONDS, local_path, remove_partial_files, sync
 from octjax.locks import locked
 
 _LOCK, _CONTENTS = "lock", ("new", "old", "scratch")
@@ -100,9 +100,10 @@ def remove_abandoned(folder: Path) -> None:
                 continue
             # One with other files is not octjax's. A new one may be about to be locked.
             names = {entry.name.partition(".")[0] for entry in work.iterdir()}
-            begun = len(names) > 1 or time.time() - work.stat().st_mtime > 60
-            if begun and {_LOCK} <= names <= {_LOCK, *_CONTENTS}:
-                with locked(work / _LOCK, work, "It is in use.", wait_for_lease=False):
+            idle = time.time() - max(entry.lstat().st_mtime for entry in [work, *work.iterdir()])
+            if (len(names) > 1 or idle > 60) and {_LOCK} <= names <= {_LOCK, *_CONTENTS}:
+                wait = idle > ABANDONED_AFTER_SECONDS
+                with locked(work / _LOCK, work, "It is in use.", wait_for_lease=wait):
                     _clear(work, folder / work.name[1:].removesuffix(".partial"))
                     shutil.rmtree(work)
 

@@ -44,8 +44,11 @@ def test_a_killed_writer_does_not_block_the_next(code, tmp_path, monkeypatch):
     assert octjax.simulate("oct", tmp_path / "cohort", patients=1, size=(32, 40)).is_file()
 
 
-def test_a_second_job_is_kept_out(tmp_path, monkeypatch):
+@pytest.mark.parametrize("locks", ["none", "unseen by other hosts"])
+def test_a_second_job_is_kept_out(locks, tmp_path, monkeypatch):
     break_flock(monkeypatch, errno.ENOSYS)
+    if locks != "none":
+        monkeypatch.setattr(fcntl, "flock", lambda *_: None)
     first, second = (locked(tmp_path / "lock", tmp_path, "taken") for _ in range(2))
     with first, pytest.raises(InputError, match="taken"):
         second.__enter__()

@@ -85,6 +85,19 @@ def test_what_is_in_use_stays():
     assert names("out") == ["maps", "table.csv"] and names("tmp") == []
 
 
+def test_what_another_host_is_writing_stays_though_its_locks_are_not_seen(monkeypatch):
+    with (
+        whole_file(Path("out/table.csv")),
+        staged_folder(Path("out/maps"), "maps"),
+        monkeypatch.context() as patch,
+    ):
+        patch.setattr("fcntl.flock", lambda *_: None)
+        patch.setattr("socket.gethostname", lambda: "another-host")
+        remove_abandoned(Path("out"))
+        assert len(names("out")) == 2
+    assert names("out") == ["maps", "table.csv"]
+
+
 def test_a_store_that_was_killed_between_its_two_renames_is_put_back():
     shutil.copytree(RELEASE / "store", "out/.store.partial/old")
     Path("out/.store.partial/new").mkdir()
@@ -99,7 +112,10 @@ def test_predict_has_no_scans_on_the_disk_while_it_embeds(monkeypatch):
     Image.fromarray(pixels).save("scan.png")
 
     def watched(encoder, images):
-        assert [file.name for file in Path("tmp").rglob("*") if file.is_file()] == ["lock"]
+        assert sorted(file.name for file in Path("tmp").rglob("*") if file.is_file()) == [
+            "lock",
+            "lock.lease",
+        ]
         np.testing.assert_array_equal(images[0, ..., 0], pixels)
         return embed(encoder, images)
 
