@@ -36,7 +36,7 @@ def suggest(key: str, known: Sequence[str]) -> str:
 @dataclass(frozen=True)
 class Parser:
     lenient: bool = False
-    """If true, an unknown key is left out with a warning, and is not an error."""
+    """If true, an unknown key is left out with a warning, unless it looks like a misspelt one."""
     method: str | None = None
 
     def section(
@@ -67,7 +67,7 @@ class Parser:
                 f"The config's key {prefix + name!r} does not suit {reader}. "
                 f"{suggest(prefix + name, _keys(hints, prefix, name))} Your own keys go in config.custom."
             )
-            if not self.lenient:
+            if not self.lenient or difflib.get_close_matches(name, list(hints), cutoff=0.8):
                 raise InputError(message)
             warn(message)
         return {

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from octjax.data.roles import given_roles
@@ -16,7 +17,7 @@ from octjax.errors import InputError, OctjaxWarning, warn
 from octjax.evaluation.model_file import Model
 from octjax.evaluation.model_loading import load_models, warn_of_preparation
 from octjax.files import Location, local_path, tidy_on_sigterm, write_whole
-from octjax.ingest.options import FOR_PREDICTING
+from octjax.ingest.options import FOR_PREDICTING, Options
 from octjax.ingest.sources.opening import Sources, as_store
 from octjax.ingest.staging import temporary_folder
 from octjax.outlines.maps import Raster
@@ -26,7 +27,7 @@ from octjax.runs.run import Run
 from octjax.spreadsheets import as_csv
 from octjax.targets.conversion import crossings
 from octjax.targets.task import checked_horizons
-from octjax.tasks.predictor import Predictor
+from octjax.tasks.predictor import Predictor, preparation
 from octjax.tasks.vessel_maps import predict_maps
 from octjax.training.compilations import keep_compilations
 from octjax.workflows.predict_outlines import predict_outlines
@@ -124,7 +125,7 @@ def _say_how_it_decides(model: Model) -> None:
 def scans_for(predictor: Predictor, source: Sources | Store, options: dict[str, Any]) -> Iterator[Store]:
     """Yields a store as it is, or a source as a temporary store of scans like those that were learnt from."""
     with temporary_folder() as scratch:
-        if (store := as_store(source, options)) is None:
+        if (store := as_store(source, options.keys() - {"accept"})) is None:
             # Nothing is learnt here, so neither patients nor splits are needed.
             defaults: dict[str, Any] = FOR_PREDICTING | {"split": "0/0/100"}
             with warnings.catch_warnings():
@@ -132,8 +133,26 @@ def scans_for(predictor: Predictor, source: Sources | Store, options: dict[str, 
                 store = prepare(source, scratch / "store", **(predictor.preparation | defaults | options))
             # The memory map outlives its file, so from here on a kill leaves no scan behind.
             shutil.rmtree(store.path, ignore_errors=True)
+        else:
+            _check_spacing(predictor.preparation, store, Options(**options))
         warn_of_preparation(predictor.preparation, store)
         yield store
+
+
+def _check_spacing(learnt: dict[str, Any], store: Store, options: Options) -> None:
+    """A scan of another size is resized, but one at another spacing shows another part of the retina."""
+
+    def field_um(prepared: dict[str, Any]) -> str:
+        if prepared["spacing_um"] is None:
+            return "the whole scan"
+        return "×".join(f"{x:,.0f}" for x in np.multiply(prepared["spacing_um"], prepared["size"])) + " µm"
+
+    if (ours := field_um(learnt)) != (theirs := field_um(preparation(store))):
+        fault = (
+            f"The model learnt from scans that show {ours}, and those of {store.path} show {theirs}. Give "
+            "--data the store's source, which is then prepared as the model needs."
+        )
+        options.stop_unless_accepted("spacing", fault, "they show the same part of the retina")
 
 
 def identifying_columns(store: Store) -> dict[str, pd.Series]:

@@ -123,6 +123,8 @@ def test_with_a_users_rule_the_sampler_passes_through_and_unknown_keys_warn():
     with pytest.warns(octjax.errors.OctjaxWarning, match="key 'margin'"):
         spec = read_spec(config, "pretrain", pairs=SameScan())
     assert spec.sampler["mine"] == 3 and spec.record()["margin"] == 0.2
+    with pytest.raises(octjax.InputError, match="Did you mean batch_size"):
+        read_spec(with_key("simclr", "batchsize", 3), "pretrain", pairs=SameScan())
 
 
 def test_a_config_without_a_kind_is_read_as_the_releases_were():

@@ -5,6 +5,7 @@ import resource
 import shutil
 import signal
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -82,6 +83,16 @@ def test_a_risk_says_whose_it_is(project, cli):
     table = pd.read_csv(project / "risks.csv")
     assert table["grade=plus risk of plus"].equals(table["grade=plus risk"])
     assert "the positive class, whose risk is given, is 'plus'" in outcome.err
+
+
+def test_a_store_that_shows_another_part_of_the_retina_is_not_predicted_unasked(project):
+    store = octjax.open_store(project / "store")
+    cropped = replace(
+        store, record=store.record | {"options": store.record["options"] | {"spacing_um": [7, 20]}}
+    )
+    with pytest.raises(octjax.InputError, match=r"the whole scan, .* show 112×320 µm.*--accept spacing"):
+        octjax.predict(project / "supervised", cropped)
+    assert len(octjax.predict(project / "supervised", cropped, accept="spacing")) == len(store)
 
 
 def test_sigterm_leaves_no_pixels_in_the_temporary_folder(project, tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from octjax.errors import some, warn
 from octjax.ingest.changes import merging
 from octjax.ingest.changes.arrays import append_arrays
 from octjax.ingest.changes.centres import with_one_centre
-from octjax.ingest.changes.edited_roles import warn_of_edited_roles
+from octjax.ingest.changes.edited_roles import check_edited_roles
 from octjax.ingest.changes.groups import given_names, groups_of, names_record, stored_names
 from octjax.ingest.changes.ids import Withdrawn
 from octjax.ingest.changes.kept_splits import dealt_splits, shares_for, shares_of, tied_splits
@@ -58,8 +58,8 @@ def add_scans(path: Path, sources: Sources, given: Options, overwrite: bool) -> 
         new = new[~withdrawn.by_pixels(new, names["patient_id"])]
         new, again = (without_paths(part, withdrawn, store.scans, also=new) for part in (new, again))
         new, prefixes = with_own_paths(store, new, listing.names)
-        warn_of_edited_roles(store, again, options)
-        relabelled = merging.updated_labels(store.scans, again, overwrite)
+        check_edited_roles(store, again, options)
+        relabelled = merging.updated_labels(store.scans, again, overwrite, options)
         labels, label_sentence = label_changes(store.scans, relabelled)
 
         # The source may now put stored patients in one group, which ties their splits as a new scan would.
@@ -132,7 +132,7 @@ def _new_and_stored(
     # The stored rows count as good ones, so that --skip-bad works even if all the others are bad.
     problems.settle(listed["_origin"][~bad | listed.index.isin(unknown.index)], options.skip_bad)
     new = new.set_axis(reading.index[new.index])
-    recogniser.by_pixels(new)
+    recogniser.by_pixels(new, options)
     rows = recogniser.rows
     if len(rows):
         logger.info(f"{len(rows):,} of the {len(listed):,} scans listed are in the store already.")

@@ -2,21 +2,23 @@
 
 import logging
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from octjax.data.splits import join_groups
 from octjax.data.store import Store
-from octjax.errors import InputError, warn
+from octjax.errors import InputError
 from octjax.ingest.changes.groups import stored_names
 from octjax.ingest.changes.ids import Withdrawn, with_slow_digests
 from octjax.ingest.changes.kept_splits import dealt_splits, shares_for, tied_splits
 from octjax.ingest.changes.known import among_patients_of
 from octjax.ingest.changes.mentions import without_paths
-from octjax.ingest.changes.settings import for_carrying
+from octjax.ingest.changes.settings import for_carrying, with_table_options
 from octjax.ingest.cohort import store_columns
 from octjax.ingest.options import Options
+from octjax.ingest.sources.opening import Sources
 from octjax.ingest.sources.read import Listing
 
 logger = logging.getLogger(__name__)
@@ -33,6 +35,11 @@ class Carrier:
         if self.options.patient_ids == "per-site" and store.record["options"]["patient_ids"] != "per-site":
             store, self._names = _per_site(store, self._names)
         self._store = store
+
+    def options_for(self, sources: Sources, scratch: Path) -> Options:
+        """Returns the options, with what the store was told of dates and numbers if it fits the sources."""
+        self.options = with_table_options(self._store, sources, self.options, scratch)
+        return self.options
 
     def listing(self, listing: Listing) -> Listing:
         listing = among_patients_of(self._store, self._names, listing, self.options)
@@ -75,10 +82,11 @@ class Carrier:
         if known := ids[pd.concat(shared, axis="columns").any(axis="columns")].nunique():
             logger.info(f"{known:,} of {ids.nunique():,} patients keep their split from {self._store.path}.")
         else:
-            warn(
+            fault = (
                 f"No patient of the source was recognised in {self._store.path}, so none keeps a split. "
                 f"If they are the same people, give them its ids, such as {stored['patient_id'].iloc[0]!r}."
             )
+            self.options.stop_unless_accepted("new-patients", fault, "they are all new")
 
 
 def _per_site(store: Store, names: pd.DataFrame) -> tuple[Store, pd.DataFrame]:

@@ -1,14 +1,17 @@
 """A store's `--date-format` and `--decimal` hold for a later table, unless its own cells contradict them."""
 
+import codecs
 import logging
 import re
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from octjax.errors import warn
+from octjax.errors import InputError, warn
 from octjax.ingest.options import Options
 from octjax.ingest.sources.cells import Table
 from octjax.ingest.sources.dates import Dates, could_be_dates, looks_like_dates
+from octjax.ingest.sources.delimited import decode_text
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +26,18 @@ def with_declared(options: Options, declared: dict[str, Any], tables: list[Table
             logger.info(f"Reading with the store's {flag}. If this source differs, give the flag for it.")
             options = replace(options, **{name: value})
     return options
+
+
+def check_encoding(stored: str, tables: list[Table]) -> None:
+    """Stops at a table that seems to be in another code page than the one that the store was told of."""
+    for file in (Path(table.name) for table in tables):
+        if file.suffix.lower() in (".csv", ".tsv", ".txt") and file.is_file():
+            found = codecs.lookup(decode_text(str(file), file.read_bytes())[1]).name
+            if found != codecs.lookup(stored).name and not found.startswith(("utf", "ascii")):
+                raise InputError(
+                    f"The store's table was read with --encoding {stored}, and {file} seems to be in "
+                    f"{found}. Say which it is in, with --encoding."
+                )
 
 
 def _has_other_dates(table: Table, date_format: str) -> bool:

@@ -1,4 +1,4 @@
-"""Warns of what a source that lists stored scans again would change in them, but cannot."""
+"""Stops at what a source that lists stored scans again would change in them, but cannot."""
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from octjax.ingest.writing import SPACING_AGREES_WITHIN
 MOST_DECODED = 100
 
 
-def warn_of_edited_roles(store: Store, listed: pd.DataFrame, options: Options) -> None:
+def check_edited_roles(store: Store, listed: pd.DataFrame, options: Options) -> None:
     """`listed` is indexed by the store's rows."""
     stored = store.scans.loc[listed.index]
 
@@ -31,11 +31,16 @@ def warn_of_edited_roles(store: Store, listed: pd.DataFrame, options: Options) -
     edited["spacing"] = _other_spacing(stored, listed, options)
     for role, rows in edited.items():
         if paths := list(stored["path"][rows]):
-            remedy = f" To take it, prepare the source again with --splits-from {store.path}."
-            warn(
-                f"The source's new {role} for {len(paths):,} stored scans is ignored ({some(paths)})."
-                + remedy * (role != "split")
-            )
+            fault = f"The source has a new {role} for {len(paths):,} stored scans ({some(paths)})."
+            if role == "split":
+                warn(f"{fault} It is ignored, as nobody may change split.")
+            else:
+                stop_at_edit(fault, store, options)
+
+
+def stop_at_edit(fault: str, store: Store, options: Options) -> None:
+    remedy = f"To correct the store, prepare the source again with --splits-from {store.path}."
+    options.stop_unless_accepted("stored-scans", f"{fault} {remedy}", "the store is right")
 
 
 def _other_spacing(stored: pd.DataFrame, listed: pd.DataFrame, options: Options) -> pd.Series:

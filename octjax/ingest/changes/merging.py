@@ -91,7 +91,9 @@ def _as_stored_text(label: pd.Series, stored: pd.Series) -> pd.Series:
     return label.map(lambda value: spelling.get(value, as_text(value)), "ignore").astype("str")
 
 
-def updated_labels(stored: pd.DataFrame, listed: pd.DataFrame, overwrite: bool) -> pd.DataFrame:
+def updated_labels(
+    stored: pd.DataFrame, listed: pd.DataFrame, overwrite: bool, options: Options
+) -> pd.DataFrame:
     """Fills blank labels from `listed`, indexed by the store's rows. With `overwrite`, it replaces any."""
     updated = stored.copy()
     for name in label_columns(listed):
@@ -102,10 +104,11 @@ def updated_labels(stored: pd.DataFrame, listed: pd.DataFrame, overwrite: bool) 
         shared = new.index.intersection(old.index)
         differing = shared[new[shared].to_numpy(object) != old[shared].to_numpy(object)]
         if len(differing) and not overwrite:
-            warn(
+            fault = (
                 f'The source has another "{name}" for {len(differing):,} stored scans '
-                f"({some(list(stored['path'][differing]))}). They keep theirs, unless you pass --overwrite."
+                f"({some(list(stored['path'][differing]))}). To correct the store, pass --overwrite."
             )
+            options.stop_unless_accepted("stored-scans", fault, "the store is right")
         taken = new.drop(shared.difference(differing) if overwrite else shared)
         if len(taken):
             updated[name] = _stacked([old.drop(taken.index, errors="ignore"), taken], stored.index)

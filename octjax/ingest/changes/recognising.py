@@ -10,8 +10,9 @@ import time
 import pandas as pd
 
 from octjax.data.store import Store
-from octjax.errors import InputError, some, warn
+from octjax.errors import InputError, some
 from octjax.ingest.changes.digests import find
+from octjax.ingest.changes.edited_roles import stop_at_edit
 from octjax.ingest.changes.paths import bare_paths, folders, source_names
 from octjax.ingest.changes.read_times import read_times
 from octjax.ingest.decoding import decode_scans
@@ -51,10 +52,11 @@ class Recogniser:
         same = self._same(found[doubtful], options).reindex(found.index)  # missing where it was not read
         self.read_at[found[same.eq(True) & ~moved[found.index]].to_numpy()] = self.began
         if paths := list(listed["path"][found.index][same.eq(False) & ~moved[found.index]]):
-            warn(
-                f"{len(paths):,} files have changed since they were stored ({some(paths)}). The store "
-                "keeps the earlier pixels. If they are new scans, give them names or dates of their own."
+            fault = (
+                f"{len(paths):,} files have changed since they were stored ({some(paths)}). If they are new "
+                "scans, give them names or dates of their own."
             )
+            stop_at_edit(fault, self._store, options)
         dated = listed["day"][found.index].notna()
         self.rows = found[~moved[found.index] | same.eq(True) | (same.isna() & dated)]
 
@@ -65,18 +67,15 @@ class Recogniser:
             pairs = pairs[pairs[role].isna() | (pairs[role] == pairs[f"{role}_stored"])]
         self.archived = pd.Index(pairs["row"].unique())
 
-    def by_pixels(self, decoded: pd.DataFrame) -> None:
+    def by_pixels(self, decoded: pd.DataFrame, options: Options) -> None:
         """Recognises the files that have moved, and those whose eye or day the source has since changed."""
         keys = self._keys.loc[decoded.index].assign(pixel_hash=decoded["pixel_hash"])
         self.rows = pd.concat([self.rows, self._match(keys, ["pixel_hash", *_VISIT])])
         edited = self._match(keys, ["pixel_hash", "path", "patient_id"])
         self.rows = pd.concat([self.rows, edited])
-        if len(edited):
-            warn(
-                f"{len(edited):,} scans are stored with another eye or time, which they keep: "
-                f"{some(list(decoded['path'][edited.index]))}. To correct those, prepare the source again "
-                f"with --splits-from {self._store.path}."
-            )
+        if paths := list(decoded["path"][edited.index]):
+            fault = f"{len(paths):,} scans are stored with another eye or time: {some(paths)}."
+            stop_at_edit(fault, self._store, options)
 
         # One file may serve two patients. But a source that lists the store again has changed these ids.
         renamed = self._match(keys, ["pixel_hash", "path"])

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from octjax.data.store import Store
-from octjax.errors import InputError, warn
-from octjax.ingest.changes.declared import with_declared
+from octjax.errors import InputError
+from octjax.ingest.changes.declared import check_encoding, with_declared
 from octjax.ingest.options import Options
 from octjax.ingest.problems import Problems
 from octjax.ingest.sources.cells import Table
@@ -70,8 +70,6 @@ def for_carrying(store: Store, options: Options) -> Options:
         raise InputError(
             f"Each site of {store.path} numbers its own patients. Leave out --patient-ids global."
         )
-    for name, value in _undeclared(store, options).items():
-        warn(f"{store.path} was read with --{name.replace('_', '-')} {value!r}. This may need it too.")
     return replace(options, **(_of_patients(store) | given_options(options)))
 
 
@@ -100,18 +98,31 @@ def for_adding(store: Store, sources: Sources, options: Options, scratch: Path) 
     ]
     again = all(place and str(Path(place).expanduser()) in store.record["sources"] for place in places)
     of_table = _stored(store, _OF_ONE_TABLE)
-    if not again and of_table["encoding"] and not options.encoding:
-        warn(f"The store's table was read with --encoding {of_table['encoding']}. This may need it too.")
     inherited = pixels | _of_patients(store) | (of_table if again else {})
     options = replace(options, **(inherited | given))
-    if any(str(place).startswith(PREFIX) for place in places):
+    if store.record["options"]["columns"] or store.record["options"]["pattern"]:
+        options = _with_headers(store, _tables(store, sources, options, scratch), options)
+    return with_table_options(store, sources, options, scratch)
+
+
+def with_table_options(store: Store, sources: Sources, options: Options, scratch: Path) -> Options:
+    """Adds what the store was told of dates and numbers, unless the sources are written in another way."""
+    declared, encoding = _undeclared(store, options), store.record["options"]["encoding"]
+    if not declared and (options.encoding or not encoding):
         return options
-    columns, declared = store.record["options"]["columns"], _undeclared(store, options)
-    if not (columns or store.record["options"]["pattern"] or declared):
-        return options
-    peeking = replace(options, columns=columns | dict(options.columns))
-    tables = [open_source(one, 0, peeking, Problems(), scratch).table for _, one in with_sites(sources)]
-    return _with_headers(store, tables, with_declared(options, declared, tables))
+    tables = _tables(store, sources, options, scratch)
+    if encoding and not options.encoding:
+        check_encoding(encoding, tables)
+    return with_declared(options, declared, tables) if tables else options
+
+
+def _tables(store: Store, sources: Sources, options: Options, scratch: Path) -> list[Table]:
+    """Returns the sources' tables, for a look at their headers and cells. A dataset would be unpacked."""
+    given = [one for _, one in with_sites(sources)]
+    if any(isinstance(one, str | os.PathLike) and os.fspath(one).startswith(PREFIX) for one in given):
+        return []
+    peeking = replace(options, columns=store.record["options"]["columns"] | dict(options.columns))
+    return [open_source(one, 0, peeking, Problems(), scratch).table for one in given]
 
 
 def _with_headers(store: Store, tables: list[Table], options: Options) -> Options:

@@ -56,10 +56,11 @@ def test_moved_files_are_not_added_again(trio, files):
     before = files()
     add(trio, root="moved")
     add(trio.assign(path="moved/" + trio["path"]))
-    with pytest.warns(OctjaxWarning, match="3 scans are stored with another eye or time"):
+    with pytest.raises(InputError, match=r"3 scans are stored with another eye.*--accept stored-scans"):
         add(trio.assign(eye="R"))
-    with pytest.warns(OctjaxWarning, match="new mask_path for 3 stored scans is ignored"):
+    with pytest.raises(InputError, match="new mask_path for 3 stored scans"):
         add(trio.assign(mask_path="0.png"))
+    add(trio.assign(eye="R", mask_path="0.png"), accept="stored-scans")
     with pytest.raises(InputError, match=r"another patient's: '2.png' \('cleo', not 'clea'\)"):
         add(trio.replace("cleo", "clea"))
     assert files() == before
@@ -76,14 +77,15 @@ def test_each_months_folder_may_use_the_same_names(options, picture):
     np.testing.assert_array_equal(store.images[..., 0], pixels)
 
 
-def test_a_file_that_was_written_over_is_pointed_out(trio, picture, visits):
+def test_a_file_that_was_written_over_stops_the_adding(trio, picture, visits):
     picture("0.png")
     os.utime("0.png", (1, 1))  # as a copy that keeps its original's time
     octjax.prepare("store", withdraw="bert")
     add(visits("dora"))
     for count in (4, 5):
-        with pytest.warns(OctjaxWarning, match=r"1 files have changed since they were stored \(0.png\)"):
-            assert len(add(pd.concat([trio, visits("dora")]))) == count
+        with pytest.raises(InputError, match=r"1 files have changed since they were stored \(0.png\)"):
+            add(source := pd.concat([trio, visits("dora")]))
+        assert len(add(source, accept="stored-scans")) == count
 
 
 def test_one_of_several_sites_grows(visits, assert_as_fresh):
@@ -170,8 +172,9 @@ def test_labels_may_be_new_missing_or_corrected(trio, visits):
         add(visits("gus", grade="mild"))
 
     corrected = pd.concat([trio.assign(grade=[1, 2, 9]), later.assign(grade=4)])
-    with pytest.warns(OctjaxWarning, match='another "grade" for 1 stored scans'):
-        assert add(corrected).scans["grade"][:4].tolist() == [1, 2, 3, 4]
+    with pytest.raises(InputError, match=r'another "grade" for 1 stored scans.*--overwrite'):
+        add(corrected)
+    assert add(corrected, accept="stored-scans").scans["grade"][:4].tolist() == [1, 2, 3, 4]
     store = add(corrected, overwrite=True)
     assert store.scans["grade"][:4].tolist() == [1, 2, 9, 4]
     assert [change["change"] for change in store.history[-2:]] == [

@@ -33,7 +33,10 @@ def change(**options):
 )
 def test_added_dates_are_read_as_the_stores_were(declared, first, later, visits):
     make(visits("a", date=first).drop(columns="day"), date_format=declared)
-    store = change(add=visits("a", date=later).drop(columns="day"))
+    store = change(add=(table := visits("a", date=later).drop(columns="day")))
+    assert (
+        iso_dates(octjax.prepare(table, "other", (8, 8), splits_from=store).scans["day"])[0] == "2021-06-05"
+    )
     assert iso_dates(store.scans["day"])[1] == "2021-06-05"
 
 
@@ -44,6 +47,17 @@ def test_a_table_that_contradicts_the_stores_flags_is_read_by_itself(visits):
     with pytest.warns(OctjaxWarning, match="--decimal ',' is not used"):
         scans = change(add=other).scans
     assert (iso_dates(scans["day"])[2], scans["cells"][2]) == ("2021-06-05", 2.345)
+
+
+def test_a_table_that_seems_to_be_in_another_code_page_than_the_stores_stops(visits):
+    Path("first.csv").write_bytes(visits("a", note="сухая").to_csv(index=False).encode("koi8-r"))
+    make("first.csv", encoding="koi8-r")
+    Path("later.csv").write_bytes(visits("b", note="влажная").to_csv(index=False).encode("koi8-r"))
+    with pytest.raises(InputError, match="was read with --encoding koi8-r"):
+        change(add="later.csv")
+    change(add="later.csv", encoding="koi8-r")
+    visits("c", note="норма").to_csv("unicode.csv", index=False)
+    assert change(add="unicode.csv").scans["note"].tolist() == ["сухая", "влажная", "норма"]
 
 
 def test_labels_have_shifted_dates_if_the_store_has(visits):
@@ -73,14 +87,14 @@ def _rewrite(scans):
 
 
 @pytest.mark.parametrize("options", [{}, {"spacing_um": (8, 20)}])
-def test_a_corrected_protocol_slice_or_spacing_is_pointed_out(options, visits):
+def test_a_corrected_protocol_slice_or_spacing_stops_the_adding(options, visits):
     table = visits("a", "b", "c", protocol="macula", slice=3, spacing_y_um=4, spacing_x_um=[10, 10, 12])
     make(table, **options)
     with warnings.catch_warnings(action="error", category=OctjaxWarning):
         change(add=table)
     for role, value in (("protocol", "disc"), ("slice", 7), ("spacing_x_um", 5)):
         corrected = table.assign(**{role: table[role].mask(table.index == 1, value)})
-        with pytest.warns(OctjaxWarning, match=rf"new {role.split('_')[0]} for 1 stored scans .*\(1.png\)"):
+        with pytest.raises(InputError, match=rf"new {role.split('_')[0]} for 1 stored scans .*\(1.png\)"):
             change(add=corrected)
 
 

@@ -52,10 +52,10 @@ def test_nobody_moves_no_group_spans_splits_and_the_store_is_what_remains(
             if any(len(tied) > 1 for tied in splits_tied(grown, present)):
                 before = files()
                 with pytest.raises(InputError, match="would join two splits"):
-                    octjax.prepare("store", add=source)
+                    octjax.prepare("store", add=source, accept="stored-scans")
                 assert files() == before
                 continue
-            store = octjax.prepare("store", add=source)
+            store = octjax.prepare("store", add=source, accept="stored-scans")  # Its labels may be stale.
             remains, everything = grown, pd.concat([everything, new])
         elif change == "withdraw":
             store = octjax.prepare("store", withdraw=[patient])

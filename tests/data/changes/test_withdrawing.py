@@ -216,8 +216,9 @@ def test_splits_are_carried_to_another_size_by_id_or_by_pixels(visits, cli, prep
     assert renamed.scans["split"].equals(first.scans["split"])
     with pytest.warns(OctjaxWarning, match="The source's own splits are ignored"):
         assert prepare(table.assign(split="train"), splits_from=first).fingerprint == first.fingerprint
-    with pytest.warns(OctjaxWarning, match="No patient of the source was recognised"):
+    with pytest.raises(InputError, match="No patient of the source was recognised"):
         prepare(visits("z"), splits_from=first)
+    assert len(prepare(visits("z"), splits_from=first, accept="new-patients")) == 1
 
 
 def test_splits_are_carried_to_ids_per_site(visits, prepare):
