@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from octjax.data.splits import join_groups
+from octjax.data.volumes import with_places
 
 
 def from_format_1(
@@ -31,6 +32,8 @@ def from_format_1(
         lacking["read_at"] = [{"rows": len(scans), "time": (path / "images.npy").stat().st_mtime}]
     if "groups" not in record:
         lacking["groups"] = _given_groups(scans)
+    if record["options"].get("slices") == "all":  # Any other store may have kept only part of a volume.
+        scans = with_places(scans)
     return lacking | record, scans
 
 

@@ -1,32 +1,20 @@
 """Files of named arrays: safetensors, and PyTorch's pickles, from which no code is ever run."""
 
-import argparse
 import hashlib
-import pickle
-import struct
-import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
 from flax.traverse_util import unflatten_dict
 
+from octjax.encoders.pickles import read_pickle
 from octjax.errors import InputError
 from octjax.extras import require
 from octjax.files import whole_file, write_whole
 
 PICKLE_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".tar")
-DEEPEST = 3  # dictionaries within dictionaries, in a training checkpoint
-_SCALAR = np.float64().__reduce__()[0]
-_PLAIN_DATA = [
-    *(argparse.Namespace, np.dtype, np.dtypes.Float64DType, np.dtypes.Float32DType, np.dtypes.Int64DType),
-    *((_SCALAR, f"numpy.{module}.multiarray.scalar") for module in ("core", "_core")),
-]
-"""RETFound's checkpoint keeps its command line, and DINO's has learning rates that are NumPy's scalars."""
-
-
 CHECKSUM_KEY = "sha256"
 
 
@@ -38,7 +26,7 @@ class TensorFile(NamedTuple):
 
 def read_tensors(path: Path) -> TensorFile:
     if path.suffix.lower() in PICKLE_SUFFIXES:
-        return _read_pickle(path)
+        return TensorFile(path, read_pickle(path), {})
     try:
         with safetensors.safe_open(path, "numpy") as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
@@ -93,42 +81,3 @@ def write_pickle(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
     flat = {name: torch.from_numpy(np.array(array, order="C")) for name, array in tensors.items()}
     with whole_file(path) as file:
         torch.save(unflatten_dict(flat, sep="/"), file)
-
-
-def _read_pickle(path: Path) -> TensorFile:
-    torch = require("torch", "torch", f"Reading {path}")
-    try:
-        # Mapping the file leaves its optimiser state unread.
-        with torch.serialization.safe_globals(_PLAIN_DATA):
-            saved = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except PermissionError:
-        raise
-    except (
-        pickle.UnpicklingError,
-        RuntimeError,
-        EOFError,
-        LookupError,
-        ValueError,
-        OSError,
-        struct.error,
-    ) as e:
-        raise InputError(
-            f"{path} is damaged, or holds objects that could run code when unpickled. Download it again, or "
-            "save the weights alone with torch.save(model.state_dict(), FILE)."
-        ) from e
-    tensors = {name: tensor.detach().float().numpy() for name, tensor in _nested(saved, torch.is_tensor)}
-    if not tensors:
-        entries = ", ".join(map(str, list(saved)[:10])) if isinstance(saved, dict) else ""
-        raise InputError(
-            f"{path} has no weights. Its entries: {entries or 'none'}. Save the encoder's state_dict alone."
-        )
-    return TensorFile(path, tensors, {})
-
-
-def _nested(saved: Any, is_tensor: Callable[[Any], bool], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields the tensors in nested dictionaries, whose keys are joined by `/`. An optimiser's are numbers."""
-    for key, value in saved.items() if isinstance(saved, dict) else ():
-        if isinstance(key, str) and is_tensor(value):
-            yield prefix + key, value
-        elif isinstance(key, str) and prefix.count("/") < DEEPEST:
-            yield from _nested(value, is_tensor, f"{prefix}{key}/")

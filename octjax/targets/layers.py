@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from octjax.augment import Draw
 from octjax.data.store import Store
+from octjax.data.volumes import is_plausible
 from octjax.drawing import as_json_list, inline_png
 from octjax.errors import InputError
 from octjax.targets.base import Outputs, Predictions, Targets
@@ -34,7 +35,9 @@ class Layers(Measured):
         return self._central(move_surfaces(draw, annotation, height)).ravel()
 
     def unit(self, store: Store) -> tuple[str, float]:
-        return ("µm", store.spacing_um[0]) if store.spacing_um else ("pixels", 1.0)
+        axial_um = store.spacing_um[0] if store.spacing_um else np.nan
+        # A store of an earlier release may hold a spacing in mm.
+        return ("µm", axial_um) if is_plausible("spacing_y_um", axial_um) else ("pixels", 1.0)
 
     def geometry(self, size: tuple[int, ...], surfaces: int) -> str:
         return f"{surfaces} surfaces on scans of {size[0]}×{size[1]}"
