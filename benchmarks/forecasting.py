@@ -3,7 +3,8 @@
     python benchmarks/forecasting.py --data STORE --workdir DIR --json FILE
 
 STORE comes from `octjax simulate oct --scenario trial`. Each method is pretrained at `:small` with each seed,
-and is then probed for the time to conversion. The ceiling is the same probe on the true hazard.
+and is then probed for the time to conversion, which is taken as exact, as Emre et al. take it.
+The ceiling is the same probe on the true hazard.
 """
 
 import argparse
@@ -46,7 +47,7 @@ def main() -> None:
     )
     encoders = runs | ({} if args.no_imagenet else {"imagenet": IMAGENET}) | {"ceiling": ceiling}
     run = octjax.evaluate(
-        "conversion:small",
+        octjax.load_config("conversion:small", {"outcome.protocol": "emre"}),
         store,
         args.workdir / "comparison",
         encoders=encoders,

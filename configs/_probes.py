@@ -14,6 +14,7 @@ def probes(size: str) -> ConfigDict:
     config.kind = config.method = "evaluation"
     config.seed = 0
     config.tasks = {}
+    config.outcome = {"label": "", **follow_up()}  # for a --label with an @
     config.only = ()  # names of tasks; empty is all
     config.baseline = ""  # the encoder that the others are set against; by default, the first
     config.with_starts = placeholder(bool)  # adds the start of each encoder; unset, of each run of `adapt`
@@ -48,6 +49,23 @@ def probes(size: str) -> ConfigDict:
         config.subsets.update(sizes=(20, 100), seeds=2)
         config.probes.standard.update(batch_size=128, steps=60)
     return config
+
+
+def follow_up() -> dict[str, object]:
+    """Returns the keys that say how a forecast's events are read."""
+    return {
+        "follow_up_label": "follow_up_end",
+        "last_free_label": placeholder(str),  # the last visit free of the event; unset, the scans may show it
+        "competing_label": placeholder(str),  # such as the date of death
+        "time_unit": placeholder(str),  # of durations; unset, times are in the form of the scans' own
+        "counted_from": placeholder(str),  # first_scan, each_scan, zero or a column
+        "event_times": placeholder(str),  # visits or exact; unset, whichever the scans show
+        "at_risk_label": "",
+        "at_risk": (),
+        "left_stage": placeholder(str),  # event, censored or free: an eye that leaves with no event's time
+        "protocol": placeholder(str),  # emre
+        "censored": "drop",  # or "negative": Emre's non-converters followed for less than the window
+    }
 
 
 def settings(**fields: object) -> ConfigDict:

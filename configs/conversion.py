@@ -2,8 +2,9 @@
 
 octjax evaluate --config conversion --data STORE --workdir RUN --encoder NAME=ENCODER...
 
-Name your columns with --config.outcome.label=COLUMN and so on. For the paper's own optimiser, add
---config.probe=paper. For one model of all horizons, add --label conversion_date@time.
+Name your columns with --config.outcome.label=COLUMN and so on. For the paper's own protocol and optimiser,
+add --config.outcome.protocol=emre --config.probe=paper.
+For one model of all horizons, add --label conversion_date@time.
 """
 
 from ml_collections import ConfigDict
@@ -13,13 +14,8 @@ from octjax.configs._probes import probes, settings
 
 def get_config(size: str = "paper") -> ConfigDict:
     config = probes(size)
-    config.outcome = {
-        "label": "conversion_date",
-        "follow_up_label": "follow_up_end",
-        "at_risk_label": "stage",
-        "at_risk": ("intermediate",),  # () is every scan before conversion
-        "censored": "drop",  # or "negative": non-converters followed for less than the window
-    }
+    # at_risk=() is every scan before conversion.
+    config.outcome.update(label="conversion_date", at_risk_label="stage", at_risk=("intermediate",))
     outcome = {name: config.outcome.get_ref(name) for name in config.outcome}
     config.tasks = {
         "within_6_months": {**outcome, "window_days": 365.25 / 2},

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
 from octjax.configs._base import base
-from octjax.configs._probes import WEAK_VIEWS
+from octjax.configs._probes import WEAK_VIEWS, follow_up
 
 
 def get_config(size: str = "paper") -> ConfigDict:
@@ -24,10 +24,7 @@ def get_config(size: str = "paper") -> ConfigDict:
         "classes": (),
         "width_share": 192 / 256,
         "window_days": placeholder(float),
-        "follow_up_label": "follow_up_end",
-        "at_risk_label": "",
-        "at_risk": (),
-        "censored": "drop",
+        **follow_up(),
         "horizons_days": placeholder(tuple),
     }
     config.label_count = placeholder(int)  # unset is all

@@ -32,12 +32,14 @@ def test_the_c_index_and_kaplan_meier_equal_lifelines(cohort):
         expected = lifelines.utils.concordance_index(drawn_days, -drawn_risks, drawn_event)
         assert survival.c_index(days, event, risks, np.arange(400), weights) == pytest.approx(expected)
         curve = lifelines.KaplanMeierFitter().fit(drawn_days, drawn_event).predict(grid)
-        assert survival.kaplan_meier(days, event, weights).at(grid)[:, 0] == pytest.approx(curve.to_numpy())
+        found = survival.cumulative_incidence(days, event, weights).at(grid)[:, 0]
+        assert 1 - found == pytest.approx(curve.to_numpy())
 
 
 @pytest.mark.parametrize("horizon", [180, 365])
-def test_the_auroc_and_brier_score_at_a_horizon_equal_scikit_survivals(cohort, horizon):
+def test_the_auroc_and_brier_score_at_a_horizon_equal_scikit_survivals_on_untied_times(cohort, horizon):
     peer = pytest.importorskip("sksurv.metrics")
+    cohort = cohort[0] - np.random.default_rng(1).uniform(0, 30, 400), *cohort[1:]
     for weights, (days, event, risks) in resampled(cohort):
         # The peer weights every event, even after the horizon, and refuses one on the last day.
         outcome = np.rec.fromarrays([event & (days < days.max()), days], "?,f8")
@@ -45,6 +47,42 @@ def test_the_auroc_and_brier_score_at_a_horizon_equal_scikit_survivals(cohort, h
         brier = peer.brier_score(outcome, outcome, 1 - risks, [horizon])[1]
         assert survival.time_dependent_auroc(*cohort, horizon, weights) == pytest.approx(auroc)
         assert survival.brier(*cohort, horizon, weights) == pytest.approx(brier)
+
+
+def test_the_cumulative_incidence_equals_scikit_survivals(cohort):
+    peer = pytest.importorskip("sksurv.nonparametric")
+    days, event, risks = cohort
+    status = np.where(~event & (risks > 0.2) & (days % 90 > 0), survival.COMPETING, event)
+    for weights, (drawn_days, drawn_status) in resampled((days, status)):
+        grid, expected = peer.cumulative_incidence_competing_risks(drawn_status, drawn_days)
+        assert survival.cumulative_incidence(days, status, weights).at(grid)[:, 0] == pytest.approx(
+            expected[1]
+        )
+        case, weighted = (
+            survival.known_by(days, status, 360)[0],
+            survival.censoring_weights(days, status, 360, weights),
+        )
+        assert case @ weighted / weights.sum() == pytest.approx(expected[1][grid <= 360][-1])
+
+
+@pytest.mark.parametrize("gap", [90, 180])
+def test_the_brier_score_is_right_where_events_and_censoring_share_their_days(gap):
+    rng = np.random.default_rng(0)
+    hazard = np.exp(rng.normal(size=100_000)) / 1_000
+    found, last = (
+        gap * np.ceil(rng.exponential(1 / hazard) / gap),
+        gap * rng.geometric(gap / 500, len(hazard)),
+    )
+    risks, ones = -np.expm1(-360 * hazard), np.ones((len(hazard), 1))
+    brier = survival.brier(np.minimum(found, last), found <= last, risks, 360, ones)
+    assert brier == pytest.approx((risks * (1 - risks)).mean(), rel=0.01)
+
+
+def test_the_c_index_compares_only_spans_that_do_not_overlap_and_puts_competing_events_last():
+    # The spans are (0, 10], (5, 20] and (10, 30]. The last scan's eye dies on day 2.
+    days, free, status = np.array([[10.0, 20, 30, 2], [0, 5, 10, 2], [1, 1, 1, 2]])
+    found = survival.c_index(days, status, np.array([3.0, 4, 1, 2]), np.arange(4), np.ones((4, 1)), free)
+    assert found == pytest.approx(3 / 4)  # of the pairs 0-2, 0-3, 1-3 and 2-3, the last is wrong
 
 
 def test_the_c_index_compares_no_two_scans_of_one_patient(cohort, monkeypatch):
@@ -59,15 +97,8 @@ def test_the_c_index_compares_no_two_scans_of_one_patient(cohort, monkeypatch):
     assert np.isnan(survival.c_index(days, event, risks, 0 * patients, weights[:, :1]))
 
 
-def test_a_risk_that_equals_kaplan_meiers_is_calibrated(cohort):
-    (days, event, _), ones = cohort, np.ones((400, 1))
-    risk = np.full(400, 1 - survival.kaplan_meier(days, event, ones).at(360)[0])
-    assert survival.calibration_line(days, event, risk, 360, ones)[1] == pytest.approx(0, abs=1e-6)
-    assert survival.calibration_line(days, event, risk / 2, 360, ones)[1] > 0.69
-
-
 def test_scores_beyond_all_follow_up_or_without_an_event_are_undefined(cohort):
     (days, event, risks), ones = cohort, np.ones((400, 1))
-    for metric in survival.time_dependent_auroc, survival.brier, survival.calibration_line:
+    for metric in survival.time_dependent_auroc, survival.brier:
         assert np.isnan(metric(days, event, risks, 800, ones)).all()
     assert np.isnan(survival.c_index(days, event & False, risks, np.arange(400), ones))

@@ -12,6 +12,7 @@ from octjax.config.loading import load_config
 from octjax.config.specs import TrainingSpec
 from octjax.errors import warn
 from octjax.runs.run import Run
+from octjax.targets.task import Task
 from octjax.training.precision import has_bfloat16
 
 AnySpec = TypeVar("AnySpec", bound=TrainingSpec)
@@ -45,8 +46,9 @@ def as_begun(config: ConfigDict | str, workdir: Path, record: dict[str, Any] | N
     `record` has the run's settings, if the workdir holds no run of its own yet.
     """
     config = config if isinstance(config, ConfigDict) else load_config(config)
-    record = _record(workdir) if record is None else record
-    if record.get("method") != config.get("method"):
+    if record is None:  # a consortium's forecast keeps its protocol in the terms that its sites agreed on
+        config = _with_its_protocol(config, record := _record(workdir), workdir)
+    if record.get("method") != config.get("method") or record.get("method") == "evaluation":
         return config
     then = ConfigDict(record)
     for name, (added, changed, gain) in CHANGES.items():
@@ -66,6 +68,28 @@ def as_begun(config: ConfigDict | str, workdir: Path, record: dict[str, Any] | N
             f"({', '.join(f'{key}={value}' for key, value in former.items())}). For the present ones, "
             f"{gain}, choose a new workdir."
         )
+    return config
+
+
+def _with_its_protocol(config: ConfigDict, record: dict[str, Any], workdir: Path) -> ConfigDict:
+    """Keeps Emre's protocol for a forecast that began when there was no other."""
+    if "task" in config and "task" in record:
+        began = Task.recorded(record["task"]).protocol == "emre" and not config.task.get("protocol")
+    else:  # an evaluation has nothing to resume, so one that names its protocol is simply another run
+        began = any(
+            Task.recorded(x).protocol and "protocol" not in x for x in record.get("tasks", {}).values()
+        )
+    if not began:
+        return config
+    with (config := copy.deepcopy(config)).unlocked():
+        own = [task for task in config.get("tasks", {}).values() if Task(**task).is_forecast]
+        for task in [config.get("task"), config.get("outcome"), *own]:
+            if task is not None:
+                task.protocol = "emre"
+    warn(
+        f"{workdir} began with Emre et al.'s protocol, and keeps it. For risks that allow for censoring and "
+        "for the time between visits, choose a new workdir."
+    )
     return config
 
 
@@ -91,4 +115,5 @@ def as_computed(spec: AnySpec, workdir: Path) -> AnySpec:
 
 def _record(workdir: Path) -> dict[str, Any]:
     run = Run(workdir)
-    return run.record if (run.path / Run.RECORD).exists() and run.has_results() else {}
+    record = run.record if (run.path / Run.RECORD).exists() else {}
+    return record if run.has_results() or record.get("kind") == "evaluation" else {}

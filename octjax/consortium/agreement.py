@@ -44,10 +44,7 @@ _MUST_AGREE = {
 
 def columns_of(task: Task) -> list[str]:
     """Returns every label column that the task reads."""
-    if task.kind == "layers":  # whatever its label says
-        return ["layers"]
-    forecast = task.is_forecast or task.kind == "conversion"
-    return [task.label, *([task.follow_up_label or "", task.at_risk_label] if forecast else [])]
+    return task.columns
 
 
 def describe_store(store: Store, task: Task | None, min_patients: int) -> Offer:
@@ -176,7 +173,7 @@ def build_task(
     if isinstance(spec, VesselSpec):
         return VesselTask.plan(spec, store) if len(store) else VesselTask.build(spec, store, {})
     assert isinstance(spec, SupervisedSpec)
-    task = Task(**terms["task"])
+    task = Task.recorded(terms["task"])
     labels = (
         read_labels(task, store)
         if len(store)

@@ -27,10 +27,10 @@ class Pooled(NamedTuple):
 def make_bins(labels: Labels, rows: np.ndarray, outputs: Outputs, min_patients: int) -> dict[str, Any]:
     """Returns each bin's `scans`, `patients`, `targets` and `outputs`. A class of few patients has none."""
     assert labels.patients is not None
-    patients, codes, targets = labels.patients[rows], labels.codes(rows), labels.targets[rows]
-    outputs = labels.target.pool_outputs(
-        outputs, np.arange(len(rows)), "mean"
-    )  # drops what no risk depends on
+    scans, targets, outputs = labels.target.for_bins(labels.targets[rows], outputs)
+    patients, codes = labels.patients[rows][scans], labels.target.codes(targets)
+    # Pooling each scan with itself drops what no risk depends on.
+    outputs = labels.target.pool_outputs(outputs, np.arange(len(scans)), "mean")
     bins: list[np.ndarray] = []
     for members in (np.flatnonzero(codes == code) for code in np.unique(codes)):
         if len(set(patients[members])) >= min_patients:

@@ -27,6 +27,7 @@ from octjax.errors import InputError
 from octjax.files import write_whole
 from octjax.runs.resume import FREE_TO_CHANGE
 from octjax.runs.run import Run
+from octjax.targets.task import FOLLOW_UP_KEYS
 from octjax.tasks import predictor
 
 JOB_FILE = "job.msgpack"
@@ -36,7 +37,9 @@ TEST = "test"
 KINDS = ("pretraining", "supervised", "segmentation", TEST)
 _NAME = r"[0-9a-f]{16}"
 
+_LATER_KEYS: tuple[tuple[str, Any], ...]
 _LATER_KEYS = ("ghost_batch_size", None), ("readout.viewed", 1.0), ("readout.largest_size", None)
+_LATER_KEYS += tuple((f"task.{key}", None) for key in FOLLOW_UP_KEYS)
 """A stored job that lacks these keys has these values, and keeps its name."""
 
 

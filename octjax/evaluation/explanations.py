@@ -35,6 +35,7 @@ class Truth:
         own_renames = renames_by_task({"": task}, [store], renames)[""]
         labels = read_renamed(task, store, renames)
         known, names = np.flatnonzero(labels.known), labels.target.class_names
+        known = known[labels.target.is_certain(labels.targets[known])]
         values = pd.Series(np.array(names)[labels.codes(known)] if names else labels.targets[known, 0], known)
         values = values.reindex(store.scans.index)
         if not (classes := their_classes(labels.target, store, own_renames)):

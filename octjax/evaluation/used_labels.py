@@ -100,7 +100,7 @@ def _compare(used: pd.DataFrame, cohort: str, store: Store) -> LabelStatus | Non
     changes, renames = [], _renames_in(cohort, used.attrs.get("renames", {}))
     for name, fields in used.attrs["tasks"].items():
         try:
-            now = pd.Series(_label_digests(store, Task(**fields), renames.get(name, {})), scans)
+            now = pd.Series(_label_digests(store, Task.recorded(fields), renames.get(name, {})), scans)
         except InputError:
             changes.append(f"{name}, which can no longer be read")
             continue

@@ -146,12 +146,12 @@ KINDS = {
     ),
     "survival": Kind(
         survival,
-        "Kaplan-Meier curves for the thirds of predicted risk, with 95% bands over patients. A patient's "
-        "scans may fall in several groups.",
+        "Kaplan-Meier curves for the thirds of predicted risk (with a competing event, Aalen and "
+        "Johansen's), with 95% bands over patients. A patient's scans may fall in several groups.",
     ),
     "horizons": Kind(
         horizons,
-        "Each point is a fifth of the scans by risk, and its observed risk is Kaplan and Meier's estimate. "
+        "Each point is a fifth of the scans by risk, and its observed risk is their cumulative incidence. "
         "The grey diagonal is perfect calibration.",
     ),
     "agreement": Kind(

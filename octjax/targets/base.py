@@ -124,6 +124,10 @@ class Target:
         """Returns each scan's class, by which subsets are stratified and batches balanced."""
         return np.zeros(len(targets), int)
 
+    def is_certain(self, targets: Targets) -> np.ndarray:
+        """Returns which scans surely have the class of their code, unlike one that was lost to follow-up."""
+        return np.ones(len(targets), bool)
+
     def can_score(self, codes: Int[np.ndarray, " scans"]) -> bool:
         """Whether scans of these classes are enough to learn from, and to give the main metric."""
         return not self.class_names or len(np.unique(codes)) > 1
@@ -180,6 +184,10 @@ class Target:
     def decisions(self, calibration: Calibration | None) -> dict[str, Any]:
         """Returns the threshold as a risk, the rule behind it, and any caution about the model."""
         return {"threshold": None, "rule": "", "no_signal": False, "caution": ""}
+
+    def for_bins(self, targets: Targets, outputs: Outputs) -> tuple[np.ndarray, Targets, Outputs]:
+        """Returns scans, by their place, with targets and outputs whose means can be calibrated instead."""
+        return np.arange(len(targets)), targets, outputs
 
     def pool_targets(self, targets: Targets, units: Int[np.ndarray, " scans"]) -> Targets:
         """Returns the truth of each unit, given each scan's unit. It is NaN where the scans leave it open."""

@@ -1,31 +1,27 @@
-"""The time to an event, with censoring: `COLUMN@time`. Targets are the days, and 1 for an event or else 0."""
+"""The time to an event, with censoring: `COLUMN@time`. Its targets are the columns of `Times`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
-import pandas as pd
 from jaxtyping import Array, Float, Int
 
-from octjax import survival
+from octjax import metrics, survival
 from octjax.data.roles import DAYS_PER_YEAR
 from octjax.data.store import Store
 from octjax.errors import InputError, warn
 from octjax.metrics import Metric, Weights, at_horizon
 from octjax.statistics import Draws
-from octjax.targets import hazards, survival_figures
+from octjax.targets import class_scores, hazards, survival_figures
 from octjax.targets.base import Outputs, Predictions, Targets
 from octjax.targets.calibration import Calibration, Goal
-from octjax.targets.follow_up import Forecast
+from octjax.targets.follow_up import FollowUp, Forecast
 from octjax.targets.hazards import HazardCalibration
+from octjax.targets.intervals import Times, cut_spans, without_thin_intervals
 from octjax.targets.task import Task
 
 DEFAULT_HORIZONS_DAYS = (183.0, 365.0)
-FEWEST_PATIENTS = 10
-"""On either side of a horizon."""
-MOST_UNDEFINED = 0.05
-"""If more of the resamples have no score, the others make no interval."""
 
 
 class TimeToEvent(Forecast):
@@ -45,8 +41,8 @@ class TimeToEvent(Forecast):
                 "A time to an event has no window, and uses each censored scan for as long as it was "
                 f"followed. Leave window_days and censored as they were, or use --label {task.label}@DAYS."
             )
-        return replace(
-            super().resolve(task, store), horizons_days=task.horizons_days or DEFAULT_HORIZONS_DAYS
+        return super().resolve(
+            replace(task, horizons_days=task.horizons_days or DEFAULT_HORIZONS_DAYS), store
         )
 
     @property
@@ -55,7 +51,7 @@ class TimeToEvent(Forecast):
 
     @property
     def class_names(self) -> tuple[str, ...]:
-        return "censored", "event"
+        return "no event" if self.task.competes else "censored", "event"
 
     @property
     def positive_class(self) -> None:
@@ -68,16 +64,13 @@ class TimeToEvent(Forecast):
             f"{self.task.follow_up_label}. Only scans before the event{self.at_risk_clause} are used. The "
             "model gives a constant hazard in each of six intervals, which begin 0, 3, 6, 12, 24 and 48 "
             "months after the scan. It was fitted by maximum likelihood, and its hazards were calibrated "
-            "on validation."
+            f"on validation. {self.timing}"
         )
 
     def read(self, store: Store) -> tuple[Targets, dict[str, int]]:
-        until_event, followed, _ = follow_up = self.follow_up(store)
-        days = until_event.fillna(followed)
-        kept, excluded = follow_up.kept({"no follow-up after the scan": days <= 0})
-        # Whole days, so that month 12, which is 365.25 days, lies within a horizon of 365.
-        targets = np.column_stack([days.round().clip(lower=1), until_event.notna()])
-        return np.where(kept[:, None], targets, np.nan).astype(np.float32), excluded
+        targets, excluded = FollowUp.read(self.task, store).times()
+        # Runs hold a digest of their targets, which under this protocol have always been two columns.
+        return targets[:, : 2 if self.task.protocol == "emre" and not self.task.competes else None], excluded
 
     def codes(self, targets: Targets) -> Int[np.ndarray, " scans"]:
         return targets[:, 1].astype(int)
@@ -85,35 +78,12 @@ class TimeToEvent(Forecast):
     def can_score(self, codes: Int[np.ndarray, " scans"]) -> bool:
         return bool(codes.any())
 
-    def doubts(self, targets: Targets, patients: Int[np.ndarray, " scans"]) -> list[str]:
-        days, event = _split(targets)
-        lacks = {
-            day: "no scan is followed beyond it" if days.max() <= day else "no event comes by then"
-            for day in self.horizons
-            if days.max() <= day or not (event & (days <= day)).any()
-        }
-        counts = {
-            day: (len(set(patients[event & (days <= day)])), len(set(patients[days > day])))
-            for day in self.horizons
-            if day not in lacks
-        }
-        return [
-            f"Scores at {day:g} days rest on few patients ({cases:,} with an event by then, and {free:,} "
-            "followed beyond it), so they are unsteady."
-            for day, (cases, free) in counts.items()
-            if min(cases, free) < FEWEST_PATIENTS
-        ] + [
-            f"Scores at {day:g} days are undefined, as {why}. Choose others with --label "
-            "COLUMN@time:DAYS,DAYS."
-            for day, why in lacks.items()
-        ]
-
     def initial_bias(self, targets: Targets, positive_weight: float) -> Float[np.ndarray, " outputs"]:
-        days, events = targets.sum(axis=0, dtype=float)
-        return (
-            np.float32(np.log((events + 0.5) / (days / DAYS_PER_YEAR)))
-            * np.eye(hazards.OUTPUTS, dtype="f")[0]
-        )
+        times = Times.of(targets)
+        exposed = times.free + times.event * (times.days - times.free) / 2
+        causes = [(times.event, exposed), (times.competing, times.days)][: 1 + self.task.competes]
+        rates = [(events.sum() + 0.5) * DAYS_PER_YEAR / max(days.sum(), 1) for events, days in causes]
+        return np.outer(np.log(rates), np.eye(hazards.OUTPUTS)[0]).ravel().astype(np.float32)
 
     @staticmethod
     def loss(outputs: Array, targets: Array, positive_weight: float) -> Array:
@@ -125,13 +95,14 @@ class TimeToEvent(Forecast):
     def main_score_by_patient(
         self, targets: Targets, outputs: Outputs, weights: Weights, patients: Int[np.ndarray, " scans"]
     ) -> Draws:
-        score = hazards.log_cumulative_hazard(outputs, self.horizons[-1])
-        return survival.c_index(*_split(targets), score, patients, weights)
+        times, score = Times.of(targets), hazards.ranking(outputs, self.horizons[-1])
+        return survival.c_index(times.days, times.status, score, patients, weights, times.free)
 
     def scores(self, predictions: Predictions, weights: Weights) -> dict[str, Draws]:
         """Under cross-validation, the C-index and AUROC are means over the folds, as each has its model."""
         _, patients, targets, outputs, folds, risks, _ = predictions
-        days, event = _split(targets)
+        times = Times.of(targets)
+        pieces = cut_spans(times, self._scores(predictions), self.horizons)
 
         def over_folds(score: Callable[..., Draws], *more: Any) -> Draws:
             by_fold = [score(folds == fold, *more) for fold in np.unique(folds)]
@@ -142,19 +113,19 @@ class TimeToEvent(Forecast):
 
         def auroc(rows: np.ndarray, risk: np.ndarray, day: float) -> Draws:
             # A model that validation found no signal in gives one risk, but its outputs still rank.
-            ranked = risk[rows] if np.ptp(risk[rows]) else hazards.log_cumulative_hazard(outputs[rows], day)
-            return survival.time_dependent_auroc(days[rows], event[rows], ranked, day, weights[rows])
+            ranked, part = risk if np.ptp(risk[rows]) else hazards.ranking(outputs, day), pieces.take(rows)
+            outcome = part.days, part.status
+            return survival.time_dependent_auroc(*outcome, ranked[part.scans], day, part.weights(weights))
 
         scores = {"c_index": over_folds(c_index)}
         for day, risk in zip(self.horizons, risks.T, strict=True):
-            slope, intercept = survival.calibration_line(days, event, risk, day, weights)
+            scans, case, weighted = pieces.at(day, weights)
             found = {
                 "auroc": over_folds(auroc, risk, day),
-                "brier": survival.brier(days, event, risk, day, weights),
+                "brier": metrics.brier(case[:, None], risk[scans, None], weighted),
+                **class_scores.calibration(case & weighted.any(), risk[scans], weighted),
             }
-            found |= {"calibration_slope": slope, "calibration_intercept": intercept}
-            if ((days > day) @ weights == 0).mean() > MOST_UNDEFINED:
-                found = {name: np.append(x[0], np.nan * x[1:]) for name, x in found.items()}
+            found = without_thin_intervals(found, weighted)
             scores |= {at_horizon(name, day): draws for name, draws in found.items()}
         return scores
 
@@ -167,12 +138,12 @@ class TimeToEvent(Forecast):
         assert calibration is not None
         return calibration.describe(binary=False)
 
-    def pool_targets(self, targets: Targets, units: Int[np.ndarray, " scans"]) -> Targets:
-        return pd.DataFrame(targets).groupby(units).first().to_numpy()
+    def for_bins(self, targets: Targets, outputs: Outputs) -> tuple[np.ndarray, Targets, Outputs]:
+        return np.arange(len(targets)), *hazards.steadied(targets, outputs, self.horizons[-1])
 
     def pool_outputs(self, outputs: Outputs, units: Int[np.ndarray, " scans"], pooling: str) -> Outputs:
-        pooled = super().pool_outputs(hazards.log_hazards(outputs), units, pooling)
-        return np.column_stack([np.zeros(len(pooled)), pooled / hazards.INTERVAL_SCALE])
+        pool = super().pool_outputs
+        return hazards.as_outputs([pool(logs, units, pooling) for logs in hazards.log_hazards(outputs)])
 
     def pooling_rule(self, pooling: str) -> str:
         return f"log hazards are the {'mean' if pooling == 'mean' else 'highest'} of its scans'."
@@ -196,27 +167,30 @@ class TimeToEvent(Forecast):
 
     @property
     def prediction_names(self) -> dict[str, type]:
-        return {"truth": str, "days": float, "risk": float} | dict.fromkeys(
+        return {"truth": str, "days": float, "days free": float, "risk": float} | dict.fromkeys(
             map(_risk_by, self.horizons), float
         )
 
     def prediction_columns(self, predictions: Predictions, store: Store) -> dict[str, Any]:
-        truth = pd.Categorical.from_codes(self.codes(predictions.targets), list(self.class_names))
-        return {"truth": truth, "days": predictions.targets[:, 0]} | self._risk_columns(predictions.risks)
+        times = Times.of(predictions.targets)
+        truth = np.array(["censored", "event", "competing"])[times.status]
+        columns = {"truth": truth, "days": times.days, "days free": times.free}
+        return columns | self._risk_columns(predictions.risks)
 
     def figures(self, predictions: Predictions) -> dict[str, Any]:
-        outcome, risks = _split(predictions.targets), predictions.risks
+        times, scores, risks = Times.of(predictions.targets), self._scores(predictions), predictions.risks
+        pieces = cut_spans(times, scores, self.horizons)
         return {
-            "survival": survival_figures.by_risk_group(*outcome, risks[:, -1], predictions.patients),
-            "horizons": survival_figures.calibration(*outcome, risks, self.horizons),
+            "survival": survival_figures.by_risk_group(times, scores, risks[:, -1], predictions.patients),
+            "horizons": survival_figures.calibration(pieces, risks, self.horizons),
         }
+
+    def _scores(self, predictions: Predictions) -> np.ndarray:
+        """Returns what ranks the scans of all folds together, on the scale of a log hazard."""
+        return np.log(-np.log1p(-predictions.risks[:, -1].clip(metrics.NEVER, 1 - metrics.NEVER)))
 
     def _risk_columns(self, risks: np.ndarray) -> dict[str, np.ndarray]:
         return {"risk": risks[:, -1]} | dict(zip(map(_risk_by, self.horizons), risks.T, strict=True))
-
-
-def _split(targets: Targets) -> tuple[survival.Days, survival.Events]:
-    return targets[:, 0].astype(float), targets[:, 1] == 1
 
 
 def _risk_by(days: float) -> str:

@@ -154,8 +154,10 @@ def unpack(arrays: Mapping[str, np.ndarray], fields: dict[str, Any], prefix: str
     probe = Probe(arrays[f"{prefix}/weights"], arrays[f"{prefix}/bias"], **head["probe"])
     calibration_class = target_class(fields["task"]["kind"]).calibration_class
     calibration = head["calibration"] and calibration_class(**head["calibration"])
+    # An earlier model of the time to an event is tested on spans, like any other.
+    read_task = Task.recorded if fields["task"]["kind"] == "conversion" else lambda given: Task(**given)
     parts: dict[str, Any] = {
-        "task": Task(**fields["task"]),
+        "task": read_task(fields["task"]),
         "head": Head(**head | {"probe": probe, "calibration": calibration}),
         "statistics": statistics
         and FeatureStatistics(arrays[f"{prefix}/mean"], arrays[f"{prefix}/std"], **statistics),

@@ -52,7 +52,12 @@ def test_a_wrong_task_is_explained(text, message):
 
 
 CONVERSION = Task(
-    "converts", window_days=180, follow_up_label="last", at_risk_label="stage", at_risk=("mid",)
+    "converts",
+    window_days=180,
+    follow_up_label="last",
+    at_risk_label="stage",
+    at_risk=("mid",),
+    protocol="emre",
 )
 EYES = pd.DataFrame(
     [
@@ -68,7 +73,7 @@ EYES = pd.DataFrame(
 )
 
 
-def test_conversion_follows_the_window_and_counts_every_exclusion():
+def test_emres_protocol_follows_the_window_and_counts_every_exclusion():
     labels = labels_of(CONVERSION, **EYES)
     np.testing.assert_array_equal(labels.targets[:, 0], EYES["expected"])
     assert {reason: count for reason, count in labels.excluded.items() if count} == {

@@ -223,7 +223,7 @@ def test_conversion_has_four_folds_and_a_tc_syn_row(larger_store, tc_run, tmp_pa
     found = octjax.predict(run, store, encoder="tc-syn")["conversion_date@365 risk"]
     np.testing.assert_allclose(found, expected, rtol=1e-4)
     excluded = json.loads((run.path / "summary.json").read_text())["tasks"][0]["cohorts"]["test"]["excluded"]
-    assert {"at or after conversion", "not at risk", "followed for less than the window"} <= set(excluded)
+    assert {"at or after conversion", "not at risk"} <= set(excluded)
 
 
 def test_an_evaluation_can_gain_encoders_but_is_not_replaced_by_another(store, features, tc_run, tmp_path):

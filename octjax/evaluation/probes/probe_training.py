@@ -77,17 +77,19 @@ def train_probes(
     loss, continuous = problems[0].target.loss, problems[0].target.continuous
     tasks = {id(problem.targets): problem.targets for problem in problems}
     validation = np.unique(np.concatenate([problem.validation for problem in problems]))
+    validated, validation = len(validation), np.resize(validation, _rounded_up(len(validation)))
     size = np.array([len(problem.train) for problem in problems])
     per_epoch = -(-size // batch_size)
     spans = [_span(problem) if continuous else (0.0, 1.0) for problem in problems]
     fields = (
         np.array([list(tasks).index(id(problem.targets)) for problem in problems]),
-        np.stack([np.resize(problem.train, size.max()) for problem in problems]),
+        np.stack([np.resize(problem.train, _rounded_up(size.max())) for problem in problems]),
         size,
         per_epoch,
         np.full_like(size, settings.steps) if settings.steps else per_epoch * settings.epochs,
         np.array(spans, np.float32),
-        np.stack([np.isin(validation, problem.validation) for problem in problems]),
+        np.stack([np.isin(validation, one.validation) for one in problems])
+        & (np.arange(len(validation)) < validated),
     )
     plan = _Plan(*jax.device_put(fields, mesh.split))
     data = _Data(*jax.device_put((features, np.stack(list(tasks.values())), validation), mesh.whole))
@@ -112,6 +114,12 @@ def train_probes(
         )
         for n in np.argsort(dealt)[:count]
     ]
+
+
+def _rounded_up(rows: int) -> int:
+    """Adds under an eighth, so that folds and cohorts of about one size share a compilation."""
+    step = 2 ** max(int(rows).bit_length() - 4, 0)
+    return -(-rows // step) * step
 
 
 def _span(problem: Problem) -> tuple[float, float]:
