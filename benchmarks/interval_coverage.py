@@ -1,142 +1,311 @@
-"""Measures how often the 95% intervals of `evaluate` cover the truth, on simulated clustered scans.
+"""Measures how often octjax's 95% intervals hold the truth, and how wide they are, on simulated cohorts.
 
-    python benchmarks/interval_coverage.py --json FILE
+    python benchmarks/interval_coverage.py --json FILE [--only WORD...]
 
-Patients have 1 to 8 scans each, 40% have the disease, and a stated share of the variance of their scans'
-scores is the patient's own. All scores are normal, so the true values are known exactly.
+Patients have 1 to 8 scans, which share 70% of their noise. Two encoders give 16 features each, of which one
+may follow the label. Models are ridge regressions, calibrated, scored and resampled by octjax's own code. A
+score's true value is the one that the same models have on many new patients. Under cross-validation, the
+main score is also set against its mean over all the trials' cohorts (`expected`), which refitting must cover.
 """
 
 import argparse
 import json
+import zlib
+from collections import defaultdict
 from collections.abc import Iterator
-from itertools import product
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit, logit
-from scipy.stats import norm
 
-from octjax.config.evaluation_spec import Sampling
-from octjax.evaluation.cross_validation import plan_folds
-from octjax.statistics import Draws, estimate, patient_weights, share
-from octjax.targets import class_scores
+from octjax.data.store import Store
+from octjax.evaluation.subgroups import score_groups
+from octjax.outlines.masks import Masks
+from octjax.outlines.surfaces import Surfaces
+from octjax.statistics import Estimate, estimate, labels_to_match, mean_over_repeats, patient_weights
+from octjax.studies.scores import POOLED, open_test_sets
 from octjax.targets.base import Predictions
 from octjax.targets.calibration import Calibration
-from octjax.targets.classification import Binary
-from octjax.targets.labels import Labels
+from octjax.targets.labels import Labels, read_labels, resolve
 from octjax.targets.task import Task
+from octjax.tasks.subsets import deal_folds
 
-PREVALENCE, RESAMPLES, FOLDS, FEATURES = 0.4, 500, 5, 16
+RESAMPLES, FOLDS, SEEDS, FEATURES, SHARED = 500, 5, 5, 16, 0.7
+TRIALS_OF_A_MODEL, LEARNT_FROM = 50, 200
+FORECAST = {"follow_up_label": "end", "last_free_label": "free"}
+TASKS = {
+    "two classes": Task("y", "binary", ("1",), ("0",)),
+    "grades": Task("y", "multiclass", classes=("0", "1", "2")),
+    "measurement": Task("y", "regression", codes=("y=numbers",)),
+}
+SIGNALS = {"none": 0.0, "some": 1.5, "nearly perfect": 4.5}
 
-
-def clustered(
-    rng: np.random.Generator, count: int, correlation: float, width: int = 1
-) -> tuple[np.ndarray, ...]:
-    """Returns each scan's patient, truth, and noise of variance 1."""
-    patients = np.repeat(np.arange(count), rng.integers(1, 9, count))
-    own, rest = rng.normal(size=(count, width))[patients], rng.normal(size=(len(patients), width))
-    truth = (rng.random(count) < PREVALENCE)[patients]
-    return patients, truth, correlation**0.5 * own + (1 - correlation) ** 0.5 * rest
-
-
-def covers(draws: Draws, truth: float) -> bool:
-    _, low, high = estimate(draws)
-    return low <= truth <= high
+Found = Iterator[tuple[str, Estimate, float]]
+"""An interval's name, the interval, and the true value."""
 
 
-def fixed_model(count: int, rate: float, correlation: float, trials: int) -> Iterator[tuple[np.ndarray, ...]]:
-    """Yields the patients, truth, calibrated logits and weights of each trial.
-
-    At a logit of 0, the model's sensitivity and specificity are both `rate`.
-    """
-    rng, apart = np.random.default_rng(0), 2 * norm.ppf(rate)
-    # Patients are drawn anew, so one set of resamples serves every trial.
-    weights = patient_weights(np.arange(count), 2 * RESAMPLES, seed=0)
-    for _ in range(trials):
-        patients, truth, noise = clustered(rng, count, correlation)
-        yield patients, truth, apart * (noise[:, 0] + apart * (truth - 0.5)), weights[patients]
+class Cohort(NamedTuple):
+    patients: np.ndarray
+    labels: Labels
+    features: np.ndarray
+    """Encoders × scans × features."""
 
 
-def at_a_threshold(count: int, rate: float, correlation: float, trials: int) -> dict[str, float]:
-    found = []
-    for patients, truth, logits, weights in fixed_model(count, rate, correlation, trials):
-        right = (logits >= 0) == truth
-        with np.errstate(invalid="ignore"):
-            plain = (right & truth) @ weights / (truth @ weights)
-        found.append(
-            {
-                "sensitivity": covers(share(right, truth, patients, weights), rate),
-                "specificity": covers(share(right, ~truth, patients, weights), rate),
-                "plain_bootstrap_sensitivity": covers(plain, rate),
-            }
-        )
-    return pd.DataFrame(found).mean().round(3).to_dict()
+class Model(NamedTuple):
+    weights: np.ndarray
+    bias: np.ndarray
+    calibration: Calibration | None
 
 
-def of_calibration(count: int, rate: float, trials: int) -> dict[str, float]:
-    found = []
-    for _, truth, logits, weights in fixed_model(count, rate, 0.7, trials):
-        draws = class_scores.calibration(truth, expit(logits + logit(PREVALENCE)), weights)
-        ideals = {"calibration_slope": 1, "calibration_intercept": 0}
-        found.append({name: covers(x, ideals[name]) for name, x in draws.items() if not np.isnan(x[0])})
-    return pd.DataFrame(found).astype(float).mean().round(3).to_dict()
+def noise(rng: np.random.Generator, patients: np.ndarray, width: int) -> np.ndarray:
+    own = rng.standard_normal((patients[-1] + 1, width), np.float32)[patients]
+    return SHARED**0.5 * own + (1 - SHARED) ** 0.5 * rng.standard_normal(own.shape, np.float32)
 
 
-def cross_validated(count: int, best: float, trials: int) -> dict[str, float]:
-    """Folds are dealt and scored as in `evaluate`. Each fold's model is a difference of class means.
+def draw_patients(rng: np.random.Generator, count: int, most_scans: int = 8) -> np.ndarray:
+    return np.repeat(np.arange(count), rng.integers(1, most_scans + 1, count))
 
-    `best` is the AUROC of the best possible model. The truth is the mean AUROC that the folds' models have
-    on new patients, and then that of the saved model, which learns from all folds.
-    """
-    rng, apart, found = np.random.default_rng(0), 2**0.5 * norm.ppf(best), []
-    target, sampling = Binary(Task("ill", "binary", ("1",), ("0",))), Sampling((), 10_000, 1, 0, 0.0)
+
+def cohort(rng: np.random.Generator, kind: str, count: int, signal: str, most_scans: int = 8) -> Cohort:
+    patients, task = draw_patients(rng, count, most_scans), TASKS[kind]
+    if task.is_forecast:
+        # Visits are 60 days apart, and follow-up ends at any of them from 4 to 36 months.
+        cause, end = rng.normal(0, 0.5, count), 60.0 * rng.integers(2, 19, count)
+        found = 60 * np.ceil(rng.exponential(700 * np.exp(-2 * cause)) / 60)
+        event = np.where(found <= end, found, np.nan)
+        columns = {"y": event[patients], "free": event[patients] - 60, "end": end[patients]}
+        cause = cause[patients]
+    elif task.kind == "regression":
+        columns = {"y": 2 * (cause := noise(rng, patients, 1)[:, 0] / 2)}
+    else:
+        shares = [0.6, 0.4] if task.kind == "binary" else [0.45, 0.3, 0.25]
+        columns = {"y": (cause := rng.choice(len(shares), count, p=shares)[patients])}
+    scans = pd.DataFrame(columns | {"patient_id": patients, "eye": "R", "day": 0.0})
+    store = Store(Path("simulated"), scans, np.zeros(0), None, None, {"time": "day"})
+    features = noise(rng, patients, 2 * FEATURES).reshape(-1, 2, FEATURES)
+    features[:, :, 0] += SIGNALS[signal] * cause[:, None] * [1, 0.7]
+    labels = read_labels(resolve(task, store) if task.is_forecast else task, store)
+    return Cohort(patients, labels, features.transpose(1, 0, 2))
+
+
+def fit(data: Cohort, encoder: int, train: np.ndarray, validation: np.ndarray | None = None) -> Model:
+    target, targets, features = data.labels.target, data.labels.targets, data.features[encoder]
+    x, y = features[train] - features[train].mean(axis=0), target.for_least_squares(targets[train])
+    weights = np.linalg.solve(x.T @ x + len(x) / 2 * np.eye(FEATURES), x.T @ (y - y.mean(axis=0)))
+    bias = y.mean(axis=0)
+    if target.task.is_forecast:  # The features move the first output, which scales every hazard.
+        bias = target.initial_bias(targets[train], 1.0)
+        weights = np.pad(weights, [(0, 0), (0, len(bias) - 1)])
+    bias = bias - features[train].mean(axis=0) @ weights
+    if validation is None:
+        return Model(weights, bias, None)
+    outputs = features[validation] @ weights + bias
+    return Model(weights, bias, target.calibrate(targets[validation], outputs, data.patients[validation]))
+
+
+def predict(data: Cohort, encoder: int, models: list[Model], folds: np.ndarray) -> Predictions:
+    outputs = np.empty((len(folds), len(models[0].bias)))
+    for fold, model in enumerate(models):
+        outputs[folds == fold] = data.features[encoder, folds == fold] @ model.weights + model.bias
+    rows, calibrations = np.arange(len(folds)), [model.calibration for model in models]
+    return Predictions.make(rows, data.patients, data.labels.targets, outputs, folds, calibrations)
+
+
+def scores(data: Cohort, made: list[Predictions], weights: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns the first encoder's scores, those of its last class, and its lead in the main score."""
+    ours, theirs = (data.labels.scores(one, weights) for one in made)
+    for by_class in list(data.labels.target.class_scores(made[0], weights).values())[-1:]:
+        ours |= {f"class {metric}": draws for metric, draws in by_class.items()}
+    return ours | {"paired difference": ours[main := next(iter(ours))] - theirs[main]}
+
+
+def true_scores(new: Cohort, models: list[list[Model]]) -> dict[str, float]:
+    made = [predict(new, n, one, new.patients % len(one)) for n, one in enumerate(models)]
+    return {name: x[0] for name, x in scores(new, made, np.ones((len(new.patients), 1), np.float32)).items()}
+
+
+def fixed_models(
+    rng: np.random.Generator, trials: int, kind: str, count: int, signal: str
+) -> Iterator[tuple[Cohort, list[Predictions], dict[str, float]]]:
+    """Yields each trial's test cohort, the two encoders' predictions, and the true scores."""
     for trial in range(trials):
-        patients, truth, features = clustered(rng, count, 0.7, FEATURES)
-        features[:, 0] += apart * truth
-        labels = Labels(target, truth[:, None].astype(np.float32))
-        folds = plan_folds(labels, pd.DataFrame({"group_id": patients}), sampling, FOLDS, trial)
-        learnt = [*(fold.subsets[0].train for fold in folds), np.flatnonzero(patients % 5)]
-        models = np.array([features[x][truth[x]].mean(0) - features[x][~truth[x]].mean(0) for x in learnt])
-        true = norm.cdf(apart * models[:, 0] / np.linalg.norm(models, axis=1) / 2**0.5)
-        fold_of = sum(number * np.isin(np.arange(len(truth)), fold.test) for number, fold in enumerate(folds))
-        outputs = (features * models[fold_of]).sum(axis=1, keepdims=True)
-        rows, unchanged = np.arange(len(truth)), [Calibration(1, 0, 0)] * FOLDS
-        made = Predictions.make(rows, patients, labels.targets, outputs, fold_of, unchanged)
-        draws = class_scores.ranking(truth.astype(int), made, patient_weights(patients, RESAMPLES, trial))
-        found.append(
-            {
-                "true_auroc": true[:-1].mean(),
-                "of_the_folds_models": covers(draws["auroc"], true[:-1].mean()),
-                "of_the_saved_model": covers(draws["auroc"], true[-1]),
-            }
+        if trial % TRIALS_OF_A_MODEL == 0:
+            own = cohort(rng, kind, LEARNT_FROM, signal)
+            models = [[fit(own, n, own.patients % 4 > 0, own.patients % 4 == 0)] for n in range(2)]
+            new = cohort(rng, kind, 8_000 if TASKS[kind].is_forecast else 60_000, signal, most_scans=1)
+            truth = true_scores(new, models)
+        data = cohort(rng, kind, count, signal)
+        yield data, [predict(data, n, one, 0 * data.patients) for n, one in enumerate(models)], truth
+
+
+def held_out(rng: np.random.Generator, trials: int, kind: str, count: int, signal: str) -> Found:
+    for trial, (data, made, truth) in enumerate(fixed_models(rng, trials, kind, count, signal)):
+        for name, draws in scores(data, made, patient_weights(data.patients, RESAMPLES, trial)).items():
+            yield name, estimate(draws), truth[name]
+
+
+def subgroup(rng: np.random.Generator, trials: int, kind: str, count: int, signal: str) -> Found:
+    """A third of the patients, who are like the others."""
+    for trial, (data, made, truth) in enumerate(fixed_models(rng, trials, kind, count, signal)):
+        groups = pd.Categorical(np.where(data.patients % 3, "the rest", "a third"))
+
+        def resample(patients: np.ndarray, fewest: int, seed: int = trial) -> np.ndarray:
+            return patient_weights(patients, RESAMPLES, seed, fewest=fewest)
+
+        for row in score_groups(groups, data.labels, made[0], resample, np.ones(len(groups), int)):
+            if row["group"] != "a third":
+                break
+            yield row["metric"], Estimate(row["value"], row["low"], row["high"]), truth[row["metric"]]
+            gap = Estimate(row["difference"], row["difference_low"], row["difference_high"])
+            yield f"{row['metric']} minus the rest's", gap, 0.0
+
+
+def cross_validated(
+    rng: np.random.Generator, trials: int, kind: str, count: int, signal: str, deals: int = 1
+) -> Found:
+    """With several `deals` of the folds, scores are means over them, as in `results.csv`."""
+    mains = []
+    for trial in range(trials):
+        if trial % 10 == 0:
+            new = cohort(rng, kind, 3_000 if TASKS[kind].is_forecast else 8_000, signal, most_scans=1)
+        data, draws, truths = cohort(rng, kind, count, signal), [], []
+        weights = patient_weights(data.patients, RESAMPLES, trial, FOLDS)
+        deal = partial(deal_folds, data.labels, pd.DataFrame({"group_id": data.patients}))
+        for seed in range(trial * deals, (trial + 1) * deals):
+            folds, models = deal(np.arange(len(data.patients)), FOLDS, seed), [[], []]
+            for fold in range(FOLDS):
+                others = np.flatnonzero(folds != fold)
+                validates = deal(others, FOLDS, seed) == 0
+                for encoder in range(2):
+                    models[encoder].append(fit(data, encoder, others[~validates], others[validates]))
+            draws.append(scores(data, [predict(data, n, x, folds) for n, x in enumerate(models)], weights))
+            truths.append(true_scores(new, models))
+        for number, name in enumerate(draws[0]):
+            found = estimate(mean_over_repeats(np.stack([one[name] for one in draws]), [trial]))
+            yield (result := (name, found, np.mean([one[name] for one in truths])))
+            mains += [result] * (number == 0)
+    expected = np.nanmean([truth for *_, truth in mains])
+    yield from ((f"expected {name}", found, expected) for name, found, _ in mains)
+
+
+def over_seeds(rng: np.random.Generator, trials: int, kind: str, count: int, signal: str) -> Found:
+    """Means over five draws of few labels. The truth is the mean over very many draws."""
+    pool, new = (cohort(rng, kind, n, signal, most_scans=1) for n in (5_000, 20_000))
+    sizes = np.array([20, 80, 320])
+
+    def curves(data: Cohort, weights: np.ndarray) -> np.ndarray:
+        rows, order = np.arange(len(data.patients)), rng.permutation(len(pool.patients))
+        models = [[fit(pool, encoder, order[:size]) for size in sizes] for encoder in range(2)]
+        return np.array(
+            [
+                [data.labels.weighted_scores(rows, features @ x.weights + x.bias, weights) for x in by_size]
+                for features, by_size in zip(data.features, models, strict=True)
+            ]
         )
-    return pd.DataFrame(found).astype(float).mean().round(3).to_dict()
+
+    true = np.mean([curves(new, np.ones((len(new.patients), 1))) for _ in range(100)], axis=0)
+    for trial in range(trials):
+        data = cohort(rng, kind, count, signal)
+        weights = patient_weights(data.patients, RESAMPLES, trial)
+        by_seed = np.stack([curves(data, weights) for _ in range(SEEDS)], axis=2)
+        ours, theirs = np.array([[mean_over_repeats(x, [trial]) for x in curve] for curve in by_seed])
+        yield "auroc with 20 labels", estimate(ours[0]), true[0, 0, 0]
+        yield "paired difference with 20 labels", estimate(ours[0] - theirs[0]), (true[0] - true[1])[0, 0]
+        if SIGNALS[signal]:  # Without one, every number of labels is as good as any other.
+            needed = labels_to_match(sizes, ours, theirs.max(axis=0))
+            yield "labels needed", estimate(needed), labels_to_match(sizes, true[0], true[1].max(axis=0))[0]
 
 
-def measure(trials: int) -> Iterator[dict[str, Any]]:
-    for count, rate, correlation in product((25, 75, 300), (0.8, 0.95, 0.99), (0.3, 0.9)):
-        setting = {"patients": count, "rate": rate, "correlation": correlation}
-        yield setting | at_a_threshold(count, rate, correlation, trials)
-    for count, rate in product((75, 300), (0.8, 0.99)):
-        yield {"patients": count, "rate": rate} | of_calibration(count, rate, trials // 2)
-    for count, best in product((75, 300), (0.5, 0.8, 0.95)):
-        yield {"patients": count, "best_auroc": best} | cross_validated(count, best, trials // 2)
+def study(rng: np.random.Generator, trials: int, kind: str, count: int, signal: str) -> Found:
+    """One site's scores of two fixed models."""
+
+    def of(data: Cohort, resamples: int, seed: int) -> dict[str, np.ndarray]:
+        codes = data.labels.codes(np.arange(len(data.patients)))
+        tested = pd.DataFrame({"site": "A", "patient_id": data.patients, "code": codes})
+        test_set = open_test_sets(tested, 3, True, resamples, seed)[POOLED]
+        apart = max(SIGNALS[signal], 1) * np.arange(3)
+        ours, theirs = (test_set.score(-((x[:, :1] - apart) ** 2)) for x in data.features)
+        return ours | {f"paired difference in {name}": ours[name] - theirs[name] for name in ours}
+
+    truth = of(cohort(rng, kind, 200_000, signal, most_scans=1), 0, 0)
+    for trial in range(trials):
+        for name, draws in of(cohort(rng, kind, count, signal), RESAMPLES, trial).items():
+            yield name, estimate(draws), truth[name][0]
+
+
+def outlines(rng: np.random.Generator, trials: int, kind: str, count: int, signal: str) -> Found:
+    """Lesions of log-normal area in 60% of the patients, and surfaces with log-normal errors."""
+
+    def of(patients: np.ndarray, resamples: int, seed: int) -> dict[str, np.ndarray]:
+        size, miss, extra, error, has = np.hsplit(noise(rng, patients, 5), 5)
+        true = np.exp(6 + 0.7 * size) * (has > -0.25)
+        overlap = true / (1 + np.exp(miss + 1 - 2 * SIGNALS[signal]))
+        tally = {"true": true, "overlap": overlap, "found": overlap + 100 * (extra - SIGNALS[signal]).clip(0)}
+        errors = 100 * np.exp(error / 2 - SIGNALS[signal])
+        tally |= {"points": 100 + 0 * errors, "mae": errors, "mean_shape_mae": errors}
+        weights = patient_weights(patients, resamples, seed)
+        models = Masks(("lesion",), (True,)), Surfaces(("surface",), (True,))
+        results = [result for one in models for result in one.results(tally, patients, weights, "")]
+        return {one.metric: one.draws for one in results if one.name and one.metric != "mean_shape_mae"}
+
+    truth = of(np.arange(400_000), 0, 0)
+    for trial in range(trials):
+        for name, draws in of(draw_patients(rng, count), RESAMPLES, trial).items():
+            yield name, estimate(draws), truth[name][0]
+
+
+def dealt_five_times(rng: np.random.Generator, trials: int, kind: str, count: int, signal: str) -> Found:
+    return cross_validated(rng, trials, kind, count, signal, SEEDS)
+
+
+def settings() -> Iterator[tuple[Any, str, int, str]]:
+    for signal in ("none", "some"):
+        for kind in TASKS:
+            yield held_out, kind, 150 if TASKS[kind].is_forecast else 75, signal
+            yield cross_validated, kind, 150 if TASKS[kind].is_forecast else 100, signal
+        for kind in ("two classes", "measurement"):
+            yield from ((design, kind, 300, signal) for design in (held_out, cross_validated))
+            yield subgroup, kind, 150, signal
+        yield dealt_five_times, "measurement", 100, signal
+        yield over_seeds, "two classes", 150, signal
+        yield study, "grades", 75, signal
+        yield outlines, "masks and surfaces", 75, signal
+    yield from ((held_out, "two classes", count, "some") for count in (15, 30))
+    yield from ((held_out, "two classes", count, "nearly perfect") for count in (75, 300))
+    yield cross_validated, "two classes", 100, "nearly perfect"
+
+
+def summarise(found: Found) -> dict[str, dict[str, float]]:
+    """A trial counts where the score has an interval. Risks that are all the same have no slope, for one."""
+    by_name = defaultdict(list)
+    for name, (_, low, high), truth in found:
+        if not np.isnan([low, high, truth]).any():
+            by_name[name].append((low - 1e-9 <= truth <= high + 1e-9, high - low if high > low else 0, truth))
+    return {
+        name: {"trials": len(rows), "coverage": round(float(covered.mean()), 3)}
+        | {"median_width": round(float(np.median(widths)), 3), "true": round(float(np.median(truths)), 3)}
+        for name, rows in by_name.items()
+        for covered, widths, truths in [np.array(rows, float).T]
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=1_000, help="of calibration and cross-validation, half")
-    parser.add_argument("--json", type=Path)
-    args, rows = parser.parse_args(), []
-    for row in measure(args.trials):
-        print(json.dumps(row), flush=True)
-        rows.append(row)
-    if args.json:
-        args.json.write_text(
-            json.dumps({"simulated": True, "trials": args.trials, "rows": rows}, indent=2) + "\n"
-        )
+    parser.add_argument("--trials", type=int, default=500)
+    parser.add_argument("--only", nargs="+", default=[""], help="settings whose name has any of these words")
+    parser.add_argument("--json", type=Path, help="the other settings' results in it are kept")
+    args = parser.parse_args()
+    results = json.loads(args.json.read_text())["settings"] if args.json and args.json.exists() else {}
+    for design, kind, count, signal in settings():
+        name = f"{design.__name__.replace('_', ' ')}; {kind}; {count} patients; signal: {signal}"
+        if any(word in name for word in args.only):
+            rng = np.random.default_rng(zlib.crc32(name.encode()))
+            results[name] = summarise(design(rng, args.trials, kind, count, signal))
+            print(name, pd.DataFrame(results[name]).T.to_string(), sep="\n", flush=True)
+            if args.json:
+                args.json.write_text(json.dumps({"simulated": True, "settings": results}, indent=1) + "\n")
 
 
 if __name__ == "__main__":

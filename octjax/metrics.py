@@ -86,17 +86,6 @@ def one_against_rest(
     return np.mean([metric(classes == code, scores[:, code], weights) for code in np.unique(classes)], axis=0)
 
 
-def balanced_accuracy(
-    classes: Int[np.ndarray, " scans"], predicted: Int[np.ndarray, " scans"], weights: Weights
-) -> Values:
-    """The mean recall of the classes that occur. Needs two of them."""
-    members = classes == np.unique(classes)[:, None]
-    if len(members) < 2:
-        return np.full(weights.shape[1], np.nan)
-    hits = members & (predicted == classes)
-    return _ratio(hits.astype(weights.dtype) @ weights, members.astype(weights.dtype) @ weights).mean(axis=0)
-
-
 def kappa(
     classes: Int[np.ndarray, " scans"],
     predicted: Int[np.ndarray, " scans"],

@@ -9,9 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
+from scipy.special import ndtri, stdtrit
 
 Draws = Float[np.ndarray, " 1+resamples"]
 LEVEL = 0.95
+SMALL_SAMPLE = 25
+"""Set by simulation, for patients with unequal numbers of scans (`benchmarks/interval_coverage.py`)."""
 _NOBODY = 0.005
 """The lightest 8% of Gamma(½) weights count as none, so that the interval of a share of 1 reaches 1."""
 
@@ -23,11 +26,22 @@ class Estimate(NamedTuple):
 
 
 def patient_weights(
-    patients: Shaped[np.ndarray, " scans"], resamples: int, seed: int
+    patients: Shaped[np.ndarray, " scans"], resamples: int, seed: int, folds: int = 1, fewest: int = 0
 ) -> Float[np.ndarray, "scans 1+resamples"]:
-    """Returns each scan's weight: 1 in the first column, then how often each resample drew its patient."""
+    """Returns each scan's weight: 1 in the first column, then how often each resample drew its patient.
+
+    Drawing all n patients would make intervals too narrow, so a resample draws fewer, which multiplies the
+    variance by n / drawn. That factor is 1 + `SMALL_SAMPLE` / n, up to 2, and does what Student's t does for
+    a mean. If only a part will be scored, its `fewest` patients take the place of n.
+
+    With K `folds`, each tested patient has also trained the other folds' models, which would differ if they
+    were fitted again. Nadeau and Bengio's correction for that replaces 1/K by 1/K + tested/trained, and so
+    multiplies the variance by (2K − 1) / (K − 1).
+    """
     names, patient = np.unique(patients, return_inverse=True)
-    return _counts(len(names), resamples, [seed])[patient]
+    refitting = (2 * folds - 1) / (folds - 1) if folds > 1 else 1
+    factor = max(1 + SMALL_SAMPLE / max(fewest or len(names), SMALL_SAMPLE), refitting)
+    return _counts(len(names), max(round(len(names) / factor), 2), resamples, [seed])[patient]
 
 
 def share(
@@ -45,9 +59,7 @@ def share(
     names, patient, sizes = np.unique(patients[among], return_inverse=True, return_counts=True)
     if not len(names):
         return np.full(weights.shape[1], np.nan)
-    rng = np.random.default_rng(zlib.crc32(names.astype("<i8").tobytes()))
-    added = rng.gamma(0.5, size=(2, weights.shape[1]))
-    added[added < _NOBODY], added[:, 0] = 0, 0
+    added = _half_patients(zlib.crc32(names.astype("<i8").tobytes()), weights.shape[1])
     sides, whole = np.array([hits & among, ~hits & among]), sizes @ sizes / sizes.sum()
     # An added patient has as many misses as tend to come together. With none to judge by, all its scans.
     runs = np.array([np.bincount(patient, side[among]) for side in sides])
@@ -57,12 +69,40 @@ def share(
     return np.divide(counts[0], total, out=np.full(len(total), np.nan), where=total > 0)
 
 
+def with_a_guess(
+    draws: Draws,
+    guess: float,
+    patients: Int[np.ndarray, " scans"],
+    weights: Float[np.ndarray, "scans 1+resamples"],
+) -> Draws:
+    """Keeps the interval of a score from shrinking to nothing when a model makes few errors or none.
+
+    As in `share`, each resample gains a patient with a Gamma(½) weight, here one on whom the model scores
+    `guess`. `patients` and `weights` are of the scans on which the score rests most, such as the rarer class.
+    Two models need not err on the same unseen patient, so they share these weights only if they score alike.
+    """
+    if not np.isfinite(draws[0]):
+        return draws
+    added = _half_patients(round(abs(draws[0]) * 1e4), len(draws))[0]
+    drawn = len(np.unique(patients)) * drawn_share(weights)
+    return draws + (guess - draws) * added / (added + drawn)
+
+
+def drawn_share(weights: Float[np.ndarray, "scans 1+resamples"]) -> float:
+    """Returns the size of a resample, as a share of the whole."""
+    return float(weights[:, 1:].mean() / weights[:, 0].mean()) if weights[:, 1:].any() else 1.0
+
+
 def mean_over_repeats(draws: Float[np.ndarray, "repeats 1+resamples"], stream: list[int]) -> Draws:
     """Returns the mean over repeats. Each resample also resamples the repeats, so intervals cover them.
 
-    Equally many repeats with the same `stream` of random numbers are drawn alike, and so stay paired.
+    It draws as few as give the width of Student's interval, which is two of five. Equally many repeats with
+    the same `stream` of random numbers are drawn alike, and so stay paired.
     """
-    return (_counts(len(draws), draws.shape[1] - 1, stream) * draws).mean(axis=0)
+    freedom, upper = max(len(draws) - 1, 1), (1 + LEVEL) / 2
+    drawn = max(round(freedom * (ndtri(upper) / stdtrit(freedom, upper)) ** 2), 1)
+    counts = _counts(len(draws), drawn, draws.shape[1] - 1, stream)
+    return (counts * draws).sum(axis=0) / counts.sum(axis=0)
 
 
 def estimate(draws: Draws) -> Estimate:
@@ -84,6 +124,12 @@ def labels_to_match(
     return np.where(np.isnan(target), np.nan, needed)
 
 
-def _counts(items: int, resamples: int, stream: list[int]) -> Float[np.ndarray, "items 1+resamples"]:
-    drawn = np.random.default_rng(stream).multinomial(items, np.full(items, 1 / items), resamples)
-    return np.ascontiguousarray(np.vstack([np.ones(items), drawn]).T, np.float32)
+def _half_patients(seed: int, columns: int) -> Float[np.ndarray, "2 columns"]:
+    added = np.random.default_rng(seed).gamma(0.5, size=(2, columns))
+    added[added < _NOBODY], added[:, 0] = 0, 0
+    return added
+
+
+def _counts(items: int, drawn: int, resamples: int, stream: list[int]) -> Float[np.ndarray, "items columns"]:
+    counts = np.random.default_rng(stream).multinomial(drawn, np.full(items, 1 / items), resamples)
+    return np.ascontiguousarray(np.vstack([np.ones(items), counts]).T, np.float32)

@@ -39,12 +39,7 @@ def test_ranking_metrics_are_the_same_under_as_many_weightings_as_a_bootstrap_ha
 
 
 def test_other_metrics_are_scikit_learns_under_any_weights():
-    predicted = RISKS.argmax(axis=1)
     found_and_expected = [
-        (
-            metrics.balanced_accuracy(CLASSES, predicted, WEIGHTS),
-            weighted(peer.balanced_accuracy_score, CLASSES, predicted),
-        ),
         (
             metrics.brier(TRUTH[:, None].astype(float), RISKS[:, :1], WEIGHTS),
             weighted(peer.brier_score_loss, TRUTH, RISKS[:, 0]),
@@ -69,7 +64,6 @@ def test_one_class_is_undefined(truth):
     alike = np.full(200, truth)
     assert np.isnan(metrics.auroc(alike, SCORES, WEIGHTS)).all()
     assert np.isnan(metrics.average_precision(alike, SCORES, WEIGHTS)).all()
-    assert np.isnan(metrics.balanced_accuracy(alike.astype(int), alike.astype(int), WEIGHTS)).all()
 
 
 def test_no_threshold_beats_the_best():

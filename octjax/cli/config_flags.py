@@ -34,6 +34,27 @@ def add_training_flags(parser: argparse.ArgumentParser, example: str) -> None:
     add_host_flags(parser)
 
 
+def add_codes_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--codes",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="COLUMN=CODE,CODE",
+        help="values that mean missing, as in letters=999,UNK; or COLUMN=numbers if it has none, or "
+        "COLUMN=classes if each number stands for a class",
+    )
+
+
+def add_grades_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--grades",
+        default=(),
+        metavar="MILDEST,...,WORST",
+        help="the order of a task's classes, for weighted kappa and for a --unit whose scans differ",
+    )
+
+
 def add_precision_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--precision",

@@ -4,11 +4,17 @@ import argparse
 import json
 from collections import defaultdict
 
-from octjax.cli.config_flags import LABEL_FORMS, add_config_flags, config_from
+from octjax.cli.config_flags import (
+    LABEL_FORMS,
+    add_codes_flag,
+    add_config_flags,
+    add_grades_flag,
+    config_from,
+)
 from octjax.errors import InputError
 
 _KEYWORDS = (
-    *("label", "grades", "rename_class", "sensitivity", "specificity"),
+    *("label", "grades", "codes", "rename_class", "sensitivity", "specificity"),
     *("unit", "pooling", "subgroup", "covariate", "cross_validate"),
 )
 
@@ -48,12 +54,8 @@ def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
         help=f"what to predict, in place of the config's tasks: {LABEL_FORMS}",
         **repeated,
     )
-    parser.add_argument(
-        "--grades",
-        default=(),
-        metavar="MILDEST,...,WORST",
-        help="the order of a task's classes, for weighted kappa",
-    )
+    add_grades_flag(parser)
+    add_codes_flag(parser)
     parser.add_argument("--test-data", metavar="STORE", help="outside cohorts to test on as well", **repeated)
     parser.add_argument(
         "--rename-class",

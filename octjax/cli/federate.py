@@ -2,7 +2,7 @@
 
 import argparse
 
-from octjax.cli.config_flags import LABEL_FORMS, add_training_flags, config_from
+from octjax.cli.config_flags import LABEL_FORMS, add_codes_flag, add_training_flags, config_from
 
 
 def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
@@ -23,6 +23,7 @@ def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
         help=f"what to predict: {LABEL_FORMS}. A study takes the reference, then any clinical labels",
     )
     parser.epilog = "Change any field with --config.KEY=VALUE, as in --config.federation.algorithm=fedprox."
+    add_codes_flag(parser)
     return parser
 
 
@@ -30,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
     from octjax.reporting.study_tables import text_table
     from octjax.workflows.federate import federate
 
-    finished = federate(config_from(args), args.data, args.workdir, label=args.label)
+    finished = federate(config_from(args), args.data, args.workdir, label=args.label, codes=args.codes)
     if finished.is_study:
         print(text_table(finished))
         print(finished.path / finished.REPORT)

@@ -2,7 +2,7 @@
 
 import argparse
 
-from octjax.cli.config_flags import LABEL_FORMS, add_training_flags, config_from
+from octjax.cli.config_flags import LABEL_FORMS, add_codes_flag, add_training_flags, config_from
 
 
 def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
@@ -16,10 +16,11 @@ def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
     )
     add_training_flags(parser, example="supervised")
     parser.add_argument("--label", metavar="COLUMN", default="", help=f"what to predict: {LABEL_FORMS}")
+    add_codes_flag(parser)
     return parser
 
 
 def run(args: argparse.Namespace) -> None:
     from octjax.workflows.train import train
 
-    print(train(config_from(args), args.data, args.workdir, label=args.label).path)
+    print(train(config_from(args), args.data, args.workdir, label=args.label, codes=args.codes).path)

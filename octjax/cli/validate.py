@@ -2,11 +2,11 @@
 
 import argparse
 
-from octjax.cli.config_flags import add_precision_flag
+from octjax.cli.config_flags import add_codes_flag, add_grades_flag, add_precision_flag
 from octjax.cli.model_flags import add_model_flags, add_truth_flags
 
 _KEYWORDS = ("label", "rename_class", "encoder", "task", "unit", "pooling", "subgroup", "precision")
-_SETTINGS = ("resamples", "seed", "allow_overlap", "shared_ids")
+_SETTINGS = ("grades", "codes", "resamples", "seed", "allow_overlap", "shared_ids")
 
 
 def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
@@ -20,6 +20,8 @@ def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
     parser.add_argument("--data", required=True, metavar="STORE", help="a folder made by `octjax prepare`")
     parser.add_argument("--workdir", required=True, metavar="DIR", help="the folder to write")
     add_truth_flags(parser)
+    add_grades_flag(parser)
+    add_codes_flag(parser)
     parser.add_argument(
         "--unit", choices=("scan", "visit", "eye", "patient"), default="scan", help="what gets one result"
     )

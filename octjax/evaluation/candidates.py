@@ -96,7 +96,9 @@ def _protocol_of(model: Trained, protocols: Sequence[Protocol]) -> Protocol:
     predictor, source = model.predictor, model.candidate.source
 
     def differences(protocol: Protocol) -> list[str]:
-        theirs, ours = (asdict(replace(task, grades=None)) for task in (predictor.task, protocol.task))
+        theirs, ours = (
+            asdict(replace(task, grades=None, codes=None)) for task in (predictor.task, protocol.task)
+        )
         return [f"{key} {theirs[key]!r}, not {ours[key]!r}" for key in theirs if theirs[key] != ours[key]]
 
     nearest = min(protocols, key=lambda protocol: len(differences(protocol)))

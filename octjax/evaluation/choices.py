@@ -10,6 +10,7 @@ from octjax.errors import InputError
 from octjax.evaluation.protocol import INSIDE, OUTSIDE, naming_task
 from octjax.files import Location
 from octjax.spreadsheets import as_text
+from octjax.targets.codes import as_codes
 from octjax.targets.labels import resolve
 from octjax.targets.task import Task
 
@@ -50,19 +51,30 @@ def choose_tasks(spec: EvaluationSpec, labels: str | Sequence[str]) -> dict[str,
     return {name: spec.tasks[name] for name in spec.only or spec.tasks}
 
 
-def resolve_tasks(tasks: Mapping[str, Task], store: Store, grades: str | Sequence[str]) -> dict[str, Task]:
-    """Checks the tasks against the store, and puts in order those whose classes are the `grades`."""
+def resolve_tasks(
+    tasks: Mapping[str, Task], store: Store, grades: str | Sequence[str], codes: str | Sequence[str] = ()
+) -> dict[str, Task]:
+    """Checks the tasks against the store, with what `--grades` and `--codes` say."""
     resolved = {}
     for name, task in tasks.items():
         with naming_task(name):
-            resolved[name] = resolve(task, store)
-    if not grades:
-        return resolved
-    order = tuple(map(as_text, grades.split(",") if isinstance(grades, str) else grades))
-    if not (graded := [name for name, task in resolved.items() if sorted(task.classes) == sorted(order)]):
-        classes = "; ".join(f"{name} has {', '.join(x.classes)}" for name, x in resolved.items() if x.classes)
+            resolved[name] = resolve(replace(task, codes=as_codes(task.codes) + as_codes(codes)), store)
+    graded = with_grades(resolved, grades)
+    for name, task in graded.items():
+        if task.kind == "binary" and task.grades and not tasks[name].positive + tasks[name].negative:
+            graded[name] = replace(task, negative=task.grades[:1], positive=task.grades[1:])
+    return graded
+
+
+def with_grades(tasks: Mapping[str, Task], grades: str | Sequence[str]) -> dict[str, Task]:
+    """Puts in order the resolved tasks whose classes are the `grades`."""
+    order = tuple(map(as_text, grades.split(",") if isinstance(grades, str) and grades else grades))
+    classes = {name: task.classes or task.negative + task.positive for name, task in tasks.items()}
+    graded = [name for name in tasks if order and sorted(classes[name]) == sorted(order)]
+    if order and not graded:
+        known = "; ".join(f"{name} has {', '.join(values)}" for name, values in classes.items() if values)
         raise InputError(
             f"--grades {','.join(order)} must name each class of a task once, from the mildest to the worst, "
-            f"but {classes or 'no task has over two classes'}."
+            f"but {known or 'no task has classes'}."
         )
-    return resolved | {name: replace(resolved[name], grades=order) for name in graded}
+    return {**tasks, **{name: replace(tasks[name], grades=order) for name in graded}}

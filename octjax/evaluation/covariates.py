@@ -10,6 +10,7 @@ from octjax.data.store import Store
 from octjax.errors import InputError
 from octjax.evaluation.protocol import INSIDE, Protocol
 from octjax.spreadsheets import as_text
+from octjax.targets.codes import check_codes, decoded
 from octjax.targets.task import label_column
 from octjax.tasks.predictor import Features
 
@@ -35,10 +36,12 @@ class Covariates:
                 raise InputError(
                     f"--covariate {end} lies in the future, and gives the outcome away. Leave it out."
                 )
+        codes = protocols[0].task.codes
+        stores = {cohort: decoded(store, codes) for cohort, store in stores.items()}
         inside = stores[INSIDE]
         return cls(
             {
-                cohort: pd.DataFrame({name: _read(name, store, inside) for name in columns})
+                cohort: pd.DataFrame({name: _read(name, store, inside, codes) for name in columns})
                 for cohort, store in stores.items()
             }
         )
@@ -76,8 +79,9 @@ def combined_name(encoder: str) -> str:
     return f"{encoder} + {NAME}"
 
 
-def _read(name: str, store: Store, inside: Store) -> pd.Series:
+def _read(name: str, store: Store, inside: Store, codes: Sequence[str] | None) -> pd.Series:
     column = label_column(store, name)
+    check_codes(store, name, codes)
     if column.isna().all():
         raise InputError(
             f'--covariate {name}: no scan of {store.path} has a value of "{name}". Leave it out.'

@@ -1,9 +1,12 @@
 """Deals a store's patients into folds, so that each is tested once, by a model that never met them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Int
 
 from octjax.config.evaluation_spec import Sampling
 from octjax.errors import InputError
@@ -20,7 +23,8 @@ class Fold:
     test: Rows
     others: Rows
     subsets: list[Subset]
-    """Drawn from the `others`. Every fold has the same sizes and repeats, in the same order."""
+    """Drawn from the `others`. Every fold of one deal has the same sizes and repeats, in the same order."""
+    deal: int
 
 
 def check_folds(count: int) -> None:
@@ -29,12 +33,14 @@ def check_folds(count: int) -> None:
 
 
 def plan_folds(labels: Labels, scans: pd.DataFrame, sampling: Sampling, count: int, seed: int) -> list[Fold]:
-    """Returns folds of all the labelled scans, whatever their splits."""
+    """Returns `count` folds of all the labelled scans, whatever their splits, dealt anew for each seed."""
     rows = np.flatnonzero(labels.known)
     _check_groups(labels, scans, rows, count)
-    fold = deal_folds(labels, scans, rows, count, seed)
-    parts = [(rows[fold == number], rows[fold != number]) for number in range(count)]
-    tables = [with_validation(labels, scans, others, seed) for _, others in parts]
+    deals = [deal_folds(labels, scans, rows, count, seed + deal) for deal in range(sampling.seeds)]
+    parts = [
+        (rows[fold == k], rows[fold != k], deal) for deal, fold in enumerate(deals) for k in range(count)
+    ]
+    tables = [with_validation(labels, scans, others, seed + deal) for _, others, deal in parts]
 
     # Folds differ a little in their number of labels, so a size that some cannot fill is all that each has.
     whole = replace(sampling, sizes=(), seeds=1)
@@ -44,12 +50,31 @@ def plan_folds(labels: Labels, scans: pd.DataFrame, sampling: Sampling, count: i
     else:
         wanted = list(sampling.sizes or [len(rows)])
     sampling = replace(sampling, sizes=tuple(size if size < fewest else max(wanted) for size in wanted))
-    by_fold = [draw_subsets(labels, table, sampling, seed) for table in tables]
-    sizes = np.mean([[subset.labels for subset in subsets] for subsets in by_fold], axis=0).round()
-    return [
-        Fold(*part, [replace(subset, labels=int(size)) for subset, size in zip(subsets, sizes, strict=True)])
-        for part, subsets in zip(parts, by_fold, strict=True)
+    by_fold = [
+        draw_subsets(labels, table, replace(sampling, seeds=1), seed + deal)
+        for table, (*_, deal) in zip(tables, parts, strict=True)
     ]
+    sizes = np.mean([[subset.labels for subset in subsets] for subsets in by_fold], axis=0).round()
+    folds = []
+    for (test, others, deal), subsets in zip(parts, by_fold, strict=True):
+        earlier = deal * max(sampling.folds, 1)
+        numbered = [
+            replace(subset, labels=int(size), repeat=earlier + subset.repeat)
+            for subset, size in zip(subsets, sizes, strict=True)
+        ]
+        folds.append(Fold(test, others, numbered, deal))
+    return folds
+
+
+def fold_numbers(folds: Sequence[Fold], scans: int) -> Int[np.ndarray, "repeats scans"]:
+    """Returns the fold that tests each scan in each repeat. Without folds, it is one row of zeros."""
+    numbers = np.zeros(
+        (1 + max((one.repeat for fold in folds for one in fold.subsets), default=0), scans), int
+    )
+    for _, dealt in groupby(folds, lambda fold: fold.deal):
+        for number, fold in enumerate(dealt):
+            numbers[np.ix_([subset.repeat for subset in fold.subsets], fold.test)] = number
+    return numbers
 
 
 def with_validation(labels: Labels, scans: pd.DataFrame, rows: Rows, seed: int) -> pd.DataFrame:

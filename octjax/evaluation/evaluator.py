@@ -164,7 +164,8 @@ class Evaluator:
                     fitted |= self._fit(plans, joined, settings, reference, advance)
         for protocol, cohort, subsets, kept in models:
             tested = entry._replace(repeat=subsets[0].repeat, kept=kept and entry.member == 0)
-            self.board.add(protocol, cohort, tested, [fitted[subset] for subset in subsets])
+            saved = fitted.get(protocol.largest_subset)
+            self.board.add(protocol, cohort, tested, [fitted[x] for x in subsets], saved and saved.head)
         return fitted
 
     def _batches(self) -> Iterator[tuple[Rows, Plans]]:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from octjax.data.splits import is_measurement
-from octjax.evaluation.subgroups import names_patients
+from octjax.evaluation.subgroups import FEWEST_TO_SHOW, names_patients
 from octjax.evaluation.test_sets import TestSet
 from octjax.spreadsheets import as_text
 
@@ -84,5 +84,6 @@ def _column(values: pd.Series, patients: pd.Series, measured: bool) -> dict[str,
         return {
             "counts": {as_text(x): int(n) for x, n in patients.groupby(values).nunique().items()}
         } | missing
-    quartiles = values.astype(float).groupby(patients).mean().quantile([0.25, 0.5, 0.75])
+    means = values.astype(float).groupby(patients).mean()
+    quartiles = means.quantile([0.25, 0.5, 0.75]) if means.count() >= FEWEST_TO_SHOW else [np.nan] * 3
     return {"quartiles": [value if np.isfinite(value) else None for value in quartiles]} | missing

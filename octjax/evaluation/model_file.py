@@ -19,6 +19,7 @@ from octjax.encoders.encoder import Encoder
 from octjax.encoders.tensor_files import TensorFile, checksum, read_metadata, read_tensors, write_tensors
 from octjax.encoders.weights_file import MODEL_METADATA_KEY, encoder_metadata, restore_encoder
 from octjax.errors import InputError
+from octjax.evaluation.chance import caution_of
 from octjax.runs.run import Run
 from octjax.targets.base import Target
 from octjax.targets.labels import target_class
@@ -68,6 +69,11 @@ class Model:
         )
 
     @property
+    def caution(self) -> str:
+        """Any warning that it may be no better than chance."""
+        return caution_of(self.target, self.predictor.head.calibration, self.inside)
+
+    @property
     def fingerprint(self) -> str:
         """A digest of the encoder and the head, which is the same from a run and from its model file."""
         arrays, fields = pack(self.predictor, "")
@@ -100,7 +106,7 @@ class Model:
             "from_file": not self.runs,
             "threshold": decisions["threshold"],
             "threshold_rule": decisions["rule"],
-            "caution": decisions["caution"],
+            "caution": self.caution,
             **asdict(self.provenance),
             **predictor.head.counts,
         }

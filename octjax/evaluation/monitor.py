@@ -1,6 +1,7 @@
 """A quick linear probe during pretraining, which sees validation patients and no others."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from octjax.errors import InputError
 from octjax.evaluation.forecast_checks import ForecastMonitor
 from octjax.models.heads import Forecaster
 from octjax.objectives.base import Weights
+from octjax.targets.codes import NUMBERS, suspects
 from octjax.targets.labels import read_labels, resolve
 from octjax.targets.task import Task
 from octjax.tasks.base import TrainingTask
@@ -47,7 +49,11 @@ class Monitor:
 
     def __init__(self, label: str, store: Store, seed: int) -> None:
         try:
-            labels = read_labels(resolve(Task.parse(label), store), store)
+            task = Task.parse(label)
+            if task.label in store.scans:  # It only logs, so it leaves out what may be codes, and goes on.
+                codes = [*suspects(store.scans[task.label], store.scans["patient_id"]), NUMBERS]
+                task = replace(task, codes=(f"{task.label}={','.join(codes)}",))
+            labels = read_labels(resolve(task, store), store)
         except InputError as error:
             raise InputError(f"config.monitor.label: {error}") from None
         rows = np.flatnonzero(labels.known & (store.scans["split"] == "val"))

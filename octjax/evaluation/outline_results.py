@@ -13,7 +13,6 @@ from octjax.errors import some, warn
 from octjax.evaluation.predictions_file import FILE as PREDICTIONS
 from octjax.evaluation.scoring import Scoring
 from octjax.files import write_whole
-from octjax.metrics import limits_of_agreement
 from octjax.outlines.base import Result, Tally
 from octjax.outlines.measurements import measure_name
 from octjax.progress import progress
@@ -21,6 +20,7 @@ from octjax.runs.overlap import Verdict
 from octjax.runs.run import Run
 from octjax.spreadsheets import as_csv
 from octjax.statistics import estimate, patient_weights
+from octjax.targets.regression import agreement
 from octjax.tasks.outlined_scans import scales, spacings, tally, truth_of
 from octjax.tasks.subsets import Rows
 
@@ -86,7 +86,7 @@ class Tested:
         if self.unit == "pixels" and np.isfinite(spacings(self.store)[self.rows]).any():
             texts.append("The spacing is not known for every scan, so all figures are in pixels.")
         if (people := self.patients.max() + 1) < FEW_PATIENTS:
-            texts.append(f"With so few patients ({people}), the intervals are too narrow.")
+            texts.append(f"With so few patients ({people}), the scores are unsteady.")
         return texts
 
     def write(self, run: Run, cohort: str, verdicts: list[Verdict], scoring: Scoring, caution: str) -> None:
@@ -120,7 +120,7 @@ class Tested:
         for number, name in enumerate(outlines.measured):
             if (counted := outlines.agreeing(self.tally)[:, number]).any():
                 true, found = (self.tally[key][counted, number] for key in ("true", "found"))
-                limits = zip(AGREEMENT, limits_of_agreement(true, found, weights[counted]), strict=True)
+                limits = zip(AGREEMENT, agreement(true, found, weights[counted]), strict=True)
                 by_figure += [
                     Result(f"{outlines.measure}_{x}", name, self.unit, y, counted) for x, y in limits
                 ]

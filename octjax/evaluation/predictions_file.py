@@ -46,7 +46,7 @@ class PredictionsFile:
         """Appends a row for each scan. Each pair is of the scans and the units. Thresholds are by fold."""
         target, count = test_set.labels.target, len(test_set.rows)
         columns = {name: pa.repeat(inert(value), count) for name, value in model.items()}
-        columns |= self._of_scans[test_set] | {"fold": _array(test_set.folds)}
+        columns |= self._of_scans[test_set] | {"fold": _array(predictions[0].folds)}
         for prefix, made, by_fold in zip(_prefixes(test_set), predictions, thresholds, strict=False):
             values = target.prediction_columns(made, test_set.store)
             values |= {"threshold": np.array(by_fold, float)[made.folds]}

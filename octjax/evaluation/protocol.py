@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,17 @@ from octjax.config.evaluation_spec import Sampling
 from octjax.data.splits import SPLITS
 from octjax.data.store import Store
 from octjax.errors import InputError, some
-from octjax.evaluation.cross_validation import Fold, plan_folds, with_validation
+from octjax.evaluation.cross_validation import Fold, fold_numbers, plan_folds, with_validation
 from octjax.evaluation.flow import describe_flow, describe_scored
 from octjax.evaluation.renaming import Renames, renamed, renames_by_task, their_classes, unmatched_warning
 from octjax.evaluation.scoring import Scoring
 from octjax.evaluation.subgroups import column_of, group_units
 from octjax.evaluation.test_sets import TestSet
-from octjax.evaluation.units import Units, check_unit
-from octjax.runs.leakage import identities
+from octjax.evaluation.units import Units, check_order, check_unit
+from octjax.runs.leakage import has_no_patient, identities
+from octjax.targets.codes import check_codes, decoded
 from octjax.targets.labels import Labels, read_labels
-from octjax.targets.task import Task
+from octjax.targets.task import Task, label_column
 from octjax.tasks.subsets import Subset, check_validation, draw_subsets
 
 INSIDE, OUTSIDE = "test", "outside"
@@ -50,8 +52,10 @@ class Protocol:
         scoring: Scoring,
         fold_count: int = 0,
         renames: Renames | None = None,
+        named: bool = False,
     ) -> "Protocol":
-        """Plans the fitting and the testing of a resolved task."""
+        """Plans the fitting and the testing of a resolved task. `named` says a user chose its sides."""
+        stores = {cohort: decoded(store, task.codes) for cohort, store in stores.items()}
         store, seed, renames = stores[INSIDE], scoring.seed, dict(renames or {})
         with naming_task(name):
             labels, scans, folds = read_labels(task, store), store.scans, []
@@ -71,14 +75,19 @@ class Protocol:
                 test_sets[cohort] = _outside(
                     stores[cohort], task, replace(scoring, subgroups=present), renames
                 )
+            for one in () if named else test_sets.values():
+                check_order(one.labels, one.units, scoring.unit, scoring.pooling)
         return cls(name, labels, subsets, test_sets, folds, renames)
 
     @classmethod
     def fixed(cls, name: str, task: Task, store: Store, scoring: Scoring, renames: Renames) -> "Protocol":
         """Plans the testing of a model that is already fitted, on all scans of an outside store."""
         with naming_task(name):
+            store = decoded(store, task.codes)
             renames = renames_by_task({name: task}, [store], renames)[name]
             test_set = _outside(store, task, scoring, renames)
+            if "=" not in name:  # with which the user chose its sides
+                check_order(test_set.labels, test_set.units, scoring.unit, scoring.pooling)
         return cls(name, test_set.labels, [], {OUTSIDE: test_set}, renames=renames)
 
     @property
@@ -93,8 +102,10 @@ class Protocol:
     def models(self, only_largest: bool = False) -> Iterator[tuple[str, tuple[Subset, ...], bool]]:
         """Yields each test to make: its cohort, a subset for each fold, and whether it is the saved one."""
         for cohort in self.test_sets:
-            by_fold = [fold.subsets for fold in self.folds if cohort == INSIDE] or [self.subsets]
-            models = list(zip(*by_fold, strict=True))
+            models: list[tuple[Subset, ...]] = []
+            for _, dealt in groupby(self.folds if cohort == INSIDE else (), lambda fold: fold.deal):
+                models += zip(*(fold.subsets for fold in dealt), strict=True)
+            models = models or [(subset,) for subset in self.subsets]
             largest = max(models, key=lambda subsets: subsets[0].labels)
             for subsets in models:
                 if not only_largest or subsets[0].labels == largest[0].labels:
@@ -120,8 +131,7 @@ class Protocol:
         patients = classes["patients"] if len(classes) else {"all": len(set(test_set.patients))}
         if few := [f"{n} in {name}" for name, n in patients.items() if n < FEWEST_TEST_PATIENTS]:
             warnings.append(
-                f"With under {FEWEST_TEST_PATIENTS} test patients ({'; '.join(few)}), scores are unsteady "
-                "and their intervals may be too narrow."
+                f"With under {FEWEST_TEST_PATIENTS} test patients ({'; '.join(few)}), scores are unsteady."
             )
         return list(filter(None, warnings))
 
@@ -165,6 +175,9 @@ def naming_task(name: str) -> Iterator[None]:
 
 
 def _outside(store: Store, task: Task, scoring: Scoring, renames: Renames) -> TestSet:
+    if task.kind == "regression":  # A class that the task lacks is left out, but a number would be scored.
+        label_column(store, task.label)
+        check_codes(store, task.label, task.codes, measured=True)
     labels = read_labels(task, renamed(store, task, renames))
     rows, classes = np.flatnonzero(labels.known), their_classes(labels.target, store, renames)
     unmatched = unmatched_warning(labels.target, classes)
@@ -188,13 +201,12 @@ def _test_set(
             f"No test scan of {store.path} can be pooled for its {scoring.unit} ({reasons}). "
             "Choose another --unit."
         )
-    fold_of = np.zeros(len(store), int)
-    for number, fold in enumerate(folds):
-        fold_of[fold.test] = number
-    subgroups = {column_of(one): group_units(one, store, units) for one in scoring.subgroups}
+    subgroups = {
+        column_of(one): group_units(one, store, units, labels.task.codes) for one in scoring.subgroups
+    }
     if len(subgroups) < len(scoring.subgroups):
         raise InputError(f"--subgroup names a column twice, in {' '.join(scoring.subgroups)}. Give it once.")
-    return TestSet(store, labels, units, scoring, fold_of[units.rows], subgroups)
+    return TestSet(store, labels, units, scoring, fold_numbers(folds, len(store))[:, units.rows], subgroups)
 
 
 def tested_rows(cohort: str, store: Store) -> np.ndarray:
@@ -208,6 +220,7 @@ def describe_cohort(cohort: str, store: Store) -> dict[str, Any]:
         splits = {name: store.scans[store.scans["split"] == name] for name in SPLITS} | splits
     return {
         "simulated": store.simulated,
+        "unknown_patients": int(has_no_patient(store.scans).sum()),
         "size": "×".join(map(str, store.images.shape[1:3])),
         "splits": {
             name: {

@@ -8,6 +8,7 @@ from octjax.data.store import Store
 from octjax.errors import InputError, some
 from octjax.spreadsheets import as_text
 from octjax.targets.base import Target
+from octjax.targets.class_names import findings, having
 from octjax.targets.labels import Labels, read_labels, target_class
 from octjax.targets.task import Task, classes_present, label_column
 
@@ -53,7 +54,24 @@ def renames_by_task(
             raise InputError(f"{flag}: no outside scan is {theirs!r}. Their classes are {found}.")
         for name in matching:
             by_task[name][theirs] = spellings[name][ours]
+    for name, task in tasks.items():
+        by_task[name] = _lists(task, stores) | by_task[name]
     return by_task
+
+
+def _lists(task: Task, stores: Sequence[Store]) -> dict[str, str]:
+    """Returns the side of each outside cell that lists several findings in a way new to the task."""
+    if task.kind != "binary":
+        return {}
+    known, found = task.positive + task.negative, {}
+    cleared = frozenset().union(*map(findings, task.negative))
+    deciding = [name for name in task.positive if not findings(name) & cleared]
+    for value in {x for store in stores for x in classes_present(store, task.label, ())} - set(known):
+        if len(findings(value)) > 1 and having(deciding, [value]):
+            found[value] = task.positive[0]
+        elif len(findings(value)) > 1 and findings(value) <= cleared:
+            found[value] = task.negative[0]
+    return dict(sorted(found.items()))
 
 
 def read_renamed(task: Task, store: Store, renames: Renames) -> Labels:

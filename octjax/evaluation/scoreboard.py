@@ -12,6 +12,7 @@ from flax.traverse_util import unflatten_dict
 
 from octjax.errors import some
 from octjax.evaluation import predictions_file
+from octjax.evaluation.chance import caution_of
 from octjax.evaluation.comparison import Comparison, Point, Trial
 from octjax.evaluation.protocol import INSIDE, Protocol
 from octjax.evaluation.scoring import Scoring
@@ -21,7 +22,7 @@ from octjax.files import whole_file, write_whole
 from octjax.runs.outputs import move_users_tables_aside
 from octjax.runs.run import Run
 from octjax.spreadsheets import as_csv
-from octjax.statistics import Draws, Estimate, patient_weights
+from octjax.statistics import Draws, Estimate
 from octjax.targets.base import Outputs, Predictions
 from octjax.targets.conversion import crossings
 from octjax.targets.task import Task
@@ -85,11 +86,23 @@ class Scoreboard:
         with whole_file(run.path / predictions_file.FILE) as file:
             yield cls(run, protocols, scoring, predictions_file.PredictionsFile(file, test_sets))
 
-    def add(self, protocol: Protocol, cohort: str, entry: Entry, by_fold: Sequence[Fitted]) -> None:
-        """Tests one model on a cohort or, under cross-validation, the model of each fold on that fold."""
+    def add(
+        self,
+        protocol: Protocol,
+        cohort: str,
+        entry: Entry,
+        by_fold: Sequence[Fitted],
+        saved: Head | None = None,
+        inside: Inside | None = None,
+    ) -> None:
+        """Tests one model on a cohort or, under cross-validation, the model of each fold on that fold.
+
+        `saved` is the one that the folds' models stand for. `inside` has a fixed model's own results.
+        """
         test_set, heads = protocol.test_sets[cohort], [fitted.head for fitted in by_fold]
         target, calibrations = test_set.labels.target, [head.calibration for head in heads]
-        of_scans, of_units = test_set.predict(_outputs(test_set, cohort, by_fold), calibrations)
+        outputs = _outputs(test_set.rows, test_set.folds_in(entry.repeat), cohort, by_fold)
+        of_scans, of_units = test_set.predict(outputs, calibrations, entry.repeat)
         scores = test_set.score(of_units)
 
         point = Point(cohort, protocol.name, entry.encoder, heads[0].labels)
@@ -128,16 +141,22 @@ class Scoreboard:
             examples = target.examples(of_scans, test_set.store, entry.encoder)
             self.figures |= {(protocol.task.kind, protocol.name, *path): x for path, x in examples.items()}
             described["inside"] = asdict(self._inside(test_set, of_scans, scores))
+        if own := self._models.get((INSIDE, *point[1:3]), described).get("inside"):
+            inside = Inside(**own)
+        cautions = [caution_of(target, (saved or heads[0]).calibration, inside), _flat(decisions, plain)]
+        described["caution"] = " ".join(filter(None, cautions))
         self._models[point[:3]] = described
 
     def classes(self) -> pd.DataFrame:
         return pd.DataFrame(self._classes, columns=_CLASS_COLUMNS)
 
     def cautions(self) -> list[str]:
-        """Returns a warning for each model in the report whose validation showed little or no signal."""
-        cautioned = [(path, model["caution"]) for path, model in self._models.items() if model["caution"]]
+        """Returns a warning for each model in the report that may be no better than chance."""
+        cautioned = [(path, x["caution"]) for path, x in self._models.items() if path[0] == INSIDE]
         return list(
-            dict.fromkeys(f"{task}, {encoder}: {caution}" for (_, task, encoder), caution in cautioned)
+            dict.fromkeys(
+                f"{task}, {encoder}: {caution}" for (_, task, encoder), caution in cautioned if caution
+            )
         )
 
     def crossings(self) -> list[str]:
@@ -164,7 +183,8 @@ class Scoreboard:
         ]
         found = {
             "tasks": tasks,
-            "folds": len(self.protocols[0].folds),
+            "folds": max(test_set.fold_count for test_set in self.protocols[0].test_sets.values()),
+            "dealt_anew": bool(self.protocols[0].folds),
             "models": unflatten_dict(self._models),
         }
         summary = {"covariates": [], "notes": [], **summary, **found, "figures": unflatten_dict(self.figures)}
@@ -186,36 +206,37 @@ class Scoreboard:
         """Returns the results for single scans, which `validate` sets beside those of another cohort."""
         labels, patients, weights = test_set.labels, of_scans.patients, test_set.weights
         if self.scoring.unit != "scan":
-            weights = patient_weights(patients, self.scoring.resamples, self.scoring.seed)
+            weights = test_set.resample(patients)
             scores = labels.scores(of_scans, weights)
-        split, names = "cross-validation" if test_set.folds.any() else "test", labels.target.class_names
+        split, names = "cross-validation" if test_set.fold_count else "test", labels.target.class_names
         by_class = labels.target.class_scores(of_scans, weights)
         return Inside.of(split, scores, patients, labels.codes(test_set.rows), names, labels.unit, by_class)
 
 
-def _outputs(test_set: TestSet, cohort: str, by_fold: Sequence[Fitted]) -> Outputs:
-    parts = [one.outputs(cohort, test_set.rows[test_set.folds == fold]) for fold, one in enumerate(by_fold)]
+def _outputs(rows: np.ndarray, folds: np.ndarray, cohort: str, by_fold: Sequence[Fitted]) -> Outputs:
+    parts = [one.outputs(cohort, rows[folds == fold]) for fold, one in enumerate(by_fold)]
     if len(parts) == 1:
         return parts[0]
-    return np.concatenate(parts)[np.argsort(test_set.folds, kind="stable").argsort()]
+    return np.concatenate(parts)[np.argsort(folds, kind="stable").argsort()]
 
 
 def _over_folds(decisions: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """Joins what `Target.decisions` says of each fold's model."""
     if len(decisions) == 1:
         return dict(decisions[0])
-    cautions = [one["caution"] for one in decisions if one["caution"]]
-    flat = sum(one["no_signal"] for one in decisions)
-    caution = (
-        f"In {len(cautions)} of {len(decisions)} folds, validation did not show that the model beats chance."
-    )
-    caution += f" In {flat} it showed no signal, so all their scans get one risk and one decision." * bool(
-        flat
-    )
     return {
         "threshold": None,
         "thresholds": [one["threshold"] for one in decisions],
         "rule": min(decisions, key=lambda one: one["no_signal"])["rule"],
-        "no_signal": flat == len(decisions),
-        "caution": caution * bool(cautions),
+        "no_signal": all(one["no_signal"] for one in decisions),
     }
+
+
+def _flat(decisions: Sequence[dict[str, Any]], of_scans: Sequence[dict[str, Any]]) -> str:
+    """Tells of folds, or of pooled scores, that were all given one risk, where the saved model may not be."""
+    if not (flat := sum(one["no_signal"] for one in decisions)) or [x["no_signal"] for x in of_scans] == [
+        True
+    ]:
+        return ""
+    where = f"In {flat} of {len(decisions)} folds" if len(decisions) > 1 else "For pooled scores"
+    return f"{where}, validation showed no signal, so all get one risk and one decision."

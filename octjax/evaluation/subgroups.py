@@ -1,14 +1,14 @@
 """Scores a model in each subgroup, such as a sex or a band of ages, and against all the others."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from octjax.data.splits import is_measurement
+from octjax.data.splits import MAX_GRADES, is_measurement
 from octjax.data.store import Store
 from octjax.errors import InputError
 from octjax.evaluation.units import Units
@@ -16,12 +16,15 @@ from octjax.metrics import Weights
 from octjax.spreadsheets import as_text
 from octjax.statistics import estimate
 from octjax.targets.base import Predictions
+from octjax.targets.codes import check_codes
 from octjax.targets.labels import Labels
 from octjax.targets.task import label_column
 
 MOST_GROUPS = 50
 FEWEST_PATIENTS, FEWEST_IN_A_CLASS = 30, 10
 """With fewer patients in all, or in a class, a result is marked as too small to judge."""
+FEWEST_TO_SHOW = 5
+"""The scores of fewer patients would be nearly their own results, and would give their diagnoses away."""
 DIFFERENCE = ("difference", "difference_low", "difference_high")
 
 
@@ -37,7 +40,9 @@ def names_patients(column: pd.Series, patients: pd.Series) -> bool:
     return len(sharing) > 2 and (sharing == 1).mean() > 0.5
 
 
-def group_units(subgroup: str, store: Store, units: Units) -> pd.Categorical:
+def group_units(
+    subgroup: str, store: Store, units: Units, codes: Sequence[str] | None = None
+) -> pd.Categorical:
     """Returns each unit's group, given `COLUMN` or `COLUMN=CUT,CUT`. The default cuts are tertiles."""
     name, _, cuts = subgroup.partition("=")
     column = label_column(store, name)
@@ -47,6 +52,8 @@ def group_units(subgroup: str, store: Store, units: Units) -> pd.Categorical:
             "then name. Choose a column that groups patients."
         )
     values = column.iloc[units.rows].reset_index(drop=True)
+    if cuts or column.nunique() > MAX_GRADES:
+        check_codes(store, name, codes, measured=bool(cuts))
     if cuts or is_measurement(column):
         if not pd.api.types.is_numeric_dtype(column):
             raise InputError(
@@ -68,19 +75,27 @@ def group_units(subgroup: str, store: Store, units: Units) -> pd.Categorical:
 
 
 def score_groups(
-    groups: pd.Categorical, labels: Labels, predictions: Predictions, weights: Weights, scans: np.ndarray
+    groups: pd.Categorical,
+    labels: Labels,
+    predictions: Predictions,
+    resample: Callable[[np.ndarray, int], Weights],
+    scans: np.ndarray,
 ) -> Iterator[dict[str, Any]]:
     """Yields a row for each group and metric. `scans` counts each unit's.
 
     Both sides share their resamples, so a patient with scans on each is drawn for both or for neither.
+    `resample` makes them, given the patients and the number on the smaller side.
     """
+    hidden = withheld(pd.Series(predictions.patients).groupby(groups, observed=True).nunique())
     for name in groups.categories:
         inside = np.asarray(groups == name)
         group, rest = predictions.take(inside), predictions.take(~inside)
+        sizes = [len(set(side.patients)) for side in (group, rest) if len(side.rows)]
+        weights = resample(predictions.patients, min(sizes))
         others = labels.scores(rest, weights[~inside]) if len(rest.rows) else {}
         counts = {
             "scans": int(scans[inside].sum()),
-            "patients": len(set(group.patients)),
+            "patients": sizes[0],
             "count": len(group.rows),
         }
         small = {"too_small": _too_small(labels, group), "rest_too_small": _too_small(labels, rest)}
@@ -88,10 +103,24 @@ def score_groups(
         ours, theirs = (set(labels.target.codes(side.targets)) for side in (group, rest))
         small["too_small"] |= not theirs <= ours
         small["rest_too_small"] |= not ours <= theirs
+        if name in hidden:  # even these marks would tell which classes it has
+            small = dict.fromkeys(small, True)
         for metric, draws in labels.scores(group, weights[inside]).items():
+            draws = np.nan * draws if name in hidden else draws
             difference = estimate(draws - others.get(metric, np.nan))
             row = {"group": name, "metric": metric, **estimate(draws)._asdict()}
             yield row | dict(zip(DIFFERENCE, difference, strict=True)) | counts | small
+
+
+def withheld(patients: pd.Series) -> list[Any]:
+    """Returns the groups whose scores may not be shown, given each one's number of patients.
+
+    Those of small groups could be worked out from the whole and all the others. So the next smallest group is
+    withheld with them, unless together they have enough patients.
+    """
+    ordered = patients.sort_values(kind="stable")
+    count = int((ordered < FEWEST_TO_SHOW).sum())
+    return list(ordered.index[: count + (0 < ordered.iloc[:count].sum() < FEWEST_TO_SHOW)])
 
 
 def _too_small(labels: Labels, part: Predictions) -> bool:

@@ -28,7 +28,7 @@ class TestSet:
     units: Units
     scoring: Scoring
     folds: np.ndarray
-    """The fold in which each of `rows` is tested. Without cross-validation, all are 0."""
+    """For each repeat, the fold in which each of `rows` is tested. Without folds, it is one row of zeros."""
     subgroups: dict[str, pd.Categorical] = field(default_factory=dict)
     """Each unit's group, by the column."""
     their_classes: list[dict[str, Any]] = field(default_factory=list)
@@ -38,6 +38,14 @@ class TestSet:
     def rows(self) -> np.ndarray:
         return self.units.rows
 
+    @property
+    def fold_count(self) -> int:
+        """It is 0 without cross-validation."""
+        return int(self.folds.max()) + 1 if self.folds.any() else 0
+
+    def folds_in(self, repeat: int) -> np.ndarray:
+        return self.folds[repeat % len(self.folds)]
+
     @cached_property
     def patients(self) -> np.ndarray:
         return self.store.scans["patient_id"].to_numpy()[self.rows]
@@ -45,9 +53,10 @@ class TestSet:
     @cached_property
     def weights(self) -> metrics.Weights:
         """Those of the units."""
-        return patient_weights(
-            self._patient_codes[self.units.first], self.scoring.resamples, self.scoring.seed
-        )
+        return self.resample(self._patient_codes[self.units.first])
+
+    def resample(self, patients: np.ndarray, fewest: int = 0) -> metrics.Weights:
+        return patient_weights(patients, self.scoring.resamples, self.scoring.seed, self.fold_count, fewest)
 
     @cached_property
     def classes(self) -> pd.DataFrame:
@@ -72,18 +81,19 @@ class TestSet:
         return f"without {', '.join(counts.index[counts == 0])}, which no test {per} has"
 
     def predict(
-        self, outputs: Outputs, calibrations: Sequence[Calibration | None]
+        self, outputs: Outputs, calibrations: Sequence[Calibration | None], repeat: int = 0
     ) -> tuple[Predictions, Predictions]:
         """Returns the predictions for each scan and for each unit, given each fold's calibration."""
         rows, patients, units, scoring = self.rows, self._patient_codes, self.units, self.scoring
         targets = units.targets if scoring.unit == "scan" else self.labels.targets[rows]
-        of_scans = Predictions.make(rows, patients, targets, outputs, self.folds, calibrations)
+        folds = self.folds_in(repeat)
+        of_scans = Predictions.make(rows, patients, targets, outputs, folds, calibrations)
         if scoring.unit == "scan":
             return of_scans, of_scans
         pooled, first = self.labels.target.pool_outputs(outputs, units.index, scoring.pooling), units.first
         calibrations = [one and one.for_pooled(scoring.pooled_as) for one in calibrations]
         of_units = Predictions.make(
-            rows[first], patients[first], units.targets, pooled, self.folds[first], calibrations
+            rows[first], patients[first], units.targets, pooled, folds[first], calibrations
         )
         return of_scans, of_units
 
@@ -102,9 +112,8 @@ class TestSet:
     def score_subgroups(self, of_units: Predictions) -> Iterator[dict[str, Any]]:
         """Yields a row for each column, group and metric."""
         for column, groups in self.subgroups.items():
-            for row in score_groups(
-                groups, self.labels, of_units, self.weights, np.bincount(self.units.index)
-            ):
+            scans = np.bincount(self.units.index)
+            for row in score_groups(groups, self.labels, of_units, self.resample, scans):
                 yield {"column": column} | row
 
     @cached_property

@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from octjax.errors import InputError
+from octjax.errors import InputError, some
 from octjax.targets.base import Targets
+from octjax.targets.classification import Classification
 from octjax.targets.labels import Labels
 
 _KEYS = {
@@ -56,6 +57,19 @@ class Units:
     def first(self) -> Int[np.ndarray, " units"]:
         """Where each unit's first scan lies among `rows`."""
         return np.unique(self.index, return_index=True)[1]
+
+
+def check_order(labels: Labels, units: Units, per: str, pooling: str) -> None:
+    """Refuses to guess which class wins where a unit's scans differ, or whose score is to be the highest."""
+    target = labels.target
+    by_highest = pooling == "max" and len(target.class_names) == 2
+    if isinstance(target, Classification) and not target.has_order and (units.mixed or by_highest):
+        classes = list(target.source_classes)
+        why = f"In {units.mixed:,} of {len(units.targets):,} {per}s, the scans differ in their class"
+        raise InputError(
+            f"{why if units.mixed else '--pooling max takes the scan that looks worst'}, and nothing says "
+            f"which of {some(classes)} is the worse. Give their order with --grades MILDEST,...,WORST."
+        )
 
 
 def check_unit(labels: Labels, per: str) -> None:

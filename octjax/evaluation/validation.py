@@ -18,7 +18,6 @@ from octjax.evaluation.transfer import judge, scores_by_class, shift_verdict
 from octjax.runs.leakage import seen_by
 from octjax.runs.overlap import SharedIds, Verdict, check_overlap, only_at_sites, untraceable
 from octjax.runs.run import Run
-from octjax.statistics import patient_weights
 from octjax.tasks.predictor import Features
 from octjax.tasks.reference import Inside
 
@@ -77,14 +76,14 @@ def describe_transfer(
     The results here are for the unit that the report gives, and the model's own are for single scans.
     """
     labels, patients, head = test_set.labels, test_set.patients, model.predictor.head
-    target, features, draws = labels.target, features[test_set.rows], (scoring.resamples, scoring.seed)
+    target, features = labels.target, features[test_set.rows]
     units = test_set.predict(head.probe(features), [head.calibration])[1]
     inside, statistics = model.inside, model.predictor.statistics
     if labels.unit == labels.task.label:  # a measurement's unit is its column's name, which may differ here
         inside = replace(inside, unit=labels.unit)
     scored = test_set.score(units), units.patients, target.codes(units.targets)
     outside = Inside.of(OUTSIDE, *scored, target.class_names, labels.unit)
-    shift = feature_shift(statistics, features, patient_weights(patients, *draws)) if statistics else None
+    shift = feature_shift(statistics, features, patients, test_set.resample(patients)) if statistics else None
     by_class = scores_by_class(classes)
     verdicts = judge(target.metrics[0], inside, outside, by_class, test_set.remark, scoring.unit)
     if scoring.unit != "scan":

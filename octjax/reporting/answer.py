@@ -6,15 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from octjax.evaluation.chance import CHANCE, against_chance
 from octjax.evaluation.protocol import FEWEST_TEST_PATIENTS
 from octjax.evaluation.transfer import Verdict
 from octjax.reporting import comparisons
 from octjax.reporting.outside import status, verdicts
-from octjax.reporting.results import Evaluation, Results
-from octjax.reporting.trust import leaks
+from octjax.reporting.results import Evaluation, Results, distinct_repeats
+from octjax.reporting.trust import leaks, unknown_patients
 from octjax.reporting.wording import (
-    CHANCE_AUROC,
-    RANKINGS,
     counted,
     listed,
     number,
@@ -85,6 +84,8 @@ def _main_score(results: Results) -> str:
     who = counted(results.tested["patients"], f"{simulated}patient")
     if results.unit != "patient":
         who = f"{counted(results.count, results.unit)} of {who}"
+    if unknown_patients(results.evaluation.summary, results.cohort):
+        who = f"{counted(results.tested['scans'], f'{simulated}scan')}, whose patients are unknown"
     if other := sum(one["scans"] for one in results.tested.get("their_classes", ()) if not one["ours"]):
         who += f", without {counted(other, 'scan')} of other classes"
     opening = f"In {results.place} ({who}), the model {quoted(results.encoder)}"
@@ -99,12 +100,12 @@ def _main_score(results: Results) -> str:
     elif names:
         title = f"mean {title}"
         job = f"over {f'{len(present)} of its ' * (len(present) < len(names))}{len(names)} classes"
-    if not results.model and (repeats := results.rows["repeats"].max()) > 1:
+    if not results.model and (repeats := distinct_repeats(results.rows)) > 1:
         job += f", averaged over {repeats} repeats"
     found = f"has {with_article(title)} of {with_interval(*score).replace('(', '(95% interval ')} {job}"
     raw = ", by its raw scores" * bool(results.model.get("no_signal"))
-    guessing = results.metric.name in RANKINGS and not score.low > CHANCE_AUROC
-    doubt = ", which is not clearly above chance (0.5)" * guessing
+    verdict = against_chance(results.metric.name, *score[1:]) if results.metric.name in CHANCE else ""
+    doubt = f", which is {verdict}" * bool(verdict)
     return f"{opening} {found}{raw}{doubt}{_few_patients(results)}."
 
 
@@ -121,7 +122,7 @@ def _errors(results: Results, subject: str = "") -> str:
     """Says how the model goes wrong. Given a `subject`, the sentence tells of the worse side first."""
     scores = results.scores
     if "r2" in scores and not math.isnan(scores["r2"].value):
-        guessing = ", so it is not clearly better than always giving the mean" * (not scores["r2"].low > 0)
+        guessing = (verdict := against_chance("r2", *scores["r2"][1:])) and f", so it is {verdict}"
         limits = " to ".join(number(scores[f"{end}_limit"].value, "+") for end in ("lower", "upper"))
         return f"Its limits of agreement are {limits}, and R² is {with_interval(*scores['r2'])}{guessing}."
     if by_horizon := [name for name in scores if name.startswith("auroc@")]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from octjax.reporting.results import Results
+from octjax.reporting.results import Results, distinct_repeats
 from octjax.reporting.tables import few_and_most
 from octjax.reporting.wording import direction, listed, metric_name, number, quoted, with_interval
 from octjax.targets.labels import find_metric
@@ -45,7 +45,7 @@ def with_covariates(results: Results) -> str:
         before, after = (number(value) for value in (alone, row.value))
         return (
             f"Adding the image to {listed(results.evaluation.summary['covariates'])} {verb} the "
-            f"{results.metric_title}{_repeats(row.repeats)}, from {before} to {after} "
+            f"{results.metric_title}{_repeats(results)}, from {before} to {after} "
             f"(difference {_gap(row, within=True)})."
         )
     return ""
@@ -64,7 +64,7 @@ def with_rival(results: Results) -> str:
     words = {1: "is ahead of", 0: "does not clearly differ from", -1: "is behind"}
     verb = words[direction(results.metric.name, *gap[1:])]
     return (
-        f"In {results.metric_title}{_repeats(row['repeats'])}, it {verb} {quoted(rival)} "
+        f"In {results.metric_title}{_repeats(results)}, it {verb} {quoted(rival)} "
         f"with {row['labels']:,} labels (difference {with_interval(*gap, '+', within=True)})."
     )
 
@@ -106,7 +106,8 @@ def _main(results: Results, rows: pd.DataFrame) -> pd.DataFrame:
     return rows[rows["metric"] == results.metric.name]
 
 
-def _repeats(count: int) -> str:
+def _repeats(results: Results) -> str:
+    count = distinct_repeats(_main(results, results.largest))
     return f" over {count} repeats" if count > 1 else ""
 
 

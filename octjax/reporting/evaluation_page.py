@@ -7,14 +7,14 @@ import pandas as pd
 
 from octjax.drawing import Styles, styles
 from octjax.evaluation.comparison import CLINICAL
-from octjax.evaluation.subgroups import FEWEST_IN_A_CLASS, FEWEST_PATIENTS
+from octjax.evaluation.subgroups import FEWEST_IN_A_CLASS, FEWEST_PATIENTS, FEWEST_TO_SHOW
 from octjax.reporting import comparisons, figures, model_tables, outside, patients, tables, tripod
 from octjax.reporting.answer import answers
 from octjax.reporting.forecasts import describe_forecasts
 from octjax.reporting.gallery import FOLDER_WITH_SCANS, SCANS_ARE_APART, Gallery
 from octjax.reporting.methods import methods
 from octjax.reporting.model_figures import KINDS
-from octjax.reporting.results import Evaluation, Results
+from octjax.reporting.results import Evaluation, Results, distinct_repeats
 from octjax.reporting.training import training_figure
 from octjax.targets.labels import target_class
 
@@ -52,6 +52,7 @@ def describe_evaluation(evaluation: Evaluation, gallery: Gallery) -> dict[str, A
         "sections": sections,
         "fewest_in_a_group": FEWEST_PATIENTS,
         "fewest_in_a_class": FEWEST_IN_A_CLASS,
+        "fewest_to_show": FEWEST_TO_SHOW,
         "methods": methods(evaluation),
         "described": _encoders(summary),
         "forecasts": describe_forecasts(logs),
@@ -70,7 +71,7 @@ def _task(cohorts: Sequence[Results], looks: Styles, gallery: Gallery) -> dict[s
         "characteristics": patients.characteristics(cohorts),
         "main": first,
         "has_rivals": len(first.by_validation) > 1,
-        "is_mean": first.rows["repeats"].max() > 1,
+        "is_mean": distinct_repeats(first.rows) > 1,
         "threshold": model_tables.threshold(first),
         "refitted": model_tables.refitted(cohorts),
         "scores": model_tables.scores(cohorts),

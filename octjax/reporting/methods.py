@@ -5,7 +5,8 @@ from typing import Any
 
 from octjax.evaluation.comparison import CLINICAL
 from octjax.evaluation.cross_validation import VALIDATION_FOLDS
-from octjax.reporting.results import Evaluation, Results
+from octjax.reporting.results import Evaluation, Results, distinct_repeats
+from octjax.reporting.trust import unknown_patients
 from octjax.reporting.wording import counted, listed, quoted
 from octjax.targets.labels import target_class
 
@@ -31,15 +32,19 @@ def _development(evaluation: Evaluation) -> Iterator[str]:
     summary, results = evaluation.summary, evaluation.tables["results"]
     prepared = f"Scans were prepared at {summary['cohorts']['test']['size']} pixels"
     if folds := evaluation.folds:
+        dealt = "images, whose patients are unknown," if unknown_patients(summary, "test") else "patients"
         subsets = evaluation.record["subsets"]
         held_out = "some" if subsets["validation_share"] else f"one in {subsets['folds'] or VALIDATION_FOLDS}"
         yield (
-            f"{prepared}, and patients were dealt into {folds} folds for cross-validation. Each was tested "
+            f"{prepared}, and {dealt} were dealt into {folds} folds for cross-validation. Each was tested "
             "once, by a model that was fitted, tuned and calibrated on the other folds alone, with "
             f"{held_out} of their patients for validation."
         )
+        if subsets["seeds"] > 1 and summary.get("dealt_anew"):
+            yield f"The folds were dealt {subsets['seeds']} times, once for each seed."
     else:
-        yield f"{prepared}, and split by patient into training, validation and test sets."
+        by = "image, as patients are unknown," if unknown_patients(summary, "test") else "patient"
+        yield f"{prepared}, and split by {by} into training, validation and test sets."
     training = results.drop_duplicates("encoder").set_index("encoder")["training"]
     networks = {one["name"]: one["network"].partition(",")[0] for one in summary["encoders"]}
     for how, names in training[~training.isin(CLINICAL)].groupby(training, sort=False):
@@ -142,19 +147,25 @@ def _testing(evaluation: Evaluation) -> Iterator[str]:
         f"Intervals are 95% percentiles of {record['resamples']:,} bootstrap resamples of the tested "
         "patients, each with all their scans."
     )
+    if evaluation.summary.get("dealt_anew") is not None:  # an earlier release's resamples drew all patients
+        yield "Each resample drew fewer patients than were tested, " + (
+            "by Nadeau and Bengio's correction for refitting the folds' models."
+            if evaluation.folds
+            else "to allow for the size of the sample."
+        )
     if metrics & {"sensitivity", "accuracy"}:
         yield (
             "For shares such as sensitivity, half a patient of each outcome was added to each resample, as "
             "in Jeffreys' interval. Each resample's calibration slope and intercept took one Newton step."
         )
-    if results["repeats"].max() > 1:
+    if distinct_repeats(results) > 1:
         yield "For a mean over repeats, each resample also drew the repeats anew."
     several = results[results["runs"] > 1].groupby("encoder", sort=False)["runs"].max()
     if len(several):
         named = listed([f"{name} ({runs} runs)" for name, runs in several.items()])
         yield f"Pretraining seeds were drawn anew only for {named}."
         if several.min() < 5:
-            yield "Fewer than five runs understate the seeds' spread, so those intervals are too narrow."
+            yield "With under five runs, those intervals are of these runs' mean, and not of other seeds'."
     elif not evaluation.validation:
         yield "The intervals do not cover pretraining seeds, as each encoder was trained once."
     if results["encoder"].nunique() > 1:

@@ -5,11 +5,12 @@ from typing import Any
 
 import pandas as pd
 
+from octjax.evaluation.subgroups import withheld
 from octjax.reporting.patients import own_split
 from octjax.reporting.results import Results, estimates
 from octjax.reporting.wording import direction, metric_name, risk_text, with_article, with_interval
 
-TOO_SMALL = "too small to judge"
+TOO_SMALL, WITHHELD = "too small to judge", "withheld"
 MEANINGS = {
     "auroc": "How well it ranks, at any threshold: 0.5 is chance",
     "average_precision": "Mean PPV over all sensitivities",
@@ -91,10 +92,13 @@ def classes(results: Results) -> pd.DataFrame:
 
 def subgroups(results: Results) -> pd.DataFrame:
     table, main = {}, results.metric.name
-    for (column, group), rows in results.table("subgroups", results.encoder).groupby(
-        ["column", "group"], sort=False
-    ):
+    groups = results.table("subgroups", results.encoder).groupby(["column", "group"], sort=False)
+    sizes = groups.first().get("patients")
+    for (column, group), rows in groups:
         row = rows[rows["metric"] == main].iloc[0]
+        if group in withheld(sizes[column]):  # which an earlier release's file has in full
+            table[f"{column}: {group}"] = {"patients": int(row["patients"]), "reading": WITHHELD}
+            continue
         gap = with_interval(row["difference"], row["difference_low"], row["difference_high"], "+")
         table[f"{column}: {group}"] = (
             {"patients": int(row["patients"])}
@@ -103,7 +107,8 @@ def subgroups(results: Results) -> pd.DataFrame:
             | _cells(rows, _BY_SUBGROUP, results)
             | {"reading": _reading(rows, results)}
         )
-    return _without_blanks(table)
+    columns = max(table.values(), key=len, default={})
+    return _without_blanks({name: dict.fromkeys(columns, "") | row for name, row in table.items()})
 
 
 def _reading(rows: pd.DataFrame, results: Results) -> str:

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from octjax.evaluation.chance import CHANCE, against_chance
 from octjax.evaluation.protocol import FEWEST_TEST_PATIENTS, INSIDE
 from octjax.reporting.outside import status, verdicts
 from octjax.reporting.results import Evaluation
 from octjax.reporting.tables import FEW_LABELS, task_title
 from octjax.reporting.trust import doubts, is_unchecked
-from octjax.reporting.wording import CHANCE_AUROC, RANKINGS, direction, metric_name, with_interval
+from octjax.reporting.wording import direction, metric_name, with_interval
 from octjax.runs.run import Run
 from octjax.spreadsheets import read_csv
 
@@ -106,8 +107,12 @@ def _of_study(run: Run, summary: dict[str, Any]) -> Finding:
 
 def _score(name: str, row: Any, comparison: str) -> Score:
     """Returns a model's row. If its score may be chance, the row says so in place of the comparison."""
-    guessing = row.metric in RANKINGS and row.low <= CHANCE_AUROC
-    reading = "not clearly above chance" if guessing else comparison
+    verdict = (
+        against_chance(row.metric, row.low, row.high)
+        if row.metric in CHANCE and not np.isnan(row.low)
+        else ""
+    )
+    reading = verdict.removesuffix(" (0.5)") or comparison
     return Score(name, with_interval(row.value, row.low, row.high), reading)
 
 

@@ -182,6 +182,11 @@ class Results:
         return rows[chosen & (rows["versus"] != "")]
 
 
+def distinct_repeats(rows: pd.DataFrame) -> int:
+    """Returns the most repeats behind these results. Seeds that draw the same labels give only one."""
+    return int(rows["repeats"].where(rows["sd"] > 1e-4 * rows["value"].abs(), 1).max())
+
+
 def estimates(scores: Mapping[str, Any]) -> dict[str, Estimate]:
     """Reads each metric's value, low and high, which are None in JSON where they are undefined."""
     return {

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from octjax.evaluation.subgroups import FEWEST_TO_SHOW
 from octjax.reporting.wording import with_interval
 from octjax.runs.run import Run
 from octjax.spreadsheets import read_csv
@@ -46,6 +47,8 @@ def sites(table: pd.DataFrame, positive: str) -> pd.DataFrame:
     table["chooses_by"] = table["chooses_by"].map(_CHOICES).fillna("does not train")
     if "label_agreement" in table:
         table["label_agreement"] = table["label_agreement"].map(lambda kappa: _number(kappa, ".2f"))
+    for name in table.filter(regex="^positive_"):
+        table[name] = ["withheld" if math.isnan(count) else int(count) for count in table[name]]
     return table.filter(list(names)).rename(columns=names)
 
 
@@ -70,7 +73,11 @@ def site_gains(differences: pd.DataFrame, metric: str, margin: float) -> pd.Data
     """Compares the federated model with the local and the central one, on each site's test scans."""
     table: dict[str, dict[str, str]] = {}
     for row in differences[(differences["scope"] == "site") & (differences["metric"] == metric)].itertuples():
-        counts = f"{row.positive_patients:,} / {row.negative_patients:,}"
+        if row.test_patients < FEWEST_TO_SHOW:
+            columns = "patients, positive / negative", "federated − local", "federated − central"
+            table[row.site] = dict.fromkeys(columns, "withheld")
+            continue
+        counts = f"{row.positive_patients:,.0f} / {row.negative_patients:,.0f}"
         defaults = {"patients, positive / negative": counts, "federated − local": "no local model"}
         table.setdefault(row.site, defaults)[f"federated − {row.training}"] = _with_verdict(row, margin)
     return pd.DataFrame.from_dict(table, orient="index")

@@ -17,6 +17,10 @@ _OF_THE_FIRST_RELEASE = (
     "and by pixels at one size. Under another name at another size, overlap could not be checked. "
     "Run the command again for a full verdict."
 )
+_UNKNOWN_PATIENTS = (
+    "Patients are unknown for {:,} scans, so those were split by image, and one person's scans may be in "
+    "both training and test. Each counts as a patient on this page."
+)
 
 
 def describe_trust(summary: dict[str, Any], labels: list[LabelStatus]) -> dict[str, Any]:
@@ -35,7 +39,16 @@ def describe_trust(summary: dict[str, Any], labels: list[LabelStatus]) -> dict[s
 def leaks(summary: dict[str, Any]) -> list[str]:
     """Returns a sentence for each model that learnt from tested patients, or may have."""
     found = [*summary.get("overlaps", ()), summary.get("overlap"), *doubts(summary)]
+    if unknown := unknown_patients(summary, "test"):
+        found.insert(0, _UNKNOWN_PATIENTS.format(unknown))
     return list(dict.fromkeys(filter(None, found)))
+
+
+def unknown_patients(summary: dict[str, Any], cohort: str) -> int:
+    """Returns how many scans of a cohort, or of a study's, count as patients of their own."""
+    return (
+        summary.get("cohorts", {"test": summary.get("cohort", {})}).get(cohort, {}).get("unknown_patients", 0)
+    )
 
 
 def doubts(summary: dict[str, Any]) -> list[str]:

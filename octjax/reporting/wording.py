@@ -5,10 +5,6 @@ from collections.abc import Sequence
 
 from octjax.targets.labels import find_metric
 
-CHANCE_AUROC = 0.5
-RANKINGS = ("auroc", "c_index")
-"""The main metrics for which that is chance."""
-
 
 def metric_name(metric: str, unit: str) -> str:
     return find_metric(metric).title.format(unit=unit)

@@ -10,7 +10,8 @@ import pandas as pd
 from jaxtyping import Float
 
 from octjax import metrics
-from octjax.statistics import Draws, Estimate, estimate, mean_over_repeats, patient_weights
+from octjax.evaluation.subgroups import FEWEST_TO_SHOW
+from octjax.statistics import Draws, Estimate, estimate, mean_over_repeats, patient_weights, with_a_guess
 from octjax.studies.arms import Arm
 from octjax.targets.base import Outputs
 from octjax.targets.classification import log_probabilities
@@ -50,19 +51,26 @@ class TestSet:
         else:
             auroc = metrics.one_against_rest(metrics.auroc, self.codes, chances, self._weights)
         kappa = metrics.kappa(self.codes, chances.argmax(axis=1), self._weights, linear=self.ordered)
-        return {"auroc": auroc, "kappa": kappa}
+        rare = min(self._positive, ~self._positive, key=np.sum)
+        auroc = with_a_guess(auroc, 0.5, self.patients[rare], self._weights[rare])
+        scores = {"auroc": auroc, "kappa": with_a_guess(kappa, 0, self.patients, self._weights)}
+        return {metric: draws * (np.nan if self._withheld else 1) for metric, draws in scores.items()}
 
     @cached_property
-    def counts(self) -> dict[str, int]:
-        """Positive is the last grade, or without an order the class that has the fewest patients here."""
+    def counts(self) -> dict[str, float]:
+        sides = {"positive_patients": self._positive, "negative_patients": ~self._positive}
+        counts: dict[str, float] = {"test_scans": len(self.codes), "test_patients": len(set(self.patients))}
+        return counts | {x: np.nan if self._withheld else len(set(self.patients[sides[x]])) for x in sides}
+
+    @cached_property
+    def _positive(self) -> np.ndarray:
+        """The scans of the last grade, or without an order of the class that has the fewest patients here."""
         by_class = pd.Series(self.patients).groupby(self.codes).nunique()
-        positive = self.codes == (self.classes - 1 if self.ordered else by_class.idxmin())
-        return {
-            "test_scans": len(self.codes),
-            "test_patients": len(set(self.patients)),
-            "positive_patients": len(set(self.patients[positive])),
-            "negative_patients": len(set(self.patients[~positive])),
-        }
+        return self.codes == (self.classes - 1 if self.ordered else by_class.idxmin())
+
+    @property
+    def _withheld(self) -> bool:
+        return not self.held.all() and len(set(self.patients)) < FEWEST_TO_SHOW
 
     @cached_property
     def _weights(self) -> metrics.Weights:
@@ -147,9 +155,9 @@ class Scores:
         return estimate(mean_over_repeats(draws, [self._seed, 1]))
 
 
-def verdict(difference: Estimate, margin: float, fewest_patients: int) -> str:
+def verdict(difference: Estimate, margin: float, fewest_patients: float) -> str:
     """Returns what the interval shows. "level" means equivalent, for which covering 0 is not enough."""
-    if fewest_patients < FEWEST_PATIENTS:
+    if not fewest_patients >= FEWEST_PATIENTS:
         return "inconclusive"
     if -margin < difference.low and difference.high < margin:
         return "level"

@@ -10,6 +10,7 @@ from octjax import metrics
 from octjax.data.splits import SPLITS
 from octjax.data.store import Store
 from octjax.drawing import inline_png
+from octjax.evaluation.subgroups import FEWEST_TO_SHOW
 from octjax.ingest.map_manifest import FRACTION
 from octjax.targets.labels import Labels
 
@@ -29,7 +30,7 @@ def site_table(store: Store, site_of: pd.Series, labels: Mapping[str, Labels], o
         for name in SPLITS:
             usable = codes["reference"] >= 0 if name == "test" else learnable
             row[f"{name}_scans"] = np.sum(held & usable & (split == name))
-        if ordered:
+        if ordered and row["patients"] >= FEWEST_TO_SHOW:
             row |= {f"positive_{name}": np.sum(held & (one == last)) for name, one in codes.items()}
             row["positive_train_scans"] = np.sum(held & (codes["reference"] == last) & (split == "train"))
         if "clinical" in codes:

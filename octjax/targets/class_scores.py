@@ -8,7 +8,7 @@ from scipy.special import expit, log_softmax, logit
 
 from octjax import metrics
 from octjax.metrics import Weights
-from octjax.statistics import Draws, share
+from octjax.statistics import Draws, drawn_share, share, with_a_guess
 from octjax.targets.base import Outputs, Predictions
 
 Codes = Int[np.ndarray, " scans"]
@@ -38,12 +38,24 @@ def ranking(
     folds = np.unique(predictions.folds)
     parts = [predictions.folds == fold for fold in folds] if len(folds) > 1 else [slice(None)]
     by_fold = [over_classes(metrics.auroc, codes[x], predictions.outputs[x], weights[x], only) for x in parts]
+    auroc = np.ma.masked_invalid(by_fold).mean(axis=0).filled(np.nan)
+    precision = over_classes(metrics.average_precision, codes, pooled_outputs(predictions), weights, only)
+    if np.isfinite(precision[1:]).any():  # It rises in a resample, which has fewer positives.
+        precision[1:] = (precision[1:] - max(np.nanmean(precision[1:]) - precision[0], 0)).clip(0)
+    sides = codes if only is None else codes == only
+    rare = sides == min(np.unique(sides), key=lambda side: (sides == side).sum())
+    resting_on = predictions.patients[rare], weights[rare]
     return {
-        "auroc": np.ma.masked_invalid(by_fold).mean(axis=0).filled(np.nan),
-        "average_precision": over_classes(
-            metrics.average_precision, codes, pooled_outputs(predictions), weights, only
-        ),
+        "auroc": with_a_guess(auroc, 0.5, *resting_on),
+        "average_precision": with_a_guess(precision, rare.mean(), *resting_on),
     }
+
+
+def balanced_accuracy(codes: Codes, predictions: Predictions, weights: Weights) -> Draws:
+    """Returns the mean sensitivity of the classes that occur. It needs two of them."""
+    right, present = codes == predictions.decisions, np.unique(codes)
+    found = np.mean([share(right, codes == code, predictions.patients, weights) for code in present], axis=0)
+    return found if len(present) > 1 else np.nan * found
 
 
 def pooled_outputs(predictions: Predictions) -> Outputs:
@@ -56,15 +68,29 @@ def pooled_outputs(predictions: Predictions) -> Outputs:
 def calibration(truth: metrics.Truth, risks: metrics.Scores, weights: Weights) -> dict[str, Draws]:
     """Returns the slope and the intercept.
 
-    Resamples cannot show errors that a nearly perfect model did not happen to make. So the intercept's get
-    as much noise as brings their variance up to Wald's, which holds for independent scans.
+    Resamples cannot show errors that a good model did not happen to make. So each gets as much noise as
+    brings its variance up to Wald's, which holds for independent scans.
     """
-    slope, intercept = metrics.calibration_line(truth, risks, weights)
-    if np.isfinite(intercept[1:]).any() and np.isfinite(intercept[0]):
-        fitted = expit(logit(risks.clip(metrics.NEVER, 1 - metrics.NEVER)) + intercept[0])
-        lacking = 1 / (fitted @ (1 - fitted)) - np.nanvar(intercept[1:])
-        intercept[1:] += max(lacking, 0) ** 0.5 * np.random.default_rng(0).normal(size=len(intercept) - 1)
+    given, logits = weights[:, 0].astype(float), logit(risks.clip(metrics.NEVER, 1 - metrics.NEVER))
+    slope, intercept = metrics.calibration_line(truth, risks, weights, given)
+    if weights.shape[1] > 1 and np.isfinite(intercept[0]):
+        fitted, noise = expit(logits + intercept[0]), np.random.default_rng(0).normal(size=(2, len(slope)))
+        given = given * drawn_share(weights)
+        _widen(intercept, (given * fitted * (1 - fitted)).sum(), noise[0])
+        if np.isfinite(slope[0]):
+            offset = metrics.calibration_line(truth, expit(slope[0] * logits), given[:, None], given)[1]
+            fitted = expit(slope[0] * logits + offset)
+            spread = given * fitted * (1 - fitted)
+            _widen(slope, spread @ (logits - spread @ logits / spread.sum()) ** 2, noise[1])
+            # A slope that is far from 0 errs by a factor, so its resamples go on a scale of logarithms.
+            if np.isfinite(slope[1:]).any() and (bend := slope[0] / (slope[0] ** 2 + 4 * np.nanvar(slope))):
+                slope = slope[0] + np.expm1(bend * (slope - slope[0])) / bend
     return {"calibration_slope": slope, "calibration_intercept": intercept}
+
+
+def _widen(draws: Draws, information: float, noise: Draws) -> None:
+    if information > 0 and np.isfinite(draws[1:]).any():
+        draws[1:] += max(1 / information - np.nanvar(draws[1:]), 0) ** 0.5 * noise[1:]
 
 
 def against_the_rest(code: int, codes: Codes, predictions: Predictions, weights: Weights) -> dict[str, Draws]:

@@ -1,7 +1,9 @@
 """Classes: two, with one logit, or more, with a logit each."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import combinations
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,10 +17,12 @@ from octjax.data.store import Store
 from octjax.errors import InputError, some
 from octjax.metrics import Metric, Score, Weights
 from octjax.spreadsheets import as_text
-from octjax.statistics import Draws, share
+from octjax.statistics import Draws, share, with_a_guess
 from octjax.targets import class_figures, class_scores
 from octjax.targets.base import UNITS, Outputs, Predictions, Target, Targets
 from octjax.targets.calibration import Calibration, Goal, calibrate
+from octjax.targets.class_names import findings, having, is_normal, is_yes
+from octjax.targets.codes import CLASSES, NUMBERS, is_named_for_codes, means_missing, said_of
 from octjax.targets.task import Task, classes_present, label_column
 
 MOST_CLASSES = 100
@@ -36,10 +40,17 @@ class Classification(Target):
     units: ClassVar[tuple[str, ...]] = UNITS
     predicts_classes = True
 
+    @property
+    def has_order(self) -> bool:
+        """Whether it is known what becomes of a unit whose scans differ."""
+        raise NotImplementedError
+
     @classmethod
     def resolve(cls, task: Task, store: Store) -> Task:
         sides = task.positive + task.negative
-        present = classes_present(store, task.label, sides + task.classes)
+        present = classes_present(store, task.label, ())
+        listed = [name for name in sides if any(findings(name) < findings(value) for value in present)]
+        classes_present(store, task.label, tuple(x for x in sides + task.classes if x not in listed))
         classes = task.classes or present
         if not sides and not 2 <= len(classes) <= (2 if cls is Binary else MOST_CLASSES):
             raise InputError(
@@ -47,6 +58,7 @@ class Classification(Target):
                 "make no task. Choose another column, or the positive classes with "
                 f"--label {task.label}=CLASS,CLASS."
             )
+        _check_names(task, store, present)
         if not sides and len(classes) > 2:
             if task.grades and sorted(task.grades) != sorted(classes):
                 raise InputError(
@@ -54,10 +66,13 @@ class Classification(Target):
                     f"classes, {some(list(classes))}. Name each class once, from the mildest to the worst."
                 )
             return replace(task, classes=classes)
-        others = tuple(name for name in present if name not in sides)
-        positive, negative = (
-            (task.positive or others, task.negative or others) if sides else (classes[1:], classes[:1])
-        )
+        if sides:
+            positive, negative = _sides(task, present)
+        else:
+            first, second = classes
+            normal = [is_normal([name], task.label) for name in classes]
+            turned = normal == [False, True] and not is_yes(second) and not task.classes
+            positive, negative = ((first,), (second,)) if turned else ((second,), (first,))
         if not positive or not negative or set(positive) & set(negative):
             raise InputError(
                 f'{store.path}, column "{task.label}": {list(positive)} against {list(negative)} is no task. '
@@ -78,9 +93,12 @@ class Classification(Target):
 
     def scores(self, predictions: Predictions, weights: Weights) -> dict[str, Draws]:
         codes = self.codes(predictions.targets)
+        brier = metrics.brier(predictions.targets, predictions.risks, weights)
+        # A class picked at random, and stated with certainty, would score this.
+        guess = 0.5 if (outputs := predictions.risks.shape[1]) == 1 else 2 - 2 / outputs
         return class_scores.ranking(codes, predictions, weights) | {
-            "balanced_accuracy": metrics.balanced_accuracy(codes, predictions.decisions, weights),
-            "brier": metrics.brier(predictions.targets, predictions.risks, weights),
+            "balanced_accuracy": class_scores.balanced_accuracy(codes, predictions, weights),
+            "brier": with_a_guess(brier, guess, predictions.patients, weights),
         }
 
     def fallback_score(self, targets: Targets, outputs: Outputs) -> Score | None:
@@ -180,12 +198,29 @@ class Binary(Classification):
         decision = class_figures.decision_curve(predictions.targets[:, 0] == 1, predictions.risks[:, 0])
         return super().figures(predictions) | {"decision": decision}
 
+    @property
+    def worse(self) -> int | None:
+        """The code of the class that a unit has if any of its scans has, or None if the task does not say."""
+        task = self.task
+        if task.grades:
+            return int(task.grades[-1] in task.positive)
+        normal = [is_normal(side, task.label) for side in (task.negative, task.positive)]
+        return 1 if task.is_forecast else normal.index(False) if sum(normal) == 1 else None
+
+    @property
+    def has_order(self) -> bool:
+        return self.worse is not None
+
     def pool_targets(self, targets: Targets, units: Int[np.ndarray, " scans"]) -> Targets:
-        return pd.DataFrame(targets).groupby(units).max().to_numpy()
+        return pd.DataFrame(targets).groupby(units).agg("min" if self.worse == 0 else "max").to_numpy()
+
+    def pool_outputs(self, outputs: Outputs, units: Int[np.ndarray, " scans"], pooling: str) -> Outputs:
+        return super().pool_outputs(outputs, units, "min" if (pooling, self.worse) == ("max", 0) else pooling)
 
     def pooling_rule(self, pooling: str) -> str:
-        score = {"mean": "mean", "max": "highest"}[pooling]
-        return f"score is the {score} of its scans' logits. Its truth is positive if any scan's label is."
+        extreme, side = ("lowest", "negative") if self.worse == 0 else ("highest", "positive")
+        score = "mean" if pooling == "mean" else extreme
+        return f"score is the {score} of its scans' logits. Its truth is {side} if any scan's label is."
 
 
 class Multiclass(Classification):
@@ -215,7 +250,15 @@ class Multiclass(Classification):
         if self.task.grades:
             return np.array([self.task.grades.index(name) for name in self.task.classes])
         numbers = pd.to_numeric(pd.Series(self.task.classes), errors="coerce").to_numpy(float)
-        return None if np.isnan(numbers).any() else numbers.argsort().argsort()
+        unordered = np.isnan(numbers).any() or CLASSES in said_of(self.task.label, self.task.codes)
+        return None if unordered else numbers.argsort().argsort()
+
+    @property
+    def has_order(self) -> bool:
+        """Numbers in a column such as `diagnosis` may be grades, or may be codes."""
+        numbered = self.ranks is not None and not self.task.grades
+        told = NUMBERS in said_of(self.task.label, self.task.codes)
+        return told or not (numbered and is_named_for_codes(self.task.label))
 
     @property
     def prediction_names(self) -> dict[str, type]:
@@ -240,8 +283,9 @@ class Multiclass(Classification):
         accuracy = share(codes == decisions, np.ones(len(codes), bool), predictions.patients, weights)
         scores = super().scores(predictions, weights) | {"accuracy": accuracy}
         if (ranks := self.ranks) is not None:
-            scores["kappa_linear"] = metrics.kappa(ranks[codes], ranks[decisions], weights, linear=True)
-            scores["kappa_quadratic"] = metrics.kappa(ranks[codes], ranks[decisions], weights, quadratic=True)
+            for way in ("linear", "quadratic"):
+                kappa = metrics.kappa(ranks[codes], ranks[decisions], weights, **{way: True})
+                scores[f"kappa_{way}"] = with_a_guess(kappa, 0, predictions.patients, weights)
         return scores
 
     def class_scores(self, predictions: Predictions, weights: Weights) -> dict[str, dict[str, Draws]]:
@@ -255,6 +299,8 @@ class Multiclass(Classification):
     def pool_targets(self, targets: Targets, units: Int[np.ndarray, " scans"]) -> Targets:
         present = pd.DataFrame(targets).groupby(units).max().to_numpy()
         if (ranks := self.ranks) is None:
+            normal = np.array([is_normal([name], self.task.label) for name in self.class_names])
+            present = np.where(normal & present[:, ~normal].any(axis=1, keepdims=True), 0, present)
             return np.where(present.sum(axis=1, keepdims=True) == 1, present, np.nan)
         return np.eye(len(ranks), dtype=targets.dtype)[(present * (ranks + 1)).argmax(axis=1)]
 
@@ -263,8 +309,39 @@ class Multiclass(Classification):
 
     def pooling_rule(self, pooling: str) -> str:
         score = {"mean": "mean", "max": "highest"}[pooling]
-        truth = "the class on which their labels agree" if self.ranks is None else "their worst grade"
+        agreed = "the class on which their labels agree, with a normal one giving way to any other"
+        truth = agreed if self.ranks is None else "their worst grade"
         return f"score for a class is the {score} of its scans' log-probabilities. Its truth is {truth}."
+
+
+def _sides(task: Task, present: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Returns the positive and the negative values. A cell that lists a class of one side joins that side."""
+    named = task.positive, task.negative
+    ours, theirs = (set(having(side, present)) - {*task.positive, *task.negative} for side in named)
+    positive = (*task.positive, *(value for value in present if value in ours - theirs))
+    negative = (*task.negative, *(value for value in present if value in theirs - ours))
+    others = tuple(value for value in present if value not in positive + negative)
+    return positive or others, negative or others
+
+
+def _check_names(task: Task, store: Store, present: tuple[str, ...]) -> None:
+    """Refuses a word for missing that would count as a side, and one class that is written in two ways."""
+    name, sides = task.label, task.positive + task.negative
+    if task.classes or (task.positive and task.negative) or CLASSES in said_of(name, task.codes):
+        return
+    unknown = [value for value in present if means_missing(value) and value not in sides]
+    if unknown and len(present) > 2 and sides:
+        raise InputError(
+            f'{store.path}, column "{name}": {some(list(map(repr, unknown)))} would count as '
+            f"{'negative' if task.positive else 'positive'}. If it means missing, pass --codes "
+            f"{shlex.quote(name + '=' + ','.join(unknown))}. If it is a class, pass --codes {name}={CLASSES}."
+        )
+    twins = [(a, b) for a, b in combinations(() if sides else present, 2) if findings(a) == findings(b)]
+    if twins:
+        raise InputError(
+            f'{store.path}, column "{name}": {twins[0][0]!r} and {twins[0][1]!r} would be two classes. Name '
+            f"the positive one, as in --label {name}=CLASS, which finds it in any case and in any list."
+        )
 
 
 def log_probabilities(logits: Outputs) -> Float[np.ndarray, "scans classes"]:

@@ -12,6 +12,7 @@ from octjax.metrics import Metric, Score, Weights
 from octjax.registry import implementations
 from octjax.statistics import Draws
 from octjax.targets.base import Outputs, Predictions, Target, Targets
+from octjax.targets.codes import check_codes, decoded
 from octjax.targets.task import Task, label_column
 
 
@@ -89,8 +90,22 @@ def find_metric(name: str) -> Metric:
 
 def resolve(task: Task, store: Store) -> Task:
     """Checks a task against a store, and spells out its kind and classes, so it means the same anywhere."""
-    kind = choose_kind(task, store)
+    kind, store = choose_kind(task, store), decoded(store, task.codes)
+    if "patient_id" in store.scans:  # A consortium's coordinator has only the names of the classes.
+        check_label(task, store)
     return target_class(kind).resolve(replace(task, kind=kind), store)
+
+
+def check_label(task: Task, store: Store) -> None:
+    """Refuses a label that seems to hold codes, unless the task says what becomes of each of its values."""
+    for text in task.codes or ():
+        label_column(store, text.partition("=")[0])
+    target = target_class(choose_kind(task, store))
+    if (target.predicts_classes and not task.is_forecast) or target.kind == "regression":
+        label_column(store, task.label)
+        if not (task.positive and task.negative) and not task.classes:
+            named = task.positive + task.negative + (task.grades or ())
+            check_codes(decoded(store, task.codes), task.label, task.codes, named, task.kind == "regression")
 
 
 def choose_kind(task: Task, store: Store) -> str:
@@ -100,12 +115,13 @@ def choose_kind(task: Task, store: Store) -> str:
     elif task.window_days is not None and kind != "time":
         kind = "conversion"
     elif kind == "auto":
-        measured = is_measurement(label_column(store, task.label)) and not task.positive + task.negative
+        column = label_column(decoded(store, task.codes), task.label)
+        measured = is_measurement(column) and not task.positive + task.negative
         kind = "regression" if measured else "multiclass"
     return kind
 
 
 def read_labels(task: Task, store: Store) -> Labels:
     """Reads the labels of a resolved task."""
-    target = target_class(task.kind)(task)
+    target, store = target_class(task.kind)(task), decoded(store, task.codes)
     return Labels(target, *target.read(store), *target.unit(store), store.scans["patient_id"].factorize()[0])

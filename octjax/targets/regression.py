@@ -19,6 +19,17 @@ AGREEMENT_CELLS = 40
 """A Bland-Altman plot is counted in so many cells a side, so that its size does not grow with the cohort."""
 
 
+def agreement(
+    truth: metrics.Scores, predicted: metrics.Scores, weights: Weights
+) -> tuple[Draws, Draws, Draws]:
+    """Returns the bias and the two limits of agreement."""
+    bias, _, upper = metrics.limits_of_agreement(truth, predicted, weights)
+    # A sample's spread is more often too small than too large, so its resamples are turned about it.
+    reach = upper - bias
+    reach[1:] = np.divide(reach[0] ** 2, reach[1:], out=reach[1:].copy(), where=reach[1:] > 1e-3 * reach[0])
+    return bias, bias - reach, bias + reach
+
+
 class Measured(Target):
     """What a measurement and layer surfaces share."""
 
@@ -58,10 +69,13 @@ class Regression(Measured):
 
     def scores(self, predictions: Predictions, weights: Weights) -> dict[str, Draws]:
         truth, predicted = predictions.targets[:, 0], predictions.outputs[:, 0]
-        bias, lower, upper = metrics.limits_of_agreement(truth, predicted, weights)
-        agreement = {"bias": bias, "lower_limit": lower, "upper_limit": upper}
+        limits = zip(
+            ("bias", "lower_limit", "upper_limit"), agreement(truth, predicted, weights), strict=True
+        )
         r2 = metrics.r_squared(truth, predicted, weights)
-        return super().scores(predictions, weights) | {"r2": r2} | agreement
+        if np.isfinite(r2[1:]).any():  # It falls in a resample, which is smaller.
+            r2[1:] = (r2[1:] + max(r2[0] - np.nanmedian(r2[1:]), 0)).clip(max=1)
+        return super().scores(predictions, weights) | {"r2": r2} | dict(limits)
 
     def pool_targets(self, targets: Targets, units: Int[np.ndarray, " scans"]) -> Targets:
         return pd.DataFrame(targets).groupby(units).mean().to_numpy()

@@ -1,8 +1,15 @@
 """Chooses the training task that a spec describes."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
 from octjax.config.specs import OutlineSpec, PretrainingSpec, SupervisedSpec, TrainingSpec, VesselSpec
 from octjax.data.store import Store
 from octjax.errors import InputError
+from octjax.runs.run import Run
+from octjax.targets.codes import NUMBERS, as_codes
 from octjax.tasks.base import TrainingTask
 from octjax.tasks.initial_weights import InitialWeights
 from octjax.tasks.outlines import OutlineTask
@@ -23,3 +30,18 @@ def plan_task(spec: TrainingSpec, store: Store, label: str = "") -> TrainingTask
         return VesselTask.plan(spec, store)
     assert isinstance(spec, PretrainingSpec)
     return PretrainingTask.plan(spec, store)
+
+
+def with_codes(spec: Any, label: str, codes: str | Sequence[str], workdir: Path) -> Any:
+    """Returns the spec with `--codes` in its task. A run that has begun reads its label as it did."""
+    if not isinstance(spec, SupervisedSpec):
+        if codes:
+            raise InputError("This config learns from no label column, so it takes no --codes.")
+        return spec
+    task, run = replace(spec.task, codes=as_codes(spec.task.codes) + as_codes(codes)), Run(workdir)
+    then = run.record.get("task", {}) if (run.path / Run.RECORD).exists() and run.has_results() else {}
+    if then.get("label") == (label or task.label).partition("=")[0] and not task.is_forecast:
+        pair = then["negative"] + then["positive"]  # which fixes the positive one of two classes
+        task = replace(task, classes=task.classes or (pair if len(pair) == 2 else ()))
+        task = replace(task, codes=task.codes or then.get("codes", f"{then['label']}={NUMBERS}"))
+    return spec if task == spec.task else spec.updated(task=task)

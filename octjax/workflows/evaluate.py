@@ -52,6 +52,7 @@ def evaluate(
     test_store: TestStores | None = None,
     rename_class: Renames | Sequence[str] | None = None,
     grades: str | Sequence[str] = (),
+    codes: str | Sequence[str] = (),
     sensitivity: float | None = None,
     specificity: float | None = None,
     unit: str = "scan",
@@ -77,10 +78,12 @@ def evaluate(
     scoring = Scoring(spec.resamples, spec.seed, unit, as_names(subgroup), pooling)
     goal, columns = choose_goal(sensitivity, specificity), as_names(covariate)
     keep_compilations()
-    tasks = resolve_tasks(choose_tasks(spec, label), stores[INSIDE], grades)
+    declared = choose_tasks(spec, label)
+    tasks = resolve_tasks(declared, stores[INSIDE], grades, codes)
+    named = {name: bool(task.positive + task.negative) for name, task in declared.items()}
     renames = renames_by_task(tasks, list(stores.values())[1:], parse_renames(rename_class))
     protocols = [
-        Protocol.plan(name, task, stores, spec.subsets, scoring, cross_validate, renames[name])
+        Protocol.plan(name, task, stores, spec.subsets, scoring, cross_validate, renames[name], named[name])
         for name, task in tasks.items()
     ]
     if goal and not any(protocol.labels.target.positive_class for protocol in protocols):

@@ -29,7 +29,7 @@ from octjax.runs.resume import claim
 from octjax.runs.run import Run
 from octjax.studies.plan import StudyPlan
 from octjax.studies.training import run_study
-from octjax.tasks.planning import plan_task
+from octjax.tasks.planning import plan_task, with_codes
 from octjax.tasks.pretraining import supplied
 from octjax.tasks.supervised import SupervisedTask
 from octjax.training.compilations import keep_compilations
@@ -45,17 +45,18 @@ def federate(
     workdir: Location,
     *,
     label: str | Sequence[str] = (),
+    codes: str | Sequence[str] = (),
     objective: Objective | None = None,
     pairs: PairRule | None = None,
 ) -> Run:
     """Trains any config of `pretrain` or `train` across the store's sites, or resumes the run in `workdir`.
 
-    The run is one that the central command could have written. `label`, `objective` and `pairs` are as they
-    are there. A study, such as `rop_study`, takes the reference label, and then any that the clinics gave.
+    The run is one that the central command could have written. The other keywords are as they are there. A
+    study, such as `rop_study`, takes the reference label, and then any that the clinics gave.
     """
     spec, store = read_spec(as_begun(config, Path(workdir)), "federate", objective, pairs), open_store(store)
-    spec = as_computed(spec, Path(workdir))
     labels = list(filter(None, [label] if isinstance(label, str) else label))
+    spec = with_codes(as_computed(spec, Path(workdir)), "".join(labels[:1]), codes, Path(workdir))
     keep_compilations()
     if isinstance(spec, StudySpec):
         return run_study(StudyPlan.make(spec, store, labels, DataMesh()), Path(workdir), write_report)

@@ -1,5 +1,6 @@
 """`octjax train`: fine-tunes an encoder on a label, or trains one from scratch."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from ml_collections import ConfigDict
@@ -10,18 +11,25 @@ from octjax.data.store import Store, open_store
 from octjax.files import Location
 from octjax.runs.run import Run
 from octjax.tasks.central import train_to_best
-from octjax.tasks.planning import plan_task
+from octjax.tasks.planning import plan_task, with_codes
 from octjax.tasks.supervised import SupervisedTask
 from octjax.workflows.score_outlines import score_test_patients
 
 
-def train(config: ConfigDict | str, store: Store | Location, workdir: Location, *, label: str = "") -> Run:
+def train(
+    config: ConfigDict | str,
+    store: Store | Location,
+    workdir: Location,
+    *,
+    label: str = "",
+    codes: str | Sequence[str] = (),
+) -> Run:
     """Trains an encoder and a linear head on one task, or a U-Net; or resumes the run in `workdir`.
 
-    `label`, written as for `--label`, takes the place of the config's task. The result is the step that does
-    best on validation. A U-Net of surfaces, masks or vessels is then scored on the test patients.
+    `label` and `codes` are written as for their flags, and `label` takes the place of the config's task. The
+    result is the step that does best on validation. A U-Net is then scored on the test patients.
     """
-    spec = read_spec(as_begun(config, Path(workdir)), "train")
+    spec = with_codes(read_spec(as_begun(config, Path(workdir)), "train"), label, codes, Path(workdir))
     task = plan_task(as_computed(spec, Path(workdir)), open_store(store), label)
     run = train_to_best(task, Path(workdir))
     if isinstance(task, SupervisedTask):

@@ -1,7 +1,7 @@
 """`octjax validate`: a fixed model, tested on every scan of an outside store."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from octjax.data.store import Store, open_store
 from octjax.encoders.feature_cache import FeatureCache
 from octjax.encoders.outliner_file import draws_outlines
 from octjax.errors import InputError, warn
+from octjax.evaluation.choices import with_grades
 from octjax.evaluation.model_loading import load_model, warn_of_preparation
 from octjax.evaluation.protocol import OUTSIDE, Protocol, check_geometry, describe_cohort
 from octjax.evaluation.renaming import parse_renames
@@ -25,6 +26,8 @@ from octjax.runs.leakage import identities
 from octjax.runs.overlap import SharedIds
 from octjax.runs.resume import claim
 from octjax.runs.run import Run
+from octjax.targets.codes import NUMBERS, as_codes
+from octjax.targets.task import label_column
 from octjax.training.compilations import keep_compilations
 from octjax.workflows.evaluate import write_tables
 from octjax.workflows.score_outlines import validate_outlines
@@ -37,6 +40,8 @@ def validate(
     *,
     label: str = "",
     rename_class: Mapping[str, str] | Sequence[str] | None = None,
+    grades: str | Sequence[str] = (),
+    codes: str | Sequence[str] = (),
     encoder: str | None = None,
     task: str | None = None,
     unit: str = "scan",
@@ -50,8 +55,9 @@ def validate(
 ) -> Run:
     """Tests a run of `train` or `evaluate`, or a model file, on all scans of a store. Nothing is refitted.
 
-    `label` is the store's column with the truth, and `rename_class` maps its classes to the model's. It warns
-    if the model's ranking, threshold or calibration has not carried over.
+    `label` is the store's column with the truth, and `rename_class` maps its classes to the model's. `grades`
+    and `codes` are as for `evaluate`. It warns if the model's ranking, threshold or calibration has not
+    carried over.
 
     A model of surfaces or masks is scored against the store's own, with overlays on a page apart.
     """
@@ -62,6 +68,8 @@ def validate(
     if draws_outlines(model):
         given: dict[str, Any] = {
             "--rename-class": renames,
+            "--grades": grades,
+            "--codes": codes,
             "--encoder": encoder,
             "--task": task,
             "--subgroup": subgroup,
@@ -73,7 +81,13 @@ def validate(
         return validate_outlines(model, store, Path(workdir), label, scoring, *settings)
     fixed = load_model(model, encoder, task, label, precision)
     predictor = fixed.predictor
-    protocol = Protocol.fixed(predictor.name, fixed.task_in(label), store, scoring, renames)
+    [tested] = with_grades({predictor.name: fixed.task_in(label)}, grades).values()
+    for text in as_codes(codes):
+        label_column(store, text.partition("=")[0])
+    # That the model's own cohort had no codes says nothing of this one.
+    inherited = tuple(text for text in tested.codes or () if NUMBERS not in text.partition("=")[2].split(","))
+    tested = replace(tested, codes=inherited + as_codes(codes))
+    protocol = Protocol.fixed(predictor.name, tested, store, scoring, renames)
     test_set = protocol.test_sets[OUTSIDE]
     check_geometry(test_set.labels, predictor.preparation["size"], predictor.surfaces, store, "The model")
     leaks = check_leaks(fixed, store, test_set.rows, allow_overlap, shared_ids)
@@ -94,7 +108,7 @@ def validate(
         entry = Entry(predictor.encoder, training=fixed.provenance.training, kept=True)
         fitted = Fitted(predictor.head, lambda cohort, rows: predictor.head.probe(features[rows]))
         with Scoreboard.open(run, [protocol], scoring) as board:
-            board.add(protocol, OUTSIDE, entry, [fitted])
+            board.add(protocol, OUTSIDE, entry, [fitted], inside=fixed.inside)
             transfer = describe_transfer(fixed, test_set, features, board.classes(), scoring)
             summary = {"cohorts": {OUTSIDE: describe_cohort(OUTSIDE, store)}, **leaks}
             summary["validation"] = transfer | {"preparation": preparation}

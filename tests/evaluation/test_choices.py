@@ -81,7 +81,8 @@ def test_many_scans_of_two_patients_are_no_evidence_of_signal():
 
 
 def test_a_patient_has_the_worst_grade_or_is_left_out_if_classes_have_no_order(clinic):
-    scans, grades = clinic.store.scans, ("none", "mild", "severe")
+    clinic = clinic.changed(stage=clinic.store.scans["stage"].replace("none", "slight"))
+    scans, grades = clinic.store.scans, ("slight", "mild", "severe")
     task = resolve(Task("stage"), clinic.store)
     by_patient = scans["stage"].map(grades.index).groupby(scans["patient_id"], sort=False)
     differing = (by_patient.nunique() > 1).sum()
@@ -99,7 +100,7 @@ def test_a_patient_has_the_worst_grade_or_is_left_out_if_classes_have_no_order(c
 def test_folds_keep_groups_whole_and_share_their_sizes(clinic):
     scans = clinic.store.scans.assign(group_id=np.arange(1000) // 4 % 97)
     labels = read_labels(resolve(Task("ill"), clinic.store), clinic.store)
-    folds = plan_folds(labels, scans, Sampling(None, 10_000, 2, 0, 0.0), 5, seed=0)
+    folds = plan_folds(labels, scans, Sampling(None, 10_000, 1, 0, 0.0), 5, seed=0)
     assert sorted(np.concatenate([fold.test for fold in folds])) == list(range(1000))
     assert len({tuple((subset.labels, subset.repeat) for subset in fold.subsets) for fold in folds}) == 1
     for fold in folds:

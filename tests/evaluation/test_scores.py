@@ -10,6 +10,8 @@ from sklearn import metrics as peer
 from sklearn.linear_model import LogisticRegression
 
 from octjax.errors import InputError
+from octjax.reporting import model_tables
+from octjax.reporting.results import Evaluation
 from octjax.spreadsheets import read_csv
 from octjax.tasks.predictor import read_predictors
 
@@ -282,3 +284,25 @@ def test_without_signal_every_scan_has_one_risk_and_one_decision(clinic, evaluat
     assert "Validation showed no signal" in warned and rows["logit"].nunique() > 100
     assert len(rows[["risk", "predicted"]].drop_duplicates()) == 1
     assert (rows["predicted"].eq("yes") == (rows["risk"] >= 0.5)).all()
+
+
+def test_each_seed_deals_the_folds_anew_and_is_scored_on_its_own(clinic, evaluate_clinic):
+    run, _ = evaluate_clinic(clinic, label="thickness", cross_validate=3, config={"subsets.sizes": ()})
+    rows = table(run, "predictions")
+    folds = rows.pivot(index="path", columns="repeat", values="fold")
+    assert 0.5 < (folds[0] != folds[1]).mean() < 0.8
+    errors = (rows["predicted"] - rows["truth"]).abs().groupby(rows["repeat"]).mean()
+    assert table(run, "repeats")["value"].tolist() == pytest.approx(errors.tolist(), rel=1e-4)
+    assert errors.nunique() == 2
+
+
+def test_a_subgroup_of_one_patient_has_no_scores_nor_has_the_group_that_would_give_them(
+    clinic, evaluate_clinic
+):
+    patient = np.arange(1000) // 4
+    origin = np.select([patient == 3, patient < 100], ["rare", "near"], "far")
+    run, _ = evaluate_clinic(clinic.changed(origin=origin), label="thickness", subgroup="origin")
+    shown = table(run, "subgroups").set_index("group").filter(regex="value|low|high|difference").notna()
+    assert shown.any(axis=1).groupby("group").any().to_dict() == {"far": True, "near": False, "rare": False}
+    page = model_tables.subgroups(Evaluation.read(run).tasks[0][0])
+    assert page.loc["origin: rare"].tolist() == [1, "", "", "withheld"]
