@@ -24,6 +24,7 @@ from octjax.ingest.changes.settings import for_labelling, given_options
 from octjax.ingest.changes.withdrawing import withdraw_patients
 from octjax.ingest.checks import cohort_warnings, shared_splits
 from octjax.ingest.cohort import add_labels, finish_table
+from octjax.ingest.colours import ColourCheck
 from octjax.ingest.decoding import decode_scans
 from octjax.ingest.options import Options
 from octjax.ingest.problems import Problems
@@ -133,7 +134,7 @@ def _make(
 
         settings = with_mask_labels(settings, scans)
         with closing(StoreWriter(folder, settings.channels)) as writer:
-            scans = decode_scans(scans, settings, problems, writer.add)
+            scans = decode_scans(scans, settings, problems, writer.add, colours := ColourCheck())
             problems.settle(listing.scans["_origin"], settings.skip_bad)
             kept = replaced.kept(scans) & (carrier.kept(scans) if carrier else True)
             if not kept.all():
@@ -147,6 +148,7 @@ def _make(
                 **skipped_record({}, listing.scans, problems),
                 **listing_record(scans, listing.names),
                 **times_record(np.full(len(scans), began)),
+                **colours.record(),
                 **(carrier.record() if carrier else {}),
             }
             scans, record = replaced.finish(finish(scans), record)
