@@ -1,5 +1,6 @@
 """The organiser's commands: handing in a job and fetching its result, and asking how things stand."""
 
+import copy
 import json
 import logging
 import time
@@ -13,6 +14,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from octjax.config.former import as_begun
+from octjax.config.loading import load_config
 from octjax.config.reading import read_spec
 from octjax.consortium.agreement import declared
 from octjax.consortium.jobs import FETCHED, Job
@@ -26,6 +28,7 @@ from octjax.files import Location, local_path, write_whole
 from octjax.ingest.staging import temporary_folder
 from octjax.progress import progress
 from octjax.runs.run import Run
+from octjax.targets.codes import as_codes
 from octjax.tasks.initial_weights import InitialWeights
 
 logger = logging.getLogger(__name__)
@@ -41,6 +44,7 @@ def submit(
     config: ConfigDict | str | None = None,
     model: Location | None = None,
     label: str = "",
+    codes: str | Sequence[str] = (),
     task: str | None = None,
     quorum: int | None = None,
     timeout: float = 3_600.0,
@@ -52,6 +56,12 @@ def submit(
     round, as long as a `quorum` remains: by default, over half of the sites.
     """
     opened = Kit.open(kit, ORGANISER)
+    if codes:
+        config = copy.deepcopy(load_config(config) if isinstance(config, str) else config)
+        if config is None or "task" not in config:
+            raise InputError("--codes is for a --config that learns from a label.")
+        with config.unlocked():
+            config.task.codes = as_codes(codes)
     job = make_job(opened.sites, local_path(workdir), config, model, label, task)
     quorum = len(job.sites) // 2 + 1 if quorum is None else quorum
     job = replace(job, quorum=quorum, timeout=timeout, allow_missing_classes=allow_missing_classes)

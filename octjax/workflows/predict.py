@@ -117,8 +117,8 @@ def _say_how_it_decides(model: Model) -> None:
         logger.info(f"{name}: the positive class, whose risk is given, is {positive!r}.")
     if (threshold := decisions["threshold"]) is not None:
         logger.info(f"{name}: a scan is called positive at a risk of {risk_text(threshold)} or more.")
-    if decisions["caution"]:
-        warn(f"{name}: {decisions['caution']}")
+    if model.caution:
+        warn(f"{name}: {model.caution}")
 
 
 @contextmanager

@@ -28,6 +28,7 @@ from octjax.ingest.changes.settings import for_adding
 from octjax.ingest.changes.transaction import Change, changing
 from octjax.ingest.checks import cohort_warnings
 from octjax.ingest.cohort import add_labels, store_columns
+from octjax.ingest.colours import ColourCheck
 from octjax.ingest.decoding import decode_scans
 from octjax.ingest.options import Options
 from octjax.ingest.problems import Problems
@@ -54,7 +55,8 @@ def add_scans(path: Path, sources: Sources, given: Options, overwrite: bool) -> 
         time = merging.joint_time(store, listed[~problems.spoil(listed["_origin"])], listing.time)
 
         recogniser = Recogniser(store, listed, listing)
-        new, again, skipped = _new_and_stored(change, recogniser, listed, options, problems)
+        colours = ColourCheck.of(store.record)
+        new, again, skipped = _new_and_stored(change, recogniser, listed, options, problems, colours)
         new = new[~withdrawn.by_pixels(new, names["patient_id"])]
         new, again = (without_paths(part, withdrawn, store.scans, also=new) for part in (new, again))
         new, prefixes = with_own_paths(store, new, listing.names)
@@ -90,7 +92,7 @@ def add_scans(path: Path, sources: Sources, given: Options, overwrite: bool) -> 
         places = {*(store.record["folders"] or []), *folders(listed, listing.names).dropna()}
         record = store.record | names_record(names) | skipped_record(store.record, skipped, problems)
         record |= times_record(np.append(recogniser.read_at, np.full(len(new), recogniser.began)))
-        record |= {
+        record |= colours.record() | {
             "time": time,
             "options": store.record["options"] | ({"channels": given.channels} if given.channels else {}),
             "shares": shares_of(store),  # Any that were given are for these scans alone.
@@ -109,7 +111,12 @@ def add_scans(path: Path, sources: Sources, given: Options, overwrite: bool) -> 
 
 
 def _new_and_stored(
-    change: Change, recogniser: Recogniser, listed: pd.DataFrame, options: Options, problems: Problems
+    change: Change,
+    recogniser: Recogniser,
+    listed: pd.DataFrame,
+    options: Options,
+    problems: Problems,
+    colours: ColourCheck,
 ) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
     """Parts the listed scans into the new, the stored and the bad.
 
@@ -127,7 +134,7 @@ def _new_and_stored(
     ]
     with closing(StoreWriter(change.scratch, options.channels)) as writer:
         new = reading.reset_index(drop=True).assign(pixel_hash="", source_hash="")
-        new = decode_scans(new, options, problems, writer.add) if len(new) else new
+        new = decode_scans(new, options, problems, writer.add, colours) if len(new) else new
     bad = problems.spoil(listed["_origin"])
     # The stored rows count as good ones, so that --skip-bad works even if all the others are bad.
     problems.settle(listed["_origin"][~bad | listed.index.isin(unknown.index)], options.skip_bad)
