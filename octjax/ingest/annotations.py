@@ -3,7 +3,7 @@
 import logging
 import re
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -78,14 +78,17 @@ class Annotations:
     An error's message is a whole sentence, which starts with the file's name.
     """
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, shared: "Annotations | None" = None) -> None:
+        """One that reads for a single scan's file keeps all its stacks. `shared` keeps the latest few."""
         self._options = options
-        cached = lru_cache(STACKS_KEPT)
-        self._read = {
-            "mask_path": cached(partial(read_masks, options=options)),
-            "layers_path": cached(partial(read_layers, options=options)),
+        readers = {"mask_path": read_masks, "layers_path": read_layers}
+        self._read: dict[str, Any] = {
+            role: cache(shared._read[role])
+            if shared
+            else lru_cache(STACKS_KEPT)(partial(read, options=options))
+            for role, read in readers.items()
         }
-        self._frames = cached(lambda file: sum(one.frames for one in formats.describe(Path(file), options)))
+        self._frames = cache(lambda file: sum(one.frames for one in formats.describe(Path(file), options)))
 
     def mask(self, row: dict[str, Any], shape: tuple[int, int]) -> Mask:
         files, labels = _files(row, "mask_path"), self._options.mask_labels

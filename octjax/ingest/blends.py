@@ -14,6 +14,8 @@ FAINTEST_JPEG = 48
 """Below this level, JPEG's noise is as large as the steps between classes."""
 MOST_CLEAN_SHADES = 32
 """A picture with more is as noisy as a JPEG, and may have been one."""
+FEWEST_BLENDS = 3
+"""Smoothing leaves at least so many shades between two colours. Fewer may be thin classes of their own."""
 _LUMA = np.array([0.299, 0.587, 0.114])
 
 
@@ -82,7 +84,10 @@ def main_colours(pixels: np.ndarray, among: np.ndarray, lossy: bool) -> list[np.
     """Returns the colours of the pixels `among`, the commonest first, and without their blends if noisy."""
     shades, where = _distinct(pixels[among].astype(int))
     if not lossy and len(shades) <= MOST_CLEAN_SHADES:
-        return list(shades[np.argsort(-np.bincount(where), kind="stable")])
+        order = np.argsort(-np.bincount(where), kind="stable")
+        has_area = np.bincount(where, even_pixels(pixels, 0)[among])[order] > 0
+        smoothed = has_area.sum() > 1 and (~has_area).sum() >= FEWEST_BLENDS
+        return list(shades[order[has_area] if smoothed else order])
     even = pixels[among & even_pixels(pixels, FAINTEST_JPEG)].astype(int)
     left = even if len(even) and np.ptp(even, axis=0).max() > FAINTEST_JPEG else pixels[among].astype(int)
     kept: list[np.ndarray] = []

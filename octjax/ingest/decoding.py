@@ -160,6 +160,7 @@ def _decode_file(
     rows: list[dict[str, Any]], options: Options, drawn: Annotations
 ) -> list[tuple[dict[str, Any], Decoded | str]]:
     """Decodes the rows of one file. Returns each row with its scan, or with an error message."""
+    drawn = Annotations(options, shared=drawn)
     frames = [0 if pd.isna(row["frame"]) else int(row["frame"]) for row in rows]
     try:
         # Resizing is inside too, as a damaged file may decode to pixels of a shape that no picture has.

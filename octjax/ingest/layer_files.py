@@ -104,7 +104,7 @@ def _cells(path: Path) -> pd.DataFrame:
     if path.suffix.lower() not in (".csv", ".tsv", ".txt", ".dat"):
         raise InputError("is not a file of surfaces: give .npy, .npz, .mat, .csv, .tsv, .txt or .xlsx.")
     text = decode_text("is not text: it", path.read_bytes())[0]
-    lines = [line for line in text.splitlines() if line.strip() and not line.startswith(("#", "sep="))]
+    lines = [line for line in text.splitlines() if line.strip() and not line.startswith(("# ", "sep="))]
     most = {mark: max((line.count(mark) for line in lines), default=0) for mark in "\t;|,"}
     mark = next((mark for mark in most if most[mark] and 2 * most[mark] >= most[","] - 1), None)
     cells = pd.DataFrame(csv.reader(lines, delimiter=mark) if mark else map(str.split, lines), dtype="str")
@@ -121,32 +121,33 @@ def _from_cells(cells: pd.DataFrame, width: int) -> np.ndarray:
     )
 
     kept = [np.arange(side) for side in values.shape]
-    for _ in range(2):  # A header may hide behind a column of names, and the other way round.
-        for axis in (0, 1):
-            block = [np.moveaxis(x[np.ix_(*kept)], axis, 0) for x in (values, words, empty)]
-            kept[axis] = kept[axis][_lines_of_data(*block, width)]
+    for axis in (0, 1, 0, 1):  # A header may hide behind a column of names, and the other way round.
+        numbers_left, words_left = (np.moveaxis(x[np.ix_(*kept)], axis, 0) for x in (values, words))
+        unused = empty.all(axis=1 - axis)[kept[axis]]
+        kept[axis] = kept[axis][_lines_of_data(numbers_left, words_left, unused, width)]
     if (places := np.argwhere(words[np.ix_(*kept)])).size:
         row, column = kept[0][places[0, 0]], kept[1][places[0, 1]]
         raise InputError(f"has {cells.iat[row, column]!r} in column {column + 1}, which is not a number.")
     return values[np.ix_(*kept)]
 
 
-def _lines_of_data(values: np.ndarray, words: np.ndarray, empty: np.ndarray, width: int) -> np.ndarray:
+def _lines_of_data(values: np.ndarray, words: np.ndarray, unused: np.ndarray, width: int) -> np.ndarray:
     """Says which lines to keep. A blank one stays if it may be a column of the scan, or a middle surface."""
-    kept = np.ones(len(values), bool)
+    kept, begun = np.ones(len(values), bool), False
     if len(values) == width:
         return kept
-    begun = False
     for number, line in enumerate(values):
         counts = len(line) > 2 and line[1] in (0, 1, 2) and (np.diff(line[1:]) == 1).all()
         # Once the numbers have begun, a line with only a name is an untraced surface.
         heading = np.isnan(line).all() and words[number].sum() > begun
-        kept[number] = not (heading or (counts and not begun))
+        kept[number] = not (heading or (counts and (len(line) >= width or not begun)))
+        if not (kept[number] or begun):
+            kept[:number] = False
         begun = begun or (kept[number] and not np.isnan(line).all())
-    filled = np.flatnonzero(kept & ~empty.all(axis=1))
-    header = np.flatnonzero(~kept[: filled[0]]) if filled.size else []
-    start = header[-1] + 1 if len(header) else 0
-    kept[:start] = False
-    if filled.size and kept.sum() != width:
-        kept[max(filled[-1] + 1, start + width * (kept.sum() > width)) :] = False
+    # Spreadsheets leave blank lines after the numbers, and under a title.
+    filled = np.flatnonzero(kept & ~unused)
+    for number in (
+        [*range(len(kept) - 1, filled[-1], -1), *range(filled[0] * ~kept[0])] if filled.size else []
+    ):
+        kept[number] &= kept.sum() == width
     return kept

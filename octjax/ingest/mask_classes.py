@@ -8,7 +8,14 @@ import numpy as np
 from scipy import ndimage
 
 from octjax.errors import InputError, some
-from octjax.ingest.blends import FAINTEST_JPEG, even_pixels, has_second_colour, main_colours, nearest
+from octjax.ingest.blends import (
+    FAINTEST_JPEG,
+    FEWEST_BLENDS,
+    even_pixels,
+    has_second_colour,
+    main_colours,
+    nearest,
+)
 from octjax.ingest.colours import IGNORED, LONE, WHITE, colour_flag, hex_colour, levels_of
 from octjax.ingest.options import Options
 
@@ -16,8 +23,6 @@ MAX_MASK_CLASSES = 32
 """Higher values are greys rather than class numbers, unless most of the numbers below them occur too."""
 VOID = "#e0e0c0"
 """The colour of index 255 in PASCAL VOC's and labelme's palette."""
-FEWEST_BLENDS = 3
-"""Smoothing leaves at least so many shades between two colours. Fewer may be thin classes of their own."""
 
 
 class Page(NamedTuple):
@@ -92,6 +97,8 @@ def _without_opacity(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if values.shape[2:] != (4,):
         return np.zeros(values.shape[:2], bool), values
     opacity = values[..., 3]
+    if not opacity.any() and np.ptp(values[..., :3], axis=(0, 1)).any():
+        raise InputError("is wholly transparent, but has colours underneath. Save it without transparency.")
     soft = len(np.unique(opacity)) >= FEWEST_BLENDS + 2
     # Classes may differ in opacity, so an edge is held against what lies beside it.
     least = ndimage.maximum_filter(opacity, 7) / 2 if soft else 0

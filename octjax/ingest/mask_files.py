@@ -12,7 +12,7 @@ from octjax.errors import InputError
 from octjax.ingest import labelme
 from octjax.ingest.colours import IGNORED
 from octjax.ingest.formats import array_files, arrays
-from octjax.ingest.formats.array_files import MATLAB, NIFTI, Stored, arranged, fitting_axes
+from octjax.ingest.formats.array_files import MATLAB, NIFTI, NUMPY, Stored, arranged, fitting_axes
 from octjax.ingest.formats.pictures import WHITE_IS_ZERO, open_picture
 from octjax.ingest.limits import MAX_FRAMES, check_array
 from octjax.ingest.mask_classes import Page, has_class_numbers
@@ -50,7 +50,8 @@ def read_masks(path: Path, fit: Fit, options: Options) -> list[Page]:
             raise InputError(f"is in a format that octjax does not read. {remedy}")
     if labelme.is_labelme(path):
         document = labelme.read_json(path)
-        drawn_on = document.get("imageHeight") or fit.shape[0], document.get("imageWidth") or fit.shape[1]
+        sides = zip(("imageHeight", "imageWidth"), fit.shape, strict=True)
+        drawn_on = tuple(int(document.get(key) or side) for key, side in sides)
         if drawn_on != fit.shape:
             _refuse(drawn_on, fit)
         return [Page(labelme.draw(document, fit.shape, options.mask_labels or ()))]
@@ -93,7 +94,9 @@ def _from_arrays(path: Path, fit: Fit, options: Options) -> list[Page]:
     array = stored.load()
     if stored.name.startswith(("manualFluid", "automaticFluid")):  # Duke's files number each cyst.
         array = np.minimum(array, 1)
-    return [Page(values) for values in _pages(array, _axes(stored.sides, orders(stored), fit), fit)]
+    axes = _axes(stored.sides, orders(stored), fit)
+    slices_last = len(stored.shape) == 3 and (stored.kind != NUMPY or fit.slices > 1)
+    return [Page(values) for values in _pages(array, axes, fit, slices_last)]
 
 
 def _on_grid_of(scan: Stored, mask: Stored) -> Stored:
@@ -131,19 +134,23 @@ def _axes(sides: Sequence[int], orders: Sequence[str], fit: Fit) -> str:
     return next(iter(fitting_axes(sides, [*orders, *single, *channels], fit.sizes)), "")
 
 
-def _pages(array: np.ndarray, axes: str, fit: Fit) -> Iterator[np.ndarray]:
+def _pages(array: np.ndarray, axes: str, fit: Fit, slices_last: bool = False) -> Iterator[np.ndarray]:
     """Yields values or colours. A channel for each class becomes class numbers."""
     if array.dtype.kind not in "biuf":
         raise InputError(f"holds {array.dtype} values. Number the classes 0, 1, 2, ...")
     stack = arranged(array, axes, "zyxc")
-    count, top = stack.shape[-1], stack.max() if "c" in axes else 0
-    if count == 1 or (count in (3, 4) and not axes.startswith("c") and 1 < top <= 255):
-        yield from stack[..., 0] if count == 1 else stack.astype(np.uint8)
+    if (count := stack.shape[-1]) == 1:
+        yield from stack[..., 0]
         return
+    top = stack.max()
     with_background = all(np.allclose(page.sum(axis=-1), max(top, 1), rtol=0.02) for page in stack)
     # Pages that each hold a lesion look the same as classes that each have a channel.
-    plain = with_background or "z" in axes or (axes.endswith("c") and fit.slices == 1)
-    if not plain or count >= IGNORED or (top not in (0, 255) and top > 1):
+    channels = "z" in axes or (axes.endswith("c") and not slices_last)
+    coloured = count in (3, 4) and 1 < top <= 255 and (channels or (axes.endswith("c") and top > 127))
+    if coloured and not (count == 4 and with_background and stack[..., :3].any()):
+        yield from stack.astype(np.uint8)
+        return
+    if not (with_background or channels) or count >= IGNORED or 1 < top != 255:
         _refuse(array.squeeze().shape, fit)
     for page in stack:
         drawn = page > max(top, 1) / 2

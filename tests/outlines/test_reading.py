@@ -83,9 +83,11 @@ def test_a_vols_own_surfaces_come_with_each_of_its_bscans(write_vol, tmp_path):
     wanted = np.stack([top, np.nan * top, np.where(top > 4, np.nan, bottom)], axis=1)
     np.testing.assert_allclose(store.layers, wanted, rtol=1e-6)
 
-    table = pd.DataFrame({"path": ["a.vol"], "layers_path": ["a.vol"]})
+    np.save(tmp_path / "masks.npy", masks := np.arange(3)[:, None, None] * np.eye(8, 6, dtype=int))
+    table = pd.DataFrame({"path": ["a.vol"], "layers_path": ["a.vol"], "mask_path": "masks.npy"})
     central = octjax.prepare(table, tmp_path / "central", (8, 6), root=tmp_path)
     np.testing.assert_allclose(central.layers[0, [0, 9, 10]], wanted[1], rtol=1e-6)
+    np.testing.assert_array_equal(central.masks, masks[1:2])
     for names, message in {"BM,ILM": "in that order", "ELM": "has none of the surfaces ELM"}.items():
         with pytest.raises(InputError, match=message):
             octjax.prepare(tmp_path / "a.vol", tmp_path / "no", (8, 6), scanner_layers=names)

@@ -86,6 +86,7 @@ def test_what_a_file_leaves_in_doubt_takes_a_flag(stored):
             "raw",
             {"variables": "scan=clean"},
         ),
+        tiff("double.tif", VOLUME / 255): ("float64", {"pixel_range": (0, 1)}),
         npy("twelve.npy", VOLUME.astype(np.int16) * 16): ("int16", {"pixel_range": (0, 4080)}),
     }
     for file, (cause, option) in doubts.items():
@@ -124,6 +125,8 @@ def test_arrays_beside_a_folders_pictures_are_not_scans(picture, prepare):
     Path("arrays").mkdir()
     npy("mixed/a.npy", SURFACES[0]), nifti("arrays/a.nii.gz", VOLUME.T)
     assert prepare("mixed", patient_per_image=True).scans["path"].tolist() == ["a.png"]
+    with pytest.raises(InputError, match="no value above 2, as a mask has"):
+        prepare(nifti("labels.nii", MASKS.T), patient_per_image=True)
     assert prepare("arrays", patient_per_image=True).scans["path"].tolist() == ["a.nii.gz"]
 
 
@@ -146,6 +149,14 @@ def test_each_slice_gets_its_own_page(stored):
     for stack, message in ((MASKS[:4], "a page for each slice"), (MASKS[2], "Say which, as `slice`")):
         with pytest.raises(InputError, match=message):
             stored("scan.tif", tiff("few.tif", stack), slices="central")
+
+
+def test_a_stack_beside_one_bscan_is_not_taken_for_channels(stored):
+    sparse = MASKS[:3] * (np.arange(3) == 1)[:, None, None]
+    for stack in (sparse, np.uint8(sparse == 1)):
+        for file in (nifti("a.nii", stack.T), mat("a.mat", mask=as_matlab(stack)), npy("a.npy", stack)):
+            with pytest.raises(InputError, match="a page for each slice"):
+                stored(npy("scan.npy", VOLUME[0]), file)
 
 
 def test_listed_slices_get_their_pages_in_any_order(picture, prepare):

@@ -70,6 +70,7 @@ def test_class_numbers_are_the_same_in_any_container(masks):
         save("batch.npy", CLASSES[None, ..., None].astype(np.float32)),
         save("hot.npy", one_hot),
         save("softmax.npy", np.moveaxis(one_hot * 0.7 + 0.1, -1, 0)),
+        save("four.npy", 255 * np.eye(4, dtype=np.uint8)[CLASSES]),
         save("lesions.npy", one_hot[..., 1:] > 0),
     ]
     for file, found in zip(files, masks(*files), strict=True):
@@ -128,6 +129,8 @@ def test_a_soft_edge_is_cut_at_half(masks):
     ]
     for file in files:
         np.testing.assert_array_equal(masks(file)[0][clear], cover[clear] > 127, file)
+    with pytest.raises(InputError, match=r"pass --mask-colours white,black\."):
+        masks(save("paper.png", 255 - cover))
     # The edge's middle is as grey as class 1, which is not there.
     found = masks("white.png", mask_colours="black,gray,white")[0]
     np.testing.assert_array_equal(found[clear], 2 * (cover[clear] > 127))
@@ -143,9 +146,14 @@ def test_a_jpeg_keeps_a_dark_class_and_refuses_small_numbers(masks):
         masks(save("colours.jpg", COLOURS[CLASSES]), mask_colours="black,red")
 
 
-def test_greys_that_lie_in_different_files_are_not_one_class(masks):
+def test_greys_that_lie_in_different_files_are_not_one_class(masks, manifest, prepare):
     with pytest.raises(InputError, match=r"Class 1 is #808080 in 'a\.png', and also #ffffff"):
         masks(save("a.png", DRAWN * np.uint8(128)), save("b.png", DRAWN))
+    store, more = prepare(manifest("a.png"), size=SIZE), manifest("b.png", first=1)
+    with pytest.raises(InputError, match="Class 1 is #808080 in 'the store'"):
+        octjax.prepare(store, add=more)
+    store = octjax.prepare(store, add=more, mask_colours="0,128,255")
+    np.testing.assert_array_equal(store.masks, [DRAWN, 2 * DRAWN])
 
 
 def test_ungraded_pixels_stay_ungraded(masks):
@@ -167,6 +175,7 @@ def test_a_mask_of_another_shape_or_format_says_so(masks):
         save("a.npy", CLASSES.T): "seems transposed",
         save("a.tif", np.stack([CLASSES == 1, CLASSES == 2])): "a page for each slice",
         save("pickled.npy", {"masks": CLASSES}): "never loaded",
+        save("erased.png", rgba(COLOURS[CLASSES], 0 * CLASSES)): "wholly transparent",
         "a.seg.nrrd": "export the label map as NIfTI",
         "coco.json": "export the masks as PNG",
     }

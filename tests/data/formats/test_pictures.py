@@ -36,9 +36,9 @@ def test_sixteen_bits_are_scaled_not_clipped(name, picture, pixels_of):
     np.testing.assert_array_equal(pixels_of(name)[..., 0], RAMP)
 
 
-def test_twelve_bits_in_sixteen_get_a_warning_and_a_remedy(picture, pixels_of):
+def test_twelve_bits_in_sixteen_stop_with_a_remedy(picture, pixels_of):
     picture("a.png", np.round(RAMP * (4095 / 255)).astype(np.uint16))
-    with pytest.warns(OctjaxWarning, match="nearly black .* --pixel-range 0:4095"):
+    with pytest.raises(InputError, match="--pixel-range 0:4095"):
         pixels_of("a.png")
     np.testing.assert_array_equal(pixels_of("a.png", pixel_range=(0, 4095))[..., 0], RAMP)
 
@@ -149,7 +149,8 @@ def test_a_pixel_range_applies_to_sixteen_bit_colour(saved, pixels_of):
         tags = {"big": {"order": ">"}, "deflated": {"Compression": 8}, "turned": {"Orientation": 6}}
         path = tiff("a.tif", np.rot90(deep) if saved == "turned" else deep, **tags.get(saved, {}))
     np.testing.assert_array_equal(pixels_of(path, pixel_range=(0, 4095)), colour)
-    np.testing.assert_array_equal(pixels_of(path), deep >> 8)
+    with pytest.raises(InputError, match="--pixel-range 0:4095"):
+        pixels_of(path)
 
 
 @pytest.mark.parametrize(
