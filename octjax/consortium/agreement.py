@@ -15,13 +15,14 @@ from octjax.consortium.jobs import Job
 from octjax.consortium.wire import Refusal, printable
 from octjax.data.store import Store
 from octjax.encoders.load import load_encoder
-from octjax.errors import InputError, some
+from octjax.errors import InputError, some, warn
 from octjax.evaluation.subgroups import names_patients
 from octjax.reporting.wording import counted
 from octjax.spreadsheets import as_text
 from octjax.targets.base import Target
 from octjax.targets.classification import MOST_CLASSES
-from octjax.targets.labels import Labels, choose_kind, read_labels, resolve, target_class
+from octjax.targets.codes import decoded
+from octjax.targets.labels import Labels, check_label, choose_kind, read_labels, resolve, target_class
 from octjax.targets.task import Task, label_column
 from octjax.tasks.base import TrainingTask
 from octjax.tasks.initial_weights import InitialWeights
@@ -54,6 +55,13 @@ def describe_store(store: Store, task: Task | None, min_patients: int) -> Offer:
     offer |= {"preparation": json.dumps(preparation(store)), "surfaces": store.surfaces}
     if task is None:
         return offer
+    try:
+        check_label(task, store := decoded(store, task.codes))
+    except InputError as error:
+        warn(str(error))
+        raise Refusal(
+            "its label seems to hold codes, which its log names. Settle them with --codes"
+        ) from None
     target = target_class(kind := choose_kind(task, store))(replace(task, kind=kind))
     offer |= {"kind": kind, "geometry": target.geometry((height, width), store.surfaces), "classes": []}
     if target.continuous:
