@@ -23,7 +23,7 @@ from octjax.data.roles import DAYS_PER_UNIT, DAYS_PER_YEAR
 from octjax.data.store import Store
 
 HORIZONS, MONTH, FEATURES = (183, 365, 730), DAYS_PER_UNIT["month"], 4
-LONGEST_DAYS, JITTER_DAYS = 4 * DAYS_PER_YEAR, 10
+JITTER_DAYS = 10
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,8 @@ class Scenario:
     """By which the log of the hazard rises in a year."""
     every_scan: bool = False
     """Whether later visits are forecast from too. Their scans are in the store either way."""
+    years: tuple[float, float] = (0, 4)
+    """Follow-up ends by chance alone, at any time in this range."""
     column: bool = False
     """Whether the store has first scans alone, and a column with the last visit free of the event."""
 
@@ -52,6 +54,7 @@ SCENARIOS = {
     "the same, with death": Scenario((1, 13), death=0.2),
     "exact days, with death": Scenario(None, death=0.2),
     "visits every 13 months, with death": Scenario((13, 13), death=0.2),
+    "a trial of 2.5 years, every scan, rising hazard": Scenario((3, 3), 0, 0.5, True, (2.5, 2.5)),
 }
 
 
@@ -65,7 +68,7 @@ def true_risk(hazard: np.ndarray, death: np.ndarray, growth: float, days: float)
 
 
 def simulate(scenario: Scenario, eyes: int, seed: int) -> tuple[pd.DataFrame, np.ndarray]:
-    """Returns the scans and their features. Follow-up ends at any time up to four years, by chance alone."""
+    """Returns the scans and their features. The first feature gives the hazard on the day of the scan."""
     rng = np.random.default_rng(seed)
     features = rng.normal(size=(eyes, FEATURES))
     hazard, death = 0.3 * np.exp(0.8 * features[:, 0]), scenario.death * np.exp(0.3 * features[:, :2].sum(1))
@@ -74,7 +77,7 @@ def simulate(scenario: Scenario, eyes: int, seed: int) -> tuple[pd.DataFrame, np
         np.log1p(scenario.growth * onset) / scenario.growth if scenario.growth else onset
     )
     dies = DAYS_PER_YEAR * rng.exponential(size=eyes) / death.clip(1e-12)
-    leaves = rng.uniform(0, LONGEST_DAYS, eyes)
+    leaves = DAYS_PER_YEAR * rng.uniform(*scenario.years, eyes)
     if scenario.months:
         gaps = (
             MONTH * rng.uniform(*scenario.months, (eyes, 70)) + rng.uniform(-1, 1, (eyes, 70)) * JITTER_DAYS
@@ -94,7 +97,9 @@ def simulate(scenario: Scenario, eyes: int, seed: int) -> tuple[pd.DataFrame, np
     eye, visit = np.nonzero(~np.isnan(visits[:, : 1 if scenario.column else None]))
     died = np.where((dies < leaves) & np.isnan(found), np.ceil(dies), np.nan)
     of_eyes = {"conversion": found, "follow_up_end": end, "last_free": free, "death": died}
-    of_eyes |= {f"true {days}": true_risk(hazard, death, scenario.growth, days) for days in HORIZONS}
+    risen = scenario.growth * visits[eye, visit] / DAYS_PER_YEAR
+    features, now = features[eye], hazard[eye] * np.exp(risen)
+    features[:, 0] += risen / 0.8
     ids, paths = eye.astype(str), [f"{one}-{number}" for one, number in zip(eye, visit, strict=True)]
     scans = pd.DataFrame(
         {"path": paths, "pixel_hash": paths, "source_hash": paths, "patient_id": ids, "group_id": ids}
@@ -102,12 +107,13 @@ def simulate(scenario: Scenario, eyes: int, seed: int) -> tuple[pd.DataFrame, np
         | {"split": np.array(["train", "train", "val", "test"])[eye % 4]}
         | {"visit": np.where(visit == 0, "first", "later")}
         | {name: values[eye] for name, values in of_eyes.items()}
+        | {f"true {days}": true_risk(now, death[eye], scenario.growth, days) for days in HORIZONS}
     )
     # Unlabelled scans round the size up, so that cohorts share their compilations.
     spare = [f"spare {number}" for number in range(-len(scans) % 2_000)]
     names = dict.fromkeys(("path", "pixel_hash", "source_hash", "patient_id", "group_id"), spare)
     scans = pd.concat([scans, pd.DataFrame(names, dtype="str").assign(split="test")], ignore_index=True)
-    return scans, np.pad(features[eye].astype(np.float32), ((0, len(spare)), (0, 0)))
+    return scans, np.pad(features.astype(np.float32), ((0, len(spare)), (0, 0)))
 
 
 def as_store(scans: pd.DataFrame) -> Store:

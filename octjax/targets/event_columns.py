@@ -141,7 +141,11 @@ class EventTable:
         unclear = len(others) > 1 and not task.negative if task.positive else not plain
         if unclear or not events & present:
             codes = sorted(present)
-            example = f"{codes[-1]}" if len(codes) < 3 else f"{codes[1]}:{codes[0]}:{codes[2]}"
+            example = (
+                codes[0 if _INVERTED.search(task.label) else -1]
+                if len(codes) < 3
+                else f"{codes[1]}:{codes[0]}:{codes[2]}"
+            )
             raise InputError(
                 f"{self._where(cells)} holds the codes {some(codes)}, and not times. If the event's time, or "
                 f'else that of censoring, is in "{task.follow_up_label}", name them as EVENT or '

@@ -22,6 +22,8 @@ from octjax.targets.conversion import Conversion
 from octjax.targets.follow_up import FollowUp, Forecast
 from octjax.targets.intervals import Times, cut_spans, interval_loss, without_thin_intervals
 
+BAND_SCANS = 100
+
 
 class Window(Conversion):
     """Its targets are the columns of `Times`, and three for the loss: the time free of the event and the
@@ -130,7 +132,7 @@ class Window(Conversion):
         )
 
     def figures(self, predictions: Predictions) -> dict[str, Any]:
-        scans, case = self._drawn(predictions.targets, _logits(predictions))
+        scans, case = self._drawn(predictions.targets, _logits(predictions), most_bands=1)  # as in the scores
         drawn = predictions.take(scans)._replace(targets=case)
         return Conversion(self.task).figures(drawn) if len(scans) else {}
 
@@ -142,16 +144,21 @@ class Window(Conversion):
     ) -> tuple[np.ndarray, np.ndarray, Weights]:
         return cut_spans(Times.of(targets), logits, self.horizons).at(*self.horizons, weights)
 
-    def _drawn(self, targets: Targets, logits: np.ndarray) -> tuple[np.ndarray, Targets]:
+    def _drawn(self, targets: Targets, logits: np.ndarray, most_bands: int = 8) -> tuple[np.ndarray, Targets]:
         """Returns as many scans again, with sure classes, drawn at even steps in proportion to their weights.
 
         They stand for the cohort without censoring, to within one scan on either side of any threshold.
         """
         if not len(targets):
             return np.zeros(0, int), np.zeros((0, 1), np.float32)
-        scans, case, weighted = self._known(targets, logits, np.ones((len(targets), 1)))
+        # Eyes at high risk are often followed for longer, so each band of logits has its own weights.
+        count = np.clip(len(targets) // BAND_SCANS, 1, most_bands)
+        band = np.searchsorted(np.quantile(logits, np.arange(1, count) / count), logits)
+        scans, case, weighted = self._known(targets, logits, 1.0 * (band[:, None] == np.unique(band)))
+        if count > 1 and not weighted.any(axis=0).all():  # Some band has no scan that was followed so long.
+            return self._drawn(targets, logits, count - 1)
         order = np.lexsort([logits[scans], case])
-        up_to = weighted[order, 0].cumsum()
+        up_to = weighted[order].sum(axis=1).cumsum()
         drawn = order[np.searchsorted(up_to, np.arange(0.5, up_to[-1] if len(up_to) else 0))]
         return scans[drawn], case[drawn, None].astype(np.float32)
 
