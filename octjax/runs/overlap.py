@@ -93,7 +93,7 @@ def check_overlap(
             "the same people could not be checked. If they are, the scores flatter. Settle this doubt by "
             "giving the evaluation or study --config.shared_ids=same or --config.shared_ids=different."
         )
-        if not allow:
+        if not (allow or _numbered_apart(seen["patient_id"], everyone["patient_id"])):
             raise InputError(f"{doubt} The ids are {some(shared)}.")
         warn(f"{doubt} The ids are {some(shared)}.")
         return Verdict(who, whose, "doubt", compared, doubt)
@@ -149,6 +149,15 @@ def _plain(ids: pd.Series) -> pd.Series:
     return id_keys(ids.str.replace("[^/]*$", "", regex=True)) + id_keys(
         ids.str.replace(".*/", "", regex=True)
     )
+
+
+def _numbered_apart(seen_ids: pd.Series, ids: pd.Series) -> bool:
+    """Whether a cohort counts all its patients from 1, and in another style than training's: 01 or 1.
+
+    Two cohorts that number their own patients share ids of necessity, so that is no sign of an overlap.
+    """
+    counted = set(_plain(ids)) == {str(number + 1) for number in range(ids.nunique())}
+    return counted and ids.str.startswith("0").any() != seen_ids.str.startswith("0").any()
 
 
 def _proven(seen: pd.DataFrame, scans: pd.DataFrame) -> list[str]:

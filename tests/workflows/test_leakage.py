@@ -137,6 +137,13 @@ def test_many_shared_ids_are_a_doubt_that_can_be_settled_either_way(spell):
         verdict(*stores, shared_ids="same")
 
 
+def test_cohorts_that_each_count_from_one_in_their_own_style_are_in_doubt_but_not_refused():
+    trained = cohort("A", [f"{n:02}" for n in range(1, 21)])
+    assert verdict(trained, cohort("B", range(1, 41), "b"), range(10)).status == "doubt"
+    with pytest.raises(InputError, match="may have learnt"):
+        verdict(trained, cohort("B", [f"{n:02}" for n in range(1, 41)], "b"), range(10))
+
+
 def test_one_shared_id_is_counted_but_is_no_doubt():
     found = verdict(cohort("A", range(20)), cohort("B", [*range(50, 69), 3], "b"))
     assert found.status == "checked" and found.compared.endswith("cohort: 1.")
