@@ -50,7 +50,7 @@ def add_source_options(parser: argparse.ArgumentParser, for_learning: bool) -> N
     add = group("patients")
     add("--patient-per-image", action="store_true", help="a file without a patient id is its own patient")
     add("--patient-ids", choices=("global", "per-site"), help="whether an id is one person at every site")
-    add("--similar-ids", choices=("same", "different"), help="whether 007 and 7 are one patient")
+    add("--similar-ids", choices=("same", "different"), help="whether 007 and 7, or Mild and mild, are one")
 
     add = group("pixels")
     add("--size", type=number_pair, metavar="HxW", help="of the stored scans (default: 208x256)")
