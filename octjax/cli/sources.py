@@ -45,7 +45,7 @@ def add_source_options(parser: argparse.ArgumentParser, for_learning: bool) -> N
     add("--hidden-rows", choices=("read", "skip"), help="the rows that a workbook does not show")
     add("--swapped-dates", choices=("mend", "keep"), help="dates whose day and month seem to be swapped")
     add("--doubtful-dates", choices=("use", "blank"), help="headers' dates that may not be the visit's")
-    add("--accept", metavar="DOUBT,...", help="go on despite: blanks, eyes, multiline-cells, patient-ids")
+    add("--accept", metavar="DOUBT,...", help="go on despite the doubts that an error has named")
 
     add = group("patients")
     add("--patient-per-image", action="store_true", help="a file without a patient id is its own patient")

@@ -15,7 +15,7 @@ from octjax.ingest.limits import MAX_PIXELS
 SCANNER_LAYERS = ("ILM", "RNFL", "GCL", "IPL", "INL", "OPL", "ELM", "PR1", "PR2", "RPE", "BM")
 """Heidelberg's names of its surfaces, from the top down."""
 AXES = {"slices": "z", "rows": "y", "columns": "x", "colours": "c"}
-DOUBTS = ("blanks", "eyes", "multiline-cells", "patient-ids")
+DOUBTS = ("blanks", "eyes", "multiline-cells", "patient-ids", "stored-scans", "new-patients", "spacing")
 FOR_PREDICTING: dict[str, Any] = {
     "patient_per_image": True,
     "accept": "patient-ids",

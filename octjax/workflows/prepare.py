@@ -114,7 +114,7 @@ def _make(
     with staged_folder(out, "store", holds_only_a_store, overwrite) as folder:
         earlier = None if splits_from is None else open_store(getattr(splits_from, "path", splits_from))
         carrier = None if earlier is None else Carrier(earlier, settings)
-        settings = carrier.options if carrier else settings
+        settings = carrier.options_for(source, folder.parent / "scratch") if carrier else settings
         replaced = Replaced(out, settings, earlier)
 
         def finish(scans: pd.DataFrame) -> pd.DataFrame:
