@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 import octjax
+from octjax.data.migration import from_format_1
 from octjax.data.volumes import pattern_of
 from octjax.encoders.outliner import Outliner
 from octjax.errors import InputError, OctjaxWarning
@@ -136,6 +137,13 @@ def test_a_store_that_kept_some_slices_is_mapped_at_their_true_places(first, tmp
         found = pd.read_csv(out / "volumes.csv").iloc[0]
         assert (found["slices"], found["thickness_total_central_um"]) == (7, pytest.approx(200))
         assert np.isnan(found["thickness_total_inner_inferior_um"])
+
+
+@pytest.mark.parametrize(("slices", "counts"), [("all", {SLICES}), ("central", set())])
+def test_an_earlier_store_has_whole_volumes_only_if_it_kept_all_slices(slices, counts, tmp_path):
+    record = {"options": {"slices": slices}, "skipped": [], "read_at": [], "groups": {}}
+    scans = from_format_1(tmp_path, record, phantom(tmp_path, "R", "2021-01-01"))[1]
+    assert set(scans.get("volume_slices", ())) == counts
 
 
 def test_flags_settle_the_pattern_and_the_number_of_slices(tmp_path):
