@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from octjax import consortium
-from octjax.cli.config_flags import LABEL_FORMS, config_from
+from octjax.cli.config_flags import LABEL_FORMS, add_codes_flag, config_from
 from octjax.errors import InputError
 
 _MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}
@@ -62,6 +62,7 @@ def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
     what("--stop", action="store_true", help="end the job under way")
     add("--workdir", metavar="RUN", help="the folder to write")
     add("--label", default="", metavar="COLUMN", help=f"what to predict: {LABEL_FORMS}")
+    add_codes_flag(submit)
     add("--task", metavar="NAME", help="of a model that predicts several")
     add("--quorum", type=int, metavar="N", help="the fewest sites in a round (default: over half)")
     add(
@@ -118,7 +119,7 @@ def _submit(args: argparse.Namespace) -> None:
         return
     if not args.workdir:
         raise InputError("Say where the result goes, with --workdir.")
-    names = "model", "label", "task", "quorum", "timeout", "allow_missing_classes"
+    names = "model", "label", "codes", "task", "quorum", "timeout", "allow_missing_classes"
     options = {name: getattr(args, name) for name in names} | {"config": args.config and config_from(args)}
     result = consortium.submit(args.kit, args.workdir, **options)
     print(f"{_table(result.results)}\n{result.path / result.RESULTS}" if args.model else result.path)

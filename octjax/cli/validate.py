@@ -1,9 +1,11 @@
 """`octjax validate`."""
 
 import argparse
+import re
 
 from octjax.cli.config_flags import add_codes_flag, add_grades_flag, add_precision_flag
 from octjax.cli.model_flags import add_model_flags, add_truth_flags
+from octjax.errors import InputError
 
 _KEYWORDS = ("label", "rename_class", "encoder", "task", "unit", "pooling", "subgroup", "precision")
 _SETTINGS = ("grades", "codes", "resamples", "seed", "allow_overlap", "shared_ids")
@@ -44,6 +46,8 @@ def add_parser(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
         metavar="same|different",
         help="who one id is in two cohorts",
     )
+    parser.epilog = "For a forecast, --config.outcome.KEY=VALUE says how this store gives its events."
+    parser.set_defaults(overrides=[])  # `main` fills it with the arguments that argparse does not know
     return parser
 
 
@@ -52,7 +56,10 @@ def run(args: argparse.Namespace) -> None:
     from octjax.workflows.validate import validate
 
     options = {name: getattr(args, name) for name in _KEYWORDS + _SETTINGS if name in args}
-    finished = validate(args.model, args.data, args.workdir, **options)
+    if unknown := [flag for flag in args.overrides if not re.match(r"--config\.outcome\.\w+=", flag)]:
+        raise InputError(f"Unknown argument {unknown[0]!r}. See `octjax validate --help`.")
+    outcome = dict(flag.removeprefix("--config.outcome.").split("=", 1) for flag in args.overrides)
+    finished = validate(args.model, args.data, args.workdir, outcome=outcome, **options)
     print(text_answer(finished))
     print(finished.path / finished.REPORT)
 

@@ -32,9 +32,9 @@ class Covariates:
                 raise InputError(
                     f"--covariate {protocol.task.label} is what {protocol.name} predicts. Leave it out."
                 )
-            if protocol.task.is_forecast and (end := protocol.task.follow_up_label) in columns:
+            if protocol.task.is_forecast and (ends := set(protocol.task.outcome_columns) & set(columns)):
                 raise InputError(
-                    f"--covariate {end} lies in the future, and gives the outcome away. Leave it out."
+                    f"--covariate {min(ends)} lies in the future, and gives the outcome away. Leave it out."
                 )
         codes = protocols[0].task.codes
         stores = {cohort: decoded(store, codes) for cohort, store in stores.items()}

@@ -84,6 +84,11 @@ class Model:
         """Returns its task, read from the column `label` if one is given."""
         if label in ("", self.predictor.name):
             return self.predictor.task
+        own, given = self.predictor.task, Task.parse(label)
+        if own.is_forecast and given.is_forecast and given.window_days == own.window_days:
+            codes = {name: getattr(given, name) for name in ("positive", "negative", "competing_status")}
+            if given.horizons_days in (None, own.horizons_days):
+                return replace(own, label=given.label, **codes)
         if "=" in label or "@" in label:
             raise InputError(
                 f"The model's task, {self.predictor.name}, is fixed, so --label takes a column's name alone, "

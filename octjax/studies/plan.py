@@ -119,6 +119,11 @@ def _tasks(spec: StudySpec, store: Store, labels: Sequence[str]) -> dict[str, Ta
         if not isinstance(target := target_class(task.kind)(task), Classification):
             what = "a measurement" if target.continuous else "another kind of label"
             raise InputError(f"A study compares classifiers, but {task.label} is {what}.")
+        if task.kind == "window":
+            raise InputError(
+                "A study has no censoring weights. If every eye was followed for the whole window, or only "
+                "ranks matter, pass --config.task.protocol=emre."
+            )
         names = () if declared.positive or declared.negative else target.class_names
         ungraded = [name for name in names if name not in grades]
         if names and not ungraded:

@@ -78,13 +78,14 @@ def calibration(truth: metrics.Truth, risks: metrics.Scores, weights: Weights) -
         given = given * drawn_share(weights)
         _widen(intercept, (given * fitted * (1 - fitted)).sum(), noise[0])
         if np.isfinite(slope[0]):
-            offset = metrics.calibration_line(truth, expit(slope[0] * logits), given[:, None], given)[1]
-            fitted = expit(slope[0] * logits + offset)
-            spread = given * fitted * (1 - fitted)
-            _widen(slope, spread @ (logits - spread @ logits / spread.sum()) ** 2, noise[1])
-            # A slope that is far from 0 errs by a factor, so its resamples go on a scale of logarithms.
+            line = slope[0] * (logits - np.average(logits, weights=given))
+            fitted = expit(line + metrics.calibration_line(truth, expit(line), given[:, None], given)[1])
+            if (spread := given * fitted * (1 - fitted)).sum() > 0:
+                _widen(slope, spread @ (logits - np.average(logits, weights=spread)) ** 2, noise[1])
+            # A slope that is far from 0 errs by a factor, so resamples beyond it go on a scale of logarithms.
             if np.isfinite(slope[1:]).any() and (bend := slope[0] / (slope[0] ** 2 + 4 * np.nanvar(slope))):
-                slope = slope[0] + np.expm1(bend * (slope - slope[0])) / bend
+                beyond = bend * (slope - slope[0])
+                slope = np.where(beyond > 0, slope[0] + np.expm1(beyond) / bend, slope)
     return {"calibration_slope": slope, "calibration_intercept": intercept}
 
 

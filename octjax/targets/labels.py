@@ -113,7 +113,7 @@ def choose_kind(task: Task, store: Store) -> str:
     if kind == "layers" or (task.label == "layers" and "layers" not in store.scans):
         kind = "layers"
     elif task.window_days is not None and kind != "time":
-        kind = "conversion"
+        kind = "conversion" if task.protocol or task.censored != "drop" else "window"
     elif kind == "auto":
         column = label_column(decoded(store, task.codes), task.label)
         measured = is_measurement(column) and not task.positive + task.negative

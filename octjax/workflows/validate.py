@@ -39,6 +39,7 @@ def validate(
     workdir: Location,
     *,
     label: str = "",
+    outcome: Mapping[str, Any] | None = None,
     rename_class: Mapping[str, str] | Sequence[str] | None = None,
     grades: str | Sequence[str] = (),
     codes: str | Sequence[str] = (),
@@ -57,7 +58,7 @@ def validate(
 
     `label` is the store's column with the truth, and `rename_class` maps its classes to the model's. `grades`
     and `codes` are as for `evaluate`. It warns if the model's ranking, threshold or calibration has not
-    carried over.
+    carried over. For a forecast, `outcome` has the keys of `config.outcome` in which this store differs.
 
     A model of surfaces or masks is scored against the store's own, with overlays on a page apart.
     """
@@ -81,7 +82,7 @@ def validate(
         return validate_outlines(model, store, Path(workdir), label, scoring, *settings)
     fixed = load_model(model, encoder, task, label, precision)
     predictor = fixed.predictor
-    [tested] = with_grades({predictor.name: fixed.task_in(label)}, grades).values()
+    [tested] = with_grades({predictor.name: fixed.task_in(label).read_as(outcome or {})}, grades).values()
     for text in as_codes(codes):
         label_column(store, text.partition("=")[0])
     # That the model's own cohort had no codes says nothing of this one.
