@@ -27,7 +27,7 @@ def nearest(
     if lossy and gap < FAINTEST_JPEG:
         raise InputError("is a JPEG, which blurs values that lie so close. Save the mask as PNG.")
     found = np.stack([(pixels == colour).all(axis=-1) for colour in known])
-    places, unknown = found.argmax(axis=0), ~found.any(axis=0)
+    places, unknown = found.argmax(axis=0), np.asarray(~found.any(axis=0))
     if gap < SMALLEST_GAP or not unknown.any():
         return places, unknown
 

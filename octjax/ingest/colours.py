@@ -78,7 +78,7 @@ class ColourCheck:
     @classmethod
     def of(cls, record: Mapping[str, Any]) -> "ColourCheck":
         """Starts from a store's masks, so that added ones are held against them."""
-        return cls(dict.fromkeys(record.get("mask_classes", ()), "the store"))
+        return cls(dict.fromkeys(map(tuple, record.get("mask_classes", ())), "the store"))
 
     def record(self) -> dict[str, Any]:
         """It has no path, as that may name a patient."""
@@ -111,12 +111,12 @@ class ColourCheck:
         numbers = {number: path for (number, _), path in self.first_paths.items() if number > 0}
         unsure = [(colour, path) for colour, path in lone.items() if (1, colour) not in self.first_paths]
         if unsure and max(numbers, default=0) > 1:
-            (colour, path), other = unsure[0], numbers[max(numbers)]
-            if colour == WHITE:
+            (only, path), numbered = unsure[0], numbers[max(numbers)]
+            if only == WHITE:
                 advice = f"If it marks pixels to leave out, pass --mask-ignore 255. If not: {advice}"
             raise InputError(
-                f"{path!r} has only {colour}, which would be class 1, but {other!r} has numbered classes. "
-                f"{advice}."
+                f"{path!r} has only {only}, which would be class 1, but {numbered!r} has numbered "
+                f"classes. {advice}."
             )
         if len(steps := sorted(set(numbers) - {IGNORED})) > 1 and math.gcd(*steps) >= 10:
             raise InputError(

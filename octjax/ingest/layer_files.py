@@ -123,7 +123,7 @@ def _from_cells(cells: pd.DataFrame, width: int) -> np.ndarray:
     kept = [np.arange(side) for side in values.shape]
     for axis in (0, 1, 0, 1):  # A header may hide behind a column of names, and the other way round.
         numbers_left, words_left = (np.moveaxis(x[np.ix_(*kept)], axis, 0) for x in (values, words))
-        unused = empty.all(axis=1 - axis)[kept[axis]]
+        unused = np.asarray(empty.all(axis=1 - axis))[kept[axis]]
         kept[axis] = kept[axis][_lines_of_data(numbers_left, words_left, unused, width)]
     if (places := np.argwhere(words[np.ix_(*kept)])).size:
         row, column = kept[0][places[0, 0]], kept[1][places[0, 1]]

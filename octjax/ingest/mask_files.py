@@ -191,7 +191,7 @@ def _from_tiff(path: Path, fit: Fit) -> list[Page]:
             _refuse(sides[:-1] if series.axes.endswith("S") else sides, fit)
         check_array(sides, series.dtype.itemsize)
         array = series.asarray()
-        palette = first.colormap.T >> 8 if first.photometric == kinds.PALETTE else None
+        palette = np.asarray(first.colormap).T >> 8 if first.photometric == kinds.PALETTE else None
     if axes.endswith("c") and sides[-1] == 2 and first.extrasamples[:1] in ((1,), (2,)):  # grey and alpha
         array = array[..., [0, 0, 0, 1]]
     inverted = first.photometric == kinds.MINISWHITE

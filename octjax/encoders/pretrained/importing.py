@@ -38,7 +38,7 @@ def import_encoder(file: TensorFile, layout: str | None, dtype: DTypeLike) -> En
     source = {"family": family.key, "prefix": checkpoint.prefix, **found.details}
     network = found.network.clone(dtype=dtype)
     complaint = f"{file.path} does not fit {network.architecture}, the nearest architecture that octjax has"
-    grey = np.shape(found.tensors.get(family.first_layer))[1:2] == (1,)
+    grey = np.shape(found.tensors.get(family.first_layer, ()))[1:2] == (1,)
     source |= {"grey": True} if grey else {}
     expected = expected_variables(network, (*found.size, 1 if grey else 3))["encoder"]
     variables = family(network, source).load(found.tensors, expected, complaint)
