@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from octjax.augment import Preprocessing, Views
@@ -25,7 +26,7 @@ Variables = dict[str, Any]
 
 SCANS_PER_DEVICE = [1, 8, 64, 256]  # the smallest that holds all scans, so a few are not padded to many
 CPU_SCANS_PER_DEVICE = [1, 8, 16]  # larger batches only leave the cache
-CPU_BATCH_PIXELS = 8 * 256 * 256  # with fewer, the products are inefficient
+CPU_BATCH_BYTES = 8 * 256 * 256 * 4  # of one channel; with fewer, the products are inefficient
 BYTES_PER_PIXEL = 3_000  # of an accelerator's memory: a card of 16 GB takes 64 scans of 256×256
 
 
@@ -75,11 +76,11 @@ def differing_layers(variables: Variables, others: Variables) -> Variables:
     }
 
 
-def batch_size(scans: int, size: tuple[int, int], mesh: DataMesh) -> int:
+def batch_size(scans: int, size: tuple[int, int], mesh: DataMesh, dtype: DTypeLike = "float32") -> int:
     """Returns one of a few sizes of batch, so that there are few compilations."""
     device, pixels = mesh.local_devices[0], math.prod(size)
     if device.platform == "cpu":
-        choices, most = CPU_SCANS_PER_DEVICE, CPU_BATCH_PIXELS // pixels
+        choices, most = CPU_SCANS_PER_DEVICE, CPU_BATCH_BYTES // (pixels * jnp.dtype(dtype).itemsize)
     else:
         memory = (device.memory_stats() or {}).get("bytes_limit", 12 * 2**30)
         choices, most = SCANS_PER_DEVICE, memory // (BYTES_PER_PIXEL * pixels)

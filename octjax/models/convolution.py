@@ -22,6 +22,6 @@ def convolve(x: Image, kernel: Kernel, window: Window, dtype: DTypeLike, variant
             padding,
             dimension_numbers=("NHWC", "HWIO", "NHWC"),
         )
-    windows = x if window == (1, 1, 0) else unfold(x, window)
+    windows = x if window == (1, 1, 0) else unfold(x.astype(kernel.dtype), window)
     kernel = jax.lax.collapse(kernel, 0, 3)
     return product(windows.reshape(-1, len(kernel)), kernel, dtype).reshape(*windows.shape[:3], -1)

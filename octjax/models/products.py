@@ -67,7 +67,8 @@ def _over_rows(first: Array, second: Array, dtype: jnp.dtype) -> Array:
     rows = first.shape[-2]
     if first.ndim == 2 and rows >= 256 * (first.shape[1] + second.shape[1]) and rows % _PIECES == 0:
         # A result so small gives the cores nothing to share, so they share the rows.
-        return _over_rows(*(x.reshape(_PIECES, -1, x.shape[1]) for x in (first, second)), dtype).sum(axis=0)
+        first, second = (computed_once(x).reshape(_PIECES, -1, x.shape[1]) for x in (first, second))
+        return computed_once(_over_rows(first, second, dtype)).sum(axis=0)
     return product(_transposed(first), second, dtype)
 
 

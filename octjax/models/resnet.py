@@ -53,7 +53,8 @@ class Block(nn.Module):
             x = self._normalised(x, "downsample_conv", "downsample_bn", y.shape[-1], 1, stride)
         if self.variants & {"matmul_convolution", "onednn_convolution"}:
             # A CPU would add up all of a stage's earlier blocks again in each later one.
-            return fused.stored_relu(x + y, self.dtype)
+            by_winograd = self.convolutions[0][1] == 3 and not folded.applies(self)  # which takes float32
+            return fused.stored_relu(x + y, y.dtype if by_winograd else self.dtype)
         return nn.relu(x + y)
 
     @nn.nowrap
