@@ -1,15 +1,21 @@
-"""Works on files in several threads. The codecs release the GIL, and threads need no copies of the pixels."""
+"""Works ahead of a reader. The codecs release the GIL, and threads need no copies of the pixels."""
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, pairwise
 from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MAX_THREADS = 16
+
+
+def one_ahead(results: Iterable[Result]) -> Iterator[Result]:
+    """Yields each result once the next has been started, so that a device works while the host reads."""
+    return (result for result, _ in pairwise(chain(results, [None])))  # type: ignore[misc]
 
 
 def in_order(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import chain, groupby, islice, pairwise
+from itertools import groupby, islice
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array
 
 from octjax.models.variants import Variants, compiler_options
+from octjax.threads import one_ahead
 from octjax.training import cpu
 from octjax.training.devices import DataMesh
 
@@ -32,7 +33,7 @@ class InBatches:
 
     def __call__(self, scans: Iterable[np.ndarray]) -> Iterator[Any]:
         """Yields the result for each scan, in order."""
-        for (count, results), _ in pairwise(chain(self._started(scans), [(0, None)])):
+        for count, results in one_ahead(self._started(scans)):
             arrays, structure = jax.tree.flatten(jax.device_get(results))
             yield from (jax.tree.unflatten(structure, [x[row] for x in arrays]) for row in range(count))
 

@@ -1,9 +1,8 @@
 """Runs networks over scans, a batch at a time. Several that share their first layers compute those once."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache, partial
-from itertools import chain, pairwise
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -19,7 +18,7 @@ from octjax.models import readout
 from octjax.models.backbone import Backbone
 from octjax.models.layers import TRANSFORMED
 from octjax.progress import progress
-from octjax.threads import in_order
+from octjax.threads import in_order, one_ahead
 from octjax.training.devices import DataMesh
 
 Variables = dict[str, Any]
@@ -114,11 +113,9 @@ def embed(
 
     starts, prefetch = range(0, len(rows), size), "prefetch" in outputs[0].network.variants
     batches = in_order(read, starts, most_threads=1) if prefetch else map(read, starts)
-    results: Iterator[Any] = (compiled(state, batch) for batch in batches)
-    if prefetch:  # the next batch is under way before the host waits for this one
-        results = (result for result, _ in pairwise(chain(results, [None])))
+    results = (compiled(state, batch) for batch in batches)
     with progress("Embedding", len(rows), quiet=quiet) as advance:
-        for start, result in zip(starts, results, strict=True):
+        for start, result in zip(starts, one_ahead(results) if prefetch else results, strict=True):
             found = found or [np.empty((len(rows), x.shape[1]), np.float32) for x in result]
             count = min(size, len(rows) - start)
             for features, batch in zip(found, result, strict=True):
