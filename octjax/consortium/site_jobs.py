@@ -1,5 +1,6 @@
 """What a site does for one job. Each method answers one order, with weights or aggregates alone."""
 
+import gzip
 import json
 from functools import cached_property
 from pathlib import Path
@@ -97,11 +98,14 @@ class SiteJob:
         if has_state and rounds_used:
             if not (saved := self.folder / f"state-{rounds_used}").exists():
                 raise Refusal("it has lost its state from the earlier rounds")
-            client.state = serialization.from_bytes(client.state, saved.read_bytes())
+            content = saved.read_bytes()  # An earlier release wrote it without gzip, whose CRC shows damage.
+            content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+            client.state = serialization.from_bytes(client.state, content)
         reply = client.fit(message, on_step)
         assert client.state is not None
         if has_state and reply.metrics.finite:
-            write_whole(self.folder / f"state-{rounds_used + 1}", serialization.to_bytes(client.state))
+            content = gzip.compress(serialization.to_bytes(client.state), compresslevel=0)
+            write_whole(self.folder / f"state-{rounds_used + 1}", content)
             (self.folder / f"state-{rounds_used + 1 - STATES_KEPT}").unlink(missing_ok=True)
         arrays: Any = reply
         return {
