@@ -44,7 +44,7 @@ def join_labels(
         record_of = found.drop_duplicates("scan").set_index("scan")["record"]
         new = rows[name][record_of].set_axis(record_of.index).reindex(scans.index)
         labelled.update(record_of.index)
-        if records.time and rows[name][rows["day"].notna()].notna().any():
+        if any(pool.dated for pool in candidates) and rows[name][rows["day"].notna()].notna().any():
             undated[name] = found["record"][found["gap_days"] == UNDATED].unique()
         # Labels do not change which scans pair, so they must not become the role of that name.
         column = "protocol_original" if name == "protocol" and name not in label_columns(scans) else name

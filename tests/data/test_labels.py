@@ -48,6 +48,7 @@ def test_the_nearest_record_of_the_eye_within_the_tolerance_is_taken(join):
 def test_records_of_a_patient_or_of_a_path_need_no_date(join):
     assert join("MRN;Sex\nZoë;F\nZoë;F", "sex", label_columns={"patient_id": "MRN"}) == {4: "F", 5: "F"}
     assert join("path,va\nscans\\5.png,55") == {5: 55}
+    assert join("path,date,va\nscans/5.png,2021-09-25,55\nscans/6.png,,60") == {5: 55, 6: 60}
 
 
 def test_equally_near_records_that_disagree_are_refused(join):
