@@ -18,7 +18,7 @@ DEEPEST_HEADER = 3
 _UNIT = re.compile(
     r"\(.*[^\W\d].*\)|\[.*[^\W\d].*\]|mm ?hg|[µμumcn]m[23²³]?|microns?|db|%|°|deg(?:rees)?"
     r"|dpt|diopt(?:re|er)s|logmar|snellen|(?:etdrs )?letters|years|yrs|months|weeks|days"
-    r"|kg|mg|ml|ms|(?:mmol|[µμu]mol|m?g|kg)/\w+",
+    r"|[-–—]|kg|mg|ml|ms|(?:mmol|[µμu]mol|m?g|kg)/\w+",
     re.IGNORECASE,
 )
 
