@@ -134,7 +134,10 @@ class Annotations:
             page, slices = row[f"_{role}_page"], row[f"_{role}_pages"]
         scan = Path(row["_file"])
         fit = Fit(
-            shape, int(slices) if slices > 1 else 1, row["_whole"] == 1, scan if kind_of(scan) else None
+            shape,
+            int(slices) if slices > 1 else 1,
+            row["_whole"] == 1 and pd.notna(row["frame"]),
+            scan if kind_of(scan) else None,
         )
         try:
             with formats.reading(Path(file)):

@@ -84,10 +84,11 @@ def _whole_numbers(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return (values if values.dtype == np.uint8 else values.astype(np.int64)), missing
     missing = ~np.isfinite(values)
     values = np.where(missing, 0, values)
-    if (values % 1).any() and values.max() < 1.5:
+    fractions = (abs(values - values.round()) > 1e-3).any()  # NIfTI's scaling leaves smaller ones.
+    if fractions and values.max() < 1.5:
         steps = len(np.unique(values)) < FEWEST_BLENDS + 2
         values = (255 * (values if steps else values >= 0.5)).round()
-    elif (abs(values - values.round()) > 1e-3).any() and values.max() <= MAX_MASK_CLASSES:
+    elif fractions and values.max() <= MAX_MASK_CLASSES:
         raise InputError("has fractions between its class numbers. Resize masks by the nearest pixel.")
     return values.round().astype(np.int64), missing
 

@@ -86,7 +86,11 @@ def likely_axes(stored: Stored) -> str:
     if stored.kind == NIFTI:
         grey = sum(side > 1 for side in stored.shape[:3])
         voxel_um = [um for um, side in zip(stored.voxel_um, stored.shape, strict=False) if side > 1]
-        if grey == 3 and sorted(voxel_um)[1] < max(voxel_um):
+        if (
+            grey == 3
+            and sorted(voxel_um)[1] < max(voxel_um)
+            and sides[np.argmax(voxel_um)] < 2 * min(sides[:3])
+        ):
             across: int | None = int(np.argmax(voxel_um))
         else:
             across = _slice_axis(sides[:3], usual=2) if grey == 3 else grey

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tifffile
+from PIL import Image
 from scipy.io import savemat
 
 import octjax
@@ -75,6 +76,7 @@ def test_a_volume_is_the_same_however_it_was_saved(stored):
         store = stored(file)
         np.testing.assert_array_equal(store.images[..., 0], VOLUME, file)
         assert store.record["spacing_um"] == (pytest.approx([3.9, 11.4]) if ".nii" in file else None)
+    assert len(stored(nifti("no_step.nii", VOLUME.T, np.diag([11.4, 3.9, 1, 1])))) == len(VOLUME)
     assert stored(nifti("unit.nii", VOLUME.T, np.eye(4))).record["spacing_um"] is None
 
 
@@ -133,7 +135,10 @@ def test_arrays_beside_a_folders_pictures_are_not_scans(picture, prepare):
 def test_each_slice_gets_its_own_page(stored):
     for page in MASKS:
         tifffile.imwrite("appended.tif", page, append=True)
+    first, *others = map(Image.fromarray, MASKS)
+    first.save("lzw.tif", save_all=True, append_images=others, compression="tiff_lzw")
     files = [
+        "lzw.tif",
         "appended.tif",
         tiff("a.tif", MASKS.astype(np.int64), compression="zlib"),
         tiff("fiji.tif", MASKS.astype(np.float32), imagej=True, truncate=True),
