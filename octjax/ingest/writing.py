@@ -144,9 +144,11 @@ def write_array(path: Path, rows: Iterable[np.ndarray | None]) -> tuple[tuple[in
 def write_tables(folder: Path, scans: pd.DataFrame, checksums: dict[str, list[int]]) -> None:
     """Writes the table of scans, and that of the checksums of each array's rows."""
     scans.to_parquet(folder / SCANS_FILE, index=False)
-    columns = [np.array(column, np.uint32) for column in checksums.values()]
-    contents = io.BytesIO()
-    np.save(contents, np.rec.fromarrays(columns, names=list(checksums)))
+    table = np.zeros(len(scans), [(kind, np.uint32) for kind in checksums])
+    for kind, column in checksums.items():
+        table[kind] = column
+    contents = io.BytesIO()  # NumPy's own error on a full disk has no number.
+    np.save(contents, table)
     (folder / CHECKSUMS_FILE).write_bytes(contents.getvalue())
 
 

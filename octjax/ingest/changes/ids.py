@@ -68,7 +68,7 @@ class Withdrawn:
 
     def adding(self, ids: pd.Series, pixel_hashes: pd.Series, paths: pd.Series, store: Store) -> "Withdrawn":
         digests = (frozenset(quick(part.dropna())) for part in (ids, plain_ids(ids), pixel_hashes, paths))
-        return (self | Withdrawn(*digests, _numbering(store.record))).slowed()
+        return (self | replace(Withdrawn(*digests), numbering=_numbering(store.record))).slowed()
 
     def slowed(self) -> "Withdrawn":
         """Returns it with any quick digests made slow, by the salt that it has or else a new one."""
