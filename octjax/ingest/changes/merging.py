@@ -8,6 +8,7 @@ from octjax.errors import InputError, some, warn
 from octjax.ingest.options import Options
 from octjax.ingest.sources.cells import single_spaced
 from octjax.ingest.sources.numbers import without_placeholders
+from octjax.ingest.sources.patients import one_spelling
 from octjax.spreadsheets import as_text
 
 _TIME_WORDS = {
@@ -48,7 +49,7 @@ def check_modality(store: Store, listed: pd.DataFrame, options: Options) -> None
 
 
 def in_stored_spelling(store: Store, listed: pd.DataFrame) -> pd.DataFrame:
-    """Spells text as the store does, if only spaces differ. The first release kept odd and double ones."""
+    """Spells text as the store does, if only spaces, or the case of a label, differ."""
     listed = listed.copy()
     for name in dict.fromkeys(["site", "protocol", *label_columns(listed)]):
         if all(name in side and side[name].dtype == "str" for side in (store.scans, listed)):
@@ -56,6 +57,8 @@ def in_stored_spelling(store: Store, listed: pd.DataFrame) -> pd.DataFrame:
             spelling = dict(zip(single_spaced(stored).str.strip(), stored, strict=True))
             others = listed[name].where(~listed[name].isin(stored))
             listed[name] = others.map(spelling).astype("str").fillna(listed[name])
+            if name not in ("site", "protocol"):
+                listed[name] = one_spelling(listed[name], store.record["options"]["similar_ids"], stored)
     return listed
 
 
