@@ -231,7 +231,7 @@ class Encoder:
         theirs = (embedding.differing_layers(other._placed_on(mesh, shape), ours) for other in others)
         # On one device there is one size, so that sites share a compilation.
         scans = sys.maxsize if device else len(rows)
-        size = embedding.batch_size(scans, prepare.size, mesh)
+        size = embedding.batch_size(scans, prepare.size, mesh, self.network.dtype)
         return embedding.embed(outputs, [ours, *theirs], prepare, images, rows, mesh, size, seed, quiet)
 
     def _on_all_devices(self, shape: tuple[int, ...]) -> dict[str, Any]:
