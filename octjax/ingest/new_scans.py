@@ -1,7 +1,7 @@
 """Reads a source's scans at their own size, for a model that writes a file for each."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -49,7 +49,7 @@ class NewScans:
             return cls(store.scans, store.record["time"], store.record["options"], problems, store)
         settings = Options(**defaults | options)
         # No patients are needed, but a stand-in id must not reach the manifest unless it was asked for.
-        lenient = Options(**defaults | FOR_PREDICTING | dict(options, patient_per_image=True))
+        lenient = replace(Options(**defaults | FOR_PREDICTING | options), patient_per_image=True)
         listing = read_sources(source, lenient, problems, scratch, need_paths=True)
         scans = add_labels(listing, settings, problems)
         if not settings.patient_per_image:

@@ -130,7 +130,7 @@ def test_grouped_and_repeated_headers_name_each_column(header, names, save):
 def test_a_row_of_units_is_part_of_the_header(save):
     rows = [
         ["patient_id", "dx", "IOP", "HbA1c", "CST"],
-        ["", "", "mmHg", "%", "(µm)"],
+        ["", "-", "mmHg", "%", "(µm)"],
         ["a", "wet", 15, 6, 300],
     ]
     scans = read(save(rows))
