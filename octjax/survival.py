@@ -80,15 +80,15 @@ def censoring_weights(days: Days, status: Status, horizon: float, weights: Weigh
     """Weights each scan whose outcome by the horizon is known by 1 / the chance that it was followed so long.
 
     The other scans get 0. The chance is of being followed up to the event's day, and not beyond it, which
-    makes the weighted share of events equal the cumulative incidence. A weighting in which no scan is
-    followed to the horizon gives NaN.
+    makes the weighted share of events equal the cumulative incidence. A weighting in which censoring
+    leaves no scan to reach the horizon gives NaN.
     """
     steps, (censored, events, competing), at_risk = _counts(days, status, weights)
     followed = Curve(steps, _product_limit(censored, at_risk - events - competing).astype(weights.dtype))
     chances = followed.at(np.minimum(days, horizon), just_before=True)
     known = known_by(days, status, horizon)[1][:, None] & (chances > 0)
     weighted = np.divide(weights, chances, out=np.zeros_like(chances), where=known)
-    return np.where((days >= horizon) @ weights > 0, weighted, np.nan)
+    return np.where(((days >= horizon) @ weights > 0) | ~censored.any(axis=0), weighted, np.nan)
 
 
 def time_dependent_auroc(

@@ -4,6 +4,7 @@ The head gives one logit, and is fitted by the likelihood of each scan's follow-
 figures are those of two classes, on the scans whose outcome is known, with censoring weights.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from octjax import metrics
 from octjax.data.store import Store
 from octjax.metrics import Weights
 from octjax.statistics import Draws
+from octjax.survival import CENSORED
 from octjax.targets.base import Outputs, Predictions, Targets
 from octjax.targets.calibration import Calibration, Goal, calibrate
 from octjax.targets.conversion import Conversion
@@ -23,6 +25,7 @@ from octjax.targets.follow_up import FollowUp, Forecast
 from octjax.targets.intervals import Times, cut_spans, interval_loss, without_thin_intervals
 
 BAND_SCANS = 100
+EXTRAPOLATED = "No validation scan was followed for the whole window, so the risks are extrapolated."
 
 
 class Window(Conversion):
@@ -102,9 +105,8 @@ class Window(Conversion):
     ) -> Calibration:
         scans, case = self._drawn(targets, outputs[:, 0])
         fitted = calibrate(case, outputs[scans], None if patients is None else patients[scans], goal)
-        if len(targets) and not len(scans):
-            caution = "No validation scan was followed for the whole window, so the risks are not calibrated."
-            return Calibration(1.0, 0.0, 0.0, caution=caution)
+        if len(targets) and Times.of(targets).days.max() < self.horizons[0]:
+            return replace(fitted, caution=f"{fitted.caution} {EXTRAPOLATED}".strip())
         return fitted
 
     def for_bins(self, targets: Targets, outputs: Outputs) -> tuple[np.ndarray, Targets, Outputs]:
@@ -134,7 +136,8 @@ class Window(Conversion):
     def figures(self, predictions: Predictions) -> dict[str, Any]:
         scans, case = self._drawn(predictions.targets, _logits(predictions), most_bands=1)  # as in the scores
         drawn = predictions.take(scans)._replace(targets=case)
-        return Conversion(self.task).figures(drawn) if len(scans) else {}
+        followed = Times.of(predictions.targets).days.max() >= self.horizons[0]
+        return Conversion(self.task).figures(drawn) if followed else {}
 
     def pooling_rule(self, pooling: str) -> str:
         return f"score is the {'mean' if pooling == 'mean' else 'highest'} of its scans' logits."
@@ -154,9 +157,11 @@ class Window(Conversion):
         # Eyes at high risk are often followed for longer, so each band of logits has its own weights.
         count = np.clip(len(targets) // BAND_SCANS, 1, most_bands)
         band = np.searchsorted(np.quantile(logits, np.arange(1, count) / count), logits)
-        scans, case, weighted = self._known(targets, logits, 1.0 * (band[:, None] == np.unique(band)))
-        if count > 1 and not weighted.any(axis=0).all():  # Some band has no scan that was followed so long.
-            return self._drawn(targets, logits, count - 1)
+        bands, times, [window] = band[:, None] == np.unique(band), Times.of(targets), self.horizons
+        # Where no scan of a band was followed so long, weights cannot help, and the likelihood goes on alone.
+        unseen = ~(bands @ ((times.days >= window) @ bands)) & (times.status == CENSORED)
+        pieces = cut_spans(times._replace(days=np.where(unseen, window, times.days)), logits, self.horizons)
+        scans, case, weighted = pieces.at(window, bands.astype(float))
         order = np.lexsort([logits[scans], case])
         up_to = weighted[order].sum(axis=1).cumsum()
         drawn = order[np.searchsorted(up_to, np.arange(0.5, up_to[-1] if len(up_to) else 0))]

@@ -19,7 +19,7 @@ from octjax.data.pairs import SameScan
 from octjax.data.store import Store
 from octjax.encoders.load import load_encoder
 from octjax.encoders.weights_file import save_encoder
-from octjax.errors import InputError
+from octjax.errors import InputError, warn
 from octjax.metrics import Score
 from octjax.objectives.base import Weights
 from octjax.objectives.supervised import CLASS_COLUMN, Supervised
@@ -110,6 +110,10 @@ class SupervisedTask(TrainingTask):
         """Takes what `plan` works out from one store, and what a consortium agrees on for several."""
         if (target := labels.target).positive_class:
             logger.info(f"{name}: the positive class is {target.positive_class!r}.")
+
+        if len(subset.validation) and labels.patients is not None:
+            for doubt in target.doubts(labels.targets[subset.validation], labels.patients[subset.validation]):
+                warn(f"{name}, on validation: {doubt}")
 
         def move(draw: Draw, annotation: Array) -> Array:
             return scaler.transform(target.in_view(draw, annotation, store.images.shape[1]))
