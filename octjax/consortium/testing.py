@@ -56,11 +56,10 @@ def score_at_site(site: str, job: Job, store: Store, rules: Rules, folder: Path)
     if not np.isfinite(outputs).all():
         raise Refusal("the model's outputs are not finite there")
     scores = score_rows(labels, rows, patients[rows], outputs, predictor.head.calibration, RESAMPLES, 0)
+    bins = make_bins(labels, rows, outputs, rules.min_patients) if model.target.predicts_classes else None
     return {
         "scores": {metric: as_interval(draws) for metric, draws in scores.items()},
-        "bins": make_bins(labels, rows, outputs, rules.min_patients)
-        if model.target.predicts_classes
-        else None,
+        "bins": bins if bins and len(bins["scans"]) else None,
         "scans": len(rows),
         "patients": len(set(patients[rows])),
         "left_out": int(tested.sum()) - len(rows),

@@ -8,6 +8,7 @@ COVERED_SHARE = 0.9
 """Of a site's eyes, whose follow-up must end within reach of their last scan."""
 WHOLE_GAP = 0.8
 """A visit comes a whole gap after the scan before it, and a time between visits half a gap, on average."""
+FEW_EVENTS = 10
 _APART = 1e7  # days between two eyes on one sorted line
 
 
@@ -53,12 +54,11 @@ class Visits:
         in_reach = (wait <= self.reach).astype(float).where(one & (wait.notna()))
         covered = in_reach.groupby(self._site, dropna=False).transform("mean") >= COVERED_SHARE
         found = one & covered & event.notna()
-        if (
-            _typical(in_gaps[found]) < WHOLE_GAP
-            or _typical((self.next(event) - event)[found]) > SAME_VISIT_DAYS
-        ):
-            covered &= False
-        covered |= trusted
+        to_scan = _typical((self.next(event) - event)[found])
+        # A few events may come early by chance. That they have scans, as many visits do, then says more.
+        excused = found.sum() < FEW_EVENTS and to_scan <= SAME_VISIT_DAYS and gaps.count() > one.sum()
+        between = (_typical(in_gaps[found]) < WHOLE_GAP and not excused) or to_scan > SAME_VISIT_DAYS
+        covered = (covered & bool(gaps.notna().any() and not between)) | trusted
         unscanned = _typical(in_gaps[one & covered & event.isna() & (wait > SAME_VISIT_DAYS)]) >= WHOLE_GAP
         return last.where(covered), covered & unscanned
 

@@ -147,6 +147,11 @@ def test_the_scans_give_the_last_free_visit_only_if_they_cover_the_follow_up(sca
     assert read("wet@time", table, "day", event_times="exact")[0, 2] == 450
 
 
+def test_first_scans_and_those_of_conversion_do_not_cover_the_follow_up():
+    table = {"patient_id": list("aab"), "day": [0.0, 450, 0], "wet": [450, 450, NAN], "follow_up_end": 450}
+    assert read("wet@time", table, "day")[0, :3].tolist() == [450, 1, 450]
+
+
 def test_a_death_ends_both_eyes_follow_up_unless_they_had_been_lost():
     table = {
         "patient_id": list("aabc"),

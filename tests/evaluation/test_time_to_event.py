@@ -165,5 +165,11 @@ def test_a_federated_model_is_exported_validated_and_gives_a_risk_at_any_horizon
     with pytest.warns(OctjaxWarning, match="9000 days is extrapolated"):
         risks = octjax.predict(model, bright, horizon=[30, 9_000]).filter(like="risk by")
     assert (risks.iloc[:, [2, 0, 1, 3]].diff(axis=1).dropna(axis=1) > 0).all(axis=None)
-    validated = octjax.validate(model, bright, tmp_path / "validated", resamples=50)
+    # The outside table gives the same events as a status, with weeks from each eye's first scan.
+    weeks = (eyes["day"].transform("max") - eyes["day"].transform("min") + 500 * wait) / 7
+    outside = replace(bright, scans=store.scans.assign(status=2, weeks=weeks))
+    outcome = {"follow_up_label": "weeks", "time_unit": "weeks"}
+    validated = octjax.validate(
+        model, outside, tmp_path / "validated", label="status=2@time", outcome=outcome, resamples=50
+    )
     assert validated.results.set_index("metric")["value"]["c_index"] > 0.8
