@@ -45,13 +45,14 @@ class Visits:
         They do if they go on until it ends, and if events are found at visits like theirs. If `trusted`, that
         is not checked. The second result says whether the `end` seems to be a later visit, with no scan.
         """
-        last, one = self.last((event - 0.5).fillna(end)), ~self.eye.duplicated()
+        last = self.last((event - 0.5).fillna(end))
+        one = ~self.eye.duplicated() & last.notna()  # a scan of each eye that was ever at risk
         gaps = self._gaps.where(self.day <= last)
         usual = gaps.groupby(self.eye).transform("mean")
         wait = event.fillna(end) - last
         in_gaps = wait / usual.fillna(usual[one].dropna().median() if gaps.notna().any() else np.nan)
 
-        in_reach = (wait <= self.reach).astype(float).where(one & (wait.notna()))
+        in_reach = (wait <= self.reach).astype(float).where(one)
         covered = in_reach.groupby(self._site, dropna=False).transform("mean") >= COVERED_SHARE
         found = one & covered & event.notna()
         to_scan = _typical((self.next(event) - event)[found])
