@@ -37,8 +37,8 @@ def c_index(
     _, starts, patient = np.unique(patients[order], return_index=True, return_inverse=True)
     ranks = np.unique(risks, return_inverse=True)[1][order].astype(np.int32)
     free = np.where(status == COMPETING, np.inf, days if free_days is None else free_days)
-    found, last_free = 2 * np.unique([days, free], return_inverse=True)[1].reshape(2, -1)
-    found, last_free = (x[order].astype(np.int32) for x in (found, last_free + (~event | (free < days))))
+    times = 2 * np.unique([days, free], return_inverse=True)[1].reshape(2, -1)
+    found, last_free = (x[order].astype(np.int32) for x in (times[0], times[1] + (~event | (free < days))))
     by_patient, events = weights[order[starts]], np.flatnonzero(event[order])
     sums, step = np.zeros((2, weights.shape[1])), max(_PAIRS_AT_ONCE // max(len(days), 1), 1)
     for rows in (events[start : start + step] for start in range(0, len(events), step)):

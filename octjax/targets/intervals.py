@@ -117,7 +117,7 @@ def cut_spans(times: Times, scores: Scores, cuts: Sequence[float] | np.ndarray) 
 
 def without_thin_intervals(scores: dict[str, Draws], weighted: Weights) -> dict[str, Draws]:
     """Takes the weights of `Pieces.at`, which are all 0 where no scan is followed to the horizon."""
-    undefined = ~weighted.any(axis=0)
+    undefined = weighted.sum(axis=0) == 0
     undefined[1:] |= undefined.mean() > MOST_UNDEFINED
     return {name: np.where(undefined, np.nan, draws) for name, draws in scores.items()}
 

@@ -129,7 +129,7 @@ class Task:
         if unknown := [key for key in outcome if key not in keys]:
             allowed = f"Its keys are {', '.join(keys)}." if keys else "It is for a forecast."
             raise InputError(f"The model cannot take config.outcome.{unknown[0]}. {allowed}")
-        changes = {key: None if value in ("", "None", "()") else value for key, value in outcome.items()}
+        changes: dict[str, Any] = {key: None if x in ("", "None", "()") else x for key, x in outcome.items()}
         if isinstance(changes.get("at_risk"), str):
             changes["at_risk"] = changes["at_risk"].split(",")
         return replace(self, **changes)

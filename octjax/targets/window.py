@@ -145,7 +145,7 @@ class Window(Conversion):
     def _known(
         self, targets: Targets, logits: np.ndarray, weights: Weights
     ) -> tuple[np.ndarray, np.ndarray, Weights]:
-        return cut_spans(Times.of(targets), logits, self.horizons).at(*self.horizons, weights)
+        return cut_spans(Times.of(targets), logits, self.horizons).at(self.horizons[0], weights)
 
     def _drawn(self, targets: Targets, logits: np.ndarray, most_bands: int = 8) -> tuple[np.ndarray, Targets]:
         """Returns as many scans again, with sure classes, drawn at even steps in proportion to their weights.
