@@ -113,9 +113,8 @@ def _few_patients(results: Results) -> str:
     groups = {f" in {quoted(one['name'])}": one["patients"] for one in results.tested["classes"]}
     groups = {where: count for where, count in groups.items() if count} or {"": results.tested["patients"]}
     where, count = min(groups.items(), key=lambda group: group[1])
-    return f"; with only {counted(count, 'patient')}{where}, this is unsteady" * (
-        count < FEWEST_TEST_PATIENTS
-    )
+    noun = "scan" if unknown_patients(results.evaluation.summary, results.cohort) else "patient"
+    return f"; with only {counted(count, noun)}{where}, this is unsteady" * (count < FEWEST_TEST_PATIENTS)
 
 
 def _errors(results: Results, subject: str = "") -> str:

@@ -32,7 +32,7 @@ _MISSING = re.compile(
 _OF_CODES = re.compile(r"(?:^|_)(?:diagnos[ie]s|dx|icd\d*|snomed|codes?|class|category|type|group)(?:_|$)")
 _OF_MEASUREMENTS = re.compile(
     r"(?:^|_)(?:age|iop|letters|(?:bc)?va|acuity|thickness|cst|count|number|score|grade|level|severity|hours?"
-    r"|days?|weeks?|months?|years?|um|mm|mmhg|db|width|height)(?:_|$)"
+    r"|days?|weeks?|months?|years?|um|mm|mmhg|db|width|height|area|volume|size|fraction)(?:_|$)"
 )
 
 

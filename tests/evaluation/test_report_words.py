@@ -12,12 +12,16 @@ import pytest
 from sklearn.metrics import confusion_matrix, mean_absolute_error, roc_auc_score
 
 import octjax
+from octjax.evaluation.model_file import Model
 from octjax.reporting import model_tables, patients, tripod
 from octjax.reporting.answer import answers
 from octjax.reporting.methods import methods
 from octjax.reporting.page import text_answer
 from octjax.reporting.results import Evaluation
 from octjax.runs.run import Run
+from octjax.targets.calibration import WEAK_SIGNAL
+from octjax.tasks.predictor import read_predictors
+from octjax.tasks.reference import Inside
 
 ODD = "<i>$\\frac$</i>"
 
@@ -172,6 +176,45 @@ def test_no_signal_and_few_patients_are_in_the_answer(make_clinic, evaluate_clin
     assert answer.alarm.startswith("Validation showed no signal")
     assert "not clearly above chance" in answer.text
     assert f"only {fewest.min()} patients in “{fewest.idxmin()}”" in answer.text
+
+
+def test_unknown_patients_are_said_in_the_answer_and_no_check_is_claimed(clinic, evaluate_clinic):
+    paths = clinic.store.scans["path"]
+    run, _ = evaluate_clinic(clinic.changed(patient_id=paths, group_id=paths), label="thickness")
+    evaluation = Evaluation.read(run)
+    assert "Patients are unknown for 1,000 scans" in said(run)[0].text
+    assert "split by image" in methods(evaluation) and "split by patient" not in methods(evaluation)
+    assert {verdict["status"] for verdict in evaluation.summary["leakage"]} == {"unchecked"}
+
+
+def test_seeds_that_draw_the_same_labels_are_not_called_repeats(clinic, evaluate_clinic):
+    run, _ = evaluate_clinic(clinic, config={"subsets.sizes": ()}, label="thickness", covariate="age")
+    assert "Adding the image" in text_answer(run) and "repeats" not in text_answer(run)
+
+
+@pytest.mark.parametrize(("moved", "words"), [(0, ""), (60, "worse than always giving the mean")])
+def test_a_negative_r2_is_called_worse_than_the_mean(clinic, evaluate_clinic, moved, words):
+    scans = clinic.store.scans
+    shifted = clinic.changed(thickness=scans["thickness"] + moved * scans["split"].eq("test"))
+    run, warned = evaluate_clinic(shifted, label="thickness")
+    [answer] = said(run)
+    assert words in answer.text and words in answer.alarm and words in warned
+    assert bool(answer.alarm) == bool(words) and "not clearly better" not in answer.text
+
+
+@pytest.mark.parametrize(("asked", "strength"), [({}, 0), ({"cross_validate": 2}, 1), ({"unit": "eye"}, 1)])
+def test_a_saved_model_has_its_reports_verdict_on_chance(clinic, evaluate_clinic, asked, strength):
+    """The strong model's validation is taken to have been too small to show that it beats chance."""
+    noise = np.random.default_rng(0).normal(size=clinic.features.shape)
+    features = clinic.features if strength else noise
+    run, _ = evaluate_clinic(
+        replace(clinic, features=features), config={"subsets.seeds": 1}, label="ill", **asked
+    )
+    [predictor], reported = read_predictors(run.path), Evaluation.read(run).tasks[0][0].model
+    head = replace(predictor.head, calibration=replace(predictor.head.calibration, caution=WEAK_SIGNAL))
+    model = Model(None, replace(predictor, head=head, inside=Inside(**reported["inside"])), None)
+    assert bool(model.caution) == bool(reported["caution"]) == (not strength)
+    assert reported["caution"].startswith(model.caution)
 
 
 @pytest.fixture

@@ -143,3 +143,12 @@ def test_correlations_are_of_ranks_and_of_values_and_need_a_spread():
     found = correlations(sites).set_index(["with", "kind"])["r"]
     assert found["train_scans"].to_dict() == pytest.approx({"spearman": 1, "pearson": 8 / np.sqrt(38 * 2)})
     assert found["label_agreement"].isna().all()
+
+
+def test_a_site_with_few_test_patients_has_neither_scores_nor_counts_of_classes():
+    tested = pd.DataFrame({"site": ["A"] * 20 + ["B"] * 2, "patient_id": range(22), "code": [0, 1] * 11})
+    arms = plan_arms(["reference"], ["A", "B"])
+    outputs = {arm: [tested[["code"]].to_numpy(float)] for arm in arms}
+    rows = Scores(open_test_sets(tested, 2, True, 20, 0), outputs, 0).results().set_index("site")
+    shown = rows[["value", "low", "high", "positive_patients", "negative_patients"]].notna()
+    assert shown.loc["A"].all(axis=None) and not shown.loc["B"].any(axis=None)
