@@ -73,7 +73,7 @@ def fold_numbers(folds: Sequence[Fold], scans: int) -> Int[np.ndarray, "repeats 
     )
     for _, dealt in groupby(folds, lambda fold: fold.deal):
         for number, fold in enumerate(dealt):
-            numbers[np.ix_([subset.repeat for subset in fold.subsets], fold.test)] = number
+            numbers[np.ix_(np.array([subset.repeat for subset in fold.subsets]), fold.test)] = number
     return numbers
 
 

@@ -123,7 +123,8 @@ def is_named_for_codes(name: str) -> bool:
 
 def _far_off(sharing: pd.Series) -> list[str]:
     """Returns the most values at the two ends that all stand apart, given each value's number of patients."""
-    values, counts, found = sharing.index.to_numpy(float), sharing.to_numpy(), []
+    values, counts = sharing.index.to_numpy(float), sharing.to_numpy()
+    found: list[str] = []
     for low, high in product(range(MOST_CODES + 1), repeat=2):
         rest = values[low : max(len(values) - high, 0)]
         if not len(found) < low + high <= len(rest) or len(rest) < 2:
