@@ -62,7 +62,9 @@ def decoded(store: Store, codes: Sequence[str] | None) -> Store:
             text = store.scans[name].map(as_text, "ignore").astype("str")
             numbers, coded = (pd.to_numeric(x, errors="coerce") for x in (text, pd.Series(words)))
             text = text.mask(text.isin(set(words) - {NUMBERS, CLASSES}) | numbers.isin(coded.dropna()))
-            numeric = CLASSES not in words and numbers[text.notna()].notna().all()
+            # Text that had no code, such as 01 and 02, stays text.
+            was_text = store.scans[name].dtype == "str" and text.count() == store.scans[name].count()
+            numeric = CLASSES not in words and not was_text and numbers[text.notna()].notna().all()
             columns[str(name)] = numbers.astype(float).where(text.notna()) if numeric else text
     return replace(store, scans=store.scans.assign(**columns)) if columns else store
 
@@ -82,7 +84,7 @@ def check_codes(
         listed = some([f"{value} (in {counts[value]:,} of {counts.sum():,} scans)" for value in found])
         numeric = pd.api.types.is_numeric_dtype(column)
         raise InputError(
-            f"{opening} {listed} {'lies far from the other values' if numeric else 'is no number'}, and may "
+            f"{opening} {listed} {'stands apart from the rest' if numeric else 'is no number'}, and may "
             f"be a code for missing or ungradable. If so, pass --codes {name}={','.join(said + found)}. If "
             f"it is a true value, pass --codes {name}={','.join([*said, NUMBERS if numeric else CLASSES])}."
         )
@@ -99,12 +101,13 @@ def check_codes(
 
 
 def suspects(column: pd.Series, patients: pd.Series) -> list[str]:
-    """Returns the words among a column's numbers, or the numbers that stand apart at either end."""
+    """Returns the words among a column's numbers, or the numbers that stand apart from the rest."""
     if pd.api.types.is_bool_dtype(column):
         return []
     sharing = patients.groupby(column).nunique()
     if pd.api.types.is_numeric_dtype(column):
-        return _far_off(sharing[np.isfinite(sharing.index.to_numpy(float))])
+        sharing = sharing[np.isfinite(sharing.index.to_numpy(float))]
+        return _far_off(sharing) or _heaped(sharing)
     words = [str(x) for x in sharing.index[pd.to_numeric(sharing.index, errors="coerce").isna()]]
     if (numbers := len(sharing) - len(words)) > max(MAX_GRADES, len(words)):
         return words
@@ -135,13 +138,25 @@ def _far_off(sharing: pd.Series) -> list[str]:
     return found
 
 
+def _heaped(sharing: pd.Series) -> list[str]:
+    """Returns values such as 99 and -9 that lie on a measurement's scale, but are far too common there."""
+    counts = sharing.to_numpy()
+    return [
+        value
+        for n, value in enumerate(map(as_text, sharing.index) if len(counts) > MAX_GRADES else ())
+        if re.fullmatch("-9+|99+", value)
+        and counts[n] > max(4, 4 * np.r_[counts[max(n - 4, 0) : n], counts[n + 1 : n + 5]].max())
+    ]
+
+
 def _stands_apart(value: float, patients: int, rest: np.ndarray, at_the_lowest: int) -> bool:
     gap, span, step = max(rest[0] - value, value - rest[-1]), np.ptp(rest), np.diff(rest).max()
     if not _CODE.fullmatch(as_text(value)):
         return patients > 1 and gap > max(span if value else span / 2, 2 * step)
     if value < 0 <= rest[0]:  # -1 ends a scale of -1, 0 and 1, or a tail that thins out
         return value != -rest[-1] and (gap > 1 or patients > at_the_lowest or len(rest) < MAX_GRADES)
-    return gap > max(span / (5 if patients > 1 or len(rest) < MAX_GRADES else 2), 1.5 * step)
+    share = 0.2 if patients > 1 or len(rest) < MAX_GRADES else 0.5
+    return gap > max(share * span, (1.5 if patients > 2 else 2) * step)  # a thin tail skips a number or so
 
 
 def _lists_classes(column: pd.Series, patients: pd.Series) -> bool:

@@ -76,6 +76,12 @@ def test_true_values_and_named_classes_need_no_flag(clinic, label, values):
     assert read(clinic, label, values).known.any()
 
 
+@pytest.mark.parametrize(("code", "true"), [(-9, np.arange(-30, 2, 0.13)), (999, np.arange(150, 980, 3))])
+def test_a_heap_of_codes_on_the_scale_is_refused(clinic, code, true):
+    with pytest.raises(InputError, match=f"--codes value={code}"):
+        read(clinic, "value", [code] * 12 + list(true))
+
+
 def test_a_far_value_may_be_declared_true(clinic):
     assert read(clinic, "letters", [999, *LETTERS], "letters=numbers").targets.max() == 999
 
