@@ -117,12 +117,12 @@ class TimeToEvent(Forecast):
             outcome = part.days, part.status
             return survival.time_dependent_auroc(*outcome, ranked[part.scans], day, part.weights(weights))
 
-        scores = {"c_index": over_folds(c_index)}
+        scores, shared = {"c_index": over_folds(c_index)}, pieces.weights(weights)
         for day, risk in zip(self.horizons, risks.T, strict=True):
             scans, case, weighted = pieces.at(day, weights)
             found = {
                 "auroc": over_folds(auroc, risk, day),
-                "brier": metrics.brier(case[:, None], risk[scans, None], weighted),
+                "brier": survival.brier(pieces.days, pieces.status, risk[pieces.scans], day, shared),
                 **class_scores.calibration(case & weighted.any(), risk[scans], weighted),
             }
             found = without_thin_intervals(found, weighted)
