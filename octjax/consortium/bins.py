@@ -1,7 +1,7 @@
 """Binned counts: what a site tells of a model's outputs, in place of anything per scan.
 
 Each class's scans are cut into bins of similar outputs, and each bin has scans of several patients. Only a
-bin's counts and means leave the site. The coordinator then takes each scan to lie at the mean of its bin.
+bin's counts, means and spread leave the site. The coordinator then makes a stand-in for each scan.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,7 @@ class Pooled(NamedTuple):
 
 
 def make_bins(labels: Labels, rows: np.ndarray, outputs: Outputs, min_patients: int) -> dict[str, Any]:
-    """Returns each bin's `scans`, `patients`, `targets` and `outputs`. A class of few patients has none."""
+    """Returns each bin's `scans`, `patients`, `targets`, `outputs` and `spreads`. A rare class has none."""
     assert labels.patients is not None
     scans, targets, outputs = labels.target.for_bins(labels.targets[rows], outputs)
     patients, codes = labels.patients[rows][scans], labels.target.codes(targets)
@@ -42,25 +42,42 @@ def make_bins(labels: Labels, rows: np.ndarray, outputs: Outputs, min_patients: 
             -1, targets.shape[1]
         ),
         "outputs": np.array([outputs[one].mean(axis=0) for one in bins], float).reshape(-1, outputs.shape[1]),
+        "spreads": np.array([_spread(outputs[one]) for one in bins], float).reshape(-1, outputs.shape[1]),
     }
 
 
-def pool_bins(sites: Sequence[dict[str, Any]]) -> Pooled:
-    """A bin's scans are dealt to as many stand-in patients as it has real ones."""
-    scans, patients, targets, outputs = (
-        np.concatenate([site[name] for site in sites]) for name in ("scans", "patients", "targets", "outputs")
-    )
+def pool_bins(sites: Sequence[dict[str, Any]], spread: bool = False) -> Pooled:
+    """A bin's scans are dealt to as many stand-in patients as it has real ones.
+
+    They lie at its mean or, with `spread`, evenly around it with its variance. A calibration needs that, or
+    the classes would look further apart than they are.
+    """
+    names = "scans", "patients", "targets", "outputs", "spreads"
+    scans, patients, targets, outputs, spreads = (np.concatenate([x[name] for x in sites]) for name in names)
     bin_of = np.repeat(np.arange(len(scans)), scans)
     stand_ins = (patients.cumsum() - patients)[bin_of] + np.arange(len(bin_of)) % patients[bin_of]
-    return Pooled(targets[bin_of], outputs[bin_of], stand_ins)
+    ranks, counts = np.arange(len(bin_of)) - (scans.cumsum() - scans)[bin_of], scans[bin_of]
+    deviations = spread * (ranks - (counts - 1) / 2) * np.sqrt(12 / np.maximum(counts**2 - 1, 1))
+    return Pooled(targets[bin_of], outputs[bin_of] + deviations[:, None] * spreads[bin_of], stand_ins)
+
+
+def _widest(outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the direction in which the outputs differ most, and each scan's place along it."""
+    centred = outputs - outputs.mean(axis=0)
+    direction = np.linalg.eigh(centred.T @ centred)[1][:, -1]
+    return direction, centred @ direction
+
+
+def _spread(outputs: Outputs) -> np.ndarray:
+    direction, places = _widest(outputs)
+    return direction * places.std()
 
 
 def _split(
     members: np.ndarray, outputs: Outputs, patients: np.ndarray, min_patients: int, min_scans: float
 ) -> Iterator[np.ndarray]:
     """Halves a bin along its widest direction, to leave the least spread, until halves would be too small."""
-    centred = outputs[members] - outputs[members].mean(axis=0)
-    places = centred @ np.linalg.eigh(centred.T @ centred)[1][:, -1]
+    places = _widest(outputs[members])[1]
     order = np.argsort(places, kind="stable")
     members, before = members[order], np.arange(1, len(members))
     left, right = _distinct_so_far(patients[members]), _distinct_so_far(patients[members][::-1])[::-1]
