@@ -1,6 +1,7 @@
 """Files of named arrays: safetensors, and PyTorch's pickles, from which no code is ever run."""
 
 import hashlib
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -64,7 +65,15 @@ def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[
     # safetensors writes an array's memory as it lies, so a transposed view would come back scrambled.
     in_row_order = {name: np.asarray(array, order="C") for name, array in tensors.items()}
     checked = metadata | {CHECKSUM_KEY: _file_checksum(in_row_order, metadata)}
-    write_whole(path, safetensors.numpy.save(in_row_order, checked))
+    write_whole(path, _with_sorted_header(safetensors.numpy.save(in_row_order, checked)))
+
+
+def _with_sorted_header(file: bytes) -> bytes:
+    """safetensors lists the metadata in a random order, which would give equal weights unequal files."""
+    end = 8 + int.from_bytes(file[:8], "little")
+    header = json.dumps(json.loads(file[8:end]), sort_keys=True, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    return b"".join([len(header).to_bytes(8, "little"), header, memoryview(file)[end:]])
 
 
 def checksum(tensors: Mapping[str, np.ndarray], text: str) -> str:
