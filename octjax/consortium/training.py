@@ -203,7 +203,8 @@ def with_withheld_scans(target: Target, replies: Sequence[Mapping[str, Any]]) ->
     among the classes that it sent no bin of, and are taken to be like the other sites' scans of those.
     It returns None if no site sent such a class.
     """
-    pooled, classes = pool_bins([reply["bins"] for reply in replies]), np.arange(len(target.class_names))
+    pooled = pool_bins([reply["bins"] for reply in replies], spread=True)
+    classes = np.arange(len(target.class_names))
     withheld = np.zeros(len(classes))
     for reply in replies:
         lacks = ~np.isin(classes, target.codes(reply["bins"]["targets"]))

@@ -348,7 +348,7 @@ def test_scans_too_rare_to_be_binned_still_count_in_the_calibration():
     replies = [{"bins": make_bins(labels, rows, outputs[rows], 5), "scans": 100} for rows in sites]
     pooled = with_withheld_scans(target, replies)
     assert (len(pooled.targets), pooled.targets.sum()) == (2_000, 120)
-    risks = target.columns(pooled.outputs, target.calibrate(*pooled), (8, 8), 0)["risk"]
+    risks = target.columns(outputs, target.calibrate(*pooled), (8, 8), 0)["risk"]
     assert risks.mean() == pytest.approx(0.06, rel=0.05)
     assert with_withheld_scans(target, replies[::2]) is None
 
