@@ -26,7 +26,10 @@ _OUTCOME = re.compile(
 )
 _STATUS = re.compile(r"^status$|event|censor|conver[st]|progress|death|died|outcome")
 _START = re.compile(r"baseline|start|index|enrol|randomi|first|follow_?up")
-_NO_DATE_WORDS = {"days", "hours", "minutes", "seconds", "age", "id", "no", "number", "code", "count", "cost"}
+_NO_DATE_WORDS = {
+    *("days", "hours", "minutes", "seconds", "age", "id", "no", "number", "code", "count", "cost"),
+    *("area", "volume", "density", "length", "size", "pixels", "px", "score"),
+}
 
 _BEFORE = r"(?:(?:interval|visit|study|follow_?up|fu|elapsed|time|time_in)_)?"
 _AFTER = r"(?:_(?:no|number|elapsed|(?:since|from|after)_(?:baseline|bl|first\w*|enrol\w*|randomi\w*)))?"
@@ -80,9 +83,11 @@ def times_no_visit(header: str, role: str, headers: Iterable[str]) -> bool:
 def holds_day_numbers(cells: pd.Series) -> bool:
     """Whether a column has dates as day numbers, such as Excel's 44289, by its header and its values."""
     name, distinct = _names(str(cells.name))[0], cells.dropna().drop_duplicates()
-    words = set(name.split("_"))
-    named = words & (_DATE_WORDS | _CALENDAR_WORDS | {"visit", "seen", "on", "at"}) or name.endswith("date")
-    if words & _NO_DATE_WORDS or not (named or is_outcome(str(cells.name)) or _START.search(name)):
+    # A header names its subject last, as final_visit does, unless it is like platelets_at_baseline.
+    words = name.split("_at_")[0].split("_")
+    named = _EVENT.search("_".join(words)) or any(each.search(words[-1]) for each in (_OUTCOME, _START))
+    named = named or words[-1] in {*_CALENDAR_WORDS, "visit", "seen", "on", "at", "up", "fu"}
+    if _NO_DATE_WORDS & set(words) or not (named or _DATE_WORDS & set(words) or name.endswith("date")):
         return False
     numbered = day_numbers(distinct).notna()
     return bool(numbered.any() and could_be_dates(distinct[~numbered]).all())

@@ -130,6 +130,17 @@ def test_the_day_numbers_of_an_event_are_dates(header):
     assert rows.iloc[0, 1:].tolist() == [44289, 44289]
 
 
+def test_a_measurement_of_five_digits_is_no_date():
+    headers = [
+        "platelets_at_baseline",
+        "final_volume",
+        "baseline_platelets",
+        "area_at_conversion",
+        "cd_on_mask",
+    ]
+    assert parse({header: ["34000", "44289"] for header in headers}).iloc[0].tolist() == [34000] * 5
+
+
 def test_mixed_orders_are_refused():
     with pytest.raises(InputError, match=r"mixes .* 25/04/2021 \(t.csv, row 1\) and 04/26/2021"):
         parse({"date": ["25/04/2021", "04/26/2021"]})
