@@ -1,4 +1,4 @@
-"""Finds a patient id in files' names, where the user has asked for each image to be its own patient."""
+"""Finds a patient id in the names of files or folders, where each image is to be its own patient."""
 
 import re
 import shlex
@@ -14,9 +14,12 @@ FEW_NUMBERS = 10
 LEAST_SHARE = 0.1
 """Of the files, at least this share must repeat an id. Fewer may be stray copies."""
 
+_PATIENT = re.compile(r"(?i)(?<![a-z])(?:p|pt|pat|pid|patient|sub|subj|subject|participant|case|id)[\W_]*\d")
+_NO_PATIENT = re.compile(r"(?i)class|grade|stage|level|label|batch|part(?!i)|fold|set|site|images")
 _SEPARATOR = re.compile(r"([-_. ]+)")
 _EYE = re.compile(r"(?i)(?<![a-z])(?:left|right|o[ds]|[lr])(?![a-z])")
 _WITH_EYE = re.compile(r"(?i)(?<=\d)(?:o[ds]|[lr])$")
+_LAST_EYE = re.compile(r"(?i)(?<=\d)([-_. ]?)(?:left|right|o[ds]|[lr])$")
 _YEAR, _PART = r"(?:19|20)\d\d", r"[-_.]?[0-3]\d"
 _NO_ID = re.compile(
     rf"(?<!\d)(?:(?:{_YEAR}{_PART}{_PART}|[0-3]\d{_PART}[-_.]?{_YEAR})(?:[-_ T]?\d\d[-_.]?\d\d[-_.]?\d\d)?"
@@ -26,23 +29,51 @@ _NO_ID = re.compile(
 
 
 def refuse_ids_in_names(scans: pd.DataFrame, options: Options) -> None:
-    """Stops if these scans' names repeat an id, as CNV-103044-1 and CNV-103044-2 do, but not neo_01."""
+    """Stops if these scans' paths repeat an id, as CNV-103044-1 and CNV-103044-2 do, or P001/1 and P001/2."""
     paths = [PurePosixPath(path) for path in scans["path"].dropna().unique()]
-    if not (found := _repeated_id(paths)):
+    if not (found := _id_in_folders(paths) or _id_in_names(paths)):
         return
     pattern, one, other = found
     # With a pattern, the class folders give no label unless it names them.
-    if "label" in scans and scans["label"].eq(scans["path"].str.split("/").str[-2]).all():
+    by_class = "label" in scans and scans["label"].eq(scans["path"].str.split("/").str[-2]).all()
+    if by_class and "/" not in pattern:
         pattern = f"{{label}}/{pattern}"
     options.stop_unless_accepted(
         "patient-ids",
-        f"The files' names repeat an id, as in {one.name!r} and {other.name!r}. If each image counted as a "
+        f"The files' names repeat an id, as in {str(one)!r} and {str(other)!r}. If each image counted as a "
         f"patient, people would be in both train and test. Pass --pattern {shlex.quote(pattern)}.",
         "that number is no patient's",
     )
 
 
-def _repeated_id(paths: list[PurePosixPath]) -> tuple[str, PurePosixPath, PurePosixPath] | None:
+def _are_ids(values: set[str]) -> bool:
+    """Whether numbered names are too many or too long for classes, or call themselves patients."""
+    return len(values) > FEW_NUMBERS or any(re.search(r"\d{3}", x) or _PATIENT.search(x) for x in values)
+
+
+def _id_in_folders(paths: list[PurePosixPath]) -> tuple[str, PurePosixPath, PurePosixPath] | None:
+    """Returns a pattern for the outermost folders that are numbered like patients, and two files of one."""
+    for depth in range(max((len(path.parts) for path in paths), default=0), 1, -1):
+        folders = defaultdict(list)
+        for path in paths:
+            if len(path.parts) >= depth:
+                folders[path.parts[-depth]].append(path)
+        # Patients' folders differ only in their numbers, unlike the classes 01_normal and 02_drusen.
+        forms = defaultdict(set)
+        for name in folders:
+            if re.search(r"\d", _NO_ID.sub("", name)) and not re.fullmatch(_YEAR, name):
+                forms[re.sub(r"\d+", "0", _EYE.sub("", name))].add(name)
+        names = {name for alike in forms.values() if len(alike) > 1 for name in alike}
+        names = {name for name in names if not _NO_PATIENT.search(name)}
+        repeated = [folders[name] for name in sorted(names) if len(folders[name]) > 1]
+        if repeated and sum(map(len, repeated)) >= LEAST_SHARE * len(paths) and _are_ids(names):
+            one, other, *_ = repeated[0]
+            side = _LAST_EYE.search(one.parts[-depth])
+            return "{patient_id}" + (f"{side[1]}{{eye}}" if side else "") + "/*" * (depth - 1), one, other
+    return None
+
+
+def _id_in_names(paths: list[PurePosixPath]) -> tuple[str, PurePosixPath, PurePosixPath] | None:
     """Returns a pattern that reads the first field which repeats like an id, and two files that share it."""
     # By the field's place, then by the name up to it: the files that differ in a later number or an eye.
     fields: dict[int, dict[tuple[str, str], dict[tuple[str, ...], PurePosixPath]]] = defaultdict(dict)
@@ -62,8 +93,8 @@ def _repeated_id(paths: list[PurePosixPath]) -> tuple[str, PurePosixPath, PurePo
         if len(values) < 2 or sum(map(len, repeated.values())) < LEAST_SHARE * len(paths):
             continue
         one, other, *_ = next(iter(repeated.values())).values()
-        long = any(re.search(r"\d{3}", value) for value in values)
-        if long or len(values) > FEW_NUMBERS or _EYE.findall(one.stem) != _EYE.findall(other.stem):
+        named = any(re.search(f"{_PATIENT.pattern}+$", before + value) for before, value in repeated)
+        if named or _are_ids(values) or _EYE.findall(one.stem) != _EYE.findall(other.stem):
             parts = _SEPARATOR.split(one.stem)
             pattern = [part if number % 2 else "*" for number, part in enumerate(parts)]
             pattern[place] = "{patient_id}" + "{eye}" * bool(_WITH_EYE.search(parts[place]))

@@ -56,6 +56,12 @@ def each(form, firsts, seconds=(1, 2)):
         (each("Image_{:02}{}.jpg", range(1, 5), "LR"), "*_{patient_id}{eye}", 4),
         (each("{}_OD_{}.jpg", range(20)), "{patient_id}_*_*", 20),
         (each("P{:03} 2021-04-0{}.png", range(3)), "{patient_id} *-*-*", 3),
+        (each("patient{}_scan{}.png", range(4)), "{patient_id}_*", 4),
+        (each("sub-{:02}_{}.png", range(4)), "*-{patient_id}_*", 4),
+        (each("P{:03}/{}.png", range(3)), "{patient_id}/*", 3),
+        (each("AMD/case {}/visit{}/1.png", range(3)), "{patient_id}/*/*", 3),
+        (each("{}/{}.png", range(12)), "{patient_id}/*", 12),
+        (each("{}/{}.png", each("P{}_{}", range(3), ("OD", "OS"))), "{patient_id}_{eye}/*", 3),
     ],
 )
 def test_an_id_in_the_file_names_stops_a_patient_per_image(names, pattern, patients):
@@ -72,6 +78,10 @@ def test_an_id_in_the_file_names_stops_a_patient_per_image(names, pattern, patie
         each("{1}_{0:03}.jpg", range(30), ("neo", "retcam")),
         each("{:03}_{}.png", range(30), ("AMD", "normal")),
         each("class{}_{}.png", range(5), range(30)),
+        each("{}/{}.png", range(5), range(30)),
+        each("class_{:03}/{}.png", range(15)),
+        each("{}/AMD/{}.png", (2020, 2021, "2021-04-03", "2021-04-04", "512x496", "768x496")),
+        each("{}/{}.png", [f"{n:02}_{name}" for n, name in enumerate("abcdefghijkm")]),
         each("scan_{}_{:04}.png", (2020, 2021), range(30)),
         each("202104{:02}_101500_{}.png", range(1, 29)),
         each("{}x496_{}.png", (512, 768), range(30)),
