@@ -1,5 +1,6 @@
 """Turns a page of a mask into class numbers, whether it holds numbers, greys, colours or transparency."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -23,6 +24,7 @@ MAX_MASK_CLASSES = 32
 """Higher values are greys rather than class numbers, unless most of the numbers below them occur too."""
 VOID = "#e0e0c0"
 """The colour of index 255 in PASCAL VOC's and labelme's palette."""
+_CORNERS = ([0, 0, -1, -1], [0, -1, 0, -1])
 
 
 class Page(NamedTuple):
@@ -66,8 +68,13 @@ def classify(page: Page, options: Options) -> Mask:
         mask = Mask(_by_named(page, values, clear | ignored, named), {})
     else:
         mask = _by_itself(page, values, clear, ignored)
-        if _fills(mask.classes % IGNORED > 0) and _fills(mask.classes == mask.classes[0, 0]):
-            found = _in_order(_found(page, values, ~ignored))
+        in_corners = (mask.classes == x for x in set(mask.classes[_CORNERS].tolist()) - {0, IGNORED})
+        if (ground := next(filter(_fills, in_corners), None)) is not None:
+            found = _found(page, values, ~ignored)
+            if ground.mean() <= 0.5:
+                first = levels_of(_found(page, values, ground)[0])
+                found.sort(key=lambda name: math.dist(levels_of(name), first))
+            found = _in_order(found)
             raise InputError(
                 f"has a class that fills the scan and its borders. If that is the background, pass "
                 f"{colour_flag([*found, 'black'][: max(2, len(found))])}. If not, name the background first."
@@ -114,8 +121,9 @@ def _rgb(values: np.ndarray, page: Page) -> np.ndarray:
 
 
 def _fills(drawn: np.ndarray) -> bool:
+    """Whether it lies as a background does: all round the page, or on most of it and of its border."""
     border = np.concatenate([drawn[0], drawn[-1], drawn[:, 0], drawn[:, -1]])
-    return bool(drawn[[0, 0, -1, -1], [0, -1, 0, -1]].sum() > 2 and min(border.mean(), drawn.mean()) > 0.5)
+    return bool(border.all() or (drawn[_CORNERS].sum() > 2 and min(border.mean(), drawn.mean()) > 0.5))
 
 
 def _are_numbers(values: list[int]) -> bool:
@@ -186,7 +194,7 @@ def _one_class(page: Page, values: np.ndarray) -> Mask:
         classes, foreign = nearest(pixels, np.stack([0 * colour, colour]), page.lossy, FEWEST_BLENDS)
         if foreign.any() or has_second_colour(pixels, colour):
             found = _found(page, values, strength >= 0)
-            drawn = sorted(name for name in found if name not in ("#000000", "0"))
+            drawn = [name for name in _in_order(found) if name not in ("#000000", "0")]
             greys = "greys" if values.ndim == 2 and page.palette is None else "colours"
             raise InputError(f"has several {greys}: {some(drawn)}. {_name_them(found)}")
     name = hex_colour(np.resize(colour, 3)) if values.max() <= 255 else WHITE

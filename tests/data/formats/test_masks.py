@@ -94,6 +94,7 @@ def test_one_class_is_class_1_in_any_colour_and_on_a_clear_sheet(masks):
 
 
 def test_a_stop_names_the_colours_that_settle_it(masks):
+    large, in_corner = np.pad(np.ones((26, 40), bool), ((3, 3), (4, 4))), np.roll(DRAWN, (-8, -8), (0, 1))
     files = {
         save("steps.png", np.uint8([0, 128, 255])[CLASSES]): CLASSES,
         save("steps.jpg", np.uint8([0, 128, 255])[CLASSES]): CLASSES,
@@ -101,6 +102,8 @@ def test_a_stop_names_the_colours_that_settle_it(masks):
         save("deep.png", CLASSES.astype(np.uint16) * 1000): CLASSES,
         save("from_one.npy", CLASSES + 1): CLASSES,
         save("paper.png", ~DRAWN): DRAWN,
+        save("large_on_paper.png", ~large): large,
+        save("corner_of_paper.png", ~in_corner): in_corner,
         save("paper.jpg", ~DRAWN * np.uint8(255)): DRAWN,
         save("red_on_white.png", np.uint8([[255, 255, 255], [255, 0, 0]])[1 * DRAWN]): DRAWN,
         save("colours.jpg", COLOURS[[0, 2, 1]][CLASSES], quality=90): CLASSES,
