@@ -138,6 +138,7 @@ def _lines_of_data(values: np.ndarray, words: np.ndarray, unused: np.ndarray, wi
         return kept
     for number, line in enumerate(values):
         counts = len(line) > 2 and line[1] in (0, 1, 2) and (np.diff(line[1:]) == 1).all()
+        counts |= len(values) == width + 1 and number == 0 and np.array_equal(line, range(len(line)))
         # Once the numbers have begun, a line with only a name is an untraced surface.
         heading = np.isnan(line).all() and words[number].sum() > begun
         kept[number] = not (heading or (counts and (len(line) >= width or not begun)))

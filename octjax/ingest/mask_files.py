@@ -21,7 +21,8 @@ from octjax.ingest.options import Options
 MASK_NAMES = r".*(?:mask|label|seg|fluid|lesion|annot|truth).*|gt"
 _OTHER_FORMATS = {
     (".nrrd", ".nhdr", ".mha", ".mhd"): "In 3D Slicer or ITK-SNAP, export the label map as NIfTI.",
-    (".roi", ".zip", ".xml", ".xcf", ".psd"): "Export the mask itself, as PNG or TIFF.",
+    (".csv", ".tsv", ".txt", ".xlsx"): "List surfaces as layers_path, and save a mask as PNG or .npy.",
+    (".webp", ".roi", ".zip", ".xml", ".xcf", ".psd"): "Export the mask itself, as PNG or TIFF.",
 }
 
 
@@ -171,7 +172,10 @@ def _from_tiff(path: Path, fit: Fit) -> list[Page]:
     if path.suffix.lower() not in (".tif", ".tiff"):
         return []
     try:
-        file = tifffile.TiffFile(path)
+        with tifffile.TiffFile(path) as file:
+            whole = len(file.series) == 1
+        # Pages that were written one by one are each recorded as an array of their own.
+        file = tifffile.TiffFile(path, is_shaped=None if whole else False)
     except tifffile.TiffFileError:
         return []
     with file:

@@ -49,16 +49,23 @@ def kind_of(path: Path) -> str | None:
 
 
 def open_arrays(path: Path, role: str, variables: Sequence[str] | None) -> list[Stored]:
-    """Returns the file's arrays of numbers, or only the one that --variables names for this role."""
+    """Returns the file's arrays of numbers, or the one that --variables names or joins for this role."""
     if not path.stat().st_size:
         raise InputError("is empty. Copy or export it again.")
     found = list({NUMPY: _numpy, MATLAB: _matlab, NIFTI: _nifti}[str(kind_of(path))](path))
     wanted = dict(pair.split("=", 1) for pair in variables or ()).get(role)
     if wanted is None or (len(found) == 1 and not found[0].name):
         return found
-    if not (named := [one for one in found if one.name == wanted]):
-        raise InputError(f"has no array {wanted!r}, but {listed(found)}. Check --variables.")
-    return named
+    by_name = {one.name: one for one in found}
+    if lacking := [name for name in wanted.split("+") if name not in by_name]:
+        raise InputError(f"has no array {lacking[0]!r}, but {listed(found)}. Check --variables.")
+    first, *others = named = [by_name[name] for name in wanted.split("+")]
+    if not others:
+        return named
+    if role != "layers" or any(one.sides != first.sides for one in others):
+        raise InputError(f"has {listed(named)}, but --variables joins only surfaces of one shape.")
+    shape = (len(named), *first.sides)
+    return [Stored(first.kind, shape, lambda: np.stack([one.load().squeeze() for one in named]), wanted)]
 
 
 def listed(found: Sequence[Stored]) -> str:
@@ -72,6 +79,8 @@ def choose(found: Sequence[Stored], usual: str, role: str) -> Stored:
         raise InputError(
             f"has several arrays that may be the {role}: {listed(chosen)}. Name one, as in "
             f"--variables {role}={chosen[0].name}."
+            + " If each is a surface, name them from the top down, as in layers=ILM+RPE."
+            * (role == "layers")
         )
     return chosen[0]
 

@@ -96,9 +96,9 @@ def likely_axes(stored: Stored) -> str:
             across = _slice_axis(sides[:3], usual=2) if grey == 3 else grey
         if across is None or grey < 2:
             return ""
-        # ITK's programs put the columns first. An OCT's pixels are finest in depth.
+        # An OCT's pixels are finest in depth. ITK puts the columns first, and NumPy the slices and rows.
         first, second = (um for axis, um in enumerate(voxel_um) if axis != across)
-        axes = "yx" if first < 0.9 * second else "xy"
+        axes = "yx" if first < 0.9 * second or (across == 0 and second >= 0.9 * first) else "xy"
         return axes[:across] + "z" * (grey == 3) + axes[across:] + "c" * (len(sides) > grey)
     if len(sides) == 4:
         return "yxcz" if stored.kind == MATLAB else "zyxc"
@@ -153,6 +153,6 @@ def _native_range(volume: np.ndarray) -> PixelRange:
     low, high = volume.min(), volume.max()
     if low >= 0 and high <= 1 and volume.dtype.kind == "f":
         return 0, 1
-    if low >= 0 and 127 < high <= 255:
+    if low >= 0 and high <= 255 and (high > 127 or volume.dtype.kind != "f"):  # Floats may be decibels.
         return 0, 255
     return (0, 65535) if volume.dtype.kind == "u" and volume.dtype.itemsize == 2 else None

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, ImageSequence
 
 from octjax.errors import InputError
-from octjax.ingest.formats.series import PixelRange, Series, to_uint8
+from octjax.ingest.formats.series import FAINT_LEVELS, PixelRange, Series, to_uint8
 from octjax.ingest.formats.tiff_stacks import page_bytes, unlisted_frames
 from octjax.ingest.limits import MAX_FRAMES, MAX_PIXELS, check_array, check_image
 
@@ -20,7 +20,6 @@ FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF", "PPM")
 PAGED_SUFFIXES = (".tif", ".tiff", ".gif")
 WHITE_IS_ZERO = 0
 SEPARATE_PLANES = 2
-FAINT_LEVELS = 17  # Twelve bits, taken for sixteen, give fewer grey levels.
 
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 

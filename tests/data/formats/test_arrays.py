@@ -77,6 +77,7 @@ def test_a_volume_is_the_same_however_it_was_saved(stored):
         np.testing.assert_array_equal(store.images[..., 0], VOLUME, file)
         assert store.record["spacing_um"] == (pytest.approx([3.9, 11.4]) if ".nii" in file else None)
     assert len(stored(nifti("no_step.nii", VOLUME.T, np.diag([11.4, 3.9, 1, 1])))) == len(VOLUME)
+    np.testing.assert_array_equal(stored(nifti("from_numpy.nii", VOLUME, np.eye(4))).images[..., 0], VOLUME)
     assert stored(nifti("unit.nii", VOLUME.T, np.eye(4))).record["spacing_um"] is None
 
 
@@ -210,6 +211,32 @@ def test_dukes_files_hold_the_scan_and_its_tracings(stored):
     np.testing.assert_allclose(store.layers[1:], SURFACES[1:] + 1, rtol=1e-6)
     np.testing.assert_array_equal(store.masks[1:], MASKS[1:] > 0)
     assert np.isnan(store.layers[0]).all() and (store.masks[0] == 255).all()
+
+
+def test_surfaces_may_each_be_an_array_of_their_own(stored):
+    scan, file = npy("a.npy", VOLUME), mat("a.mat", BM=SURFACES[:, 2] + 1, ILM=SURFACES[:, 0] + 1)
+    with pytest.raises(InputError, match=r"layers=ILM\+RPE"):
+        stored(scan, None, file)
+    np.testing.assert_allclose(
+        stored(scan, None, file, variables="layers=ILM+BM").layers, SURFACES[:, ::2], 1e-6
+    )
+
+
+def test_pandas_counts_are_not_taken_for_two_surfaces_points(stored):
+    pd.DataFrame(SURFACES[0, :2]).to_csv("rows.csv")
+    pd.DataFrame(SURFACES[0, :2].T).to_csv("columns.csv", index=False)
+    for file in ("rows.csv", "columns.csv"):
+        np.testing.assert_allclose(
+            stored(npy("a.npy", VOLUME[0]), None, file).layers[0], SURFACES[0, :2], 1e-6
+        )
+
+
+def test_dim_integers_and_pages_written_one_by_one_are_read(stored):
+    for page in MASKS:
+        tiff("masks.tif", page.astype(np.int64), append=True)
+    store = stored(npy("a.npy", VOLUME.astype(np.int64) // 2), "masks.tif")
+    np.testing.assert_array_equal(store.images[..., 0], VOLUME // 2)
+    np.testing.assert_array_equal(store.masks, MASKS)
 
 
 def test_as_many_surfaces_as_slices_are_told_apart(stored):
