@@ -17,7 +17,8 @@ MACULAR_RASTER, RASTER, OTHER = "macular raster", "raster", "other"
 macula or not, and `OTHER` is known to be another pattern or of another place."""
 
 _OTHER_PATTERN = re.compile(
-    r"radial|radiär|circ(?:le|ul|um)|vertical|(?<!etdrs )grid|rnfl|papill|nerve|cornea|anterior|periph"
+    r"radial|radiär|\bspoke|starburst|asterisk|crosshair|circ(?:le|ul|um)|vertical|(?<!etdrs )grid"
+    r"|rnfl|papill|nerve|cornea|anterior|periph"
     r"|\b(?:star|stern|kreis|rings?|cross(?! section)|v(?! \d)|montage|other)\b"  # Topcon's V is vertical.
     r"|\b(?:dis[ck]|optic|onh|angle|lesion cent\w+)\b"
 )
