@@ -93,7 +93,7 @@ def test_pages_of_a_tiff_are_a_volume(prepare):
 
 
 def test_real_grey_scans_stored_as_rgb_stay_grey(real_data, prepare):
-    assert prepare(real_data / "octdl/originals", patient_per_image=True).images.shape[1:] == (8, 8, 1)
+    assert prepare(real_data / "octdl/originals", pattern="*_{patient_id}_*").images.shape[1:] == (8, 8, 1)
 
 
 def test_a_range_that_most_pixels_lie_outside_is_refused(picture, pixels_of):
