@@ -20,12 +20,9 @@ from octjax.ingest.sources.headers import find_header
 
 logger = logging.getLogger(__name__)
 
-# Big5 (950), Baltic (1257) and Vietnamese (1258) are left out, as Western names such as Zoë pass for them.
-# So is Thai (874), for which µm passes. For the same reason, EUC-KR stands for its extension (949).
 ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *(f"cp{page}" for page in (932, 936, *range(1250, 1257))),
-    "euc-kr",
+    *(f"cp{page}" for page in (874, 932, 936, 949, 950, *range(1250, 1259))),
 )
 DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 

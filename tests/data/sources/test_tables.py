@@ -121,8 +121,9 @@ def test_valid_utf_8_is_never_taken_for_another_encoding(words):
         ("cp1251", "1251", ["влажная форма", "сухая форма", "норма"]),
         ("cp932", "932", ["加齢黄斑変性", "糖尿病黄斑浮腫", "正常"]),
         ("cp1253", "1253", ["οίδημα", "φυσιολογικό"]),
-        ("cp949", "KR", ["황반변성", "정상"]),
-        ("cp1252", "Windows", ["250 µm", "300 µm"]),
+        ("cp949", "949", ["황반변성", "정상"]),
+        ("cp950", "Big5", ["黃斑部病變", "糖尿病黃斑水腫", "正常"]),
+        ("cp874", "874", ["จอประสาทตาเสื่อม", "ปกติ"]),
         ("cp1252", "1252", ["DMLA sèche", "œdème maculaire"]),
     ],
 )
@@ -131,6 +132,11 @@ def test_a_windows_code_page_is_detected_and_printed(encoding, printed, words, c
     Path("a.csv").write_bytes(f"patient_id,diagnosis\r\n{rows}".encode(encoding))
     outcome = cli("inspect a.csv")
     assert printed in outcome.err and all(word in outcome.out for word in words)
+
+
+def test_a_header_in_micrometres_is_read_from_a_western_code_page():
+    table = "patient_id,CST (µm)\r\n" + "".join(f"P{n},{250 + n}\r\n" for n in range(12))
+    assert decode_text("a.csv", table.encode("cp1252"))[0] == table
 
 
 def test_a_letter_far_down_a_table_is_not_missed():
