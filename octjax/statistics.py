@@ -112,7 +112,8 @@ def estimate(draws: Draws) -> Estimate:
         return Estimate(float(draws[0]), np.nan, np.nan)
     # Without interpolation, since draws may be infinite.
     low, high = np.quantile(defined, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], method="inverted_cdf")
-    return Estimate(float(draws[0]), float(low), float(high))
+    # Nearly all resamples of a perfect score may fall short of it, but an interval holds its own value.
+    return Estimate(float(draws[0]), float(min(low, draws[0])), float(max(high, draws[0])))
 
 
 def labels_to_match(

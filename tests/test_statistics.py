@@ -41,6 +41,10 @@ def test_an_interval_covers_the_spread_of_repeats_and_keeps_them_paired():
     np.testing.assert_allclose(mean_over_repeats(repeats + 0.1, [0]) - mean_over_repeats(repeats, [0]), 0.1)
 
 
+def test_an_interval_holds_its_own_value():
+    assert estimate(np.r_[1, np.linspace(0.5, 0.9, 41)]) == pytest.approx((1, 0.51, 1))
+
+
 def test_labels_needed_are_the_first_size_that_reaches_the_target():
     curve = np.array([[0.6, 0.9, 0.6], [0.8, 0.9, 0.7], [0.9, 0.9, 0.7]])
     assert labels_to_match(np.array([20, 100, 400]), curve, np.full(3, 0.8)).tolist() == [100, 20, np.inf]
