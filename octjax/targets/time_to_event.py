@@ -12,7 +12,7 @@ from octjax.data.roles import DAYS_PER_YEAR
 from octjax.data.store import Store
 from octjax.errors import InputError, warn
 from octjax.metrics import Metric, Weights, at_horizon
-from octjax.statistics import Draws
+from octjax.statistics import Draws, with_a_guess
 from octjax.targets import class_scores, hazards, survival_figures
 from octjax.targets.base import Outputs, Predictions, Targets
 from octjax.targets.calibration import Calibration, Goal
@@ -117,12 +117,16 @@ class TimeToEvent(Forecast):
             outcome = part.days, part.status
             return survival.time_dependent_auroc(*outcome, ranked[part.scans], day, part.weights(weights))
 
-        scores, shared = {"c_index": over_folds(c_index)}, pieces.weights(weights)
+        def guessing(draws: Draws, resting_on: np.ndarray | slice) -> Draws:
+            return with_a_guess(draws, 0.5, patients[resting_on], weights[resting_on])
+
+        scores, shared = {"c_index": guessing(over_folds(c_index), times.event == 1)}, pieces.weights(weights)
         for day, risk in zip(self.horizons, risks.T, strict=True):
             scans, case, weighted = pieces.at(day, weights)
+            brier = survival.brier(pieces.days, pieces.status, risk[pieces.scans], day, shared)
             found = {
-                "auroc": over_folds(auroc, risk, day),
-                "brier": survival.brier(pieces.days, pieces.status, risk[pieces.scans], day, shared),
+                "auroc": guessing(over_folds(auroc, risk, day), min(scans[case], scans[~case], key=len)),
+                "brier": guessing(brier, slice(None)),
                 **class_scores.calibration(case & weighted.any(), risk[scans], weighted),
             }
             found = without_thin_intervals(found, weighted)
