@@ -22,7 +22,7 @@ from octjax.evaluation.test_sets import TestSet
 from octjax.evaluation.units import Units, check_order, check_unit
 from octjax.runs.leakage import has_no_patient, identities
 from octjax.targets.codes import check_codes, decoded
-from octjax.targets.labels import Labels, read_labels
+from octjax.targets.labels import Labels, check_label, read_labels
 from octjax.targets.task import Task, label_column
 from octjax.tasks.subsets import Subset, check_validation, draw_subsets
 
@@ -178,6 +178,8 @@ def _outside(store: Store, task: Task, scoring: Scoring, renames: Renames) -> Te
     if task.kind == "regression":  # A class that the task lacks is left out, but a number would be scored.
         label_column(store, task.label)
         check_codes(store, task.label, task.codes, measured=True)
+    elif task.is_forecast:
+        check_label(task, store)
     labels = read_labels(task, renamed(store, task, renames))
     rows, classes = np.flatnonzero(labels.known), their_classes(labels.target, store, renames)
     unmatched = unmatched_warning(labels.target, classes)

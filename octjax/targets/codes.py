@@ -24,6 +24,7 @@ FEW_VALUES = 30
 """So few whole numbers, which patients share, may as well be a list of diagnoses as a measurement."""
 
 _CODE = re.compile(r"-[1-9]|-?(?:[789]|9+[5-9]|8{2,}9?|7{2,}|6{3,}|9+\.9+)|-9+0")
+_CODE_AMONG_TIMES = re.compile(r"9+[89]|8{3,}|7{3,}")
 _MISSING = re.compile(
     r"[-?.]+|unk(?:nown)?|ni|nask|asku|navu?|msk|nd|nk|missing|not (?:done|known|graded|recorded|available)"
     r"|(?:un|non-?|not )(?:grade?able|readable)|can(?:not|'t) (?:grade|determine)|indeterminate",
@@ -32,7 +33,8 @@ _MISSING = re.compile(
 _OF_CODES = re.compile(r"(?:^|_)(?:diagnos[ie]s|dx|icd\d*|snomed|codes?|class|category|type|group)(?:_|$)")
 _OF_MEASUREMENTS = re.compile(
     r"(?:^|_)(?:age|iop|letters|(?:bc)?va|acuity|thickness|cst|count|number|score|grade|level|severity|hours?"
-    r"|days?|weeks?|months?|years?|um|mm|mmhg|db|width|height|area|volume|size|fraction)(?:_|$)"
+    r"|days?|weeks?|months?|years?|um|mm|mmhg|db|width|height|area|volume|size|fraction|n|num|injections|visits"
+    r"|md|deviation|cct|rnfl|pressure|bmi|duration|change)(?:_|$)"
 )
 
 
@@ -100,6 +102,13 @@ def check_codes(
         )
 
 
+def check_times(store: Store, name: str, codes: Sequence[str] | None, named: Sequence[str] = ()) -> None:
+    """Refuses a time such as 999. Other far values are true, as many eyes share the day a study ends."""
+    if name in store.scans and pd.api.types.is_numeric_dtype(column := store.scans[name]):
+        true = [x for x in suspects(column, store.scans["patient_id"]) if not _CODE_AMONG_TIMES.fullmatch(x)]
+        check_codes(store, name, codes, [*named, *true], measured=True)
+
+
 def suspects(column: pd.Series, patients: pd.Series) -> list[str]:
     """Returns the words among a column's numbers, or the numbers that stand apart from the rest."""
     if pd.api.types.is_bool_dtype(column):
@@ -162,4 +171,4 @@ def _stands_apart(value: float, patients: int, rest: np.ndarray, at_the_lowest: 
 def _lists_classes(column: pd.Series, patients: pd.Series) -> bool:
     name, values = str(column.name), column.dropna().unique()
     few = len(values) <= min(FEW_VALUES, patients[column.notna()].nunique() / 2) and not (values % 1).any()
-    return is_named_for_codes(name) or (few and not _OF_MEASUREMENTS.search(name))
+    return is_named_for_codes(name) or (few and values.min() >= 0 and not _OF_MEASUREMENTS.search(name))

@@ -12,7 +12,7 @@ from octjax.metrics import Metric, Score, Weights
 from octjax.registry import implementations
 from octjax.statistics import Draws
 from octjax.targets.base import Outputs, Predictions, Target, Targets
-from octjax.targets.codes import check_codes, decoded
+from octjax.targets.codes import check_codes, check_times, decoded
 from octjax.targets.task import Task, label_column
 
 
@@ -101,7 +101,12 @@ def check_label(task: Task, store: Store) -> None:
     for text in task.codes or ():
         label_column(store, text.partition("=")[0])
     target = target_class(choose_kind(task, store))
-    if (target.predicts_classes and not task.is_forecast) or target.kind == "regression":
+    if task.is_forecast:
+        # In a column of events with no blank, `EventTable` asks whether such a time stands for no event.
+        has_blanks = task.label in store.scans and store.scans[task.label].hasnans and not task.positive
+        for name in [task.label] * has_blanks + task.outcome_columns:
+            check_times(decoded(store, task.codes), name, task.codes, task.negative * (name == task.label))
+    elif target.predicts_classes or target.kind == "regression":
         label_column(store, task.label)
         if not (task.positive and task.negative) and not task.classes:
             named = task.positive + task.negative + (task.grades or ())

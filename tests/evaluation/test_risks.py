@@ -14,6 +14,8 @@ from scipy.special import logit
 
 from octjax import survival
 from octjax.consortium.bins import make_bins, pool_bins
+from octjax.errors import InputError
+from octjax.statistics import estimate, patient_weights
 from octjax.targets import hazards
 from octjax.targets.base import Predictions
 from octjax.targets.calibration import Calibration, Goal
@@ -107,6 +109,30 @@ def test_risks_are_right_where_eyes_at_high_risk_are_followed_for_longer(label):
     outputs = head(labels, features[:, :1].astype(float))
     risks = labels.target.calibrate(labels.targets, outputs).risks(outputs)
     assert risks.mean() == pytest.approx(-np.expm1(-365 * hazard).mean(), rel=0.05)
+
+
+def test_a_perfect_ranking_of_few_events_leaves_room_for_errors():
+    labels, _, _ = cohort("conversion@time", Scenario(None), 20)
+    rows, outputs = np.arange(len(labels.targets)), head(labels, -labels.targets[:, :1] / 1_000)
+    calibration = hazards.HazardCalibration(1.0, 0.0, 0.0, horizons_days=list(labels.target.horizons))
+    made = Predictions.make(rows, rows, labels.targets, outputs, 0 * rows, [calibration])
+    scores = labels.scores(made, patient_weights(rows, 400, 0))
+    for name in "c_index", "auroc@365":
+        value, low, high = estimate(scores[name])
+        assert value == high == pytest.approx(1) and low < 0.95
+
+
+@pytest.mark.parametrize("column", ["conversion", "follow_up_end"])
+def test_999_is_not_taken_for_a_time(column):
+    scans, _ = benchmark.simulate(Scenario(None), 200, seed=0)
+    coded, task = scans["patient_id"].isin(scans["patient_id"].unique()[:5]), Task.parse("conversion@365")
+    store, blank = (
+        benchmark.as_store(scans.assign(**{column: scans[column].mask(coded, x)})) for x in (9999, np.nan)
+    )
+    with pytest.raises(InputError, match=f"--codes {column}=9999"):
+        resolve(task, store)
+    found = read_labels(resolve(replace(task, codes=f"{column}=9999"), store), store)
+    np.testing.assert_array_equal(found.targets, read_labels(resolve(task, blank), blank).targets)
 
 
 def test_a_window_beyond_all_follow_up_is_extrapolated_and_says_so():
