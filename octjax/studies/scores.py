@@ -53,14 +53,13 @@ class TestSet:
         kappa = metrics.kappa(self.codes, chances.argmax(axis=1), self._weights, linear=self.ordered)
         rare = min(self._positive, ~self._positive, key=np.sum)
         auroc = with_a_guess(auroc, 0.5, self.patients[rare], self._weights[rare])
-        scores = {"auroc": auroc, "kappa": with_a_guess(kappa, 0, self.patients, self._weights)}
-        return {metric: draws * (np.nan if self._withheld else 1) for metric, draws in scores.items()}
+        return {"auroc": auroc, "kappa": with_a_guess(kappa, 0, self.patients, self._weights)}
 
     @cached_property
     def counts(self) -> dict[str, float]:
         sides = {"positive_patients": self._positive, "negative_patients": ~self._positive}
         counts: dict[str, float] = {"test_scans": len(self.codes), "test_patients": len(set(self.patients))}
-        return counts | {x: np.nan if self._withheld else len(set(self.patients[sides[x]])) for x in sides}
+        return counts | {x: np.nan if self.withheld else len(set(self.patients[sides[x]])) for x in sides}
 
     @cached_property
     def _positive(self) -> np.ndarray:
@@ -69,7 +68,7 @@ class TestSet:
         return self.codes == (self.classes - 1 if self.ordered else by_class.idxmin())
 
     @property
-    def _withheld(self) -> bool:
+    def withheld(self) -> bool:
         return not self.held.all() and len(set(self.patients)) < FEWEST_TO_SHOW
 
     @cached_property
@@ -104,6 +103,7 @@ class Scores:
                 # An undefined score, as at a site with no positive scan, stays out of the mean.
                 by_site = np.ma.masked_invalid([one for where, one in draws.items() if where != POOLED])
                 draws[MEAN_OF_SITES] = by_site.mean(axis=0).filled(np.nan)
+                draws |= {where: np.nan * draws[where] for where, one in sets.items() if one.withheld}
                 self._draws |= {(arm, where, metric): one for where, one in draws.items()}
 
     def results(self) -> pd.DataFrame:
