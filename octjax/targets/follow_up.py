@@ -233,7 +233,8 @@ def _check_times(target: Forecast, store: Store) -> None:
     one = ~found.visits.eye.duplicated()
     event, day = found.event[one], found.visits.day
     if spans := (found.free[one] < event).sum():
-        logger.info(f"{task.label}: {spans:,} of {event.count():,} events lie between two known visits.")
+        events = (event > found.visits.first[one]).sum()  # the others came before any scan
+        logger.info(f"{task.label}: {spans:,} of {events:,} events lie between two known visits.")
     written = pd.to_numeric(store.scans[task.label][one], errors="coerce")
     if len(negative := written[(event < day[one]) & (written < 0)]):
         warn(
