@@ -142,7 +142,9 @@ def _far_off(sharing: pd.Series) -> list[str]:
         if not len(found) < low + high <= len(rest) or len(rest) < 2:
             continue
         ends = [*range(low), *range(len(values) - high, len(values))]
-        if all(_stands_apart(values[n], counts[n], rest, counts[low]) for n in ends):
+        plain = [n for n in ends if not _CODE.fullmatch(as_text(values[n]))]
+        rarer = counts[plain].sum() < counts.sum() - counts[ends].sum()
+        if rarer and all(_stands_apart(values[n], counts[n], rest, counts[low]) for n in ends):
             found = [as_text(values[n]) for n in ends]
     return found
 
@@ -162,8 +164,8 @@ def _stands_apart(value: float, patients: int, rest: np.ndarray, at_the_lowest: 
     gap, span, step = max(rest[0] - value, value - rest[-1]), np.ptp(rest), np.diff(rest).max()
     if not _CODE.fullmatch(as_text(value)):
         return patients > 1 and gap > max(span if value else span / 2, 2 * step)
-    if value < 0 <= rest[0]:  # -1 ends a scale of -1, 0 and 1, or a tail that thins out
-        return value != -rest[-1] and (gap > 1 or patients > at_the_lowest or len(rest) < MAX_GRADES)
+    if value < 0 <= rest[0]:  # -1 may also end a tail that thins out
+        return gap > 1 or patients > at_the_lowest or len(rest) < MAX_GRADES
     share = 0.2 if patients > 1 or len(rest) < MAX_GRADES else 0.5
     return gap > max(share * span, (1.5 if patients > 2 else 2) * step)  # a thin tail skips a number or so
 
