@@ -57,7 +57,13 @@ def test_a_half_finished_run_resumes_to_the_releases_result(kind, folder, monkey
     assert all(log.read_text().startswith(text.partition("\n")[0]) for log, text in logs.items())
     assert_as_released(run.path, folder, 1e-3)
     if (folder / kind / run.RESULTS).exists():
+        # Intervals have since grown wider, and the results of a site with under five patients are withheld.
         released = Run(folder / kind).results
+        released = released.drop(columns=released.filter(regex="(^|_)(low|high)$").columns)
+        if kind == "study":
+            small = released["scope"].eq("site") & (released["test_patients"] < 5)
+            withheld = ["value", "sd", "positive_patients", "negative_patients"]
+            released[withheld] = released[withheld].mask(small)
         # Later releases may add columns and metrics. The release's keep their order and their values.
         found = run.results.loc[run.results["metric"].isin(released["metric"]), released.columns]
         pd.testing.assert_frame_equal(found.reset_index(drop=True), released, atol=1e-3, rtol=1e-3)
