@@ -13,13 +13,14 @@ import json
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from octjax.consortium.bins import make_bins
+from octjax.consortium.testing import results_table
 from octjax.data.store import Store
 from octjax.evaluation.subgroups import score_groups
 from octjax.outlines.masks import Masks
@@ -28,17 +29,21 @@ from octjax.statistics import Estimate, estimate, labels_to_match, mean_over_rep
 from octjax.studies.scores import POOLED, open_test_sets
 from octjax.targets.base import Predictions
 from octjax.targets.calibration import Calibration
-from octjax.targets.labels import Labels, read_labels, resolve
+from octjax.targets.intervals import Times
+from octjax.targets.labels import Labels, read_labels
+from octjax.targets.survival_figures import by_risk_group
 from octjax.targets.task import Task
 from octjax.tasks.subsets import deal_folds
 
 RESAMPLES, FOLDS, SEEDS, FEATURES, SHARED = 500, 5, 5, 16, 0.7
-TRIALS_OF_A_MODEL, LEARNT_FROM = 50, 200
+TRIALS_OF_A_MODEL, LEARNT_FROM, MEAN_DAYS = 50, 200, 700
 FORECAST = {"follow_up_label": "end", "last_free_label": "free"}
 TASKS = {
     "two classes": Task("y", "binary", ("1",), ("0",)),
     "grades": Task("y", "multiclass", classes=("0", "1", "2")),
-    "measurement": Task("y", "regression", codes=("y=numbers",)),
+    "measurement": Task("y", "regression"),
+    "@365": Task("y", "window", window_days=365, **FORECAST),
+    "@time": Task("y", "time", horizons_days=(365,), **FORECAST),
 }
 SIGNALS = {"none": 0.0, "some": 1.5, "nearly perfect": 4.5}
 
@@ -73,7 +78,7 @@ def cohort(rng: np.random.Generator, kind: str, count: int, signal: str, most_sc
     if task.is_forecast:
         # Visits are 60 days apart, and follow-up ends at any of them from 4 to 36 months.
         cause, end = rng.normal(0, 0.5, count), 60.0 * rng.integers(2, 19, count)
-        found = 60 * np.ceil(rng.exponential(700 * np.exp(-2 * cause)) / 60)
+        found = 60 * np.ceil(rng.exponential(MEAN_DAYS * np.exp(-2 * cause)) / 60)
         event = np.where(found <= end, found, np.nan)
         columns = {"y": event[patients], "free": event[patients] - 60, "end": end[patients]}
         cause = cause[patients]
@@ -86,8 +91,7 @@ def cohort(rng: np.random.Generator, kind: str, count: int, signal: str, most_sc
     store = Store(Path("simulated"), scans, np.zeros(0), None, None, {"time": "day"})
     features = noise(rng, patients, 2 * FEATURES).reshape(-1, 2, FEATURES)
     features[:, :, 0] += SIGNALS[signal] * cause[:, None] * [1, 0.7]
-    labels = read_labels(resolve(task, store) if task.is_forecast else task, store)
-    return Cohort(patients, labels, features.transpose(1, 0, 2))
+    return Cohort(patients, read_labels(task, store), features.transpose(1, 0, 2))
 
 
 def fit(data: Cohort, encoder: int, train: np.ndarray, validation: np.ndarray | None = None) -> Model:
@@ -132,8 +136,11 @@ def fixed_models(
     """Yields each trial's test cohort, the two encoders' predictions, and the true scores."""
     for trial in range(trials):
         if trial % TRIALS_OF_A_MODEL == 0:
-            own = cohort(rng, kind, LEARNT_FROM, signal)
-            models = [[fit(own, n, own.patients % 4 > 0, own.patients % 4 == 0)] for n in range(2)]
+            flat = True
+            while flat:  # A model that gives all scans one risk would have no slope to test.
+                own = cohort(rng, kind, LEARNT_FROM, signal)
+                models = [[fit(own, n, own.patients % 4 > 0, own.patients % 4 == 0)] for n in range(2)]
+                flat = getattr(models[0][0].calibration, "slope", 1) == 0
             new = cohort(rng, kind, 8_000 if TASKS[kind].is_forecast else 60_000, signal, most_scans=1)
             truth = true_scores(new, models)
         data = cohort(rng, kind, count, signal)
@@ -169,17 +176,17 @@ def cross_validated(
     mains = []
     for trial in range(trials):
         if trial % 10 == 0:
-            new = cohort(rng, kind, 3_000 if TASKS[kind].is_forecast else 8_000, signal, most_scans=1)
+            new = cohort(rng, kind, 2_000 if TASKS[kind].is_forecast else 5_000, signal, most_scans=1)
         data, draws, truths = cohort(rng, kind, count, signal), [], []
         weights = patient_weights(data.patients, RESAMPLES, trial, FOLDS)
-        deal = partial(deal_folds, data.labels, pd.DataFrame({"group_id": data.patients}))
+        table, rows = pd.DataFrame({"group_id": data.patients}), np.arange(len(data.patients))
         for seed in range(trial * deals, (trial + 1) * deals):
-            folds, models = deal(np.arange(len(data.patients)), FOLDS, seed), [[], []]
-            for fold in range(FOLDS):
-                others = np.flatnonzero(folds != fold)
-                validates = deal(others, FOLDS, seed) == 0
-                for encoder in range(2):
-                    models[encoder].append(fit(data, encoder, others[~validates], others[validates]))
+            folds, models = deal_folds(data.labels, table, rows, FOLDS, seed), [[], []]
+            validates = (rng.permutation(count) % FOLDS == 0)[data.patients]
+            for others in (folds != fold for fold in range(FOLDS)):
+                models[0].append(first := fit(data, 0, others & ~validates, others & validates))
+                # Only the second encoder's main score is used, which no calibration changes.
+                models[1].append(fit(data, 1, others & ~validates)._replace(calibration=first.calibration))
             draws.append(scores(data, [predict(data, n, x, folds) for n, x in enumerate(models)], weights))
             truths.append(true_scores(new, models))
         for number, name in enumerate(draws[0]):
@@ -256,6 +263,40 @@ def outlines(rng: np.random.Generator, trials: int, kind: str, count: int, signa
             yield name, estimate(draws), truth[name][0]
 
 
+def from_bins(rng: np.random.Generator, trials: int, kind: str, count: int, signal: str) -> Found:
+    """A consortium's score of two sites together, which send only bins."""
+    for data, made, truth in fixed_models(rng, trials, kind, count, signal):
+        replies = {}
+        for site in range(2):
+            rows = np.flatnonzero(data.patients % 2 == site)
+            bins = make_bins(data.labels, rows, made[0].outputs[rows], min_patients=5)
+            counts = {"scans": len(rows), "patients": len(set(data.patients[rows])), "left_out": 0}
+            replies[str(site)] = counts | {
+                "bins": bins,
+                "scores": {"auroc": {}},
+                "overlap": "",
+                "preparation": "",
+            }
+        pooled = results_table(data.labels.target, replies).iloc[-1]
+        yield "auroc", Estimate(*pooled[["value", "low", "high"]]), truth["auroc"]
+
+
+def bands(rng: np.random.Generator, trials: int, kind: str, count: int, signal: str) -> Found:
+    """Of the curve of the third with the lowest risk. The true curve is from its eyes' own hazards."""
+    cause = rng.normal(0, 0.5, 400_000)
+    score = rng.normal(size=len(cause)) + SIGNALS[signal] * cause
+    hazards = np.exp(2 * cause[score < np.quantile(score, 1 / 3)]) / MEAN_DAYS
+    for _ in range(trials):
+        data = cohort(rng, kind, count, signal)
+        score = data.features[0, :, 0].astype(float)
+        drawn = by_risk_group(Times.of(data.labels.targets), score, score, data.patients)
+        curve = drawn["groups"][0]
+        for day in (120, 365):
+            n = int(np.searchsorted(drawn["days"], day))
+            found = Estimate(curve["free"][n], curve["band"][0][n], curve["band"][1][n])
+            yield f"free at {day} days", found, np.exp(-hazards * drawn["days"][n]).mean()
+
+
 def dealt_five_times(rng: np.random.Generator, trials: int, kind: str, count: int, signal: str) -> Found:
     return cross_validated(rng, trials, kind, count, signal, SEEDS)
 
@@ -266,29 +307,33 @@ def settings() -> Iterator[tuple[Any, str, int, str]]:
             yield held_out, kind, 150 if TASKS[kind].is_forecast else 75, signal
             yield cross_validated, kind, 150 if TASKS[kind].is_forecast else 100, signal
         for kind in ("two classes", "measurement"):
-            yield from ((design, kind, 300, signal) for design in (held_out, cross_validated))
-            yield subgroup, kind, 150, signal
+            yield held_out, kind, 300, signal
+        yield subgroup, "two classes", 150, signal
         yield dealt_five_times, "measurement", 100, signal
         yield over_seeds, "two classes", 150, signal
+        yield from_bins, "two classes", 150, signal
+        yield bands, "@time", 150, signal
         yield study, "grades", 75, signal
         yield outlines, "masks and surfaces", 75, signal
     yield from ((held_out, "two classes", count, "some") for count in (15, 30))
     yield from ((held_out, "two classes", count, "nearly perfect") for count in (75, 300))
+    yield cross_validated, "two classes", 300, "none"
     yield cross_validated, "two classes", 100, "nearly perfect"
 
 
-def summarise(found: Found) -> dict[str, dict[str, float]]:
-    """A trial counts where the score has an interval. Risks that are all the same have no slope, for one."""
-    by_name = defaultdict(list)
+def summarise(found: Found) -> dict[str, dict[str, Any]]:
+    """A trial counts where the score has an interval, which a slope lacks where all risks are the same."""
+    by_name, summary = defaultdict(list), {}
     for name, (_, low, high), truth in found:
         if not np.isnan([low, high, truth]).any():
             by_name[name].append((low - 1e-9 <= truth <= high + 1e-9, high - low if high > low else 0, truth))
-    return {
-        name: {"trials": len(rows), "coverage": round(float(covered.mean()), 3)}
-        | {"median_width": round(float(np.median(widths)), 3), "true": round(float(np.median(truths)), 3)}
-        for name, rows in by_name.items()
-        for covered, widths, truths in [np.array(rows, float).T]
-    }
+    for name, rows in by_name.items():
+        covered, widths, truths = np.array(rows, float).T
+        figures = {"coverage": covered.mean(), "median_width": np.median(widths), "true": np.median(truths)}
+        # The labels needed may have no upper end, and JSON has no infinity.
+        rounded = {key: round(float(x), 3) if np.isfinite(x) else None for key, x in figures.items()}
+        summary[name] = {"trials": len(rows)} | rounded
+    return summary
 
 
 def main() -> None:
