@@ -67,13 +67,9 @@ def test_a_code_is_refused_with_the_flag_that_makes_it_blank(clinic, label, true
         ("area", [0] * 50 + list(np.random.default_rng(0).lognormal(size=200))),
         ("areds", list(range(1, 10))),
         ("drss", [10, 20, 35, 43, 47, 53, 61, 65, 71]),
-<<<<<<< ours
         ("fluid=1", [0, 1] * 50 + [20.5, 21.5] + [0, 1] * 74),
-        ("response", [-1, 0, 1]),
-=======
         ("field", list(range(-20, 3))),
         ("injections", list(range(13))),
->>>>>>> theirs
         ("stage", ["0", "1", "2a", "2b"]),
         ("grade=2:0,1", [0, 1, 2, 9]),
         ("grade=9", [0, 1, 2, 9]),
