@@ -1,7 +1,7 @@
 """Gives a store of format 1 the form of format 2, in memory. Its files change only when the store does.
 
 Format 2 added checksums, and made the digests of withdrawn ids slow to try. Only a change reads those,
-so it is a change that makes them slow (see `ingest/changes/ids.py`).
+so it is a change that makes them slow (see `ingest/update/blocklist.py`).
 """
 
 import hashlib

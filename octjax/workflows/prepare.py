@@ -14,14 +14,6 @@ from octjax.data.store import Store, open_store
 from octjax.errors import InputError, warn
 from octjax.files import Location
 from octjax.ingest.annotations import with_mask_labels
-from octjax.ingest.changes.adding import add_scans
-from octjax.ingest.changes.carrying import Carrier
-from octjax.ingest.changes.read_times import times_record
-from octjax.ingest.changes.records import listing_record, skipped_record
-from octjax.ingest.changes.relabelling import relabel
-from octjax.ingest.changes.replacing import Replaced
-from octjax.ingest.changes.settings import for_labelling, given_options
-from octjax.ingest.changes.withdrawing import withdraw_patients
 from octjax.ingest.checks import cohort_warnings, shared_splits
 from octjax.ingest.cohort import add_labels, finish_table
 from octjax.ingest.colours import ColourCheck
@@ -32,6 +24,12 @@ from octjax.ingest.sources.opening import Sources, as_store
 from octjax.ingest.sources.read import read_sources
 from octjax.ingest.sources.records import read_records
 from octjax.ingest.staging import staged_folder
+from octjax.ingest.update.add import add_scans, listing_record, skipped_record
+from octjax.ingest.update.match import times_record
+from octjax.ingest.update.relabel import relabel
+from octjax.ingest.update.settings import for_labelling, given_options
+from octjax.ingest.update.splits import Carrier
+from octjax.ingest.update.withdraw import Replaced, withdraw_patients
 from octjax.ingest.writing import StoreWriter, holds_only_a_store
 
 # The options allowed when updating labels. The others affect pixels, pairs or splits, which cannot change.

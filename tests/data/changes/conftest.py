@@ -18,7 +18,7 @@ def _a_cache_of_its_own(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def _little_work(monkeypatch, request):
     if "slow_to_try" not in request.node.name:
-        monkeypatch.setattr("octjax.ingest.changes.digests.WORK", 2)
+        monkeypatch.setattr("octjax.ingest.update.blocklist.WORK", 2)
 
 
 @pytest.fixture

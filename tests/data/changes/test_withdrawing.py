@@ -17,7 +17,7 @@ import octjax
 from octjax import InputError
 from octjax.encoders.feature_cache import FeatureCache
 from octjax.errors import OctjaxWarning
-from octjax.ingest.changes import digests
+from octjax.ingest.update import blocklist
 from octjax.runs.leakage import identities
 from octjax.runs.resume import claim
 
@@ -170,9 +170,9 @@ def test_a_withdrawn_id_is_slow_to_try_and_a_copy_still_keeps_it_out(visits, pic
 def test_only_ids_that_the_store_lacks_are_tried(trio, visits):
     octjax.prepare("store", add=(many := visits(*map(str, range(30)))))
     withdraw("anna")
-    digests._scrypt.cache_clear()
+    blocklist._scrypt.cache_clear()
     octjax.prepare("store", add=pd.concat([many, visits("dora")]))
-    assert digests._scrypt.cache_info().misses < 10
+    assert blocklist._scrypt.cache_info().misses < 10
 
 
 @pytest.mark.parametrize("change", ["withdraw", "labels", "add", "overwrite", "splits_from"])

@@ -1,27 +1,38 @@
 """`--withdraw`: removes patients from a store and from the feature cache, and keeps them out."""
 
+import json
 import logging
 import shlex
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from octjax.data import feature_files
+from octjax.data.feature_files import cache_keys
 from octjax.data.roles import BASE_ROLES, NOT_LABELS, label_columns
-from octjax.data.store import FORMAT_VERSION, Store
+from octjax.data.store import FORMAT_VERSION, RECORD_FILE, Store, is_store, open_store, read_record
 from octjax.errors import EXAMPLES, InputError, some, warn
-from octjax.ingest.changes.groups import groups_of, names_record, stored_names
-from octjax.ingest.changes.ids import Withdrawn, as_spelt_in, plain_ids
-from octjax.ingest.changes.kept_splits import shares_of
-from octjax.ingest.changes.mentions import paths_in_labels, warn_of_ids_in_labels, without_paths
-from octjax.ingest.changes.read_times import read_times, times_record
-from octjax.ingest.changes.records import naming, skipped_patients, without_patients
-from octjax.ingest.changes.transaction import Change, changing
+from octjax.ingest.options import Options
+from octjax.ingest.sources.read import Listing
+from octjax.ingest.update.blocklist import Withdrawn, plain_ids
+from octjax.ingest.update.match import as_spelt_in, read_times, times_record
+from octjax.ingest.update.redact import (
+    naming,
+    paths_in_labels,
+    skipped_patients,
+    unnamed_record,
+    warn_of_ids_in_labels,
+    without_paths,
+    without_patients,
+)
+from octjax.ingest.update.splits import groups_of, names_record, shares_of, stored_names
+from octjax.ingest.update.transaction import Change, changing
 from octjax.ingest.writing import ARRAYS
 
 logger = logging.getLogger(__name__)
-
 # In a CSV, an id that a spreadsheet would run has an apostrophe, chr(39), in front.
 _FIND_RUNS = (
     "import pathlib, sys, pandas; ids = [*sys.argv[1:], *(chr(39) + x for x in sys.argv[1:])]; "
@@ -135,3 +146,61 @@ def _warn_of_what_stays(store: Store, scans: pd.DataFrame, theirs: pd.DataFrame,
     files = [store.path / f"{kind}.npy" for kind in store.record["shapes"]]
     if linked := [str(file) for file in files if file.is_symlink() or file.stat().st_nlink > 1]:
         warn(f"Another folder shares {some(linked)} through a link, and keeps these patients' pixels.")
+
+
+class Replaced:
+    """The steps of `prepare` that depend on the store at `out`, if there is one. It must be locked.
+
+    `carried` is the store that the splits come from, whose withdrawals the `Carrier` keeps.
+    """
+
+    def __init__(self, out: Path, options: Options, carried: Store | None) -> None:
+        self._out, self._options = out, options
+        self._scans = pd.DataFrame(columns=["path", "patient_id", "group_id"], dtype="str")
+        self._withdrawn, self._cached_as = Withdrawn(), list[str]()
+        if not is_store(out := out.expanduser()):
+            return
+        try:
+            store = open_store(out)
+            record, self._scans, self._cached_as = store.record, store.scans, cache_keys(store)
+        except InputError:
+            record = _record_of_damaged(out)
+            self._cached_as = record.get("cached_as", [])
+        if carried is None or not carried.path.samefile(out):
+            self._withdrawn = Withdrawn.of(record).slowed()
+
+    def listing(self, listing: Listing) -> Listing:
+        scans = self._withdrawn.left_out_of(listing.scans, self._scans, self._options)
+        self._check_some(scans)
+        return replace(listing, scans=scans)
+
+    def kept(self, decoded: pd.DataFrame) -> pd.Series:
+        """Returns a mask of the scans that are not a withdrawn patient's under another id."""
+        kept = ~self._withdrawn.by_pixels(decoded, self._scans["patient_id"])
+        self._check_some(decoded[kept])
+        return kept
+
+    def finish(self, scans: pd.DataFrame, record: dict[str, Any]) -> tuple[pd.DataFrame, dict[str, Any]]:
+        """Returns the new store's table and record, which name nobody who has withdrawn."""
+        record = record | {"cached_as": self._cached_as} | (Withdrawn.of(record) | self._withdrawn).record()
+        return without_paths(scans, self._withdrawn, self._scans), unnamed_record(record, scans)
+
+    def _check_some(self, scans: pd.DataFrame) -> None:
+        if scans.empty and self._withdrawn.ids:
+            raise InputError(
+                f"Every patient of the source has withdrawn from {self._out}. If these are other people, "
+                "choose another --out."
+            )
+
+
+def _record_of_damaged(path: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(read_record(path))
+        if record["format_version"] <= FORMAT_VERSION:
+            return record
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise InputError(
+        f"{path / RECORD_FILE} is damaged or of a later octjax, so who has withdrawn from that store is "
+        "unknown, and they could come back. Choose another --out, and withdraw them there again."
+    )

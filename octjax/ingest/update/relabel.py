@@ -1,51 +1,57 @@
-"""Joins the table of new scans to a store's: their labels, protocols, modality and kind of time."""
+"""Gives stored scans new or corrected labels, from `--labels` or from a source that lists them again."""
+
+from dataclasses import replace
+from pathlib import Path
 
 import pandas as pd
 
-from octjax.data.roles import label_columns, protocols
+from octjax.data.roles import label_columns
 from octjax.data.store import Store
-from octjax.errors import InputError, some, warn
+from octjax.errors import InputError, some
+from octjax.ingest.labels import join_labels
 from octjax.ingest.options import Options
 from octjax.ingest.sources.cells import single_spaced
 from octjax.ingest.sources.numbers import without_placeholders
 from octjax.ingest.sources.patients import one_spelling
+from octjax.ingest.sources.records import Records
+from octjax.ingest.update.blocklist import Withdrawn
+from octjax.ingest.update.redact import without_paths
+from octjax.ingest.update.transaction import changing
 from octjax.spreadsheets import as_text
 
-_TIME_WORDS = {
-    "date": "calendar dates",
-    "mixed": "dates for some patients, and time since baseline for others",
-}
+
+def relabel(path: Path, records: Records, given: Options, overwrite: bool) -> None:
+    """Joins `records` to the store's scans. Its pixels and fingerprint do not change."""
+    with changing(path) as change:
+        store, original = change.store, change.store.record["options"]
+        similar_ids = given.similar_ids or original["similar_ids"]
+        options = replace(given, patient_ids=original["patient_ids"], similar_ids=similar_ids)
+        scans = join_labels(store.scans, store.record["time"], records, options, overwrite)
+        scans = scans if overwrite else in_stored_spelling(store, scans)
+        scans = without_paths(scans, Withdrawn.of(store.record), store.scans)
+        labels, sentence = label_changes(store.scans, scans)
+        if labels:
+            change.commit(scans, sentence, None, labels)
 
 
-def joint_time(store: Store, new: pd.DataFrame, time: str | None) -> str | None:
-    """Returns the store's kind of time once it has the `new` scans, whose kind is `time`."""
-    stored, timed = store.record["time"], new["patient_id"][new["day"].notna()]
-    if timed.empty or stored is None:
-        return stored if timed.empty else time
-    ours, theirs = (_TIME_WORDS.get(kind, "time since baseline") for kind in (stored, time or ""))
-    # A store of both kinds does not say which a patient has.
-    known = store.scans["patient_id"][store.scans["day"].notna()]
-    if known.isin(timed.unique()).any() if stored == "mixed" else ours != theirs:
-        raise InputError(
-            f"{store.path} has {ours}, and the new scans have {theirs}, so gaps may be wrong. Give "
-            f"time as the store has it, or prepare all the sources with --splits-from {store.path}."
-        )
-    return stored if stored in (time, "mixed") else "day"
-
-
-def modalities(scans: pd.DataFrame) -> set[str]:
-    """Returns what the DICOM files among listed scans say that they are."""
-    return set(scans["_modality"].dropna()) if "_modality" in scans else set()
-
-
-def check_modality(store: Store, listed: pd.DataFrame, options: Options) -> None:
-    stored = store.record["modalities"]
-    if stored and not options.modality and (others := sorted(modalities(listed).difference(stored))):
-        raise InputError(
-            f"The DICOM files of {store.path} are {' and '.join(stored)}, and the source has "
-            f"{' and '.join(others)} (OPT is OCT, OP a photograph or localiser). Give those a store of their "
-            f"own or, to mix them, pass --modality {others[0]}."
-        )
+def label_changes(before: pd.DataFrame, after: pd.DataFrame) -> tuple[list[str], str]:
+    """Returns the labels that differ between two tables of the same scans, and a sentence that says how."""
+    found = {}
+    for name in label_columns(after):
+        if name in before and before[name].equals(after[name]):
+            continue
+        new = after[name]
+        old = before[name] if name in before else pd.Series(index=new.index, dtype=float)
+        both = old.notna() & new.notna()
+        if (old.dtype == "str") != (new.dtype == "str"):
+            old, new = (label.map(as_text, "ignore") for label in (old, new))
+        counts = {
+            "corrected": (old[both].to_numpy(object) != new[both].to_numpy(object)).sum(),
+            "filled in": (old.isna() & new.notna()).sum(),
+        }
+        if said := " and ".join(f"{count:,} {verb}" for verb, count in counts.items() if count):
+            found[name] = f'"{name}" ({said})'
+    return list(found), f"Changed the labels {some(list(found.values()))}." if found else ""
 
 
 def in_stored_spelling(store: Store, listed: pd.DataFrame) -> pd.DataFrame:
@@ -116,49 +122,6 @@ def updated_labels(
         if len(taken):
             updated[name] = _stacked([old.drop(taken.index, errors="ignore"), taken], stored.index)
     return updated
-
-
-def appended(stored: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
-    """Returns the rows of `stored`, and then those of `new`. A column that one lacks is blank there."""
-    if new.empty:
-        return stored.copy()
-    new = new.set_axis(range(len(stored), len(stored) + len(new)))
-    index = pd.RangeIndex(len(stored) + len(new))
-    names = [name for name in dict.fromkeys([*stored, *new]) if not name.startswith("_")]
-    columns = {
-        name: _stacked([side[name] for side in (stored, new) if name in side], index) for name in names
-    }
-
-    def lacked(scans: pd.DataFrame, other: pd.DataFrame) -> list[str]:
-        labels = [name for name in label_columns(other) if name not in scans and other[name].notna().any()]
-        site = ["site"] if scans["site"].isna().all() and other["site"].notna().any() else []
-        return [f'"{name}"' for name in [*site, *labels]]
-
-    if lacking := lacked(new, stored):
-        warn(f"The {len(new):,} new scans have no {some(lacking)}. Labels can be joined with --labels.")
-    if extra := lacked(stored, new):
-        warn(f"The {len(stored):,} earlier scans have no {some(extra)}, which the new ones have.")
-    return pd.DataFrame(columns)
-
-
-def with_protocols(stored: pd.DataFrame, listed: pd.DataFrame) -> tuple[pd.DataFrame, int]:
-    """Fills blank protocols from `listed`, indexed by the store's rows. Returns the table, and how many."""
-    if "protocol" in label_columns(stored):
-        warn('The store\'s label "protocol" is now a role: scans of different protocols never pair.')
-    old, new = (
-        side.reindex(stored.index, columns=["protocol"])["protocol"].map(as_text, "ignore").astype("str")
-        for side in (stored, listed)
-    )
-    return stored.assign(protocol=old.fillna(new)), int((old.isna() & new.notna()).sum())
-
-
-def warn_of_unknown_protocols(scans: pd.DataFrame) -> None:
-    known = protocols(scans).notna().groupby(scans["patient_id"])
-    if count := (known.any() & ~known.all()).sum():
-        warn(
-            f"{count:,} patients have scans with a protocol and scans without, which never pair. To fill in "
-            "those of stored scans, give --add a source that lists them too."
-        )
 
 
 def _stacked(parts: list[pd.Series], index: pd.Index) -> pd.Series:

@@ -1,6 +1,8 @@
-"""Finds withdrawn patients in other patients' labels, and in the text of a store's record."""
+"""Removes withdrawn patients' names from other patients' labels, and from the text of a store's record."""
 
+import os
 import re
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -8,15 +10,15 @@ import pandas as pd
 
 from octjax.data.roles import label_columns
 from octjax.errors import some, warn
-from octjax.ingest.changes.digests import find, quick
-from octjax.ingest.changes.ids import Withdrawn
-from octjax.ingest.changes.records import naming, skipped_patients, without_patients
+from octjax.ingest.update.blocklist import Withdrawn, find, quick
 from octjax.spreadsheets import as_text
 
 MOST_WORDS = 12
 """The longest id that is looked for in a text. With --patient-per-image, an id is a path."""
 _LIKE_A_PATH = r"\S/\S|\.[A-Za-z]\w{0,4}$"
 _SHORT_ID = r"\d{1,4}|.{1,2}"
+_REMOVED = "the details were removed, as they may have named a patient who has withdrawn."
+_OWN_NAME = r"(?:DataFrame|added) \d+"  # octjax numbered this source, so the number is no patient's.
 
 
 def file_names(scans: pd.DataFrame) -> pd.Series:
@@ -128,3 +130,50 @@ def _phrases(text: str) -> list[str]:
         for number, first in enumerate(words)
         for last in words[number : number + MOST_WORDS]
     ]
+
+
+def skipped_patients(record: dict[str, Any]) -> list[str]:
+    return [patient for _, patient in _skipped(record) if patient is not None]
+
+
+def without_patients(
+    record: dict[str, Any], patients: list[str], unchecked: Collection[str] = ()
+) -> dict[str, Any]:
+    """Returns a record in which no skipped row, source or option names these patients.
+
+    The `unchecked` lines of skipped rows lose their details too.
+    """
+    names = naming(patients)
+    skipped = []
+    for line, patient in _skipped(record):
+        # A file may be named for its patient in any way, so a row that could be anyone's loses its text.
+        row = re.match(r".*?, row \d+", line)
+        origin = row[0] if row and not names.search(row[0].rpartition(", row")[0]) else "A row or file"
+        safe = patient is not None and line not in unchecked and not names.search(line.removeprefix(origin))
+        if patient not in patients:
+            skipped.append((line if safe else f"{origin}: {_REMOVED}", patient))
+    skipped = list(dict.fromkeys(skipped))  # A source that is added again reports its rows again.
+
+    def hidden(text: Any) -> Any:
+        if not isinstance(text, str | os.PathLike) or re.fullmatch(_OWN_NAME, str(text)):
+            return text
+        return names.sub("[withdrawn]", str(text))
+
+    sources = {key: list(dict.fromkeys(map(hidden, record[key]))) for key in ("sources", "added")}
+    places = {key: hidden(record["options"][key]) for key in ("root", "labels")}
+    return record | sources | {"options": record["options"] | places} | _as_record(skipped)
+
+
+def naming(patients: list[str]) -> re.Pattern[str]:
+    """Returns a pattern for these ids in a text, with or without their site, but not inside a longer word."""
+    ids = {form for patient in patients for form in (patient, patient.rpartition("/")[2]) if form}
+    any_id = "|".join(map(re.escape, sorted(ids))) or "(?!)"
+    return re.compile(rf"(?<![^\W_])(?:{any_id})(?![^\W_])", re.IGNORECASE)
+
+
+def _skipped(record: dict[str, Any]) -> list[tuple[str, str | None]]:
+    return list(zip(record["skipped"], record["skipped_patients"], strict=True)) if record else []
+
+
+def _as_record(skipped: list[tuple[str, str | None]]) -> dict[str, Any]:
+    return {"skipped": [line for line, _ in skipped], "skipped_patients": [patient for _, patient in skipped]}

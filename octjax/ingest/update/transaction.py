@@ -29,8 +29,8 @@ from octjax.data.store import (
     open_store,
 )
 from octjax.files import sync, write_whole
-from octjax.ingest.changes.ids import with_slow_digests
 from octjax.ingest.staging import workspace
+from octjax.ingest.update.blocklist import with_slow_digests
 from octjax.ingest.writing import ARRAYS, array_header, write_array, write_record, write_tables
 
 

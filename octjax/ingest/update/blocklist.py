@@ -1,19 +1,31 @@
-"""Compares the ids of a source with those that a store has, or has had."""
+"""Recognises withdrawn patients by digests, as a store must not hold their ids.
 
+Ids are short, so a quick digest gives one away to whoever tries them all. A store therefore keeps *slow*
+digests, `SALT:HEX`: scrypt of the quick digest, with a salt of that store's. Format 1 kept the quick ones.
+"""
+
+import hashlib
+import secrets
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any
 
 import pandas as pd
 
 from octjax.data.store import Store, fingerprint
 from octjax.errors import InputError, some, warn
-from octjax.ingest.changes.digests import find, new_salt, quick, salts, slow
 from octjax.ingest.options import Options
+from octjax.progress import progress
+from octjax.threads import in_order
 
 _SIMILAR = (
     "Pass --similar-ids same if ids that differ only in leading zeros or case mean the same, "
     "or --similar-ids different."
 )
+WORK = 2**14
+"""scrypt's cost, with which a try takes 16 MB and some tens of milliseconds. Each salt starts with it."""
+_SHOWN_FROM = 100  # digests, which take seconds
 
 
 def plain_ids(ids: pd.Series) -> pd.Series:
@@ -23,20 +35,6 @@ def plain_ids(ids: pd.Series) -> pd.Series:
         .str.replace("[ \u00a0]+", " ", regex=True)
         .str.replace(r"(^|/)0*(\d+?)(?:\.0)?$", r"\1\2", regex=True)
     )
-
-
-def as_spelt_in(known: pd.Series, ids: pd.Series, similar_ids: str | None) -> pd.Series:
-    """Refuses, joins or keeps apart the ids that are not `known` ones, but look like them."""
-    if similar_ids == "different":
-        return ids
-    known = known.drop_duplicates()
-    others = ids.dropna().drop_duplicates().loc[lambda found: ~found.isin(known)]
-    twins = plain_ids(others).map(dict(zip(plain_ids(known), known, strict=True))).dropna()
-    spelling = dict(zip(others[twins.index], twins, strict=True))
-    if spelling and similar_ids is None:
-        examples = some([f"{new!r} and {old!r}" for new, old in spelling.items()], "; ")
-        raise InputError(f"The source and the store spell a {ids.name} differently: {examples}. {_SIMILAR}")
-    return ids.replace(spelling)
 
 
 @dataclass(frozen=True)
@@ -169,3 +167,45 @@ def with_slow_digests(store: Store) -> Store:
     scans = store.scans.assign(group_id=store.scans["group_id"].replace(names))
     history = [change | {"fingerprint_before": ""} for change in store.history]
     return replace(store, scans=scans, record=record | {"fingerprint": fingerprint(scans)}, history=history)
+
+
+def quick(values: pd.Series) -> pd.Series:
+    found = {
+        value: hashlib.sha256(f"withdrawn {value}".encode()).hexdigest()[:32]
+        for value in values.dropna().unique()
+    }
+    return values.map(found).astype("str")
+
+
+def salts(digests: Iterable[str]) -> list[str]:
+    return sorted({digest.partition(":")[0] for digest in digests if ":" in digest})
+
+
+def new_salt() -> str:
+    return f"{WORK}-{secrets.token_hex(16)}"
+
+
+def slow(digests: Iterable[str], salt: str) -> list[str]:
+    """Returns the slow digest of each quick one. One that is slow already stays as it is."""
+    given, found = list(digests), []
+    with progress("Checking withdrawals", len(given), quiet=len(given) < _SHOWN_FROM) as advance:
+        for digest in in_order(partial(_scrypt, salt), given):
+            found.append(digest)
+            advance()
+    return found
+
+
+@lru_cache(maxsize=2**16)
+def _scrypt(salt: str, digest: str) -> str:
+    if ":" in digest:
+        return digest
+    work = int(salt.partition("-")[0])
+    return f"{salt}:{hashlib.scrypt(digest.encode(), salt=salt.encode(), n=work, r=8, p=1, dklen=16).hex()}"
+
+
+def find(digests: pd.Series, stored: Collection[str]) -> pd.Series:
+    """Returns each of these quick digests as it is `stored`, slow or quick, or else a blank."""
+    tried, stored = list(digests.dropna().unique()), set(stored)
+    forms = [tried, *(slow(tried, salt) for salt in salts(stored))]
+    found = {one: form for each in forms for one, form in zip(tried, each, strict=True) if form in stored}
+    return digests.map(found).astype("str")

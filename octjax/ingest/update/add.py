@@ -1,0 +1,334 @@
+"""`--add`: appends new scans to a store. Nobody changes split, and only new files are decoded."""
+
+import logging
+from contextlib import closing
+from itertools import chain, repeat
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from octjax.data.feature_files import cache_keys
+from octjax.data.roles import label_columns, protocols, source_slices
+from octjax.data.store import Store
+from octjax.errors import InputError, some, warn
+from octjax.ingest.checks import cohort_warnings
+from octjax.ingest.cohort import add_labels, store_columns
+from octjax.ingest.colours import ColourCheck
+from octjax.ingest.decoding import decode_scans
+from octjax.ingest.options import Options
+from octjax.ingest.problems import Problems
+from octjax.ingest.sources.opening import Sources
+from octjax.ingest.sources.read import read_sources
+from octjax.ingest.sources.slices import central_rows, is_annotated, renumbered
+from octjax.ingest.update.blocklist import Withdrawn
+from octjax.ingest.update.match import (
+    Recogniser,
+    among_patients_of,
+    check_edited_roles,
+    folders,
+    times_record,
+    with_own_paths,
+    with_site_in_paths,
+)
+from octjax.ingest.update.redact import _as_record, _skipped, unnamed_record, without_paths
+from octjax.ingest.update.relabel import _stacked, in_stored_kinds, label_changes, updated_labels
+from octjax.ingest.update.settings import for_adding
+from octjax.ingest.update.splits import (
+    dealt_splits,
+    given_names,
+    groups_of,
+    names_record,
+    shares_for,
+    shares_of,
+    stored_names,
+    tied_splits,
+)
+from octjax.ingest.update.transaction import Change, changing
+from octjax.ingest.writing import StoreWriter, blank_like
+from octjax.spreadsheets import as_text
+
+logger = logging.getLogger(__name__)
+_TIME_WORDS = {
+    "date": "calendar dates",
+    "mixed": "dates for some patients, and time since baseline for others",
+}
+
+
+def add_scans(path: Path, sources: Sources, given: Options, overwrite: bool) -> None:
+    """Adds the scans that the store lacks, and fills the others' blank labels, or all with `overwrite`."""
+    with changing(path) as change:
+        store, problems = change.store, Problems()
+        options, names = for_adding(store, sources, given, change.scratch), stored_names(store)
+        listing = read_sources(sources, options, problems, change.scratch / "sources", need_paths=True)
+        listing = among_patients_of(store, names, with_site_in_paths(store, listing, sources), options)
+        if listing.scans.empty:
+            return
+        check_modality(store, listing.scans, options)
+        withdrawn = Withdrawn.of(store.record)
+        listed = in_stored_kinds(store, add_labels(listing, options, problems))
+        time = joint_time(store, listed[~problems.spoil(listed["_origin"])], listing.time)
+
+        recogniser = Recogniser(store, listed, listing)
+        colours = ColourCheck.of(store.record)
+        new, again, skipped = _new_and_stored(change, recogniser, listed, options, problems, colours)
+        new = new[~withdrawn.by_pixels(new, names["patient_id"])]
+        new, again = (without_paths(part, withdrawn, store.scans, also=new) for part in (new, again))
+        new, prefixes = with_own_paths(store, new, listing.names)
+        check_edited_roles(store, again, options)
+        relabelled = updated_labels(store.scans, again, overwrite, options)
+        labels, label_sentence = label_changes(store.scans, relabelled)
+
+        # The source may now put stored patients in one group, which ties their splits as a new scan would.
+        regrouped = again.assign(split=store.scans["split"].loc[again.index]).dropna(subset="group_id")
+        regrouped = regrouped[~_pairs(regrouped).isin(_pairs(names))]
+        completed, named = relabelled, 0
+        if len(new) or "source_hash" in relabelled:  # Without that column, `protocol` is a label.
+            completed, named = with_protocols(relabelled, again)
+        if new.empty and regrouped.empty and not named:
+            logger.info("There is no new scan." + f" {label_sentence}" * bool(labels))
+            if labels:
+                change.commit(relabelled, label_sentence, None, labels)
+            return
+        shares = shares_for(store, given)
+        tied = pd.concat([new, regrouped], ignore_index=True)
+        splits = tied_splits(tied, store, names, options)[: len(new)].set_axis(new.index)
+        names = pd.concat([names, given_names(tied)]).drop_duplicates()
+        scans = appended(completed, new.assign(split=splits))
+        scans["group_id"] = groups_of(scans, names)
+        scans["split"] = dealt_splits(scans, store, shares, options)
+        had_centres, central = store.record["centres"], central_rows(new)
+        if central.any():
+            scans = with_one_centre(scans, central, had_centres)
+
+        if len(new):
+            append_arrays(change, new, options.channels)
+        added = [*store.record["added"], *listing.names, *prefixes]
+        places = {*(store.record["folders"] or []), *folders(listed, listing.names).dropna()}
+        record = store.record | names_record(names) | skipped_record(store.record, skipped, problems)
+        record |= times_record(np.append(recogniser.read_at, np.full(len(new), recogniser.began)))
+        record |= colours.record() | {
+            "time": time,
+            "options": store.record["options"] | ({"channels": given.channels} if given.channels else {}),
+            "shares": shares_of(store),  # Any that were given are for these scans alone.
+            "modalities": sorted(modalities(new).union(store.record["modalities"])),
+            "added": list(dict.fromkeys(added)),
+            "folders": sorted(places),
+            "centres": had_centres or bool(central.any()),
+            "cached_as": cache_keys(store),
+        }
+        sentence = " ".join(filter(None, [_sentence(store, scans, len(regrouped), named), label_sentence]))
+        change.commit(store_columns(scans), sentence, unnamed_record(record, scans, store.record), labels)
+    logger.info(sentence)
+    warn_of_unknown_protocols(scans)
+    for message in cohort_warnings(scans, time):
+        warn(message)
+
+
+def _new_and_stored(
+    change: Change,
+    recogniser: Recogniser,
+    listed: pd.DataFrame,
+    options: Options,
+    problems: Problems,
+    colours: ColourCheck,
+) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
+    """Parts the listed scans into the new, the stored and the bad.
+
+    The new are decoded, and their index is their row in the scratch arrays. That of the stored is their row
+    in the store.
+    """
+    recogniser.by_path(options)
+    if len(archived := listed["path"][recogniser.archived]):
+        logger.info(f"Passed over stored volumes whose files are gone: {some(list(archived))}.")
+        listed = listed.drop(archived.index)
+    unknown = listed.drop(recogniser.rows.index)
+    # A file is decoded whole, or a B-scan that was left out as blank would be taken for a blank file.
+    reading = listed[
+        listed.index.isin(unknown.index) | listed["_file"].isin(unknown["_file"].dropna().unique())
+    ]
+    with closing(StoreWriter(change.scratch, options.channels)) as writer:
+        new = reading.reset_index(drop=True).assign(pixel_hash="", source_hash="")
+        new = decode_scans(new, options, problems, writer.add, colours) if len(new) else new
+    bad = problems.spoil(listed["_origin"])
+    # The stored rows count as good ones, so that --skip-bad works even if all the others are bad.
+    problems.settle(listed["_origin"][~bad | listed.index.isin(unknown.index)], options.skip_bad)
+    new = new.set_axis(reading.index[new.index])
+    recogniser.by_pixels(new, options)
+    rows = recogniser.rows
+    if len(rows):
+        logger.info(f"{len(rows):,} of the {len(listed):,} scans listed are in the store already.")
+    if lines := problems.lines(listed["_origin"][rows.index]):
+        warn(f"The store keeps its labels for these faulty rows of stored scans: {some(lines, ' ')}")
+    new, rows = new.reset_index(drop=True)[~new.index.isin(rows.index)], rows[~bad[rows.index]]
+    stored = listed.loc[rows.index].set_axis(rows.to_numpy())
+    return new, stored, unknown[bad[unknown.index]]
+
+
+def _pairs(names: pd.DataFrame) -> pd.MultiIndex:
+    return pd.MultiIndex.from_frame(names[["patient_id", "group_id"]])
+
+
+def _sentence(store: Store, scans: pd.DataFrame, regrouped: int, named: int) -> str:
+    new = scans["patient_id"][len(store) :]
+    known = store.scans["patient_id"].loc[lambda ids: ids.isin(new.unique())].nunique()
+    counts = {
+        f"Added {len(new):,} scans, of {new.nunique() - known:,} new and {known:,} known patients.": len(new),
+        f"Regrouped {regrouped:,} scans.": regrouped,
+        f"Filled in the protocol of {named:,} scans.": named,
+    }
+    return " ".join(sentence for sentence, count in counts.items() if count)
+
+
+def append_arrays(change: Change, new: pd.DataFrame, channels: int | None) -> None:
+    """Appends the rows of the scratch arrays that the index of `new` names."""
+    store, images = change.store, np.load(change.scratch / "images.npy", mmap_mode="r")
+    channels = channels or store.images.shape[-1]
+    if images.shape[-1] > channels:
+        colour = [(images[row] != images[row, ..., :1]).any() for row in new.index]
+        if paths := list(new["path"][colour]):
+            raise InputError(
+                f"{store.path} is grey, and {len(paths):,} new scans have colour ({some(paths)}). Pass "
+                "--channels 1 to make them grey, or --channels 3 to give the whole store three channels."
+            )
+    rows = (images[row, ..., :channels] for row in new.index)
+    if channels > store.images.shape[-1]:
+        change.replace("images", chain((image.repeat(channels, axis=-1) for image in store.images), rows))
+    else:
+        change.append("images", rows)
+
+    for kind, role in {"masks": "mask_path", "layers": "layers_path"}.items():
+        old = getattr(store, kind)
+        if role in new and new[role].notna().any():
+            array = np.load(change.scratch / f"{kind}.npy", mmap_mode="r")
+            rows = (array[row] for row in new.index)
+            if old is None:
+                change.replace(kind, chain(repeat(None, len(store)), rows))
+            elif old.shape[1:] == array.shape[1:]:
+                change.append(kind, rows)
+            else:
+                raise InputError(
+                    f"The new layers have {array.shape[1]} surfaces, and those of {store.path} have "
+                    f"{old.shape[1]}. Give the same surfaces, with NaN for missing ones."
+                )
+        elif old is not None:
+            warn(f"The {len(new):,} new scans have no {role}, so their {kind} are blank.")
+            change.append(kind, repeat(blank_like(old[0]), len(new)))
+
+
+def with_one_centre(scans: pd.DataFrame, central: pd.Series, had_centres: bool) -> pd.DataFrame:
+    """Gives the centres of each eye that has a new one the lowest of their slice numbers.
+
+    `central` is a mask of the new rows, which come last. `had_centres` says if any stored row is a centre.
+    """
+    stored = len(scans) - len(central)
+    central = central.set_axis(scans.index[stored:]).reindex(scans.index, fill_value=False)
+    eyes = scans.groupby(["patient_id", "eye"], dropna=False).ngroup()
+    source = source_slices(scans)
+    touched = eyes.isin(eyes[central])
+    if had_centres:
+        # A store does not mark its centres. They share a number, and a slice kept for its mask has its own.
+        old = pd.DataFrame({"eye": eyes, "slice": scans["slice"], "renumbered": scans["slice"] != source})
+        old = old.assign(plain=~is_annotated(scans), count=1)[:stored].dropna(subset="slice")
+        votes = (
+            old.groupby(["eye", "slice"], as_index=False).sum().sort_values(["renumbered", "plain", "count"])
+        )
+        central |= (scans["slice"] == eyes.map(votes.groupby("eye")["slice"].last())) & (scans.index < stored)
+    central &= touched
+    position = renumbered(scans, central, is_annotated(scans) & ~central)
+    return scans.assign(slice=position, source_slice=source.where(source != position))
+
+
+def joint_time(store: Store, new: pd.DataFrame, time: str | None) -> str | None:
+    """Returns the store's kind of time once it has the `new` scans, whose kind is `time`."""
+    stored, timed = store.record["time"], new["patient_id"][new["day"].notna()]
+    if timed.empty or stored is None:
+        return stored if timed.empty else time
+    ours, theirs = (_TIME_WORDS.get(kind, "time since baseline") for kind in (stored, time or ""))
+    # A store of both kinds does not say which a patient has.
+    known = store.scans["patient_id"][store.scans["day"].notna()]
+    if known.isin(timed.unique()).any() if stored == "mixed" else ours != theirs:
+        raise InputError(
+            f"{store.path} has {ours}, and the new scans have {theirs}, so gaps may be wrong. Give "
+            f"time as the store has it, or prepare all the sources with --splits-from {store.path}."
+        )
+    return stored if stored in (time, "mixed") else "day"
+
+
+def modalities(scans: pd.DataFrame) -> set[str]:
+    """Returns what the DICOM files among listed scans say that they are."""
+    return set(scans["_modality"].dropna()) if "_modality" in scans else set()
+
+
+def check_modality(store: Store, listed: pd.DataFrame, options: Options) -> None:
+    stored = store.record["modalities"]
+    if stored and not options.modality and (others := sorted(modalities(listed).difference(stored))):
+        raise InputError(
+            f"The DICOM files of {store.path} are {' and '.join(stored)}, and the source has "
+            f"{' and '.join(others)} (OPT is OCT, OP a photograph or localiser). Give those a store of their "
+            f"own or, to mix them, pass --modality {others[0]}."
+        )
+
+
+def appended(stored: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
+    """Returns the rows of `stored`, and then those of `new`. A column that one lacks is blank there."""
+    if new.empty:
+        return stored.copy()
+    new = new.set_axis(range(len(stored), len(stored) + len(new)))
+    index = pd.RangeIndex(len(stored) + len(new))
+    names = [name for name in dict.fromkeys([*stored, *new]) if not name.startswith("_")]
+    columns = {
+        name: _stacked([side[name] for side in (stored, new) if name in side], index) for name in names
+    }
+
+    def lacked(scans: pd.DataFrame, other: pd.DataFrame) -> list[str]:
+        labels = [name for name in label_columns(other) if name not in scans and other[name].notna().any()]
+        site = ["site"] if scans["site"].isna().all() and other["site"].notna().any() else []
+        return [f'"{name}"' for name in [*site, *labels]]
+
+    if lacking := lacked(new, stored):
+        warn(f"The {len(new):,} new scans have no {some(lacking)}. Labels can be joined with --labels.")
+    if extra := lacked(stored, new):
+        warn(f"The {len(stored):,} earlier scans have no {some(extra)}, which the new ones have.")
+    return pd.DataFrame(columns)
+
+
+def with_protocols(stored: pd.DataFrame, listed: pd.DataFrame) -> tuple[pd.DataFrame, int]:
+    """Fills blank protocols from `listed`, indexed by the store's rows. Returns the table, and how many."""
+    if "protocol" in label_columns(stored):
+        warn('The store\'s label "protocol" is now a role: scans of different protocols never pair.')
+    old, new = (
+        side.reindex(stored.index, columns=["protocol"])["protocol"].map(as_text, "ignore").astype("str")
+        for side in (stored, listed)
+    )
+    return stored.assign(protocol=old.fillna(new)), int((old.isna() & new.notna()).sum())
+
+
+def warn_of_unknown_protocols(scans: pd.DataFrame) -> None:
+    known = protocols(scans).notna().groupby(scans["patient_id"])
+    if count := (known.any() & ~known.all()).sum():
+        warn(
+            f"{count:,} patients have scans with a protocol and scans without, which never pair. To fill in "
+            "those of stored scans, give --add a source that lists them too."
+        )
+
+
+def listing_record(scans: pd.DataFrame, sources: list[str]) -> dict[str, Any]:
+    """Returns what a store's table does not say of its scans, given before their groups are joined."""
+    places = sorted(folders(scans, sources).dropna().unique())
+    kinds = {"centres": bool(central_rows(scans).any()), "modalities": sorted(modalities(scans))}
+    return {"folders": places, "added": [], **kinds, **names_record(given_names(scans))}
+
+
+def skipped_record(earlier: dict[str, Any], listed: pd.DataFrame, problems: Problems) -> dict[str, Any]:
+    """Returns the errors of skipped rows, `earlier` ones too, and whose row each is."""
+    bad = listed[problems.spoil(listed["_origin"])].drop_duplicates("_origin")
+    found = [
+        (line, None if pd.isna(patient) else patient)
+        for origin, patient in bad[["_origin", "patient_id"]].to_numpy()
+        for line in problems.lines(pd.Index([origin]))
+    ]
+    known = _skipped(earlier)
+    seen = set(known)
+    return _as_record(known + [pair for pair in found if pair not in seen])
