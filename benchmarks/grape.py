@@ -68,7 +68,7 @@ def main() -> None:
         fold_of[held], train = fold, ~np.isin(np.arange(len(scans)), held)
         split = scans.assign(split=np.where(train, "train", "test"))
         # With its own fingerprint, a run of other folds in the workdir is refused and not reused.
-        own = replace(store, scans=split, record=store.record | {"fingerprint": fingerprint(split)})
+        own = replace(store, scans=split, recorded=replace(store.recorded, fingerprint=fingerprint(split)))
         features = {
             "device": as_features(scans[["device"]], train),
             "clinical": as_features(scans[CLINICAL], train),

@@ -19,6 +19,8 @@ import numpy as np
 import pandas as pd
 
 import octjax
+from octjax.data.options import StoreOptions
+from octjax.data.record import StoreRecord
 from octjax.data.roles import DAYS_PER_UNIT, DAYS_PER_YEAR
 from octjax.data.store import Store
 
@@ -117,8 +119,8 @@ def simulate(scenario: Scenario, eyes: int, seed: int) -> tuple[pd.DataFrame, np
 
 
 def as_store(scans: pd.DataFrame) -> Store:
-    options = {"size": [8, 8], "spacing_um": None, "pixel_range": None, "remove_white_borders": False}
-    record = {"cohort": "simulated", "fingerprint": "simulated", "time": "day", "options": options}
+    options = StoreOptions(size=(8, 8))
+    record = StoreRecord(cohort="simulated", fingerprint="simulated", time="day", options=options)
     return Store(
         Path("simulated"), scans, np.broadcast_to(np.uint8(0), (len(scans), 8, 8, 1)), None, None, record
     )

@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 from federating.job import Job
 from octjax.config.loading import load_config
 from octjax.config.reading import read_spec
+from octjax.data.record import StoreRecord
 from octjax.data.store import Store
 from octjax.federation.planning import plan_simulation
 from octjax.federation.simulation import Simulation
@@ -49,7 +50,9 @@ def build_simulation(job: Job, devices: Sequence[jax.Device]) -> Simulation:
     """The parts that `octjax.federate` joins, from random weights and with no validation."""
     config = study_config(job)
     scans = _scan_table(config.study.grades)
-    store = Store(Path("generated"), scans, np.load(job.images_file, mmap_mode="r"), None, None, {})
+    store = Store(
+        Path("generated"), scans, np.load(job.images_file, mmap_mode="r"), None, None, StoreRecord()
+    )
     simulation = plan_simulation(plan_task(read_spec(config, "federate"), store), DataMesh(devices))
     clients = [replace(one, validation=one.validation[:0], evaluate_fn=None) for one in simulation.clients]
     return replace(simulation, clients=clients)

@@ -3,7 +3,7 @@
 import difflib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ import pandas as pd
 from octjax.config.specs import OutlineSpec, PretrainingSpec, SupervisedSpec, VesselSpec
 from octjax.consortium.jobs import Job
 from octjax.consortium.wire import Refusal, printable
+from octjax.data.options import StoreOptions
+from octjax.data.record import StoreRecord
 from octjax.data.store import Store
 from octjax.encoders.load import load_encoder
 from octjax.errors import InputError, some, warn
@@ -142,22 +144,20 @@ def agree(
     return terms, notes
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class _EmptyStore(Store):
-    @property
-    def simulated(self) -> bool:
-        return self.record["simulated"]
+    simulated: bool = False
 
 
 def empty_store(terms: Mapping[str, Any], name: str) -> Store:
     """Returns a store with the agreed shape and no scans, from which the coordinator builds the networks."""
     scans = pd.DataFrame(columns=["path", "patient_id", "pixel_hash", "split"], dtype=str)
-    record = {"fingerprint": name, "cohort": "consortium", "simulated": terms["simulated"]}
-    record["options"] = json.loads(terms["preparation"])
-    if terms.get("scanner_layers"):
-        record["options"]["scanner_layers"] = terms["scanner_layers"].split(",")
+    named = tuple(terms["scanner_layers"].split(",")) if terms.get("scanner_layers") else None
+    options = StoreOptions(**json.loads(terms["preparation"]), scanner_layers=named)
+    record = StoreRecord(fingerprint=name, cohort="consortium", options=options)
     images = np.zeros((0, *terms["size"], terms["channels"]), np.uint8)
     layers = np.zeros((0, terms["surfaces"], images.shape[2]), np.float32) if terms["surfaces"] else None
-    return _EmptyStore(Path("All sites"), scans, images, None, layers, record)
+    return _EmptyStore(Path("All sites"), scans, images, None, layers, record, simulated=terms["simulated"])
 
 
 def declared(job: Job) -> Task | None:

@@ -160,7 +160,7 @@ class Site:
         if verb == "describe":
             offer = describe_store(store, declared(job), rules.min_patients)
             return offer | describe_outlines(store, job, rules.min_patients)
-        basis = job.name, job.config, terms, rules, store.fingerprint, store.history
+        basis = job.name, job.config, terms, rules, store.fingerprint, store.changes
         if self._training is None or self._training[0] != basis:
             self._training = None  # frees the last job's memory first
             self._training = basis, SiteJob(self.kit.name, job, terms, store, rules, folder)

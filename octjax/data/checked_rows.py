@@ -74,5 +74,12 @@ def row_checksum(row: np.ndarray) -> int:
     return zlib.crc32(np.ascontiguousarray(row).data)
 
 
+def row_checksums(array: np.ndarray) -> list[int]:
+    """Returns the checksum of each row. It reads the rows only if the store has none, as in format 1."""
+    if isinstance(array, CheckedRows) and array._intact is has_checksum:
+        return array.checksums
+    return list(map(row_checksum, array))
+
+
 def has_checksum(row: np.ndarray, checksum: int) -> bool:
     return row_checksum(row) == checksum

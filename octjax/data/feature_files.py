@@ -5,8 +5,8 @@ import json
 import re
 from pathlib import Path
 
-from octjax.data.store import RECORD_FILE, Store
-from octjax.errors import warn
+from octjax.data.store import Store, read_record
+from octjax.errors import InputError, warn
 from octjax.files import cache_folder
 
 _UNINDEXED = re.compile(r"\.?[0-9a-f]{32}\.npy(\..*partial)?")
@@ -21,21 +21,20 @@ def cache_key(store: Store) -> str:
     return hashlib.sha256(json.dumps(store.scans["pixel_hash"].tolist()).encode()).hexdigest()[:12]
 
 
-def cache_keys(store: Store) -> list[str]:
+def cache_keys(store: Store) -> tuple[str, ...]:
     """Returns the key of a store, after those that it had before it changed."""
-    return list(dict.fromkeys([*store.record.get("cached_as", []), cache_key(store)]))
+    return tuple(dict.fromkeys([*store.recorded.cached_as, cache_key(store)]))
 
 
 def withdrawn_since(store: Store) -> bool:
     """Whether a patient has withdrawn from a store since it was opened."""
     try:
-        now = json.loads((store.path / RECORD_FILE).read_bytes())
-    except (OSError, ValueError):
+        return read_record(store.path).withdrawn != store.recorded.withdrawn
+    except (OSError, InputError):
         return False
-    return now.get("withdrawn") != store.record.get("withdrawn")
 
 
-def purge(keys: list[str]) -> int:
+def purge(keys: tuple[str, ...]) -> int:
     """Deletes the default folder's files of these keys, even half-written ones, and returns their number."""
     deleted = 0
     for file in _files():
@@ -48,7 +47,7 @@ def purge(keys: list[str]) -> int:
     return deleted
 
 
-def advice(keys: list[str]) -> str:
+def advice(keys: tuple[str, ...]) -> str:
     """Says which cached features `purge` cannot find."""
     custom = (
         "If you pretrained or evaluated with --config.cache or as another user, empty that cache, or delete "

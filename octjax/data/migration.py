@@ -1,7 +1,7 @@
 """Gives a store of format 1 the form of format 2, in memory. Its files change only when the store does.
 
-Format 2 added checksums, and made the digests of withdrawn ids slow to try. Only a change reads those,
-so it is a change that makes them slow (see `ingest/update/blocklist.py`).
+Format 2 added checksums and the table of origins, and made the digests of withdrawn ids slow to try. Only a
+change reads those digests, so it is a change that makes them slow (see `ingest/update/blocklist.py`).
 """
 
 import hashlib
@@ -11,30 +11,60 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from octjax.data.record import StoreRecord
+from octjax.data.roles import is_annotated, source_paths, source_slices
 from octjax.data.splits import join_groups
 from octjax.data.volumes import with_places
 
 
-def from_format_1(
-    path: Path, record: dict[str, Any], scans: pd.DataFrame
-) -> tuple[dict[str, Any], pd.DataFrame]:
-    """Returns the record and the table with all that the releases which wrote format 1 left out."""
-    lacking = {
-        "added": [],
-        "cached_as": [],
-        "modalities": [],
-        "centres": True,
-        "folders": None,
+def record_from_format_1(stored: dict[str, Any]) -> StoreRecord:
+    """Returns the record, with all that the releases which wrote format 1 left out."""
+    lacking: dict[str, Any] = {
         "protocol_fingerprint": None,
-        "skipped_patients": [None] * len(record["skipped"]),
+        "file_hashes": {},
+        "added": [],
+        "skipped_patients": [None] * len(stored["skipped"]),
+        "folders": None,
+        "modalities": [],
+        "mask_classes": [],
+        "groups": {},
+        "shares": None,
+        "cached_as": [],
     }
-    if "read_at" not in record:  # The first release never changed its pixels.
-        lacking["read_at"] = [{"rows": len(scans), "time": (path / "images.npy").stat().st_mtime}]
-    if "groups" not in record:
-        lacking["groups"] = _given_groups(scans)
-    if record["options"].get("slices") == "all":  # Any other store may have kept only part of a volume.
-        scans = with_places(scans)
-    return lacking | record, scans
+    numbering = {"numbering": [stored["options"]["patient_ids"] or "global"]}
+    withdrawn = numbering | stored["withdrawn"] if "withdrawn" in stored else {}
+    return StoreRecord.from_dict(lacking | stored | {"withdrawn": withdrawn})
+
+
+def from_format_1(
+    path: Path, stored: dict[str, Any], scans: pd.DataFrame
+) -> tuple[StoreRecord, pd.DataFrame, pd.DataFrame]:
+    """Returns a store's record, its table of scans and its table of origins."""
+    record = record_from_format_1(stored if "groups" in stored else stored | {"groups": _given_groups(scans)})
+    # The first release never changed its pixels.
+    readings = stored.get("read_at") or [{"rows": len(scans), "time": (path / "images.npy").stat().st_mtime}]
+    has_centres = stored.get("centres", record.options.slices == "central")
+    origins = {
+        "source_path": source_paths(scans, [*record.sources, *record.added]),
+        "read_at": np.repeat([each["time"] for each in readings], [each["rows"] for each in readings]),
+        "central": _likely_centres(scans) if has_centres else False,
+    }
+    return record, with_whole_volumes(scans, record), pd.DataFrame(origins)
+
+
+def with_whole_volumes(scans: pd.DataFrame, record: StoreRecord) -> pd.DataFrame:
+    """Gives slices their place in their volume, unless the store may have kept only part of each."""
+    return with_places(scans) if record.options.slices == "all" else scans
+
+
+def _likely_centres(scans: pd.DataFrame) -> pd.Series:
+    """Format 1 marks no centres. An eye's share a number, and a slice kept for its mask has its own."""
+    eyes, slices = scans.groupby(["patient_id", "eye"], dropna=False).ngroup(), scans["slice"]
+    votes = pd.DataFrame({"eye": eyes, "slice": slices, "renumbered": slices != source_slices(scans)})
+    votes = votes.assign(plain=~is_annotated(scans), count=1).groupby(["eye", "slice"], as_index=False).sum()
+    return slices == eyes.map(
+        votes.sort_values(["renumbered", "plain", "count"]).groupby("eye")["slice"].last()
+    )
 
 
 def _given_groups(scans: pd.DataFrame) -> dict[str, list[str]]:

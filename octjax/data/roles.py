@@ -73,6 +73,18 @@ def source_slices(scans: pd.DataFrame) -> pd.Series:
     return scans["source_slice"].fillna(scans["slice"]) if "source_slice" in scans else scans["slice"]
 
 
+def source_paths(scans: pd.DataFrame, sources: Sequence[str]) -> pd.Series:
+    """Returns the paths without the name of their site or source, which they have if there were several."""
+    prefixes = "|".join(re.escape(name) for name in [*sources, *scans["site"].dropna().unique()])
+    start, paths = re.compile(f"^(?:(?:{prefixes}):)+"), scans["path"]
+    named = paths.str.contains(":", regex=False)
+    return paths.mask(named, paths[named].map(lambda path: start.sub("", path))) if named.any() else paths
+
+
+def is_annotated(scans: pd.DataFrame) -> pd.Series:
+    return scans.reindex(columns=["mask_path", "layers_path"]).notna().any(axis="columns")
+
+
 def _predates_protocols(scans: pd.DataFrame) -> bool:
     """Whether the table is that of a store of the first release, in which `protocol` was a label."""
     return "pixel_hash" in scans and "source_hash" not in scans

@@ -4,8 +4,9 @@ images.npy      uint8, scans × height × width × channels
 masks.npy       uint8, scans × height × width (optional)
 layers.npy      float32, scans × surfaces × width, in pixel rows; NaN where unknown (optional)
 scans.parquet   roles and labels
+origins.parquet each scan's path in its source, when its file was read, and whether it is a volume's centre
 checksums.npy   the CRC-32 of each row of each array
-store.json      format version, fingerprint, hashes of the last two files, and how the store was made
+store.json      format version, fingerprint, hashes of the last three files, and how the store was made
 history.json    the changes since then, if any
 
 A change is written to the folder .change/ in the store. It takes effect when its history.json appears there.
@@ -18,7 +19,7 @@ import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from tokenize import TokenError
@@ -29,22 +30,34 @@ import pandas as pd
 
 from octjax import display
 from octjax.data.checked_rows import CheckedRows, has_checksum
-from octjax.data.migration import from_format_1, has_pixel_hash
+from octjax.data.migration import from_format_1, has_pixel_hash, record_from_format_1
+from octjax.data.record import FORMAT_VERSION, HistoryEntry, StoreRecord
 from octjax.data.roles import any_simulated, label_columns, protocols
 from octjax.data.splits import SPLITS
 from octjax.drawing import inline_png
 from octjax.errors import InputError
 from octjax.files import local_path
 
-FORMAT_VERSION = 2
 RECORD_FILE = "store.json"
 SCANS_FILE = "scans.parquet"
+ORIGINS_FILE = "origins.parquet"
 CHECKSUMS_FILE = "checksums.npy"
+TABLE_FILES = (SCANS_FILE, ORIGINS_FILE, CHECKSUMS_FILE)
 HISTORY_FILE = "history.json"
 CHANGE_FOLDER = ".change"
 FINGERPRINTED = ("pixel_hash", "patient_id", "eye", "day", "slice", "site", "group_id", "split")
 DTYPES = {"images": np.uint8, "masks": np.uint8, "layers": np.float32}
 SCANS_SHOWN, THUMBNAIL_PIXELS = 6, 150
+_SIGNS_OF_DAMAGE = (
+    OSError,
+    ValueError,
+    KeyError,
+    TypeError,
+    AttributeError,
+    EOFError,
+    SyntaxError,
+    TokenError,
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,27 +72,38 @@ class Store:
     images: np.ndarray
     masks: np.ndarray | None
     layers: np.ndarray | None
-    record: dict[str, Any]
+    recorded: StoreRecord
     """The contents of `store.json`."""
-    history: list[dict[str, Any]] = field(default_factory=list)
-    """The changes since it was prepared, oldest first. Each has a `date`, and a sentence as its `change`."""
+    changes: tuple[HistoryEntry, ...] = ()
+    """The changes since it was prepared, oldest first."""
+    origins: pd.DataFrame = field(default_factory=pd.DataFrame)
+    """Each scan's `source_path`, `read_at` (in seconds since 1970) and `central`, for adding scans later."""
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """`recorded` as a dict, in the form of `store.json`."""
+        return json.loads(self.recorded.as_json())
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """The `changes` as dicts, oldest first. Each has a `date`, and a sentence as its `change`."""
+        return list(map(asdict, self.changes))
 
     @property
     def fingerprint(self) -> str:
         """Covers the pixels, their order and the roles that decide pairs and splits, but not the labels."""
-        rows, known = self.record["fingerprint"], self.record.get("protocol_fingerprint")
+        rows, known = self.recorded.fingerprint, self.recorded.protocol_fingerprint
         return rows if known is None else hashlib.sha256(f"{rows}{known}".encode()).hexdigest()[:32]
 
     @property
     def cohort(self) -> str:
         """Stores with one cohort name mean the same person by the same patient id."""
-        return self.record["cohort"]
+        return self.recorded.cohort
 
     @property
     def spacing_um(self) -> tuple[float, float] | None:
         """The axial and lateral size of a stored pixel, if it is known and all scans share it."""
-        spacing = self.record["spacing_um"]
-        return None if spacing is None else (spacing[0], spacing[1])
+        return self.recorded.spacing_um
 
     @property
     def surfaces(self) -> int:
@@ -112,7 +136,7 @@ class Store:
             "splits": ", ".join(f"{name} {splits.get(name, 0):,}" for name in SPLITS),
             "sites": ", ".join(f"{name} {count:,}" for name, count in sites.items()),
             "labels": ", ".join([*label_columns(self.scans), *arrays]) or "none",
-            "changed": f"{self.history[-1]['date']}: {self.history[-1]['change']}" if self.history else "",
+            "changed": f"{self.changes[-1].date}: {self.changes[-1].change}" if self.changes else "",
         }
         return {name: text for name, text in facts.items() if text}
 
@@ -185,9 +209,27 @@ def _version(path: Path) -> _Version:
     return _Version(False, read(path / HISTORY_FILE), read(path / RECORD_FILE))
 
 
-def read_record(path: Path) -> bytes:
-    """Returns the text of a store's record, for a store that may be too damaged to open."""
-    return _version(path).record or b""
+def read_record(path: Path) -> StoreRecord:
+    """Reads only the record, of a store that may be changing or too damaged to open."""
+    try:
+        return _as_record(path, json.loads(_version(path).record or b""))
+    except (InputError, PermissionError):
+        raise
+    except _SIGNS_OF_DAMAGE as error:
+        raise _damaged(path / RECORD_FILE, error) from error
+
+
+def _as_record(path: Path, stored: dict[str, Any]) -> StoreRecord:
+    if stored["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has store format {stored['format_version']}, but this octjax reads formats up to "
+            f"{FORMAT_VERSION}. Upgrade octjax to open it."
+        )
+    return record_from_format_1(stored) if stored["format_version"] == 1 else StoreRecord.from_dict(stored)
+
+
+def _damaged(file: Path, error: Exception) -> InputError:
+    return InputError(f"{file} is truncated or damaged ({error}). Copy the store again, or prepare it anew.")
 
 
 def _open(path: Path, version: _Version) -> Store:
@@ -199,36 +241,33 @@ def _open(path: Path, version: _Version) -> Store:
 
     def whole(name: str) -> io.BytesIO:
         contents = read(Path.read_bytes, name)
-        if not old and file_hash(contents) != record["file_hashes"][name]:
+        if not old and file_hash(contents) != recorded.file_hashes[name]:
             raise ValueError("it is not what octjax wrote; labels are changed with `prepare STORE --labels`")
         return io.BytesIO(contents)
 
     name = RECORD_FILE
     try:
-        record = json.loads(version.record or b"")
-        if record["format_version"] > FORMAT_VERSION:
-            raise InputError(
-                f"{path} has store format {record['format_version']}, but this octjax reads formats up to "
-                f"{FORMAT_VERSION}. Upgrade octjax to open it."
-            )
-        shapes, expected = record["shapes"], (record["fingerprint"], record.get("protocol_fingerprint"))
-        old = record["format_version"] == 1
+        stored = json.loads(version.record or b"")
+        recorded = _as_record(path, stored)
+        old = recorded.format_version == 1
         name = HISTORY_FILE
         history = [] if version.history is None else json.loads(version.history)
+        changes = tuple(HistoryEntry(**entry) for entry in history)
         name = SCANS_FILE
         scans = pd.read_parquet(whole(name))
+        expected = recorded.fingerprint, recorded.protocol_fingerprint
         if (fingerprint(scans), protocol_fingerprint(scans)) != expected:
             raise ValueError("its rows are not the ones that were prepared")
         name = CHECKSUMS_FILE
         checksums = None if old else np.load(whole(name))
         arrays = {}
-        for kind, shape in shapes.items():
+        for kind, shape in recorded.shapes.items():
             name = f"{kind}.npy"
             array = read(partial(np.lib.format.open_memmap, mode="r"), name)
             if version.moving and len(array) < shape[0]:  # Rows were appended, and the header is behind.
-                array = np.memmap(path / name, array.dtype, "r", array.offset, tuple(shape))
-            if list(array.shape) != shape:
-                raise ValueError(f"its shape is {array.shape}, not {tuple(shape)}")
+                array = np.memmap(path / name, array.dtype, "r", array.offset, shape)
+            if array.shape != shape:
+                raise ValueError(f"its shape is {array.shape}, not {shape}")
             if array.dtype != DTYPES[kind] or not array.flags.c_contiguous:
                 raise ValueError("its header is not what octjax wrote")
             if checksums is not None:
@@ -238,11 +277,13 @@ def _open(path: Path, version: _Version) -> Store:
             arrays[kind] = array
         if old:
             name = RECORD_FILE
-            record, scans = from_format_1(path, record, scans)
+            recorded, scans, origins = from_format_1(path, stored, scans)
+        else:
+            name = ORIGINS_FILE
+            origins = pd.read_parquet(whole(name))
     except (InputError, PermissionError):
         raise
-    except (OSError, ValueError, KeyError, TypeError, EOFError, SyntaxError, TokenError) as error:
-        raise InputError(
-            f"{path / name} is truncated or damaged ({error}). Copy the store again, or prepare it anew."
-        ) from error
-    return Store(path, scans, arrays["images"], arrays.get("masks"), arrays.get("layers"), record, history)
+    except _SIGNS_OF_DAMAGE as error:
+        raise _damaged(path / name, error) from error
+    images, masks, layers = arrays["images"], arrays.get("masks"), arrays.get("layers")
+    return Store(path, scans, images, masks, layers, recorded, changes, origins)

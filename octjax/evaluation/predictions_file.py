@@ -75,7 +75,7 @@ def _model_columns(test_set: TestSet) -> dict[str, type]:
 def _scan_columns(test_set: TestSet) -> dict[str, pa.Array]:
     """Returns the columns that are the same for every model."""
     store, index = test_set.store, test_set.units.index
-    columns: dict[str, Any] = given_roles(store.scans.iloc[test_set.rows], _ROLES, store.record.get("time"))
+    columns: dict[str, Any] = given_roles(store.scans.iloc[test_set.rows], _ROLES, store.recorded.time)
     columns |= {f"subgroup {name}": groups[index] for name, groups in test_set.subgroups.items()}
     columns |= {} if test_set.scoring.unit == "scan" else {"unit_id": index}
     # As text, so that stores need not agree on their types.

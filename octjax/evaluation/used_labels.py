@@ -149,7 +149,7 @@ def _renames_in(cohort: str, renames: Mapping[str, Renames]) -> Mapping[str, Ren
 
 def _date(store: Store) -> str:
     """An entry's own words stay out of the report, as they may name a file or a patient."""
-    return str(store.history[-1]["date"])[:10] if store.history else ""
+    return store.changes[-1].date if store.changes else ""
 
 
 def _title(cohort: str) -> str:

@@ -1,8 +1,9 @@
-"""Adds labels, groups and splits to the listed scans. `prepare` and `inspect` share these steps."""
+"""Turns listed scans into a store's tables. `prepare`, `--add` and `inspect` share these steps."""
 
 import pandas as pd
 
-from octjax.data.roles import BASE_ROLES, NOT_LABELS, label_columns
+from octjax.data.record import SkippedRow
+from octjax.data.roles import BASE_ROLES, NOT_LABELS, label_columns, source_paths
 from octjax.data.splits import complete_splits, join_groups
 from octjax.ingest.labels import join_labels
 from octjax.ingest.options import Options
@@ -10,6 +11,7 @@ from octjax.ingest.problems import Problems
 from octjax.ingest.sources.columns import with_bad_rows
 from octjax.ingest.sources.read import Listing
 from octjax.ingest.sources.records import read_records
+from octjax.ingest.sources.slices import central_rows
 
 
 def add_labels(listing: Listing, options: Options, problems: Problems) -> pd.DataFrame:
@@ -34,3 +36,23 @@ def store_columns(scans: pd.DataFrame) -> pd.DataFrame:
     filled = [role for role in NOT_LABELS if role in scans and scans[role].notna().any()]
     roles = [role for role in NOT_LABELS if role in BASE_ROLES or role in filled]
     return scans[list(dict.fromkeys([*roles, *label_columns(scans)]))]
+
+
+def origins_of(scans: pd.DataFrame, sources: list[str], read_at: float) -> pd.DataFrame:
+    """Returns the table of origins of these listed scans, whose files were read at that time or later."""
+    paths = source_paths(scans, sources)
+    return pd.DataFrame({"source_path": paths, "read_at": read_at, "central": central_rows(scans)})
+
+
+def modalities(scans: pd.DataFrame) -> set[str]:
+    """Returns what the DICOM files among listed scans say that they are."""
+    return set(scans["_modality"].dropna()) if "_modality" in scans else set()
+
+
+def skipped_rows(listed: pd.DataFrame, problems: Problems) -> tuple[SkippedRow, ...]:
+    bad = listed[problems.spoil(listed["_origin"])].drop_duplicates("_origin")
+    return tuple(
+        SkippedRow(line, None if pd.isna(patient) else patient)
+        for origin, patient in bad[["_origin", "patient_id"]].to_numpy()
+        for line in problems.lines(pd.Index([origin]))
+    )

@@ -5,7 +5,6 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
-from typing import Any
 
 from PIL import ImageColor
 
@@ -76,13 +75,14 @@ class ColourCheck:
     """By class and colour. The colour is None where the file holds the class as a plain number."""
 
     @classmethod
-    def of(cls, record: Mapping[str, Any]) -> "ColourCheck":
-        """Starts from a store's masks, so that added ones are held against them."""
-        return cls(dict.fromkeys(map(tuple, record.get("mask_classes", ())), "the store"))
+    def of(cls, classes: Iterable[tuple[int, str | None]]) -> "ColourCheck":
+        """Starts from the classes of a store's masks, so that added ones are held against them."""
+        return cls(dict.fromkeys(classes, "the store"))
 
-    def record(self) -> dict[str, Any]:
-        """It has no path, as that may name a patient."""
-        return {"mask_classes": list(self.first_paths)[:MOST_COMPARED]} if self.first_paths else {}
+    @property
+    def classes(self) -> tuple[tuple[int, str | None], ...]:
+        """What a store keeps. It has no path, as that may name a patient."""
+        return tuple(self.first_paths)[:MOST_COMPARED]
 
     def add(self, path: str, colours: Mapping[int, str | None]) -> None:
         for pair in colours.items():

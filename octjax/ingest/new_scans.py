@@ -46,7 +46,7 @@ class NewScans:
             )
         problems = Problems()
         if (store := as_store(source, options)) is not None:
-            return cls(store.scans, store.record["time"], store.record["options"], problems, store)
+            return cls(store.scans, store.recorded.time, vars(store.recorded.options), problems, store)
         settings = Options(**defaults | options)
         # No patients are needed, but a stand-in id must not reach the manifest unless it was asked for.
         lenient = replace(Options(**defaults | FOR_PREDICTING | options), patient_per_image=True)

@@ -41,7 +41,7 @@ def write_dataset(store: Store, folder: Path) -> None:
         description="Retinal scans, exported from an octjax store.",
         features=tfds.features.FeaturesDict(features),
         metadata=tfds.core.MetadataDict(
-            {METADATA_KEY: {"cohort": store.cohort, "time": store.record["time"]}}
+            {METADATA_KEY: {"cohort": store.cohort, "time": store.recorded.time}}
         ),
     )
     writer = tfds.core.SequentialWriter(info, EXAMPLES_PER_SHARD, file_format="array_record")

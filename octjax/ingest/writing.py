@@ -1,27 +1,29 @@
 """Writes a store's files, a scan at a time."""
 
 import io
-import json
 import math
 from collections.abc import Iterable
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 import pandas as pd
 
 from octjax import __version__
 from octjax.data.checked_rows import row_checksum
+from octjax.data.record import FORMAT_VERSION, StoreRecord
 from octjax.data.roles import SPACING_ROLES
 from octjax.data.store import (
     CHANGE_FOLDER,
     CHECKSUMS_FILE,
     DTYPES,
-    FORMAT_VERSION,
     HISTORY_FILE,
+    ORIGINS_FILE,
     RECORD_FILE,
     SCANS_FILE,
+    TABLE_FILES,
     file_hash,
     fingerprint,
     is_store,
@@ -48,10 +50,10 @@ class StoreWriter:
         self._arrays["masks"].append(scan.mask)
         self._arrays["layers"].append(scan.layers)
 
-    def finish(self, scans: pd.DataFrame, record: dict[str, Any]) -> None:
+    def finish(self, scans: pd.DataFrame, origins: pd.DataFrame, record: StoreRecord) -> None:
         self.close()
         arrays = {kind: array for kind, array in self._arrays.items() if array.shape}
-        write_tables(self._folder, scans, {kind: array.checksums for kind, array in arrays.items()})
+        write_tables(self._folder, scans, origins, {kind: array.checksums for kind, array in arrays.items()})
         write_record(self._folder, scans, {kind: array.shape for kind, array in arrays.items()}, record)
 
     def keep_only(self, rows: np.ndarray) -> None:
@@ -141,9 +143,12 @@ def write_array(path: Path, rows: Iterable[np.ndarray | None]) -> tuple[tuple[in
     return array.shape, array.checksums
 
 
-def write_tables(folder: Path, scans: pd.DataFrame, checksums: dict[str, list[int]]) -> None:
-    """Writes the table of scans, and that of the checksums of each array's rows."""
+def write_tables(
+    folder: Path, scans: pd.DataFrame, origins: pd.DataFrame, checksums: dict[str, list[int]]
+) -> None:
+    """Writes the tables of scans, of their origins, and of the checksums of each array's rows."""
     scans.to_parquet(folder / SCANS_FILE, index=False)
+    origins.to_parquet(folder / ORIGINS_FILE, index=False)
     table = np.zeros(len(scans), [(kind, np.uint32) for kind in checksums])
     for kind, column in checksums.items():
         table[kind] = column
@@ -152,32 +157,32 @@ def write_tables(folder: Path, scans: pd.DataFrame, checksums: dict[str, list[in
     (folder / CHECKSUMS_FILE).write_bytes(contents.getvalue())
 
 
-def write_record(folder: Path, scans: pd.DataFrame, shapes: dict[str, Any], record: dict[str, Any]) -> None:
+def write_record(
+    folder: Path, scans: pd.DataFrame, shapes: dict[str, tuple[int, ...]], record: StoreRecord
+) -> None:
     """Writes `record`, with all that follows from the arrays and the tables, which must be written first."""
-    derived = {
-        "format_version": FORMAT_VERSION,
-        "octjax_version": __version__,
-        "fingerprint": fingerprint(scans),
-        "protocol_fingerprint": protocol_fingerprint(scans),
-        "file_hashes": {
-            name: file_hash((folder / name).read_bytes()) for name in (SCANS_FILE, CHECKSUMS_FILE)
-        },
-        "shapes": shapes,
-        "spacing_um": _common_spacing(scans),
-    }
-    text = json.dumps(derived | record | derived, indent=2, default=str) + "\n"
-    (folder / RECORD_FILE).write_text(text, encoding="utf-8")
+    record = replace(
+        record,
+        format_version=FORMAT_VERSION,
+        octjax_version=__version__,
+        fingerprint=fingerprint(scans),
+        protocol_fingerprint=protocol_fingerprint(scans),
+        file_hashes={name: file_hash((folder / name).read_bytes()) for name in TABLE_FILES},
+        shapes=shapes,
+        spacing_um=_common_spacing(scans),
+    )
+    (folder / RECORD_FILE).write_text(record.as_json(), encoding="utf-8")
 
 
 def holds_only_a_store(folder: Path) -> bool:
-    expected = {RECORD_FILE, SCANS_FILE, CHECKSUMS_FILE, HISTORY_FILE, CHANGE_FOLDER, ".DS_Store"}
+    expected = {RECORD_FILE, *TABLE_FILES, HISTORY_FILE, CHANGE_FOLDER, ".DS_Store"}
     expected |= {f"{kind}.npy" for kind in ARRAYS}
     return is_store(folder) and all(
         file.name in expected or file.match(f".{SCANS_FILE}*.partial") for file in folder.iterdir()
     )
 
 
-def _common_spacing(scans: pd.DataFrame) -> list[float] | None:
+def _common_spacing(scans: pd.DataFrame) -> tuple[float, float] | None:
     spacings_um = scans.reindex(columns=SPACING_ROLES).to_numpy(float)
     middle = np.median(spacings_um, axis=0)
-    return middle.tolist() if np.allclose(spacings_um, middle, rtol=SPACING_AGREES_WITHIN) else None
+    return tuple(middle.tolist()) if np.allclose(spacings_um, middle, rtol=SPACING_AGREES_WITHIN) else None

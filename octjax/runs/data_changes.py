@@ -14,14 +14,14 @@ def store_changes(run: Run, then: dict[str, Any], store: Store, seen: pd.DataFra
 
     `then` is the run's record of its store, and `seen` the scans that it would learn from now.
     """
-    since = store.history[then.get("changes", 0) :]
-    fingerprints = [change["fingerprint_before"] for change in since]
+    since = store.changes[then.get("changes", 0) :]
+    fingerprints = [change.fingerprint_before for change in since]
     lines = []
     if (
         then["fingerprint"] in fingerprints
     ):  # Otherwise it is another store, whose history is beside the point.
         since = since[fingerprints.index(then["fingerprint"]) :]
-        lines = [f"  {change['date']}: {change['change']}" for change in since[-EXAMPLES:]]
+        lines = [f"  {change.date}: {change.change}" for change in since[-EXAMPLES:]]
         latest = f" The last {EXAMPLES} of {len(since):,} changes:" if len(since) > EXAMPLES else ""
         lines.insert(0, f"{store.path} has changed since the run began.{latest}")
     if then["fingerprint"] != store.fingerprint and (run.path / Run.TRAINED_ON).exists():

@@ -18,8 +18,9 @@ _SHAPING_PIXELS = ("spacing_um", "source_spacing_um", "pixel_range", "remove_whi
 def identities(store: Store, rows: object) -> pd.DataFrame:
     """Identifies these scans: by patient id within their cohort, by their source's pixels anywhere, and by
     their stored pixels among the scans of one `preparation`."""
-    options = store.record.get("options", {})
-    shaping = [store.images.shape[1:3], options.get("channels") == 1, *map(options.get, _SHAPING_PIXELS)]
+    options = store.recorded.options
+    shaping = [store.images.shape[1:3], options.channels == 1]
+    shaping += [getattr(options, name) for name in _SHAPING_PIXELS]
     return _as_identities(store.scans.iloc[rows].assign(cohort=store.cohort, preparation=json.dumps(shaping)))
 
 

@@ -45,7 +45,7 @@ class EventTable:
     """Gives each scan the times of its eye, on the scale of `day`. One row of an eye may hold them."""
 
     def __init__(self, task: Task, store: Store) -> None:
-        self.task, self.store, self.clock = task, store, store.record.get("time")
+        self.task, self.store, self.clock = task, store, store.recorded.time
         # Scans without times are all taken at the start of follow-up.
         undated = bool(store.scans["day"].isna().all())
         self.day = store.scans["day"].fillna(0).astype(float) if undated else store.scans["day"]

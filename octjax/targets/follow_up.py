@@ -247,7 +247,7 @@ def _check_times(target: Forecast, store: Store) -> None:
             f'In {late:,} of {event.count():,} eyes that convert, "{task.label}" lies after the end of '
             f'follow-up, "{task.follow_up_label}". They count as followed until then. Check both times.'
         )
-    longest, clock = (found.event.fillna(found.end) - day).max(), store.record.get("time")
+    longest, clock = (found.event.fillna(found.end) - day).max(), store.recorded.time
     if clock != "date" and not task.time_unit and longest < target.horizons[0] / 2:
         raise InputError(
             f"{store.path}: no eye is followed for over {longest:.0f} days, which cannot give a risk by "

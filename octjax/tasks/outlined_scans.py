@@ -46,7 +46,7 @@ def scanner_layers(store: Store) -> tuple[str, ...]:
     """Returns the names of the store's surfaces, if they were read from the scanner's files."""
     own = "layers_path" in store.scans and store.scans["layers_path"].eq(store.scans["path"]).any()
     own = own and not any(kind_of(Path(path)) for path in store.scans["layers_path"].dropna().unique())
-    return tuple(store.record["options"].get("scanner_layers") or (SCANNER_LAYERS if own else ()))
+    return tuple(store.recorded.options.scanner_layers or (SCANNER_LAYERS if own else ()))
 
 
 def declared_outlines(spec: OutlineSpec, store: Store) -> Outlines:
@@ -59,7 +59,7 @@ def declared_outlines(spec: OutlineSpec, store: Store) -> Outlines:
         outlines = Surfaces(names, (True,) * len(names))
     else:
         assert isinstance(spec, MasksSpec)
-        given = spec.classes or store.record["options"].get("mask_labels")
+        given = spec.classes or store.recorded.options.mask_labels
         highest = 0 if given else _highest_class(truth_of(store, Masks), spec.ignore_index)
         names = tuple(given or (f"class {number}" for number in range(1, highest + 1)))
         if not names:
@@ -81,7 +81,7 @@ def check_outlines(outlines: Outlines, store: Store, truth: Iterable[np.ndarray]
     named = f"{who} names {len(outlines.names)} ({some(list(outlines.names))})"
     if isinstance(outlines, Masks):
         # labelme's labels are numbered within a store, so another store's may differ.
-        labels = store.record["options"].get("mask_labels") or ()
+        labels = store.recorded.options.mask_labels or ()
         if any(x in outlines.names and outlines.names.index(x) != n for n, x in enumerate(labels)):
             raise InputError(
                 f"{store.path} numbers its classes {', '.join(labels)}, but {named}. Prepare the store with "

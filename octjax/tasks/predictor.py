@@ -114,8 +114,10 @@ class Predictor:
 
 
 def preparation(store: Store) -> dict[str, Any]:
-    options = store.record["options"]
-    return {name: options[name] for name in ("size", "spacing_um", "pixel_range", "remove_white_borders")}
+    """Returns the options that shaped the store's pixels, as a model's file holds them."""
+    names = "size", "spacing_um", "pixel_range", "remove_white_borders"
+    values = {name: getattr(store.recorded.options, name) for name in names}
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
 def synthesise(encoder: Encoder | None, features: Features, days: float | None) -> Features:

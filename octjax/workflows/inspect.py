@@ -43,7 +43,9 @@ def inspect(source: Sources | Store, *, images: bool = True, **options: Any) -> 
             raise InputError(
                 f"{store.path} is a store, and is inspected as it is. Options apply to a source."
             )
-        cohort = _Cohort(store.scans, store.record["time"], store.record["skipped"], unreadable=[])
+        cohort = _Cohort(
+            store.scans, store.recorded.time, [row.error for row in store.recorded.skipped], unreadable=[]
+        )
     else:
         with temporary_folder() as scratch:
             cohort = _read(source, settings, images, scratch)

@@ -157,7 +157,7 @@ def _check_spacing(learnt: dict[str, Any], store: Store, options: Options) -> No
 
 def identifying_columns(store: Store) -> dict[str, pd.Series]:
     """Returns the columns that tell a table's reader which scan a row is of."""
-    columns = given_roles(store.scans, IDENTIFYING, store.record["time"])
+    columns = given_roles(store.scans, IDENTIFYING, store.recorded.time)
     if store.scans["patient_id"].equals(store.scans["path"]):
         del columns["patient_id"]
     return columns

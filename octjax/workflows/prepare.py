@@ -3,19 +3,21 @@
 import time
 from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from octjax.data.store import Store, open_store
+from octjax.data.options import StoreOptions
+from octjax.data.record import StoreRecord
+from octjax.data.store import Store, is_store, open_store
 from octjax.errors import InputError, warn
 from octjax.files import Location
 from octjax.ingest.annotations import with_mask_labels
 from octjax.ingest.checks import cohort_warnings, shared_splits
-from octjax.ingest.cohort import add_labels, finish_table
+from octjax.ingest.cohort import add_labels, finish_table, modalities, origins_of, skipped_rows
 from octjax.ingest.colours import ColourCheck
 from octjax.ingest.decoding import decode_scans
 from octjax.ingest.options import Options
@@ -24,12 +26,13 @@ from octjax.ingest.sources.opening import Sources, as_store
 from octjax.ingest.sources.read import read_sources
 from octjax.ingest.sources.records import read_records
 from octjax.ingest.staging import staged_folder
-from octjax.ingest.update.add import add_scans, listing_record, skipped_record
-from octjax.ingest.update.match import times_record
+from octjax.ingest.update.add import add_scans
+from octjax.ingest.update.match import folder_digests, match_patients
+from octjax.ingest.update.redact import redacted, without_withdrawn_paths
 from octjax.ingest.update.relabel import relabel
 from octjax.ingest.update.settings import for_labelling, given_options
-from octjax.ingest.update.splits import Carrier
-from octjax.ingest.update.withdraw import Replaced, withdraw_patients
+from octjax.ingest.update.splits import SplitTransfer, given_names, names_by_patient
+from octjax.ingest.update.withdraw import Exclusion, read_replaced, withdraw_patients
 from octjax.ingest.writing import StoreWriter, holds_only_a_store
 
 # The options allowed when updating labels. The others affect pixels, pairs or splits, which cannot change.
@@ -110,21 +113,25 @@ def _make(
     source: Sources, out: Path, settings: Options, cohort: str | None, overwrite: bool, splits_from: Any
 ) -> Store:
     with staged_folder(out, "store", holds_only_a_store, overwrite) as folder:
-        earlier = None if splits_from is None else open_store(getattr(splits_from, "path", splits_from))
-        carrier = None if earlier is None else Carrier(earlier, settings)
-        settings = carrier.options_for(source, folder.parent / "scratch") if carrier else settings
-        replaced = Replaced(out, settings, earlier)
+        scratch, transfer = folder.parent / "scratch", None
+        if splits_from is not None:
+            earlier = open_store(getattr(splits_from, "path", splits_from))
+            transfer = SplitTransfer(earlier, source, settings, scratch)
+            settings, cohort = transfer.options, cohort or earlier.cohort
+        exclusions, cached_as = _earlier_stores(out, transfer)
 
         def finish(scans: pd.DataFrame) -> pd.DataFrame:
-            scans = carrier.finish_table(scans) if carrier else finish_table(scans, settings)
+            scans = transfer.finish_table(scans) if transfer else finish_table(scans, settings)
             if settings.split != "given" and (message := shared_splits(scans)):
                 raise InputError(f"{message} To keep them as they are, pass --split given.")
             return scans
 
         problems, began = Problems(), time.time()
-        listing = read_sources(source, settings, problems, folder.parent / "scratch", need_paths=True)
-        listing = replaced.listing(listing)
-        listing = carrier.listing(listing) if carrier else listing
+        listing = read_sources(source, settings, problems, scratch, need_paths=True)
+        for exclusion in exclusions:
+            listing = exclusion.listing(listing, settings)
+        if transfer:
+            listing = match_patients(transfer.store, transfer.names, listing, settings)
         # All that needs no pixels comes first, so that a mistake does not cost hours of decoding.
         scans = add_labels(listing, settings, problems)
         if not problems.spoil(scans["_origin"]).any():
@@ -134,23 +141,43 @@ def _make(
         with closing(StoreWriter(folder, settings.channels)) as writer:
             scans = decode_scans(scans, settings, problems, writer.add, colours := ColourCheck())
             problems.settle(listing.scans["_origin"], settings.skip_bad)
-            kept = replaced.kept(scans) & (carrier.kept(scans) if carrier else True)
+            kept = np.all([exclusion.kept(scans) for exclusion in exclusions], axis=0)
             if not kept.all():
                 scans = scans[kept]
                 writer.keep_only(np.flatnonzero(kept))
-            record = {
-                "cohort": cohort or (earlier.cohort if earlier else listing.cohort) or out.resolve().name,
-                "time": listing.time,
-                "sources": listing.names,
-                "options": asdict(settings),
-                **skipped_record({}, listing.scans, problems),
-                **listing_record(scans, listing.names),
-                **times_record(np.full(len(scans), began)),
-                **colours.record(),
-                **(carrier.record() if carrier else {}),
-            }
-            scans, record = replaced.finish(finish(scans), record)
-            writer.finish(scans, record)
+            record = StoreRecord(
+                cohort=cohort or listing.cohort or out.resolve().name,
+                time=listing.time,
+                sources=tuple(listing.names),
+                options=StoreOptions(**vars(settings)),
+                skipped=skipped_rows(listing.scans, problems),
+                folders=tuple(sorted(folder_digests(scans, listing.names).dropna().unique())),
+                modalities=tuple(sorted(modalities(scans))),
+                mask_classes=colours.classes,
+                groups=names_by_patient(given_names(scans)),
+                cached_as=cached_as,
+            )
+            if transfer:
+                split = settings.split or transfer.store.recorded.options.split
+                record = replace(record, options=replace(record.options, split=split), shares=transfer.shares)
+            origins, scans = origins_of(scans, listing.names, began), finish(scans)
+            for exclusion in exclusions:
+                scans = without_withdrawn_paths(scans, exclusion.withdrawn, exclusion.scans)
+                record = replace(record, withdrawn=record.withdrawn | exclusion.withdrawn)
+            writer.finish(scans, origins, redacted(record, scans, earlier=StoreRecord()))
     for message in cohort_warnings(scans, listing.time):
         warn(message)
     return open_store(out)
+
+
+def _earlier_stores(out: Path, transfer: SplitTransfer | None) -> tuple[list[Exclusion], tuple[str, ...]]:
+    """Returns who must stay out of a new store at `out`, and the cache keys of any that it replaces."""
+    exclusions, cached_as = list[Exclusion](), tuple[str, ...]()
+    if is_store(out):
+        replaced, cached_as = read_replaced(out)
+        if transfer is None or not transfer.store.path.samefile(out.expanduser()):
+            exclusions.append(replaced)
+    if transfer:
+        store = transfer.store
+        exclusions.append(Exclusion(store.path, store.recorded.withdrawn, store.scans, transfer.names))
+    return exclusions, cached_as

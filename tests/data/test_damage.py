@@ -53,7 +53,7 @@ def test_a_stores_array_is_an_ordinary_one_in_all_else(outlined):
     assert not copy[0].any() and not images.flags.writeable and not images[0].flags.writeable
 
 
-@pytest.mark.parametrize("name", ["scans.parquet", "checksums.npy"])
+@pytest.mark.parametrize("name", ["scans.parquet", "origins.parquet", "checksums.npy"])
 def test_any_changed_byte_of_a_table_is_noticed_on_opening(name, outlined):
     for place in np.linspace(0, Path("store", name).stat().st_size - 1, 9, dtype=int):
         flip(f"store/{name}", place)

@@ -48,7 +48,7 @@ def make_clinic(store):
         )
         features = rng.normal(size=(len(patient), 4)) + (severity[:, None] - (age[:, None] - 70) / 20) * 0.6
         images = np.broadcast_to(np.uint8(0), (len(patient), 32, 40))
-        record = store.record | {"cohort": name, "fingerprint": name, "time": "day"}
+        record = replace(store.recorded, cohort=name, fingerprint=name, time="day")
         return Clinic(Store(Path(name), scans, images, None, None, record), features)
 
     return make

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from octjax.data.record import StoreRecord
 from octjax.data.store import Store
 from octjax.errors import InputError, OctjaxWarning
 from octjax.targets.labels import read_labels, resolve
@@ -22,7 +23,7 @@ def read(label, columns, time="month", **task):
     scans = pd.DataFrame(
         {"patient_id": list("abcd"), "eye": "R", "day": 0.0, "path": "", "site": "A"} | columns
     )
-    store = Store(Path("store"), scans, np.zeros(0), None, None, {"time": time})
+    store = Store(Path("store"), scans, np.zeros(0), None, None, StoreRecord(time=time))
     return read_labels(resolve(replace(Task.parse(label), **task), store), store).targets
 
 

@@ -9,6 +9,7 @@ import pytest
 import octjax
 from octjax.augment import Preprocessing
 from octjax.config.evaluation_spec import Sampling
+from octjax.data.record import StoreRecord
 from octjax.data.store import Store
 from octjax.errors import InputError
 from octjax.evaluation.features import targets_in_views
@@ -22,7 +23,7 @@ NAN = np.nan
 
 def labels_of(task, time="day", **columns):
     scans = pd.DataFrame({"path": "a.png", "patient_id": "a", "eye": "L", "site": None, **columns})
-    store = Store(Path("store"), scans, np.zeros(0), None, None, {"time": time})
+    store = Store(Path("store"), scans, np.zeros(0), None, None, StoreRecord(time=time))
     return read_labels(resolve(Task.parse(task) if isinstance(task, str) else task, store), store)
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import octjax
 from octjax import survival
+from octjax.data.record import StoreRecord
 from octjax.errors import OctjaxWarning
 from octjax.targets import hazards
 from octjax.targets.labels import read_labels, resolve
@@ -60,7 +61,7 @@ def test_time_is_counted_from_each_scan_and_every_scan_left_out_is_counted(clini
 
 def read(clinic, rows, time="day", **task):
     scans = pd.DataFrame(rows, columns=["patient_id", "eye", "day", "converted", "follow_up_end", "stage"])
-    store = replace(clinic.store, scans=scans.assign(path="", site="A"), record={"time": time})
+    store = replace(clinic.store, scans=scans.assign(path="", site="A"), recorded=StoreRecord(time=time))
     return read_labels(resolve(replace(Task.parse(LABEL), **task), store), store)
 
 

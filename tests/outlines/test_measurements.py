@@ -6,7 +6,9 @@ import pytest
 from PIL import Image
 
 import octjax
-from octjax.data.migration import from_format_1
+from octjax.data.migration import with_whole_volumes
+from octjax.data.options import StoreOptions
+from octjax.data.record import StoreRecord
 from octjax.data.volumes import pattern_of
 from octjax.encoders.outliner import Outliner
 from octjax.errors import InputError, OctjaxWarning
@@ -141,8 +143,8 @@ def test_a_store_that_kept_some_slices_is_mapped_at_their_true_places(first, tmp
 
 @pytest.mark.parametrize(("slices", "counts"), [("all", {SLICES}), ("central", set())])
 def test_an_earlier_store_has_whole_volumes_only_if_it_kept_all_slices(slices, counts, tmp_path):
-    record = {"options": {"slices": slices}, "skipped": [], "read_at": [], "groups": {}}
-    scans = from_format_1(tmp_path, record, phantom(tmp_path, "R", "2021-01-01"))[1]
+    record = StoreRecord(options=StoreOptions(slices=slices))
+    scans = with_whole_volumes(phantom(tmp_path, "R", "2021-01-01"), record)
     assert set(scans.get("volume_slices", ())) == counts
 
 

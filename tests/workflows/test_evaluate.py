@@ -118,7 +118,7 @@ def test_features_are_cached_by_weights_pixels_and_preprocessing(store, tc_run, 
 def resplit(store, **record):
     """The same scans, with those of training now tested."""
     scans = store.scans.assign(split=store.scans["split"].replace({"train": "test", "test": "train"}))
-    return replace(store, scans=scans, record=store.record | record)
+    return replace(store, scans=scans, recorded=replace(store.recorded, **record))
 
 
 def test_test_patients_that_an_encoder_trained_on_are_refused(store, tc_run, tmp_path):
@@ -157,7 +157,7 @@ def test_one_class_among_the_validation_scans_is_refused(store, features, tmp_pa
 
 def test_one_file_of_features_cannot_serve_two_cohorts_with_the_same_paths(store, features, tmp_path):
     scans = store.scans.assign(pixel_hash="other", source_hash="other")
-    twin = replace(store, scans=scans, record=store.record | {"cohort": "other"})
+    twin = replace(store, scans=scans, recorded=replace(store.recorded, cohort="other"))
     with pytest.raises(InputError, match="cannot tell them apart"):
         octjax.evaluate(
             config(), store, tmp_path / "a", encoders={"x": features(1)}, label=SEX, test_store=twin

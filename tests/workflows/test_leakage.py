@@ -10,6 +10,8 @@ import pandas as pd
 import pytest
 
 import octjax
+from octjax.data.options import StoreOptions
+from octjax.data.record import StoreRecord
 from octjax.data.store import Store
 from octjax.errors import InputError, OctjaxWarning
 from octjax.runs.leakage import identities
@@ -26,7 +28,7 @@ def cohort(name, ids, files="a", size=8, sourced=True, **options):
     scans = scans.assign(path=scans["source_hash"] + ".png", pixel_hash=scans["source_hash"] + f"@{size}")
     scans["source_hash"] = scans["source_hash"].where(pd.Series(sourced, scans.index))
     scans = scans.dropna(axis=1, how="all")
-    record = {"cohort": name, "options": options}
+    record = StoreRecord(cohort=name, options=StoreOptions(**options))
     return Store(Path(), scans, np.zeros((len(ids), size, size, 1)), None, None, record)
 
 

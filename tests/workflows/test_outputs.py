@@ -88,7 +88,7 @@ def test_a_risk_says_whose_it_is(project, cli):
 def test_a_store_that_shows_another_part_of_the_retina_is_not_predicted_unasked(project):
     store = octjax.open_store(project / "store")
     cropped = replace(
-        store, record=store.record | {"options": store.record["options"] | {"spacing_um": [7, 20]}}
+        store, recorded=replace(store.recorded, options=replace(store.recorded.options, spacing_um=(7, 20)))
     )
     with pytest.raises(octjax.InputError, match=r"the whole scan, .* show 112×320 µm.*--accept spacing"):
         octjax.predict(project / "supervised", cropped)

@@ -4,6 +4,7 @@ import logging
 
 import pandas as pd
 
+from octjax.data.roles import is_annotated
 from octjax.errors import InputError
 from octjax.ingest.problems import Problems
 
@@ -48,10 +49,6 @@ def renumbered(scans: pd.DataFrame, central: pd.Series, annotated: pd.Series) ->
 def central_rows(scans: pd.DataFrame) -> pd.Series:
     """Returns a mask of the listed scans that were taken as the centre of a volume."""
     return scans["_central"].eq(True) if "_central" in scans else pd.Series(False, scans.index)
-
-
-def is_annotated(scans: pd.DataFrame) -> pd.Series:
-    return scans.reindex(columns=["mask_path", "layers_path"]).notna().any(axis="columns")
 
 
 def _volumes(scans: pd.DataFrame) -> pd.Series:

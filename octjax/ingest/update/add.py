@@ -2,44 +2,43 @@
 
 import logging
 from contextlib import closing
+from dataclasses import replace
 from itertools import chain, repeat
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from octjax.data.feature_files import cache_keys
-from octjax.data.roles import label_columns, protocols, source_slices
+from octjax.data.roles import is_annotated, label_columns, protocols, source_slices
 from octjax.data.store import Store
 from octjax.errors import InputError, some, warn
 from octjax.ingest.checks import cohort_warnings
-from octjax.ingest.cohort import add_labels, store_columns
+from octjax.ingest.cohort import add_labels, modalities, origins_of, skipped_rows, store_columns
 from octjax.ingest.colours import ColourCheck
 from octjax.ingest.decoding import decode_scans
 from octjax.ingest.options import Options
 from octjax.ingest.problems import Problems
 from octjax.ingest.sources.opening import Sources
 from octjax.ingest.sources.read import read_sources
-from octjax.ingest.sources.slices import central_rows, is_annotated, renumbered
-from octjax.ingest.update.blocklist import Withdrawn
+from octjax.ingest.sources.slices import renumbered
+from octjax.ingest.update.blocklist import withdrawn_by_pixels, without_withdrawn
 from octjax.ingest.update.match import (
-    Recogniser,
-    among_patients_of,
+    ScanMatcher,
     check_edited_roles,
-    folders,
-    times_record,
+    folder_digests,
+    match_patients,
     with_own_paths,
     with_site_in_paths,
 )
-from octjax.ingest.update.redact import _as_record, _skipped, unnamed_record, without_paths
-from octjax.ingest.update.relabel import _stacked, in_stored_kinds, label_changes, updated_labels
+from octjax.ingest.update.redact import redacted, without_withdrawn_paths
+from octjax.ingest.update.relabel import in_stored_kinds, joined_column, label_changes, updated_labels
 from octjax.ingest.update.settings import for_adding
 from octjax.ingest.update.splits import (
     dealt_splits,
     given_names,
     groups_of,
-    names_record,
+    names_by_patient,
     shares_for,
     shares_of,
     stored_names,
@@ -62,19 +61,24 @@ def add_scans(path: Path, sources: Sources, given: Options, overwrite: bool) -> 
         store, problems = change.store, Problems()
         options, names = for_adding(store, sources, given, change.scratch), stored_names(store)
         listing = read_sources(sources, options, problems, change.scratch / "sources", need_paths=True)
-        listing = among_patients_of(store, names, with_site_in_paths(store, listing, sources), options)
+        withdrawn = store.recorded.withdrawn
+        listing = without_withdrawn(with_site_in_paths(store, listing, sources), withdrawn, names, options)
+        listing = match_patients(store, names, listing, options)
         if listing.scans.empty:
             return
-        check_modality(store, listing.scans, options)
-        withdrawn = Withdrawn.of(store.record)
+        _check_modality(store, listing.scans, options)
         listed = in_stored_kinds(store, add_labels(listing, options, problems))
-        time = joint_time(store, listed[~problems.spoil(listed["_origin"])], listing.time)
+        time = _joint_time(store, listed[~problems.spoil(listed["_origin"])], listing.time)
 
-        recogniser = Recogniser(store, listed, listing)
-        colours = ColourCheck.of(store.record)
-        new, again, skipped = _new_and_stored(change, recogniser, listed, options, problems, colours)
-        new = new[~withdrawn.by_pixels(new, names["patient_id"])]
-        new, again = (without_paths(part, withdrawn, store.scans, also=new) for part in (new, again))
+        matcher = ScanMatcher(store, listed, listing)
+        colours = ColourCheck.of(store.recorded.mask_classes)
+        new, again, skipped = _new_and_stored(change, matcher, listed, options, problems, colours)
+        new = new[~withdrawn_by_pixels(new, withdrawn, names["patient_id"])]
+        new, again = (
+            without_withdrawn_paths(part, withdrawn, store.scans, also=new) for part in (new, again)
+        )
+        stored_origins = store.origins.assign(read_at=matcher.read_at)
+        new_origins = origins_of(new, listing.names, matcher.began)
         new, prefixes = with_own_paths(store, new, listing.names)
         check_edited_roles(store, again, options)
         relabelled = updated_labels(store.scans, again, overwrite, options)
@@ -85,50 +89,50 @@ def add_scans(path: Path, sources: Sources, given: Options, overwrite: bool) -> 
         regrouped = regrouped[~_pairs(regrouped).isin(_pairs(names))]
         completed, named = relabelled, 0
         if len(new) or "source_hash" in relabelled:  # Without that column, `protocol` is a label.
-            completed, named = with_protocols(relabelled, again)
+            completed, named = _with_protocols(relabelled, again)
         if new.empty and regrouped.empty and not named:
             logger.info("There is no new scan." + f" {label_sentence}" * bool(labels))
             if labels:
-                change.commit(relabelled, label_sentence, None, labels)
+                change.commit(relabelled, label_sentence, labels)
             return
         shares = shares_for(store, given)
         tied = pd.concat([new, regrouped], ignore_index=True)
         splits = tied_splits(tied, store, names, options)[: len(new)].set_axis(new.index)
         names = pd.concat([names, given_names(tied)]).drop_duplicates()
-        scans = appended(completed, new.assign(split=splits))
+        scans = _appended(completed, new.assign(split=splits))
         scans["group_id"] = groups_of(scans, names)
         scans["split"] = dealt_splits(scans, store, shares, options)
-        had_centres, central = store.record["centres"], central_rows(new)
-        if central.any():
-            scans = with_one_centre(scans, central, had_centres)
+        origins = pd.concat([stored_origins, new_origins], ignore_index=True) if len(new) else stored_origins
+        if new_origins["central"].any():
+            scans = _with_one_centre(scans, origins["central"], len(store))
 
         if len(new):
-            append_arrays(change, new, options.channels)
-        added = [*store.record["added"], *listing.names, *prefixes]
-        places = {*(store.record["folders"] or []), *folders(listed, listing.names).dropna()}
-        record = store.record | names_record(names) | skipped_record(store.record, skipped, problems)
-        record |= times_record(np.append(recogniser.read_at, np.full(len(new), recogniser.began)))
-        record |= colours.record() | {
-            "time": time,
-            "options": store.record["options"] | ({"channels": given.channels} if given.channels else {}),
-            "shares": shares_of(store),  # Any that were given are for these scans alone.
-            "modalities": sorted(modalities(new).union(store.record["modalities"])),
-            "added": list(dict.fromkeys(added)),
-            "folders": sorted(places),
-            "centres": had_centres or bool(central.any()),
-            "cached_as": cache_keys(store),
-        }
+            _append_arrays(change, new, options.channels)
+        before = store.recorded
+        record = replace(
+            before,
+            folders=tuple(sorted({*(before.folders or ()), *folder_digests(listed, listing.names).dropna()})),
+            modalities=tuple(sorted({*before.modalities, *modalities(new)})),
+            time=time,
+            added=tuple(dict.fromkeys([*before.added, *listing.names, *prefixes])),
+            options=replace(before.options, channels=given.channels or before.options.channels),
+            skipped=tuple(dict.fromkeys([*before.skipped, *skipped_rows(skipped, problems)])),
+            mask_classes=colours.classes,
+            groups=names_by_patient(names),
+            shares=shares_of(store),  # Any that were given are for these scans alone.
+            cached_as=cache_keys(store),
+        )
         sentence = " ".join(filter(None, [_sentence(store, scans, len(regrouped), named), label_sentence]))
-        change.commit(store_columns(scans), sentence, unnamed_record(record, scans, store.record), labels)
+        change.commit(store_columns(scans), sentence, labels, redacted(record, scans, before), origins)
     logger.info(sentence)
-    warn_of_unknown_protocols(scans)
+    _warn_of_unknown_protocols(scans)
     for message in cohort_warnings(scans, time):
         warn(message)
 
 
 def _new_and_stored(
     change: Change,
-    recogniser: Recogniser,
+    matcher: ScanMatcher,
     listed: pd.DataFrame,
     options: Options,
     problems: Problems,
@@ -139,11 +143,11 @@ def _new_and_stored(
     The new are decoded, and their index is their row in the scratch arrays. That of the stored is their row
     in the store.
     """
-    recogniser.by_path(options)
-    if len(archived := listed["path"][recogniser.archived]):
+    matcher.by_path(options)
+    if len(archived := listed["path"][matcher.archived]):
         logger.info(f"Passed over stored volumes whose files are gone: {some(list(archived))}.")
         listed = listed.drop(archived.index)
-    unknown = listed.drop(recogniser.rows.index)
+    unknown = listed.drop(matcher.rows.index)
     # A file is decoded whole, or a B-scan that was left out as blank would be taken for a blank file.
     reading = listed[
         listed.index.isin(unknown.index) | listed["_file"].isin(unknown["_file"].dropna().unique())
@@ -155,8 +159,8 @@ def _new_and_stored(
     # The stored rows count as good ones, so that --skip-bad works even if all the others are bad.
     problems.settle(listed["_origin"][~bad | listed.index.isin(unknown.index)], options.skip_bad)
     new = new.set_axis(reading.index[new.index])
-    recogniser.by_pixels(new, options)
-    rows = recogniser.rows
+    matcher.by_pixels(new, options)
+    rows = matcher.rows
     if len(rows):
         logger.info(f"{len(rows):,} of the {len(listed):,} scans listed are in the store already.")
     if lines := problems.lines(listed["_origin"][rows.index]):
@@ -181,7 +185,7 @@ def _sentence(store: Store, scans: pd.DataFrame, regrouped: int, named: int) -> 
     return " ".join(sentence for sentence, count in counts.items() if count)
 
 
-def append_arrays(change: Change, new: pd.DataFrame, channels: int | None) -> None:
+def _append_arrays(change: Change, new: pd.DataFrame, channels: int | None) -> None:
     """Appends the rows of the scratch arrays that the index of `new` names."""
     store, images = change.store, np.load(change.scratch / "images.npy", mmap_mode="r")
     channels = channels or store.images.shape[-1]
@@ -217,32 +221,20 @@ def append_arrays(change: Change, new: pd.DataFrame, channels: int | None) -> No
             change.append(kind, repeat(blank_like(old[0]), len(new)))
 
 
-def with_one_centre(scans: pd.DataFrame, central: pd.Series, had_centres: bool) -> pd.DataFrame:
-    """Gives the centres of each eye that has a new one the lowest of their slice numbers.
+def _with_one_centre(scans: pd.DataFrame, central: pd.Series, stored: int) -> pd.DataFrame:
+    """Numbers the central B-scans of an eye alike, as `take_central` does in one source, so that they pair.
 
-    `central` is a mask of the new rows, which come last. `had_centres` says if any stored row is a centre.
+    Only eyes with a new centre change. The new rows come after the `stored` ones.
     """
-    stored = len(scans) - len(central)
-    central = central.set_axis(scans.index[stored:]).reindex(scans.index, fill_value=False)
     eyes = scans.groupby(["patient_id", "eye"], dropna=False).ngroup()
-    source = source_slices(scans)
-    touched = eyes.isin(eyes[central])
-    if had_centres:
-        # A store does not mark its centres. They share a number, and a slice kept for its mask has its own.
-        old = pd.DataFrame({"eye": eyes, "slice": scans["slice"], "renumbered": scans["slice"] != source})
-        old = old.assign(plain=~is_annotated(scans), count=1)[:stored].dropna(subset="slice")
-        votes = (
-            old.groupby(["eye", "slice"], as_index=False).sum().sort_values(["renumbered", "plain", "count"])
-        )
-        central |= (scans["slice"] == eyes.map(votes.groupby("eye")["slice"].last())) & (scans.index < stored)
-    central &= touched
-    position = renumbered(scans, central, is_annotated(scans) & ~central)
+    central = central & eyes.isin(eyes[central & (scans.index >= stored)])
+    position, source = renumbered(scans, central, is_annotated(scans) & ~central), source_slices(scans)
     return scans.assign(slice=position, source_slice=source.where(source != position))
 
 
-def joint_time(store: Store, new: pd.DataFrame, time: str | None) -> str | None:
+def _joint_time(store: Store, new: pd.DataFrame, time: str | None) -> str | None:
     """Returns the store's kind of time once it has the `new` scans, whose kind is `time`."""
-    stored, timed = store.record["time"], new["patient_id"][new["day"].notna()]
+    stored, timed = store.recorded.time, new["patient_id"][new["day"].notna()]
     if timed.empty or stored is None:
         return stored if timed.empty else time
     ours, theirs = (_TIME_WORDS.get(kind, "time since baseline") for kind in (stored, time or ""))
@@ -256,13 +248,8 @@ def joint_time(store: Store, new: pd.DataFrame, time: str | None) -> str | None:
     return stored if stored in (time, "mixed") else "day"
 
 
-def modalities(scans: pd.DataFrame) -> set[str]:
-    """Returns what the DICOM files among listed scans say that they are."""
-    return set(scans["_modality"].dropna()) if "_modality" in scans else set()
-
-
-def check_modality(store: Store, listed: pd.DataFrame, options: Options) -> None:
-    stored = store.record["modalities"]
+def _check_modality(store: Store, listed: pd.DataFrame, options: Options) -> None:
+    stored = store.recorded.modalities
     if stored and not options.modality and (others := sorted(modalities(listed).difference(stored))):
         raise InputError(
             f"The DICOM files of {store.path} are {' and '.join(stored)}, and the source has "
@@ -271,7 +258,7 @@ def check_modality(store: Store, listed: pd.DataFrame, options: Options) -> None
         )
 
 
-def appended(stored: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
+def _appended(stored: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
     """Returns the rows of `stored`, and then those of `new`. A column that one lacks is blank there."""
     if new.empty:
         return stored.copy()
@@ -279,7 +266,7 @@ def appended(stored: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
     index = pd.RangeIndex(len(stored) + len(new))
     names = [name for name in dict.fromkeys([*stored, *new]) if not name.startswith("_")]
     columns = {
-        name: _stacked([side[name] for side in (stored, new) if name in side], index) for name in names
+        name: joined_column([side[name] for side in (stored, new) if name in side], index) for name in names
     }
 
     def lacked(scans: pd.DataFrame, other: pd.DataFrame) -> list[str]:
@@ -294,7 +281,7 @@ def appended(stored: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(columns)
 
 
-def with_protocols(stored: pd.DataFrame, listed: pd.DataFrame) -> tuple[pd.DataFrame, int]:
+def _with_protocols(stored: pd.DataFrame, listed: pd.DataFrame) -> tuple[pd.DataFrame, int]:
     """Fills blank protocols from `listed`, indexed by the store's rows. Returns the table, and how many."""
     if "protocol" in label_columns(stored):
         warn('The store\'s label "protocol" is now a role: scans of different protocols never pair.')
@@ -305,30 +292,10 @@ def with_protocols(stored: pd.DataFrame, listed: pd.DataFrame) -> tuple[pd.DataF
     return stored.assign(protocol=old.fillna(new)), int((old.isna() & new.notna()).sum())
 
 
-def warn_of_unknown_protocols(scans: pd.DataFrame) -> None:
+def _warn_of_unknown_protocols(scans: pd.DataFrame) -> None:
     known = protocols(scans).notna().groupby(scans["patient_id"])
     if count := (known.any() & ~known.all()).sum():
         warn(
             f"{count:,} patients have scans with a protocol and scans without, which never pair. To fill in "
             "those of stored scans, give --add a source that lists them too."
         )
-
-
-def listing_record(scans: pd.DataFrame, sources: list[str]) -> dict[str, Any]:
-    """Returns what a store's table does not say of its scans, given before their groups are joined."""
-    places = sorted(folders(scans, sources).dropna().unique())
-    kinds = {"centres": bool(central_rows(scans).any()), "modalities": sorted(modalities(scans))}
-    return {"folders": places, "added": [], **kinds, **names_record(given_names(scans))}
-
-
-def skipped_record(earlier: dict[str, Any], listed: pd.DataFrame, problems: Problems) -> dict[str, Any]:
-    """Returns the errors of skipped rows, `earlier` ones too, and whose row each is."""
-    bad = listed[problems.spoil(listed["_origin"])].drop_duplicates("_origin")
-    found = [
-        (line, None if pd.isna(patient) else patient)
-        for origin, patient in bad[["_origin", "patient_id"]].to_numpy()
-        for line in problems.lines(pd.Index([origin]))
-    ]
-    known = _skipped(earlier)
-    seen = set(known)
-    return _as_record(known + [pair for pair in found if pair not in seen])

@@ -6,18 +6,15 @@ may be another one. Any other row is decoded, and then recognised by its patient
 
 import hashlib
 import os
-import re
 import time
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from octjax.data.roles import FILE_ROLES, SPACING_ROLES, protocols, source_slices
+from octjax.data.roles import FILE_ROLES, SPACING_ROLES, protocols, source_paths, source_slices
 from octjax.data.store import Store
 from octjax.errors import InputError, some, warn
 from octjax.ingest.decoding import decode_scans
@@ -26,7 +23,7 @@ from octjax.ingest.problems import Problems
 from octjax.ingest.sources.cells import single_spaced
 from octjax.ingest.sources.opening import Sources
 from octjax.ingest.sources.read import Listing
-from octjax.ingest.update.blocklist import _SIMILAR, Withdrawn, find, plain_ids
+from octjax.ingest.update.blocklist import SIMILAR_IDS_REMEDY, find_digests, plain_ids
 from octjax.ingest.writing import SPACING_AGREES_WITHIN
 
 _VISIT = ["patient_id", "eye", "day"]
@@ -34,26 +31,27 @@ _FILE = ["path", "frame", *_VISIT]
 MOST_DECODED = 100
 
 
-class Recogniser:
+class ScanMatcher:
     """Finds the store's row of each listed scan that it has. A stored scan answers for one listed scan."""
 
     def __init__(self, store: Store, listed: pd.DataFrame, listing: Listing) -> None:
         self._store, self._listed, self._listing = store, listed, listing
-        self._stored, self._keys = _keys(store.scans, source_names(store)), _keys(listed, listing.names)
+        self._stored = _keys(store.scans, store.origins["source_path"])
+        self._keys = _keys(listed, source_paths(listed, listing.names))
         self.rows = pd.Series(dtype="int64")
         """The store's row, by the listed row."""
         self.archived = pd.Index([], "int64")
         """The listed rows whose volumes are stored, but whose files are gone."""
-        self.began, self.read_at = time.time(), read_times(store)
+        self.began, self.read_at = time.time(), store.origins["read_at"].to_numpy(copy=True)
         """When this reading began, and when each stored scan's file was last seen to hold its pixels."""
 
     def by_path(self, options: Options) -> None:
         """Recognises the rows that are listed as they were stored."""
-        listed, record = self._listed, self._store.record
+        listed, record = self._listed, self._store.recorded
         # Each month's folder may have its own 1.png. The first release kept only the folder's name.
-        moved = find(folders(listed, self._listing.names), record["folders"] or []).isna()
-        if record["folders"] is None:
-            moved &= listed["day"].isna() & (self._listing.cohort != record["cohort"])
+        moved = find_digests(folder_digests(listed, self._listing.names), record.folders or ()).isna()
+        if record.folders is None:
+            moved &= listed["day"].isna() & (self._listing.cohort != record.cohort)
         modified = listed["_file"].map(_modified, "ignore").astype(float)
 
         found = self._match(self._keys, _FILE)
@@ -66,7 +64,7 @@ class Recogniser:
                 f"{len(paths):,} files have changed since they were stored ({some(paths)}). If they are new "
                 "scans, give them names or dates of their own."
             )
-            stop_at_edit(fault, self._store, options)
+            _stop_at_edit(fault, self._store, options)
         dated = listed["day"][found.index].notna()
         self.rows = found[~moved[found.index] | same.eq(True) | (same.isna() & dated)]
 
@@ -85,7 +83,7 @@ class Recogniser:
         self.rows = pd.concat([self.rows, edited])
         if paths := list(decoded["path"][edited.index]):
             fault = f"{len(paths):,} scans are stored with another eye or time: {some(paths)}."
-            stop_at_edit(fault, self._store, options)
+            _stop_at_edit(fault, self._store, options)
 
         # One file may serve two patients. But a source that lists the store again has changed these ids.
         renamed = self._match(keys, ["pixel_hash", "path"])
@@ -121,8 +119,8 @@ class Recogniser:
         return pd.Series(decoded["pixel_hash"].to_numpy() == stored, read.index)
 
 
-def _keys(scans: pd.DataFrame, sources: list[str]) -> pd.DataFrame:
-    keys = scans.reindex(columns=[*_FILE, "pixel_hash"]).assign(path=bare_paths(scans, sources))
+def _keys(scans: pd.DataFrame, paths: pd.Series) -> pd.DataFrame:
+    keys = scans.reindex(columns=[*_FILE, "pixel_hash"]).assign(path=paths)
     # With --patient-per-image the id is the path, and has the same name in front.
     keys["patient_id"] = keys["patient_id"].mask(scans["patient_id"] == scans["path"], keys["path"])
     return keys.astype({"frame": float, "day": float, "eye": "str", "pixel_hash": "str"})
@@ -136,18 +134,8 @@ def _modified(file: str) -> float:
     return max(status.st_mtime, status.st_ctime)  # A copy may keep its original's mtime, but not its ctime.
 
 
-def read_times(store: Store) -> np.ndarray:
-    """Returns the seconds since 1970, for each row."""
-    runs = store.record["read_at"]
-    return np.repeat([run["time"] for run in runs], [run["rows"] for run in runs])
-
-
-def times_record(times: np.ndarray) -> dict[str, Any]:
-    return {"read_at": [{"rows": len(list(run)), "time": time} for time, run in groupby(times.tolist())]}
-
-
 def check_edited_roles(store: Store, listed: pd.DataFrame, options: Options) -> None:
-    """`listed` is indexed by the store's rows."""
+    """Stops if `listed`, which is indexed by the store's rows, would change a role of a stored scan."""
     stored = store.scans.loc[listed.index]
 
     def differs(old: pd.Series, new: pd.Series) -> pd.Series:
@@ -167,10 +155,10 @@ def check_edited_roles(store: Store, listed: pd.DataFrame, options: Options) -> 
             if role == "split":
                 warn(f"{fault} It is ignored, as nobody may change split.")
             else:
-                stop_at_edit(fault, store, options)
+                _stop_at_edit(fault, store, options)
 
 
-def stop_at_edit(fault: str, store: Store, options: Options) -> None:
+def _stop_at_edit(fault: str, store: Store, options: Options) -> None:
     remedy = f"To correct the store, prepare the source again with --splits-from {store.path}."
     options.stop_unless_accepted("stored-scans", f"{fault} {remedy}", "the store is right")
 
@@ -193,9 +181,9 @@ def _other_spacing(stored: pd.DataFrame, listed: pd.DataFrame, options: Options)
     return kinds.isin(kinds[decoded.index[~same]]).reindex(listed.index, fill_value=False)
 
 
-def among_patients_of(store: Store, names: pd.DataFrame, listing: Listing, options: Options) -> Listing:
-    """Returns the listing without withdrawn patients, and with ids spelt as in the store and its `names`."""
-    scans = Withdrawn.of(store.record).left_out_of(listing.scans, names, options).reset_index(drop=True)
+def match_patients(store: Store, names: pd.DataFrame, listing: Listing, options: Options) -> Listing:
+    """Spells the listed ids as the store and its `names` do. It refuses ids that may be other people's."""
+    scans = listing.scans.reset_index(drop=True)
     for role in ("patient_id", "group_id"):
         scans[role] = as_spelt_in(names[role], scans[role], options.similar_ids)
 
@@ -211,7 +199,7 @@ def among_patients_of(store: Store, names: pd.DataFrame, listing: Listing, optio
                 "--patient-ids global if an id is one person at every site. If each site numbers its own, "
                 f"prepare all the sources with --patient-ids per-site --splits-from {store.path}."
             )
-    per_site = store.record["options"]["patient_ids"] == "per-site"
+    per_site = store.recorded.options.patient_ids == "per-site"
     if per_site and scans["site"].isna().any() and store.scans["site"].notna().all():
         raise InputError(
             f"Each site of {store.path} numbers its own patients, so every scan needs its site. Add a "
@@ -230,26 +218,16 @@ def as_spelt_in(known: pd.Series, ids: pd.Series, similar_ids: str | None) -> pd
     spelling = dict(zip(others[twins.index], twins, strict=True))
     if spelling and similar_ids is None:
         examples = some([f"{new!r} and {old!r}" for new, old in spelling.items()], "; ")
-        raise InputError(f"The source and the store spell a {ids.name} differently: {examples}. {_SIMILAR}")
+        raise InputError(
+            f"The source and the store spell a {ids.name} differently: {examples}. {SIMILAR_IDS_REMEDY}"
+        )
     return ids.replace(spelling)
 
 
-def source_names(store: Store) -> list[str]:
-    return [*store.record["sources"], *store.record["added"]]
-
-
-def bare_paths(scans: pd.DataFrame, sources: list[str]) -> pd.Series:
-    """Returns the paths without the name of their site or source, which they have if there were several."""
-    prefixes = "|".join(re.escape(name) for name in [*sources, *scans["site"].dropna().unique()])
-    start, paths = re.compile(f"^(?:(?:{prefixes}):)+"), scans["path"]
-    named = paths.str.contains(":", regex=False)
-    return paths.mask(named, paths[named].map(lambda path: start.sub("", path))) if named.any() else paths
-
-
-def folders(scans: pd.DataFrame, sources: list[str]) -> pd.Series:
+def folder_digests(scans: pd.DataFrame, sources: list[str]) -> pd.Series:
     """Returns a digest of the folder where each row's path starts, whose name might be a patient's."""
     listed = scans.dropna(subset=["_file", "path"])
-    pairs = zip(listed["_file"].tolist(), bare_paths(listed, sources).tolist(), strict=True)
+    pairs = zip(listed["_file"].tolist(), source_paths(listed, sources).tolist(), strict=True)
     starts = pd.Series([_start(file, path) for file, path in pairs], listed.index, "str")
     found = {
         start: hashlib.sha256(os.fsencode(Path(start).resolve())).hexdigest() for start in starts.unique()
@@ -286,8 +264,8 @@ def with_own_paths(store: Store, new: pd.DataFrame, sources: list[str]) -> tuple
     )
     if not taken.any():
         return new, []
-    unused = len(sources) == 1 and sources[0] not in source_names(store)
-    name = sources[0] if unused else f"added {len(store.history) + 1}"
+    unused = len(sources) == 1 and sources[0] not in (*store.recorded.sources, *store.recorded.added)
+    name = sources[0] if unused else f"added {len(store.changes) + 1}"
     warn(
         f"{taken.sum():,} new scans have the path of another scan in the store "
         f"({some(list(new['path'][taken]))}), so theirs now start with {name + ':'!r}. A table that labels "

@@ -3,14 +3,22 @@
 import os
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from octjax.data.record import SkippedRow, StoreRecord, Withdrawn
 from octjax.data.roles import label_columns
 from octjax.errors import some, warn
-from octjax.ingest.update.blocklist import Withdrawn, find, quick
+from octjax.ingest.update.blocklist import (
+    find_digests,
+    is_withdrawn,
+    quick_digests,
+    resembles_withdrawn,
+    with_slow_folders,
+)
 from octjax.spreadsheets import as_text
 
 MOST_WORDS = 12
@@ -21,7 +29,7 @@ _REMOVED = "the details were removed, as they may have named a patient who has w
 _OWN_NAME = r"(?:DataFrame|added) \d+"  # octjax numbered this source, so the number is no patient's.
 
 
-def file_names(scans: pd.DataFrame) -> pd.Series:
+def _file_names(scans: pd.DataFrame) -> pd.Series:
     """Returns the ways in which a label may name these scans: by a path, or by any end of one."""
     paths = scans["path"].dropna().unique()
     ends = {path[mark.end() :] for path in paths for mark in re.finditer("^|[/:]", path)}
@@ -30,8 +38,8 @@ def file_names(scans: pd.DataFrame) -> pd.Series:
 
 def paths_in_labels(scans: pd.DataFrame, leaving: pd.DataFrame) -> pd.Series:
     """Returns the names of the `leaving` scans' files, if any label of the others names a scan at all."""
-    theirs = file_names(leaving)
-    names = pd.concat([theirs, file_names(scans)])
+    theirs = _file_names(leaving)
+    names = pd.concat([theirs, _file_names(scans)])
     # A label that repeats its own scan's path names no other.
     naming_others = (cells.isin(names) & ~_is_own(cells, scans) for cells in _texts(scans).values())
     return theirs if any(found.any() for found in naming_others) else theirs[:0]
@@ -46,7 +54,7 @@ def _texts(scans: pd.DataFrame) -> dict[str, pd.Series]:
     return {name: scans[name].str.replace("\\", "/") for name in texts}
 
 
-def without_paths(
+def without_withdrawn_paths(
     scans: pd.DataFrame,
     withdrawn: Withdrawn,
     stored: pd.DataFrame,
@@ -60,12 +68,12 @@ def without_paths(
     """
     if not withdrawn.paths:
         return scans
-    counts, kept = {}, pd.concat(file_names(part) for part in (scans, stored, also) if part is not None)
+    counts, kept = {}, pd.concat(_file_names(part) for part in (scans, stored, also) if part is not None)
     checked = _texts(stored)
     for name, cells in _texts(scans).items():
         paths = cells.str.contains(_LIKE_A_PATH) | cells.isin(kept).any()
         tried = cells.where(paths & ~cells.isin(kept) & ~cells.isin(checked.get(name, [])))
-        found = find(quick(tried), withdrawn.paths).notna()
+        found = find_digests(quick_digests(tried), withdrawn.paths).notna()
         if known is not None:
             found |= cells.isin(known) & ~cells.isin(kept)
         if found.any():
@@ -78,7 +86,7 @@ def without_paths(
 def warn_of_ids_in_labels(scans: pd.DataFrame, ids: pd.Series) -> None:
     bare = ids.map(lambda patient: patient.rpartition("/")[2])
     # An id such as 12 is a word of many a date or note, and the value of many a number.
-    pattern, counts = naming(list(ids[~bare.str.fullmatch(_SHORT_ID)])), {}
+    pattern, counts = id_pattern(list(ids[~bare.str.fullmatch(_SHORT_ID)])), {}
     for name in label_columns(scans):
         values = scans[name].dropna().unique()
         if scans[name].dtype == "str":
@@ -94,33 +102,31 @@ def _counted(counts: dict[str, int]) -> str:
     return some([f'"{name}" ({count:,} scans)' for name, count in counts.items() if count])
 
 
-def unnamed_record(
-    record: dict[str, Any], scans: pd.DataFrame, earlier: dict[str, Any] | None = None
-) -> dict[str, Any]:
+def redacted(record: StoreRecord, scans: pd.DataFrame, earlier: StoreRecord) -> StoreRecord:
     """Returns `record` as a withdrawal leaves it, though the store now knows those ids only by digest.
 
-    The texts of an `earlier` record need no search. New errors of skipped rows have too many words to try,
+    The texts of the `earlier` record need no search. New errors of skipped rows have too many words to try,
     so they lose their details.
     """
-    withdrawn, options = Withdrawn.of(record), record["options"]
-    if not withdrawn.ids:
+    if not (withdrawn := record.withdrawn).ids:
         return record
-    texts = _names_of_files(record) - (_names_of_files(earlier) if earlier else set())
+    texts = _names_of_files(record) - _names_of_files(earlier)
     words = pd.Series(list({phrase for text in texts for phrase in _phrases(text)}), dtype="str")
-    words = words if options["patient_per_image"] else words[~words.str.contains(r"[/\\]")]
+    words = words if record.options.patient_per_image else words[~words.str.contains(r"[/\\]")]
     sites = scans["site"].dropna().unique() if "per-site" in withdrawn.numbering else []
-    known = [*scans["patient_id"].unique(), *skipped_patients(record)]
+    known = known_patients(scans, record)
     named: list[str] = []
     for ids in (words, *(f"{site}/" + words for site in sites)):
         ids = ids.mask(ids.isin(known))
-        named += list(ids[withdrawn.has(ids) | (withdrawn.resembles(ids) & ~words.str.isdecimal())])
-    unchecked = set(record["skipped"]) - set(earlier["skipped"] if earlier else ())
-    return without_patients(record, named, unchecked) | {"folders": withdrawn.hidden(record["folders"])}
+        alike = resembles_withdrawn(ids, withdrawn) & ~words.str.isdecimal()
+        named += list(ids[is_withdrawn(ids, withdrawn) | alike])
+    unchecked = {row.error for row in record.skipped} - {row.error for row in earlier.skipped}
+    return without_patients(record, named, unchecked)
 
 
-def _names_of_files(record: dict[str, Any]) -> set[str]:
-    places = (record["options"][key] for key in ("root", "labels"))
-    return {*record["sources"], *record["added"], *(str(place) for place in places if place)}
+def _names_of_files(record: StoreRecord) -> set[str]:
+    places = record.options.root, record.options.labels
+    return {*record.sources, *record.added, *(str(place) for place in places if place)}
 
 
 def _phrases(text: str) -> list[str]:
@@ -132,48 +138,47 @@ def _phrases(text: str) -> list[str]:
     ]
 
 
-def skipped_patients(record: dict[str, Any]) -> list[str]:
-    return [patient for _, patient in _skipped(record) if patient is not None]
+def known_patients(scans: pd.DataFrame, record: StoreRecord) -> pd.Series:
+    """Returns the ids of the patients who have a scan in the store, or a row that was skipped."""
+    skipped = [row.patient for row in record.skipped if row.patient is not None]
+    return pd.Series([*scans["patient_id"].unique(), *skipped], dtype="str")
 
 
 def without_patients(
-    record: dict[str, Any], patients: list[str], unchecked: Collection[str] = ()
-) -> dict[str, Any]:
-    """Returns a record in which no skipped row, source or option names these patients.
+    record: StoreRecord, patients: list[str], unchecked: Collection[str] = ()
+) -> StoreRecord:
+    """Returns a record in which no skipped row, source, option or folder names these patients.
 
     The `unchecked` lines of skipped rows lose their details too.
     """
-    names = naming(patients)
+    names = id_pattern(patients)
     skipped = []
-    for line, patient in _skipped(record):
+    for line, patient in record.skipped:
         # A file may be named for its patient in any way, so a row that could be anyone's loses its text.
         row = re.match(r".*?, row \d+", line)
         origin = row[0] if row and not names.search(row[0].rpartition(", row")[0]) else "A row or file"
         safe = patient is not None and line not in unchecked and not names.search(line.removeprefix(origin))
         if patient not in patients:
-            skipped.append((line if safe else f"{origin}: {_REMOVED}", patient))
-    skipped = list(dict.fromkeys(skipped))  # A source that is added again reports its rows again.
+            skipped.append(SkippedRow(line if safe else f"{origin}: {_REMOVED}", patient))
 
     def hidden(text: Any) -> Any:
         if not isinstance(text, str | os.PathLike) or re.fullmatch(_OWN_NAME, str(text)):
             return text
         return names.sub("[withdrawn]", str(text))
 
-    sources = {key: list(dict.fromkeys(map(hidden, record[key]))) for key in ("sources", "added")}
-    places = {key: hidden(record["options"][key]) for key in ("root", "labels")}
-    return record | sources | {"options": record["options"] | places} | _as_record(skipped)
+    return replace(
+        with_slow_folders(record),
+        sources=tuple(dict.fromkeys(map(hidden, record.sources))),
+        added=tuple(dict.fromkeys(map(hidden, record.added))),
+        options=replace(
+            record.options, root=hidden(record.options.root), labels=hidden(record.options.labels)
+        ),
+        skipped=tuple(dict.fromkeys(skipped)),  # A source that is added again reports its rows again.
+    )
 
 
-def naming(patients: list[str]) -> re.Pattern[str]:
+def id_pattern(patients: list[str]) -> re.Pattern[str]:
     """Returns a pattern for these ids in a text, with or without their site, but not inside a longer word."""
     ids = {form for patient in patients for form in (patient, patient.rpartition("/")[2]) if form}
     any_id = "|".join(map(re.escape, sorted(ids))) or "(?!)"
     return re.compile(rf"(?<![^\W_])(?:{any_id})(?![^\W_])", re.IGNORECASE)
-
-
-def _skipped(record: dict[str, Any]) -> list[tuple[str, str | None]]:
-    return list(zip(record["skipped"], record["skipped_patients"], strict=True)) if record else []
-
-
-def _as_record(skipped: list[tuple[str, str | None]]) -> dict[str, Any]:
-    return {"skipped": [line for line, _ in skipped], "skipped_patients": [patient for _, patient in skipped]}

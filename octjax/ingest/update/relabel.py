@@ -14,8 +14,7 @@ from octjax.ingest.sources.cells import single_spaced
 from octjax.ingest.sources.numbers import without_placeholders
 from octjax.ingest.sources.patients import one_spelling
 from octjax.ingest.sources.records import Records
-from octjax.ingest.update.blocklist import Withdrawn
-from octjax.ingest.update.redact import without_paths
+from octjax.ingest.update.redact import without_withdrawn_paths
 from octjax.ingest.update.transaction import changing
 from octjax.spreadsheets import as_text
 
@@ -23,15 +22,15 @@ from octjax.spreadsheets import as_text
 def relabel(path: Path, records: Records, given: Options, overwrite: bool) -> None:
     """Joins `records` to the store's scans. Its pixels and fingerprint do not change."""
     with changing(path) as change:
-        store, original = change.store, change.store.record["options"]
-        similar_ids = given.similar_ids or original["similar_ids"]
-        options = replace(given, patient_ids=original["patient_ids"], similar_ids=similar_ids)
-        scans = join_labels(store.scans, store.record["time"], records, options, overwrite)
-        scans = scans if overwrite else in_stored_spelling(store, scans)
-        scans = without_paths(scans, Withdrawn.of(store.record), store.scans)
+        store, original = change.store, change.store.recorded.options
+        similar_ids = given.similar_ids or original.similar_ids
+        options = replace(given, patient_ids=original.patient_ids, similar_ids=similar_ids)
+        scans = join_labels(store.scans, store.recorded.time, records, options, overwrite)
+        scans = scans if overwrite else _in_stored_spelling(store, scans)
+        scans = without_withdrawn_paths(scans, store.recorded.withdrawn, store.scans)
         labels, sentence = label_changes(store.scans, scans)
         if labels:
-            change.commit(scans, sentence, None, labels)
+            change.commit(scans, sentence, labels)
 
 
 def label_changes(before: pd.DataFrame, after: pd.DataFrame) -> tuple[list[str], str]:
@@ -54,7 +53,7 @@ def label_changes(before: pd.DataFrame, after: pd.DataFrame) -> tuple[list[str],
     return list(found), f"Changed the labels {some(list(found.values()))}." if found else ""
 
 
-def in_stored_spelling(store: Store, listed: pd.DataFrame) -> pd.DataFrame:
+def _in_stored_spelling(store: Store, listed: pd.DataFrame) -> pd.DataFrame:
     """Spells text as the store does, if only spaces, or the case of a label, differ."""
     listed = listed.copy()
     for name in dict.fromkeys(["site", "protocol", *label_columns(listed)]):
@@ -64,7 +63,7 @@ def in_stored_spelling(store: Store, listed: pd.DataFrame) -> pd.DataFrame:
             others = listed[name].where(~listed[name].isin(stored))
             listed[name] = others.map(spelling).astype("str").fillna(listed[name])
             if name not in ("site", "protocol"):
-                listed[name] = one_spelling(listed[name], store.record["options"]["similar_ids"], stored)
+                listed[name] = one_spelling(listed[name], store.recorded.options.similar_ids, stored)
     return listed
 
 
@@ -86,7 +85,7 @@ def in_stored_kinds(store: Store, listed: pd.DataFrame) -> pd.DataFrame:
                 f"{examples}. Mend or blank those cells, or give the column another name."
             )
         listed[name] = pd.to_numeric(label).astype(float)
-    return in_stored_spelling(store, listed)
+    return _in_stored_spelling(store, listed)
 
 
 def _as_stored_text(label: pd.Series, stored: pd.Series) -> pd.Series:
@@ -120,11 +119,11 @@ def updated_labels(
             options.stop_unless_accepted("stored-scans", fault, "the store is right")
         taken = new.drop(shared.difference(differing) if overwrite else shared)
         if len(taken):
-            updated[name] = _stacked([old.drop(taken.index, errors="ignore"), taken], stored.index)
+            updated[name] = joined_column([old.drop(taken.index, errors="ignore"), taken], stored.index)
     return updated
 
 
-def _stacked(parts: list[pd.Series], index: pd.Index) -> pd.Series:
+def joined_column(parts: list[pd.Series], index: pd.Index) -> pd.Series:
     """Joins parts of a column. A blank part has no say in its type, and booleans with blanks are numbers."""
     column = pd.concat([part for part in parts if part.notna().any()] or parts[:1]).reindex(index)
     return column.astype(float) if column.dtype == object else column

@@ -31,8 +31,8 @@ _FIXED_ONCE_SET = (
     "scanner_layers",
 )
 _OF_FILES = ("source_spacing_um", "cube_shape", "variables", "volume_axes")
-_DECLARED = ("date_format", "decimal")
-_OF_ONE_TABLE = ("root", "encoding", "hidden_rows", "swapped_dates", "doubtful_dates", "accept", *_DECLARED)
+_FORMATS = ("date_format", "decimal")
+_OF_ONE_TABLE = ("root", "encoding", "hidden_rows", "swapped_dates", "doubtful_dates", "accept", *_FORMATS)
 logger = logging.getLogger(__name__)
 
 
@@ -46,21 +46,20 @@ def given_options(options: Options) -> dict[str, Any]:
 
 
 def _stored(store: Store, names: tuple[str, ...]) -> dict[str, Any]:
-    values = {name: value for name, value in store.record["options"].items() if name in names}
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+    return {name: getattr(store.recorded.options, name) for name in names}
 
 
 def _of_patients(store: Store) -> dict[str, Any]:
     # Shares would drop a source's own splits unseen, so they reach the dealing by another way.
-    given = {"split": "given"} if store.record["options"]["split"] == "given" else {}
+    given = {"split": "given"} if store.recorded.options.split == "given" else {}
     return _stored(store, _OF_PATIENTS) | given
 
 
-def _undeclared(store: Store, options: Options) -> dict[str, Any]:
+def _stored_formats(store: Store, options: Options) -> dict[str, Any]:
     """Returns what the store was told of dates and numbers, and `options` do not say."""
     return {
         name: value
-        for name, value in _stored(store, _DECLARED).items()
+        for name, value in _stored(store, _FORMATS).items()
         if value and not getattr(options, name)
     }
 
@@ -71,7 +70,7 @@ def for_labelling(store: Store, options: Options) -> Options:
 
 def for_carrying(store: Store, options: Options) -> Options:
     """Returns the options for a new store that keeps the splits of `store`."""
-    if store.record["options"]["patient_ids"] == "per-site" and options.patient_ids == "global":
+    if store.recorded.options.patient_ids == "per-site" and options.patient_ids == "global":
         raise InputError(
             f"Each site of {store.path} numbers its own patients. Leave out --patient-ids global."
         )
@@ -80,7 +79,6 @@ def for_carrying(store: Store, options: Options) -> Options:
 
 def for_adding(store: Store, sources: Sources, options: Options, scratch: Path) -> Options:
     given, pixels = given_options(options), _stored(store, (*_FIXED, *_FIXED_ONCE_SET, *_OF_FILES))
-    pixels = dict.fromkeys(_FIXED_ONCE_SET) | pixels  # an older store lacks the newer ones
     if store.images.shape[-1] == 3:
         pixels["channels"] = 3
     for name in (*_FIXED, *_FIXED_ONCE_SET):
@@ -90,7 +88,7 @@ def for_adding(store: Store, sources: Sources, options: Options, scratch: Path) 
                 f"{store.path} has --{name.replace('_', '-')} {pixels[name]}, and so must the scans that are "
                 f"added. Leave the flag out, or make another store with --splits-from {store.path}."
             )
-    per_site = store.record["options"]["patient_ids"] == "per-site"
+    per_site = store.recorded.options.patient_ids == "per-site"
     if options.patient_ids is not None and (options.patient_ids == "per-site") != per_site:
         raise InputError(
             f"--patient-ids {options.patient_ids} would change the ids of {store.path}. Leave it out, or "
@@ -101,24 +99,24 @@ def for_adding(store: Store, sources: Sources, options: Options, scratch: Path) 
     places = [
         os.fspath(one) if isinstance(one, str | os.PathLike) else None for _, one in with_sites(sources)
     ]
-    again = all(place and str(Path(place).expanduser()) in store.record["sources"] for place in places)
+    again = all(place and str(Path(place).expanduser()) in store.recorded.sources for place in places)
     of_table = _stored(store, _OF_ONE_TABLE)
     inherited = pixels | _of_patients(store) | (of_table if again else {})
     options = replace(options, **(inherited | given))
-    if store.record["options"]["columns"] or store.record["options"]["pattern"]:
+    if store.recorded.options.columns or store.recorded.options.pattern:
         options = _with_headers(store, _tables(store, sources, options, scratch), options)
     return with_table_options(store, sources, options, scratch)
 
 
 def with_table_options(store: Store, sources: Sources, options: Options, scratch: Path) -> Options:
     """Adds what the store was told of dates and numbers, unless the sources are written in another way."""
-    declared, encoding = _undeclared(store, options), store.record["options"]["encoding"]
-    if not declared and (options.encoding or not encoding):
+    formats, encoding = _stored_formats(store, options), store.recorded.options.encoding
+    if not formats and (options.encoding or not encoding):
         return options
     tables = _tables(store, sources, options, scratch)
     if encoding and not options.encoding:
-        check_encoding(encoding, tables)
-    return with_declared(options, declared, tables) if tables else options
+        _check_encoding(encoding, tables)
+    return _with_formats(options, formats, tables) if tables else options
 
 
 def _tables(store: Store, sources: Sources, options: Options, scratch: Path) -> list[Table]:
@@ -126,13 +124,13 @@ def _tables(store: Store, sources: Sources, options: Options, scratch: Path) -> 
     given = [one for _, one in with_sites(sources)]
     if any(isinstance(one, str | os.PathLike) and os.fspath(one).startswith(PREFIX) for one in given):
         return []
-    peeking = replace(options, columns=store.record["options"]["columns"] | dict(options.columns))
+    peeking = replace(options, columns={**store.recorded.options.columns, **options.columns})
     return [open_source(one, 0, peeking, Problems(), scratch).table for one in given]
 
 
 def _with_headers(store: Store, tables: list[Table], options: Options) -> Options:
     """Adds the store's `--column` flags and `--pattern`, where they fit the new sources."""
-    columns, pattern = store.record["options"]["columns"], store.record["options"]["pattern"]
+    columns, pattern = store.recorded.options.columns, store.recorded.options.pattern
     fitting = {role: name for role, name in columns.items() if any(table.header(name) for table in tables)}
     options = replace(options, columns=fitting | dict(options.columns))
     if pattern and not options.pattern:
@@ -144,8 +142,9 @@ def _with_headers(store: Store, tables: list[Table], options: Options) -> Option
     return options
 
 
-def with_declared(options: Options, declared: dict[str, Any], tables: list[Table]) -> Options:
-    for name, value in declared.items():
+def _with_formats(options: Options, formats: dict[str, Any], tables: list[Table]) -> Options:
+    """Adds the store's `--date-format` and `--decimal`, unless a table's own cells contradict them."""
+    for name, value in formats.items():
         contradicts = _has_other_dates if name == "date_format" else _has_other_mark
         flag = f"--{name.replace('_', '-')} {value!r}"
         if others := [table.name for table in tables if contradicts(table, value)]:
@@ -156,7 +155,7 @@ def with_declared(options: Options, declared: dict[str, Any], tables: list[Table
     return options
 
 
-def check_encoding(stored: str, tables: list[Table]) -> None:
+def _check_encoding(stored: str, tables: list[Table]) -> None:
     """Stops at a table that seems to be in another code page than the one that the store was told of."""
     for file in (Path(table.name) for table in tables):
         if file.suffix.lower() in (".csv", ".tsv", ".txt") and file.is_file():

@@ -6,9 +6,8 @@ record keeps them all. The *names* here are a table of `patient_id` and `group_i
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
@@ -28,10 +27,7 @@ from octjax.errors import InputError, some, warn
 from octjax.ingest.cohort import store_columns
 from octjax.ingest.options import Options
 from octjax.ingest.sources.opening import Sources
-from octjax.ingest.sources.read import Listing
-from octjax.ingest.update.blocklist import Withdrawn, with_slow_digests
-from octjax.ingest.update.match import among_patients_of
-from octjax.ingest.update.redact import without_paths
+from octjax.ingest.update.blocklist import with_slow_digests
 from octjax.ingest.update.settings import for_carrying, with_table_options
 
 _TIES = ("patient_id", "group_id", "pixel_hash", "source_hash")
@@ -40,12 +36,12 @@ logger = logging.getLogger(__name__)
 
 def shares_of(store: Store) -> tuple[float, ...]:
     """Returns the shares that a store was split in or, if its source gave the splits, those that it has."""
-    options, scans = store.record["options"], store.scans
-    if "shares" in store.record:
-        return tuple(store.record["shares"])
-    if options["split"] not in (None, "given"):
-        return parse_shares(options["split"])
-    if options["stratify"] or (assign_splits(scans, seed=options["seed"]) == scans["split"]).all():
+    options, scans = store.recorded.options, store.scans
+    if store.recorded.shares is not None:
+        return store.recorded.shares
+    if options.split not in (None, "given"):
+        return parse_shares(options.split)
+    if options.stratify or (assign_splits(scans, seed=options.seed) == scans["split"]).all():
         return DEFAULT_SHARES
     patients = scans.groupby("split")["patient_id"].nunique()
     return tuple(float(patients.get(name, 0)) for name in SPLITS)
@@ -77,7 +73,7 @@ def tied_splits(new: pd.DataFrame, store: Store, names: pd.DataFrame, options: O
     if options.split == "given":  # Groups may span splits, if the source says so and they did before.
         before = known.groupby("group_id")["split"].transform("nunique").groupby(of_known).max()
         joining &= rows["split"].isna() | (count > of_new.map(before))
-    split_anew = store.record["options"]["split"] not in (None, "given")
+    split_anew = store.recorded.options.split not in (None, "given")
     if joining.any() and split_anew and rows["split"].notna().any():
         splits = tied_splits(new.drop(columns="split"), store, names, options)
         warn(f"The source's own splits are ignored, as they contradict those that {store.path} was dealt.")
@@ -120,7 +116,7 @@ def _refusal(rows: pd.DataFrame, known: pd.DataFrame, store: Store) -> str:
 def dealt_splits(scans: pd.DataFrame, store: Store, shares: Sequence[float], options: Options) -> pd.Series:
     """Fills the blank splits of a table whose groups are joined."""
     known = ["site", "eye", *label_choices(scans)]
-    inherited = [name for name in stratified_by(store.record["options"]["stratify"]) if name in known]
+    inherited = [name for name in stratified_by(store.recorded.options.stratify) if name in known]
     return deal_newcomers(scans, shares, stratified_by(options.stratify, known) or inherited, options.seed)
 
 
@@ -131,17 +127,18 @@ def given_names(scans: pd.DataFrame) -> pd.DataFrame:
 
 
 def stored_names(store: Store) -> pd.DataFrame:
-    recorded, patients = store.record["groups"], store.scans["patient_id"].unique()
+    recorded, patients = store.recorded.groups, store.scans["patient_id"].unique()
     links = [(patient, name) for patient in patients for name in recorded.get(patient, [patient])]
     return pd.DataFrame(links, columns=["patient_id", "group_id"], dtype="str")
 
 
-def names_record(names: pd.DataFrame) -> dict[str, Any]:
+def names_by_patient(names: pd.DataFrame) -> dict[str, tuple[str, ...]]:
+    """Returns the names as the record keeps them, without the patients whose only name is their id."""
     grouped = names["patient_id"][names["patient_id"] != names["group_id"]]
-    found: dict[str, list[str]] = {}
+    found: dict[str, tuple[str, ...]] = {}
     for patient, name in sorted(set(map(tuple, names[names["patient_id"].isin(grouped)].to_numpy()))):
-        found.setdefault(patient, []).append(name)
-    return {"groups": found}
+        found[patient] = (*found.get(patient, ()), name)
+    return found
 
 
 def groups_of(scans: pd.DataFrame, names: pd.DataFrame) -> pd.Series:
@@ -151,55 +148,28 @@ def groups_of(scans: pd.DataFrame, names: pd.DataFrame) -> pd.Series:
     return join_groups(pd.concat([rows, names], ignore_index=True))[: len(scans)].set_axis(scans.index)
 
 
-class Carrier:
-    """The steps of `prepare` that differ when the splits come from `store`."""
+class SplitTransfer:
+    """Gives a new store the splits of `store`, for `--splits-from`."""
 
-    def __init__(self, store: Store, options: Options) -> None:
-        store = with_slow_digests(store)
-        self.options = for_carrying(store, options)
-        self._shares = shares_for(store, options)
-        self._withdrawn, self._names = Withdrawn.of(store.record), stored_names(store)
-        if self.options.patient_ids == "per-site" and store.record["options"]["patient_ids"] != "per-site":
-            store, self._names = _per_site(store, self._names)
-        self._store = store
-
-    def options_for(self, sources: Sources, scratch: Path) -> Options:
-        """Returns the options, with what the store was told of dates and numbers if it fits the sources."""
-        self.options = with_table_options(self._store, sources, self.options, scratch)
-        return self.options
-
-    def listing(self, listing: Listing) -> Listing:
-        listing = among_patients_of(self._store, self._names, listing, self.options)
-        self._check_some(listing.scans)
-        return listing
-
-    def kept(self, decoded: pd.DataFrame) -> pd.Series:
-        """Returns a mask of the scans that are not a withdrawn patient's under another id."""
-        kept = ~self._withdrawn.by_pixels(decoded, self._names["patient_id"])
-        self._check_some(decoded[kept])
-        return kept
+    def __init__(self, store: Store, sources: Sources, options: Options, scratch: Path) -> None:
+        self.store = with_slow_digests(store)
+        self.shares, self.names = shares_for(self.store, options), stored_names(self.store)
+        options = for_carrying(store, options)
+        if options.patient_ids == "per-site" and store.recorded.options.patient_ids != "per-site":
+            self.store, self.names = _per_site(self.store, self.names)
+        self.options = with_table_options(store, sources, options, scratch)
 
     def finish_table(self, scans: pd.DataFrame) -> pd.DataFrame:
+        """Assigns groups and splits to valid scans, and returns them with the columns of a store."""
         scans = scans.reset_index(drop=True)
-        scans = scans.assign(split=tied_splits(scans, self._store, self._names, self.options))
+        scans = scans.assign(split=tied_splits(scans, self.store, self.names, self.options))
         if "pixel_hash" in scans:
             self._report(scans)
-            scans = without_paths(scans, self._withdrawn, self._store.scans)
         scans["group_id"] = join_groups(scans)
-        return store_columns(scans.assign(split=dealt_splits(scans, self._store, self._shares, self.options)))
-
-    def record(self) -> dict[str, Any]:
-        options = asdict(self.options) | {
-            "split": self.options.split or self._store.record["options"]["split"]
-        }
-        return {"options": options, "shares": self._shares, **self._withdrawn.record()}
-
-    def _check_some(self, scans: pd.DataFrame) -> None:
-        if scans.empty:
-            raise InputError(f"Every patient of the source has withdrawn from {self._store.path}.")
+        return store_columns(scans.assign(split=dealt_splits(scans, self.store, self.shares, self.options)))
 
     def _report(self, scans: pd.DataFrame) -> None:
-        stored = self._store.scans
+        stored = self.store.scans
         shared = [
             scans[name].isin(stored[name])
             for name in ("patient_id", "pixel_hash", "source_hash")
@@ -207,10 +177,10 @@ class Carrier:
         ]
         ids = scans["patient_id"]
         if known := ids[pd.concat(shared, axis="columns").any(axis="columns")].nunique():
-            logger.info(f"{known:,} of {ids.nunique():,} patients keep their split from {self._store.path}.")
+            logger.info(f"{known:,} of {ids.nunique():,} patients keep their split from {self.store.path}.")
         else:
             fault = (
-                f"No patient of the source was recognised in {self._store.path}, so none keeps a split. "
+                f"No patient of the source was recognised in {self.store.path}, so none keeps a split. "
                 f"If they are the same people, give them its ids, such as {stored['patient_id'].iloc[0]!r}."
             )
             self.options.stop_unless_accepted("new-patients", fault, "they are all new")

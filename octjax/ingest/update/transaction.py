@@ -12,21 +12,22 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from octjax.data.checked_rows import CheckedRows, row_checksum
+from octjax.data.checked_rows import row_checksum, row_checksums
+from octjax.data.record import HistoryEntry, StoreRecord
 from octjax.data.store import (
     CHANGE_FOLDER,
-    CHECKSUMS_FILE,
-    FORMAT_VERSION,
     HISTORY_FILE,
     RECORD_FILE,
     SCANS_FILE,
+    TABLE_FILES,
     open_store,
+    read_record,
 )
 from octjax.files import sync, write_whole
 from octjax.ingest.staging import workspace
@@ -40,7 +41,7 @@ class Change:
     def __init__(self, path: Path) -> None:
         self.store = with_slow_digests(open_store(path))
         self._folder = path / CHANGE_FOLDER
-        self._shapes = dict(self.store.record["shapes"])
+        self._shapes = dict(self.store.recorded.shapes)
         self._written: dict[str, list[int]] = {}  # the checksums of the arrays that change
         self.scratch = self._folder / "scratch"
         self.scratch.mkdir(parents=True)
@@ -63,7 +64,7 @@ class Change:
         ):
             self.replace(kind, (row for part in (old, rows) for row in part))
             return
-        self._written[kind] = checksums = self._checksums(kind)
+        self._written[kind] = checksums = row_checksums(old)
         with file.open("r+b") as opened:
             opened.seek(old.offset + old.nbytes)
             for row in rows:
@@ -73,32 +74,27 @@ class Change:
         self._shapes[kind] = (len(checksums), *old.shape[1:])
 
     def commit(
-        self, scans: pd.DataFrame, sentence: str, record: dict[str, Any] | None, labels: Sequence[str] = ()
+        self,
+        scans: pd.DataFrame,
+        sentence: str,
+        labels: Sequence[str] = (),
+        record: StoreRecord | None = None,
+        origins: pd.DataFrame | None = None,
     ) -> None:
-        """Makes the change. `record` is None if only labels change, and `labels` names those that do."""
-        write_tables(self._folder, scans, {kind: self._checksums(kind) for kind in self._shapes})
-        write_record(self._folder, scans, self._shapes, self.store.record if record is None else record)
+        """Makes the change. `labels` names those that change. The record and origins stay unless given."""
+        store = self.store
+        checksums = {
+            kind: self._written.get(kind) or row_checksums(getattr(store, kind)) for kind in self._shapes
+        }
+        write_tables(self._folder, scans, store.origins if origins is None else origins, checksums)
+        write_record(self._folder, scans, self._shapes, record or store.recorded)
         for file in filter(Path.is_file, self._folder.iterdir()):
             sync(file)
-            like = self.store.path / file.name
+            like = store.path / file.name
             shutil.copymode(like if like.exists() else like.with_name(SCANS_FILE), file)
-        entry = {
-            "date": datetime.date.today().isoformat(),
-            "change": sentence,
-            "fingerprint_before": self.store.fingerprint,
-            "labels": list(labels),
-        }
-        text = json.dumps([*self.store.history, entry], indent=2) + "\n"
+        entry = HistoryEntry(datetime.date.today().isoformat(), sentence, store.fingerprint, list(labels))
+        text = json.dumps([asdict(each) for each in (*store.changes, entry)], indent=2) + "\n"
         write_whole(self._folder / HISTORY_FILE, text.encode())
-
-    def _checksums(self, kind: str) -> list[int]:
-        if kind in self._written:
-            return self._written[kind]
-        array = getattr(self.store, kind)
-        if self.store.record["format_version"] == FORMAT_VERSION:
-            assert isinstance(array, CheckedRows)
-            return array.checksums
-        return list(map(row_checksum, array))  # Format 1 has none, so its first change reads all its rows.
 
 
 @contextmanager
@@ -119,7 +115,7 @@ def _settle(path: Path) -> None:
     if not (folder := path / CHANGE_FOLDER).exists():
         return
     if (folder / HISTORY_FILE).exists():
-        for name in (*(f"{kind}.npy" for kind in ARRAYS), SCANS_FILE, CHECKSUMS_FILE, RECORD_FILE):
+        for name in (*(f"{kind}.npy" for kind in ARRAYS), *TABLE_FILES, RECORD_FILE):
             if (folder / name).exists():
                 (folder / name).replace(path / name)
         _fit_arrays(path, committed=True)
@@ -131,14 +127,14 @@ def _settle(path: Path) -> None:
 
 def _fit_arrays(path: Path, committed: bool) -> None:
     """Gives each array the shape in the record: it takes in the rows that were appended, or cuts them off."""
-    shapes = json.loads((path / RECORD_FILE).read_bytes())["shapes"]
+    shapes = read_record(path).shapes
     for kind in ARRAYS:
         file = path / f"{kind}.npy"
         if kind not in shapes:
             if committed:
                 file.unlink(missing_ok=True)
             continue
-        array, shape = np.lib.format.open_memmap(file, mode="r"), tuple(shapes[kind])
+        array, shape = np.lib.format.open_memmap(file, mode="r"), shapes[kind]
         if committed and array.shape != shape:
             with file.open("r+b") as opened:
                 opened.write(array_header(array.dtype, shape))

@@ -1,34 +1,39 @@
 """`--withdraw`: removes patients from a store and from the feature cache, and keeps them out."""
 
-import json
 import logging
 import shlex
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from octjax.data import feature_files
-from octjax.data.feature_files import cache_keys
+from octjax.data.record import FORMAT_VERSION, Withdrawn
 from octjax.data.roles import BASE_ROLES, NOT_LABELS, label_columns
-from octjax.data.store import FORMAT_VERSION, RECORD_FILE, Store, is_store, open_store, read_record
+from octjax.data.store import RECORD_FILE, Store, open_store, read_record
 from octjax.errors import EXAMPLES, InputError, some, warn
 from octjax.ingest.options import Options
 from octjax.ingest.sources.read import Listing
-from octjax.ingest.update.blocklist import Withdrawn, plain_ids
-from octjax.ingest.update.match import as_spelt_in, read_times, times_record
-from octjax.ingest.update.redact import (
-    naming,
-    paths_in_labels,
-    skipped_patients,
-    unnamed_record,
-    warn_of_ids_in_labels,
-    without_paths,
-    without_patients,
+from octjax.ingest.update.blocklist import (
+    is_withdrawn,
+    plain_ids,
+    renamed_groups,
+    slowed,
+    with_withdrawn,
+    withdrawn_by_pixels,
+    without_withdrawn,
 )
-from octjax.ingest.update.splits import groups_of, names_record, shares_of, stored_names
+from octjax.ingest.update.match import as_spelt_in
+from octjax.ingest.update.redact import (
+    id_pattern,
+    known_patients,
+    paths_in_labels,
+    warn_of_ids_in_labels,
+    without_patients,
+    without_withdrawn_paths,
+)
+from octjax.ingest.update.splits import groups_of, names_by_patient, shares_of, stored_names
 from octjax.ingest.update.transaction import Change, changing
 from octjax.ingest.writing import ARRAYS
 
@@ -51,10 +56,10 @@ def withdraw_patients(path: Path, patients: list[str], similar_ids: str | None) 
         keys = feature_files.cache_keys(store)
         # Before, so that a kill leaves none behind; and after, as an evaluation may have written more.
         purged = feature_files.purge(keys)
-        if (leaving := ids[ids.isin(_known(store))]).empty:
+        if (leaving := ids[ids.isin(known_patients(store.scans, store.recorded))]).empty:
             sentence = "These patients have been withdrawn already."
-            if store.record["format_version"] < FORMAT_VERSION:
-                change.commit(store.scans, f"Brought the store up to format {FORMAT_VERSION}.", None)
+            if store.recorded.format_version < FORMAT_VERSION:
+                change.commit(store.scans, f"Brought the store up to format {FORMAT_VERSION}.")
         else:
             sentence = _remove(change, leaving, keys)
     purged += feature_files.purge(keys)
@@ -69,18 +74,14 @@ def withdraw_patients(path: Path, patients: list[str], similar_ids: str | None) 
     )
 
 
-def _known(store: Store) -> pd.Series:
-    return pd.Series([*store.scans["patient_id"].unique(), *skipped_patients(store.record)], dtype="str")
-
-
 def _ids_in(store: Store, patients: list[str], similar_ids: str | None) -> pd.Series:
     """Returns the patients' ids as the store has them, and refuses any that it has never had."""
-    known = _known(store)
+    known = known_patients(store.scans, store.recorded)
     ids = pd.Series(patients, dtype="str", name="patient_id").str.strip().str.normalize("NFC")
-    if (similar_ids or store.record["options"]["similar_ids"]) == "same":
+    if (similar_ids or store.recorded.options.similar_ids) == "same":
         ids = as_spelt_in(known, ids, "same")
     unknown = ids[~ids.isin(known)]
-    unknown = unknown[~Withdrawn.of(store.record).has(unknown)]
+    unknown = unknown[~is_withdrawn(unknown, store.recorded.withdrawn)]
     if len(unknown):
         wanted, plain = plain_ids(unknown), plain_ids(known)
         alike = known[plain.isin(wanted) | plain.str.partition("/")[2].isin(wanted)].unique()
@@ -91,7 +92,7 @@ def _ids_in(store: Store, patients: list[str], similar_ids: str | None) -> pd.Se
     return ids.drop_duplicates()
 
 
-def _remove(change: Change, ids: pd.Series, keys: list[str]) -> str:
+def _remove(change: Change, ids: pd.Series, keys: tuple[str, ...]) -> str:
     store = change.store
     gone = store.scans["patient_id"].isin(ids)
     if gone.all():
@@ -104,12 +105,12 @@ def _remove(change: Change, ids: pd.Series, keys: list[str]) -> str:
     only_theirs = theirs[~theirs["pixel_hash"].isin(scans["pixel_hash"])]
     pixels = pd.concat(only_theirs[name] for name in hashes)
     paths = paths_in_labels(scans, theirs)
-    withdrawn = Withdrawn.of(store.record).adding(ids, pixels, paths, store)
-    before, scans = scans, without_paths(scans, withdrawn, scans, known=paths)
+    withdrawn = with_withdrawn(store.recorded, ids, pixels, paths)
+    before, scans = scans, without_withdrawn_paths(scans, withdrawn, scans, known=paths)
     labels = [name for name in label_columns(scans) if not scans[name].equals(before[name])]
 
     names = stored_names(store).loc[lambda names: ~names["patient_id"].isin(ids)]
-    names = names.assign(group_id=withdrawn.unnamed(names["group_id"], names["group_id"].isin(ids)))
+    names = names.assign(group_id=renamed_groups(names["group_id"], names["group_id"].isin(ids), withdrawn))
     scans["group_id"] = groups_of(scans, names)
     optional = [
         name for name in NOT_LABELS if name in scans and name not in (*BASE_ROLES, *label_columns(scans))
@@ -119,13 +120,17 @@ def _remove(change: Change, ids: pd.Series, keys: list[str]) -> str:
         if (array := getattr(store, kind)) is not None and gone.any():
             change.replace(kind, (array[row] for row in np.flatnonzero(~gone)) if role in scans else ())
 
-    record = without_patients(store.record, list(ids)) | names_record(names) | withdrawn.record()
-    record |= {"shares": shares_of(store), "cached_as": keys} | times_record(read_times(store)[~gone])
-    record["folders"] = record["folders"] and withdrawn.hidden(record["folders"])
-    record["time"] = record["time"] if scans["day"].notna().any() else None
+    record = replace(
+        store.recorded,
+        time=store.recorded.time if scans["day"].notna().any() else None,
+        groups=names_by_patient(names),
+        shares=shares_of(store),
+        cached_as=keys,
+        withdrawn=withdrawn,
+    )
     _warn_of_what_stays(store, scans, theirs, ids)
     sentence = f"Withdrew {len(ids):,} patients, with {len(theirs):,} scans."
-    change.commit(scans, sentence, record, labels)
+    change.commit(scans, sentence, labels, without_patients(record, list(ids)), store.origins[~gone])
     return sentence
 
 
@@ -141,66 +146,53 @@ def _warn_of_what_stays(store: Store, scans: pd.DataFrame, theirs: pd.DataFrame,
             f"The store keeps {some(list(map(repr, alike)))}. If that is the same person, withdraw them too."
         )
     warn_of_ids_in_labels(scans, ids)
-    if naming(list(ids)).search(store.cohort):
+    if id_pattern(list(ids)).search(store.cohort):
         warn(f"The cohort's name, {store.cohort!r}, has a withdrawn id in it. It stays, as runs refer to it.")
-    files = [store.path / f"{kind}.npy" for kind in store.record["shapes"]]
+    files = [store.path / f"{kind}.npy" for kind in store.recorded.shapes]
     if linked := [str(file) for file in files if file.is_symlink() or file.stat().st_nlink > 1]:
         warn(f"Another folder shares {some(linked)} through a link, and keeps these patients' pixels.")
 
 
-class Replaced:
-    """The steps of `prepare` that depend on the store at `out`, if there is one. It must be locked.
+@dataclass(frozen=True)
+class Exclusion:
+    """Keeps those who withdrew from a store out of a new one that replaces it or takes its splits."""
 
-    `carried` is the store that the splits come from, whose withdrawals the `Carrier` keeps.
-    """
+    path: Path
+    withdrawn: Withdrawn
+    scans: pd.DataFrame
+    names: pd.DataFrame
+    """The `patient_id` and `group_id` of those who have not withdrawn from it."""
+    remedy: str = ""
 
-    def __init__(self, out: Path, options: Options, carried: Store | None) -> None:
-        self._out, self._options = out, options
-        self._scans = pd.DataFrame(columns=["path", "patient_id", "group_id"], dtype="str")
-        self._withdrawn, self._cached_as = Withdrawn(), list[str]()
-        if not is_store(out := out.expanduser()):
-            return
-        try:
-            store = open_store(out)
-            record, self._scans, self._cached_as = store.record, store.scans, cache_keys(store)
-        except InputError:
-            record = _record_of_damaged(out)
-            self._cached_as = record.get("cached_as", [])
-        if carried is None or not carried.path.samefile(out):
-            self._withdrawn = Withdrawn.of(record).slowed()
-
-    def listing(self, listing: Listing) -> Listing:
-        scans = self._withdrawn.left_out_of(listing.scans, self._scans, self._options)
-        self._check_some(scans)
-        return replace(listing, scans=scans)
+    def listing(self, listing: Listing, options: Options) -> Listing:
+        listing = without_withdrawn(listing, self.withdrawn, self.names, options)
+        self._check_some(listing.scans)
+        return listing
 
     def kept(self, decoded: pd.DataFrame) -> pd.Series:
         """Returns a mask of the scans that are not a withdrawn patient's under another id."""
-        kept = ~self._withdrawn.by_pixels(decoded, self._scans["patient_id"])
+        kept = ~withdrawn_by_pixels(decoded, self.withdrawn, self.names["patient_id"])
         self._check_some(decoded[kept])
         return kept
 
-    def finish(self, scans: pd.DataFrame, record: dict[str, Any]) -> tuple[pd.DataFrame, dict[str, Any]]:
-        """Returns the new store's table and record, which name nobody who has withdrawn."""
-        record = record | {"cached_as": self._cached_as} | (Withdrawn.of(record) | self._withdrawn).record()
-        return without_paths(scans, self._withdrawn, self._scans), unnamed_record(record, scans)
-
     def _check_some(self, scans: pd.DataFrame) -> None:
-        if scans.empty and self._withdrawn.ids:
-            raise InputError(
-                f"Every patient of the source has withdrawn from {self._out}. If these are other people, "
-                "choose another --out."
-            )
+        if scans.empty and self.withdrawn.ids:
+            raise InputError(f"Every patient of the source has withdrawn from {self.path}.{self.remedy}")
 
 
-def _record_of_damaged(path: Path) -> dict[str, Any]:
+def read_replaced(out: Path) -> tuple[Exclusion, tuple[str, ...]]:
+    """Returns who must stay out of the store that replaces the one at `out`, and that one's cache keys."""
     try:
-        record = json.loads(read_record(path))
-        if record["format_version"] <= FORMAT_VERSION:
-            return record
-    except (ValueError, KeyError, TypeError):
-        pass
-    raise InputError(
-        f"{path / RECORD_FILE} is damaged or of a later octjax, so who has withdrawn from that store is "
-        "unknown, and they could come back. Choose another --out, and withdraw them there again."
-    )
+        store = open_store(out)
+        record, scans, keys = store.recorded, store.scans, feature_files.cache_keys(store)
+    except InputError:
+        try:
+            record = read_record(out.expanduser())
+        except InputError:
+            raise InputError(
+                f"{out / RECORD_FILE} is damaged or of a later octjax, so who has withdrawn from that store "
+                "is unknown, and they could come back. Choose another --out, and withdraw them there again."
+            ) from None
+        scans, keys = pd.DataFrame(columns=["path", "patient_id", "group_id"], dtype="str"), record.cached_as
+    remedy = " If these are other people, choose another --out."
+    return Exclusion(out, slowed(record.withdrawn), scans, scans, remedy), keys

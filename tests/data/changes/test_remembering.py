@@ -83,7 +83,7 @@ def test_added_text_is_spelt_as_the_first_release_stored_it(visits):
 def _rewrite(scans):
     store = octjax.open_store("store")
     scans.to_parquet("store/scans.parquet", index=False)
-    write_record(store.path, scans, store.record["shapes"], store.record)
+    write_record(store.path, scans, store.recorded.shapes, store.recorded)
 
 
 @pytest.mark.parametrize("options", [{}, {"spacing_um": (8, 20)}])

@@ -220,6 +220,14 @@ def test_labelmes_labels_have_one_number_in_all_files_and_later_ones(manifest, p
         octjax.prepare(store, add=manifest(labelme("e.json", ("Cyst", *cyst[1:])), first=5))
 
 
+def test_labelmes_labels_keep_their_numbers_in_a_store_with_carried_splits(manifest, prepare):
+    box = "rectangle", [[2, 2], [9, 9]]
+    first = manifest(labelme("a.json", ("drusen", *box)), labelme("b.json", ("cyst", *box)))
+    store = prepare(first, size=SIZE, splits_from=prepare(first, size=SIZE))
+    store = octjax.prepare(store, add=manifest("a.json", first=2))
+    assert [mask.max() for mask in store.masks[:]] == [2, 1, 2]
+
+
 def test_a_model_whose_classes_have_other_numbers_than_the_stores_is_refused(manifest, prepare):
     store = prepare(manifest(labelme("a.json", ("drusen", "rectangle", [[2, 2], [9, 9]]))), size=SIZE)
     with pytest.raises(InputError, match="--mask-labels cyst,drusen"):
