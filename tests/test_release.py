@@ -12,8 +12,8 @@ import pytest
 import octjax
 from octjax.models.resnet import ResNet
 from octjax.models.vit import ViT
-from octjax.runs.resume import describe
 from octjax.runs.run import Run
+from octjax.runs.supplied import describe
 from octjax.training.devices import DataMesh
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")

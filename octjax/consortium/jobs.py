@@ -25,7 +25,7 @@ from octjax.config.specs import (
 from octjax.consortium.wire import Refusal, digest
 from octjax.errors import InputError
 from octjax.files import write_whole
-from octjax.runs.resume import FREE_TO_CHANGE
+from octjax.runs.differences import FREE_TO_CHANGE
 from octjax.runs.run import Run
 from octjax.targets.task import FOLLOW_UP_KEYS
 from octjax.tasks import predictor
