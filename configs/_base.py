@@ -8,10 +8,10 @@ from octjax.errors import InputError
 SIZES = ("paper", "small", "smoke")
 
 
-def base(size: str, kind: str | None = None) -> ConfigDict:
+def base(size: str, kind: str) -> ConfigDict:
     if size not in SIZES:
         raise InputError(f"Unknown size {size!r}. Use :small, :smoke, or none for the paper's setting.")
-    config = ConfigDict({"kind": kind} if kind else {})
+    config = ConfigDict({"kind": kind})
     config.seed = 0
     config.steps = placeholder(int)  # if unset, worked out from `epochs`
     config.epochs = placeholder(int)

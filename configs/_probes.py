@@ -9,7 +9,7 @@ WEAK_VIEWS = {"rotation_degrees": 10.0, "shift": 0.04, "brightness": 0.1, "contr
 
 
 def probes(size: str) -> ConfigDict:
-    base(size)  # refuses an unknown size
+    base(size, "evaluation")  # refuses an unknown size
     config = ConfigDict()
     config.kind = config.method = "evaluation"
     config.seed = 0

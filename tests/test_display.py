@@ -96,7 +96,7 @@ def test_a_run_that_has_logged_nothing_shows_its_facts(run):
 
 def test_only_a_run_across_sites_says_that_it_is_federated(run):
     assert "federated" not in facts(shown(run))
-    across = {"sites_scans_steps": {"A": [9, 3], "B": [9, 3]}, "federation": {"algorithm": "fedprox"}}
+    across = {"sites_scans_steps": [["A", 9, 3], ["B", 9, 3]], "federation": {"algorithm": "fedprox"}}
     edit_record(run, lambda record: record.update(across))
     assert facts(shown(run))["federated"] == "by fedprox over 2 sites"
 

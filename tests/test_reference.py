@@ -35,7 +35,7 @@ CLASSES = {
 NOT_OFFERED = {
     "store": "surfaces",
     "rule": "needs_partners",
-    "run": "logged_rows has_results is_study federation at_sites",
+    "run": "logged_rows has_results is_study federation at_sites info begun stored_record score_tables",
     "encoder": "network preprocessing channels variables forecaster origin trained_gaps_days fingerprint "
     "describe embed_views embed_rows fit_views readout with_readout shape_multiple source preprocessing_for "
     "at_size embed_with in_float32 shares_layers",

@@ -1,5 +1,6 @@
 """Runs of every kind that the first release wrote open, predict as they did, and resume."""
 
+import json
 import runpy
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 import jax
 import pandas as pd
 import pytest
+from flax.traverse_util import flatten_dict
 
 import octjax
 from octjax.models.resnet import ResNet
@@ -67,6 +69,25 @@ def test_a_half_finished_run_resumes_to_the_releases_result(kind, folder, monkey
         # Later releases may add columns and metrics. The release's keep their order and their values.
         found = run.results.loc[run.results["metric"].isin(released["metric"]), released.columns]
         pd.testing.assert_frame_equal(found.reset_index(drop=True), released, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("file", sorted(FIXTURES.rglob("config.json")), ids=lambda file: file.parent.name)
+def test_migrating_keeps_every_value_that_was_stored(file):
+    stored, run = json.loads(file.read_text()), Run(file.parent)
+    assert stored["octjax"].pop("format_version") == 1 and run.record["octjax"]["format_version"] == 2
+    assert flatten_dict(stored).items() <= flatten_dict(run.record).items()
+    assert (run.info.seed, run.info.store.cohort) == (
+        stored["seed"],
+        stored["octjax"]["store"]["cohort"],
+    )
+
+
+def test_a_users_table_under_a_name_that_was_free_is_not_replaced(folder):
+    run = shutil.copytree(folder / "evaluation", folder / "with_a_table")
+    (run / "predictions.csv").write_text("mine")
+    with pytest.raises(octjax.InputError, match=r"Move .*predictions\.csv elsewhere"):
+        writer.start("evaluation", folder, run.name)
+    assert (run / "predictions.csv").read_text() == "mine"
 
 
 @pytest.mark.parametrize("network", [ResNet, ViT])

@@ -7,6 +7,7 @@ import math
 import pkgutil
 import runpy
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,20 @@ from octjax.files import local_path
 _WORDS = {"true": True, "false": False, "none": None, "inf": math.inf}
 _EPOCHS = ("epochs", "local_epochs")
 _NAMES = ("federation.sites", "study.grades")  # lists of users' text, in which 1.10 is not 1.1
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The bundled config that a config was made from, which tells its defaults from its user's choices."""
+
+    name: str = ""
+    defaults: dict[str, Any] = field(default_factory=dict)
+    overridden: tuple[str, ...] = ()
+
+
+def origin_of(config: ConfigDict) -> Origin:
+    """A config that `load_config` did not return, such as a copy, has no origin: all of it is its user's."""
+    return vars(config).get("_origin", Origin())
 
 
 def load_config(config: str | Path, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
@@ -40,6 +55,10 @@ def load_config(config: str | Path, overrides: Mapping[str, Any] | None = None) 
     # Each method has keys of its own, so a config that offers a choice of method must know it first.
     method = {"method": overrides["method"]} if "method" in overrides and "method" in parameters else {}
     loaded = (get_config(size, **method) if size else get_config(**method)).lock()
+    origin = origin_of(loaded)
+    if not name.endswith(".py"):
+        origin = Origin(f"{name}:{size or 'paper'}", flatten_dict(loaded.to_dict(), sep="."))
+    vars(loaded)["_origin"] = replace(origin, overridden=(*origin.overridden, *overrides))  # and not a key
     for key, value in overrides.items():
         _override(loaded, key, value)
         steps = f"{key.removesuffix('epochs')}steps"
@@ -64,15 +83,15 @@ def _override(config: ConfigDict, key: str, value: Any) -> None:
     keys = flatten_dict(config.to_dict(), sep=".")
     if key not in keys:
         raise InputError(f"The config has no key {key!r}. {suggest(key, list(keys))}")
-    parent, _, field = key.rpartition(".")
+    parent, _, name = key.rpartition(".")
     section = config[parent] if parent else config
-    kind = section.get_type(field)
+    kind = section.get_type(name)
     if key in _NAMES and isinstance(value, str) and not value.startswith(("[", "(")):
         value = tuple(filter(None, map(str.strip, value.split(","))))
     if isinstance(value, str) and value == "None":
         value = None
     try:
-        section[field] = _parse(value, kind) if isinstance(value, str) and kind is not str else value
+        section[name] = _parse(value, kind) if isinstance(value, str) and kind is not str else value
     except (SyntaxError, TypeError, ValueError):
         raise InputError(f"config.{key} takes a {kind.__name__}, like {keys[key]}, not {value!r}.") from None
 

@@ -1,6 +1,6 @@
 """Parses a config into the spec of its kind of run, for the command that is to run it."""
 
-from dataclasses import replace
+from dataclasses import asdict, is_dataclass, replace
 from typing import Annotated, Any
 
 from ml_collections import ConfigDict
@@ -22,7 +22,6 @@ from octjax.data.pairs import PairRule, named_rule
 from octjax.errors import InputError
 from octjax.objectives import objective_class, objective_classes
 from octjax.objectives.base import Objective
-from octjax.runs.run import infer_kind
 
 SPECS: dict[str, type[Spec]] = {
     "pretraining": PretrainingSpec,
@@ -40,9 +39,8 @@ def read_spec(
 ) -> Any:
     """Returns the spec. With a user's `objective` or `pairs`, any `sampler` passes, and unknown keys warn."""
     values = (config if isinstance(config, ConfigDict) else load_config(config)).to_dict()
-    values["kind"] = kind = infer_kind(values)
-    if kind not in SPECS:
-        raise InputError(f"config.kind is one of {', '.join(SPECS)}, not {kind!r}.")
+    if (kind := values.get("kind")) not in SPECS:
+        raise InputError(f"Set config.kind to one of {', '.join(SPECS)}. It is {kind!r}.")
     cls = _OF_OUTLINES.get(values.get("method"), VesselSpec) if kind == "segmentation" else SPECS[kind]
     if command != cls.command and (command != "federate" or cls is EvaluationSpec):
         raise InputError(f"This is a config for `octjax {cls.command}`, not for `octjax {command}`.")
@@ -62,6 +60,9 @@ def read_spec(
     if command in ("pretrain", "train"):  # these check the names of the federation's keys, and nothing more
         hints |= {"rounds": Any, "federation": _names_only(FederationSpec)}
     spec = replace(Parser(bool(supplied), values.get("method")).section(cls, values, **hints), **supplied)
+    for name in ("optimizer", "objective", "trainable", "readout"):  # The record has their optional keys too.
+        if name not in supplied and is_dataclass(section := getattr(spec, name, None)):
+            values[name] = asdict(section) | values.get(name, {})  # type: ignore[arg-type]
     spec.values.update(
         {key: x for key, x in values.items() if command == "federate" or key not in _FEDERATION_KEYS}
     )

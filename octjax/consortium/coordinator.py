@@ -5,6 +5,7 @@ import logging
 import threading
 import traceback
 import warnings
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from octjax.runs.leakage import identities
 from octjax.runs.resume import claim
 from octjax.runs.run import Run
 from octjax.spreadsheets import as_csv
+from octjax.targets.task import Task
 from octjax.tasks.predictor import digest
 from octjax.training.compilations import keep_compilations
 from octjax.training.devices import DataMesh
@@ -98,13 +100,12 @@ def _train(sites: Sites, folder: Path) -> None:
         few := [name for name, plan in plans.items() if not plan["validates"]]
     ):
         warn(f"Validation leaves out {', '.join(few)}, with too few validation patients.")
-    record: dict[str, Any] = (
-        spec.record()
-        | consortium.record()
-        | {"start_from": "weights from the organiser" if job.weights else None}
-    )
-    record |= {"start_digest": digest(task.initial.encoder)} if task.initial.encoder else {}
-    record |= {"task": sites.terms["task"]} if "task" in sites.terms else {}
+    start = "weights from the organiser" if job.weights else None
+    record: dict[str, Any] = spec.record() | consortium.record() | {"start_from": start}
+    if task.initial.encoder:
+        record |= {"start_digest": digest(task.initial.encoder), "start_path": start}
+    if "task" in sites.terms:
+        record["task"] = asdict(Task.recorded(sites.terms["task"]))
     record["consortium"] = {
         "job": job.name,
         "lineage": job.lineage | {job.name: job.sites},

@@ -9,13 +9,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
-from typing import Any
 
 from ml_collections import ConfigDict
 
-from octjax.config.former import as_begun
 from octjax.config.loading import load_config
 from octjax.config.reading import read_spec
+from octjax.config.resuming import with_defaults
 from octjax.consortium.agreement import declared
 from octjax.consortium.jobs import FETCHED, Job
 from octjax.consortium.kits import ORGANISER, Kit
@@ -27,6 +26,7 @@ from octjax.evaluation.model_loading import load_model
 from octjax.files import Location, local_path, write_whole
 from octjax.ingest.staging import temporary_folder
 from octjax.progress import progress
+from octjax.runs.migration import former_defaults
 from octjax.runs.run import Run
 from octjax.targets.codes import as_codes
 from octjax.tasks.initial_weights import InitialWeights
@@ -95,9 +95,9 @@ def make_job(
             return Job(title, list(sites), {}, label, *_past(fixed.runs or [None]), weights=file.read_bytes())
     assert config is not None
     marker = workdir / MARKER
-    loaded = as_begun(
-        config, workdir, json.loads(marker.read_bytes()).get("config", {}) if marker.is_file() else {}
-    )
+    begun = json.loads(marker.read_bytes()).get("config", {}) if marker.is_file() else {}
+    loaded = config if isinstance(config, ConfigDict) else load_config(config)
+    loaded = with_defaults(loaded, former_defaults(begun), workdir)
     spec, weights, past = read_spec(loaded, "federate"), b"", _past([])
     if (initial := InitialWeights.load(spec)).encoder:
         past = past if str(spec.start_from).startswith("random:") else _past([initial.run])
@@ -186,9 +186,9 @@ def status(kit: Location) -> Status:
 
 def _past(runs: Sequence[Run | None]) -> tuple[dict[str, list[str]], bool]:
     """Returns the consortium's jobs that these runs come from, and whether they learnt from anything else."""
-    records: list[dict[str, Any]] = [run.record.get("consortium", {}) if run else {} for run in runs]
-    lineage = {name: list(sites) for record in records for name, sites in record.get("lineage", {}).items()}
-    return lineage, any(record.get("unknown_past", True) for record in records)
+    jobs = [run.info.consortium if run else None for run in runs]
+    lineage = {name: sites for job in jobs if job for name, sites in job.lineage.items()}
+    return lineage, any(job is None or job.unknown_past for job in jobs)
 
 
 def _claim(workdir: Path, job: Job) -> None:
@@ -198,7 +198,8 @@ def _claim(workdir: Path, job: Job) -> None:
     if used and not (marker.is_file() and f'"name": "{job.name}"'.encode() in marker.read_bytes()):
         raise InputError(f"{workdir} holds something other than this job. Choose a new or empty folder.")
     workdir.mkdir(parents=True, exist_ok=True)
-    write_whole(marker, job.as_json().encode())
+    if not marker.is_file():  # It keeps the config as the job began.
+        write_whole(marker, job.as_json().encode())
 
 
 @contextmanager

@@ -61,11 +61,11 @@ def describe_outliner(path: Path) -> dict[str, Any]:
 def draws_outlines(model: Location) -> bool:
     """Whether a run or a model file gives surfaces, masks or vessel maps, and not a result for each scan."""
     path = local_path(model)
-    return Run(path).record["kind"] == "segmentation" if path.is_dir() else bool(describe_outliner(path))
+    return Run(path).info.kind == "segmentation" if path.is_dir() else bool(describe_outliner(path))
 
 
 def is_vessel_run(model: Location) -> bool:
-    return (path := local_path(model)).is_dir() and Run(path).record["method"] not in KINDS
+    return (path := local_path(model)).is_dir() and Run(path).info.method not in KINDS
 
 
 def load_outliner(model: Location, precision: str = "float32") -> Outliner:

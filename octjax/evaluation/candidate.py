@@ -63,13 +63,14 @@ class Candidate:
 
     def describe(self) -> dict[str, Any]:
         """Returns its row in the report, which names no path."""
-        record, origin = self.run.record if self.run else {}, self.encoder and self.encoder.origin
+        origin = self.encoder and self.encoder.origin
         if self.untrained:
             kind, overlap = "untrained", "nothing to check"
         elif self.run:
-            pairs = f" on {record['pairs']['rule']} pairs" if "pairs" in record else ""
-            method = "a user's method" if record["octjax"]["supplied"] else f"{record['method']}{pairs}"
-            kind = f"{method}, {self.run.step:,} of {record['steps']:,} steps, seed {record['seed']}"
+            record = self.run.info
+            pairs = f" on {record.pairs['rule']} pairs" if record.pairs else ""
+            method = "a user's method" if record.supplied else f"{record.method}{pairs}"
+            kind = f"{method}, {self.run.step:,} of {record.steps:,} steps, seed {record.seed}"
             kind += ", from pretrained weights" if origin else ""
             overlap = "checked; overlap unchecked for the weights it started from" if origin else "checked"
             overlap = "overlap unchecked; it can be checked only at the sites" if self.at_sites else overlap
@@ -99,12 +100,12 @@ class Trained:
     @classmethod
     def load(cls, name: str, source: str | os.PathLike[str], precision: str) -> "Trained":
         run = Run(Path(locate(source)))
-        if (record := run.record)["kind"] != "supervised":
+        if (record := run.info).kind != "supervised":
             raise InputError(f"{source} is not a run of `octjax train`. Give other encoders with --encoder.")
         [predictor] = read_predictors(run.path)
         candidate = Candidate(name, 0, str(run.path), encoder_of(predictor, run, precision), run)
-        training = "fine-tuned" if record["start_from"] else "from scratch"
-        return cls(candidate, predictor, record["seed"], training)
+        training = "fine-tuned" if record.start_from else "from scratch"
+        return cls(candidate, predictor, record.seed, training)
 
 
 def best_on_validation(models: Sequence[Trained]) -> list[Trained]:

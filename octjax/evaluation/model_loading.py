@@ -44,7 +44,7 @@ def load_models(
         return [models[predictor] for predictor in _choose(list(models), encoder, task)]
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a run of `train` or `evaluate`, or a model file.")
-    if (kind := (run := Run(path)).record["kind"]) in _WITHOUT_A_HEAD:
+    if (kind := (run := Run(path)).info.kind) in _WITHOUT_A_HEAD:
         raise InputError(f"{path} has nothing that predicts a label: it {_WITHOUT_A_HEAD[kind]}.")
     predictors = _choose(read_predictors(path), encoder, task)
     by_digest = {(predictor.source, predictor.digest): predictor for predictor in predictors}
@@ -112,7 +112,7 @@ def _of_run(run: Run, predictor: Predictor, candidate: Candidate) -> Model:
     provenance = Provenance(
         _training(predictor, candidate),
         f"{source}, " * source.startswith("hf:") + candidate.describe()["kind"],
-        any(one.record["octjax"]["store"]["simulated"] for one in runs),
+        any(one.info.store.simulated for one in runs),
         candidate.has_unknown_past,
         _cautions(summary, predictor.encoder.removesuffix("-syn" * (predictor.synthesis_days is not None))),
     )
@@ -122,11 +122,9 @@ def _of_run(run: Run, predictor: Predictor, candidate: Candidate) -> Model:
 def _training(predictor: Predictor, candidate: Candidate) -> str:
     """A `train` run's encoder may serve with its own head, or be frozen under an evaluation's probe."""
     run = candidate.run
-    heads = (
-        [own.head for own in read_predictors(run.path)] if run and run.record["kind"] == "supervised" else []
-    )
+    heads = [own.head for own in read_predictors(run.path)] if run and run.info.kind == "supervised" else []
     if run and any(np.array_equal(head.probe.weights, predictor.head.probe.weights) for head in heads):
-        how = "fine-tuned" if run.record["start_from"] else "trained from scratch"
+        how = "fine-tuned" if run.info.start_from else "trained from scratch"
         return f"{how}, federated {run.federation}" if run.federation else how
     days = predictor.synthesis_days
     forecast = "" if days is None else f", with features averaged with their forecast for {days:g} days later"

@@ -11,11 +11,11 @@ def moved_encoders(run: Run, candidates: Candidates) -> dict[str, str]:
     """Returns the new path of each encoder that an earlier evaluation in this folder knew by another."""
     if not (run.path / Run.RECORD).exists():
         return {}
-    if (record := run.record)["kind"] != "evaluation":  # even one that has saved nothing yet
-        raise InputError(f"{run.path} holds a run of {record['method']}. Choose another workdir.")
+    if (record := run.info).kind != "evaluation":  # even one that has saved nothing yet
+        raise InputError(f"{run.path} holds a run of {record.method}. Choose another workdir.")
     paths = [
-        (was, candidates.sources.get(name, {}).get(int(member)))
-        for name, members in record["encoders"].items()
+        (was, candidates.sources.get(name, {}).get(member))
+        for name, members in record.encoders.items()
         for member, was in members.items()
     ]
     return {

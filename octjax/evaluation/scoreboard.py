@@ -19,7 +19,6 @@ from octjax.evaluation.scoring import Scoring
 from octjax.evaluation.subgroups import DIFFERENCE
 from octjax.evaluation.test_sets import TestSet
 from octjax.files import whole_file, write_whole
-from octjax.runs.outputs import move_users_tables_aside
 from octjax.runs.run import Run
 from octjax.spreadsheets import as_csv
 from octjax.statistics import Draws, Estimate
@@ -82,7 +81,6 @@ class Scoreboard:
     def open(cls, run: Run, protocols: Sequence[Protocol], scoring: Scoring) -> Iterator["Scoreboard"]:
         """Yields a board whose `predictions.csv` appears when the block ends."""
         test_sets = [test_set for protocol in protocols for test_set in protocol.test_sets.values()]
-        move_users_tables_aside(run.path)
         with whole_file(run.path / predictions_file.FILE) as file:
             yield cls(run, protocols, scoring, predictions_file.PredictionsFile(file, test_sets))
 

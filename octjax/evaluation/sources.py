@@ -1,7 +1,7 @@
 """Finds an evaluation's encoders again, also after the folder that holds them and it has moved."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 from octjax.encoders.load import split_prefixes
@@ -30,7 +30,7 @@ def places(source: str, run: Run) -> list[str]:
     (layout, path), here = _split(source), run.path.resolve()
     if not path.is_absolute():  # hf:REPO, random:ARCHITECTURE, or a layout with a path as it was typed
         return [locate(source)]
-    ways: Mapping[str, str] = run.record.get("relative_paths", {})
+    ways = run.info.relative_paths
     if source in ways:
         paths = [here / ways[source], path]
     else:

@@ -1,16 +1,16 @@
 """Finds the encoder that an adapted one started from, so that the two can be compared."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from octjax.encoders.load import sized
 from octjax.errors import InputError
 from octjax.evaluation.candidate import Candidate
 from octjax.evaluation.sources import places
+from octjax.runs.record import RunRecord
 from octjax.runs.run import Run
 from octjax.tasks.predictor import digest
 
@@ -29,11 +29,11 @@ class Starts:
         for candidate in given:
             by_name[candidate.name].append(candidate)
         for name, members in by_name.items():
-            records = [one.run.record if one.run else {} for one in members]
-            digests = {record.get("start_digest") for record in records}
-            if not any(digests) or any(record.get("kind") == "supervised" for record in records):
+            records = [one.run.info if one.run else None for one in members]
+            digests = {record.start_digest if record else None for record in records}
+            if not any(digests) or any(record and record.kind == "supervised" for record in records):
                 continue
-            wanted = any(map(_is_adapted, records)) if with_starts is None else with_starts
+            wanted = any(map(_is_adapted, filter(None, records))) if with_starts is None else with_starts
             alone = [group[0] for group in by_name.values() if len(group) == 1 and group is not members]
             # A start that was added for another run may have another size than this one needs.
             others = alone if wanted else [*alone, *starts.added]
@@ -48,11 +48,11 @@ class Starts:
 
     def _add(self, adapted: Candidate, given: Sequence[Candidate], precision: str) -> None:
         assert adapted.run is not None
-        record, changed = adapted.run.record, False
-        for source in _places(record.get("start_path") or record["start_from"], adapted.run):
+        record, changed = adapted.run.info, False
+        for source in _places(record.start_path, adapted.run):
             with suppress(InputError):
                 start = Candidate.load(f"{adapted.name}-start", 0, source, precision)
-                if _digest(start) == record["start_digest"]:
+                if _digest(start) == record.start_digest:
                     start = _at_size_of(adapted, start)
                     twins = [one for one in (*given, *self.added) if _digest(one) == _digest(start)]
                     self.added.extend([] if twins else [start])
@@ -76,20 +76,19 @@ def _at_size_of(adapted: Candidate, start: Candidate) -> Candidate:
     Their difference is then what adapting did, and not that of two resolutions.
     """
     assert adapted.run and adapted.encoder and start.encoder and start.source
-    limited = adapted.run.record.get("readout", {}).get("largest_size")
+    limited = (readout := adapted.run.info.readout) and readout["largest_size"]
     if not (limited and adapted.encoder.readout and start.encoder.shape_multiple):
         return start
     size = adapted.encoder.preprocessing.size
     return replace(start, source=sized(start.source, size), encoder=start.encoder.at_size(size))
 
 
-def _is_adapted(record: Mapping[str, Any]) -> bool:
+def _is_adapted(record: RunRecord) -> bool:
     """Whether a run used a setting of `adapt`. The start of any other would be a row that nobody expects."""
-    partly_trained = any(value is not None for value in record.get("trainable", {}).values())
     return bool(
-        record.get("readout", {}).get("features")
-        or partly_trained
-        or record.get("pairs", {}).get("rule") == "auto"
+        (record.readout and record.readout["features"])
+        or (record.trainable and any(value is not None for value in record.trainable.values()))
+        or (record.pairs and record.pairs["rule"] == "auto")
     )
 
 

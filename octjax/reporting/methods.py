@@ -33,7 +33,7 @@ def _development(evaluation: Evaluation) -> Iterator[str]:
     prepared = f"Scans were prepared at {summary['cohorts']['test']['size']} pixels"
     if folds := evaluation.folds:
         dealt = "images, whose patients are unknown," if unknown_patients(summary, "test") else "patients"
-        subsets = evaluation.record["subsets"]
+        subsets = evaluation.record.subsets
         held_out = "some" if subsets["validation_share"] else f"one in {subsets['folds'] or VALIDATION_FOLDS}"
         yield (
             f"{prepared}, and {dealt} were dealt into {folds} folds for cross-validation. Each was tested "
@@ -84,7 +84,7 @@ def _by_task(evaluation: Evaluation, sentence: Callable[[Results], str]) -> Iter
 
 def _probes(evaluation: Evaluation) -> Iterator[str]:
     record, rows = evaluation.record, evaluation.tables["results"].query("training == 'frozen'")
-    settings, subsets = record["probes"][record["probe"]], record["subsets"]
+    settings, subsets = record.probes[record.probe], record.subsets
     continuous = {target_class(task["kind"]).continuous for task in evaluation.summary["tasks"]}
     if settings["standardise"]:
         yield "Features were standardised."
@@ -99,7 +99,7 @@ def _probes(evaluation: Evaluation) -> Iterator[str]:
         yield f"Of two classes, positive scans were weighted by {weight:g}."
     encoders = [one for one in evaluation.summary["encoders"] if one["name"] in set(rows["encoder"])]
     from_files = [one["kind"] == "features from a file" for one in encoders]
-    if (views := record["views"].get("count")) and not all(from_files):
+    if (views := record.views.get("count")) and not all(from_files):
         others = ", except with features from a file" * any(from_files)
         yield f"Training used {counted(views, 'weakly augmented view')} of each scan{others}."
     low, high = rows["labels"].min(), rows["labels"].max()
@@ -144,7 +144,7 @@ def _testing(evaluation: Evaluation) -> Iterator[str]:
             * bool(evaluation.folds)
         )
     yield (
-        f"Intervals are 95% percentiles of {record['resamples']:,} bootstrap resamples of the tested "
+        f"Intervals are 95% percentiles of {record.resamples:,} bootstrap resamples of the tested "
         "patients, each with all their scans."
     )
     if evaluation.summary.get("dealt_anew") is not None:  # an earlier release's resamples drew all patients
@@ -170,6 +170,6 @@ def _testing(evaluation: Evaluation) -> Iterator[str]:
         yield "The intervals do not cover pretraining seeds, as each encoder was trained once."
     if results["encoder"].nunique() > 1:
         yield "Differences between models are paired, on the same resamples."
-    versions = record["octjax"]["versions"]
+    versions = record.versions
     yield "Nothing was corrected for the number of comparisons."
-    yield f"The run used octjax {versions['octjax']}, JAX {versions['jax']} and the seed {record['seed']}."
+    yield f"The run used octjax {versions['octjax']}, JAX {versions['jax']} and the seed {record.seed}."

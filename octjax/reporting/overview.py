@@ -92,7 +92,7 @@ def _of_study(run: Run, summary: dict[str, Any]) -> Finding:
         table.query("scope == 'pooled' and metric == 'auroc'")
         for table in (run.results, read_csv(run.path / "differences.csv"))
     )
-    margin = run.record["study"]["margin"]
+    margin = run.info.study["margin"]
     readings = {
         row.versus: _REVERSED_VERDICTS[row.verdict].format(row.model, margin=margin)
         for row in differences.itertuples()

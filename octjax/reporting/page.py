@@ -32,8 +32,8 @@ def render(runs: Sequence[Run], compare_labels: bool = False, save_figures: bool
     With `compare_labels`, it opens each run's stores to see whether they still have the labels used. With
     `save_figures`, it also writes each run's figures into that run's folder.
     """
-    tested = [run for run in runs if run.record["kind"] in ("evaluation", "validation")]
-    evaluated = [run for run in tested if "outlines" not in run.record]
+    tested = [run for run in runs if run.info.kind in ("evaluation", "validation")]
+    evaluated = [run for run in tested if not run.info.outlines]
     scored = evaluated + [run for run in runs if run.is_study]
     trainings = [run for run in runs if run not in scored + tested]
     parts, relabelled = [], set()

@@ -14,6 +14,7 @@ from octjax.evaluation.comparison import CLINICAL
 from octjax.evaluation.protocol import INSIDE, OUTSIDE
 from octjax.metrics import Metric
 from octjax.reporting.wording import metric_name
+from octjax.runs.record import RunRecord
 from octjax.runs.run import Run
 from octjax.spreadsheets import read_csv
 from octjax.statistics import Estimate
@@ -27,7 +28,7 @@ _NEWER_TABLES = {"classes": ["class"], "subgroups": ["column", "group"]}
 class Evaluation:
     """A run of `evaluate` or `validate`."""
 
-    record: dict[str, Any]
+    record: RunRecord
     summary: dict[str, Any]
     tables: dict[str, pd.DataFrame]
 
@@ -39,7 +40,7 @@ class Evaluation:
             for name, keys in _NEWER_TABLES.items():
                 empty = pd.DataFrame(columns=["cohort", "task", "encoder", *keys])
                 tables[name] = read_csv(run.path / f"{name}.csv") if "models" in summary else empty
-            return cls(run.record, summary, tables)
+            return cls(run.info, summary, tables)
         except (FileNotFoundError, ValueError) as error:
             raise InputError(
                 f"{run.path} is unfinished or damaged ({error}). Run its command again."

@@ -43,7 +43,7 @@ def describe_study(run: Run, gallery: Gallery) -> dict[str, Any]:
         "rounds": figures.by_round(curves),
     }
     return summary | {
-        "config": run.record,
+        "config": run.info,
         "seeds": int(results["seeds"].iloc[0]),
         "positive": positive,
         "sites": tables.sites(sites, positive),

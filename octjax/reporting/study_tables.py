@@ -22,7 +22,7 @@ _CHOICES = {"auroc": "AUROC", "abnormal_auroc": "abnormal AUROC", "loss": "loss"
 
 
 def text_table(run: Run) -> str:
-    simulated = " (simulated scans)" * run.record["octjax"]["store"]["simulated"]
+    simulated = " (simulated scans)" * run.info.store.simulated
     margin = json.loads((run.path / Run.SUMMARY).read_bytes())["study"]["margin"]
     gains = site_gains(read_csv(run.path / "differences.csv"), "auroc", margin)
     return (

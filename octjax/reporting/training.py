@@ -17,12 +17,12 @@ def describe_trainings(runs: Sequence[Run]) -> dict[str, Any]:
     names = [f"{name} ({n})" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
     rows = [
         {
-            "method": ", ".join(filter(None, [(record := run.record)["method"], run.federation])),
-            "network": record["encoder"]["architecture"],
-            "batch": record["batch_size"],
-            "seed": record["seed"],
-            "steps": f"{run.step:,} of {record['steps']:,}",
-            "scans": "simulated" if record["octjax"]["store"]["simulated"] else "real",
+            "method": ", ".join(filter(None, [(record := run.info).method, run.federation])),
+            "network": record.encoder["architecture"],
+            "batch": record.batch_size,
+            "seed": record.seed,
+            "steps": f"{run.step:,} of {record.steps:,}",
+            "scans": "simulated" if record.store.simulated else "real",
         }
         for run in runs
     ]

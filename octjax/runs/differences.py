@@ -25,6 +25,7 @@ FREE_TO_CHANGE = (
     "overlap_collectives",
     "variants",
     "computed",
+    "bundled_defaults",
     "profile",
     "start_path",
     "relative_paths",
@@ -38,11 +39,6 @@ FREE_TO_CHANGE = (
     "study.margin",
 )
 FREE_TO_ADD = ("encoders",)
-UNRECORDED = {"optimizer.name": "adamw", "optimizer.cosine": True, "precision": "float32"}
-UNRECORDED |= {"optimizer.decay_kernels_only": False}
-UNRECORDED |= {"readout.scans": 20_000, "readout.shrinkage": 0.3, "readout.viewed": 1.0}
-UNRECORDED |= {"objective.gap_scale": 1.0, "objective.same_view": False}
-"""The value that a run had if its record lacks the key."""
 
 
 def check_same_run(
@@ -55,7 +51,7 @@ def check_same_run(
             f"{run.path} holds a run of {old.get('method')}, not of {new.get('method')}. "
             "Choose another workdir."
         )
-    before, after = (UNRECORDED | flatten_dict(record, sep=".") for record in (old, new))
+    before, after = (flatten_dict(record, sep=".") for record in (old, new))
     custom = {key for key in before.keys() - after.keys() if f"custom.{key}" in after}
     before = {f"custom.{key}" if key in custom else key: value for key, value in before.items()}
     before = {
@@ -69,7 +65,6 @@ def check_same_run(
         f"config.{key}: {before.get(key)!r} → {after.get(key)!r}"
         for key in sorted(before.keys() | after.keys())
         if before.get(key) != after.get(key)
-        and (key in before or not key.endswith(".protocol"))  # `as_begun` names that of an older forecast
         and {key, key.partition(".")[0]}.isdisjoint(ignored if key in before else ignored + FREE_TO_ADD)
     ]
     if was["store"]["fingerprint"] != now["store"]["fingerprint"]:

@@ -7,24 +7,24 @@ from typing import Any
 import pandas as pd
 
 from octjax import display, drawing
+from octjax.runs.record import RunRecord
 from octjax.spreadsheets import read_csv
 
 _NOT_DRAWN = ("step", "learning_rate", "gradient_norm", "images_per_second", "skipped", "round", "bytes_sent")
 
 
-def facts(record: dict[str, Any], step: int, federation: str) -> dict[str, str]:
-    store, supplied = record["octjax"]["store"], record["octjax"]["supplied"]
-    shown = {"method": "federated study" if record["kind"] == "study" else record["method"]}
-    if "pairs" in record:
-        shown["pairs"] = record["pairs"]["rule"]
+def facts(record: RunRecord, step: int, federation: str) -> dict[str, str]:
+    shown = {"method": "federated study" if record.kind == "study" else str(record.method)}
+    if record.pairs:
+        shown["pairs"] = record.pairs["rule"]
     for name, role in {"method": "objective", "pairs": "pairs"}.items():
-        if role in supplied:  # the record has the code of a user's own class
-            shown[name] = next(line for line in supplied[role] if line.startswith("class ")).split()[1]
-    if "steps" in record:
-        shown |= {"network": record["encoder"]["architecture"], "steps": f"{step:,} of {record['steps']:,}"}
+        if role in record.supplied:  # the record has the code of a user's own class
+            shown[name] = next(line for line in record.supplied[role] if line.startswith("class ")).split()[1]
+    if record.steps is not None:
+        shown |= {"network": record.encoder["architecture"], "steps": f"{step:,} of {record.steps:,}"}
     if federation:
         shown["federated"] = federation
-    return shown | {"cohort": store["cohort"] + ", simulated" * store["simulated"]}
+    return shown | {"cohort": record.store.cohort + ", simulated" * record.store.simulated}
 
 
 def card(

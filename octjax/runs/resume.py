@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
@@ -18,7 +17,9 @@ from octjax.files import whole_file, write_whole
 from octjax.hosts import by_leader, gather
 from octjax.locks import locked
 from octjax.runs.differences import check_same_run
-from octjax.runs.run import FORMAT_VERSION, Run
+from octjax.runs.migration import check_names_are_free
+from octjax.runs.record import FORMAT_VERSION, as_recorded
+from octjax.runs.run import Run
 from octjax.runs.supplied import describe
 
 LOCK = ".lock"
@@ -48,7 +49,7 @@ def claim(
             "supplied": {role: describe(thing) for role, thing in supplied.items()},
         },
     }
-    text = json.dumps(_without_infinity(record), indent=2, default=str)
+    text = json.dumps(as_recorded(record), indent=2)
     if len(set(gather(hashlib.sha256(text.encode()).hexdigest()))) > 1:
         raise InputError(
             "The hosts differ in their config, store or versions. Give each the same command and files."
@@ -67,7 +68,8 @@ def _take(
 ) -> None:
     workdir = run.path
     if (workdir / Run.RECORD).exists():
-        _ = run.record  # refuses another program's folder before anything is written in it
+        tables = run.score_tables()  # refuses another program's folder before anything is written in it
+        check_names_are_free(run.stored_record(), tables)
     elif workdir.exists() and (workdir.is_file() or any(path.name[0] != "." for path in workdir.iterdir())):
         raise InputError(f"{workdir} exists and is not a run. Choose a new or empty folder as the workdir.")
     workdir.mkdir(parents=True, exist_ok=True)
@@ -83,10 +85,3 @@ def _take(
     write_whole(workdir / Run.RECORD, f"{record}\n".encode())
     with whole_file(workdir / Run.TRAINED_ON) as file:
         seen.to_parquet(file, index=False)
-
-
-def _without_infinity(value: Any) -> Any:
-    """JSON has no infinity; in a config, None means the same."""
-    if isinstance(value, dict):
-        return {key: _without_infinity(inner) for key, inner in value.items()}
-    return None if isinstance(value, float) and math.isinf(value) else value

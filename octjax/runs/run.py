@@ -13,7 +13,8 @@ Both have labels.parquet, with digests of the labels that they used.
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -23,17 +24,9 @@ import pandas as pd
 from octjax.errors import InputError
 from octjax.files import local_path
 from octjax.runs import notebook
+from octjax.runs.migration import from_format_1
+from octjax.runs.record import FORMAT_VERSION, RunRecord
 from octjax.spreadsheets import read_csv
-
-FORMAT_VERSION = 1
-
-
-def infer_kind(config: Mapping[str, Any]) -> str:
-    """Returns the kind of run that a config or record is. Those of the first release do not name it."""
-    by_method = {"supervised": "supervised", "unet": "segmentation", "evaluation": "evaluation"}
-    if "study" in config and config.get("kind") in (None, "supervised"):
-        return "study"
-    return config.get("kind") or by_method.get(config.get("method", ""), "pretraining")
 
 
 @dataclass(frozen=True)
@@ -64,20 +57,39 @@ class Run:
 
     @property
     def record(self) -> dict[str, Any]:
-        """The contents of `config.json`."""
+        """The contents of `config.json`, in the present format. octjax itself reads `info`."""
+        with self._refusing_damage():
+            stored = self.stored_record()
+            version = stored["octjax"]["format_version"]
+            if version <= FORMAT_VERSION:
+                return from_format_1(stored) if version == 1 else stored
+        raise InputError(
+            f"{self.path} has run format {version}, but this octjax reads formats up to "
+            f"{FORMAT_VERSION}. Upgrade octjax to open it."
+        )
+
+    @property
+    def info(self) -> RunRecord:
+        record = self.record
+        with self._refusing_damage():
+            return RunRecord.model_validate(record | record["octjax"])
+
+    def stored_record(self) -> dict[str, Any]:
+        return json.loads((self.path / self.RECORD).read_text(encoding="utf-8"))
+
+    @contextmanager
+    def _refusing_damage(self) -> Iterator[None]:
         try:
-            record = json.loads((self.path / self.RECORD).read_text(encoding="utf-8"))
-            version = record["octjax"]["format_version"]
+            yield
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"{self.path} is not a run: its {self.RECORD} is missing, damaged or another program's."
             ) from error
-        if version > FORMAT_VERSION:
-            raise InputError(
-                f"{self.path} has run format {version}, but this octjax reads formats up to "
-                f"{FORMAT_VERSION}. Upgrade octjax to open it."
-            )
-        return record | {"kind": infer_kind(record)}
+
+    def begun(self) -> RunRecord | None:
+        """Returns the record of a run that a command would go on with. One that saved nothing starts anew."""
+        record = self.info if (self.path / self.RECORD).exists() else None
+        return record if record and (self.has_results() or record.kind == "evaluation") else None
 
     @property
     def metrics(self) -> pd.DataFrame:
@@ -95,18 +107,18 @@ class Run:
 
     @property
     def is_study(self) -> bool:
-        return self.record["kind"] == "study"
+        return self.info.kind == "study"
 
     @property
     def at_sites(self) -> bool:
         """Whether it is a consortium's, so that only the sites know whom it learnt from."""
-        return "consortium" in self.record
+        return self.info.consortium is not None
 
     @property
     def federation(self) -> str:
         """Says how the run was federated. It is empty unless several sites trained."""
-        sites = len((record := self.record).get("sites_scans_steps", ()))
-        return f"by {record['federation']['algorithm']} over {sites} sites" if sites > 1 else ""
+        sites = len((record := self.info).sites_scans_steps)
+        return f"by {record.federation['algorithm']} over {sites} sites" if sites > 1 else ""
 
     @property
     def step(self) -> int:
@@ -119,6 +131,12 @@ class Run:
         lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
         return [json.loads(line) for line in lines]
 
+    def score_tables(self) -> list[Path]:
+        """Returns where a run that scores test patients writes its predictions and its further tables."""
+        scores = self.info.kind in ("evaluation", "validation", "segmentation")
+        names = ("predictions.csv", "classes.csv", "subgroups.csv", "agreement.csv")
+        return [self.path / name for name in names] if scores else []
+
     def has_results(self) -> bool:
         """Whether there is anything that another run in this folder would destroy."""
         checkpointed = any(step.name.isdigit() for step in (self.path / self.CHECKPOINTS).glob("*"))
@@ -127,5 +145,5 @@ class Run:
 
     def _repr_html_(self) -> str:
         files = (self.path / name for name in (self.REPORT, self.TABLE, self.PAIRS))
-        facts = notebook.facts(self.record, self.step, self.federation)
+        facts = notebook.facts(self.info, self.step, self.federation)
         return notebook.card(f"Run {self.path}", facts, self.logged_rows(), *files)

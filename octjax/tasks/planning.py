@@ -9,7 +9,7 @@ from octjax.config.specs import OutlineSpec, PretrainingSpec, SupervisedSpec, Tr
 from octjax.data.store import Store
 from octjax.errors import InputError
 from octjax.runs.run import Run
-from octjax.targets.codes import NUMBERS, as_codes
+from octjax.targets.codes import as_codes
 from octjax.tasks.base import TrainingTask
 from octjax.tasks.initial_weights import InitialWeights
 from octjax.tasks.outlines import OutlineTask
@@ -39,9 +39,9 @@ def with_codes(spec: Any, label: str, codes: str | Sequence[str], workdir: Path)
             raise InputError("This config learns from no label column, so it takes no --codes.")
         return spec
     task, run = replace(spec.task, codes=as_codes(spec.task.codes) + as_codes(codes)), Run(workdir)
-    then = run.record.get("task", {}) if (run.path / Run.RECORD).exists() and run.has_results() else {}
-    if then.get("label") == (label or task.label).partition("=")[0] and not task.is_forecast:
-        pair = then["negative"] + then["positive"]  # which fixes the positive one of two classes
+    then = record.task if (record := run.begun()) else None
+    if then and then.label == (label or task.label).partition("=")[0] and not task.is_forecast:
+        pair = then.negative + then.positive  # which fixes the positive one of two classes
         task = replace(task, classes=task.classes or (pair if len(pair) == 2 else ()))
-        task = replace(task, codes=task.codes or then.get("codes", f"{then['label']}={NUMBERS}"))
+        task = replace(task, codes=task.codes or then.codes)
     return spec if task == spec.task else spec.updated(task=task)

@@ -10,8 +10,7 @@ from typing import Any
 import pandas as pd
 from ml_collections import ConfigDict
 
-from octjax.config.former import as_begun
-from octjax.config.reading import read_spec
+from octjax.config.resuming import spec_for
 from octjax.data.store import Store
 from octjax.errors import InputError, warn
 from octjax.evaluation.candidates import Candidates, Sources
@@ -74,7 +73,7 @@ def evaluate(
             "A --trained model has learnt from the store's own split, so it cannot be cross-validated. "
             "Evaluate it without --cross-validate."
         )
-    spec, stores = read_spec(as_begun(config, Path(workdir)), "evaluate"), open_cohorts(store, test_store)
+    spec, stores = spec_for(Path(workdir), config, "evaluate"), open_cohorts(store, test_store)
     scoring = Scoring(spec.resamples, spec.seed, unit, as_names(subgroup), pooling)
     goal, columns = choose_goal(sensitivity, specificity), as_names(covariate)
     keep_compilations()
@@ -108,12 +107,11 @@ def evaluate(
         "subgroups": scoring.subgroups,
         "covariates": columns,
         "rename_class": parse_renames(rename_class),
-        "unit": unit != "scan" and unit,
-        "pooling": unit != "scan" and pooling,
+        "unit": unit,
+        "pooling": None if unit == "scan" else pooling,
+        "precision": spec.precision,
     }
-    record = spec.record() | _record(stores, protocols, candidates, run.path)
-    # Only what was asked is recorded, so that the workdir of an earlier release can be used again.
-    record |= {name: value for name, value in asked.items() if value}
+    record = spec.record() | _record(stores, protocols, candidates, run.path) | asked
     with claim(run.path, record, stores[INSIDE], learnt, {}, moved):
         warn_of_new_labels(run, stores)
         with Scoreboard.open(run, protocols, scoring) as board:

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
-from octjax.config.former import as_begun, as_computed
-from octjax.config.reading import read_spec
+from octjax.config.resuming import spec_for
 from octjax.config.specs import StudySpec
 from octjax.data.pairs import PairRule
 from octjax.data.store import Store, open_store
@@ -54,9 +53,9 @@ def federate(
     The run is one that the central command could have written. The other keywords are as they are there. A
     study, such as `rop_study`, takes the reference label, and then any that the clinics gave.
     """
-    spec, store = read_spec(as_begun(config, Path(workdir)), "federate", objective, pairs), open_store(store)
+    spec, store = spec_for(Path(workdir), config, "federate", objective, pairs), open_store(store)
     labels = list(filter(None, [label] if isinstance(label, str) else label))
-    spec = with_codes(as_computed(spec, Path(workdir)), "".join(labels[:1]), codes, Path(workdir))
+    spec = with_codes(spec, "".join(labels[:1]), codes, Path(workdir))
     keep_compilations()
     if isinstance(spec, StudySpec):
         return run_study(StudyPlan.make(spec, store, labels, DataMesh()), Path(workdir), write_report)

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from octjax.config.former import as_begun, as_computed
-from octjax.config.reading import read_spec
+from octjax.config.resuming import spec_for
 from octjax.data.pairs import PairRule
 from octjax.data.store import Store, open_store
 from octjax.evaluation.monitor import monitor_for
@@ -32,8 +31,7 @@ def pretrain(
 
     An `objective` or a pairing rule of your own takes the place of the config's.
     """
-    spec, store = read_spec(as_begun(config, Path(workdir)), "pretrain", objective, pairs), open_store(store)
-    spec = as_computed(spec, Path(workdir))
+    spec, store = spec_for(Path(workdir), config, "pretrain", objective, pairs), open_store(store)
     task, mesh, loader, steps = central = Central.plan(PretrainingTask.plan(spec, store))
 
     callbacks = []

@@ -20,7 +20,6 @@ from octjax.reporting.outline_page import outline_answer
 from octjax.reporting.outline_pictures import write_overlays
 from octjax.reporting.page import write_report
 from octjax.runs.leakage import identities
-from octjax.runs.outputs import move_users_tables_aside
 from octjax.runs.overlap import SharedIds, Verdict
 from octjax.runs.resume import claim
 from octjax.runs.run import Run
@@ -64,7 +63,7 @@ def validate_outlines(
     if label not in ("", outlines.array, outlines.role):
         raise InputError(f"This model is scored on the store's {outlines.array}. Leave out --label.")
     check_outlines(outlines, store, map(outliner.as_learnt, truth_of(store, outlines)), "the model")
-    own = any(run.record["octjax"]["store"]["fingerprint"] == store.fingerprint for run in runs)
+    own = any(run.info.store.fingerprint == store.fingerprint for run in runs)
     if own := own and not allow_overlap:
         logger.info("The model learnt from this store, so only its test patients are scored.")
     if not len(rows := outlined_rows(store, outlines, "test" if own else None)):
@@ -93,7 +92,6 @@ def _write(
     caution: str = "",
 ) -> None:
     tested = Tested.on(outliner, store, rows)
-    move_users_tables_aside(run.path)
     tested.write(run, cohort, verdicts, scoring, caution)
     write_overlays(tested, run.path)
     write_report(run)

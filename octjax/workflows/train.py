@@ -5,8 +5,7 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from octjax.config.former import as_begun, as_computed
-from octjax.config.reading import read_spec
+from octjax.config.resuming import spec_for
 from octjax.data.store import Store, open_store
 from octjax.files import Location
 from octjax.runs.run import Run
@@ -29,8 +28,8 @@ def train(
     `label` and `codes` are written as for their flags, and `label` takes the place of the config's task. The
     result is the step that does best on validation. A U-Net is then scored on the test patients.
     """
-    spec = with_codes(read_spec(as_begun(config, Path(workdir)), "train"), label, codes, Path(workdir))
-    task = plan_task(as_computed(spec, Path(workdir)), open_store(store), label)
+    spec = with_codes(spec_for(Path(workdir), config, "train"), label, codes, Path(workdir))
+    task = plan_task(spec, open_store(store), label)
     run = train_to_best(task, Path(workdir))
     if isinstance(task, SupervisedTask):
         task.add_reference(run, task.rows("train"), task.rows("val"))

@@ -11,10 +11,9 @@ import pytest
 import octjax
 from octjax.config.evaluation_spec import Sampling
 from octjax.encoders.feature_cache import FeatureCache
-from octjax.errors import InputError, OctjaxWarning
+from octjax.errors import InputError
 from octjax.evaluation.cross_validation import plan_folds
 from octjax.evaluation.units import Units
-from octjax.runs.outputs import move_users_tables_aside
 from octjax.statistics import patient_weights
 from octjax.targets import class_scores
 from octjax.targets.calibration import WEAK_SIGNAL, Calibration, Goal, calibrate
@@ -64,14 +63,6 @@ def test_a_nearly_perfect_models_intercept_has_at_least_walds_interval():
         truth, np.where(truth, 0.99, 0.01), patient_weights(np.arange(100), 999, 0)
     )
     assert draws["calibration_intercept"][1:].std() == pytest.approx((100 * 0.99 * 0.01) ** -0.5, rel=0.1)
-
-
-def test_a_users_table_in_the_workdir_is_moved_aside_and_the_runs_own_is_not(tmp_path):
-    (tmp_path / "predictions.csv").write_text("path,risk")
-    (tmp_path / "classes.csv").write_text("cohort,task,encoder,labels")
-    with pytest.warns(OctjaxWarning, match="is now .*predictions-1.csv"):
-        move_users_tables_aside(tmp_path)
-    assert {path.name for path in tmp_path.iterdir()} == {"predictions-1.csv", "classes.csv"}
 
 
 def test_many_scans_of_two_patients_are_no_evidence_of_signal():
@@ -169,7 +160,7 @@ def test_an_adapted_encoder_is_paired_with_its_start_or_says_why_not(store, tc_r
     # Any two encoders will do, and features that are made up need no compiling.
     rng = np.random.default_rng(0)
     monkeypatch.setattr(FeatureCache, "plain", lambda self, *encoders: rng.normal(size=(len(store), 4)))
-    origin = {"start_from": str(start), "start_digest": digest(octjax.load_encoder(start))}
+    origin = {"start_path": str(start), "start_digest": digest(octjax.load_encoder(start))}
 
     def evaluate(name, record, **others):
         (adapted / "config.json").write_text(json.dumps(tc_run.record | origin | record))
@@ -180,7 +171,7 @@ def test_an_adapted_encoder_is_paired_with_its_start_or_says_why_not(store, tc_r
         notes = json.loads((run.path / "summary.json").read_text())["notes"]
         return run.results.query("labels == 100").set_index("encoder"), " ".join(notes)
 
-    rows, notes = evaluate("unasked", readout := {"readout": {"features": 8}})
+    rows, notes = evaluate("unasked", readout := {"readout": tc_run.record["readout"] | {"features": 8}})
     assert list(rows.index) == ["mine", "mine-start"] and rows["versus"]["mine"] == "mine-start" and not notes
     gap = pytest.approx(rows["value"]["mine"] - rows["value"]["mine-start"])
     assert rows["versus_difference"]["mine"] == gap and rows["difference"]["mine"] == gap

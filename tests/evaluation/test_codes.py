@@ -1,7 +1,7 @@
 """Labels as clinics record them: codes for missing, lists of findings, and units whose scans differ."""
 
-import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -128,10 +128,8 @@ def test_training_refuses_codes_too(store, tmp_path, command):
 
 
 def test_a_run_that_began_with_normal_as_positive_goes_on_so(clinic, tmp_path, monkeypatch):
-    record = {"task": {"label": "dx", "positive": ["normal"], "negative": ["disease"]}}
-    (tmp_path / "config.json").write_text(json.dumps(record))
-    monkeypatch.setattr("octjax.runs.run.Run.record", record)
-    monkeypatch.setattr("octjax.runs.run.Run.has_results", lambda run: True)
+    record = SimpleNamespace(task=Task("dx", positive=("normal",), negative=("disease",)))
+    monkeypatch.setattr("octjax.runs.run.Run.begun", lambda run: record)
     task = replace(with_codes(read_spec("supervised:smoke", "train"), "dx", (), tmp_path).task, label="dx")
     store = clinic.changed(dx=np.resize(["disease", "normal"], 1000)).store
     assert resolve_tasks({"": task}, store, ())[""].positive == ("normal",)

@@ -69,7 +69,8 @@ def test_a_run_of_the_former_small_config_resumes_with_its_recorded_settings(sto
         octjax.pretrain(octjax.load_config("tc:small", tiny), store, tmp_path)
 
     record = run.record
-    del record["objective"]["same_view"], record["objective"]["gap_scale"]
+    del record["objective"]["same_view"], record["objective"]["gap_scale"], record["bundled_defaults"]
+    record["octjax"]["format_version"] = 1
     (tmp_path / run.RECORD).write_text(json.dumps(record))
     for _ in range(2):
         with pytest.warns(octjax.errors.OctjaxWarning, match="keeps its recorded settings"):

@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 
 from octjax.reporting.overview import findings
-from octjax.runs.run import FORMAT_VERSION, Run
+from octjax.runs.record import FORMAT_VERSION
+from octjax.runs.run import Run
 
 REAL, SIMULATED = {"simulated": False}, {"simulated": True}
 ROW = {"cohort": "test", "task": "stage", "encoder": "mine", "labels": 100, "metric": "auroc", "unit": ""}
@@ -16,7 +17,9 @@ ROW |= {"difference_low": math.nan, "difference_high": math.nan}
 
 
 def write(folder, record, summary, **tables):
-    (folder / Run.RECORD).write_text(json.dumps(record | {"octjax": {"format_version": FORMAT_VERSION}}))
+    store = {"fingerprint": "", "cohort": "", "simulated": False, "changes": 0}
+    about = {"format_version": FORMAT_VERSION, "versions": {}, "store": store, "supplied": {}}
+    (folder / Run.RECORD).write_text(json.dumps({"kind": "evaluation", "octjax": about} | record))
     (folder / Run.SUMMARY).write_text(json.dumps(summary))
     for name, rows in tables.items():
         pd.DataFrame(rows).to_csv(folder / f"{name}.csv", index=False)
@@ -69,7 +72,7 @@ def test_a_studys_verdict_on_the_federated_model_is_turned_round_for_the_other(t
     verdicts = {"central": "worse", "A alone": "better", "B alone": "level"}
     finding = write(
         tmp_path,
-        {"study": {"margin": 0.03}},
+        {"kind": "study", "study": {"margin": 0.03}},
         {"labels": {"reference": "plus"}, "classes": ["no", "yes"], "cohort": REAL}
         | {"overlap": None, "origin": None},
         results=[ROW | pooled | {"model": name} for name in ("federated", *verdicts)],

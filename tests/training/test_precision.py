@@ -11,8 +11,7 @@ import pytest
 import octjax
 from octjax import accelerators
 from octjax.config.evaluation_spec import Settings
-from octjax.config.former import as_computed
-from octjax.config.reading import read_spec
+from octjax.config.resuming import spec_for
 from octjax.encoders.embedding import Output, _compile
 from octjax.encoders.feature_cache import FeatureCache
 from octjax.errors import OctjaxWarning
@@ -137,7 +136,7 @@ def test_a_run_resumes_with_the_precision_and_variants_that_its_processor_chose(
 ):
     def resumed(record, **overrides):
         (tmp_path / "config.json").write_text(json.dumps(record))
-        spec = as_computed(read_spec(octjax.load_config("tc:smoke", overrides), "pretrain"), tmp_path)
+        spec = spec_for(tmp_path, octjax.load_config("tc:smoke", overrides), "pretrain")
         assert spec.record()["precision"] == "auto"  # or the next command would seem to be another run's
         return spec.precision, spec.variants
 
@@ -152,4 +151,5 @@ def test_a_run_resumes_with_the_precision_and_variants_that_its_processor_chose(
     assert resumed(record | {"computed": {"backend": "cpu", **elsewhere}}, variants=()) == ("bfloat16", ())
     assert resumed(record | {"computed": {"backend": "gpu", **elsewhere}}) == ("auto", None)
     del record["computed"]
+    record["octjax"]["format_version"] = 1
     assert resumed(record) == ("float32", None)

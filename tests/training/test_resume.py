@@ -12,6 +12,7 @@ import pytest
 from filelock import FileLock
 
 import octjax
+from octjax.configs import simclr_me
 from octjax.errors import InputError, OctjaxWarning
 from octjax.training.checkpoints import Checkpoints
 from octjax.training.devices import DataMesh
@@ -224,6 +225,39 @@ def test_another_config_is_refused_with_the_difference(overrides, difference, co
     assert (copy / "config.json").read_text() == (finished.path / "config.json").read_text()
 
 
+@pytest.fixture
+def later_defaults(monkeypatch):
+    """As if a later release changed the bundled config."""
+    bundled = simclr_me.get_config
+
+    def get_config(size):
+        changed = bundled(size)
+        changed.optimizer.learning_rate, changed.views.size = 0.1, (24, 24)
+        return changed
+
+    monkeypatch.setattr(simclr_me, "get_config", get_config)
+
+
+def test_a_run_keeps_the_defaults_that_it_began_with(copy, finished, store, later_defaults):
+    for _ in range(2):  # The first writes the record again.
+        with pytest.warns(OctjaxWarning, match=r"recorded settings \(optimizer.learning_rate=0.0005, views"):
+            again = octjax.pretrain(config(), store, copy)
+        assert again.record == finished.record and again.logged_rows() == finished.logged_rows()
+
+
+@pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
+def test_a_users_choice_is_never_taken_for_a_default(copy, store, later_defaults):
+    edited = config()
+    edited.optimizer.learning_rate = 0.2
+    for given, difference in [
+        (config(**{"optimizer.learning_rate": 0.1}), "0.0005 → 0.1"),  # a flag that gives the new default
+        (edited, "0.0005 → 0.2"),
+        (config("simclr"), "config.pairs.rule"),  # another bundled config of the same method
+    ]:
+        with pytest.raises(InputError, match=difference):
+            octjax.pretrain(given, store, copy)
+
+
 def test_another_store_is_refused(copy):
     with pytest.raises(InputError, match="the store's scans"):
         octjax.pretrain(config(), Path(__file__).parents[1] / "fixtures" / "store_v1", copy)
@@ -240,6 +274,12 @@ def test_a_users_folder_is_never_written_in(name, store, tmp_path):
     with pytest.raises(InputError, match="not a run"):
         octjax.pretrain(config(), store, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == [name] and (tmp_path / name).read_text() == "{}"
+
+
+def test_a_record_with_a_value_of_the_wrong_type_is_called_damaged(copy, finished, store):
+    (copy / "config.json").write_text(json.dumps(finished.record | {"steps": "many"}))
+    with pytest.raises(InputError, match="missing, damaged or another program's"):
+        octjax.pretrain(config(), store, copy)
 
 
 def test_a_newer_format_is_refused_by_name(copy, store):

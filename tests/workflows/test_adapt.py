@@ -12,8 +12,8 @@ from flax.traverse_util import flatten_dict
 
 import octjax
 from octjax.augment import Preprocessing
-from octjax.config.former import as_begun
 from octjax.config.reading import read_spec
+from octjax.config.resuming import spec_for
 from octjax.config.specs import ReadoutSpec
 from octjax.encoders.encoder import Encoder
 from octjax.encoders.feature_cache import FeatureCache
@@ -217,10 +217,10 @@ def test_a_size_does_not_hide_the_run_behind_an_encoder(run):
 def test_a_run_of_the_former_adapt_small_resumes_with_its_settings(run, tmp_path):
     former = octjax.load_config("adapt:small", {"batch_size": 24}).to_dict()
     former["readout"] = {"features": 384, "scans": 2_000, "shrinkage": 0.3}
-    (tmp_path / "config.json").write_text(json.dumps(former | {"octjax": run.record["octjax"]}))
+    about = run.record["octjax"] | {"format_version": 1}
+    (tmp_path / "config.json").write_text(json.dumps(former | {"octjax": about}))
     (tmp_path / "encoder.safetensors").touch()
-    with pytest.warns(OctjaxWarning, match="began with an earlier adapt:small"):
-        spec = read_spec(as_begun("adapt:small", tmp_path), "pretrain")
+    with pytest.warns(OctjaxWarning, match="keeps its recorded settings"):
+        spec = spec_for(tmp_path, "adapt:small", "pretrain")
     assert (spec.batch_size, spec.readout) == (24, ReadoutSpec(384, 2_000))
-    assert spec.record()["readout"] == former["readout"]
-    assert as_begun("adapt:small", run.path).batch_size == 16  # that run records the present keys
+    assert spec_for(run.path, "adapt:small", "pretrain").batch_size == 16  # it began with the present ones

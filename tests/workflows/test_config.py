@@ -54,7 +54,7 @@ def test_a_users_file_takes_a_size(tmp_path):
 
 def test_an_incomplete_file_is_explained(store, tmp_path):
     (tmp_path / "mine.py").write_text(
-        "import ml_collections\nget_config = lambda: ml_collections.ConfigDict()"
+        "import ml_collections\nget_config = lambda: ml_collections.ConfigDict({'kind': 'pretraining'})"
     )
     with pytest.raises(octjax.InputError, match="takes no size"):
         octjax.load_config(f"{tmp_path}/mine.py:small")
@@ -127,12 +127,11 @@ def test_with_a_users_rule_the_sampler_passes_through_and_unknown_keys_warn():
         read_spec(with_key("simclr", "batchsize", 3), "pretrain", pairs=SameScan())
 
 
-def test_a_config_without_a_kind_is_read_as_the_releases_were():
-    for name, command in ("tc", "pretrain"), ("vessel_unet", "train"), ("rop_study", "federate"):
-        config = octjax.load_config(name).unlock()
-        kind = config.kind
-        del config["kind"]
-        assert read_spec(config, command).kind == kind
+def test_a_config_must_name_its_kind():
+    config = octjax.load_config("tc").unlock()
+    del config["kind"]
+    with pytest.raises(octjax.InputError, match=r"Set config\.kind to one of pretraining, "):
+        read_spec(config, "pretrain")
 
 
 @pytest.mark.slow
@@ -154,8 +153,3 @@ def test_what_the_release_accepted_in_sections_that_it_did_not_use_is_accepted()
     assert read_spec(partial, "pretrain", mine := octjax.Objective()).objective is mine
     unset = octjax.load_config("supervised", {"task.follow_up_label": "None"})
     assert read_spec(unset, "train").task.follow_up_label is None
-
-
-def test_a_supervised_config_with_a_study_section_is_a_study():
-    config = octjax.load_config("rop_study", {"kind": "supervised"})
-    assert read_spec(config, "federate").record()["kind"] == "study"

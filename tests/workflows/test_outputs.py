@@ -42,6 +42,7 @@ def project(tmp_path):
         ("link.csv", "is read by this command"),
         ("tc/../labels.csv", "is read by this command"),
         ("evaluation/results.csv", "belongs to the run"),
+        ("evaluation/predictions.csv", "belongs to the run"),
         ("study/sites.csv", "belongs to the run"),
         ("store/risks.csv", "lies in a store"),
     ],
