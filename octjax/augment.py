@@ -19,7 +19,7 @@ from octjax.ranges import BelowHalf, Fraction, Interval, NonNegative, Range, Siz
 
 Image = Float[Array, "height width channels"]
 Levels = float | tuple[float, ...]  # one for all channels, or one for each channel that a network takes
-Odd = Annotated[int, Range("odd and at least 1", lambda x: x >= 1 and x % 2 == 1)]
+Odd = Annotated[int, Range("odd, at least 1", lambda x: x >= 1 and x % 2 == 1)]
 LUMA = (0.299, 0.587, 0.114)
 
 
@@ -93,7 +93,7 @@ class Views:
     solarise_probability: Fraction = 0.0
     solarise_threshold: Fraction = 0.5
     mean: Levels = 0.0
-    std: Annotated[Levels, Range("above 0", lambda x: 0 < x < math.inf)] = 1.0
+    std: Annotated[Levels, Range("above 0", lambda x: isinstance(x, float) and 0 < x < math.inf)] = 1.0
     # These follow how B-scans differ. The bend comes before the warp, and the other two before the blur.
     bend: BelowHalf = 0.0  # columns move up or down along a parabola, as retinas differ in their curve
     gamma: NonNegative = 0.0  # grey levels are raised to a power, whose logarithm is within ± gamma

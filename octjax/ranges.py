@@ -4,10 +4,23 @@ import math
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
+from pydantic import GetCoreSchemaHandler, GetPydanticSchema
+from pydantic_core import CoreSchema, core_schema
+
 
 class Range(NamedTuple):
     description: str  # completes "config.KEY must be ..."
     contains: Callable[[Any], bool]
+
+    def __get_pydantic_core_schema__(self, kind: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        checked = core_schema.no_info_after_validator_function(self._checked, handler(kind))
+        message = self.description + " and a whole number" * (kind is int)
+        return core_schema.custom_error_schema(checked, "range", custom_error_message=message)
+
+    def _checked(self, value: Any) -> Any:
+        if not self.contains(value):
+            raise ValueError(value)
+        return value
 
 
 def each(description: str, test: Callable[[Any], bool], length: int | None = None) -> Range:
@@ -21,6 +34,17 @@ def is_count(value: Any, least: int = 1) -> bool:
     return isinstance(value, int) and value >= least
 
 
+Unchecked = GetPydanticSchema(lambda _, handler: handler(Any))
+"""Annotates a setting that other code checks and converts."""
+OptionalText = Annotated[
+    str,
+    GetPydanticSchema(
+        lambda _, handler: core_schema.no_info_after_validator_function(
+            lambda x: x or "", handler(str | None)
+        )
+    ),
+]
+"""None unsets it, as "" does."""
 Natural = Annotated[int, Range("from 0 to 2³¹ - 1", lambda x: 0 <= x < 2**31)]
 Count = Annotated[int, Range("at least 1", is_count)]
 TwoOrMore = Annotated[int, Range("at least 2", lambda x: is_count(x, 2))]

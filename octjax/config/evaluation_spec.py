@@ -14,17 +14,17 @@ from octjax.ranges import (
     Fraction,
     Natural,
     NonNegative,
+    OptionalText,
     Positive,
     Range,
     TwoOrMore,
     each,
-    is_count,
 )
 from octjax.runs.overlap import SharedIds
 from octjax.targets.task import Task
 
 Sizes = Annotated[
-    tuple[int, ...], Range("numbers of labels, each at least 2", lambda x: all(is_count(n, 2) for n in x))
+    tuple[int, ...], Range("numbers of labels, each at least 2", lambda x: all(n >= 2 for n in x))
 ]
 Folds = Annotated[int, Range("0, or at least 2", lambda x: x == 0 or x >= 2)]
 Penalties = Annotated[tuple[float, ...], each("one or more numbers, 0 or more", lambda x: 0 <= x < math.inf)]
@@ -60,10 +60,6 @@ class Settings:
     validate_epochs: tuple[tuple[int, int], ...]  # (from this step on, every so many epochs)
     patience: Count | None  # steps without gain on validation
 
-    def check_section(self, prefix: str) -> None:
-        if self.steps is None and self.epochs is None:
-            raise InputError(f"Set {prefix}steps or {prefix}epochs.")
-
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationSpec(Spec):
@@ -79,12 +75,15 @@ class EvaluationSpec(Spec):
     probes: dict[str, Settings]
     outcome: Task | None = None
     shared_ids: SharedIds = "unknown"
-    baseline: str = ""
+    baseline: OptionalText = ""
     with_starts: bool | None = None
     precision: str = "float32"
-    cache: str = ""
+    cache: OptionalText = ""
 
-    def check_section(self, prefix: str) -> None:
+    def check(self) -> None:
         local_path(self.cache)  # refuses an address
+        for name, probe in self.probes.items():
+            if probe.steps is None and probe.epochs is None:
+                raise InputError(f"Set config.probes.{name}.steps or config.probes.{name}.epochs.")
         if self.probe not in self.probes:
-            raise InputError(f"{prefix}probe is one of {', '.join(self.probes)}, not {self.probe!r}.")
+            raise InputError(f"config.probe is one of {', '.join(self.probes)}, not {self.probe!r}.")

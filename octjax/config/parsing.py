@@ -1,15 +1,27 @@
-"""Builds a typed spec from nested dictionaries, and checks each key and value against its annotation."""
+"""Builds a typed spec from nested dictionaries with pydantic, and words its errors for a config's author."""
 
 import difflib
 import inspect
+import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
-from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from functools import lru_cache
+from typing import Any, get_args, get_origin
 
-from octjax.errors import InputError, warn
-from octjax.ranges import Range
+from pydantic import GetCoreSchemaHandler, TypeAdapter, ValidationError
+from pydantic_core import CoreSchema, ErrorDetails, core_schema
+
+from octjax.errors import InputError
+
+_UNKNOWN = ("extra_forbidden", "unexpected_keyword_argument")
+_EXPECTED = {
+    "bool_type": "True or False",
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "string_type": "text",
+    "tuple_type": "a list",
+} | dict.fromkeys(("dataclass_type", "dict_type", "arguments_type"), "a section with keys")
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +29,22 @@ class Keys:
     """Annotates a section that stays a dictionary, with the type of each key that it may have."""
 
     hints: Mapping[str, Any]
+
+    def __get_pydantic_core_schema__(self, _: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        fields = {
+            name: core_schema.typed_dict_field(handler.generate_schema(x)) for name, x in self.hints.items()
+        }
+        return core_schema.typed_dict_schema(fields, total=False)
+
+
+def parse(hint: Any, values: Any, section: str = "", reader: str = "this kind of run") -> Any:
+    """Returns `values` as the type `hint`, or as the result of that function. `section` is their key."""
+    # Strictly read JSON has the rules that we want: a list is a tuple and 1 a float, but "1" is no number.
+    text = json.dumps(values, default=_plain, skipkeys=True)
+    try:
+        return _adapter(hint).validate_json(text, strict=True, extra="forbid")
+    except ValidationError as error:
+        raise InputError(_explain(error.errors(), hint, values, section, reader)) from None
 
 
 def hints_of(build: Callable[..., Any]) -> dict[str, Any]:
@@ -33,80 +61,56 @@ def suggest(key: str, known: Sequence[str]) -> str:
     return f"The nearest is {difflib.get_close_matches(key, known, 1, 0)[0]}, of {', '.join(known)}."
 
 
-@dataclass(frozen=True)
-class Parser:
-    lenient: bool = False
-    """If true, an unknown key is left out with a warning, unless it looks like a misspelt one."""
-    method: str | None = None
-
-    def section(
-        self, build: Callable[..., Any], values: dict[str, Any], prefix: str = "", **hints: Any
-    ) -> Any:
-        """Calls `build` with the checked values, and then its `check_section`. `hints` replace its own."""
-        parameters = inspect.signature(build).parameters
-        for name, item in parameters.items():
-            if isinstance(item.default, str) and not item.default and values.get(name, "") is None:
-                values[name] = ""  # optional text, unset with None
-        parsed = self.mapping(hints_of(build) | hints, values, prefix)
-        required = [name for name, item in parameters.items() if item.default is item.empty]
-        if missing := sorted(prefix + name for name in required if name not in parsed):
-            raise InputError(
-                f"The config lacks {', '.join(missing)}. Start it from a bundled one (octjax.load_config)."
-            )
-        built = build(**parsed)
-        if hasattr(built, "check_section"):
-            built.check_section(f"config.{prefix}")
-        return built
-
-    def mapping(self, hints: Mapping[str, Any], values: dict[str, Any], prefix: str) -> dict[str, Any]:
-        for name in (name for name in values if name not in hints):
-            reader = (
-                f"the method {self.method}" if prefix in ("objective.", "sampler.") else "this kind of run"
-            )
-            message = (
-                f"The config's key {prefix + name!r} does not suit {reader}. "
-                f"{suggest(prefix + name, _keys(hints, prefix, name))} Your own keys go in config.custom."
-            )
-            if not self.lenient or difflib.get_close_matches(name, list(hints), cutoff=0.8):
-                raise InputError(message)
-            warn(message)
-        return {
-            name: self.value(hints[name], values[name], prefix + name) for name in values if name in hints
-        }
-
-    def value(self, hint: Any, value: Any, key: str) -> Any:
-        origin, arguments = get_origin(hint), get_args(hint)
-        value = tuple(value) if isinstance(value, list) else value
-        if origin in (Union, UnionType) and NoneType in arguments:
-            return None if value is None else self.value(arguments[0], value, key)
-        if origin is Literal and value not in arguments:
-            raise InputError(f"config.{key} is one of {', '.join(arguments)}, not {value!r}.")
-        if origin is Annotated and isinstance(allowed := arguments[-1], Range):
-            if not _contains(allowed, value):
-                raise InputError(f"config.{key} must be {allowed.description}, not {value!r}.")
-            return value
-        if hint is str and not isinstance(value, str | os.PathLike):
-            raise InputError(f"config.{key} must be text, not {value!r}.")
-        if not (origin in (Annotated, dict) or is_dataclass(hint) or inspect.isfunction(hint)):
-            if isinstance(value, dict) and hint is not Any:
-                raise InputError(f"config.{key} takes one value, not the keys {', '.join(value)}.")
-            return value
-        if not isinstance(value, dict):
-            raise InputError(f"config.{key} must be a section with keys, not {value!r}.")
-        if origin is None:
-            return self.section(hint, value, f"{key}.")
-        hints = dict.fromkeys(value, arguments[1]) if origin is dict else arguments[-1].hints
-        return self.mapping(hints, value, f"{key}.")
+_adapter = lru_cache(TypeAdapter)
 
 
-def _keys(hints: Mapping[str, Any], prefix: str, name: str) -> list[str]:
-    """Returns a section's keys, and any key called `name` in the sections just below it."""
-    below = [f"{key}.{name}" for key, hint in hints.items() if name in getattr(hint, "__annotations__", ())]
-    return [prefix + key for key in [*hints, *below]]
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, range | set):
+        return list(value)
+    return value.tolist() if hasattr(value, "tolist") else {"type": type(value).__name__}
 
 
-def _contains(allowed: Range, value: Any) -> bool:
-    try:
-        return allowed.contains(value)
-    except TypeError:
-        return False
+def _explain(errors: list[ErrorDetails], hint: Any, values: Any, section: str, reader: str) -> str:
+    """Describes one error. An unknown key comes first, as it may be a missing one that is misspelt."""
+
+    def key(*path: str | int) -> str:
+        return ".".join(map(str, (section, *path) if section else path))
+
+    if unknown := [error["loc"] for error in errors if error["type"] in _UNKNOWN]:
+        *parents, name = unknown[0]
+        for parent in parents:
+            hint = get_args(hint)[1] if get_origin(hint) is dict else _keys_of(hint)[str(parent)]
+        keys = _keys_of(hint)
+        below = [f"{inner}.{name}" for inner in keys if name in _keys_of(keys[inner])]
+        return (
+            f"The config's key {key(*unknown[0])!r} does not suit {reader}. "
+            f"{suggest(key(*unknown[0]), [key(*parents, x) for x in [*keys, *below]])} "
+            "Your own keys go in config.custom."
+        )
+    if missing := sorted(key(*error["loc"]) for error in errors if error["type"].startswith("missing")):
+        return f"The config lacks {', '.join(missing)}. Start it from a bundled one (octjax.load_config)."
+    error = errors[0]
+    if error["type"] == "value_error":  # a section's own InputError
+        return str(error["ctx"]["error"])
+    path: list[str | int] = []
+    for part in error["loc"]:  # which goes on with an item's number, or with the member of a union
+        if isinstance(values, dict) and part in values:
+            path, values = [*path, part], values[part]
+    if error["type"] == "literal_error":
+        return f"config.{key(*path)} is one of {error['ctx']['expected']}, not {values!r}."
+    expected = _EXPECTED.get(error["type"], error["msg"])
+    if isinstance(error["loc"][-1] if error["loc"] else None, int):
+        expected = f"a list in which each item is {expected}"
+    return f"config.{key(*path)} must be {expected}, not {values!r}."
+
+
+def _keys_of(hint: Any) -> Mapping[str, Any]:
+    """Returns the type of each key of a section, which may be optional. Any other type has none."""
+    for part in (*get_args(hint), hint):
+        if isinstance(part, Keys):
+            return part.hints
+        if (isinstance(part, type) and is_dataclass(part)) or inspect.isfunction(part):
+            return hints_of(part)
+    return {}

@@ -7,9 +7,8 @@ from ml_collections import ConfigDict
 
 from octjax.config.evaluation_spec import EvaluationSpec
 from octjax.config.loading import load_config
-from octjax.config.parsing import Keys, Parser, hints_of
+from octjax.config.parsing import Keys, parse
 from octjax.config.specs import (
-    FederationSpec,
     MasksSpec,
     PretrainingSpec,
     Spec,
@@ -20,7 +19,7 @@ from octjax.config.specs import (
 )
 from octjax.data.pairs import PairRule, named_rule
 from octjax.errors import InputError
-from octjax.objectives import objective_class, objective_classes
+from octjax.objectives import objective_class
 from octjax.objectives.base import Objective
 
 SPECS: dict[str, type[Spec]] = {
@@ -37,7 +36,7 @@ _FEDERATION_KEYS = ("federation", "rounds")
 def read_spec(
     config: ConfigDict | str, command: str, objective: Objective | None = None, pairs: PairRule | None = None
 ) -> Any:
-    """Returns the spec. With a user's `objective` or `pairs`, any `sampler` passes, and unknown keys warn."""
+    """Returns the spec. With a user's `objective` or `pairs`, `sampler` may have any keys."""
     values = (config if isinstance(config, ConfigDict) else load_config(config)).to_dict()
     if (kind := values.get("kind")) not in SPECS:
         raise InputError(f"Set config.kind to one of {', '.join(SPECS)}. It is {kind!r}.")
@@ -56,31 +55,27 @@ def read_spec(
                 f"{name}= takes an instance of a subclass of octjax.{interface.__name__}, "
                 f"not {supplied[name]!r}."
             )
-    hints = _pretraining_hints(values.get("method"), supplied) if cls is PretrainingSpec else {}
-    if command in ("pretrain", "train"):  # these check the names of the federation's keys, and nothing more
-        hints |= {"rounds": Any, "federation": _names_only(FederationSpec)}
-    spec = replace(Parser(bool(supplied), values.get("method")).section(cls, values, **hints), **supplied)
+    if command in ("pretrain", "train"):
+        values = {key: x for key, x in values.items() if key not in _FEDERATION_KEYS}
+    spec = _pretraining(values, supplied) if cls is PretrainingSpec else parse(cls, values)
+    spec.check()
     for name in ("optimizer", "objective", "trainable", "readout"):  # The record has their optional keys too.
         if name not in supplied and is_dataclass(section := getattr(spec, name, None)):
             values[name] = asdict(section) | values.get(name, {})  # type: ignore[arg-type]
-    spec.values.update(
-        {key: x for key, x in values.items() if command == "federate" or key not in _FEDERATION_KEYS}
-    )
+    spec.values.update(values)
     return spec
 
 
-def _pretraining_hints(method: Any, supplied: dict[str, Any]) -> dict[str, Any]:
-    """Returns the types of the sections that depend on the method, or that a user's object replaces."""
-    hints: dict[str, Any] = {"pairs": _names_only(named_rule) if "pairs" in supplied else named_rule}
-    if "objective" in supplied:
-        bundled = objective_classes().get(method)
-        return hints | {"objective": _names_only(bundled) if bundled else Any, "method": Any, "custom": Any}
-    if method is None:
-        return hints | {"objective": Any}  # the missing method is the error
-    hints["objective"] = cls = objective_class(method)
-    return hints if supplied else hints | {"sampler": Annotated[dict, Keys(cls.sampler_keys)]}
-
-
-def _names_only(section: Any) -> Any:
-    """Returns the type of a section that is not used, and so may be partial or None."""
-    return Annotated[dict, Keys(dict.fromkeys(hints_of(section), Any))] | None
+def _pretraining(values: dict[str, Any], supplied: dict[str, Any]) -> PretrainingSpec:
+    """Parses also the sections that depend on the method, unless a user's object replaces them."""
+    named = {"method": values.get("method") or ""} if "objective" in supplied else {}
+    spec = parse(PretrainingSpec, values | named)
+    sections, reader = dict(supplied), f"the method {spec.method}"
+    if "pairs" not in supplied:
+        sections["pairs"] = parse(named_rule, spec.pairs, "pairs")
+    if "objective" not in supplied:
+        sections["objective"] = parse(objective_class(spec.method), spec.objective, "objective", reader)
+    if supplied:
+        return replace(spec, sampler=values["sampler"], **sections)
+    keys = Annotated[dict, Keys(sections["objective"].sampler_keys)]
+    return replace(spec, sampler=parse(keys, spec.sampler, "sampler", reader), **sections)

@@ -20,14 +20,15 @@ from octjax.ranges import (
     Count,
     Natural,
     NonNegative,
+    OptionalText,
     Positive,
     Range,
     Share,
     Size,
     TwoOrMore,
     TwoShares,
+    Unchecked,
     each,
-    is_count,
 )
 from octjax.runs.overlap import SharedIds
 from octjax.targets.task import Task
@@ -40,6 +41,8 @@ _FROM_THE_ENCODER = ("size", "centre_crop", "area", "aspect", "jitter_probabilit
 _NOT_WEAK = (*_FROM_THE_ENCODER, "bend")  # traced surfaces cannot follow a bend
 WEAK_VIEW_KEYS = {name: hint for name, hint in hints_of(Views).items() if name not in _NOT_WEAK}
 Shares = Annotated[tuple[float, ...], each("one or more numbers above 0", lambda x: 0 < x < math.inf)]
+FEWEST_READOUT_SCANS = 100
+"""Fewer span so few directions that a readout loses more than it gains."""
 
 
 def not_a_key(value: Any = None) -> Any:
@@ -56,6 +59,9 @@ class Spec:
     custom: dict[str, Any] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
     """The config that it was parsed from."""
+
+    def check(self) -> None:
+        """Refuses values that are valid each by itself, but not together."""
 
     def record(self) -> dict[str, Any]:
         return copy.deepcopy(self.values)
@@ -79,7 +85,7 @@ class FederationSpec:
     partition: Literal["site", "iid", "dirichlet"]
     shares: Shares
     alpha: Positive
-    sites: tuple[str, ...] | None
+    sites: tuple[str | int, ...] | None
     fraction: Share
     local_steps: Count | None
     local_epochs: Count | None
@@ -91,7 +97,7 @@ class FederationSpec:
     mu: NonNegative
     server_learning_rate: Positive | None
     server_momentum: BelowOne
-    skew_label: str = ""
+    skew_label: OptionalText = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,19 +127,19 @@ class TrainingSpec(Spec):
     rounds: Count = 1
     federation: FederationSpec | None = None
 
-    def check_section(self, prefix: str) -> None:
+    def check(self) -> None:
         if self.steps is None and self.epochs is None:
-            raise InputError(f"Set {prefix}steps or {prefix}epochs.")
-        self._check_pieces(prefix)
+            raise InputError("Set config.steps or config.epochs.")
+        self._check_pieces()
 
-    def _check_pieces(self, prefix: str) -> None:
+    def _check_pieces(self) -> None:
         if (ghost := self.ghost_batch_size) and self.microbatch_size not in (None, ghost):
             raise InputError(
-                f"{prefix}ghost_batch_size sets the pieces' size, so unset {prefix}microbatch_size."
+                "config.ghost_batch_size sets the pieces' size, so unset config.microbatch_size."
             )
         if ghost and self.batch_size % ghost:
             raise InputError(
-                f"{prefix}ghost_batch_size must divide {prefix}batch_size, which is {self.batch_size}, "
+                f"config.ghost_batch_size must divide config.batch_size, which is {self.batch_size}, "
                 f"unlike {ghost}."
             )
 
@@ -158,43 +164,38 @@ class MonitorSpec:
 class ReadoutSpec:
     """Without `features`, the encoder keeps its own pooling."""
 
-    FEWEST_SCANS: ClassVar[int] = 100
-    """Fewer span so few directions that a readout loses more than it gains."""
-
     features: Count | None = None
-    scans: Count = 20_000
+    scans: Annotated[int, Range(f"at least {FEWEST_READOUT_SCANS}", lambda x: x >= FEWEST_READOUT_SCANS)] = (
+        20_000
+    )
     shrinkage: Positive = 0.3
     viewed: Share = 1.0
     """The share of those scans of which it sees a view too."""
     largest_size: Size | None = None
     """A start that takes any size gets scans at no more than this height and width."""
 
-    def check_section(self, prefix: str) -> None:
-        if self.scans < self.FEWEST_SCANS:
-            raise InputError(f"{prefix}scans must be at least {self.FEWEST_SCANS}, not {self.scans}.")
-
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainingSpec(TrainingSpec):
     command = "pretrain"
-    objective: Objective
-    pairs: PairRule
+    objective: Annotated[Objective, Unchecked]  # `read_spec` parses these by the method
+    pairs: Annotated[PairRule, Unchecked]
     views: Views
     embedding_crop: TwoShares | None
     """None keeps the preprocessing of `start_from`, whatever the size of the views."""
     monitor: MonitorSpec
     trainable: Trainable = field(default_factory=Trainable)
     readout: ReadoutSpec = field(default_factory=ReadoutSpec)
-    cache: str = ""
+    cache: OptionalText = ""
 
-    def check_section(self, prefix: str) -> None:
-        super().check_section(prefix)
+    def check(self) -> None:
+        super().check()
         if not self.start_from and (self.trainable.freezes or self.embedding_crop is None):
             needs = (
                 "trainable keeps weights" if self.trainable.freezes else "embedding_crop=None keeps the size"
             )
             raise InputError(
-                f"{prefix}{needs} of a starting encoder, so it needs {prefix}start_from. To train from "
+                f"config.{needs} of a starting encoder, so it needs config.start_from. To train from "
                 "scratch, use a config such as simclr_me."
             )
 
@@ -226,22 +227,19 @@ class OutlineSpec(TrainingSpec):
     def loss_weight(self) -> float:
         return next(iter(self.objective.values()), 1.0)
 
-    def check_section(self, prefix: str) -> None:
-        super().check_section(prefix)
+    def check(self) -> None:
+        super().check()
         if self.trainable.freezes and not self.start_from:
-            raise InputError(
-                f"{prefix}trainable keeps weights of a backbone, so it needs {prefix}start_from."
-            )
+            raise InputError("config.trainable keeps weights of a backbone, so it needs config.start_from.")
         names = getattr(self, self.names_key) or ()
-        texts = isinstance(names, tuple) and all(isinstance(name, str) for name in names)
         # Names become the headers of labels, where case and punctuation are lost.
-        if not texts or len({column_name(name) for name in names} - {""}) < len(names):
+        if len({column_name(name) for name in names} - {""}) < len(names):
             raise InputError(
-                f"{prefix}{self.names_key} must be names that differ in letters or digits, not {names!r}."
+                f"config.{self.names_key} must be names that differ in letters or digits, not {names!r}."
             )
         if self.names_key == "classes" and names and column_name(names[0]) in ("background", "bg"):
             raise InputError(
-                f"{prefix}classes names the values 1, 2, ... Leave out the background, which is 0."
+                "config.classes names the values 1, 2, ... Leave out the background, which is 0."
             )
 
 
@@ -256,7 +254,7 @@ class SurfacesSpec(OutlineSpec):
 class MasksSpec(OutlineSpec):
     names_key = "classes"
     classes: tuple[str, ...] | None
-    ignore_index: Annotated[int, Range("from 1 to 255", lambda x: is_count(x) and x < 256)] | None
+    ignore_index: Annotated[int, Range("from 1 to 255", lambda x: 1 <= x < 256)] | None
     objective: Annotated[dict[str, Any], Keys({"dice_weight": NonNegative})]
 
 
@@ -282,11 +280,11 @@ class SupervisedSpec(TrainingSpec):
 
 @dataclass(frozen=True)
 class StudySection:
-    grades: tuple[str, ...] | None
+    grades: tuple[str | int | float, ...] | None
     seeds: Count
     resamples: Count
     margin: BelowOne
-    clinical_label: str = ""
+    clinical_label: OptionalText = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -303,13 +301,13 @@ class StudySpec(SupervisedSpec):
     validate_every: None = not_a_key()
     log_every: int = not_a_key(1)
 
-    def check_section(self, prefix: str) -> None:
-        self._check_pieces(prefix)
+    def check(self) -> None:
+        self._check_pieces()
         if self.federation and (self.federation.local_steps or not self.federation.local_epochs):
             raise InputError(
-                f"A study gives every model equal epochs, so it needs {prefix}federation.local_epochs."
+                "A study gives every model equal epochs, so it needs config.federation.local_epochs."
             )
         if self.label_count or self.validation_share:
             raise InputError(
-                f"A study learns from all labels, so leave {prefix}label_count and validation_share unset."
+                "A study learns from all labels, so leave config.label_count and validation_share unset."
             )

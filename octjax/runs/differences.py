@@ -65,6 +65,7 @@ def check_same_run(
         f"config.{key}: {before.get(key)!r} → {after.get(key)!r}"
         for key in sorted(before.keys() | after.keys())
         if before.get(key) != after.get(key)
+        and (before.get(key), after.get(key)) not in (("", None), (None, ""))  # Both are unset text.
         and {key, key.partition(".")[0]}.isdisjoint(ignored if key in before else ignored + FREE_TO_ADD)
     ]
     if was["store"]["fingerprint"] != now["store"]["fingerprint"]:

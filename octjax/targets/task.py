@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ import pandas as pd
 from octjax.data.roles import DAYS_PER_UNIT, label_choices
 from octjax.data.store import Store
 from octjax.errors import InputError, some
-from octjax.ranges import Positive, Share
+from octjax.ranges import OptionalText, Positive, Share, Unchecked
 from octjax.spreadsheets import as_text
 
 FOLLOW_UP_KEYS = (
@@ -26,6 +26,8 @@ _CHOICES = {
     "left_stage": ("event", "censored", "free"),
     "protocol": ("emre",),
 }
+Names = Annotated[tuple[str, ...], Unchecked]
+"""One name or several, which may be given as numbers."""
 
 
 @dataclass(frozen=True)
@@ -35,27 +37,27 @@ class Task:
     label: str
     """A column of the store, or "layers". For a forecast, the column with the event's time or status."""
     kind: str = "auto"
-    positive: tuple[str, ...] = ()
-    negative: tuple[str, ...] = ()
+    positive: Names = ()
+    negative: Names = ()
     """Either side, if empty, is all classes that the other does not name."""
-    classes: tuple[str, ...] = ()
+    classes: Names = ()
     """The classes of a multi-class task; by default, all."""
-    grades: tuple[str, ...] | None = None
+    grades: Names | None = None
     """Those classes from the mildest to the worst, if they have an order. Numbers need not be listed."""
-    codes: tuple[str, ...] | None = None
+    codes: Names | None = None
     """What `--codes` says of columns, such as "letters=999". `targets/codes.py` reads it."""
     width_share: Share = 0.75
     """The central share of the width over which layers are predicted: 192 of 256 in Holland et al."""
     window_days: Positive | None = None
     follow_up_label: str | None = "follow_up_end"
-    at_risk_label: str = ""
-    at_risk: tuple[str, ...] = ()
+    at_risk_label: OptionalText = ""
+    at_risk: Names = ()
     censored: str = "drop"
-    horizons_days: tuple[float, ...] | None = None
+    horizons_days: Annotated[tuple[float, ...], Unchecked] | None = None
     """The days at which a time to an event is scored."""
     last_free_label: str | None = None
     competing_label: str | None = None
-    competing_status: tuple[str, ...] | None = None
+    competing_status: Names | None = None
     """Of a column of statuses, the codes of a competing event. `positive` has those of the event itself."""
     time_unit: str | None = None
     counted_from: str | None = None

@@ -9,7 +9,7 @@ from functools import partial
 import jax
 import numpy as np
 
-from octjax.config.specs import PretrainingSpec
+from octjax.config.specs import FEWEST_READOUT_SCANS, PretrainingSpec
 from octjax.data.partners import PartnerIndex
 from octjax.data.store import Store
 from octjax.encoders.encoder import Encoder
@@ -71,7 +71,7 @@ def fit_readout(
     embed: Callable[[Encoder, Sequence[int]], Sequence[PairedStatistics]],
 ) -> Encoder:
     """`embed` returns each site's statistics, given how many of its `sizes` scans it is to take."""
-    total, fewest = sum(sizes), spec.readout.FEWEST_SCANS
+    total, fewest = sum(sizes), FEWEST_READOUT_SCANS
     if total < fewest:
         warn(
             f"A readout needs {fewest} training scans, and there are {total}. The encoder keeps its pooling."

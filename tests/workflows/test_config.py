@@ -2,6 +2,7 @@ import json
 import math
 import shutil
 
+import numpy as np
 import pytest
 
 import octjax
@@ -117,14 +118,58 @@ def test_central_training_ignores_the_federations_keys(name, command):
     assert read_spec(changed, command).record() == read_spec(name, command).record()
 
 
-def test_with_a_users_rule_the_sampler_passes_through_and_unknown_keys_warn():
+def test_with_a_users_rule_the_sampler_passes_through_but_no_other_unknown_key():
     config = with_key("simclr", "sampler.mine", 3)
+    assert read_spec(config, "pretrain", pairs=SameScan()).sampler["mine"] == 3
     config.margin = 0.2
-    with pytest.warns(octjax.errors.OctjaxWarning, match="key 'margin'"):
-        spec = read_spec(config, "pretrain", pairs=SameScan())
-    assert spec.sampler["mine"] == 3 and spec.record()["margin"] == 0.2
-    with pytest.raises(octjax.InputError, match="Did you mean batch_size"):
-        read_spec(with_key("simclr", "batchsize", 3), "pretrain", pairs=SameScan())
+    with pytest.raises(octjax.InputError, match=r"key 'margin' .* go in config\.custom"):
+        read_spec(config, "pretrain", pairs=SameScan())
+
+
+def with_value(name, key, value):
+    """Sets a value of any type, as a config that is written from scratch can."""
+    config = octjax.load_config(name)
+    with config.ignore_type():
+        config.update_from_flattened_dict({key: value})
+    return config
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value", "message"),
+    [
+        ("tc", "remat", "false", "must be True or False"),
+        ("tc", "objective.displace", 0, "must be True or False"),
+        ("tc", "seed", 1.5, "must be from 0 to 2³¹ - 1 and a whole number"),
+        ("tc", "batch_size", True, "must be at least 2 and a whole number"),
+        ("tc", "optimizer.learning_rate", "0.1", "must be above 0"),
+        ("tc", "optimizer.name", "lion", "is one of 'adamw' or 'sgd'"),
+        ("tc", "views.size", (16, 16.5), "must be a height and a width in pixels"),
+        ("tc", "views.mean", "grey", "must be a number"),
+        ("tc", "variants", (1,), "must be a list in which each item is text"),
+        ("tc", "pairs.max_gap_days", "year", "must be a number"),
+        ("tc", "sampler.pairs_per_patient", 0, "must be at least 1 and a whole number"),
+        ("tc", "encoder", "resnet18", "must be a section with keys"),
+        ("tc", "pairs", "same_eye", "must be a section with keys"),
+        ("tc", "readout.scans", 99, "must be at least 100 and a whole number"),
+        ("supervised", "sampler.balanced", "no", "must be True or False"),
+        ("conversion", "probes.paper.cosine", "false", "must be True or False"),
+    ],
+)
+def test_a_value_of_the_wrong_type_is_refused_by_its_key(name, key, value, message):
+    command = {"tc": "pretrain", "supervised": "train", "conversion": "evaluate"}[name]
+    with pytest.raises(octjax.InputError) as refusal:
+        read_spec(with_value(name, key, value), command)
+    assert str(refusal.value) == f"config.{key} {message}, not {value!r}."
+
+
+def test_numpys_numbers_lists_paths_and_infinity_are_taken(tmp_path):
+    config = octjax.load_config("simclr_me")
+    with config.ignore_type():
+        config.update(seed=np.int64(3), start_from=tmp_path, cache=None)
+        config.views.size, config.pairs.max_gap_days = [32, 48], math.inf
+    spec = read_spec(config, "pretrain")
+    assert (spec.seed, spec.start_from, spec.cache, spec.views.size) == (3, str(tmp_path), "", (32, 48))
+    assert spec.pairs.max_gap_days == math.inf
 
 
 def test_a_config_must_name_its_kind():
