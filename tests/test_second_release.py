@@ -1,5 +1,6 @@
 """What the second release wrote opens whole, predicts as it did, and resumes."""
 
+import json
 import runpy
 import shutil
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 from PIL import Image
 
 import octjax
+from octjax.config.resuming import spec_for
 from octjax.consortium.kits import Kit
 from octjax.runs.run import Run
 
@@ -78,6 +80,14 @@ def test_a_half_finished_run_resumes_to_the_releases_result(kind, folder):
     # A row has its speed, so one that was computed again would differ.
     assert all(log.read_text().startswith(text.partition("\n")[0]) for log, text in logs.items())
     assert_as_released(run.path, folder, 1e-3)
+
+
+def test_a_forecast_keeps_its_protocol_once_its_record_is_written_again(folder, tmp_path):
+    run = Run(shutil.copytree(folder / "window", tmp_path / "run"))
+    for _ in range(2):
+        spec = spec_for(run.path, "supervised:smoke", "train")
+        assert spec.task.protocol == "emre"
+        (run.path / Run.RECORD).write_text(json.dumps(run.record | spec.record()))
 
 
 @pytest.mark.slow
