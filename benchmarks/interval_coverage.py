@@ -21,6 +21,7 @@ import pandas as pd
 
 from octjax.consortium.bins import make_bins
 from octjax.consortium.testing import results_table
+from octjax.data.record import StoreRecord
 from octjax.data.store import Store
 from octjax.evaluation.subgroups import score_groups
 from octjax.outlines.masks import Masks
@@ -88,7 +89,7 @@ def cohort(rng: np.random.Generator, kind: str, count: int, signal: str, most_sc
         shares = [0.6, 0.4] if task.kind == "binary" else [0.45, 0.3, 0.25]
         columns = {"y": (cause := rng.choice(len(shares), count, p=shares)[patients])}
     scans = pd.DataFrame(columns | {"patient_id": patients, "eye": "R", "day": 0.0})
-    store = Store(Path("simulated"), scans, np.zeros(0), None, None, {"time": "day"})
+    store = Store(Path("simulated"), scans, np.zeros(0), None, None, StoreRecord(time="day"))
     features = noise(rng, patients, 2 * FEATURES).reshape(-1, 2, FEATURES)
     features[:, :, 0] += SIGNALS[signal] * cause[:, None] * [1, 0.7]
     return Cohort(patients, read_labels(task, store), features.transpose(1, 0, 2))

@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 
 from octjax.config.reading import read_spec
 from octjax.data.loader import Loader
+from octjax.data.record import StoreRecord
 from octjax.data.store import Store
 from octjax.objectives.base import Batch
 from octjax.runs.run import Run
@@ -76,7 +77,7 @@ def build(
 ) -> tuple[Trainer, Loader, DataMesh]:
     """The parts that `octjax.pretrain` joins, over the generated cohort."""
     spec, mesh = read_spec(ConfigDict(settings), "pretrain"), DataMesh(devices)
-    store = Store(Path("generated"), scan_table(spec.batch_size), images, None, None, {})
+    store = Store(Path("generated"), scan_table(spec.batch_size), images, None, None, StoreRecord())
     task = PretrainingTask.plan(spec, store)
     return (
         Trainer(task.model, spec.optimizer, spec.steps, sharded=spec.sharding),
