@@ -60,6 +60,8 @@ def describe_store(store: Store, task: Task | None, min_patients: int) -> Offer:
     try:
         check_label(task, store := decoded(store, task.codes))
     except InputError as error:
+        if task.label not in store.scans:
+            raise
         warn(str(error))
         raise Refusal(
             "its label seems to hold codes, which its log names. Settle them with --codes"

@@ -158,9 +158,10 @@ def test_one_class_among_the_validation_scans_is_refused(store, features, tmp_pa
 def test_one_file_of_features_cannot_serve_two_cohorts_with_the_same_paths(store, features, tmp_path):
     scans = store.scans.assign(pixel_hash="other", source_hash="other")
     twin = replace(store, scans=scans, recorded=replace(store.recorded, cohort="other"))
+    settings = config(shared_ids="different")
     with pytest.raises(InputError, match="cannot tell them apart"):
         octjax.evaluate(
-            config(), store, tmp_path / "a", encoders={"x": features(1)}, label=SEX, test_store=twin
+            settings, store, tmp_path / "a", encoders={"x": features(1)}, label=SEX, test_store=twin
         )
 
 

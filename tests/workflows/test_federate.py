@@ -71,7 +71,9 @@ def tables(run):
 @pytest.mark.slow
 def test_a_study_runs_on_awkward_sites_and_counts_them(study, maps):
     sites, scans = read_csv(study.path / "sites.csv").set_index("site"), maps.scans
-    assert sites["positive_reference"]["B"] == 0 and sites["train_scans"]["C"] == 3
+    assert sites["positive_reference"]["A"] == (scans["reference"][scans["site"] == "A"] == "plus").sum()
+    assert sites["patients"]["B"] < 5 and np.isnan(sites["positive_reference"]["B"])
+    assert sites["train_scans"]["C"] == 3
     assert sites["val_scans"][ODD_NAME] == 0 and sites["chooses_by"][ODD_NAME] == "last"
     assert sites["chooses_by"]["B"] in ("abnormal_auroc", "loss")
     own = scans[scans["site"] == "A"]
