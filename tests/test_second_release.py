@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from safetensors.numpy import load_file
 
 import octjax
 from octjax.config.resuming import spec_for
@@ -96,6 +97,11 @@ def test_the_kits_take_up_their_half_finished_job(folder):
     first_round = log.read_text().partition("\n")[0]
     run = writer.submit(folder / "kits", folder / "fetched" / "consortium")
     assert first_round and (run.path / Run.METRICS).read_text().startswith(first_round)
-    assert_as_released(run.path, folder, 1e-3)
+    # Its calibration is fitted at the end, and now allows for the spread within the sites' bins.
+    for name in Run.ENCODER, "predictors.safetensors":
+        found, expected = (load_file(path / name) for path in (run.path, folder / "consortium"))
+        assert found.keys() == expected.keys() != set()
+        for key, array in expected.items():
+            np.testing.assert_allclose(found[key], array, atol=1e-3, rtol=1e-3)
     kit = Kit.open(folder / "kits" / "A", "site")
     assert (str(kit.address), kit.sites) == ("127.0.0.1:48002", writer.SITES)

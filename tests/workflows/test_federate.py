@@ -256,7 +256,7 @@ def test_tc_names_every_site_with_too_few_patients(store, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--config simclr:smoke --config.federation.algorithm=fedsgd", "one of fedavg, fedprox"),
+        ("--config simclr:smoke --config.federation.algorithm=fedsgd", "one of 'fedavg', 'fedprox'"),
         ("--config simclr:smoke --config.federation.fraction=0", "above 0 and up to 1"),
         ("--config simclr:smoke --config.federation.sites=A,Z", "names 'Z', but the sites are A, B, C"),
         ("--config simclr:smoke --config.federation.partition=dirichlet", "skew_label"),
