@@ -75,7 +75,7 @@ def confusion(results: Results) -> dict[str, Any] | None:
     """Returns the matrix with its title. Grades are put in their order."""
     if not (found := results.figure_data("confusion").get(results.encoder)):
         return None
-    names = results.evaluation.record.tasks[results.task["name"]].grades or found["classes"]
+    names = list(results.evaluation.record.tasks[results.task["name"]].grades or found["classes"])
     counts = pd.DataFrame(found["counts"], found["classes"], found["classes"]).loc[names, names]
     title = f"{results.unit.capitalize()}s in {results.place}"
     return {"title": title, "classes": names, "counts": counts.to_numpy().tolist()}

@@ -121,8 +121,8 @@ def test_the_table_of_patients_counts_patients_and_not_scans(run, gappy):
 
 def test_a_confusion_matrix_has_truth_in_rows_and_grades_in_order(run):
     matrix, stage = model_tables.confusion(Evaluation.read(run).tasks[1][0]), predictions(run, "stage")
-    assert list(matrix["classes"]) == ["none", "mild", "severe"]
-    expected = confusion_matrix(stage["truth"], stage["predicted"], labels=list(matrix["classes"]))
+    assert matrix["classes"] == ["none", "mild", "severe"]
+    expected = confusion_matrix(stage["truth"], stage["predicted"], labels=matrix["classes"])
     assert matrix["counts"] == expected.tolist()
 
 
