@@ -5,6 +5,7 @@ An array's axes are written as letters: z for slices, y for rows, x for columns 
 
 import math
 import re
+import threading
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ MOST_COMPRESSED = 1100
 """Deflate makes nothing smaller than a 1,032nd of its size."""
 _NUMBERS = re.compile(r"double|single|logical|u?int\d+")  # MATLAB's classes
 _MICRONS = {"meter": 1e6, "mm": 1e3, "micron": 1.0, "unknown": 1e3}
+_PARSING = threading.Lock()
+"""NumPy reads a header with Python's parser, which before 3.11.8 fails if two threads are in it."""
 
 
 @dataclass(frozen=True)
@@ -106,15 +109,20 @@ def _numpy(path: Path) -> Iterator[Stored]:
     def header(file: IO[bytes], size_bytes: int) -> tuple[int, ...] | None:
         plain = np.lib.format.read_magic(file) == (1, 0)
         read = np.lib.format.read_array_header_1_0 if plain else np.lib.format.read_array_header_2_0
-        shape, _, dtype = read(file)
+        with _PARSING:
+            shape, _, dtype = read(file)
         if dtype.kind not in "biuf":
             return None
         check_array(shape, dtype.itemsize, size_bytes)
         return shape
 
     def member(name: str) -> np.ndarray:
-        with np.load(path, allow_pickle=False) as archive:
+        with _PARSING, np.load(path, allow_pickle=False) as archive:
             return archive[name]
+
+    def mapped() -> np.ndarray:
+        with _PARSING:
+            return np.lib.format.open_memmap(path, mode="r")
 
     if path.suffix.lower() == ".npz":
         with zipfile.ZipFile(path) as archive:
@@ -130,7 +138,7 @@ def _numpy(path: Path) -> Iterator[Stored]:
                 "is not a whole .npy file of numbers. Pickled objects, such as a dictionary or a ragged "
                 "list, are never loaded. Write one array of numbers with numpy.save."
             )
-    yield Stored(NUMPY, shape, partial(np.lib.format.open_memmap, path, mode="r"))
+    yield Stored(NUMPY, shape, mapped)
 
 
 def _matlab(path: Path) -> Iterator[Stored]:

@@ -1,6 +1,9 @@
 """Volumes as NIfTI, NumPy and MATLAB files, with their stacks of masks and surfaces."""
 
+import ast
 import gzip
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nibabel
@@ -13,6 +16,7 @@ from scipy.io import savemat
 
 import octjax
 from octjax.errors import InputError, OctjaxWarning
+from octjax.ingest.formats.array_files import open_arrays
 
 SIZE = (32, 48)
 VOLUME = np.random.default_rng(0).integers(10, 50, (5, *SIZE), np.uint8)
@@ -283,3 +287,22 @@ def test_added_volumes_are_read_as_the_stores_were(stored):
     store = octjax.prepare(store, add=more)
     np.testing.assert_array_equal(store.images[5:, ..., 0], VOLUME + 1)
     np.testing.assert_array_equal(store.masks, [*MASKS, *MASKS[::-1]])
+
+
+def test_no_two_threads_parse_a_numpy_header_at_once(monkeypatch):
+    """Python's parser fails then, before 3.11.8."""
+    np.save("a.npy", np.ones((2, 8)))
+    inside, seen, parse = [], [], ast.literal_eval
+
+    def slowly(text):
+        inside.append(text)
+        time.sleep(0.002)
+        seen.append(len(inside))
+        return parse(inside.pop())
+
+    monkeypatch.setattr(ast, "literal_eval", slowly)
+    with ThreadPoolExecutor(4) as pool:
+        sums = list(
+            pool.map(lambda path: open_arrays(path, "layers", ())[0].load().sum(), [Path("a.npy")] * 8)
+        )
+    assert sums == [16] * 8 and set(seen) == {1}
