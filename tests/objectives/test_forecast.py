@@ -14,9 +14,9 @@ import octjax
 
 @pytest.fixture
 def lesions(tmp_path):
-    """Sixty eyes, each with its own background, and a bright band that widens by a row every 45 days."""
+    """A hundred eyes, each with its own background, and a bright band that widens by a row every 45 days."""
     rng, rows = np.random.default_rng(0), []
-    for patient in range(60):
+    for patient in range(100):
         grey, start = rng.integers(20, 100), rng.uniform(1, 4)
         for day in np.cumsum(rng.integers(30, 120, 5)):
             band = np.clip(start + day / 45 - np.arange(16), 0, 1)[:, None]
@@ -24,7 +24,7 @@ def lesions(tmp_path):
             Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / f"{patient}-{day}.png")
             rows.append((f"{patient}-{day}.png", patient, "L", day))
     pd.DataFrame(rows, columns=["path", "patient_id", "eye", "day"]).to_csv(tmp_path / "all.csv", index=False)
-    return octjax.prepare(tmp_path / "all.csv", tmp_path / "store", size=(16, 16))
+    return octjax.prepare(tmp_path / "all.csv", tmp_path / "store", size=(16, 16), split="42/9/49")
 
 
 @pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
