@@ -8,9 +8,9 @@ INSTALL = $(VENV)/bin/python -m pip install --constraint constraints.txt --edita
 PYTEST = $(VENV)/bin/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 # What rests on JAX, Flax, Optax and Orbax, and so is worth running on each Python's versions of them.
-CORE = tests/models tests/objectives tests/federation tests/training/test_step.py \
-	tests/training/test_restoring.py tests/workflows/test_pretrain.py tests/test_augment.py tests/test_losses.py \
-	tests/test_release.py tests/outlines/test_outlines.py
+CORE = tests/networks tests/objectives tests/federation tests/training/test_step.py \
+	tests/training/test_restoring.py tests/commands/test_pretrain.py tests/test_augment.py tests/test_losses.py \
+	tests/test_release.py tests/segmentation/test_outlines.py
 
 .PHONY: install demo test test-core test-first-contact test-consortium lint
 

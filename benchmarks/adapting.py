@@ -24,12 +24,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import octjax
-from octjax.data.store import Store
-from octjax.encoders.encoder import Encoder
+from octjax.inference.encoder import Encoder
 from octjax.metrics import auroc
+from octjax.runtime import cpu
 from octjax.statistics import estimate, mean_over_repeats, patient_weights
-from octjax.tasks.subsets import stratified_order
-from octjax.training import cpu
+from octjax.storage.store import Store
+from octjax.training.tasks.subsets import stratified_order
 
 DRAWS, RESAMPLES = 5, 2_000
 START, ADAPTED, NO_PAIRS, ON_KERMANY = "DINOv2-S", "Adapted", "Adapted without pairs", "Adapted on Kermany"

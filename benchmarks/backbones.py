@@ -25,7 +25,7 @@ import throughput  # noqa: F401  (first: it finds octjax)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leaves PyTorch room on a GPU
 
 # isort: split
-from octjax.training import cpu
+from octjax.runtime import cpu
 
 if __name__ == "__main__":
     cpu.set_up()  # before pyarrow is imported. PyTorch shares the process, and so the allocator's settings

@@ -15,7 +15,7 @@ import numpy as np
 from time_features import forecasts
 
 import octjax
-from octjax.spreadsheets import read_csv
+from octjax.common.spreadsheets import read_csv
 
 IMAGENET = "hf:timm/resnet18.a1_in1k"
 METRICS = ["c_index", "auroc@183", "auroc@365", "brier@365"]
@@ -32,7 +32,7 @@ def main() -> None:
     args = parser.parse_args()
     store = octjax.open_store(args.data)
 
-    def pretrain(name: str, method: str, **changes: int) -> list[octjax.runs.run.Run]:
+    def pretrain(name: str, method: str, **changes: int) -> list[octjax.storage.run.Run]:
         configs = [
             octjax.load_config(f"{method}:small", {"seed": seed, **changes}) for seed in range(args.seeds)
         ]

@@ -21,9 +21,9 @@ from time_features import forecasts
 import octjax
 from octjax import metrics
 from octjax.data.pairs import LaterVisit
-from octjax.data.store import fingerprint
 from octjax.evaluation.forecast_checks import VisitPairs
 from octjax.statistics import estimate, patient_weights
+from octjax.storage.store import fingerprint
 
 START, PROGRESSED = "hf:facebook/dinov2-small", "prog_plr2"
 CLINICAL = ["iop", "vf_mean_db", "age", "sex", "cct", "rnfl_mean"]

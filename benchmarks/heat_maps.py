@@ -22,8 +22,8 @@ from PIL import Image
 from scipy.interpolate import make_interp_spline
 
 import octjax
-from octjax.data.store import Store
 from octjax.statistics import estimate, patient_weights
+from octjax.storage.store import Store
 
 RESAMPLES = 2_000
 

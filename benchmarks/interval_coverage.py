@@ -19,22 +19,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from octjax.consortium.bins import make_bins
-from octjax.consortium.testing import results_table
-from octjax.data.record import StoreRecord
-from octjax.data.store import Store
-from octjax.evaluation.subgroups import score_groups
-from octjax.outlines.masks import Masks
-from octjax.outlines.surfaces import Surfaces
+from octjax.evaluation.scoring.subgroups import score_groups
+from octjax.federation.network.bins import make_bins
+from octjax.federation.network.testing import results_table
+from octjax.federation.study.scores import POOLED, open_test_sets
 from octjax.statistics import Estimate, estimate, labels_to_match, mean_over_repeats, patient_weights
-from octjax.studies.scores import POOLED, open_test_sets
+from octjax.storage.store import Store
+from octjax.storage.store_record import StoreRecord
+from octjax.storage.task import Task
 from octjax.targets.base import Predictions
 from octjax.targets.calibration import Calibration
-from octjax.targets.intervals import Times
-from octjax.targets.labels import Labels, read_labels
-from octjax.targets.survival_figures import by_risk_group
-from octjax.targets.task import Task
-from octjax.tasks.subsets import deal_folds
+from octjax.targets.kinds import Labels, read_labels
+from octjax.targets.segmentation.masks import Masks
+from octjax.targets.segmentation.surfaces import Surfaces
+from octjax.targets.survival.figures import by_risk_group
+from octjax.targets.survival.intervals import Times
+from octjax.training.tasks.subsets import deal_folds
 
 RESAMPLES, FOLDS, SEEDS, FEATURES, SHARED = 500, 5, 5, 16, 0.7
 TRIALS_OF_A_MODEL, LEARNT_FROM, MEAN_DAYS = 50, 200, 700

@@ -20,7 +20,7 @@ import numpy as np
 import pandas as pd
 
 import octjax
-from octjax.data.store import Store
+from octjax.storage.store import Store
 
 SCANS_A_PATIENT = 10
 

@@ -21,8 +21,8 @@ import jax
 import numpy as np
 
 import octjax
-from octjax.data.store import Store, is_store
 from octjax.statistics import estimate, patient_weights
+from octjax.storage.store import Store, is_store
 
 SIZE, PATIENTS, SITE = (248, 256), 160, "A"
 FEW_PATIENTS, FEW_SCANS = 4, 44

@@ -23,7 +23,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import octjax
-from octjax.data.store import Store
+from octjax.storage.store import Store
 
 LABELS = 100
 DRAWS = 5

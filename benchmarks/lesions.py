@@ -15,7 +15,7 @@ from pathlib import Path
 import jax
 
 import octjax
-from octjax.data.store import is_store
+from octjax.storage.store import is_store
 
 CLASSES = ("cyst", "subretinal_fluid", "drusen", "shrm")
 RESNET = "hf:timm/resnet18.a1_in1k"

@@ -25,7 +25,7 @@ from throughput.records import hardware, save, versions
 from octjax.data.loader import Loader
 from octjax.data.pairs import LaterVisit, SameEye
 from octjax.data.sampling import PartnerSampler, PatientSampler, Sampler
-from octjax.training.devices import DataMesh
+from octjax.runtime.devices import DataMesh
 
 PAPER_SCANS, PAPER_PATIENTS = 170_427, 7_912  # Holland et al.
 STORED_SCANS, PAIRS, WINDOWS, WINDOW_BATCHES = 20_000, 384, 7, 20

@@ -66,7 +66,7 @@ def main() -> None:
             overrides = overrides | ({"start_from": arguments.start} if arguments.start else {})
             config = octjax.load_config(f"adapt:{arguments.size}", overrides)
             if config.start_from.startswith("hf:"):
-                from octjax.encoders.pretrained.hub import download
+                from octjax.networks.pretrained.hub import download
 
                 download(config.start_from.removeprefix("hf:"))
             (folder := Path(scratch) / system).mkdir()

@@ -28,7 +28,7 @@ from throughput.processes import EXIT_SECONDS, find_device, run_job
 from throughput.records import hardware, save, versions
 
 import octjax
-from octjax.models.resnet import LAYOUTS
+from octjax.networks.resnet import LAYOUTS
 
 
 class Preset(NamedTuple):

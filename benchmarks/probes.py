@@ -20,12 +20,12 @@ import torch.nn.functional as F
 from sklearn.metrics import roc_auc_score
 
 import octjax
-from octjax.config.evaluation_spec import Settings
 from octjax.evaluation.probes.fitting import fit_probes
 from octjax.evaluation.probes.problems import Problem
-from octjax.targets.classification import Binary
-from octjax.targets.task import Task
-from octjax.tasks.subsets import ladder, stratified_order
+from octjax.storage.task import Task
+from octjax.targets.labels.classification import Binary
+from octjax.training.config.evaluation_spec import Settings
+from octjax.training.tasks.subsets import ladder, stratified_order
 
 HELD_OUT = 2_000  # scans for validation, and as many again for the test
 SEEDS = 5

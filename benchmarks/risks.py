@@ -19,10 +19,10 @@ import numpy as np
 import pandas as pd
 
 import octjax
-from octjax.data.options import StoreOptions
-from octjax.data.record import StoreRecord
-from octjax.data.roles import DAYS_PER_UNIT, DAYS_PER_YEAR
-from octjax.data.store import Store
+from octjax.storage.options import StoreOptions
+from octjax.storage.roles import DAYS_PER_UNIT, DAYS_PER_YEAR
+from octjax.storage.store import Store
+from octjax.storage.store_record import StoreRecord
 
 HORIZONS, MONTH, FEATURES = (183, 365, 730), DAYS_PER_UNIT["month"], 4
 JITTER_DAYS = 10
@@ -143,7 +143,7 @@ def evaluate(scenario: Scenario, eyes: int, seed: int, protocol: str | None) -> 
     )
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.multiple("octjax.workflows.evaluate", write_report=mock.DEFAULT, save_labels=mock.DEFAULT),
+        mock.patch.multiple("octjax.commands.evaluate", write_report=mock.DEFAULT, save_labels=mock.DEFAULT),
     ):
         np.savez(file := Path(folder) / "x.npz", features=features, path=scans["path"].to_numpy(str))
         run = octjax.evaluate(

@@ -17,10 +17,10 @@ from scipy.stats import spearmanr
 
 import octjax
 from octjax.data.pairs import MIN_GAP_DAYS, LaterVisit
-from octjax.data.store import Store
-from octjax.encoders.encoder import Encoder
 from octjax.evaluation.forecast_checks import VisitPairs, grows
+from octjax.inference.encoder import Encoder
 from octjax.statistics import estimate, patient_weights
+from octjax.storage.store import Store
 
 RESAMPLES, SHUFFLES = 2_000, 10
 

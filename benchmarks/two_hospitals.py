@@ -15,9 +15,9 @@ import pandas as pd
 
 import octjax
 from octjax import consortium
-from octjax.consortium.local import running
-from octjax.data.store import is_store
-from octjax.spreadsheets import read_csv
+from octjax.common.spreadsheets import read_csv
+from octjax.federation.network.local import running
+from octjax.storage.store import is_store
 
 WORK = {"epochs": 40, "rounds": 20, "federation.keep_optimizer": True}  # alone, that is ordinary training
 

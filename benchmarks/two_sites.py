@@ -15,8 +15,8 @@ from pathlib import Path
 import pandas as pd
 
 import octjax
-from octjax.data.store import Store, is_store
-from octjax.spreadsheets import read_csv
+from octjax.common.spreadsheets import read_csv
+from octjax.storage.store import Store, is_store
 
 TASKS = ("octdl_label=:NO", "kermany_label=CNV:NORMAL")
 WORK = {"epochs": 40, "rounds": 10, "federation.keep_optimizer": True}  # alone, that is ordinary training

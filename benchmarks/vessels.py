@@ -25,7 +25,7 @@ from PIL import Image
 from sklearn.metrics import f1_score
 
 import octjax
-from octjax.data.store import Store, is_store
+from octjax.storage.store import Store, is_store
 
 CHASE = {"size": (640, 666), "split": "57/14/29"}  # 8, 2 and 4 children
 HVDROPDB = {"size": (512, 640), "split": "60/15/25", "stratify": "camera", "patient_per_image": True}

@@ -10,25 +10,25 @@ __version__ = "0.1.0"
 # Each name is imported when first used, so that `import octjax` and `octjax --help` are quick.
 _HOMES = {
     "InputError": "octjax.errors",
-    "Objective": "octjax.objectives.base",
+    "Objective": "octjax.training.objectives.base",
     "PairRule": "octjax.data.pairs",
-    "evaluate": "octjax.workflows.evaluate",
-    "explain": "octjax.workflows.explain",
-    "export": "octjax.workflows.export",
-    "fedavg": "octjax.federation.averaging",
-    "federate": "octjax.workflows.federate",
-    "inspect": "octjax.workflows.inspect",
-    "load_config": "octjax.config.loading",
-    "load_encoder": "octjax.encoders.load",
-    "open_store": "octjax.data.store",
+    "evaluate": "octjax.commands.evaluate",
+    "explain": "octjax.commands.explain",
+    "export": "octjax.commands.export",
+    "fedavg": "octjax.federation.core.averaging",
+    "federate": "octjax.commands.federate",
+    "inspect": "octjax.commands.inspect",
+    "load_config": "octjax.training.config.loading",
+    "load_encoder": "octjax.inference.load",
+    "open_store": "octjax.storage.store",
     "pair_masks": "octjax.data.pairs",
-    "predict": "octjax.workflows.predict",
-    "prepare": "octjax.workflows.prepare",
-    "pretrain": "octjax.workflows.pretrain",
-    "report": "octjax.workflows.report",
-    "simulate": "octjax.workflows.simulate",
-    "train": "octjax.workflows.train",
-    "validate": "octjax.workflows.validate",
+    "predict": "octjax.commands.predict",
+    "prepare": "octjax.commands.prepare",
+    "pretrain": "octjax.commands.pretrain",
+    "report": "octjax.commands.report",
+    "simulate": "octjax.commands.simulate",
+    "train": "octjax.commands.train",
+    "validate": "octjax.commands.validate",
 }
 __all__ = [*_HOMES, "consortium", "losses"]
 _STARTING_JAX = (
@@ -49,7 +49,7 @@ def __getattr__(name: str) -> Any:
 @functools.cache
 def _on_all_cores(function: Callable[..., Any]) -> Callable[..., Any]:
     """Chooses CPU devices at the call, and not at the import, so that a program can set JAX up between."""
-    from octjax.training.cpu import use_all_cores
+    from octjax.runtime.cpu import use_all_cores
 
     @functools.wraps(function)
     def on_all_cores(*arguments: Any, **keywords: Any) -> Any:

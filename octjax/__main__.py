@@ -1,6 +1,6 @@
-"""Lets `python -m octjax` run the command line."""
+"""The `octjax` command, which `python -m octjax` also runs."""
 
-from octjax.cli.main import main
+from octjax.commands.cli.main import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, UInt8
 
-from octjax.compiler import computed_once, once_on_cpu
-from octjax.ranges import BelowHalf, Fraction, Interval, NonNegative, Range, Size, TwoShares
+from octjax.common.ranges import BelowHalf, Fraction, Interval, NonNegative, Range, Size, TwoShares
+from octjax.runtime.compiler import computed_once, once_on_cpu
 
 Image = Float[Array, "height width channels"]
 Levels = float | tuple[float, ...]  # one for all channels, or one for each channel that a network takes

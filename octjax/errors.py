@@ -5,20 +5,28 @@ import warnings
 EXAMPLES = 5
 
 
-class InputError(ValueError):
+class _Coded(Exception):
+    """Its `code` names the cause, such as "ambiguous-date", and stays the same when the words change."""
+
+    def __init__(self, message: str, code: str = "other") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class InputError(_Coded, ValueError):
     """Bad input. The message names the cause and the remedy; the command line prints it and exits 2."""
 
 
-class TrainingError(RuntimeError):
+class TrainingError(_Coded, RuntimeError):
     """A run that cannot go on. The command line prints the message and exits 1."""
 
 
-class OctjaxWarning(UserWarning):
+class OctjaxWarning(_Coded, UserWarning):
     """Something that may spoil a result but does not stop the work."""
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, OctjaxWarning, stacklevel=3)
+def warn(message: str, code: str = "other") -> None:
+    warnings.warn(OctjaxWarning(message, code), stacklevel=3)
 
 
 def some(items: list[str], between: str = ", ") -> str:

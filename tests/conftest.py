@@ -48,7 +48,7 @@ def real_data():
 def _own_cache(tmp_path_factory):
     """Tests share their compilations with each other, and leave the user's cache alone."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
-    from octjax.training.compilations import keep_compilations
+    from octjax.runtime.compilations import keep_compilations
 
     keep_compilations()
 
@@ -83,8 +83,8 @@ def build_model():
     """Builds a pretraining config's model, in any precision."""
     import numpy as np
 
-    from octjax.config.reading import read_spec
-    from octjax.tasks.pretraining import PretrainingTask
+    from octjax.training.config.reading import read_spec
+    from octjax.training.tasks.pretraining import PretrainingTask
 
     def build(config, dtype="float32"):
         model = PretrainingTask.plan(read_spec(config, "pretrain"), None).model
@@ -102,10 +102,10 @@ def set_up(store, build_model):
     import numpy as np
 
     import octjax
-    from octjax.config.reading import read_spec
-    from octjax.tasks.pretraining import PretrainingTask
-    from octjax.training.devices import DataMesh
+    from octjax.runtime.devices import DataMesh
+    from octjax.training.config.reading import read_spec
     from octjax.training.step import Trainer
+    from octjax.training.tasks.pretraining import PretrainingTask
 
     def build(name, dtype="float32", overrides=None):
         config = octjax.load_config(name, {"batch_size": 8, **(overrides or {})})
@@ -128,7 +128,7 @@ def set_up(store, build_model):
 def start_process():
     """Starts code in a process of its own, forked from one that has done the slow imports."""
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["octjax.workflows.federate"])
+    processes.set_forkserver_preload(["octjax.commands.federate"])
 
     def start(code, arguments):
         process = processes.Process(
@@ -150,7 +150,7 @@ class Outcome:
 @pytest.fixture
 def cli(capsys):
     """Runs a command line, given as one string of words."""
-    from octjax.cli.main import main
+    from octjax.commands.cli.main import main
 
     logger = logging.getLogger("octjax")
     before = logger.handlers, logger.propagate

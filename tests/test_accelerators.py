@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from octjax.accelerators import gpu_has_bfloat16, gpu_has_cudnn_attention
+from octjax.runtime.accelerators import gpu_has_bfloat16, gpu_has_cudnn_attention
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 
 import octjax
+from octjax.common.files import local_path
 from octjax.errors import InputError
-from octjax.files import local_path
 
 FIXTURES = Path(__file__).parent / "fixtures"
 REFUSAL = "gs://b/x.* is an address.*mounted bucket"

@@ -14,8 +14,8 @@ from bs4 import BeautifulSoup
 from PIL import Image
 
 import octjax
-from octjax import drawing
-from octjax.runs.run import Run
+from octjax.common import drawing
+from octjax.storage.run import Run
 
 HOSTILE = "<script>alert('x')</script> \"$^$\" &amp;"
 

@@ -12,27 +12,20 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 ORDER = [
-    *("__main__", "cli", "__init__", "consortium", "workflows", "reporting", "studies", "federation"),
-    *("evaluation",),
-    *("tasks", "config", "configs", "encoders", "training", "runs", "objectives", "outlines"),
-    *("targets", "models"),
-    *("simulation", "ingest", "data", "hosts", "locks", "threads", "extras", "registry", "display"),
-    *("drawing", "spreadsheets", "progress", "files", "errors"),
+    *("__main__", "commands.cli", "__init__", "consortium", "federation.network", "commands", "reporting"),
+    *("federation.study", "federation", "evaluation", "training.tasks", "training.config", "configs"),
+    *("training", "training.objectives", "inference", "targets", "networks", "simulation", "ingest", "data"),
+    *("storage", "survival", "statistics", "metrics", "losses", "augment", "runtime", "common", "errors"),
 ]
-PURE = [
-    "losses",
-    "augment",
-    "metrics",
-    "statistics",
-    "survival",
-    "compiler",
-    "accelerators",
-    "ranges",
-]  # any part may import these
+
+
+def part_of(name):
+    """The longest entry of the order that a module lies in. `__init__` is the package itself."""
+    return max((part for part in ORDER if f"{name}.".startswith(f"octjax.{part}.")), key=len, default=None)
 
 
 def imports(module, source):
-    """The line and the part of each import of ours, also inside functions. `__init__` is the package."""
+    """The line and the part of each import of ours, also inside functions."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
@@ -42,20 +35,14 @@ def imports(module, source):
         else:
             continue
         for name in names:
-            package, part, *_ = f"{name}.".split(".")
-            if package == "octjax" and part != "__version__":
-                yield node.lineno, part if part in ORDER + PURE else "__init__"
+            if name.partition(".")[0] == "octjax" and name != "octjax.__version__":
+                yield node.lineno, part_of(name) or "__init__"
 
 
 def faults(module, source):
-    own = module.split(".")[1]
-    if own not in ORDER + PURE:
+    if (own := part_of(module)) is None:
         return [f"{module} has no place in the order"]
-    allowed = (
-        ORDER[ORDER.index(own) :] + PURE
-        if own in ORDER
-        else ["compiler", "ranges", *["metrics"] * (own == "survival")]
-    )
+    allowed = ORDER[ORDER.index(own) :]
     return [
         f"{module}:{line} imports {part}" for line, part in imports(module, source) if part not in allowed
     ]
@@ -82,33 +69,33 @@ def test_no_modules_import_each_other_in_a_circle():
             if isinstance(node, ast.ImportFrom) and node.module in files:
                 inner = (f"{node.module}.{alias.name}" for alias in node.names)
                 graph[name] |= {module if module in files else node.module for module in inner}
-    assert "octjax.federation.messages" in graph["octjax.federation.server"]
+    assert "octjax.federation.core.messages" in graph["octjax.federation.core.server"]
     assert len(list(TopologicalSorter(graph).static_order())) == len(files)  # it raises on a circle
 
 
 def test_the_server_cannot_reach_a_store():
-    code = "import sys, octjax.federation.server; print(*sys.modules)"
+    code = "import sys, octjax.federation.core.server; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert "octjax.federation.strategy" in loaded.split()
+    assert "octjax.federation.core.strategy" in loaded.split()
     assert not re.findall(
-        r"octjax\.(?:data\.(?:store|loader)|ingest|tasks|runs|federation\.client)\S*", loaded
+        r"octjax\.(?:storage\.(?:store|run)\b|data\.loader|ingest|training\.tasks|\S+\.client)\S*", loaded
     )
 
 
 @pytest.mark.parametrize(
     ("module", "source", "fault"),
     [
-        ("octjax.data.store", "from octjax.runs.run import Run", ":1 imports runs"),
+        ("octjax.storage.store", "from octjax.data.pairs import PairRule", ":1 imports data"),
         (
-            "octjax.data.store",
+            "octjax.storage.store",
             "def show():\n    import octjax.reporting.page as page",
             ":2 imports reporting",
         ),
-        ("octjax.ingest.sources.read", "from ...models import vit", ":1 imports models"),
-        ("octjax.models.__init__", "from .. import losses, objectives", ":1 imports objectives"),
+        ("octjax.ingest.tables.read", "from ...networks import vit", ":1 imports networks"),
+        ("octjax.networks.__init__", "from .. import losses, training", ":1 imports training"),
         ("octjax.training.loop", "from octjax import load_encoder", ":1 imports __init__"),
         ("octjax.training.loop", "import octjax", ":1 imports __init__"),
-        ("octjax.losses", "from octjax.errors import InputError", ":1 imports errors"),
+        ("octjax.losses", "from octjax.metrics import Metric", ":1 imports metrics"),
         ("octjax.utils", "", " has no place in the order"),
     ],
 )

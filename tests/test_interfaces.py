@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import octjax
-import octjax.models
-import octjax.targets
+import octjax.networks
+import octjax.targets.labels
 from octjax.errors import OctjaxWarning
-from octjax.models.networks import architectures, build_network
-from octjax.training.devices import DataMesh
+from octjax.networks.architectures import architectures, build_network
+from octjax.runtime.devices import DataMesh
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
 TOY = {"encoder.architecture": "patches8", "task.kind": "count", "task.label": "lesions"}
@@ -21,10 +21,10 @@ TOY |= {"steps": 90, "validate_every": 30, "checkpoint_every": 90, "optimizer.le
 
 @pytest.fixture
 def toys(monkeypatch):
-    for package in octjax.models, octjax.targets:
-        folder = Path(__file__).parent / "toys" / package.__name__.removeprefix("octjax.")
+    for package in octjax.networks, octjax.targets.labels:
+        folder = Path(__file__).parent / "toys" / package.__name__.rpartition(".")[2]
         monkeypatch.setattr(package, "__path__", [*package.__path__, str(folder)])
-    monkeypatch.setattr("octjax.workflows.federate.DataMesh", lambda: DataMesh(jax.devices()[:1]))
+    monkeypatch.setattr("octjax.commands.federate.DataMesh", lambda: DataMesh(jax.devices()[:1]))
 
 
 @pytest.fixture

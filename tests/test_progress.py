@@ -3,7 +3,7 @@ import sys
 
 from rich.console import Console
 
-from octjax import progress
+from octjax.common import progress
 
 
 def test_a_notebook_without_widgets_gets_lines_and_no_warning(monkeypatch, recwarn):

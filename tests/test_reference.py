@@ -12,12 +12,12 @@ from flax.traverse_util import flatten_dict
 
 import octjax
 import octjax.configs
-from octjax.cli.main import COMMANDS
-from octjax.data.store import Store
-from octjax.encoders.encoder import Encoder
+from octjax.commands.cli.main import COMMANDS
+from octjax.inference.encoder import Encoder
 from octjax.ingest.options import Options
-from octjax.objectives.base import Batch, Weights
-from octjax.runs.run import Run
+from octjax.storage.run import Run
+from octjax.storage.store import Store
+from octjax.training.objectives.base import Batch, Weights
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")

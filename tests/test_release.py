@@ -12,11 +12,11 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 import octjax
-from octjax.models.resnet import ResNet
-from octjax.models.vit import ViT
-from octjax.runs.run import Run
-from octjax.runs.supplied import describe
-from octjax.training.devices import DataMesh
+from octjax.networks.resnet import ResNet
+from octjax.networks.vit import ViT
+from octjax.runtime.devices import DataMesh
+from octjax.storage.run import Run
+from octjax.storage.supplied import describe
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -52,7 +52,7 @@ def test_it_has_a_report_and_a_notebook_card(kind, folder):
 
 @pytest.mark.parametrize("kind", writer.RUNS)
 def test_a_half_finished_run_resumes_to_the_releases_result(kind, folder, monkeypatch):
-    monkeypatch.setattr("octjax.workflows.federate.DataMesh", lambda: DataMesh(jax.devices()[:1]))
+    monkeypatch.setattr("octjax.commands.federate.DataMesh", lambda: DataMesh(jax.devices()[:1]))
     logs = {log: log.read_text() for log in (folder / f"{kind}_half").rglob("metrics.jsonl")}
     run = writer.start(kind, folder, f"{kind}_half")
     # A row has its speed, so one that was computed again would differ.

@@ -3,6 +3,8 @@
 import json
 import runpy
 import shutil
+import threading
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,9 +15,13 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import octjax
-from octjax.config.resuming import spec_for
-from octjax.consortium.kits import Kit
-from octjax.runs.run import Run
+from octjax.federation.network import coordinator, organiser
+from octjax.federation.network.hub import Hub
+from octjax.federation.network.kits import COORDINATOR, ORGANISER, Kit
+from octjax.federation.network.site import Site
+from octjax.federation.network.wire import Link
+from octjax.storage.run import Run
+from octjax.training.config.resuming import spec_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -91,11 +97,32 @@ def test_a_forecast_keeps_its_protocol_once_its_record_is_written_again(folder, 
         (run.path / Run.RECORD).write_text(json.dumps(run.record | spec.record()))
 
 
+def submit(kits, workdir):
+    """Runs, or resumes, the consortium's job. The parties are threads, with no network between them."""
+    hub, stopped = Hub(Kit.open(kits / COORDINATOR), kits / COORDINATOR / "jobs"), threading.Event()
+    config = octjax.load_config("supervised:smoke", {"federation.keep_optimizer": True})
+    job = organiser.make_job(writer.SITES, workdir, config, label="grade=plus")
+    (link := Link(partial(hub.answer, ORGANISER))).upload("job", job.to_bytes())
+    for name in writer.SITES:
+        site = Site(Kit.open(kits / name, "site"), partial(hub.answer, name))
+        site.stopped = stopped
+        threading.Thread(target=site.run, daemon=True).start()
+    try:
+        state = coordinator._run_job(hub, hub.folder / job.name)
+    finally:
+        stopped.set()
+    assert state == "finished", hub.progress["notes"]
+    # `follow` hands the job in again, which changes nothing while it runs, and then fetches the result.
+    ending = threading.Timer(0.5, hub.finish, [state])
+    ending.start()
+    return organiser.follow(link, job, workdir)
+
+
 @pytest.mark.slow
 def test_the_kits_take_up_their_half_finished_job(folder):
     [log] = (folder / "kits").rglob("metrics.jsonl")
     first_round = log.read_text().partition("\n")[0]
-    run = writer.submit(folder / "kits", folder / "fetched" / "consortium")
+    run = submit(folder / "kits", folder / "fetched" / "consortium")
     assert first_round and (run.path / Run.METRICS).read_text().startswith(first_round)
     # Its calibration is fitted at the end, and now allows for the spread within the sites' bins.
     for name in Run.ENCODER, "predictors.safetensors":

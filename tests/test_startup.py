@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import octjax
-from octjax.cli.main import COMMANDS
+from octjax.commands.cli.main import COMMANDS
 
 # rich is the one library that is light enough.
 HEAVY = """
@@ -31,7 +31,7 @@ def test_no_commands_help_loads_a_heavy_library():
     names = [command.__name__.rpartition(".")[2] for command in COMMANDS]
     asking = f"""
 from contextlib import suppress
-from octjax.cli.main import main
+from octjax.commands.cli.main import main
 for words in {[[], *([name] for name in names)]}:
     with suppress(SystemExit):
         main([*words, "--help"])

@@ -10,7 +10,7 @@ from jax.experimental import topologies
 
 from accelerating.kernels import count_kernels
 from accelerating.steps import build_step
-from octjax.training.devices import DataMesh
+from octjax.runtime.devices import DataMesh
 from octjax.training.memory import step_bytes
 
 PRECISION = "bfloat16"
@@ -42,7 +42,9 @@ def estimate(workload: str, variants: Sequence[str], devices: int) -> Iterator[d
     options: dict[str, Any] = {"xla_gpu_autotune_level": 0}
     if workload.startswith("vit"):  # Triton has no first choice for its products, so cuBLAS takes them
         options["xla_gpu_enable_triton_gemm"] = False
-    with mock.patch("octjax.accelerators.gpu_has_cudnn_attention", return_value=True):  # as an H100 has
+    with mock.patch(
+        "octjax.runtime.accelerators.gpu_has_cudnn_attention", return_value=True
+    ):  # as an H100 has
         lowered = DataMesh(cards.devices).jit(step.step, donate=True).lower(state, batch)
     compiled = lowered.compile(options)
     counts = count_kernels(compiled.as_text() or "")

@@ -8,9 +8,9 @@ import pandas as pd
 from PIL import Image
 from safetensors.numpy import load_file
 
-from octjax.data.store import open_store
-from octjax.runs.run import Run
-from octjax.spreadsheets import read_csv
+from octjax.common.spreadsheets import read_csv
+from octjax.storage.run import Run
+from octjax.storage.store import open_store
 
 Arrays = dict[str, np.ndarray]
 

@@ -10,8 +10,8 @@ import optax
 from throughput.cohort import SCAN_SHAPE, resolved_config, scan_table
 from throughput.ours import build
 
-from octjax.models.networks import build_network
-from octjax.models.variants import choose_variants
+from octjax.networks.architectures import build_network
+from octjax.runtime.variants import choose_variants
 
 WORKLOADS = {
     "fused_resnet": "resnet50",

@@ -20,10 +20,10 @@ from throughput.step_cost import one_round
 from accelerating.comparison import compare, difference
 from accelerating.speeds import precision
 from accelerating.steps import CPU_ONLY, WORKLOADS, build_step
-from octjax.encoders.load import load_encoder
-from octjax.models.attention import attend
-from octjax.models.variants import choose_variants
-from octjax.training.devices import DataMesh
+from octjax.inference.load import load_encoder
+from octjax.networks.kernels.attention import attend
+from octjax.runtime.devices import DataMesh
+from octjax.runtime.variants import choose_variants
 from octjax.training.memory import step_bytes
 
 ROUNDS, TURN_SECONDS = 6, 0.25

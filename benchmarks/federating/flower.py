@@ -19,10 +19,10 @@ from flwr.simulation import run_simulation
 from federating.job import Job, Stopwatch
 from federating.offline import RAY_ARGUMENTS
 from federating.study import TRAINING_SCANS, build_simulation, lanes
-from octjax.federation.base import FederationState
-from octjax.federation.messages import FitIns
-from octjax.federation.simulation import Simulation
-from octjax.objectives.base import Weights
+from octjax.federation.core.base import FederationState
+from octjax.federation.core.messages import FitIns
+from octjax.federation.core.simulation import Simulation
+from octjax.training.objectives.base import Weights
 
 
 def measure(job: Job) -> dict[str, Any]:

@@ -11,10 +11,10 @@ import numpy as np
 
 from federating.job import Job, Stopwatch
 from federating.study import build_simulation, images_per_round, lanes
-from octjax.federation.base import FederationState
-from octjax.federation.loop import fit
-from octjax.federation.simulation import Simulation
-from octjax.runs.run import Run
+from octjax.federation.core.base import FederationState
+from octjax.federation.core.loop import fit
+from octjax.federation.core.simulation import Simulation
+from octjax.storage.run import Run
 from octjax.training.loop import Callback, Loop
 from octjax.training.step import State
 

@@ -11,14 +11,14 @@ import pandas as pd
 from ml_collections import ConfigDict
 
 from federating.job import Job
-from octjax.config.loading import load_config
-from octjax.config.reading import read_spec
-from octjax.data.record import StoreRecord
-from octjax.data.store import Store
-from octjax.federation.planning import plan_simulation
-from octjax.federation.simulation import Simulation
-from octjax.tasks.planning import plan_task
-from octjax.training.devices import DataMesh
+from octjax.federation.core.planning import plan_simulation
+from octjax.federation.core.simulation import Simulation
+from octjax.runtime.devices import DataMesh
+from octjax.storage.store import Store
+from octjax.storage.store_record import StoreRecord
+from octjax.training.config.loading import load_config
+from octjax.training.config.reading import read_spec
+from octjax.training.tasks.planning import plan_task
 
 STUDY_SCANS = {"A": 911, "B": 328, "C": 61, "D": 727, "E": 248, "F": 1344, "G": 1626}
 TRAINING_SCANS = {site: round(0.22 * scans) for site, scans in STUDY_SCANS.items()}

@@ -9,12 +9,12 @@ import numpy as np
 import optax
 
 from octjax.augment import Preprocessing
-from octjax.compiler import full_precision
-from octjax.encoders.encoder import Encoder
-from octjax.models.backbone import Backbone
-from octjax.models.networks import build_network
-from octjax.training.devices import DataMesh
-from octjax.training.precision import activation_dtype
+from octjax.inference.encoder import Encoder
+from octjax.networks.architectures import build_network
+from octjax.networks.backbone import Backbone
+from octjax.networks.precision import activation_dtype
+from octjax.runtime.compiler import full_precision
+from octjax.runtime.devices import DataMesh
 from throughput.ours import default_devices
 
 SHAPE_MULTIPLES = {"dinov2_small": 14}  # as `load_encoder` gives them

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from octjax.config.loading import load_config
-from octjax.config.reading import read_spec
 from octjax.data.pairs import named_rule
-from octjax.objectives import objective_class
+from octjax.training.config.loading import load_config
+from octjax.training.config.reading import read_spec
+from octjax.training.objectives import objective_class
 from throughput.job import Job
 
 SCAN_SHAPE = (208, 256, 1)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from octjax.models import vit_layouts
-from octjax.models.resnet import LAYOUTS
+from octjax.networks import vit_layouts
+from octjax.networks.resnet import LAYOUTS
 
 
 def resnet(architecture: str, size: Sequence[int], channels: int = 1) -> tuple[int, int, int]:

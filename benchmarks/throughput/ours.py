@@ -11,17 +11,17 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from octjax.config.reading import read_spec
 from octjax.data.loader import Loader
-from octjax.data.record import StoreRecord
-from octjax.data.store import Store
-from octjax.objectives.base import Batch
-from octjax.runs.run import Run
-from octjax.tasks.pretraining import PretrainingTask
-from octjax.training import cpu
-from octjax.training.devices import DataMesh
+from octjax.runtime import cpu
+from octjax.runtime.devices import DataMesh
+from octjax.storage.run import Run
+from octjax.storage.store import Store
+from octjax.storage.store_record import StoreRecord
+from octjax.training.config.reading import read_spec
 from octjax.training.loop import STEPS_AHEAD, Callback, Loop
+from octjax.training.objectives.base import Batch
 from octjax.training.step import Report, State, Trainer
+from octjax.training.tasks.pretraining import PretrainingTask
 from throughput.cohort import scan_table
 from throughput.job import Job, Stopwatch, Turns
 

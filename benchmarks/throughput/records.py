@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import octjax
-from octjax.files import whole_file
+from octjax.common.files import whole_file
 
 PACKAGES = ("jax", "jaxlib", "flax", "optax", "grain", "torch", "torchvision", "triton", "timm")
 INSTRUCTIONS = ("avx2", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "sve", "bf16")

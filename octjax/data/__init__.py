@@ -1,1 +1,1 @@
-"""The store, its splits, and the pairs, samplers and loader that make batches from it."""
+"""The pairs, samplers and loader that make batches from a store."""

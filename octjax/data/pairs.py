@@ -14,10 +14,10 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, ArrayLike, Bool
 
+from octjax.common.ranges import NonNegative
 from octjax.data.partners import PartnerIndex
-from octjax.data.roles import DAYS_PER_YEAR, label_columns
 from octjax.errors import InputError
-from octjax.ranges import NonNegative
+from octjax.storage.roles import DAYS_PER_YEAR, label_columns
 
 MIN_GAP_DAYS = 0.02 * DAYS_PER_YEAR
 

@@ -9,8 +9,8 @@ from jaxtyping import Int
 
 from octjax.data.pairs import Auto, LaterVisit, PairRule, SameScan
 from octjax.data.partners import PartnerIndex, stable_order
-from octjax.data.roles import protocols
 from octjax.errors import InputError
+from octjax.storage.roles import protocols
 
 NEAR_MISS_DAYS = 14
 

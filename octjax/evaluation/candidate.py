@@ -9,14 +9,14 @@ from typing import Any, cast
 
 import pandas as pd
 
-from octjax.encoders.encoder import Encoder
-from octjax.encoders.load import load_encoder, run_of
+from octjax.common.files import local_path
 from octjax.errors import InputError
 from octjax.evaluation.sources import locate, places
-from octjax.files import local_path
-from octjax.runs.leakage import seen_by
-from octjax.runs.run import Run
-from octjax.tasks.predictor import FILE, Predictor, digest, read_predictors
+from octjax.inference.encoder import Encoder
+from octjax.inference.load import load_encoder, run_of
+from octjax.storage.learnt_from import seen_by
+from octjax.storage.run import Run
+from octjax.training.tasks.predictor import FILE, Predictor, digest, read_predictors
 
 Source = str | os.PathLike[str] | Encoder
 

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
-from octjax.config.evaluation_spec import EvaluationSpec
-from octjax.encoders.encoder import Encoder
 from octjax.errors import InputError
-from octjax.evaluation import covariates
 from octjax.evaluation.candidate import Candidate, Source, Trained, best_on_validation
-from octjax.evaluation.protocol import Protocol, check_geometry
+from octjax.evaluation.probes import covariates
+from octjax.evaluation.probes.protocol import Protocol, check_geometry
 from octjax.evaluation.sources import locate
 from octjax.evaluation.starts import Starts
+from octjax.inference.encoder import Encoder
+from octjax.training.config.evaluation_spec import EvaluationSpec
 
 Sources = Mapping[str, Source | Sequence[Source]]
 

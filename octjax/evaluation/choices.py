@@ -4,15 +4,15 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from octjax.config.evaluation_spec import EvaluationSpec
-from octjax.data.store import Store, open_store
+from octjax.common.files import Location
+from octjax.common.spreadsheets import as_text
 from octjax.errors import InputError
-from octjax.evaluation.protocol import INSIDE, OUTSIDE, naming_task
-from octjax.files import Location
-from octjax.spreadsheets import as_text
+from octjax.evaluation.probes.protocol import INSIDE, OUTSIDE, naming_task
+from octjax.storage.store import Store, open_store
+from octjax.storage.task import Task
 from octjax.targets.codes import as_codes
-from octjax.targets.labels import resolve
-from octjax.targets.task import Task
+from octjax.targets.kinds import resolve
+from octjax.training.config.evaluation_spec import EvaluationSpec
 
 TestStores = Store | Location | Sequence[Store | Location] | Mapping[str, Store | Location]
 

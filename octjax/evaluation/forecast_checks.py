@@ -8,9 +8,9 @@ import pandas as pd
 
 from octjax.data.pairs import LaterVisit
 from octjax.data.partners import PartnerIndex
-from octjax.data.store import Store
-from octjax.encoders.encoder import Encoder
-from octjax.tasks.predictor import Features
+from octjax.inference.encoder import Encoder
+from octjax.storage.store import Store
+from octjax.training.tasks.predictor import Features
 
 logger = logging.getLogger(__name__)
 

@@ -15,18 +15,24 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from octjax import __version__
-from octjax.encoders.encoder import Encoder
-from octjax.encoders.tensor_files import TensorFile, checksum, read_metadata, read_tensors, write_tensors
-from octjax.encoders.weights_file import MODEL_METADATA_KEY, encoder_metadata, restore_encoder
 from octjax.errors import InputError
-from octjax.evaluation.chance import caution_of
-from octjax.runs.run import Run
+from octjax.evaluation.scoring.chance import caution_of
+from octjax.inference.encoder import Encoder
+from octjax.inference.weights_file import MODEL_METADATA_KEY, encoder_metadata, restore_encoder
+from octjax.networks.precision import activation_dtype
+from octjax.networks.pretrained.tensor_files import (
+    TensorFile,
+    checksum,
+    read_metadata,
+    read_tensors,
+    write_tensors,
+)
+from octjax.storage.run import Run
+from octjax.storage.task import Task
 from octjax.targets.base import Target
-from octjax.targets.labels import target_class
-from octjax.targets.task import Task
-from octjax.tasks.predictor import Features, Predictor, pack, synthesise, unpack
-from octjax.tasks.reference import Inside
-from octjax.training.precision import activation_dtype
+from octjax.targets.kinds import target_class
+from octjax.training.tasks.predictor import Features, Predictor, pack, synthesise, unpack
+from octjax.training.tasks.reference import Inside
 
 FORMAT_VERSION = 1
 

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from octjax.data.store import Store
-from octjax.encoders.load import split_prefixes
-from octjax.encoders.outliner_file import describe_outliner
+from octjax.common.files import Location, local_path
 from octjax.errors import InputError, warn
 from octjax.evaluation.candidate import Candidate, candidate_of
-from octjax.evaluation.leaks import PROBES, WHOSE
+from octjax.evaluation.leakage.checks import PROBES, WHOSE
 from octjax.evaluation.model_file import Model, Provenance, read_model_file
-from octjax.evaluation.protocol import INSIDE
-from octjax.files import Location, local_path
-from octjax.runs.run import Run
-from octjax.tasks.predictor import Predictor, preparation, read_predictors
-from octjax.tasks.reference import Inside
+from octjax.evaluation.probes.protocol import INSIDE
+from octjax.inference.load import split_prefixes
+from octjax.inference.outliner_file import describe_outliner
+from octjax.storage.run import Run
+from octjax.storage.store import Store
+from octjax.training.tasks.predictor import Predictor, preparation, read_predictors
+from octjax.training.tasks.reference import Inside
 
 logger = logging.getLogger(__name__)
 

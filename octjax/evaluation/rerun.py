@@ -3,8 +3,8 @@
 from octjax.errors import InputError
 from octjax.evaluation.candidates import Candidates
 from octjax.evaluation.sources import places
-from octjax.runs.run import Run
-from octjax.tasks.predictor import FILE, digest, read_predictors
+from octjax.storage.run import Run
+from octjax.training.tasks.predictor import FILE, digest, read_predictors
 
 
 def moved_encoders(run: Run, candidates: Candidates) -> dict[str, str]:

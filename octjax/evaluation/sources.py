@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from octjax.encoders.load import split_prefixes
-from octjax.runs.run import Run
+from octjax.inference.load import split_prefixes
+from octjax.storage.run import Run
 
 
 def locate(source: str | os.PathLike[str]) -> str:

@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from octjax.encoders.load import sized
 from octjax.errors import InputError
 from octjax.evaluation.candidate import Candidate
 from octjax.evaluation.sources import places
-from octjax.runs.record import RunRecord
-from octjax.runs.run import Run
-from octjax.tasks.predictor import digest
+from octjax.inference.load import sized
+from octjax.storage.run import Run
+from octjax.storage.run_record import RunRecord
+from octjax.training.tasks.predictor import digest
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Federated training: clients, the server, the messages between them, and a simulation on one store."""
+"""Federated training: its core, studies of it, and consortia of real hospitals."""

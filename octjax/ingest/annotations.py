@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from octjax.data.roles import label_columns, source_slices
 from octjax.errors import InputError, some
 from octjax.ingest import formats, labelme
 from octjax.ingest.colours import IGNORED
@@ -19,6 +18,7 @@ from octjax.ingest.layer_files import Traced, read_layers
 from octjax.ingest.mask_classes import Mask, classify
 from octjax.ingest.mask_files import Fit, read_masks
 from octjax.ingest.options import Options
+from octjax.storage.roles import label_columns, source_slices
 
 logger = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 from scipy.special import chdtrc
 
-from octjax.data.roles import TIME_ROLES, label_choices, label_columns, protocols
-from octjax.data.splits import SPLITS, groups_in_several_splits, is_measurement
 from octjax.errors import some
 from octjax.ingest.label_checks import MAX_CLASSES, few_of_a_class, late_conversions
 from octjax.ingest.options import Options
+from octjax.storage.roles import TIME_ROLES, label_choices, label_columns, protocols
+from octjax.storage.splits import SPLITS, groups_in_several_splits, is_measurement
 
 MANY_SCANS_A_VISIT = MANY_VISITS = 5
 CONFOUNDED_FROM_V = 0.3

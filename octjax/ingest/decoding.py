@@ -14,7 +14,8 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from octjax.data.roles import FILE_ROLES, SPACING_ROLES
+from octjax.common.progress import progress
+from octjax.common.threads import in_order
 from octjax.errors import InputError, some, warn
 from octjax.ingest import annotations, formats
 from octjax.ingest.annotations import Annotations, with_annotations
@@ -23,8 +24,7 @@ from octjax.ingest.formats.array_files import kind_of
 from octjax.ingest.options import SCANNER_LAYERS, Options
 from octjax.ingest.problems import Problems
 from octjax.ingest.resizing import Resizing, remove_white_borders
-from octjax.progress import progress
-from octjax.threads import in_order
+from octjax.storage.roles import FILE_ROLES, SPACING_ROLES
 
 logger = logging.getLogger(__name__)
 

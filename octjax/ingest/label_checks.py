@@ -6,10 +6,10 @@ from itertools import product
 
 import pandas as pd
 
-from octjax.data.roles import label_columns
-from octjax.data.splits import SPLITS, is_measurement
+from octjax.common.spreadsheets import as_text
 from octjax.errors import some
-from octjax.spreadsheets import as_text
+from octjax.storage.roles import label_columns
+from octjax.storage.splits import SPLITS, is_measurement
 
 MAX_CLASSES = 20
 FEW_PATIENTS = 3

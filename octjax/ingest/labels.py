@@ -5,15 +5,15 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from octjax.data.roles import label_columns, source_slices
+from octjax.common.spreadsheets import as_text
 from octjax.errors import EXAMPLES, InputError, some, warn
 from octjax.ingest.matching import UNDATED, Pool, nearest_records, pools, records_in_reach
 from octjax.ingest.options import Options
 from octjax.ingest.problems import shortened
-from octjax.ingest.sources.lookalikes import mapping, meaning
-from octjax.ingest.sources.patients import one_spelling, per_site_ids, unify_similar_ids
-from octjax.ingest.sources.records import FLAG, Records
-from octjax.spreadsheets import as_text
+from octjax.ingest.tables.lookalikes import mapping, meaning
+from octjax.ingest.tables.patients import one_spelling, per_site_ids, unify_similar_ids
+from octjax.ingest.tables.records import FLAG, Records
+from octjax.storage.roles import label_columns, source_slices
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from octjax.ingest.formats import array_files
 from octjax.ingest.formats.array_files import MATLAB, NUMPY, Stored, arranged, fitting_axes
 from octjax.ingest.mask_files import Fit, beside_scan
 from octjax.ingest.options import Options
-from octjax.ingest.sources.delimited import decode_text
+from octjax.ingest.tables.delimited import decode_text
 
 MAX_SURFACES = 64
 USUAL_SURFACES = 16

@@ -9,9 +9,9 @@ from typing import Any
 
 import pandas as pd
 
-from octjax.data.roles import SPACING_ROLES, TIME_ROLES, VOLUME_ROLES, given_roles, label_columns
+from octjax.common.spreadsheets import as_csv
 from octjax.errors import warn
-from octjax.spreadsheets import as_csv
+from octjax.storage.roles import SPACING_ROLES, TIME_ROLES, VOLUME_ROLES, given_roles, label_columns
 
 logger = logging.getLogger(__name__)
 

@@ -8,17 +8,17 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from octjax.data.roles import SPACING_ROLES
-from octjax.data.store import Store
-from octjax.data.volumes import with_places
+from octjax.common.threads import in_order
 from octjax.errors import InputError
 from octjax.ingest import formats
 from octjax.ingest.cohort import add_labels
 from octjax.ingest.options import FOR_PREDICTING, Options
 from octjax.ingest.problems import Problems
-from octjax.ingest.sources.opening import Sources, as_store
-from octjax.ingest.sources.read import read_sources
-from octjax.threads import in_order
+from octjax.ingest.tables.opening import Sources, as_store
+from octjax.ingest.tables.read import read_sources
+from octjax.storage.roles import SPACING_ROLES
+from octjax.storage.store import Store
+from octjax.storage.volumes import with_places
 
 Made = TypeVar("Made")
 THREADS = 4  # each may hold a very large picture

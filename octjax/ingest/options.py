@@ -1,17 +1,17 @@
-"""Checks the keywords of `prepare` and `inspect`, which `data/options.py` lists."""
+"""Checks the keywords of `prepare` and `inspect`, which `storage/options.py` lists."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from octjax.data.options import StoreOptions
-from octjax.data.roles import DAYS_PER_UNIT, ROLES
-from octjax.data.splits import parse_shares
+from octjax.common.files import local_path
 from octjax.errors import InputError
-from octjax.files import local_path
 from octjax.ingest.colours import parse_colours, parse_ignored
 from octjax.ingest.limits import MAX_PIXELS
+from octjax.storage.options import StoreOptions
+from octjax.storage.roles import DAYS_PER_UNIT, ROLES
+from octjax.storage.splits import parse_shares
 
 SCANNER_LAYERS = ("ILM", "RNFL", "GCL", "IPL", "INL", "OPL", "ELM", "PR1", "PR2", "RPE", "BM")
 """Heidelberg's names of its surfaces, from the top down."""

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from octjax.common.files import ABANDONED_AFTER_SECONDS, local_path, remove_partial_files, sync
+from octjax.common.locks import locked
 from octjax.errors import InputError
-from octjax.files import ABANDONED_AFTER_SECONDS, local_path, remove_partial_files, sync
-from octjax.locks import locked
 
 _LOCK, _CONTENTS = "lock", ("new", "old", "scratch")
 

@@ -10,12 +10,12 @@ import pandas as pd
 
 from octjax.data.pairs import LaterVisit, SameEye
 from octjax.data.partners import PartnerIndex
-from octjax.data.roles import DAYS_PER_YEAR, any_simulated, label_columns, protocols
-from octjax.data.splits import SPLITS, is_measurement
 from octjax.errors import EXAMPLES
 from octjax.ingest.checks import VISIT, duplicate_sets
 from octjax.ingest.label_checks import MAX_CLASSES
-from octjax.ingest.sources.lookalikes import hints
+from octjax.ingest.tables.lookalikes import hints
+from octjax.storage.roles import DAYS_PER_YEAR, any_simulated, label_columns, protocols
+from octjax.storage.splits import SPLITS, is_measurement
 
 WINDOWS_YEARS = (0.5, 1.0, math.inf)
 

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from octjax.data.store import Store
-from octjax.ingest.sources.tfds import METADATA_KEY, import_tfds
-from octjax.progress import progress
+from octjax.common.progress import progress
+from octjax.ingest.tables.tfds import METADATA_KEY, import_tfds
+from octjax.storage.store import Store
 
 EXAMPLES_PER_SHARD = 10_000
 RESERVED = ("image", "mask", "layers", "store_row")

@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 
 from octjax import __version__
-from octjax.data.checked_rows import row_checksum
-from octjax.data.record import FORMAT_VERSION, StoreRecord
-from octjax.data.roles import SPACING_ROLES
-from octjax.data.store import (
+from octjax.ingest.decoding import Decoded
+from octjax.storage.checked_rows import row_checksum
+from octjax.storage.roles import SPACING_ROLES
+from octjax.storage.store import (
     CHANGE_FOLDER,
     CHECKSUMS_FILE,
     DTYPES,
@@ -29,7 +29,7 @@ from octjax.data.store import (
     is_store,
     protocol_fingerprint,
 )
-from octjax.ingest.decoding import Decoded
+from octjax.storage.store_record import FORMAT_VERSION, StoreRecord
 
 ARRAYS = tuple(DTYPES)
 SPACING_AGREES_WITHIN = 0.01

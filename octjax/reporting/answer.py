@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from octjax.evaluation.chance import CHANCE, against_chance
-from octjax.evaluation.protocol import FEWEST_TEST_PATIENTS
-from octjax.evaluation.transfer import Verdict
+from octjax.evaluation.probes.protocol import FEWEST_TEST_PATIENTS
+from octjax.evaluation.scoring.chance import CHANCE, against_chance
+from octjax.evaluation.scoring.transfer import Verdict
 from octjax.reporting import comparisons
 from octjax.reporting.outside import status, verdicts
 from octjax.reporting.results import Evaluation, Results, distinct_repeats

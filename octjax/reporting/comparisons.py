@@ -8,7 +8,7 @@ import pandas as pd
 from octjax.reporting.results import Results, distinct_repeats
 from octjax.reporting.tables import few_and_most
 from octjax.reporting.wording import direction, listed, metric_name, number, quoted, with_interval
-from octjax.targets.labels import find_metric
+from octjax.targets.kinds import find_metric
 
 _READINGS = {1: "better", 0: "no clear difference", -1: "worse"}
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from octjax.drawing import Styles, styles
-from octjax.evaluation.comparison import CLINICAL
-from octjax.evaluation.subgroups import FEWEST_IN_A_CLASS, FEWEST_PATIENTS, FEWEST_TO_SHOW
+from octjax.common.drawing import Styles, styles
+from octjax.evaluation.scoring.comparison import CLINICAL
+from octjax.evaluation.scoring.subgroups import FEWEST_IN_A_CLASS, FEWEST_PATIENTS, FEWEST_TO_SHOW
 from octjax.reporting import comparisons, figures, model_tables, outside, patients, tables, tripod
 from octjax.reporting.answer import answers
 from octjax.reporting.forecasts import describe_forecasts
@@ -16,7 +16,7 @@ from octjax.reporting.methods import methods
 from octjax.reporting.model_figures import KINDS
 from octjax.reporting.results import Evaluation, Results, distinct_repeats
 from octjax.reporting.training import training_figure
-from octjax.targets.labels import target_class
+from octjax.targets.kinds import target_class
 
 _SHIFT = (
     "How far each scan's features lie from the training scans'. Without a shift the two lines would meet, "

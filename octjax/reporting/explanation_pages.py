@@ -12,11 +12,11 @@ from jaxtyping import UInt8
 from PIL import Image
 
 from octjax import __version__
-from octjax.evaluation.activation_maps import ActivationMaps
-from octjax.evaluation.explanations import Explanations, worst_errors
-from octjax.progress import progress
+from octjax.common.progress import progress
+from octjax.common.spreadsheets import as_csv
+from octjax.evaluation.explain.activation_maps import ActivationMaps
+from octjax.evaluation.explain.explanations import Explanations, worst_errors
 from octjax.reporting.wording import risk_text
-from octjax.spreadsheets import as_csv
 
 INDEX, TABLE, ARRAYS = "index.html", "explanations.csv", "maps.npz"
 SCANS_PER_PAGE = 50

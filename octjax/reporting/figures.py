@@ -10,7 +10,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from PIL import Image
 
-from octjax.drawing import Styles, panels, picture, styles
+from octjax.common.drawing import Styles, panels, picture, styles
 from octjax.reporting.wording import metric_name
 
 _TRUE, _PREDICTED = "#56b4e9", "#e69f00"

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from octjax.files import write_whole
+from octjax.common.files import write_whole
 
 FOLDER, FOLDER_WITH_SCANS = "figures", "figures-with-scans"
 """The first can be shared like the page. Pictures that show a scan are kept apart, and off the page."""

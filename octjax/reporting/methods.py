@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from octjax.evaluation.comparison import CLINICAL
-from octjax.evaluation.cross_validation import VALIDATION_FOLDS
+from octjax.evaluation.probes.cross_validation import VALIDATION_FOLDS
+from octjax.evaluation.scoring.comparison import CLINICAL
 from octjax.reporting.results import Evaluation, Results, distinct_repeats
 from octjax.reporting.trust import unknown_patients
 from octjax.reporting.wording import counted, listed, quoted
-from octjax.targets.labels import target_class
+from octjax.targets.kinds import target_class
 
 
 def methods(evaluation: Evaluation) -> str:

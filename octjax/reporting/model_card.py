@@ -9,12 +9,12 @@ from typing import Any
 import jinja2
 
 from octjax import __version__
-from octjax.encoders.outliner import Outliner
 from octjax.evaluation.model_file import Model
-from octjax.evaluation.outline_results import outline_summary
+from octjax.evaluation.scoring.outline_results import outline_summary
+from octjax.inference.outliner import Outliner
 from octjax.reporting.outline_page import outline_answer
 from octjax.reporting.wording import risk_text
-from octjax.runs.run import Run
+from octjax.storage.run import Run
 
 MARK = "<!-- A model card, written by octjax"
 _AUTHORS = "\n## For the authors to fill in\n"

@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.colors import ListedColormap, to_rgb
 from matplotlib.figure import Figure
 
-from octjax.drawing import Styles, panels, picture
+from octjax.common.drawing import Styles, panels, picture
 
 ByName = Mapping[str, Mapping[str, Any]]
 """The recorded numbers for each name. The report adds the model's `scores`, and the measurement's `unit`."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from octjax.evaluation.subgroups import withheld
+from octjax.evaluation.scoring.subgroups import withheld
 from octjax.reporting.patients import own_split
 from octjax.reporting.results import Results, estimates
 from octjax.reporting.wording import direction, metric_name, risk_text, with_article, with_interval

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from octjax.drawing import COLOURS, panels, picture
-from octjax.evaluation.outline_results import AGREEMENT, outline_summary
-from octjax.evaluation.predictions_file import FILE as PREDICTIONS
-from octjax.outlines import KINDS, Surfaces
-from octjax.outlines.measurements import measure_name
+from octjax.common.drawing import COLOURS, panels, picture
+from octjax.common.spreadsheets import read_csv
+from octjax.evaluation.scoring.outline_results import AGREEMENT, outline_summary
+from octjax.evaluation.scoring.predictions_file import FILE as PREDICTIONS
 from octjax.reporting.gallery import Gallery
 from octjax.reporting.wording import counted, with_interval
-from octjax.runs.run import Run
-from octjax.spreadsheets import read_csv
+from octjax.storage.run import Run
+from octjax.targets.segmentation import KINDS, Surfaces
+from octjax.targets.segmentation.measurements import measure_name
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from octjax.drawing import COLOURS, panels, picture
-from octjax.evaluation.outline_results import Tested
-from octjax.files import write_whole
-from octjax.outlines import Outlines
-from octjax.outlines.etdrs import RADII_UM
-from octjax.outlines.maps import Volume
+from octjax.common.drawing import COLOURS, panels, picture
+from octjax.common.files import write_whole
+from octjax.evaluation.scoring.outline_results import Tested
 from octjax.reporting.wording import number
-from octjax.tasks.outlined_scans import draw_rows, truth_of
+from octjax.targets.segmentation import Outlines
+from octjax.targets.segmentation.etdrs import RADII_UM
+from octjax.targets.segmentation.maps import Volume
+from octjax.training.tasks.outlined_scans import draw_rows, truth_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

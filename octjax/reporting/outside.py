@@ -5,10 +5,10 @@ from typing import Any
 
 import pandas as pd
 
-from octjax.evaluation.transfer import Verdict, judge, scores_by_class
+from octjax.evaluation.scoring.transfer import Verdict, judge, scores_by_class
 from octjax.reporting.results import Results
 from octjax.reporting.wording import with_interval
-from octjax.tasks.reference import Inside
+from octjax.training.tasks.reference import Inside
 
 _READINGS = {"failed": "no", "carried": "yes", "uncertain": "not settled", "unknown": "cannot be judged"}
 

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from octjax.evaluation.chance import CHANCE, against_chance
-from octjax.evaluation.protocol import FEWEST_TEST_PATIENTS, INSIDE
+from octjax.common.spreadsheets import read_csv
+from octjax.evaluation.probes.protocol import FEWEST_TEST_PATIENTS, INSIDE
+from octjax.evaluation.scoring.chance import CHANCE, against_chance
 from octjax.reporting.outside import status, verdicts
 from octjax.reporting.results import Evaluation
 from octjax.reporting.tables import FEW_LABELS, task_title
 from octjax.reporting.trust import doubts, is_unchecked
 from octjax.reporting.wording import direction, metric_name, with_interval
-from octjax.runs.run import Run
-from octjax.spreadsheets import read_csv
+from octjax.storage.run import Run
 
 # A study's verdicts describe the federated model. These describe the other model, so they are reversed.
 _REVERSED_VERDICTS = {

@@ -8,10 +8,10 @@ from typing import Any
 import jinja2
 
 from octjax import __version__
+from octjax.common.files import write_whole
 from octjax.errors import warn
-from octjax.evaluation.outline_results import outline_summary
-from octjax.evaluation.used_labels import label_statuses
-from octjax.files import write_whole
+from octjax.evaluation.leakage.used_labels import label_statuses
+from octjax.evaluation.scoring.outline_results import outline_summary
 from octjax.reporting.answer import answers
 from octjax.reporting.evaluation_page import describe_evaluation
 from octjax.reporting.gallery import Gallery
@@ -21,7 +21,7 @@ from octjax.reporting.results import Evaluation
 from octjax.reporting.study_page import describe_study
 from octjax.reporting.training import describe_trainings
 from octjax.reporting.trust import describe_trust
-from octjax.runs.run import Run
+from octjax.storage.run import Run
 
 MARK = '<meta name="generator" content="octjax'
 

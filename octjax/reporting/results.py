@@ -9,16 +9,16 @@ from typing import Any
 
 import pandas as pd
 
+from octjax.common.spreadsheets import read_csv
 from octjax.errors import InputError
-from octjax.evaluation.comparison import CLINICAL
-from octjax.evaluation.protocol import INSIDE, OUTSIDE
+from octjax.evaluation.probes.protocol import INSIDE, OUTSIDE
+from octjax.evaluation.scoring.comparison import CLINICAL
 from octjax.metrics import Metric
 from octjax.reporting.wording import metric_name
-from octjax.runs.record import RunRecord
-from octjax.runs.run import Run
-from octjax.spreadsheets import read_csv
 from octjax.statistics import Estimate
-from octjax.targets.labels import find_metric, target_class
+from octjax.storage.run import Run
+from octjax.storage.run_record import RunRecord
+from octjax.targets.kinds import find_metric, target_class
 
 _NEWER_TABLES = {"classes": ["class"], "subgroups": ["column", "group"]}
 """A release's run lacks these, and gets tables with no rows and the columns that rows are grouped by."""

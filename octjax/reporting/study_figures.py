@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from octjax.drawing import Styles, panels, picture
+from octjax.common.drawing import Styles, panels, picture
 from octjax.reporting.study_tables import COVARIATES, METRICS, correlation
 
 COLOURS = {"federated": "#0072b2", "central": "#d55e00", "local": "#555555"}

@@ -3,12 +3,12 @@
 import json
 from typing import Any
 
+from octjax.common.spreadsheets import read_csv
 from octjax.errors import InputError
 from octjax.reporting import study_figures as figures
 from octjax.reporting import study_tables as tables
 from octjax.reporting.gallery import FOLDER_WITH_SCANS, SCANS_ARE_APART, Gallery
-from octjax.runs.run import Run
-from octjax.spreadsheets import read_csv
+from octjax.storage.run import Run
 
 _TABLES = ("results", "repeats", "differences", "tests", "correlations", "curves", "sites")
 _CAPTIONS = {

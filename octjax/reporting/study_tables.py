@@ -7,10 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from octjax.evaluation.subgroups import FEWEST_TO_SHOW
+from octjax.common.spreadsheets import read_csv
+from octjax.evaluation.scoring.subgroups import FEWEST_TO_SHOW
 from octjax.reporting.wording import with_interval
-from octjax.runs.run import Run
-from octjax.spreadsheets import read_csv
+from octjax.storage.run import Run
 
 METRICS = {"auroc": "AUROC", "kappa": "kappa"}
 COVARIATES = {

@@ -9,7 +9,7 @@ import pandas as pd
 
 from octjax.reporting.results import cohort_title
 from octjax.reporting.wording import metric_name, with_interval
-from octjax.targets.labels import find_metric, target_class
+from octjax.targets.kinds import find_metric, target_class
 
 FEW_LABELS = 100
 _LATEX = {

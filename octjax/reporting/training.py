@@ -5,11 +5,11 @@ from typing import Any
 
 import pandas as pd
 
-from octjax.drawing import Styles, styles, training_curves
+from octjax.common.drawing import Styles, styles, training_curves
 from octjax.reporting import forecasts
 from octjax.reporting.gallery import Gallery
-from octjax.runs.run import Run
-from octjax.targets.labels import target_classes
+from octjax.storage.run import Run
+from octjax.targets.kinds import target_classes
 
 
 def describe_trainings(runs: Sequence[Run]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from octjax.evaluation.used_labels import LabelStatus
+from octjax.evaluation.leakage.used_labels import LabelStatus
 
 _VERDICTS = {
     "checked": "none found",

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from octjax.targets.labels import find_metric
+from octjax.targets.kinds import find_metric
 
 
 def metric_name(metric: str, unit: str) -> str:

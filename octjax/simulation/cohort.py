@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, UInt8
 
-from octjax.data.roles import DAYS_PER_YEAR
 from octjax.simulation.anatomy import Anatomy, draw_fellow_eyes
 from octjax.simulation.disease import Course, draw_fellow_courses, letters_lost
 from octjax.simulation.scanner import SITES, Acquisition, Site, columns_um, draw_acquisition, scan
 from octjax.simulation.tissue import cross_section
+from octjax.storage.roles import DAYS_PER_YEAR
 
 ENROLMENT_START, ENROLMENT_DAYS = date(2016, 1, 1), 4 * 365
 LONGEST_FOLLOW_UP_DAYS = 4 * 365

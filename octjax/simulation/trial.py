@@ -9,13 +9,13 @@ from datetime import timedelta
 
 import numpy as np
 
-from octjax.data.roles import DAYS_PER_YEAR
 from octjax.simulation import cohort
 from octjax.simulation.anatomy import draw_fellow_eyes
 from octjax.simulation.cohort import Eye, Patient, Scan
 from octjax.simulation.disease import LARGE_DRUSE_UM, SPEED_LOG_DEVIATION, Course, draw_course
 from octjax.simulation.precursors import Precursors
 from octjax.simulation.scanner import SITES, draw_acquisition, registered
+from octjax.storage.roles import DAYS_PER_YEAR
 
 VISITS, VISIT_DAYS, VISIT_WINDOW_DAYS = 25, 30, 4
 ENROLMENT_DAYS = 365

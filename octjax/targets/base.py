@@ -10,11 +10,11 @@ import pandas as pd
 from jaxtyping import Array, Float, Int
 
 from octjax.augment import Draw
-from octjax.data.store import Store
 from octjax.metrics import Metric, Score, Weights
 from octjax.statistics import Draws
+from octjax.storage.store import Store
+from octjax.storage.task import Task
 from octjax.targets.calibration import Calibration, Goal
-from octjax.targets.task import Task
 
 Targets = Float[np.ndarray, "scans columns"]
 """What is to be predicted of each scan. NaN is unknown."""

@@ -12,10 +12,10 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
-from octjax.data.splits import MAX_GRADES, is_measurement
-from octjax.data.store import Store
+from octjax.common.spreadsheets import as_text
 from octjax.errors import InputError, some
-from octjax.spreadsheets import as_text
+from octjax.storage.splits import MAX_GRADES, is_measurement
+from octjax.storage.store import Store
 
 NUMBERS, CLASSES = "numbers", "classes"
 MOST_CODES = 4

@@ -5,7 +5,7 @@ import numpy as np
 from octjax.statistics import Draws, patient_weights
 from octjax.targets.base import Outputs, Predictions
 from octjax.targets.calibration import Calibration
-from octjax.targets.labels import Labels
+from octjax.targets.kinds import Labels
 
 
 def score_rows(

@@ -15,8 +15,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jaxtyping import Array
 
+from octjax.common.hosts import by_leader
 from octjax.errors import InputError, TrainingError, warn
-from octjax.hosts import by_leader
 
 KEPT = 2  # the newest, and one to fall back on
 _ITEM = "default"  # the folder in which Orbax keeps a checkpoint's one tree

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from octjax.files import whole_file
-from octjax.hosts import leader_only, leads
-from octjax.runs.run import Run
+from octjax.common.files import whole_file
+from octjax.common.hosts import leader_only, leads
+from octjax.storage.run import Run
 
 
 class Log:

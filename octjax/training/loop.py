@@ -10,17 +10,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from octjax.common.progress import progress
 from octjax.data.loader import Loader
 from octjax.errors import TrainingError, warn
-from octjax.objectives.base import Metrics
-from octjax.progress import progress
-from octjax.runs.run import Run
+from octjax.runtime.devices import DataMesh
+from octjax.storage.run import Run
 from octjax.training.checkpoints import Checkpoints
-from octjax.training.devices import DataMesh
 from octjax.training.diagnostics import CollapseWatch, contact_sheet
 from octjax.training.log import Log
 from octjax.training.memory import describe_memory, explaining_memory
 from octjax.training.model import RawBatch
+from octjax.training.objectives.base import Metrics
 from octjax.training.profiling import Profile
 from octjax.training.step import Report, State, Trainer, finite_means
 from octjax.training.stopping import Termination, exit_stopped

@@ -11,11 +11,11 @@ import jax
 from jaxtyping import Array
 
 from octjax.augment import Views
-from octjax.compiler import full_precision
 from octjax.data.pairs import PairRule
-from octjax.models.backbone import Network
-from octjax.models.batch_norm import FIXED_STATS
-from octjax.objectives.base import Batch, Metrics, Networks, Objective, Weights
+from octjax.networks.backbone import Network
+from octjax.networks.batch_norm import FIXED_STATS
+from octjax.runtime.compiler import full_precision
+from octjax.training.objectives.base import Batch, Metrics, Networks, Objective, Weights
 from octjax.training.pieces import FORWARD_METHODS, Pieces
 from octjax.training.trainable import Trainable, merge
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from octjax.models.backbone import Network
-from octjax.ranges import BelowOne, Fraction, NonNegative, Positive, Share
+from octjax.common.ranges import BelowOne, Fraction, NonNegative, Positive, Share
+from octjax.networks.backbone import Network
 
 
 def schedule(step: Array, steps: int | Array, warmup: float, cosine: bool) -> Array:

@@ -11,8 +11,8 @@ import jax
 from jaxtyping import Array
 
 from octjax.errors import InputError
-from octjax.models.backbone import Network
-from octjax.training.sharding import device_count, split_along
+from octjax.networks.backbone import Network
+from octjax.runtime.sharding import device_count, split_along
 
 FORWARD_METHODS = ("__call__", "forward_features", "forward_intermediates", "forward_pooled")
 

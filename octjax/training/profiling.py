@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
+from octjax.common.hosts import leads
 from octjax.errors import warn
-from octjax.hosts import leads
-from octjax.runs.run import Run
+from octjax.storage.run import Run
 
 logger = logging.getLogger(__name__)
 

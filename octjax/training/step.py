@@ -12,10 +12,10 @@ import optax
 from flax import struct
 from jaxtyping import Array, ArrayLike
 
-from octjax.objectives.base import Batch, Metrics, Weights
+from octjax.runtime.sharding import Sharded, activations_stay, shard_gradients
 from octjax.training.model import Model, RawBatch
+from octjax.training.objectives.base import Batch, Metrics, Weights
 from octjax.training.optimizer import Optimizer
-from octjax.training.sharding import Sharded, activations_stay, shard_gradients
 
 
 class State(struct.PyTreeNode):

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from octjax.training.devices import DataMesh
+from octjax.runtime.devices import DataMesh
 
 logger = logging.getLogger(__name__)
 

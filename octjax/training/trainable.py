@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array
 
+from octjax.common.ranges import Count, Natural
 from octjax.errors import InputError
-from octjax.models.backbone import Network
-from octjax.ranges import Count, Natural
+from octjax.networks.backbone import Network
 
 Tree = dict[str, Any]
 

@@ -19,8 +19,8 @@ from accelerating.variants import attention_outputs, tolerance
 from accelerator import VARIANT_GROUPS, Turn, take_turns
 from filelock import FileLock
 
-from octjax.models.attention import attend
-from octjax.models.variants import VARIANTS
+from octjax.networks.kernels.attention import attend
+from octjax.runtime.variants import VARIANTS
 
 PARTS = """
 import subprocess, sys, time

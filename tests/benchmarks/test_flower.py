@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import octjax
-from octjax.config.reading import read_spec
-from octjax.federation.client import Client
-from octjax.federation.planning import plan_simulation
-from octjax.tasks.planning import plan_task
-from octjax.training.devices import DataMesh
+from octjax.federation.core.client import Client
+from octjax.federation.core.planning import plan_simulation
+from octjax.runtime.devices import DataMesh
+from octjax.training.config.reading import read_spec
+from octjax.training.tasks.planning import plan_task
 
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 flower = pytest.importorskip(

@@ -10,7 +10,7 @@ from flax.traverse_util import flatten_dict
 
 import octjax
 from octjax.augment import Views, bin_pixels
-from octjax.models.resnet import LAYOUTS
+from octjax.networks.resnet import LAYOUTS
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed (the `peers` extra)")
 methods, views = (pytest.importorskip(f"throughput.peers.{name}") for name in ("methods", "views"))

@@ -13,24 +13,24 @@ import pytest
 from flax.serialization import msgpack_restore, msgpack_serialize
 
 import octjax
-from octjax.consortium import coordinator, hub, organiser
-from octjax.consortium.agreement import agree, describe_store
-from octjax.consortium.bins import make_bins, pool_bins
-from octjax.consortium.kits import ORGANISER, Kit
-from octjax.consortium.rules import Rules
-from octjax.consortium.site import Site
-from octjax.consortium.site_jobs import SiteJob
-from octjax.consortium.testing import results_table
-from octjax.consortium.training import with_withheld_scans
-from octjax.consortium.wire import Link, Refusal
-from octjax.data.roles import label_columns
-from octjax.encoders.outliner_file import load_outliner
-from octjax.runs.run import Run
-from octjax.targets.classification import Binary, Multiclass
-from octjax.targets.labels import Labels
-from octjax.targets.task import Task
-from octjax.tasks.predictor import read_predictors
-from octjax.training.devices import DataMesh
+from octjax.federation.network import coordinator, hub, organiser
+from octjax.federation.network.agreement import agree, describe_store
+from octjax.federation.network.bins import make_bins, pool_bins
+from octjax.federation.network.kits import ORGANISER, Kit
+from octjax.federation.network.rules import Rules
+from octjax.federation.network.site import Site
+from octjax.federation.network.site_jobs import SiteJob
+from octjax.federation.network.testing import results_table
+from octjax.federation.network.training import with_withheld_scans
+from octjax.federation.network.wire import Link, Refusal
+from octjax.inference.outliner_file import load_outliner
+from octjax.runtime.devices import DataMesh
+from octjax.storage.roles import label_columns
+from octjax.storage.run import Run
+from octjax.storage.task import Task
+from octjax.targets.kinds import Labels
+from octjax.targets.labels.classification import Binary, Multiclass
+from octjax.training.tasks.predictor import read_predictors
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
 SITES = ("site0", "site1", "site2")
@@ -62,7 +62,7 @@ class Threads:
 
 @pytest.fixture
 def threads(hospitals, tmp_path, monkeypatch):
-    monkeypatch.setattr("octjax.workflows.federate.DataMesh", lambda: DataMesh(jax.devices()[:1]))
+    monkeypatch.setattr("octjax.commands.federate.DataMesh", lambda: DataMesh(jax.devices()[:1]))
     yield (made := Threads(tmp_path, hospitals))
     for site in made.sites:
         site.stopped.set()
@@ -179,7 +179,7 @@ def test_the_vessel_unet_needs_permission_for_masks(threads):
 def test_a_job_sees_only_what_is_allowed(hospitals, tmp_path, monkeypatch):
     store = hospitals["site0"]
     store = replace(store, scans=store.scans.assign(mask_path="mask.png"), masks=store.images[..., 0])
-    monkeypatch.setattr("octjax.consortium.rules.open_store", lambda _: store)
+    monkeypatch.setattr("octjax.federation.network.rules.open_store", lambda _: store)
     seen = Rules("store", ["sex"]).open_store(tmp_path)
     assert label_columns(seen.scans) == ["simulated", "sex"] and seen.masks is None and seen.layers is None
     assert not {"mask_path", "layers_path"} & set(seen.scans) and seen.fingerprint == store.fingerprint
@@ -205,7 +205,7 @@ def test_a_site_names_no_value_that_few_patients_share(hospitals):
 def test_a_rename_touches_one_column(hospitals, tmp_path, monkeypatch):
     store = hospitals["site0"]
     store = replace(store, scans=store.scans.assign(grade=store.scans["sex"]))
-    monkeypatch.setattr("octjax.consortium.rules.open_store", lambda _: store)
+    monkeypatch.setattr("octjax.federation.network.rules.open_store", lambda _: store)
     with pytest.raises(octjax.InputError, match="as in --rename-class sex:F=woman"):
         Rules("store", ["sex", "grade"], rename_class={"F": "woman"}).open_store(tmp_path)
     scans = Rules("store", ["sex", "grade"], rename_class={"sex:F": "woman"}).open_store(tmp_path).scans

@@ -17,14 +17,14 @@ from loopback import only_loopback
 
 import octjax
 from octjax import consortium
-from octjax.consortium.kits import COORDINATOR, Kit
-from octjax.consortium.local import running
-from octjax.consortium.organiser import make_job
-from octjax.consortium.wire import Link, Refusal, digest
 from octjax.errors import OctjaxWarning
-from octjax.federation.transports import flare
-from octjax.tasks.predictor import read_predictors
-from octjax.training.devices import DataMesh
+from octjax.federation.network import flare
+from octjax.federation.network.kits import COORDINATOR, Kit
+from octjax.federation.network.local import running
+from octjax.federation.network.organiser import make_job
+from octjax.federation.network.wire import Link, Refusal, digest
+from octjax.runtime.devices import DataMesh
+from octjax.training.tasks.predictor import read_predictors
 
 pytestmark = [
     pytest.mark.skipif(
@@ -37,7 +37,7 @@ SITES, MARKER = ("site0", "site1", "site2"), b"zqxmarker"
 WIRETAP = """
 import os, sys
 if "serve" in sys.orig_argv:
-    from octjax.consortium.hub import Hub
+    from octjax.federation.network.hub import Hub
     answer = Hub.answer
     def tapped(self, sender, request):
         with open(os.environ["WIRETAP"] + sender, "ab") as file:
@@ -55,7 +55,7 @@ def parties(hospitals, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(folder))
         patch.setenv("WIRETAP", str(folder / "wire-"))
-        patch.setattr("octjax.workflows.federate.DataMesh", lambda: DataMesh(jax.devices()[:1]))
+        patch.setattr("octjax.commands.federate.DataMesh", lambda: DataMesh(jax.devices()[:1]))
         with running(folder, flags) as started:
             yield started
 
@@ -112,7 +112,7 @@ def test_runs_outlive_a_killed_coordinator_and_a_killed_site(parties, difference
             wait_for_round(parties, (now := consortium.status(parties.kit(COORDINATOR))).round + 3)
             consortium.stop(parties.kit())
             assert "was stopped" in str(following.exception(60))
-    log = octjax.runs.run.Run(parties.kit(COORDINATOR) / "jobs" / now.job / "run").metrics
+    log = octjax.storage.run.Run(parties.kit(COORDINATOR) / "jobs" / now.job / "run").metrics
     left_out = list(log["site/site2/left_out"])
     assert left_out[0] == left_out[-1] == 0 and 1 in left_out and not log["site/site1/left_out"].any()
 
@@ -186,6 +186,6 @@ def test_no_id_or_path_reaches_the_coordinator_and_each_site_logs_what_it_sent(p
 def test_the_demo_trains_and_tests_at_three_sites(cli, tmp_path):
     outcome = cli(f"consortium demo --smoke --workdir {tmp_path}")
     assert outcome.code == 0 and "all sites, from bins" in outcome.out, outcome.err
-    assert [site for site, *_ in octjax.runs.run.Run(tmp_path / "run").record["sites_scans_steps"]] == list(
-        "ABC"
-    )
+    assert [
+        site for site, *_ in octjax.storage.run.Run(tmp_path / "run").record["sites_scans_steps"]
+    ] == list("ABC")

@@ -8,8 +8,8 @@ import pytest
 from loopback import only_loopback
 
 from octjax import consortium
-from octjax.consortium.kits import Kit
-from octjax.consortium.local import running
+from octjax.federation.network.kits import Kit
+from octjax.federation.network.local import running
 
 RELEASE = Path(__file__).parents[1] / "fixtures" / "second_release"
 

@@ -10,9 +10,9 @@ import pytest
 
 import octjax
 from octjax import InputError
-from octjax.encoders.feature_cache import FeatureCache
-from octjax.encoders.tensor_files import read_tensors, write_tensors
-from octjax.tasks.predictor import read_predictors, save_predictors
+from octjax.inference.feature_cache import FeatureCache
+from octjax.networks.pretrained.tensor_files import read_tensors, write_tensors
+from octjax.training.tasks.predictor import read_predictors, save_predictors
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

@@ -1,6 +1,6 @@
 import pytest
 
-from octjax.extras import MissingExtra, require
+from octjax.common.extras import MissingExtra, require
 
 
 def test_a_missing_system_library_is_not_blamed_on_the_extra(tmp_path, monkeypatch):

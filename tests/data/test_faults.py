@@ -152,7 +152,7 @@ def png_header(height, width):
 UNDER_LIMITS = """
 import resource
 resource.setrlimit(resource.RLIMIT_AS, (2 * 10**9,) * 2)
-from octjax.cli.main import main
+from octjax.commands.cli.main import main
 for source in ("huge", "rows.csv", "rows.parquet", "rows.xlsx"):
     assert main(["prepare", source, "--out", "refused", "--patient-per-image"]) == 2
 assert main("prepare clinic.csv --out store --size 8x8".split()) == 0
@@ -187,7 +187,7 @@ def test_limits_refuse_within_2_gb_and_a_full_disk_spoils_nothing(clinic):
 
 
 def test_pixels_do_not_gather_in_memory(clinic, prepare, monkeypatch):
-    monkeypatch.setattr("octjax.threads.MAX_THREADS", 2)
+    monkeypatch.setattr("octjax.common.threads.MAX_THREADS", 2)
     many = pd.concat([clinic] * 50)
     tracemalloc.start()
     store = prepare(many, size=(256, 256))

@@ -4,7 +4,7 @@ import numpy as np
 from octjax.data.loader import Loader
 from octjax.data.pairs import SameEye
 from octjax.data.sampling import PartnerSampler
-from octjax.training.devices import DataMesh
+from octjax.runtime.devices import DataMesh
 
 
 def loader(store, seed=0, devices=4):

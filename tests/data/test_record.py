@@ -10,7 +10,7 @@ import pytest
 
 import octjax
 from octjax import InputError
-from octjax.data.record import SkippedRow
+from octjax.storage.store_record import SkippedRow
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

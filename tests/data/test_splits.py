@@ -12,7 +12,7 @@ from octjax.errors import OctjaxWarning
 from octjax.ingest.cohort import finish_table
 from octjax.ingest.options import Options
 from octjax.ingest.problems import Problems
-from octjax.ingest.sources.read import read_sources
+from octjax.ingest.tables.read import read_sources
 
 
 def table_of(manifest, **options):

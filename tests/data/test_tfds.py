@@ -13,7 +13,7 @@ from PIL import Image
 
 import octjax
 from octjax import InputError
-from octjax.ingest.sources.tfds import import_tfds
+from octjax.ingest.tables.tfds import import_tfds
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from octjax.augment import Preprocessing
-from octjax.encoders import embedding
-from octjax.encoders.encoder import Encoder
-from octjax.models.resnet import ResNet
-from octjax.models.vit import ViT
+from octjax.inference import embedding
+from octjax.inference.encoder import Encoder
+from octjax.networks.resnet import ResNet
+from octjax.networks.vit import ViT
 
 # JAX keeps only large constants apart from the program, and so small scans would not show a second copy.
 SCANS = np.random.default_rng(0).integers(256, size=(5, 140, 168, 1), dtype=np.uint8)

@@ -10,13 +10,13 @@ import safetensors.numpy
 
 import octjax
 from octjax.augment import Preprocessing
-from octjax.encoders.encoder import Encoder
-from octjax.encoders.pretrained.family import family_of
-from octjax.encoders.shapes import expected_variables
 from octjax.errors import InputError, OctjaxWarning
 from octjax.evaluation.candidate import Candidate
-from octjax.models import vit
-from octjax.models.networks import build_network
+from octjax.inference.encoder import Encoder
+from octjax.networks import vit
+from octjax.networks.architectures import build_network
+from octjax.networks.pretrained.family import family_of
+from octjax.networks.pretrained.shapes import expected_variables
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed (the `peers` extra)")
 timm, torchvision = (pytest.importorskip(name) for name in ("timm", "torchvision"))

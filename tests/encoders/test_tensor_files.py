@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from octjax.encoders.tensor_files import read_tensors, write_tensors
+from octjax.networks.pretrained.tensor_files import read_tensors, write_tensors
 
 
 def test_the_same_weights_give_the_same_file(tmp_path):

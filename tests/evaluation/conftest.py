@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 
 import octjax
-from octjax.data.store import Store
+from octjax.commands import evaluate as workflow
 from octjax.errors import OctjaxWarning
-from octjax.workflows import evaluate as workflow
+from octjax.storage.store import Store
 
 GRADES = ["none", "mild", "severe"]
 

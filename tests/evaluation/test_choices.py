@@ -9,17 +9,17 @@ import pandas as pd
 import pytest
 
 import octjax
-from octjax.config.evaluation_spec import Sampling
-from octjax.encoders.feature_cache import FeatureCache
 from octjax.errors import InputError
-from octjax.evaluation.cross_validation import plan_folds
-from octjax.evaluation.units import Units
+from octjax.evaluation.probes.cross_validation import plan_folds
+from octjax.evaluation.scoring.units import Units
+from octjax.inference.feature_cache import FeatureCache
 from octjax.statistics import patient_weights
-from octjax.targets import class_scores
+from octjax.storage.task import Task
 from octjax.targets.calibration import WEAK_SIGNAL, Calibration, Goal, calibrate
-from octjax.targets.labels import read_labels, resolve
-from octjax.targets.task import Task
-from octjax.tasks.predictor import digest
+from octjax.targets.kinds import read_labels, resolve
+from octjax.targets.labels import class_scores
+from octjax.training.config.evaluation_spec import Sampling
+from octjax.training.tasks.predictor import digest
 
 
 @pytest.mark.parametrize(
@@ -152,9 +152,9 @@ def test_an_outside_store_that_cannot_be_scored_stops_the_run(
 
 @pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
 def test_an_adapted_encoder_is_paired_with_its_start_or_says_why_not(store, tc_run, tmp_path, monkeypatch):
-    monkeypatch.setattr("octjax.workflows.evaluate.write_report", lambda run: None)
+    monkeypatch.setattr("octjax.commands.evaluate.write_report", lambda run: None)
     for name in ("distance_by_gap", "displacements"):
-        monkeypatch.setattr(f"octjax.evaluation.evaluator.{name}", lambda *arguments: None)
+        monkeypatch.setattr(f"octjax.evaluation.probes.evaluator.{name}", lambda *arguments: None)
     start, adapted = tmp_path / "start.safetensors", shutil.copytree(tc_run.path, tmp_path / "adapted")
     shutil.copy(adapted / "encoder.safetensors", start)
     # Any two encoders will do, and features that are made up need no compiling.

@@ -8,16 +8,16 @@ import pandas as pd
 import pytest
 
 import octjax
-from octjax.config.reading import read_spec
+from octjax.common.spreadsheets import read_csv
 from octjax.errors import InputError
 from octjax.evaluation.choices import resolve_tasks
-from octjax.evaluation.protocol import Protocol
-from octjax.evaluation.scoring import Scoring
-from octjax.evaluation.units import Units
-from octjax.spreadsheets import read_csv
-from octjax.targets.labels import read_labels
-from octjax.targets.task import Task
-from octjax.tasks.planning import with_codes
+from octjax.evaluation.probes.protocol import Protocol
+from octjax.evaluation.scoring.options import Scoring
+from octjax.evaluation.scoring.units import Units
+from octjax.storage.task import Task
+from octjax.targets.kinds import read_labels
+from octjax.training.config.reading import read_spec
+from octjax.training.tasks.planning import with_codes
 
 LETTERS, THICKNESS = list(range(35, 86)), list(range(200, 400, 3))
 
@@ -129,7 +129,7 @@ def test_training_refuses_codes_too(store, tmp_path, command):
 
 def test_a_run_that_began_with_normal_as_positive_goes_on_so(clinic, tmp_path, monkeypatch):
     record = SimpleNamespace(task=Task("dx", positive=("normal",), negative=("disease",)))
-    monkeypatch.setattr("octjax.runs.run.Run.begun", lambda run: record)
+    monkeypatch.setattr("octjax.storage.run.Run.begun", lambda run: record)
     task = replace(with_codes(read_spec("supervised:smoke", "train"), "dx", (), tmp_path).task, label="dx")
     store = clinic.changed(dx=np.resize(["disease", "normal"], 1000)).store
     assert resolve_tasks({"": task}, store, ())[""].positive == ("normal",)

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from octjax.data.record import StoreRecord
-from octjax.data.store import Store
 from octjax.errors import InputError, OctjaxWarning
-from octjax.targets.labels import read_labels, resolve
-from octjax.targets.task import Task
+from octjax.storage.store import Store
+from octjax.storage.store_record import StoreRecord
+from octjax.storage.task import Task
+from octjax.targets.kinds import read_labels, resolve
 
 NAN = np.nan
 MONTHS, DAYS = [12, 6, 24, 18], [365, 183, 730, 548]

@@ -8,13 +8,13 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.metrics import brier_score_loss, roc_auc_score
 
 import octjax
-from octjax.config.evaluation_spec import Settings
 from octjax.evaluation.probes.fitting import fit_probes
 from octjax.evaluation.probes.problems import Problem
+from octjax.storage.task import Task
 from octjax.targets.calibration import calibrate
-from octjax.targets.classification import Binary, Multiclass
-from octjax.targets.regression import Regression
-from octjax.targets.task import Task
+from octjax.targets.labels.classification import Binary, Multiclass
+from octjax.targets.labels.regression import Regression
+from octjax.training.config.evaluation_spec import Settings
 
 rng = np.random.default_rng(0)
 X = (rng.normal(size=(2_000, 24)) @ rng.normal(size=(24, 24)) / 5).astype(np.float32)

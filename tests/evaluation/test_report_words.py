@@ -18,10 +18,10 @@ from octjax.reporting.answer import answers
 from octjax.reporting.methods import methods
 from octjax.reporting.page import text_answer
 from octjax.reporting.results import Evaluation
-from octjax.runs.run import Run
+from octjax.storage.run import Run
 from octjax.targets.calibration import WEAK_SIGNAL
-from octjax.tasks.predictor import read_predictors
-from octjax.tasks.reference import Inside
+from octjax.training.tasks.predictor import read_predictors
+from octjax.training.tasks.reference import Inside
 
 ODD = "<i>$\\frac$</i>"
 

@@ -13,14 +13,14 @@ from scipy.optimize import minimize
 from scipy.special import logit
 
 from octjax import survival
-from octjax.consortium.bins import make_bins, pool_bins
 from octjax.errors import InputError
+from octjax.federation.network.bins import make_bins, pool_bins
 from octjax.statistics import estimate, patient_weights
-from octjax.targets import hazards
+from octjax.storage.task import Task
 from octjax.targets.base import Predictions
 from octjax.targets.calibration import Calibration, Goal
-from octjax.targets.labels import read_labels, resolve
-from octjax.targets.task import Task
+from octjax.targets.kinds import read_labels, resolve
+from octjax.targets.survival import hazards
 
 benchmark = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "risks.py")))
 Scenario = benchmark.Scenario

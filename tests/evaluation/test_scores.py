@@ -9,11 +9,11 @@ from scipy.special import log_softmax, logit
 from sklearn import metrics as peer
 from sklearn.linear_model import LogisticRegression
 
+from octjax.common.spreadsheets import read_csv
 from octjax.errors import InputError
 from octjax.reporting import model_tables
 from octjax.reporting.results import Evaluation
-from octjax.spreadsheets import read_csv
-from octjax.tasks.predictor import read_predictors
+from octjax.training.tasks.predictor import read_predictors
 
 GRADES = ["none", "mild", "severe"]
 MODEL = ["task", "encoder", "labels", "repeat"]

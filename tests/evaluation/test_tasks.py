@@ -8,15 +8,15 @@ import pytest
 
 import octjax
 from octjax.augment import Preprocessing
-from octjax.config.evaluation_spec import Sampling
-from octjax.data.record import StoreRecord
-from octjax.data.store import Store
 from octjax.errors import InputError
-from octjax.evaluation.features import targets_in_views
-from octjax.targets.labels import read_labels, resolve
-from octjax.targets.layers import Layers
-from octjax.targets.task import Task
-from octjax.tasks.subsets import draw_subsets, ladder
+from octjax.evaluation.probes.features import targets_in_views
+from octjax.storage.store import Store
+from octjax.storage.store_record import StoreRecord
+from octjax.storage.task import Task
+from octjax.targets.kinds import read_labels, resolve
+from octjax.targets.labels.layers import Layers
+from octjax.training.config.evaluation_spec import Sampling
+from octjax.training.tasks.subsets import draw_subsets, ladder
 
 NAN = np.nan
 

@@ -8,11 +8,11 @@ import pytest
 
 import octjax
 from octjax import survival
-from octjax.data.record import StoreRecord
 from octjax.errors import OctjaxWarning
-from octjax.targets import hazards
-from octjax.targets.labels import read_labels, resolve
-from octjax.targets.task import Task
+from octjax.storage.store_record import StoreRecord
+from octjax.storage.task import Task
+from octjax.targets.kinds import read_labels, resolve
+from octjax.targets.survival import hazards
 
 LABEL = "converted@time"
 ALL_LABELS = {"subsets.sizes": (), "subsets.seeds": 1, "probes.standard.steps": 200}

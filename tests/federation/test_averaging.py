@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import octjax
-from octjax.federation.averaging import RunningMean
-from octjax.federation.strategy import Strategy
-from octjax.objectives.base import Weights
-from octjax.training.devices import DataMesh
+from octjax.federation.core.averaging import RunningMean
+from octjax.federation.core.strategy import Strategy
+from octjax.runtime.devices import DataMesh
+from octjax.training.objectives.base import Weights
 
 
 def model(kernel, variance, target=0.0):

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from octjax.errors import InputError
-from octjax.federation.partition import dirichlet_sites, iid_sites
+from octjax.federation.core.partition import dirichlet_sites, iid_sites
 
 SIZES = np.array([911, 328, 61, 727, 248, 1344, 1626])
 

@@ -8,25 +8,25 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 import octjax
-from octjax.config.reading import read_spec
 from octjax.data.loader import Loader
 from octjax.errors import OctjaxWarning, TrainingError
-from octjax.federation.client import Client
-from octjax.federation.local_training import LocalTraining
-from octjax.federation.loop import fit
-from octjax.federation.messages import FitIns, from_bytes, to_bytes
-from octjax.federation.planning import plan_simulation
-from octjax.federation.server import Server
-from octjax.federation.sharing import shared_part, without
-from octjax.federation.simulation import Simulation
-from octjax.federation.transports import in_process
-from octjax.federation.transports.in_process import Abandoned, InProcess, copy_on, queues
+from octjax.federation.core import in_process
+from octjax.federation.core.client import Client
+from octjax.federation.core.in_process import Abandoned, InProcess, copy_on, queues
+from octjax.federation.core.local_training import LocalTraining
+from octjax.federation.core.loop import fit
+from octjax.federation.core.messages import FitIns, from_bytes, to_bytes
+from octjax.federation.core.planning import plan_simulation
+from octjax.federation.core.server import Server
+from octjax.federation.core.sharing import shared_part, without
+from octjax.federation.core.simulation import Simulation
+from octjax.federation.study.arms import ordinary_config
 from octjax.metrics import Score
-from octjax.runs.run import Run
-from octjax.studies.arms import ordinary_config
-from octjax.tasks.planning import plan_task
-from octjax.training.devices import DataMesh
+from octjax.runtime.devices import DataMesh
+from octjax.storage.run import Run
+from octjax.training.config.reading import read_spec
 from octjax.training.step import Trainer
+from octjax.training.tasks.planning import plan_task
 
 SGD = {"optimizer.name": "sgd", "optimizer.learning_rate": 0.1, "optimizer.weight_decay": 0.0}
 STEADY = {"optimizer.cosine": False, "optimizer.warmup": 0.0}
@@ -70,7 +70,9 @@ def central(trainer, loader, steps):
 @pytest.fixture
 def float64(monkeypatch):
     """For every thread, which the context manager is not."""
-    monkeypatch.setattr("octjax.tasks.initial_weights.activation_dtype", lambda *_: np.dtype("float64"))
+    monkeypatch.setattr(
+        "octjax.training.tasks.initial_weights.activation_dtype", lambda *_: np.dtype("float64")
+    )
     jax.config.update("jax_enable_x64", True)
     yield
     jax.config.update("jax_enable_x64", False)
@@ -189,7 +191,7 @@ def test_sites_that_take_turns_do_not_pile_up_on_the_device(three):
 
 
 def test_on_a_cpu_only_as_many_sites_step_at_once_as_fit_in_memory(three, monkeypatch):
-    monkeypatch.setattr("octjax.training.cpu.memory_bytes", lambda: 1)
+    monkeypatch.setattr("octjax.runtime.cpu.memory_bytes", lambda: 1)
     training, inside, counts = LocalTraining(three.task), [], []
     step = three.clients[0].training._step
 

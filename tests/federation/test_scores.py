@@ -6,13 +6,13 @@ from scipy.special import softmax
 from sklearn.metrics import cohen_kappa_score, log_loss, roc_auc_score
 
 from octjax import metrics
+from octjax.federation.study.arms import plan_arms
+from octjax.federation.study.scores import Scores, open_test_sets, verdict
+from octjax.federation.study.significance import correlations, seed_tests
 from octjax.statistics import Estimate
-from octjax.studies.arms import plan_arms
-from octjax.studies.scores import Scores, open_test_sets, verdict
-from octjax.studies.significance import correlations, seed_tests
-from octjax.targets.classification import Multiclass
-from octjax.targets.labels import Labels
-from octjax.targets.task import Task
+from octjax.storage.task import Task
+from octjax.targets.kinds import Labels
+from octjax.targets.labels.classification import Multiclass
 
 rng = np.random.default_rng(0)
 

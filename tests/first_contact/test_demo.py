@@ -11,9 +11,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-import octjax.workflows.demo
-from octjax.cli.main import main
-from octjax.runs.run import Run
+import octjax.commands.demo
+from octjax.commands.cli.main import main
+from octjax.storage.run import Run
 
 pytestmark = pytest.mark.usefixtures("cli")  # which puts the logger back
 
@@ -49,7 +49,7 @@ def printed(folder):
         patch.setattr(sys, "argv", [".venv/bin/octjax"])
         for step in ("prepare", "evaluate"):
             with pytest.MonkeyPatch.context() as stop:
-                stop.setattr(octjax.workflows.demo, step, interrupt)
+                stop.setattr(octjax.commands.demo, step, interrupt)
                 assert main(["demo", "--smoke"]) == 130
         assert main(["demo", "--smoke"]) == 0
     return out.getvalue()

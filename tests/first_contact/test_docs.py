@@ -22,8 +22,8 @@ import pytest
 from markdown_it import MarkdownIt
 from PIL import Image
 
-from octjax.cli.config_flags import config_from
-from octjax.cli.main import _parse, main
+from octjax.commands.cli.config_flags import config_from
+from octjax.commands.cli.main import _parse, main
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -6,9 +6,9 @@ import pytest
 
 import octjax
 from octjax import losses
-from octjax.config.reading import read_spec
 from octjax.data.pairs import LaterVisit
-from octjax.objectives.base import Batch, Weights
+from octjax.training.config.reading import read_spec
+from octjax.training.objectives.base import Batch, Weights
 
 rng = np.random.default_rng(0)
 VIEWS = tuple(rng.normal(size=(4, 6, 3)))

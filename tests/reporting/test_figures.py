@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from octjax.drawing import panels, picture
+from octjax.common.drawing import panels, picture
 from octjax.reporting.gallery import Gallery
 
 SITES = [f"the hospital number {number}" for number in range(8)]

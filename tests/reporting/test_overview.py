@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 from octjax.reporting.overview import findings
-from octjax.runs.record import FORMAT_VERSION
-from octjax.runs.run import Run
+from octjax.storage.run import Run
+from octjax.storage.run_record import FORMAT_VERSION
 
 REAL, SIMULATED = {"simulated": False}, {"simulated": True}
 ROW = {"cohort": "test", "task": "stage", "encoder": "mine", "labels": 100, "metric": "auroc", "unit": ""}

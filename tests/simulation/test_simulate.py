@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 import octjax
-from octjax.cli.main import main
+from octjax.commands import simulate as workflow
+from octjax.commands.cli.main import main
 from octjax.errors import InputError
-from octjax.workflows import simulate as workflow
 
 TINY = {"patients": 3, "size": (26, 32)}
 

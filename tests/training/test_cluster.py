@@ -6,8 +6,8 @@ import pytest
 
 from octjax import consortium
 from octjax.errors import InputError, OctjaxWarning
-from octjax.training import cluster
-from octjax.training.compilations import keep_compilations
+from octjax.runtime import cluster
+from octjax.runtime.compilations import keep_compilations
 
 
 @pytest.fixture(autouse=True)
@@ -163,7 +163,7 @@ def test_of_a_consortiums_parties_only_a_site_may_use_a_gpu(action, flags, platf
         raise InputError(f"on {jax.config.jax_platforms}.")
 
     monkeypatch.setitem(vars(consortium), action, tell)
-    monkeypatch.setattr("octjax.training.cpu.keep_freed_memory", lambda: None)
+    monkeypatch.setattr("octjax.runtime.cpu.keep_freed_memory", lambda: None)
     jax.config.update("jax_platforms", "cuda,cpu")
     try:
         assert f"on {platforms}." in cli(f"consortium {action} {flags}").err

@@ -8,12 +8,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from octjax.runs.run import Run
-from octjax.training import cpu
+from octjax.runtime import cpu
+from octjax.storage.run import Run
 
 # As on a machine of six cores.
 SIX_CORES = (
-    "import joblib, sys; joblib.cpu_count = lambda: 6; from octjax.cli.main import main; sys.exit(main())"
+    "import joblib, sys; joblib.cpu_count = lambda: 6\n"
+    "from octjax.commands.cli.main import main; sys.exit(main())"
 )
 COUNT = (
     "from octjax.training import cpu; cpu.set_up(); "
@@ -52,7 +53,7 @@ def test_a_number_of_devices_in_xlas_flags_is_kept():
 def test_a_python_function_uses_all_cores_and_leaves_the_allocator_alone():
     notebook = """
 import pickle, jax, joblib, octjax
-from octjax.training import cpu
+from octjax.runtime import cpu
 joblib.cpu_count, cpu.keep_freed_memory = lambda: 6, None
 from octjax import load_encoder
 assert pickle.loads(pickle.dumps(load_encoder)) is load_encoder

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import octjax
-from octjax.runs.run import Run
-from octjax.training.devices import DataMesh
+from octjax.runtime.devices import DataMesh
+from octjax.storage.run import Run
 
 pytestmark = pytest.mark.slow
 
@@ -28,7 +28,7 @@ FEDERATE += " --config.federation.send=best --config.federation.local_epochs=1"
 HOST = """
 import gc, json, os, sys
 gc.set_threshold(100_000)
-from octjax.cli.main import main
+from octjax.commands.cli.main import main
 from octjax.data import loader
 from octjax.training.log import Log
 
@@ -152,7 +152,7 @@ def test_embedding_equals_one_process(together, alone, store):
 
 
 def test_federation_equals_one_process(together, store, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("octjax.workflows.federate.DataMesh", lambda: DataMesh(jax.devices()[:1]))
+    monkeypatch.setattr("octjax.commands.federate.DataMesh", lambda: DataMesh(jax.devices()[:1]))
     assert cli(f"{FEDERATE} --data {store.path} --workdir {tmp_path}").code == 0
     np.testing.assert_allclose(weights(together[0] / "federated"), weights(tmp_path), atol=1e-5)
     found, expected = (

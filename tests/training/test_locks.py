@@ -11,7 +11,7 @@ import pytest
 
 import octjax
 from octjax import InputError
-from octjax.locks import locked
+from octjax.common.locks import locked
 
 LEASE_SECONDS = 1.0
 
@@ -21,7 +21,7 @@ def break_flock(monkeypatch, code):
         raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(fcntl, "flock", flock)
-    monkeypatch.setattr("octjax.locks.LEASE_SECONDS", LEASE_SECONDS)
+    monkeypatch.setattr("octjax.common.locks.LEASE_SECONDS", LEASE_SECONDS)
 
 
 def leave_soft_lock(file):

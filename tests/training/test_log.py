@@ -3,7 +3,7 @@ import sys
 
 OPEN_A_LOG = """
 from octjax.training.log import Log
-from octjax.runs.run import Run
+from octjax.storage.run import Run
 
 Log(Run("."), start=0).close()
 print("opened")

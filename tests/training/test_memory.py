@@ -10,11 +10,11 @@ from safetensors.numpy import load_file
 from throughput.collectives import collectives
 
 import octjax
-from octjax.config.reading import read_spec
 from octjax.errors import InputError
-from octjax.runs.run import Run
+from octjax.runtime.devices import OVERLAP_OPTIONS, DataMesh
+from octjax.storage.run import Run
 from octjax.training.checkpoints import Checkpoints
-from octjax.training.devices import OVERLAP_OPTIONS, DataMesh
+from octjax.training.config.reading import read_spec
 from octjax.training.log import Log
 from octjax.training.memory import step_bytes
 from octjax.training.pieces import Pieces

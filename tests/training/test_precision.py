@@ -9,18 +9,18 @@ import pandas as pd
 import pytest
 
 import octjax
-from octjax import accelerators
-from octjax.config.evaluation_spec import Settings
-from octjax.config.resuming import spec_for
-from octjax.encoders.embedding import Output, _compile
-from octjax.encoders.feature_cache import FeatureCache
 from octjax.errors import OctjaxWarning
 from octjax.evaluation.probes import probe_training
 from octjax.evaluation.probes.problems import Problem
-from octjax.models.networks import build_network
-from octjax.targets.classification import Binary
-from octjax.targets.task import Task
-from octjax.training.precision import activation_dtype
+from octjax.inference.embedding import Output, _compile
+from octjax.inference.feature_cache import FeatureCache
+from octjax.networks.architectures import build_network
+from octjax.networks.precision import activation_dtype
+from octjax.runtime import accelerators
+from octjax.storage.task import Task
+from octjax.targets.labels.classification import Binary
+from octjax.training.config.evaluation_spec import Settings
+from octjax.training.config.resuming import spec_for
 
 
 def precisions(traced):

@@ -10,9 +10,9 @@ import pytest
 
 import octjax
 from octjax.errors import TrainingError
-from octjax.models.resnet import ResNet
-from octjax.objectives.base import Batch
+from octjax.networks.resnet import ResNet
 from octjax.training.log import Log
+from octjax.training.objectives.base import Batch
 
 
 def flat(tree):

@@ -14,14 +14,14 @@ from filelock import FileLock
 import octjax
 from octjax.configs import simclr_me
 from octjax.errors import InputError, OctjaxWarning
+from octjax.runtime.devices import DataMesh
 from octjax.training.checkpoints import Checkpoints
-from octjax.training.devices import DataMesh
 
 # Dies in the middle of step 5's logging, perhaps with step 4's checkpoint half written.
 KILLED = """
 import gc, os, signal
 gc.disable()  # its sweeps would only slow so short a process
-from octjax.cli.main import main
+from octjax.commands.cli.main import main
 from octjax.training.log import Log
 
 write = Log.write
@@ -37,7 +37,7 @@ main(arguments)
 FULL = """
 import gc, resource, sys
 gc.set_threshold(100_000)
-from octjax.cli.main import main
+from octjax.commands.cli.main import main
 from octjax.training.checkpoints import Checkpoints
 
 save = Checkpoints.save
@@ -54,7 +54,7 @@ sys.exit(main(sys.argv[1:]))
 LATE = """
 import asyncio, sys, weakref
 import tensorstore
-from octjax.cli.main import main
+from octjax.commands.cli.main import main
 
 main(["inspect", sys.argv[1]])
 write, written = tensorstore.Promise.new()

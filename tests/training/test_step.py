@@ -11,9 +11,9 @@ from throughput import flops
 from throughput.collectives import collectives
 
 import octjax
-from octjax.training.devices import DataMesh
+from octjax.networks.precision import activation_dtype
+from octjax.runtime.devices import DataMesh
 from octjax.training.optimizer import Optimizer
-from octjax.training.precision import activation_dtype
 from octjax.training.step import Trainer
 
 
@@ -147,7 +147,7 @@ def test_the_rate_warms_up_and_then_follows_a_cosine():
     [("cpu", "", "float32"), ("gpu", "8.0", "bfloat16"), ("gpu", "7.5", "float32"), ("tpu", "", "bfloat16")],
 )
 def test_accelerators_that_have_bfloat16_get_it(backend, capability, expected, monkeypatch):
-    monkeypatch.setattr("octjax.accelerators._architectures", lambda: {capability})
+    monkeypatch.setattr("octjax.runtime.accelerators._architectures", lambda: {capability})
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
     assert activation_dtype("auto") == expected
 

@@ -8,11 +8,11 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 import octjax
-from octjax.config.reading import read_spec
 from octjax.configs.adapt import METHODS
-from octjax.tasks.pretraining import PretrainingTask
-from octjax.training.devices import DataMesh
+from octjax.runtime.devices import DataMesh
+from octjax.training.config.reading import read_spec
 from octjax.training.step import Trainer
+from octjax.training.tasks.pretraining import PretrainingTask
 from octjax.training.trainable import Trainable, merge
 
 

@@ -8,14 +8,14 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from octjax.config.evaluation_spec import Settings
+from octjax.common.progress import Advance
 from octjax.evaluation.probes.probe_training import train_probes
 from octjax.evaluation.probes.problems import Problem
 from octjax.evaluation.probes.ridge import ridge
-from octjax.progress import Advance
-from octjax.tasks.predictor import Probe
-from octjax.training import cpu
-from octjax.training.devices import DataMesh
+from octjax.runtime import cpu
+from octjax.runtime.devices import DataMesh
+from octjax.training.config.evaluation_spec import Settings
+from octjax.training.tasks.predictor import Probe
 
 MOST_NUMBERS = 2**27
 """In the largest array of one compiled batch: half a gigabyte."""

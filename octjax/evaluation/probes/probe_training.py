@@ -15,14 +15,14 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int
 
-from octjax.compiler import full_precision
-from octjax.config.evaluation_spec import Settings
 from octjax.evaluation.probes.problems import Problem
+from octjax.runtime.compiler import full_precision
+from octjax.runtime.devices import DataMesh
 from octjax.targets.base import Loss, summed_loss
-from octjax.tasks.predictor import Probe
-from octjax.tasks.selection import Best
-from octjax.training.devices import DataMesh
+from octjax.training.config.evaluation_spec import Settings
 from octjax.training.optimizer import schedule
+from octjax.training.tasks.predictor import Probe
+from octjax.training.tasks.selection import Best
 
 STEPS_PER_CALL = 200  # Between calls, Ctrl-C gets its turn.
 CPU_ROWS = 128  # of a batch at a time, so that they stay in the cache and a probe of few labels costs little

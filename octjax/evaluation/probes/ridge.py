@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Float
 
 from octjax.evaluation.probes.problems import Problem
-from octjax.tasks.predictor import Probe
+from octjax.training.tasks.predictor import Probe
 
 PENALTIES = np.logspace(-5, 3, 9)
 """Relative to the features' mean variance."""

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from octjax.common.extras import MissingExtra
+from octjax.common.files import local_path
 from octjax.errors import InputError, some
-from octjax.extras import MissingExtra
-from octjax.files import local_path
 from octjax.ingest.formats import arrays, dicom, heidelberg, pictures, topcon, zeiss
 from octjax.ingest.formats.array_files import kind_of
 from octjax.ingest.formats.series import Series

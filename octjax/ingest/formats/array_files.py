@@ -15,8 +15,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from octjax.common.extras import require
 from octjax.errors import InputError, some
-from octjax.extras import require
 from octjax.ingest.limits import check_array
 
 NUMPY, MATLAB, NIFTI = "NumPy", "MATLAB", "NIfTI"

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from octjax.common.extras import require
 from octjax.errors import InputError
-from octjax.extras import require
 from octjax.ingest.formats.dicom_tags import read_tags, text
 from octjax.ingest.formats.series import PixelRange, Series, to_uint8
 from octjax.ingest.limits import check_image

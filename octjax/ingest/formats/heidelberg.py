@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from octjax.common.extras import require
 from octjax.errors import InputError
-from octjax.extras import require
 from octjax.ingest.formats import pictures
 from octjax.ingest.formats.series import PixelRange, Series, read_date, read_geometry, spacing_from_mm
 from octjax.ingest.limits import check_image

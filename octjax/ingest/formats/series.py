@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from octjax.data.roles import SPACING_ROLES
-from octjax.data.volumes import OTHER, RASTER, is_plausible, pattern_of
 from octjax.errors import InputError
-from octjax.ingest.sources.dates import is_placeholder
+from octjax.ingest.tables.dates import is_placeholder
+from octjax.storage.roles import SPACING_ROLES
+from octjax.storage.volumes import OTHER, RASTER, is_plausible, pattern_of
 
 PixelRange = tuple[float, float] | None
 """The values of black and white, where the user has declared them."""

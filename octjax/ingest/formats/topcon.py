@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from octjax.data.volumes import OTHER, pattern_of
+from octjax.common.extras import require
 from octjax.errors import InputError
-from octjax.extras import require
 from octjax.ingest.formats.series import PixelRange, Series, read_date, spacing_from_mm, to_uint8
 from octjax.ingest.limits import check_image
+from octjax.storage.volumes import OTHER, pattern_of
 
 JPEG, RAW, MOTION = b"@IMG_JPEG", b"@IMG_SCAN_03", b"@IMG_MOT_COMP_03"
 # The chunks that may hold the B-scans. The first for each kind of file is the one that oct-converter takes.

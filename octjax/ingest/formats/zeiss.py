@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from octjax.data.volumes import RASTER, pattern_of
 from octjax.errors import InputError
 from octjax.ingest.formats.series import PixelRange, Series, read_date
 from octjax.ingest.limits import check_image
+from octjax.storage.volumes import RASTER, pattern_of
 
 CubeShape = tuple[int, int] | None
 """A-scans by B-scans, where the user has declared them."""

@@ -9,9 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from octjax.data.feature_files import cache_keys
-from octjax.data.roles import is_annotated, label_columns, protocols, source_slices
-from octjax.data.store import Store
+from octjax.common.spreadsheets import as_text
 from octjax.errors import InputError, some, warn
 from octjax.ingest.checks import cohort_warnings
 from octjax.ingest.cohort import add_labels, modalities, origins_of, skipped_rows, store_columns
@@ -19,9 +17,9 @@ from octjax.ingest.colours import ColourCheck
 from octjax.ingest.decoding import decode_scans
 from octjax.ingest.options import Options
 from octjax.ingest.problems import Problems
-from octjax.ingest.sources.opening import Sources
-from octjax.ingest.sources.read import read_sources
-from octjax.ingest.sources.slices import renumbered
+from octjax.ingest.tables.opening import Sources
+from octjax.ingest.tables.read import read_sources
+from octjax.ingest.tables.slices import renumbered
 from octjax.ingest.update.blocklist import withdrawn_by_pixels, without_withdrawn
 from octjax.ingest.update.match import (
     ScanMatcher,
@@ -46,7 +44,9 @@ from octjax.ingest.update.splits import (
 )
 from octjax.ingest.update.transaction import Change, changing
 from octjax.ingest.writing import StoreWriter, blank_like
-from octjax.spreadsheets import as_text
+from octjax.storage.feature_files import cache_keys
+from octjax.storage.roles import is_annotated, label_columns, protocols, source_slices
+from octjax.storage.store import Store
 
 logger = logging.getLogger(__name__)
 _TIME_WORDS = {

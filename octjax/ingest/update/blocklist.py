@@ -14,13 +14,13 @@ from functools import lru_cache, partial
 
 import pandas as pd
 
-from octjax.data.record import StoreRecord, Withdrawn
-from octjax.data.store import Store, fingerprint
+from octjax.common.progress import progress
+from octjax.common.threads import in_order
 from octjax.errors import InputError, some, warn
 from octjax.ingest.options import Options
-from octjax.ingest.sources.read import Listing
-from octjax.progress import progress
-from octjax.threads import in_order
+from octjax.ingest.tables.read import Listing
+from octjax.storage.store import Store, fingerprint
+from octjax.storage.store_record import StoreRecord, Withdrawn
 
 SIMILAR_IDS_REMEDY = (
     "Pass --similar-ids same if ids that differ only in leading zeros or case mean the same, "

@@ -14,17 +14,17 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from octjax.data.roles import FILE_ROLES, SPACING_ROLES, protocols, source_paths, source_slices
-from octjax.data.store import Store
+from octjax.common.text import single_spaced
 from octjax.errors import InputError, some, warn
 from octjax.ingest.decoding import decode_scans
 from octjax.ingest.options import Options
 from octjax.ingest.problems import Problems
-from octjax.ingest.sources.cells import single_spaced
-from octjax.ingest.sources.opening import Sources
-from octjax.ingest.sources.read import Listing
+from octjax.ingest.tables.opening import Sources
+from octjax.ingest.tables.read import Listing
 from octjax.ingest.update.blocklist import SIMILAR_IDS_REMEDY, find_digests, plain_ids
 from octjax.ingest.writing import SPACING_AGREES_WITHIN
+from octjax.storage.roles import FILE_ROLES, SPACING_ROLES, protocols, source_paths, source_slices
+from octjax.storage.store import Store
 
 _VISIT = ["patient_id", "eye", "day"]
 _FILE = ["path", "frame", *_VISIT]

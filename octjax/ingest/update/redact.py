@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from octjax.data.record import SkippedRow, StoreRecord, Withdrawn
-from octjax.data.roles import label_columns
+from octjax.common.spreadsheets import as_text
 from octjax.errors import some, warn
 from octjax.ingest.update.blocklist import (
     find_digests,
@@ -19,7 +18,8 @@ from octjax.ingest.update.blocklist import (
     resembles_withdrawn,
     with_slow_folders,
 )
-from octjax.spreadsheets import as_text
+from octjax.storage.roles import label_columns
+from octjax.storage.store_record import SkippedRow, StoreRecord, Withdrawn
 
 MOST_WORDS = 12
 """The longest id that is looked for in a text. With --patient-per-image, an id is a path."""

@@ -5,18 +5,18 @@ from pathlib import Path
 
 import pandas as pd
 
-from octjax.data.roles import label_columns
-from octjax.data.store import Store
+from octjax.common.spreadsheets import as_text
+from octjax.common.text import single_spaced
 from octjax.errors import InputError, some
 from octjax.ingest.labels import join_labels
 from octjax.ingest.options import Options
-from octjax.ingest.sources.cells import single_spaced
-from octjax.ingest.sources.numbers import without_placeholders
-from octjax.ingest.sources.patients import one_spelling
-from octjax.ingest.sources.records import Records
+from octjax.ingest.tables.numbers import without_placeholders
+from octjax.ingest.tables.patients import one_spelling
+from octjax.ingest.tables.records import Records
 from octjax.ingest.update.redact import without_withdrawn_paths
 from octjax.ingest.update.transaction import changing
-from octjax.spreadsheets import as_text
+from octjax.storage.roles import label_columns
+from octjax.storage.store import Store
 
 
 def relabel(path: Path, records: Records, given: Options, overwrite: bool) -> None:

@@ -8,16 +8,16 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from octjax.data.store import Store
 from octjax.errors import InputError, warn
 from octjax.ingest.options import Options
 from octjax.ingest.problems import Problems
-from octjax.ingest.sources.cells import Table
-from octjax.ingest.sources.dates import Dates, could_be_dates, looks_like_dates
-from octjax.ingest.sources.delimited import decode_text
-from octjax.ingest.sources.folders import compile_pattern
-from octjax.ingest.sources.opening import Sources, open_source, with_sites
-from octjax.ingest.sources.tfds import PREFIX
+from octjax.ingest.tables.cells import Table
+from octjax.ingest.tables.dates import Dates, could_be_dates, looks_like_dates
+from octjax.ingest.tables.delimited import decode_text
+from octjax.ingest.tables.folders import compile_pattern
+from octjax.ingest.tables.opening import Sources, open_source, with_sites
+from octjax.ingest.tables.tfds import PREFIX
+from octjax.storage.store import Store
 
 _OF_PATIENTS = ("patient_per_image", "patient_ids", "similar_ids", "shifted_dates", "seed")
 _FIXED = ("size", "slices", "remove_white_borders", "spacing_um")

@@ -11,8 +11,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from octjax.data.roles import label_choices
-from octjax.data.splits import (
+from octjax.errors import InputError, some, warn
+from octjax.ingest.cohort import store_columns
+from octjax.ingest.options import Options
+from octjax.ingest.tables.opening import Sources
+from octjax.ingest.update.blocklist import with_slow_digests
+from octjax.ingest.update.settings import for_carrying, with_table_options
+from octjax.storage.roles import label_choices
+from octjax.storage.splits import (
     DEFAULT_SHARES,
     SPLITS,
     assign_splits,
@@ -22,13 +28,7 @@ from octjax.data.splits import (
     parse_shares,
     stratified_by,
 )
-from octjax.data.store import Store
-from octjax.errors import InputError, some, warn
-from octjax.ingest.cohort import store_columns
-from octjax.ingest.options import Options
-from octjax.ingest.sources.opening import Sources
-from octjax.ingest.update.blocklist import with_slow_digests
-from octjax.ingest.update.settings import for_carrying, with_table_options
+from octjax.storage.store import Store
 
 _TIES = ("patient_id", "group_id", "pixel_hash", "source_hash")
 logger = logging.getLogger(__name__)

@@ -1,8 +1,8 @@
 """Changes a store whole or not at all, while other processes read it.
 
 New files are written to the store's .change/ folder, and the change takes effect when its history appears
-there (see `data/store.py`). No byte that a reader may have mapped is overwritten: an array is either replaced
-by another file, or grows at its end. The next writer finishes or undoes what a killed one left.
+there (see `storage/store.py`). No byte that a reader may have mapped is overwritten: an array is either
+replaced by another file, or grows at its end. The next writer finishes or undoes what a killed one left.
 """
 
 import datetime
@@ -18,9 +18,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from octjax.data.checked_rows import row_checksum, row_checksums
-from octjax.data.record import HistoryEntry, StoreRecord
-from octjax.data.store import (
+from octjax.common.files import sync, write_whole
+from octjax.ingest.staging import workspace
+from octjax.ingest.update.blocklist import with_slow_digests
+from octjax.ingest.writing import ARRAYS, array_header, write_array, write_record, write_tables
+from octjax.storage.checked_rows import row_checksum, row_checksums
+from octjax.storage.store import (
     CHANGE_FOLDER,
     HISTORY_FILE,
     RECORD_FILE,
@@ -29,10 +32,7 @@ from octjax.data.store import (
     open_store,
     read_record,
 )
-from octjax.files import sync, write_whole
-from octjax.ingest.staging import workspace
-from octjax.ingest.update.blocklist import with_slow_digests
-from octjax.ingest.writing import ARRAYS, array_header, write_array, write_record, write_tables
+from octjax.storage.store_record import HistoryEntry, StoreRecord
 
 
 class Change:

@@ -8,13 +8,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from octjax.data import feature_files
-from octjax.data.record import FORMAT_VERSION, Withdrawn
-from octjax.data.roles import BASE_ROLES, NOT_LABELS, label_columns
-from octjax.data.store import RECORD_FILE, Store, open_store, read_record
 from octjax.errors import EXAMPLES, InputError, some, warn
 from octjax.ingest.options import Options
-from octjax.ingest.sources.read import Listing
+from octjax.ingest.tables.read import Listing
 from octjax.ingest.update.blocklist import (
     is_withdrawn,
     plain_ids,
@@ -36,6 +32,10 @@ from octjax.ingest.update.redact import (
 from octjax.ingest.update.splits import groups_of, names_by_patient, shares_of, stored_names
 from octjax.ingest.update.transaction import Change, changing
 from octjax.ingest.writing import ARRAYS
+from octjax.storage import feature_files
+from octjax.storage.roles import BASE_ROLES, NOT_LABELS, label_columns
+from octjax.storage.store import RECORD_FILE, Store, open_store, read_record
+from octjax.storage.store_record import FORMAT_VERSION, Withdrawn
 
 logger = logging.getLogger(__name__)
 # In a CSV, an id that a spreadsheet would run has an apostrophe, chr(39), in front.

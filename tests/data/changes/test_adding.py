@@ -11,9 +11,9 @@ from PIL import Image
 
 import octjax
 from octjax import InputError
-from octjax.data.splits import deal_newcomers
 from octjax.errors import OctjaxWarning
 from octjax.ingest import formats
+from octjax.storage.splits import deal_newcomers
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 

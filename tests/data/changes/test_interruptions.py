@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import octjax
-from octjax.data import store as store_module
+from octjax.storage import store as store_module
 
 # A kill leaves the files as they were at that moment, so a copy of the store before each step stands for it.
 COPIED_AT_EVERY_STEP = """
@@ -38,7 +38,7 @@ octjax.prepare("store", withdraw="anna")
 
 ON_A_FULL_DISK = """
 import json, pathlib, resource
-from octjax.cli.main import main
+from octjax.commands.cli.main import main
 
 def files():
     return {file: file.read_bytes() for file in pathlib.Path("store").rglob("*")}

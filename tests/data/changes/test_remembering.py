@@ -7,11 +7,11 @@ import pytest
 
 import octjax
 from octjax import InputError
-from octjax.data.roles import iso_dates
 from octjax.errors import OctjaxWarning
 from octjax.ingest import formats
 from octjax.ingest.formats.series import Series
 from octjax.ingest.writing import write_record
+from octjax.storage.roles import iso_dates
 
 
 def make(source, **options):

@@ -15,11 +15,11 @@ import pytest
 
 import octjax
 from octjax import InputError
-from octjax.encoders.feature_cache import FeatureCache
 from octjax.errors import OctjaxWarning
+from octjax.inference.feature_cache import FeatureCache
 from octjax.ingest.update import blocklist
-from octjax.runs.leakage import identities
-from octjax.runs.resume import claim
+from octjax.storage.learnt_from import identities
+from octjax.storage.resume import claim
 
 ENCODER = SimpleNamespace(
     fingerprint="means", network=SimpleNamespace(variants=()), embed=lambda images: images.mean(axis=(1, 2))

@@ -15,8 +15,8 @@ from PIL import Image, ImageDraw
 
 import octjax
 from octjax.errors import InputError
-from octjax.outlines import Masks
-from octjax.tasks.outlined_scans import check_outlines
+from octjax.targets.segmentation import Masks
+from octjax.training.tasks.outlined_scans import check_outlines
 
 SIZE = (32, 48)
 CLASSES = np.zeros(SIZE, np.uint8)

@@ -12,11 +12,11 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from octjax import InputError
-from octjax.data.roles import label_columns
 from octjax.errors import OctjaxWarning
 from octjax.ingest.options import Options
 from octjax.ingest.problems import Problems
-from octjax.ingest.sources.read import read_sources
+from octjax.ingest.tables.read import read_sources
+from octjax.storage.roles import label_columns
 
 
 def read(source, **options):

@@ -1,0 +1,157 @@
+"""`octjax evaluate`: from encoders and a store to tables and a report."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from ml_collections import ConfigDict
+
+from octjax.common.files import Location, tidy_on_sigterm, write_whole
+from octjax.common.hosts import check_one_host
+from octjax.common.spreadsheets import as_csv
+from octjax.errors import InputError, warn
+from octjax.evaluation.candidates import Candidates, Sources
+from octjax.evaluation.choices import TestStores, choose_tasks, open_cohorts, resolve_tasks
+from octjax.evaluation.leakage.checks import check_leaks
+from octjax.evaluation.leakage.used_labels import save_labels, warn_of_new_labels
+from octjax.evaluation.probes.covariates import Covariates
+from octjax.evaluation.probes.cross_validation import check_folds
+from octjax.evaluation.probes.evaluator import Evaluator
+from octjax.evaluation.probes.protocol import INSIDE, OUTSIDE, Protocol, describe_cohort
+from octjax.evaluation.rerun import moved_encoders
+from octjax.evaluation.scoring.options import Scoring, as_names, choose_goal
+from octjax.evaluation.scoring.renaming import Renames, parse_renames, renames_by_task
+from octjax.evaluation.scoring.scoreboard import Scoreboard
+from octjax.evaluation.sources import relative_paths
+from octjax.reporting.answer import failures
+from octjax.reporting.page import write_report
+from octjax.reporting.results import Evaluation
+from octjax.reporting.tables import latex_table, paper_table, task_title
+from octjax.runtime.compilations import keep_compilations
+from octjax.storage.resume import claim
+from octjax.storage.run import Run
+from octjax.storage.store import Store
+from octjax.training.config.resuming import spec_for
+from octjax.training.tasks.predictor import save_predictors
+
+
+@tidy_on_sigterm()
+def evaluate(
+    config: ConfigDict | str,
+    store: Store | Location,
+    workdir: Location,
+    *,
+    encoders: Sources | None = None,
+    trained: Mapping[str, Location | Sequence[Location]] | None = None,
+    label: str | Sequence[str] = (),
+    test_store: TestStores | None = None,
+    rename_class: Renames | Sequence[str] | None = None,
+    grades: str | Sequence[str] = (),
+    codes: str | Sequence[str] = (),
+    sensitivity: float | None = None,
+    specificity: float | None = None,
+    unit: str = "scan",
+    pooling: str = "mean",
+    subgroup: str | Sequence[str] = (),
+    covariate: str | Sequence[str] = (),
+    cross_validate: int = 0,
+) -> Run:
+    """Compares frozen `encoders` and `trained` models (runs of `train`), by name, on the store's test split.
+
+    Several encoders under one name are its pretraining seeds. `label`, one or several as for `--label`, takes
+    the place of the config's tasks. Every model is also tested, unchanged, on all scans of each `test_store`.
+    The other keywords are the command's flags, which `docs/scores.md` explains.
+    """
+    check_one_host("evaluate")
+    check_folds(cross_validate)
+    if cross_validate and trained:
+        raise InputError(
+            "A --trained model has learnt from the store's own split, so it cannot be cross-validated. "
+            "Evaluate it without --cross-validate."
+        )
+    spec, stores = spec_for(Path(workdir), config, "evaluate"), open_cohorts(store, test_store)
+    scoring = Scoring(spec.resamples, spec.seed, unit, as_names(subgroup), pooling)
+    goal, columns = choose_goal(sensitivity, specificity), as_names(covariate)
+    keep_compilations()
+    declared = choose_tasks(spec, label)
+    tasks = resolve_tasks(declared, stores[INSIDE], grades, codes)
+    named = {name: bool(task.positive + task.negative) for name, task in declared.items()}
+    renames = renames_by_task(tasks, list(stores.values())[1:], parse_renames(rename_class))
+    protocols = [
+        Protocol.plan(name, task, stores, spec.subsets, scoring, cross_validate, renames[name], named[name])
+        for name, task in tasks.items()
+    ]
+    if goal and not any(protocol.labels.target.positive_class for protocol in protocols):
+        raise InputError(
+            f"--{goal.metric} sets the threshold between two classes. Choose two with --label COLUMN=A,B."
+        )
+    covariates = Covariates.read(columns, stores, protocols) if columns else None
+    candidates = Candidates.load(encoders or {}, trained or {}, spec, with_covariates=bool(columns))
+    baseline, models = candidates.baseline(spec.baseline), candidates.trained_by_task(protocols)
+
+    notes = [*candidates.notes, *(covariates.notes(protocols) if covariates else ())]
+    for protocol, cohort in product(protocols, stores):
+        for message in protocol.checks(cohort):
+            warn(f"{task_title(cohort, protocol.name)}: {message}")
+    for note in notes:
+        warn(note)
+    learnt = pd.concat([protocol.learnt_from() for protocol in protocols]).drop_duplicates()
+    leaks = check_leaks(spec, stores, protocols, learnt, candidates.all)
+    moved = moved_encoders(run := Run(Path(workdir)), candidates)
+
+    asked = {"cross_validate": cross_validate, "sensitivity": sensitivity, "specificity": specificity} | {
+        "subgroups": scoring.subgroups,
+        "covariates": columns,
+        "rename_class": parse_renames(rename_class),
+        "unit": unit,
+        "pooling": None if unit == "scan" else pooling,
+        "precision": spec.precision,
+    }
+    record = spec.record() | _record(stores, protocols, candidates, run.path) | asked
+    with claim(run.path, record, stores[INSIDE], learnt, {}, moved):
+        warn_of_new_labels(run, stores)
+        with Scoreboard.open(run, protocols, scoring) as board:
+            embedded = [candidate.encoder for candidate in candidates.all if candidate.encoder]
+            evaluator = Evaluator(spec, stores, board, goal, covariates, embedded)
+            for frozen in candidates.frozen:
+                evaluator.add_frozen(*frozen)
+            for (name, protocol), runs in models.items():
+                evaluator.add_trained(name, protocol, runs)
+            if covariates:
+                evaluator.add_covariates()
+            save_predictors(evaluator.predictors, run.path)
+            cohorts = {cohort: describe_cohort(cohort, store) for cohort, store in stores.items()}
+            summary = {"cohorts": cohorts, **leaks, "covariates": columns, "notes": notes + board.crossings()}
+            board.write(summary, baseline, evaluator.best_encoders(), candidates.versus)
+        write_tables(run)
+        # After the tables, so that a kill cannot leave old results that seem to have the new labels.
+        save_labels(run, stores, tasks, renames)
+        write_report(run)
+    for caution in (*board.cautions(), *board.crossings(), *failures(Evaluation.read(run))):
+        warn(caution)
+    return run
+
+
+def write_tables(run: Run) -> None:
+    """Writes the headline table of a run's results, as CSV and for LaTeX."""
+    results, cohorts = run.results, json.loads((run.path / Run.SUMMARY).read_bytes())["cohorts"]
+    write_whole(run.path / Run.TABLE, as_csv(paper_table(results)))
+    simulated = next(iter(cohorts.values()))["simulated"]
+    write_whole(run.path / "table.tex", latex_table(results, simulated).encode())
+
+
+def _record(
+    stores: Mapping[str, Store], protocols: Sequence[Protocol], candidates: Candidates, workdir: Path
+) -> dict[str, Any]:
+    outside = {cohort: store.fingerprint for cohort, store in stores.items() if cohort != INSIDE}
+    sources = [source for members in candidates.sources.values() for source in members.values()]
+    return {
+        "tasks": {protocol.name: asdict(protocol.task) for protocol in protocols},
+        "encoders": candidates.sources,
+        "relative_paths": relative_paths([*sources, *(one.source for one in candidates.all)], workdir),
+        "outside_store": outside[OUTSIDE] if list(outside) == [OUTSIDE] else outside or None,
+    }

@@ -1,0 +1,68 @@
+"""`octjax explain`: pages that show what in each scan a model's result rests on."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from octjax.commands.predict import identifying_columns, scans_for
+from octjax.common.files import Location, local_path, tidy_on_sigterm
+from octjax.common.hosts import check_one_host
+from octjax.evaluation.explain.activation_maps import activation_maps, output_names
+from octjax.evaluation.explain.explanations import Explanations, LabelledScans, Truth
+from octjax.evaluation.model_loading import load_model, warn_of_preparation
+from octjax.evaluation.scoring.renaming import parse_renames
+from octjax.inference.feature_cache import FeatureCache
+from octjax.ingest.staging import staged_folder
+from octjax.ingest.tables.opening import Sources
+from octjax.reporting.explanation_pages import holds_only_explanations, write_explanations
+from octjax.runtime.compilations import keep_compilations
+from octjax.storage.outputs import check_output_folder
+from octjax.storage.store import Store, open_store
+
+
+@tidy_on_sigterm()
+def explain(
+    model: Location,
+    source: Sources | Store,
+    out: Location,
+    *,
+    label: str = "",
+    rename_class: Mapping[str, str] | Sequence[str] | None = None,
+    similar_from: Store | Location | None = None,
+    encoder: str | None = None,
+    task: str | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> pd.DataFrame:
+    """Writes a heat map for each scan into the folder `out`, with pages to browse, and returns their table.
+
+    `model` and `source` are as for `predict`, and `label` and `rename_class` as for `validate`. Scans with
+    labels also give a gallery of the worst errors. Beside each scan are the most similar labelled scans of
+    the store `similar_from`, or else of the source itself. The pages show scans and name patients.
+    """
+    check_one_host("explain")
+    out, renames = local_path(out), parse_renames(rename_class)
+    check_output_folder(out, [model, source, similar_from, options.get("labels")])
+    keep_compilations()
+    fixed = load_model(model, encoder, task, label)
+    output_names(fixed)  # refuses a model that has no map, before any scan is read
+    wanted, among = fixed.task_in(label), None
+    if similar_from is not None:
+        among = LabelledScans.read(fixed, open_store(similar_from), label, renames)
+        warn_of_preparation(fixed.predictor.preparation, among.store)
+
+    with (
+        staged_folder(out, "set of explanations", holds_only_explanations, overwrite) as folder,
+        scans_for(fixed.predictor, source, options) as store,
+    ):
+        truth = (
+            Truth.read(wanted, store, renames) if label or renames or wanted.label in store.scans else None
+        )
+        maps, similar = activation_maps(fixed, store.images), None
+        if among:
+            similar = among.search(store, maps.features, FeatureCache(among.store, None).plain(fixed.encoder))
+        elif truth and len(truth.rows):
+            similar = LabelledScans(store, truth).search(store, maps.features, maps.features)
+        found = Explanations(fixed, store, maps, truth, similar)
+        return write_explanations(found, pd.DataFrame(identifying_columns(store)).join(found.table()), folder)

@@ -1,0 +1,123 @@
+"""`export`: an encoder or a store in a form that other tools read, or a whole model as one file."""
+
+import logging
+from pathlib import Path
+
+from octjax.common.files import Location, local_path, write_whole
+from octjax.errors import InputError
+from octjax.evaluation.model_file import is_model_file, write_model_file
+from octjax.evaluation.model_loading import load_models
+from octjax.inference.encoder import Encoder
+from octjax.inference.export import (
+    PICKLE_SUFFIX,
+    export_encoder,
+    export_folder,
+    goes_in_a_folder,
+    holds_only_an_export,
+    is_export,
+)
+from octjax.inference.load import load_encoder, split_prefixes
+from octjax.inference.outliner import UNetOutliner
+from octjax.inference.outliner_file import draws_outlines, export_outliner, load_outliner
+from octjax.ingest.staging import staged_folder
+from octjax.ingest.tfds_export import write_dataset
+from octjax.reporting.model_card import is_model_card, model_card, outline_card
+from octjax.storage.outputs import check_output, check_output_folder
+from octjax.storage.run import Run
+from octjax.storage.store import Store, is_store, open_store
+
+logger = logging.getLogger(__name__)
+
+
+def export(
+    source: Location | Store | Encoder,
+    out: Location,
+    *,
+    overwrite: bool = False,
+    model: bool = False,
+    encoder: str | None = None,
+    task: str | None = None,
+) -> Path:
+    """Writes an encoder for PyTorch, in the layout that it came in, or a store as a TFDS dataset.
+
+    The dataset is of ArrayRecord files, for `tfds.builder_from_directory(out)`.
+
+    With `model`, it writes a run of `train` or `evaluate` as a model file, which `predict`, `validate` and
+    `explain` take, and a model card beside it. The file has every task, or the `task` named, each with the
+    `encoder` named or else the one that did best on validation.
+    """
+    out = local_path(out)
+    if model:
+        _export_model(source, out, overwrite, encoder, task)
+    elif encoder is not None or task is not None:
+        raise InputError("--encoder and --task choose what goes in a model file, so they need --model.")
+    elif isinstance(source, Store) or (not isinstance(source, Encoder) and is_store(source)):
+        store = open_store(source)
+        with staged_folder(out, "dataset", _holds_only_a_dataset, overwrite) as folder:
+            write_dataset(store, folder)
+    else:
+        _export_encoder(source, out, overwrite)
+    return out
+
+
+def _export_encoder(source: Location | Encoder, out: Path, overwrite: bool) -> None:
+    encoder, reads = load_encoder(source), [source, split_prefixes(str(source))[1]]
+    if goes_in_a_folder(encoder, out):
+        check_output_folder(out, reads)
+        with staged_folder(out, "pretrained model", holds_only_an_export, overwrite) as folder:
+            export_folder(encoder, folder)
+        return
+    if out.suffix != PICKLE_SUFFIX:
+        _check_weights_path(out, overwrite)
+    check_output(out, reads, overwrite)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    export_encoder(encoder, out)
+
+
+def _export_model(
+    source: Location | Store | Encoder, out: Path, overwrite: bool, encoder: str | None, task: str | None
+) -> None:
+    if isinstance(source, Store | Encoder) or is_store(source):
+        raise InputError(
+            "A model file holds an encoder and its head, so give a run of `train` or `evaluate`."
+        )
+    _check_weights_path(out, overwrite)
+    if (card := out.with_suffix(".md")).exists() and not is_model_card(card):
+        raise InputError(f"The model card would replace {card}, which is not one. Choose another --out.")
+    for path in out, card:
+        check_output(path, [source], overwrite)
+    earlier = card.read_text("utf-8", errors="replace") if card.exists() else ""
+    if draws_outlines(source):
+        if not isinstance(outliner := load_outliner(source), UNetOutliner):
+            raise InputError(
+                "A vessel U-Net has no model file. Give `predict` its run, or train `segmentation`."
+            )
+        if encoder is not None or task is not None:
+            raise InputError(
+                "A U-Net has no encoders or tasks to choose from. Leave out --encoder and --task."
+            )
+        out.parent.mkdir(parents=True, exist_ok=True)
+        export_outliner(outliner, out)
+        text = outline_card(outliner, Run(local_path(source)), out, earlier)
+    else:
+        models = load_models(source, encoder, task)
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_model_file(models, out)
+        text = model_card(models, out, earlier)
+    write_whole(card, text.encode())
+    logger.info(f"The model card is {card}. Fill in its last section before you share the model.")
+
+
+def _holds_only_a_dataset(folder: Path) -> bool:
+    described = {"dataset_info.json", "features.json", "metadata.json"}
+    others = {file.name for file in folder.iterdir() if not file.match("octjax*.array_record-*")}
+    return others == described and any(folder.glob("octjax*.array_record-*"))
+
+
+def _check_weights_path(out: Path, overwrite: bool) -> None:
+    if out.suffix != ".safetensors":
+        raise InputError(f"Weights go in one file, so --out must end in .safetensors, unlike {out}.")
+    if out.exists() and not (is_export(out) or is_model_file(out)):
+        raise InputError(f"{out} exists and was not written by `octjax export`. Choose another --out.")
+    if out.exists() and not overwrite:
+        raise InputError(f"{out} holds an export already. Choose another --out, or pass --overwrite.")

@@ -1,0 +1,85 @@
+"""`octjax federate`: any training config, learnt across sites whose scans never meet."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from octjax.commands.score_outlines import score_test_patients
+from octjax.common.files import Location
+from octjax.data.pairs import PairRule
+from octjax.errors import InputError
+from octjax.evaluation.probes.monitor import monitor_for
+from octjax.federation.core.loop import fit
+from octjax.federation.core.planning import (
+    learns_from_validation,
+    plan_simulation,
+    warn_of_idle_devices,
+    warn_of_unvalidated,
+)
+from octjax.federation.study.plan import StudyPlan
+from octjax.federation.study.training import run_study
+from octjax.reporting.page import write_report
+from octjax.reporting.wording import counted
+from octjax.runtime.compilations import keep_compilations
+from octjax.runtime.devices import DataMesh
+from octjax.storage.resume import claim
+from octjax.storage.run import Run
+from octjax.storage.store import Store, open_store
+from octjax.training.config.resuming import spec_for
+from octjax.training.config.specs import StudySpec
+from octjax.training.objectives.base import Objective
+from octjax.training.tasks.planning import plan_task, with_codes
+from octjax.training.tasks.pretraining import supplied
+from octjax.training.tasks.supervised import SupervisedTask
+
+logger = logging.getLogger(__name__)
+
+
+def federate(
+    config: ConfigDict | str,
+    store: Store | Location,
+    workdir: Location,
+    *,
+    label: str | Sequence[str] = (),
+    codes: str | Sequence[str] = (),
+    objective: Objective | None = None,
+    pairs: PairRule | None = None,
+) -> Run:
+    """Trains any config of `pretrain` or `train` across the store's sites, or resumes the run in `workdir`.
+
+    The run is one that the central command could have written. The other keywords are as they are there. A
+    study, such as `rop_study`, takes the reference label, and then any that the clinics gave.
+    """
+    spec, store = spec_for(Path(workdir), config, "federate", objective, pairs), open_store(store)
+    labels = list(filter(None, [label] if isinstance(label, str) else label))
+    spec = with_codes(spec, "".join(labels[:1]), codes, Path(workdir))
+    keep_compilations()
+    if isinstance(spec, StudySpec):
+        return run_study(StudyPlan.make(spec, store, labels, DataMesh()), Path(workdir), write_report)
+    if len(labels) > 1:
+        raise InputError("Only a study takes more than one --label.")
+
+    task = plan_task(spec, store, *labels)
+    simulation, monitor, model = plan_simulation(task, DataMesh()), monitor_for(task), task.model
+    rows = simulation.learnt_from(validation=learns_from_validation(task))
+    record, seen = task.record(rows) | simulation.record(), task.initial.seen(store, rows)
+    with claim(Path(workdir), record, store, seen, supplied(model, objective, pairs)) as run:
+        logger.info(
+            f"{type(model.objective).__name__} with {model.encoder.architecture}: {spec.rounds:,} rounds of "
+            f"{simulation.config.algorithm}, in {model.encoder.dtype} on {simulation.mesh}."
+        )
+        for client in simulation.clients:
+            steps = simulation.steps[client.name]
+            logger.info(f"Site {client.name}, {counted(steps, 'step')} a round. {client.sampler.describe()}")
+        warn_of_unvalidated(simulation)
+        warn_of_idle_devices(simulation.mesh, len(simulation.server.chosen(0)), "A round")
+        fit(simulation, run, spec.checkpoint_every, monitor=monitor, profile=spec.profile)
+    if isinstance(task, SupervisedTask):
+        train = simulation.learnt_from(validation=False)
+        task.add_reference(run, train, np.setdiff1d(simulation.learnt_from(validation=True), train))
+    elif spec.kind == "segmentation":
+        score_test_patients(run, store)
+    return run

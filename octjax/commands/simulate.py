@@ -1,0 +1,165 @@
+"""Writes a simulated cohort as an ordinary manifest with its files."""
+
+import csv
+import math
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from octjax.common.progress import progress
+from octjax.common.threads import in_order
+from octjax.errors import InputError
+from octjax.ingest.staging import staged_folder
+from octjax.simulation import (
+    DEFAULT_PATIENTS,
+    DEFAULT_SIZE,
+    KINDS,
+    SCENARIOS,
+    TRIAL_PATIENTS,
+    cohort,
+    rop_cohort,
+    trial,
+)
+from octjax.simulation.scanner import spacing_um
+
+SIDE_LIMITS = (16, 2048)
+# Part of the work holds the GIL, so more threads would only wait for it.
+MOST_THREADS = 4
+
+
+def simulate(
+    kind: str,
+    out: str | Path,
+    *,
+    patients: int | None = None,
+    seed: int = 0,
+    size: tuple[int, int] | None = None,
+    scenario: str | None = None,
+) -> Path:
+    """Simulates a cohort in the new or empty folder `out`, and returns the path of its manifest.
+
+    "oct" gives B-scans, by default of 500 patients at 208×256. A patient depends only on the seed and their
+    number, so a small cohort is the start of a larger one. Its `scenario` is "clinic", or "trial" for 1,200
+    eyes that are scanned monthly for two years.
+    "rop" gives vessel maps from seven sites, by default of 867 infants at 240×320. `patients` scales all
+    sites in proportion.
+    Every `size` (rows, columns) shows the same eyes and the same field of view.
+    """
+    if kind not in KINDS:
+        raise InputError(f"There is no simulator for {kind!r}. Choose from: {', '.join(KINDS)}.")
+    if scenario is not None and (kind != "oct" or scenario not in SCENARIOS):
+        raise InputError(f"{kind} has no scenario {scenario!r}. Only oct has any: {', '.join(SCENARIOS)}.")
+    in_trial = scenario == "trial"
+    if patients is None:
+        patients = TRIAL_PATIENTS if in_trial else DEFAULT_PATIENTS[kind]
+    size = DEFAULT_SIZE[kind] if size is None else size
+    _check_arguments(kind, patients, seed, size)
+    write: Callable[..., list[dict[str, Any]]]
+    if kind == "oct":
+        write, subfolders = partial(_write_patient, in_trial=in_trial), ["images", "layers"]
+    else:
+        # Counts and kappas belong to whole sites, so all infants are drawn before any is written.
+        infants = rop_cohort.draw_infants(np.random.default_rng(seed), patients)
+        write, subfolders = partial(_write_infant, infants=infants), ["images"]
+    out = Path(out).expanduser()
+    with staged_folder(out, "cohort") as folder:
+        for name in subfolders:
+            (folder / name).mkdir()
+        rows = []
+        written = in_order(partial(write, folder, seed=seed, size=size), range(patients), MOST_THREADS)
+        with closing(written), progress("Simulating patients", patients) as advance:
+            for patient_rows in written:
+                rows += patient_rows
+                advance()
+        with (folder / "manifest.csv").open("w", newline="", encoding="utf-8") as file:
+            manifest = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+            manifest.writeheader()
+            manifest.writerows(rows)
+    return out / "manifest.csv"
+
+
+def _check_arguments(kind: str, patients: int, seed: int, size: tuple[int, int]) -> None:
+    def whole(value: Any, lowest: float, highest: float = np.inf) -> bool:
+        return isinstance(value, Integral) and not isinstance(value, bool) and lowest <= int(value) <= highest
+
+    if not whole(patients, 1):
+        raise InputError(f"patients is {patients!r}. Pass a whole number, 1 or more.")
+    if not whole(seed, 0):
+        raise InputError(f"seed is {seed!r}. Pass a whole number, 0 or more.")
+    if not (isinstance(size, tuple | list) and len(size) == 2 and all(whole(n, *SIDE_LIMITS) for n in size)):
+        raise InputError(
+            f"size is {size!r}. Pass rows and columns, each a whole number from {SIDE_LIMITS[0]} to "
+            f"{SIDE_LIMITS[1]}, such as {DEFAULT_SIZE[kind]}."
+        )
+
+
+def _write_patient(
+    folder: Path, number: int, *, in_trial: bool, seed: int, size: tuple[int, int]
+) -> list[dict[str, Any]]:
+    # Noise has its own stream, since how much of it is drawn depends on the size.
+    streams = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[number])).spawn(4)
+    scenario, prefix, (rng, noise) = (
+        (trial, "trial", streams[2:]) if in_trial else (cohort, "sim", streams[:2])
+    )
+    patient = scenario.draw_patient(rng)
+    # With the seed in the id, patients of two simulated cohorts are never taken for one person.
+    patient_id = f"{prefix}{seed}-{number:04d}"
+    spacing_y_um, spacing_x_um = spacing_um(size)
+    rows = []
+    for scan in scenario.draw_scans(rng, patient):
+        date = patient.iso_date(scan.day)
+        name = f"{patient_id}_{scan.eye.side}_{date}" + ("_retake" if scan.take else "")
+        row = {
+            "path": f"images/{name}.png",
+            "patient_id": patient_id,
+            "eye": scan.eye.side,
+            "date": date,
+            "site": patient.site.name,
+            "layers_path": f"layers/{name}.npy",
+            "spacing_y_um": round(spacing_y_um, 6),
+            "spacing_x_um": round(spacing_x_um, 6),
+            "simulated": "true",
+            **scan.labels,
+        }
+        image, surfaces = cohort.render(noise, patient, scan, size)
+        # Noise hardly compresses, so a higher level only costs time.
+        Image.fromarray(image).save(folder / row["path"], compress_level=1)
+        np.save(folder / row["layers_path"], surfaces)
+        rows.append(row)
+    return rows
+
+
+def _write_infant(
+    folder: Path, number: int, *, infants: list[rop_cohort.Infant], seed: int, size: tuple[int, int]
+) -> list[dict[str, Any]]:
+    rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[number]))
+    infant = infants[number]
+    patient_id = f"rop{seed}-{number:04d}"
+    rows = []
+    for photograph, image in zip(infant.photographs, rop_cohort.render(rng, infant, size), strict=True):
+        path = f"images/{patient_id}_{photograph.side}_week{photograph.week:02d}.png"
+        Image.fromarray(image).save(folder / path, compress_level=1)
+        rows.append(
+            {
+                "path": path,
+                "patient_id": patient_id,
+                "eye": photograph.side,
+                "week": photograph.week,
+                "site": infant.site.name,
+                "simulated": "true",
+                "reference": photograph.reference,
+                "clinical": photograph.clinical,
+                "severity": math.floor(1000 * photograph.severity) / 1000,  # Never rounded up into a grade.
+                "vessel_fraction": round(float(np.mean(image >= 128)), 6),
+                "gestational_age_weeks": infant.gestation_weeks,
+                "birth_weight_g": infant.birth_weight_g,
+                "postmenstrual_age_weeks": round(infant.first_age_weeks + photograph.week, 1),
+            }
+        )
+    return rows

@@ -1,0 +1,1 @@
+"""Small parts that every folder may use, and that know nothing of scans."""

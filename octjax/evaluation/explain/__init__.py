@@ -1,0 +1,1 @@
+"""What a model's result for a scan rests on: heat maps, and similar scans."""

@@ -1,0 +1,143 @@
+"""Class activation maps (Zhou et al.): what each part of a scan adds to the output of a linear head."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, cast
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int, UInt8
+
+from octjax.augment import Preprocessing, centre_crop
+from octjax.common.progress import progress
+from octjax.errors import InputError
+from octjax.evaluation.model_file import Model
+from octjax.networks.backbone import Backbone
+from octjax.runtime.compiler import full_precision
+from octjax.runtime.devices import DataMesh
+from octjax.training.tasks.predictor import Features
+
+SCANS_PER_DEVICE = 4
+TOLERANCE = 1e-3
+"""Parts may miss their sum by this share of the largest feature. Rounding gives a hundredth of that."""
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """Where the cells of a map lie along a scan's height or width. Pixel n reaches from n to n + 1."""
+
+    pixels: int
+    seen: range
+    """The pixels that the preprocessing keeps."""
+    centres: Float[np.ndarray, " cells"]
+
+    @property
+    def weights(self) -> Float[np.ndarray, "pixels cells"]:
+        """Interpolates linearly between the centres. Pixels that the model does not see get nothing."""
+        pixels, cells = np.arange(self.pixels), np.eye(len(self.centres))
+        weights = np.stack([np.interp(pixels + 0.5, self.centres, cell) for cell in cells], axis=1)
+        return weights * np.isin(pixels, self.seen)[:, None]
+
+
+@dataclass(frozen=True, eq=False)
+class ActivationMaps:
+    """A scan's map and `constant` add up to its `outputs`, which is the head's output number `explained`.
+
+    That is a logit before calibration, or a measurement before any squeezing into the probe's `span`.
+    """
+
+    maps: Float[np.ndarray, "scans rows columns"]
+    constant: Float[np.ndarray, " scans"]
+    outputs: Float[np.ndarray, " scans"]
+    explained: Int[np.ndarray, " scans"]
+    names: tuple[str, ...]
+    """Of the head's outputs."""
+    features: Features
+    rows: Axis
+    columns: Axis
+
+    def on_scan(self, number: int) -> Float[np.ndarray, "height width"]:
+        """Returns a scan's map with a value for each of its pixels."""
+        return self.rows.weights @ self.maps[number] @ self.columns.weights.T
+
+
+def output_names(model: Model) -> tuple[str, ...]:
+    """Names the head's outputs, and refuses a model that has no exact map."""
+    predictor, target = model.predictor, model.target
+    if predictor.synthesis_days is not None:
+        raise InputError(
+            f"{predictor.encoder} passes its features through a forecaster, which is not linear, so it has "
+            "no exact map. Choose the plain encoder with --encoder."
+        )
+    names = (target.positive_class,) if target.positive_class else target.class_names or (target.task.label,)
+    if (outputs := len(predictor.head.probe.bias)) != len(names):
+        raise InputError(
+            f"The task {predictor.name} gives {outputs:,} numbers for a scan, and a map explains one. "
+            "Choose a task with classes or a single measurement."
+        )
+    return names
+
+
+def activation_maps(model: Model, images: UInt8[np.ndarray, "scans height width channels"]) -> ActivationMaps:
+    """Maps the head's only output or, of several classes, that of the class which it predicts.
+
+    The constant is the output for the training scans' mean features, so that a map is the scan's departure
+    from them. If the model does not record those, it is the head's bias. What no cell adds is spread evenly.
+    """
+    names = output_names(model)
+    encoder, probe, statistics = model.encoder, model.predictor.head.probe, model.predictor.statistics
+    prepare = encoder.preprocessing_for(images.shape[1:3]).for_channels(encoder.channels)
+    mesh, batches = DataMesh(), []
+    state = mesh.replicate((encoder.variables["encoder"], probe.weights.astype(np.float32)))
+    split, size = _compile(encoder.network, prepare), SCANS_PER_DEVICE * len(mesh.devices)
+    with progress("Mapping", len(images)) as advance:
+        for start in range(0, len(images), size):
+            rows = np.arange(start, start + size)  # the last batch is padded, to share a compilation
+            batch = split(state, images[rows.clip(max=len(images) - 1)])
+            batches.append([np.asarray(array)[rows < len(images)] for array in batch])
+            advance(len(batches[-1][0]))
+    features, cells, rest, misses = map(np.concatenate, zip(*batches, strict=True))
+    if not misses.max() <= TOLERANCE * np.abs(features).max():
+        raise InputError(
+            f"The features of {model.predictor.encoder} are not finite, or are not the sum of the parts that "
+            f"{type(encoder.network).__name__}.pooled_parts gives, so no map would be true."
+        )
+    outputs = features @ probe.weights + probe.bias
+    scans, explained = np.arange(len(images)), outputs.argmax(axis=1)
+    constant = (probe.bias if statistics is None else statistics.mean @ probe.weights + probe.bias)[explained]
+    maps, spread = (
+        cells[scans, :, :, explained].astype(float),
+        (rest + probe.bias)[scans, explained] - constant,
+    )
+    maps += spread[:, None, None] / maps[0].size
+    axes = _axes(encoder.network, prepare, images.shape[1:3], maps.shape[1:])
+    return ActivationMaps(maps, constant, outputs[scans, explained], explained, names, features, *axes)
+
+
+@lru_cache(maxsize=8)
+def _compile(network: Backbone, prepare: Preprocessing) -> Callable[..., Any]:
+    def split(state: tuple[Any, Array], scans: Array) -> Any:
+        """Returns the features, the outputs of their parts and of the rest, and by how much those miss."""
+        variables, weights = state
+        with full_precision():
+            inputs = jax.vmap(prepare)(scans)
+            features: Any = network.apply(variables, inputs)
+            cells, rest = cast(Any, network.apply(variables, inputs, method="feature_parts"))
+            misses = abs(cells.sum((1, 2)) + rest - features).max(axis=1)
+            return features, cells @ weights, rest @ weights, misses
+
+    return DataMesh().jit(split, variants=network.variants)
+
+
+def _axes(
+    network: Backbone, prepare: Preprocessing, shape: tuple[int, ...], grid: tuple[int, ...]
+) -> list[Axis]:
+    """Takes the cells' centres back through the resize and the crop."""
+    kept = centre_crop(np.moveaxis(np.indices(shape), 0, -1), prepare.crop)  # type: ignore[arg-type]
+    axes = []
+    for axis, size in enumerate(prepare.size):
+        seen = range(kept[0, 0, axis], kept[-1, -1, axis] + 1)
+        centres = seen.start + network.cell_centres(size, grid[axis]) * len(seen) / size
+        axes.append(Axis(shape[axis], seen, centres))
+    return axes

@@ -1,0 +1,135 @@
+"""What `explain` says of each scan beside its map: the result, the truth, the error and the similar scans."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+
+from octjax.common.spreadsheets import as_text
+from octjax.errors import InputError, warn
+from octjax.evaluation.explain.activation_maps import ActivationMaps
+from octjax.evaluation.explain.neighbours import most_similar
+from octjax.evaluation.model_file import Model
+from octjax.evaluation.scoring.renaming import read_renamed, renames_by_task, their_classes, unmatched_warning
+from octjax.storage.store import Store
+from octjax.storage.task import Task
+from octjax.training.tasks.predictor import Features
+
+SIMILAR, WORST = 3, 24
+
+
+@dataclass(frozen=True, eq=False)
+class Truth:
+    """The labels of a store's scans. A scan without one has NaN."""
+
+    values: pd.Series
+    """Each scan's measurement, or its class as the model names it."""
+    labels: pd.Series
+    """The same, but with a class as the store names it."""
+
+    @classmethod
+    def read(cls, task: Task, store: Store, renames: Mapping[str, str]) -> "Truth":
+        """Warns of classes that the model does not know, whose scans count as unlabelled."""
+        own_renames = renames_by_task({"": task}, [store], renames)[""]
+        labels = read_renamed(task, store, renames)
+        known, names = np.flatnonzero(labels.known), labels.target.class_names
+        known = known[labels.target.is_certain(labels.targets[known])]
+        values = pd.Series(np.array(names)[labels.codes(known)] if names else labels.targets[known, 0], known)
+        values = values.reindex(store.scans.index)
+        if not (classes := their_classes(labels.target, store, own_renames)):
+            return cls(values, values)
+        if warning := unmatched_warning(labels.target, classes):
+            warn(f"{store.path}: {warning}")
+        cells = store.scans[task.label].map(as_text, "ignore")
+        return cls(values, cells.where(values.notna()))
+
+    @property
+    def rows(self) -> Int[np.ndarray, " labelled"]:
+        return np.flatnonzero(self.values.notna())
+
+
+@dataclass(frozen=True, eq=False)
+class LabelledScans:
+    """The labelled scans of a store, among which similar ones are looked for."""
+
+    store: Store
+    truth: Truth
+
+    @classmethod
+    def read(cls, model: Model, store: Store, label: str, renames: Mapping[str, str]) -> "LabelledScans":
+        """The store may name its column and classes as the explained scans do, or as the model does."""
+        task = model.task_in(label if label in store.scans else "")
+        present = set(store.scans[task.label].map(as_text, "ignore")) if task.label in store.scans else set()
+        truth = Truth.read(task, store, {old: new for old, new in renames.items() if old in present})
+        if not len(truth.rows):
+            raise InputError(f"No scan of {store.path} has a label for {model.predictor.name} to show.")
+        return cls(store, truth)
+
+    def search(self, store: Store, features: Features, own_features: Features) -> "Similar":
+        labelled = self.truth.rows
+        known = own_features[labelled], self.store.scans.iloc[labelled]
+        rows, similarities = most_similar(features, store.scans, *known, SIMILAR)
+        return Similar(self, np.where(rows < 0, -1, labelled[rows]), similarities)
+
+
+@dataclass(frozen=True, eq=False)
+class Similar:
+    """Each scan's most similar scans, as rows of the store `among`. A row of -1 means none."""
+
+    among: LabelledScans
+    rows: Int[np.ndarray, "scans similar"]
+    similarities: Float[np.ndarray, "scans similar"]
+
+    def columns(self) -> dict[str, np.ndarray]:
+        columns: dict[str, np.ndarray] = {}
+        shown = {"path": self.among.store.scans["path"], "label": self.among.truth.labels}
+        for rank, (rows, similarities) in enumerate(zip(self.rows.T, self.similarities.T, strict=True), 1):
+            columns |= {
+                f"similar {rank} {name}": cells.reindex(rows).to_numpy() for name, cells in shown.items()
+            }
+            columns[f"similar {rank} similarity"] = similarities
+        return columns
+
+
+@dataclass(frozen=True, eq=False)
+class Explanations:
+    model: Model
+    store: Store
+    maps: ActivationMaps
+    truth: Truth | None
+    similar: Similar | None
+
+    def table(self) -> pd.DataFrame:
+        """Returns a row for each scan. `error_rank` is 1 for the worst error, and blank for no error."""
+        maps, predictor = self.maps, self.model.predictor
+        columns = predictor.columns(maps.features)
+        table = pd.DataFrame({"predicted": next(iter(columns.values()))} | columns)
+        if self.truth:
+            table = table.assign(truth=self.truth.values, label=self.truth.labels)
+            errors = self._errors(table).rank(method="first", ascending=False)
+            table = table.assign(error_rank=errors.astype("Int64"))
+        sums, names = maps.maps.sum(axis=(1, 2)), np.array(maps.names)
+        table = table.assign(
+            map_of=names[maps.explained], map_sum=sums, constant=maps.constant, output=maps.outputs
+        )
+        return table.assign(**self.similar.columns()) if self.similar else table
+
+    def _errors(self, table: pd.DataFrame) -> pd.Series:
+        """Returns the size of each error: the risk given to the wrong classes, or the absolute difference."""
+        wrong = table[table["truth"].notna() & table["truth"].ne(table["predicted"])]
+        if not (names := self.model.target.class_names):
+            return (wrong["truth"] - wrong["predicted"]).abs()
+        if positive := self.model.target.positive_class:
+            return (wrong["truth"].eq(positive) - wrong["risk"]).abs()
+        return 1 - sum(wrong[f"risk of {name}"] * wrong["truth"].eq(name) for name in names)
+
+
+def worst_errors(table: pd.DataFrame, by_class: bool) -> Int[np.ndarray, " errors"]:
+    """Returns the rows to show. Classes take turns, so that many false alarms cannot hide a few misses."""
+    if "error_rank" not in table:
+        return np.empty(0, int)
+    errors = table.dropna(subset="error_rank").sort_values("error_rank")
+    turns = errors.groupby("truth").cumcount() if by_class else errors["error_rank"]
+    return turns.sort_values(kind="stable").index[:WORST].to_numpy()

@@ -1,0 +1,1 @@
+"""Checks that no test patient or test label reached a model."""

@@ -1,0 +1,1 @@
+"""Scores predictions by group, with intervals over patients."""

@@ -1,0 +1,1 @@
+"""Clients, the server, their messages and the strategies, and a simulation of them on one store."""

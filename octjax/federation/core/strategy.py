@@ -1,0 +1,43 @@
+"""The server's step: the sites' mean, and then FedAvg's, FedAvgM's or FedAdam's move towards it."""
+
+from dataclasses import dataclass
+
+import optax
+from jaxtyping import Array
+
+from octjax.federation.core.averaging import fedavg
+from octjax.training.objectives.base import Weights
+
+# As in Reddi et al., "Adaptive Federated Optimization".
+ADAM_B2, ADAM_TAU = 0.99, 1e-3
+ADAM_RATE = 0.01
+
+GlobalModel = tuple[Weights, optax.OptState]
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """Treats global - mean as a gradient of the trained parameters.
+
+    BatchNorm's statistics and frozen networks take the plain mean, so no variance can be stepped below zero.
+    """
+
+    algorithm: str
+    rate: float | None
+    momentum: float
+
+    def init(self, shared: Weights) -> GlobalModel:
+        return shared, self._optimizer().init(shared.params)
+
+    def step(self, current: GlobalModel, received: tuple[Weights, Array]) -> GlobalModel:
+        """`received` is a stack of weights, and what each counts for."""
+        (shared, state), mean = current, fedavg(*received)
+        if self.algorithm not in ("fedavgm", "fedadam") and self.rate in (None, 1):
+            return mean, state  # exactly, where a step would round twice
+        updates, state = self._optimizer().update(optax.tree.sub(shared.params, mean.params), state)
+        return mean.replace(params=optax.apply_updates(shared.params, updates)), state
+
+    def _optimizer(self) -> optax.GradientTransformation:
+        if self.algorithm == "fedadam":
+            return optax.adam(self.rate or ADAM_RATE, self.momentum, ADAM_B2, ADAM_TAU)
+        return optax.sgd(self.rate or 1.0, self.momentum if self.algorithm == "fedavgm" else None)

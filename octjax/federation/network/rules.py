@@ -1,0 +1,97 @@
+"""A site's own rules, in the file site.json of its kit. No job can change them."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from octjax.common.files import write_whole
+from octjax.common.ranges import is_count
+from octjax.common.spreadsheets import as_text
+from octjax.errors import InputError
+from octjax.federation.network.jobs import KINDS
+from octjax.federation.network.wire import Refusal
+from octjax.storage.roles import label_columns
+from octjax.storage.store import Store, open_store
+from octjax.storage.task import label_column
+
+FILE = "site.json"
+_ARRAYS = {"masks": "mask_path", "layers": "layers_path"}
+
+
+@dataclass(frozen=True)
+class Rules:
+    store: str = ""
+    labels: list[str] = field(default_factory=list)
+    """The columns that a job sees, and the arrays: "masks" and "layers"."""
+    jobs: list[str] = field(default_factory=lambda: list(KINDS))
+    min_patients: int = 5
+    """No score and no bin leaves the site unless it covers so many patients."""
+    rename_class: dict[str, str] = field(default_factory=dict)
+    """The consortium's name for each class that the site spells otherwise: CLASS or COLUMN:CLASS."""
+
+    @classmethod
+    def read(cls, kit: Path, **changes: Any) -> "Rules":
+        """Reads the file, and writes back any changes that are not None."""
+        path, changes = kit / FILE, {name: value for name, value in changes.items() if value is not None}
+        try:
+            rules = cls(**(json.loads(path.read_bytes()) if path.exists() else {}) | changes)
+        except (ValueError, TypeError) as error:
+            raise InputError(
+                f"{path} cannot be read ({error}). Its keys are {', '.join(vars(cls()))}."
+            ) from None
+        needs = {
+            "store must be the path of a store; give it with --data": isinstance(rules.store, str)
+            and rules.store,
+            "labels must be a list of columns": _are_texts(rules.labels),
+            f"jobs must list some of {', '.join(KINDS)}": _are_texts(rules.jobs)
+            and set(rules.jobs) <= set(KINDS),
+            "min_patients must be a whole number, 2 or more": is_count(rules.min_patients, 2),
+            "rename_class must map names to names": isinstance(rules.rename_class, dict)
+            and _are_texts(list(rules.rename_class.values())),
+        }
+        if faults := [need for need, met in needs.items() if not met]:
+            raise InputError(f"{path}: {faults[0]}.")
+        rules.open_store(kit)
+        if changes:
+            write_whole(path, (json.dumps(asdict(rules), indent=2, ensure_ascii=False) + "\n").encode())
+        return rules
+
+    def open_store(self, kit: Path) -> Store:
+        """Returns all that a job sees: the scans, and the allowed labels in the consortium's spelling."""
+        store = open_store(kit / Path(self.store).expanduser())
+        names = [name for name in self.labels if name not in _ARRAYS or name in store.scans]
+        columns = {name: label_column(store, name) for name in names}
+        texts = {name: x.map(as_text, "ignore") for name, x in columns.items() if self.rename_class}
+        renames: dict[str, dict[str, str]] = {}
+        for given, ours in self.rename_class.items():
+            named, colon, rest = given.partition(":")
+            among, theirs = ([named], rest) if colon and named in texts else (list(texts), given)
+            if not (found := [name for name in among if texts[name].eq(theirs).any()]):
+                raise InputError(
+                    f"No allowed label of {store.path} has the class {given!r}, which is renamed."
+                )
+            if len(found) > 1:
+                raise InputError(
+                    f"{theirs!r} is a class of {' and '.join(found)}. Say which to rename, as in "
+                    f"--rename-class {found[0]}:{theirs}={ours}."
+                )
+            renames.setdefault(found[0], {})[theirs] = ours
+        scans = store.scans.assign(**{x: texts[x].replace(renames[x]) for x in renames})
+        # `simulated` stays, so that no result on simulated scans passes for a real one.
+        hidden = [name for name in label_columns(scans) if name not in (*self.labels, "simulated")]
+        hidden += [role for array, role in _ARRAYS.items() if array not in self.labels]
+        arrays: dict[str, Any] = {name: None for name in _ARRAYS if name not in self.labels}
+        return replace(store, scans=scans.drop(columns=hidden, errors="ignore"), **arrays)
+
+    def check(self, kind: str, columns: Iterable[str]) -> None:
+        """Tells a job what it lacks. `open_store` hides a label even if `columns` leaves it out."""
+        if kind not in self.jobs:
+            raise Refusal(f"it does not allow jobs of the kind {kind}")
+        if barred := [name for name in columns if name and name not in self.labels]:
+            raise Refusal(f"it does not allow the label {barred[0]!r}")
+
+
+def _are_texts(values: Any) -> bool:
+    return isinstance(values, list) and all(isinstance(value, str) for value in values)

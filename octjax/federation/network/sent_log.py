@@ -1,0 +1,43 @@
+"""A site's log of every message that it sends: sent.jsonl in its kit, with a line for each."""
+
+import json
+import math
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from octjax.federation.network.wire import digest
+from octjax.training.objectives.base import Weights
+
+FILE = "sent.jsonl"
+MOST_NUMBERS_SHOWN = 2_000
+
+
+def record(kit: Path, job: str, order: str, message: Any, content: bytes) -> None:
+    """Call it before sending, so that nothing can leave without its line."""
+    line = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "job": job, "answers": order}
+    line |= {"bytes": len(content), "sha256": digest(content), "content": _readable(message)}  # type: ignore[dict-item]
+    with (kit / FILE).open("a", encoding="utf-8") as file:
+        file.write(json.dumps(line, ensure_ascii=False) + "\n")
+
+
+def _readable(value: Any) -> Any:
+    """Returns the message whole, but for weights and large sums, which are given by their sizes."""
+    if isinstance(value, Weights):
+        leaves = jax.tree.leaves(value)
+        return f"{len(leaves):,} arrays of weights, with {sum(leaf.size for leaf in leaves):,} numbers"
+    if isinstance(value, np.ndarray | np.generic):
+        small = value.size <= MOST_NUMBERS_SHOWN
+        return (
+            _readable(value.tolist()) if small else f"an array of {' × '.join(map(str, value.shape))} numbers"
+        )
+    if isinstance(value, dict) or hasattr(value, "_asdict"):
+        return {
+            name: _readable(x) for name, x in (value if isinstance(value, dict) else value._asdict()).items()
+        }
+    if isinstance(value, list):
+        return list(map(_readable, value))
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

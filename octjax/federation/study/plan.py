@@ -1,0 +1,152 @@
+"""What a federated study will train: its labels, its sites, and a federation for each arm and seed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from octjax.configs import rop_study
+from octjax.errors import InputError, some, warn
+from octjax.federation.core.client import held_rows
+from octjax.federation.core.local_training import LocalTraining
+from octjax.federation.core.partition import assign_sites
+from octjax.federation.core.planning import members, open_clients, server_config
+from octjax.federation.core.server import share_steps
+from octjax.federation.core.simulation import Simulation
+from octjax.federation.study.arms import Arm, ordinary_config, plan_arms
+from octjax.runtime.devices import DataMesh
+from octjax.storage.run import Run
+from octjax.storage.store import Store
+from octjax.storage.task import Task
+from octjax.targets.kinds import resolve, target_class
+from octjax.targets.labels.classification import Classification
+from octjax.training.config.specs import StudySpec
+from octjax.training.tasks.initial_weights import InitialWeights
+from octjax.training.tasks.subsets import Rows
+from octjax.training.tasks.supervised import SupervisedTask, declared_task
+
+TEST_LOGITS = "test_logits.npy"
+"""In a finished model's folder, for every scan of the test split."""
+
+
+@dataclass(frozen=True, eq=False)
+class StudyPlan:
+    spec: StudySpec
+    tasks: Mapping[str, SupervisedTask]
+    """For the "reference" labels, and any "clinical" ones."""
+    ordered: bool
+    """Whether the classes are grades."""
+    site_of: pd.Series
+    sites: Mapping[str, list[str]]
+    """The sites that train on the "reference" labels, and on any "clinical" ones."""
+    mesh: DataMesh
+
+    @classmethod
+    def make(cls, spec: StudySpec, store: Store, labels: Sequence[str], mesh: DataMesh) -> "StudyPlan":
+        declared = _tasks(spec, store, labels)
+        ordered, initial = _is_ordered(spec, store, declared["reference"]), InitialWeights.load(spec)
+        names = {source: task.label for source, task in declared.items()}
+        names["reference"] = labels[0] if labels else names["reference"]
+        tasks = {key: SupervisedTask.plan(spec, store, initial, declared[key], names[key]) for key in names}
+        site_of = assign_sites(spec, store, declared["reference"].label)
+        plan = cls(spec, tasks, ordered, site_of, {key: members(tasks[key], site_of) for key in tasks}, mesh)
+        if not plan.reference.labels.known[plan.tested].any():
+            raise InputError(
+                f"No test scan of {store.path} has the label {names['reference']}. "
+                "Prepare it with another --split."
+            )
+        return plan
+
+    @property
+    def reference(self) -> SupervisedTask:
+        return self.tasks["reference"]
+
+    @property
+    def seeds(self) -> range:
+        return range(self.spec.seed, self.spec.seed + self.spec.study.seeds)
+
+    @cached_property
+    def arms(self) -> list[Arm]:
+        return plan_arms(list(self.tasks), [*self.sites.values()][-1])
+
+    @cached_property
+    def tested(self) -> Rows:
+        return np.flatnonzero(self.reference.store.scans["split"] == "test")
+
+    def rows(self, labels: str, sites: Sequence[str]) -> list[Rows]:
+        """Returns the training and the validation rows that these sites have, with the `labels` named."""
+        return held_rows(self.tasks[labels], self.site_of.isin(sites).to_numpy())
+
+    def folder(self, run: Run, arm: Arm, seed: int) -> Path:
+        return run.path / Run.MODELS / arm.folder(self.arms.index(arm) + 1, seed)
+
+    def simulation(self, arm: Arm, seed: int) -> Simulation:
+        everyone = self.sites[arm.trained_on]
+        together = self.site_of.isin([arm.trained_at] if arm.trained_at else everyone).to_numpy()
+        task = self.tasks[arm.trained_on].among(together)
+        config, epochs = server_config(self.spec), self.spec.federated.local_epochs or 0
+        if arm.training == "federated":
+            held = {name: self.site_of.eq(name).to_numpy() for name in everyone}
+        else:
+            held = {arm.trained_at or "pooled": together}
+            share = config.per_round(len(everyone)) / len(everyone)
+            config, epochs = ordinary_config(config, epochs, share), 1
+        clients = open_clients(task, self._training, held, seed)
+        steps = share_steps([client.describe() for client in clients], epochs=epochs)
+        return Simulation(task, clients, config, steps, seed, self.mesh)
+
+    @cached_property
+    def _training(self) -> LocalTraining:
+        """The labels are data, so one compiled step serves every model."""
+        return LocalTraining(self.reference)
+
+
+def _tasks(spec: StudySpec, store: Store, labels: Sequence[str]) -> dict[str, Task]:
+    clinical = "".join(labels[1:]) or spec.study.clinical_label
+    if len(labels) == 1 and clinical == rop_study.get_config().study.clinical_label:
+        clinical = ""  # the bundled name goes with the bundled reference
+    if len(labels) > 2 or Task.parse(clinical) != Task(clinical):
+        raise InputError(
+            "A study takes --label REFERENCE, or --label REFERENCE CLINICAL. The second is only a "
+            "column's name: it has the classes of the first."
+        )
+    declared = declared_task(spec.task, "".join(labels[:1]))
+    try:
+        task, grades = resolve(declared, store), _grades(spec)
+        if not isinstance(target := target_class(task.kind)(task), Classification):
+            what = "a measurement" if target.continuous else "another kind of label"
+            raise InputError(f"A study compares classifiers, but {task.label} is {what}.")
+        if task.kind == "window":
+            raise InputError(
+                "A study has no censoring weights. If every eye was followed for the whole window, or only "
+                "ranks matter, pass --config.task.protocol=emre."
+            )
+        names = () if declared.positive or declared.negative else target.class_names
+        ungraded = [name for name in names if name not in grades]
+        if names and not ungraded:
+            task = resolve(replace(declared, classes=tuple(sorted(names, key=grades.index))), store)
+        elif len(ungraded) < len(names):
+            warn(f"config.study.grades lacks {some(ungraded)}, so is unused. The last class is {names[-1]}.")
+        if not clinical:
+            return {"reference": task}
+        return {"reference": task, "clinical": resolve(replace(task, label=clinical), store)}
+    except InputError as error:
+        hint = " Name your columns with --label REFERENCE CLINICAL, or one with --label COLUMN."
+        raise InputError(f"{error}{'' if labels else hint}") from None
+
+
+def _is_ordered(spec: StudySpec, store: Store, task: Task) -> bool:
+    if set(task.classes) <= set(_grades(spec)) or pd.api.types.is_numeric_dtype(store.scans[task.label]):
+        return True  # so is any task of two classes, which lists none
+    warn(
+        f"The classes of {task.label} ({some(list(task.classes))}) are in no known order, so AUROC is a mean "
+        "over them and kappa is unweighted. Order them with --config.study.grades=MILDEST,...,WORST."
+    )
+    return False
+
+
+def _grades(spec: StudySpec) -> list[str]:
+    return [str(grade) for grade in spec.study.grades or ()]

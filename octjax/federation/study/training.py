@@ -1,0 +1,76 @@
+"""`octjax federate --config rop_study`: trains every arm with every seed, and tests each on the reference."""
+
+import logging
+import shutil
+from collections.abc import Callable
+from dataclasses import asdict
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+
+from octjax.common.files import whole_file
+from octjax.common.hosts import by_leader
+from octjax.evaluation.leakage.used_labels import save_labels, warn_of_new_labels
+from octjax.federation.core.in_process import copy_on
+from octjax.federation.core.loop import fit
+from octjax.federation.core.planning import warn_of_idle_devices
+from octjax.federation.study.arms import Arm
+from octjax.federation.study.plan import TEST_LOGITS, StudyPlan
+from octjax.federation.study.results import write_results
+from octjax.storage.overlap import check_overlap, untraceable
+from octjax.storage.resume import claim
+from octjax.storage.run import Run
+
+logger = logging.getLogger(__name__)
+
+
+def run_study(plan: StudyPlan, workdir: Path, write_report: Callable[[Run], None]) -> Run:
+    spec, store = plan.spec, plan.reference.store
+    rows = {labels: np.concatenate(plan.rows(labels, sites)) for labels, sites in plan.sites.items()}
+    initial = plan.reference.initial
+    seen = initial.seen(store, np.unique(np.concatenate(list(rows.values()))), check=False)
+    verdicts = [check_overlap("The models", seen, store, plan.tested, spec.allow_overlap, spec.shared_ids)]
+    verdicts += [untraceable("The models", started_from=True)] if initial.origin else []
+    record = plan.reference.record(rows["reference"])
+    record["study"]["clinical_label"] = ""
+    if clinical := plan.tasks.get("clinical"):
+        digest = clinical.record(rows["clinical"])["labels_digest"]
+        record["study"] |= {"clinical_label": clinical.name, "clinical_digest": digest}
+
+    with claim(workdir, record, store, seen, {}) as run:
+        warn_of_new_labels(run, {"test": store})
+        logger.info(f"Ways of training: {len(plan.arms)}. Seeds: {len(plan.seeds)}. Devices: {plan.mesh}.")
+        warn_of_idle_devices(plan.mesh, 1, "A central or local model")
+        models, profile = list(product(plan.seeds, plan.arms)), spec.profile
+        for number, (seed, arm) in enumerate(models, start=1):
+            folder = plan.folder(run, arm, seed)
+            if not by_leader((folder / TEST_LOGITS).exists):
+                _train(plan, arm, seed, folder, f"{number}/{len(models)}: {arm.model}, seed {seed}", profile)
+                profile = False
+            shutil.rmtree(folder / Run.CHECKPOINTS, ignore_errors=True)  # a finished model needs none
+        by_leader(lambda: write_results(run, plan, verdicts))
+        tasks = {task.name: task.labels.task for task in plan.tasks.values()}
+        by_leader(lambda: save_labels(run, {"test": store}, tasks))
+        by_leader(lambda: write_report(run))
+    return run
+
+
+def _train(plan: StudyPlan, arm: Arm, seed: int, folder: Path, description: str, profile: bool) -> None:
+    """Leaves an ordinary run in `folder`, whose record has the rules that it really followed."""
+    task, simulation = plan.tasks[arm.trained_on], plan.simulation(arm, seed)
+    rows, rules = simulation.learnt_from(validation=True), asdict(simulation.config)
+    record = task.record(rows) | simulation.record()
+    record.update(kind="supervised", seed=seed, rounds=rules["rounds"])
+    record["federation"] |= {name: rules[name] for name in rules.keys() & record["federation"].keys()}
+    if arm.training != "federated":
+        record["federation"] |= {"local_epochs": 1} | ({"sites": [arm.trained_at]} if arm.trained_at else {})
+    del record["study"]
+    with claim(folder, record, task.store, task.initial.seen(task.store, rows, check=False), {}) as run:
+        weights = fit(simulation, run, plan.spec.checkpoint_every, description, profile=profile)
+
+        def test() -> None:
+            with whole_file(folder / TEST_LOGITS) as file:
+                np.save(file, task.outputs(copy_on(plan.mesh.local_devices[0], weights), plan.tested))
+
+        by_leader(test)

@@ -1,1 +1,0 @@
-"""The ways in which messages travel between the server and its clients."""

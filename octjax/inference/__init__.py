@@ -1,0 +1,1 @@
+"""Trained models and encoders: applying them, their files and their exports."""

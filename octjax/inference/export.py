@@ -1,0 +1,125 @@
+"""An encoder for PyTorch: in the layout that its weights came in, or else in torchvision's or timm's."""
+
+import json
+import logging
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from octjax.augment import LUMA
+from octjax.errors import InputError, warn
+from octjax.inference.encoder import Encoder
+from octjax.inference.weights_file import METADATA_KEY, encoder_metadata, readout_metadata
+from octjax.networks.pretrained.checkpoint import CONFIG, PREPROCESSOR_CONFIG, WEIGHTS
+from octjax.networks.pretrained.family import family_of
+from octjax.networks.pretrained.resnet import TORCHVISION_RESNETS
+from octjax.networks.pretrained.tensor_files import (
+    PICKLE_SUFFIXES,
+    read_metadata,
+    write_pickle,
+    write_tensors,
+)
+
+logger = logging.getLogger(__name__)
+PICKLE_SUFFIX = ".pth"
+
+
+def export_encoder(encoder: Encoder, path: Path) -> None:
+    """Writes the network alone. It takes three channels, like the stock models, even if trained on grey.
+
+    A safetensors file loads back into octjax as it was. A pickle has the prefix that the weights came under,
+    and their channels.
+    """
+    backbone = encoder.with_readout(None)
+    network, source = backbone.network, encoder.source
+    channels = 1 if path.suffix == PICKLE_SUFFIX and source and source.get("grey") else 3
+    family, preprocessing = family_of(network, source), encoder.preprocessing.for_channels(channels)
+    tensors = family.to_pytorch(jax.device_get(backbone.variables["encoder"]))
+    if encoder.channels < channels:
+        # The first layer takes over the conversion to grey, so grey and colour both give our features.
+        tensors[family.first_layer] = tensors[family.first_layer] * np.array(LUMA, np.float32)[:, None, None]
+    exported = replace(backbone, preprocessing=preprocessing, channels=channels, forecaster=None)
+
+    model = family.pytorch_model(preprocessing.size)
+    metadata = {
+        "format": "pt",
+        "preprocessing": json.dumps(asdict(preprocessing)),
+        **({"model": model} if model else {}),
+        **({"shape_multiple": str(encoder.shape_multiple)} if encoder.shape_multiple else {}),
+        **encoder_metadata(exported, names="pytorch"),
+        **readout_metadata(encoder),
+    }
+    if path.suffix == PICKLE_SUFFIX:
+        prefix = source["prefix"] if source else ""
+        write_pickle(path, {prefix + name: array for name, array in family.as_state_dict(tensors).items()})
+        logger.info(f"{path.name} cannot record its preprocessing, which is {metadata['preprocessing']}.")
+    else:
+        write_tensors(path, tensors, metadata)
+    if model:
+        logger.info(f"The weights fit {model}{', with one input channel' * (channels == 1)}.")
+    else:
+        width = f" of width {network.width}" if network.width else ""
+        warn(
+            f"{network.architecture}{width} has no twin in torchvision or timm, so no stock model can load "
+            f"{path}; octjax can. For one, start from pretrained weights, or pretrain a plain ViT or one of "
+            f"{', '.join(TORCHVISION_RESNETS)} and leave config.encoder.width unset."
+        )
+    if encoder.shape_multiple:
+        logger.info(
+            f"octjax does not resize scans to {'×'.join(map(str, preprocessing.size))} for this encoder. For "
+            f"the same features, keep each scan's shape, rounded to a multiple of {encoder.shape_multiple}."
+        )
+    if encoder.readout and path.suffix == PICKLE_SUFFIX:
+        warn(
+            f"{path.name} holds the backbone alone, so it gives its own pooled features, and not this "
+            "encoder's. To keep the readout, export to a file that ends in .safetensors."
+        )
+    elif encoder.readout:
+        warn(
+            "PyTorch loads the backbone alone, whose pooled features are not this encoder's. The readout is "
+            "in the file's metadata: octjax applies it, and docs/pretraining.md shows how to in PyTorch."
+        )
+    if encoder.forecaster:
+        logger.info("The forecaster is left out. To use `advance`, share the run's encoder.safetensors.")
+
+
+def goes_in_a_folder(encoder: Encoder, out: Path) -> bool:
+    """Whether `out` names a folder. It raises `InputError` if the encoder can go in no such place."""
+    if out.suffix == PICKLE_SUFFIX and out.exists():
+        raise InputError(f"{out} exists, and a pickle does not say who wrote it. Choose another --out.")
+    if out.suffix in (".safetensors", PICKLE_SUFFIX):
+        return False
+    if out.suffix in PICKLE_SUFFIXES:
+        raise InputError(
+            f"A checkpoint's name ends in {PICKLE_SUFFIX} here, unlike {out}. Choose another --out."
+        )
+    if not family_of(encoder.network, encoder.source).configs(encoder.preprocessing):
+        raise InputError(
+            f"This encoder goes in one file, so --out must end in .safetensors or {PICKLE_SUFFIX}, unlike "
+            f"{out}. A folder is for one that came from Transformers, or from timm with its {CONFIG}."
+        )
+    return True
+
+
+def export_folder(encoder: Encoder, folder: Path) -> None:
+    """Fills a folder that Transformers' `from_pretrained`, or timm's `local-dir:`, opens."""
+    export_encoder(encoder, folder / WEIGHTS)
+    preprocessing = encoder.preprocessing.for_channels(3)
+    for name, config in family_of(encoder.network, encoder.source).configs(preprocessing).items():
+        (folder / name).write_text(json.dumps(config, indent=2) + "\n")
+    if preprocessing.crop != (1, 1):
+        warn(
+            f"octjax embeds the central {preprocessing.crop} of a scan's height and width, which the "
+            "folder's config cannot say. For the same features, crop scans so before you resize them."
+        )
+
+
+def is_export(path: Path) -> bool:
+    return {METADATA_KEY, "preprocessing"} <= read_metadata(path).keys()
+
+
+def holds_only_an_export(folder: Path) -> bool:
+    names = {file.name for file in folder.iterdir()}
+    return names <= {WEIGHTS, CONFIG, PREPROCESSOR_CONFIG} and is_export(folder / WEIGHTS)

@@ -1,0 +1,160 @@
+"""Reads any sources into one table of scans, without decoding pixels.
+
+Beside roles and labels, its rows carry `_origin`, for messages, and where their files are: `_file`,
+`_mask_file` and `_layers_file`. Bad rows stay in the table, so that one pass checks their files too.
+"""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pandas as pd
+
+from octjax.common.spreadsheets import as_text
+from octjax.errors import InputError, some, warn
+from octjax.ingest.checks import refuse_doubtful_roles
+from octjax.ingest.options import Options
+from octjax.ingest.problems import Problems
+from octjax.ingest.tables.assigning import check_headers
+from octjax.ingest.tables.cells import Table
+from octjax.ingest.tables.columns import Parsed, parse_table
+from octjax.ingest.tables.file_names import refuse_ids_in_names
+from octjax.ingest.tables.folders import add_path_fields
+from octjax.ingest.tables.lookalikes import hints
+from octjax.ingest.tables.opening import Opened, Sources, open_source, with_sites
+from octjax.ingest.tables.patients import one_spelling, resolve_patients
+from octjax.ingest.tables.slices import take_central
+from octjax.ingest.tables.volumes import expand_files
+from octjax.storage.roles import BASE_ROLES, FILE_ROLES, NUMERIC_ROLES, label_columns
+from octjax.storage.volumes import check_source_spacing, with_places
+
+FILE_COLUMNS = dict(zip(FILE_ROLES, ("_file", "_mask_file", "_layers_file"), strict=True))
+
+
+@dataclass(frozen=True)
+class Listing:
+    scans: pd.DataFrame
+    time: str | None
+    """As in `Parsed`, or "mixed" where some sources have dates and others time since baseline."""
+    names: list[str]
+    cohort: str | None
+    """The default name of the cohort, from the folders or datasets that hold the sources."""
+
+
+def read_sources(
+    sources: Sources, options: Options, problems: Problems, scratch: Path, need_paths: bool
+) -> Listing:
+    check_source_spacing(options.source_spacing_um)
+    named = with_sites(sources)
+    if not named:
+        raise InputError("There is no source. Give a manifest, a folder or tfds:NAME.")
+    if options.labels is None and (options.label_columns or options.keep_labels):
+        raise InputError("--label-column and --keep-labels need --labels. For a manifest, use --column.")
+    all_opened = [
+        _with_path_fields(
+            open_source(source, number, options, problems, scratch), options, problems, need_paths
+        )
+        for number, (_, source) in enumerate(named, 1)
+    ]
+    check_headers([opened.table for opened in all_opened if opened.columns], options.columns, "--column")
+
+    tables, names, cohorts = [], [], set()
+    for (site, _), opened in zip(named, all_opened, strict=True):
+        scans = _parse(opened, options, problems, need_paths)
+        if len(named) > 1:  # Two sources may well use the same relative paths.
+            for role in set(FILE_ROLES) & set(scans):
+                scans[role] = f"{site or opened.table.name}:" + scans[role]
+        if site is not None:
+            original_site = {"site_original": scans["site"]} if scans["site"].notna().any() else {}
+            scans = scans.assign(site=site, **original_site)
+        if options.patient_per_image:
+            refuse_ids_in_names(scans[scans["patient_id"].isna()], options)
+            scans["patient_id"] = scans["patient_id"].fillna(scans["path"].fillna(scans["_origin"]))
+        tables.append(scans)
+        names.append(opened.table.name)
+        cohorts |= {opened.cohort} if opened.cohort else set()
+
+    scans = with_places(resolve_patients(_stack(tables, options), options))
+    if need_paths:  # `inspect` stores nothing, so it goes on and warns.
+        refuse_doubtful_roles(scans, options)
+    if options.slices == "central":
+        scans = take_central(scans, problems)
+    return Listing(scans, _common_time(scans), names, "+".join(sorted(cohorts)) or None)
+
+
+def _with_path_fields(opened: Opened, options: Options, problems: Problems, need_paths: bool) -> Opened:
+    table = opened.table
+    path_header = table.header(opened.columns.get("path", "path")) or table.header("path")
+    if path_header is None and (need_paths or options.pattern):
+        raise _missing_column(table, "path")
+    if options.pattern and path_header:
+        table = add_path_fields(table, path_header, options.pattern, problems)
+    return replace(opened, table=table)
+
+
+def _parse(opened: Opened, options: Options, problems: Problems, need_paths: bool) -> pd.DataFrame:
+    table, columns = opened.table, dict(opened.columns)
+    if options.split not in (None, "given") and (given := table.header(columns.pop("split", "split"))):
+        table = replace(table, cells=table.cells.drop(columns=given))
+
+    required = ["path"] if need_paths else []
+    parsed = parse_table(table, columns, options, problems, required)
+    scans = parsed.rows.rename_axis("_origin").reset_index()
+    for role in BASE_ROLES:
+        if role not in scans:
+            scans[role] = pd.Series(index=scans.index, dtype="float" if role in NUMERIC_ROLES else "str")
+    for role, column in FILE_COLUMNS.items():
+        if role in scans:
+            scans[column] = scans[role].map(lambda cell: str(opened.locate(cell)), "ignore").astype("str")
+    scans = expand_files(scans, options, problems, dated=parsed.time in (None, "date"))
+
+    # Where ids come from paths or headers, a row that failed there has been reported already.
+    expected = ~problems.spoil(scans["_origin"]) | ("patient_id" in parsed.rows and not options.pattern)
+    if not options.patient_per_image:
+        if "patient_id" not in parsed.rows and scans["patient_id"].isna().all() and expected.any():
+            raise _missing_column(table, "patient_id")
+        required.append("patient_id")
+    for role in required:
+        for origin in scans.loc[scans[role].isna() & expected, "_origin"]:
+            problems.add(origin, "is blank. Every scan needs one.", role)
+    _warn_of_eyes_and_times(table, parsed, scans)
+    return scans.assign(_time=parsed.time or "date")
+
+
+def _warn_of_eyes_and_times(table: Table, parsed: Parsed, scans: pd.DataFrame) -> None:
+    missing = [role for role, column in (("eye", "eye"), ("time", "day")) if scans[column].isna().all()]
+    if advice := list(hints(parsed.labels.values(), missing)):
+        warn(f"{table.name} gives no {' and no '.join(missing)}, so no visits pair. {some(advice, ' ')}")
+
+
+def _missing_column(table: Table, role: str) -> InputError:
+    others = ", read it from the paths with --pattern, or make each image a patient with --patient-per-image"
+    return InputError(
+        f"{table.name} gives no {role}; it has {table.headers()}. "
+        f"Name its column with --column {role}=HEADER{others if role == 'patient_id' else ''}."
+    )
+
+
+def _stack(tables: list[pd.DataFrame], options: Options) -> pd.DataFrame:
+    scans = pd.concat(tables, ignore_index=True)
+    for name in label_columns(scans):
+        if scans[name].dtype == object:  # Its kind differs between the sources, or one of them lacks it.
+            textual = any(table[name].dtype == "str" for table in tables if name in table)
+            label = scans[name]
+            scans[name] = label.map(as_text, "ignore").astype("str") if textual else label.astype(float)
+        if len(tables) > 1:
+            scans[name] = one_spelling(scans[name], options.similar_ids)
+    return scans
+
+
+def _common_time(scans: pd.DataFrame) -> str | None:
+    timed = scans.dropna(subset="day")
+    kinds = set(timed["_time"])
+    if len(kinds) < 2:
+        return next(iter(kinds), None)
+    kinds_per_patient = (timed["_time"] == "date").groupby(timed["patient_id"]).nunique()
+    if (kinds_per_patient > 1).any():
+        raise InputError(
+            f"Patient {kinds_per_patient.idxmax()!r} has calendar dates in one source and time since "
+            "baseline in another, so the gaps between them are unknown. Give time in one way."
+        )
+    return "mixed" if "date" in kinds else "day"

@@ -1,0 +1,92 @@
+"""Files of named arrays: safetensors, and PyTorch's pickles, from which no code is ever run."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import safetensors.numpy
+from flax.traverse_util import unflatten_dict
+
+from octjax.common.extras import require
+from octjax.common.files import whole_file, write_whole
+from octjax.errors import InputError
+from octjax.networks.pretrained.pickles import read_pickle
+
+PICKLE_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".tar")
+CHECKSUM_KEY = "sha256"
+
+
+class TensorFile(NamedTuple):
+    path: Path
+    tensors: dict[str, np.ndarray]
+    metadata: dict[str, str]
+
+
+def read_tensors(path: Path) -> TensorFile:
+    if path.suffix.lower() in PICKLE_SUFFIXES:
+        return TensorFile(path, read_pickle(path), {})
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            metadata = file.metadata() or {}
+    except safetensors.SafetensorError as error:
+        raise InputError(
+            f"{path} is damaged, or is not a weights file ({error}). Give a safetensors file, or a PyTorch "
+            f"file that ends in one of {', '.join(PICKLE_SUFFIXES)}."
+        ) from error
+    # safetensors notices a file that was cut short, but not a changed number.
+    if _is_checked(metadata) and metadata[CHECKSUM_KEY] != _file_checksum(tensors, metadata):
+        raise InputError(f"{path} was damaged or changed after it was written. Restore it from a copy.")
+    return TensorFile(path, tensors, metadata)
+
+
+def _is_checked(metadata: dict[str, str]) -> bool:
+    """Another program's file may mean something else by that key, and earlier releases' runs lack it."""
+    return CHECKSUM_KEY in metadata and any(key.startswith("octjax") for key in metadata)
+
+
+def _file_checksum(tensors: Mapping[str, np.ndarray], metadata: dict[str, str]) -> str:
+    return checksum(tensors, "".join(text for key, text in sorted(metadata.items()) if key != CHECKSUM_KEY))
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """Empty for anything but a safetensors file."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return file.metadata() or {}
+    except (safetensors.SafetensorError, OSError):
+        return {}
+
+
+def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
+    # safetensors writes an array's memory as it lies, so a transposed view would come back scrambled.
+    in_row_order = {name: np.asarray(array, order="C") for name, array in tensors.items()}
+    checked = metadata | {CHECKSUM_KEY: _file_checksum(in_row_order, metadata)}
+    write_whole(path, _with_sorted_header(safetensors.numpy.save(in_row_order, checked)))
+
+
+def _with_sorted_header(file: bytes) -> bytes:
+    """safetensors lists the metadata in a random order, which would give equal weights unequal files."""
+    end = 8 + int.from_bytes(file[:8], "little")
+    header = json.dumps(json.loads(file[8:end]), sort_keys=True, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    return b"".join([len(header).to_bytes(8, "little"), header, memoryview(file)[end:]])
+
+
+def checksum(tensors: Mapping[str, np.ndarray], text: str) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, array in sorted(tensors.items()):
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
+
+
+def write_pickle(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
+    """A `/` in a name follows the key of a nested dictionary."""
+    torch = require("torch", "torch", f"Writing {path}")
+    flat = {name: torch.from_numpy(np.array(array, order="C")) for name, array in tensors.items()}
+    with whole_file(path) as file:
+        torch.save(unflatten_dict(flat, sep="/"), file)

@@ -1,0 +1,229 @@
+"""Vision transformers: the plain one (Dosovitskiy et al.), DINOv2 (Oquab et al.), DINOv3 (Siméoni et al.)."""
+
+import math
+from collections.abc import Container
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from octjax.errors import InputError
+from octjax.networks import vit_parts
+from octjax.networks.adjustable import Adjustable
+from octjax.networks.backbone import FeatureMap, Images, Pooled
+from octjax.networks.kernels import flat
+from octjax.networks.kernels.attention import attend
+from octjax.networks.layers import parameter_dtype, recomputed
+from octjax.networks.positions import Angles, resample, rotary_angles, rotary_periods, rotate
+from octjax.networks.vit_layouts import LAYOUTS, Layout
+from octjax.runtime.variants import Variants
+
+Tokens = Float[Array, "batch tokens width"]
+_NORMAL = nn.initializers.normal(0.02)
+_EMBEDDING = ("patches", "positions", "class_token", "class_position", "registers")
+
+
+class Block(nn.Module):
+    """Attention and then an MLP, each after a LayerNorm and added to its input."""
+
+    layout: Layout
+    dtype: DTypeLike
+    variants: Variants
+    class_token_only: bool = False  # where nothing reads the other tokens' outputs
+
+    @nn.compact
+    def __call__(self, x: Tokens, angles: Angles | None) -> Float[Array, "batch outputs width"]:
+        attended = self._attention(_layer_norm(self, "norm1")(x), angles)
+        x = x[:, : attended.shape[1]] + self._scaled("scale1", attended)
+        return x + self._scaled("scale2", self._mlp(_layer_norm(self, "norm2")(x)))
+
+    @nn.nowrap
+    def _attention(self, x: Tokens, angles: Angles | None) -> Array:
+        width, asking = x.shape[-1], 1 if self.class_token_only else x.shape[1]
+        qkv = _dense(self, "qkv", 3 * width, use_bias=self.layout.biases == "qkv")
+        if isinstance(qkv, flat.FlatDense):
+            query, key, value = qkv.in_parts(x[:, :asking], x, x)
+        else:
+            query, key, value = jnp.split(qkv(x), 3, axis=-1)
+        if self.layout.biases == "qv":
+            q, v = (_parameter(self, f"{part}_bias", (width,), nn.initializers.zeros) for part in "qv")
+            query, value = (y + bias.astype(y.dtype)[None, None] for y, bias in ((query, q), (value, v)))
+        query, key, value = (
+            y.reshape(*y.shape[:2], self.layout.heads, -1) for y in (query[:, :asking], key, value)
+        )
+        if angles is not None:
+            query, key = rotate(query, angles), rotate(key, angles)
+        if "flat_products" in self.variants:
+            attended = flat.attend(query, key, value, self.dtype)
+        else:
+            attended = attend(query, key, value, fused="fused_attention" in self.variants and asking > 1)
+        return _dense(self, "proj", width)(attended.reshape(len(x), asking, width))
+
+    @nn.nowrap
+    def _mlp(self, x: Tokens) -> Tokens:
+        width = x.shape[-1]
+        features = round(self.layout.mlp_ratio * width)
+        if self.layout.gated:
+            gate, hidden = jnp.split(_dense(self, "fc1", 2 * features)(x), 2, axis=-1)
+            return _dense(self, "fc2", width)(nn.silu(gate) * hidden)
+        return _dense(self, "fc2", width)(_gelu(_dense(self, "fc1", features)(x)))
+
+    @nn.nowrap
+    def _scaled(self, name: str, x: Tokens) -> Tokens:
+        """LayerScale (Touvron et al.)."""
+        if not self.layout.layer_scale:
+            return x
+        return x * _parameter(self, name, x.shape[-1:], nn.initializers.ones)[None, None]
+
+
+class ViT(Adjustable):
+    """Its pooled features are the normalised class token or, with `mean_pool`, the mean patch token.
+
+    That mean is taken before the last LayerNorm, as MAE does, or with `norm_before_pool` after it.
+    """
+
+    mean_pool: bool = False
+    norm_before_pool: bool | None = None
+
+    layouts = LAYOUTS
+    fine_tuning_layer_decay = 0.75
+    cpu_variant = "flat_products"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.width and self.width % self.layout.heads:
+            raise InputError(
+                f"{self.architecture} has {self.layout.heads} attention heads, so its width must be a "
+                f"multiple of that, unlike {self.width}."
+            )
+
+    def forward_features(self, images: Images, groups: int = 1) -> FeatureMap:
+        return self._encode(images, (self.layout.blocks,))[1][0]
+
+    def forward_pooled(self, images: Images, groups: int = 1) -> Pooled:
+        return self._encode(images, ())[0]
+
+    def forward_intermediates(self, images: Images, groups: int = 1) -> tuple[Pooled, list[FeatureMap]]:
+        """Returns the pooled features, and the maps at each sixth of the depth but the first."""
+        return self._encode(images, {math.ceil(self.layout.blocks * sixths / 6) for sixths in range(2, 7)})
+
+    @nn.compact
+    def _encode(self, images: Images, depths: Container[int]) -> tuple[Pooled, list[FeatureMap]]:
+        """Returns the pooled features, and the patches after so many blocks, through the last LayerNorm."""
+        layout, block = self.layout, recomputed(Block, self.remat)
+        rows, columns = self._grid(images)
+        x, angles = self._tokens(images, rows, columns), self._angles(rows, columns)
+        norm, leading, maps = _layer_norm(self, "norm"), 1 + layout.registers, []
+        for depth in range(1, layout.blocks + 1):
+            only_class = depth == layout.blocks and depth not in depths and not self.mean_pool
+            x = block(layout, self.dtype, self.variants, only_class, name=f"block{depth - 1}")(x, angles)
+            if depth in depths:
+                maps.append(norm(x[:, leading:]).reshape(len(x), rows, columns, -1))
+        if not self.mean_pool:
+            return norm(x[:, 0]), maps
+        patches = x[:, leading:]
+        return norm(patches).mean(axis=1) if self.norm_before_pool else norm(patches.mean(axis=1)), maps
+
+    @nn.compact
+    def pooled_parts(self, images: Images) -> tuple[FeatureMap, Pooled]:
+        layout, params, (rows, columns) = self.layout, self.variables["params"], self._grid(images)
+        tokens, angles = [self._tokens(images, rows, columns)], self._angles(rows, columns)
+        for number in range(layout.blocks):
+            tokens.append(Block(layout, self.dtype, self.variants, name=f"block{number}")(tokens[-1], angles))
+        if self.mean_pool:
+            parts = vit_parts.of_mean(tokens[-1], params, layout, bool(self.norm_before_pool))
+        else:
+            parts = vit_parts.of_class_token(tokens[:-1], angles, params, layout)
+        leading = 1 + layout.registers
+        return parts[:, leading:].reshape(len(images), rows, columns, -1), parts[:, :leading].sum(axis=1)
+
+    @nn.nowrap
+    def _grid(self, images: Images) -> tuple[int, int]:
+        rows, columns = (max(round(side / self.layout.patch), 1) for side in images.shape[1:3])
+        return rows, columns
+
+    @nn.nowrap
+    def _tokens(self, images: Images, rows: int, columns: int) -> Tokens:
+        """Returns the class token, any registers, and the patches of images resized to whole patches."""
+        layout, batch, width = self.layout, len(images), self.width or self.layout.width
+        # The tokens between blocks are sums of many terms, so they stay at least float32.
+        exact, patch = parameter_dtype(self.dtype), layout.patch
+        images = jax.image.resize(images, (batch, rows * patch, columns * patch, images.shape[3]), "linear")
+        embed = nn.Conv(width, (patch, patch), patch, dtype=self.dtype, param_dtype=exact, name="patches")
+        x = embed(images).astype(exact)
+        if not layout.rotary:
+            learnt = (*(layout.grid or (rows, columns)), width)
+            learnt = learnt if self.is_initializing() else self.get_variable("params", "positions").shape
+            x += resample(_parameter(self, "positions", learnt), (rows, columns), layout.resampling)[None]
+        leading = _parameter(self, "class_token", (width,))[None]
+        if layout.grid:  # kept apart, so that an export can give back the tensors that came in
+            leading += _parameter(self, "class_position", (width,))[None]
+        if layout.registers:
+            leading = jnp.concatenate([leading, _parameter(self, "registers", (layout.registers, width))])
+        leading = jnp.broadcast_to(leading, (batch, *leading.shape))
+        return jnp.concatenate([leading, x.reshape(batch, rows * columns, width)], axis=1)
+
+    @nn.nowrap
+    def _angles(self, rows: int, columns: int) -> Angles | None:
+        layout = self.layout
+        if not layout.rotary:
+            return None
+        periods = layout.periods or rotary_periods((self.width or layout.width) // layout.heads)
+        return rotary_angles((rows, columns), periods, 1 + layout.registers)
+
+    @nn.nowrap
+    def depth(self, name: str) -> int:
+        layers = {f"block{block}": block + 1 for block in range(self.layout.blocks)}
+        return 0 if name in _EMBEDDING else layers.get(name, len(layers) + 1)
+
+    @property
+    def gains_by_cpu_bfloat16(self) -> bool:
+        return (self.width or self.layout.width) >= 384  # narrower ones are untimed
+
+    @property
+    def size_multiple(self) -> int:
+        return self.layout.patch
+
+    @nn.nowrap
+    def check_size(self, size: tuple[int, int]) -> None:
+        if size[0] % (patch := self.layout.patch) or size[1] % patch:
+            raise InputError(
+                f"{self.architecture} cuts images into patches of {patch} pixels, so their height and width "
+                f"must be multiples of {patch}, unlike {size[0]}×{size[1]}. Set config.views.size."
+            )
+
+    @nn.nowrap
+    def resize_variables(self, variables: dict[str, Any], size: tuple[int, int]) -> dict[str, Any]:
+        """Interpolates the positions, as timm does. A layout's own grid is kept, and resampled when used."""
+        params, layout = variables["params"], self.layout
+        if layout.grid or layout.rotary:
+            return variables
+        grid = (size[0] // layout.patch, size[1] // layout.patch)
+        positions = jax.device_get(resample(params["positions"], grid, layout.resampling))
+        return variables | {"params": params | {"positions": positions}}
+
+
+def _gelu(x: Array) -> Array:
+    """The exact GELU, by erf as in PyTorch. JAX's takes erfc, which costs a CPU a tenth of the MLP's time."""
+    exact = x.astype(parameter_dtype(x.dtype))
+    return (0.5 * exact * (1 + jax.lax.erf(exact * math.sqrt(0.5)))).astype(x.dtype)
+
+
+def _parameter(parent: Any, name: str, shape: tuple[int, ...], initializer: Any = _NORMAL) -> Array:
+    return parent.param(name, initializer, shape, parameter_dtype(parent.dtype))
+
+
+def _dense(parent: Block, name: str, features: int, use_bias: bool = True) -> nn.Dense | flat.FlatDense:
+    if "flat_products" in parent.variants:
+        return flat.FlatDense(features, use_bias, parent.dtype, _NORMAL, name=name)
+    exact = parameter_dtype(parent.dtype)
+    return nn.Dense(features, use_bias, parent.dtype, exact, kernel_init=_NORMAL, name=name)
+
+
+def _layer_norm(parent: Any, name: str) -> nn.LayerNorm:
+    # The fast variance cancels badly on the few very large activations that trained ViTs have.
+    exact = parameter_dtype(parent.dtype)
+    return nn.LayerNorm(parent.layout.epsilon, param_dtype=exact, use_fast_variance=False, name=name)

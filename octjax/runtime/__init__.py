@@ -1,0 +1,1 @@
+"""What JAX runs on: processors, devices, hosts, number formats and the compiler."""

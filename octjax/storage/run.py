@@ -1,0 +1,149 @@
+"""A run on disk.
+
+config.json          the resolved config, with versions and the store's fingerprint
+trained_on.parquet   the cohort, patient and pixel hashes of every scan that it learnt from
+metrics.jsonl        a row per logged step; tensorboard/ has the same
+checkpoints/         the whole training state
+encoder.safetensors  the encoder and its preprocessing, as of the newest checkpoint
+
+An evaluation has the first two, and results.csv, summary.json and report.html with the tables beside them.
+So has a federated study, and under models/ a run for each model that it trained.
+Both have labels.parquet, with digests of the labels that they used.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pandas as pd
+
+from octjax.common.files import local_path
+from octjax.common.spreadsheets import read_csv
+from octjax.errors import InputError
+from octjax.storage import notebook
+from octjax.storage.migrations.run import from_format_1
+from octjax.storage.run_record import FORMAT_VERSION, RunRecord
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `pretrain`, `train`, `federate` and `evaluate` return. It can stand wherever its path can."""
+
+    path: Path
+
+    RECORD: ClassVar[str] = "config.json"
+    TRAINED_ON: ClassVar[str] = "trained_on.parquet"
+    METRICS: ClassVar[str] = "metrics.jsonl"
+    CHECKPOINTS: ClassVar[str] = "checkpoints"
+    ENCODER: ClassVar[str] = "encoder.safetensors"
+    PAIRS: ClassVar[str] = "pairs.png"
+    RESULTS: ClassVar[str] = "results.csv"
+    LABELS: ClassVar[str] = "labels.parquet"
+    TABLE: ClassVar[str] = "table.csv"
+    SUMMARY: ClassVar[str] = "summary.json"
+    REPORT: ClassVar[str] = "report.html"
+    BOARD: ClassVar[str] = "tensorboard"
+    MODELS: ClassVar[str] = "models"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", local_path(self.path))
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """The contents of `config.json`, in the present format. octjax itself reads `info`."""
+        with self._refusing_damage():
+            stored = self.stored_record()
+            version = stored["octjax"]["format_version"]
+            if version <= FORMAT_VERSION:
+                return from_format_1(stored) if version == 1 else stored
+        raise InputError(
+            f"{self.path} has run format {version}, but this octjax reads formats up to "
+            f"{FORMAT_VERSION}. Upgrade octjax to open it."
+        )
+
+    @property
+    def info(self) -> RunRecord:
+        record = self.record
+        with self._refusing_damage():
+            return RunRecord.model_validate(record | record["octjax"])
+
+    def stored_record(self) -> dict[str, Any]:
+        return json.loads((self.path / self.RECORD).read_text(encoding="utf-8"))
+
+    @contextmanager
+    def _refusing_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{self.path} is not a run: its {self.RECORD} is missing, damaged or another program's."
+            ) from error
+
+    def begun(self) -> RunRecord | None:
+        """Returns the record of a run that a command would go on with. One that saved nothing starts anew."""
+        record = self.info if (self.path / self.RECORD).exists() else None
+        return record if record and (self.has_results() or record.kind == "evaluation") else None
+
+    @property
+    def metrics(self) -> pd.DataFrame:
+        return pd.DataFrame(self.logged_rows())
+
+    @property
+    def results(self) -> pd.DataFrame:
+        """An evaluation's or a study's measurements, a row each."""
+        if not (self.path / self.RESULTS).exists():
+            raise InputError(
+                f"{self.path} has no {self.RESULTS}, which a finished evaluation or study writes. "
+                "What training logged is in `metrics`."
+            )
+        return read_csv(self.path / self.RESULTS)
+
+    @property
+    def is_study(self) -> bool:
+        return self.info.kind == "study"
+
+    @property
+    def at_sites(self) -> bool:
+        """Whether it is a consortium's, so that only the sites know whom it learnt from."""
+        return self.info.consortium is not None
+
+    @property
+    def federation(self) -> str:
+        """Says how the run was federated. It is empty unless several sites trained."""
+        sites = len((record := self.info).sites_scans_steps)
+        return f"by {record.federation['algorithm']} over {sites} sites" if sites > 1 else ""
+
+    @property
+    def step(self) -> int:
+        """The last step that was logged."""
+        return max((row["step"] for row in self.logged_rows()), default=0)
+
+    def logged_rows(self) -> list[dict[str, Any]]:
+        path = self.path / self.METRICS
+        # What follows the last newline is empty, or a row that a kill cut short.
+        lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def score_tables(self) -> list[Path]:
+        """Returns where a run that scores test patients writes its predictions and its further tables."""
+        scores = self.info.kind in ("evaluation", "validation", "segmentation")
+        names = ("predictions.csv", "classes.csv", "subgroups.csv", "agreement.csv")
+        return [self.path / name for name in names] if scores else []
+
+    def has_results(self) -> bool:
+        """Whether there is anything that another run in this folder would destroy."""
+        checkpointed = any(step.name.isdigit() for step in (self.path / self.CHECKPOINTS).glob("*"))
+        results = self.ENCODER, self.RESULTS, self.MODELS
+        return checkpointed or any((self.path / name).exists() for name in results)
+
+    def _repr_html_(self) -> str:
+        files = (self.path / name for name in (self.REPORT, self.TABLE, self.PAIRS))
+        facts = notebook.facts(self.info, self.step, self.federation)
+        return notebook.card(f"Run {self.path}", facts, self.logged_rows(), *files)

@@ -1,0 +1,1 @@
+"""Labels of a whole scan: classes and measurements."""

@@ -1,0 +1,172 @@
+"""Lays the B-scans of a raster side by side as a map, and measures its sectors or its lesions' volumes."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from octjax.common.ranges import is_count
+from octjax.errors import InputError, warn
+from octjax.ingest.limits import MAX_FRAMES
+from octjax.storage.roles import FIRST_SLICES, SPACING_ROLES, VOLUME_ROLES, source_slices
+from octjax.storage.volumes import (
+    MACULAR_RASTER,
+    OTHER,
+    PLAUSIBLE_UM,
+    is_plausible,
+    pattern_of,
+    volume_codes,
+    with_places,
+)
+from octjax.targets.segmentation.base import Outlines
+from octjax.targets.segmentation.etdrs import LEAST_COVER, RADII_UM, SECTORS, sector_means
+from octjax.targets.segmentation.measurements import measure_name
+
+TALLEST_UM = 30_000
+"""No raster of an eye is taller than this."""
+_SAME_WITHIN = 0.01
+_IF_MACULAR = "If they are rasters centred on the macula, pass --macular-raster."
+
+
+@dataclass(frozen=True)
+class Raster:
+    """What the user says of volumes. It holds for those of which neither header nor manifest says it."""
+
+    slice_spacing_um: float | None = None
+    first_slice: str | None = None
+    macular_raster: bool = False
+    volume_slices: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.slice_spacing_um is not None and not is_plausible("spacing_z_um", self.slice_spacing_um):
+            least, most = PLAUSIBLE_UM["spacing_z_um"]
+            raise InputError(
+                f"--slice-spacing-um takes {least:g} to {most:,g} µm, not {self.slice_spacing_um:g}. If "
+                "that is in mm, multiply it by 1,000."
+            )
+        if self.first_slice not in (None, *FIRST_SLICES):
+            raise InputError(f"--first-slice takes superior or inferior, not {self.first_slice!r}.")
+        if self.volume_slices is not None and not is_count(self.volume_slices, 2):
+            raise InputError(f"--volume-slices takes a whole number, 2 or more, not {self.volume_slices!r}.")
+
+
+class Volume(NamedTuple):
+    rows: pd.Index
+    maps: np.ndarray
+    """Each layer's or class's thickness in µm: measured × slices × columns, with superior at the top."""
+    slice_um: float
+    column_um: float
+    eye: str | None
+    upright: bool
+    """Whether superior is known to be at the top. If not, the first slice is."""
+    macular: bool
+
+    def sectors(self, layers: int | None = None) -> np.ndarray:
+        means = sector_means(self.maps[:layers], self.slice_um, self.column_um, self.eye)
+        known = [self.macular and (self.upright or not x.endswith(("superior", "inferior"))) for x in SECTORS]
+        return np.where(known, means, np.nan)
+
+    def measures(self, outlines: Outlines) -> dict[str, float]:
+        """Returns the layers' ETDRS sectors, or the lesions' volumes. A missing B-scan leaves a gap."""
+        if outlines.measure == "area":
+            volumes = self.maps.sum(axis=(1, 2), dtype=float) * self.slice_um * self.column_um / 1e9
+            return {measure_name("volume", x, "mm³"): volumes[n] for n, x in enumerate(outlines.measured)}
+        return {
+            measure_name(outlines.measure, f"{name} {sector}", "µm"): mean
+            for name, of_layer in zip(outlines.measured, self.sectors(), strict=True)
+            for sector, mean in zip(SECTORS, of_layer, strict=True)
+        }
+
+
+def volumes(scans: pd.DataFrame, profiles: Mapping[int, np.ndarray], raster: Raster) -> Iterator[Volume]:
+    """Yields the volumes that can be mapped, and then warns of the others. `profiles` are by row."""
+    notes: Counter[str] = Counter()
+    table = scans.reindex(columns=["path", "frame", "eye", "protocol", *SPACING_ROLES, *VOLUME_ROLES])
+    codes = volume_codes(scans)
+    for _, group in table.assign(slice=source_slices(scans)).loc[codes.index].groupby(codes):
+        try:
+            if group["slice"].nunique() > 1:
+                yield _volume(group, profiles, raster, notes)
+        except InputError as error:
+            notes[f"have no map, as {error}"] += 1
+    for note, count in notes.items():
+        warn(f"Of the volumes, {count:,} {note}")
+
+
+def _volume(
+    group: pd.DataFrame, profiles: Mapping[int, np.ndarray], raster: Raster, notes: Counter[str]
+) -> Volume:
+    pattern = pattern_of(*group["volume_pattern"].unique(), group["protocol"].iloc[0])
+    if pattern == OTHER:
+        raise InputError("they are not a raster of the macula that runs evenly from left to right.")
+    if pattern is None and not raster.macular_raster:
+        raise InputError(f"neither a header nor a protocol gives their pattern. {_IF_MACULAR}")
+    read = group[[row in profiles for row in group.index]]
+    if len(read) < 2 or group["slice"].duplicated().any() or (group["slice"] % 1).any():
+        raise InputError("their slices cannot be read, repeat or are not whole numbers.")
+    axial_um, column_um, step_um = (_spacing(group[name]) for name in (*SPACING_ROLES, "spacing_z_um"))
+    if not (axial_um and column_um) or len({profiles[row].shape for row in read.index}) > 1:
+        raise InputError("their B-scans have no one known size of pixel. Pass --source-spacing-um.")
+    if not (slice_um := step_um or raster.slice_spacing_um):
+        raise InputError(
+            "the distance between their B-scans is unknown, or is not in µm. Pass --slice-spacing-um."
+        )
+
+    layers, width = profiles[read.index[0]].shape
+    count, places = _places(group, slice_um, width * column_um, raster.volume_slices)
+    maps = np.full((layers, count, width), np.nan, np.float32)
+    for row in read.index:
+        maps[:, places[row]] = profiles[row] * axial_um
+    stated = str(group["first_slice"].iloc[0]).lower()
+    first = stated if stated in FIRST_SLICES else raster.first_slice
+    eye = group["eye"].iloc[0] if pd.notna(group["eye"].iloc[0]) else None
+    macular = pattern == MACULAR_RASTER or raster.macular_raster
+    doubts = {
+        "lack some slices, which leave gaps in the maps and the measurements.": len(read) < count,
+        "do not say where they start, so superior and inferior are unknown. Pass --first-slice.": (
+            first is None
+        ),
+        "have no eye, so their nasal and temporal sides are unknown.": eye is None,
+        f"may be of the macula or of the disc, and so have no ETDRS sectors. {_IF_MACULAR}": not macular,
+    }
+    notes.update(note for note, holds in doubts.items() if holds)
+    maps = maps[:, ::-1] if first == "inferior" else maps
+    return Volume(read.index, maps, slice_um, column_um, eye, first is not None, macular)
+
+
+def _places(
+    group: pd.DataFrame, slice_um: float, width_um: float, declared: int | None
+) -> tuple[int, pd.Series]:
+    """Returns how many slices the whole volume has, and the place of each row among them."""
+    count = group["volume_slices"].max() if group["volume_slices"].nunique(dropna=False) == 1 else np.nan
+    # The first few pictures of a volume are numbered like a whole one, but they make a narrow strip.
+    narrow = (count - 1) * slice_um < LEAST_COVER * min(width_um, 2 * RADII_UM[-1])
+    from_header = group[["frame", "volume_pattern"]].notna().any(axis=None)
+    if np.isnan(count) or (narrow and not from_header):
+        if not declared:
+            raise InputError(
+                "they may be only some of their volume's slices. Say how many a whole volume has with "
+                "--volume-slices."
+            )
+        count, group = declared, with_places(group.assign(volume_slices=declared, volume_place=np.nan))
+    if count > MAX_FRAMES or count * slice_um > TALLEST_UM:
+        raise InputError(
+            f"{count:,g} slices at {slice_um:,g} µm would not fit in an eye. Check the distance between them."
+        )
+    places = group["volume_place"]
+    if count % 1 or not places.isin(range(int(count))).all() or places.duplicated().any():
+        raise InputError(
+            f"their slices have no clear places among {count:,g}. Add the column volume_place, counted "
+            "from 0."
+        )
+    return int(count), places.astype(int)
+
+
+def _spacing(column: pd.Series) -> float | None:
+    """Returns the one plausible value that all of a volume's rows have, or None."""
+    values = pd.to_numeric(column, errors="coerce").to_numpy(float)
+    same = np.allclose(values, values[0], rtol=_SAME_WITHIN)
+    return float(values[0]) if same and is_plausible(str(column.name), values[0]) else None

@@ -1,0 +1,81 @@
+"""Parses a config into the spec of its kind of run, for the command that is to run it."""
+
+from dataclasses import asdict, is_dataclass, replace
+from typing import Annotated, Any
+
+from ml_collections import ConfigDict
+
+from octjax.data.pairs import PairRule, named_rule
+from octjax.errors import InputError
+from octjax.training.config.evaluation_spec import EvaluationSpec
+from octjax.training.config.loading import load_config
+from octjax.training.config.parsing import Keys, parse
+from octjax.training.config.specs import (
+    MasksSpec,
+    PretrainingSpec,
+    Spec,
+    StudySpec,
+    SupervisedSpec,
+    SurfacesSpec,
+    VesselSpec,
+)
+from octjax.training.objectives import objective_class
+from octjax.training.objectives.base import Objective
+
+SPECS: dict[str, type[Spec]] = {
+    "pretraining": PretrainingSpec,
+    "supervised": SupervisedSpec,
+    "segmentation": VesselSpec,
+    "study": StudySpec,
+    "evaluation": EvaluationSpec,
+}
+_OF_OUTLINES: dict[Any, type[Spec]] = {"layer_surfaces": SurfacesSpec, "segmentation": MasksSpec}
+_FEDERATION_KEYS = ("federation", "rounds")
+
+
+def read_spec(
+    config: ConfigDict | str, command: str, objective: Objective | None = None, pairs: PairRule | None = None
+) -> Any:
+    """Returns the spec. With a user's `objective` or `pairs`, `sampler` may have any keys."""
+    values = (config if isinstance(config, ConfigDict) else load_config(config)).to_dict()
+    if (kind := values.get("kind")) not in SPECS:
+        raise InputError(f"Set config.kind to one of {', '.join(SPECS)}. It is {kind!r}.")
+    cls = _OF_OUTLINES.get(values.get("method"), VesselSpec) if kind == "segmentation" else SPECS[kind]
+    if command != cls.command and (command != "federate" or cls is EvaluationSpec):
+        raise InputError(f"This is a config for `octjax {cls.command}`, not for `octjax {command}`.")
+    if command == "federate" and (missing := [key for key in _FEDERATION_KEYS if values.get(key) is None]):
+        raise InputError(f"The config lacks {', '.join(missing)}. Start it from a bundled one.")
+
+    supplied = {name: x for name, x in {"objective": objective, "pairs": pairs}.items() if x is not None}
+    for name, interface in (("objective", Objective), ("pairs", PairRule)):
+        if name in supplied and cls is not PretrainingSpec:
+            raise InputError("objective= and pairs= need a pretraining config, such as simclr.")
+        if name in supplied and not isinstance(supplied[name], interface):
+            raise InputError(
+                f"{name}= takes an instance of a subclass of octjax.{interface.__name__}, "
+                f"not {supplied[name]!r}."
+            )
+    if command in ("pretrain", "train"):
+        values = {key: x for key, x in values.items() if key not in _FEDERATION_KEYS}
+    spec = _pretraining(values, supplied) if cls is PretrainingSpec else parse(cls, values)
+    spec.check()
+    for name in ("optimizer", "objective", "trainable", "readout"):  # The record has their optional keys too.
+        if name not in supplied and is_dataclass(section := getattr(spec, name, None)):
+            values[name] = asdict(section) | values.get(name, {})  # type: ignore[arg-type]
+    spec.values.update(values)
+    return spec
+
+
+def _pretraining(values: dict[str, Any], supplied: dict[str, Any]) -> PretrainingSpec:
+    """Parses also the sections that depend on the method, unless a user's object replaces them."""
+    named = {"method": values.get("method") or ""} if "objective" in supplied else {}
+    spec = parse(PretrainingSpec, values | named)
+    sections, reader = dict(supplied), f"the method {spec.method}"
+    if "pairs" not in supplied:
+        sections["pairs"] = parse(named_rule, spec.pairs, "pairs")
+    if "objective" not in supplied:
+        sections["objective"] = parse(objective_class(spec.method), spec.objective, "objective", reader)
+    if supplied:
+        return replace(spec, sampler=values["sampler"], **sections)
+    keys = Annotated[dict, Keys(sections["objective"].sampler_keys)]
+    return replace(spec, sampler=parse(keys, spec.sampler, "sampler", reader), **sections)

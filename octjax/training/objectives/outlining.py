@@ -1,0 +1,62 @@
+"""Learns to draw a scan's layer surfaces or its mask, from windows whose outlines move with them."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax
+import pandas as pd
+from jaxtyping import Array
+
+from octjax.augment import Views, normalise
+from octjax.data.pairs import PairRule
+from octjax.data.sampling import Sampler
+from octjax.networks.outline_unet import OutlineUNet, outline_logits
+from octjax.runtime.compiler import each_example
+from octjax.targets.segmentation import Outlines
+from octjax.targets.segmentation.views import ColumnViews
+from octjax.training.objectives.base import Batch, Metrics, Networks, Objective
+from octjax.training.objectives.supervised import CLASS_COLUMN, ScanSampler
+
+
+@dataclass(frozen=True)
+class Segmentation(Objective):
+    """Cross-entropy, plus `weight` × the outlines' second loss. A batch carries "targets"."""
+
+    outlines: Outlines
+    views: ColumnViews
+    weight: float
+    decoder: OutlineUNet | None = None
+    """None where the model's encoder is that U-Net itself, and no backbone."""
+
+    view_rows = (0,)
+    arrays = ("images", "targets")
+    sampler_keys: ClassVar[dict[str, Any]] = {"balanced": bool}
+
+    def sampler(self, scans: pd.DataFrame, rule: PairRule, batch_size: int, **options: Any) -> Sampler:
+        balanced = options.get("balanced", False)
+        return ScanSampler(scans[CLASS_COLUMN].to_numpy(), batch_size, balanced, by_roots=True)
+
+    def augment(self, key: Array, batch: Batch, views: Views) -> Batch:
+        """Of the model's `views`, only the normalisation is used."""
+
+        def view(key: Array, scan: Array, truth: Array) -> tuple[Array, Array]:
+            anchor_key, warp_key, light_key = jax.random.split(key, 3)
+            warp = self.views.warp(warp_key, scan.shape, self.outlines.anchor(anchor_key, truth))
+            image = self.views.apply(light_key, warp, scan)
+            return normalise(image, views.mean, views.std), self.outlines.move(warp, truth)
+
+        scans, targets = batch.arrays["images"][:, 0], batch.arrays["targets"][:, 0]
+        made, targets = each_example(view, jax.random.split(key, len(scans)), scans, targets)
+        return replace(batch, arrays={**batch.arrays, "targets": targets[:, None]}, views=(made,))
+
+    def heads(self, encoder: nn.Module, rule: PairRule) -> dict[str, nn.Module]:
+        return {"decoder": self.decoder} if self.decoder else {}
+
+    def loss(self, net: Networks, batch: Batch) -> tuple[Array, Metrics]:
+        unet, backbone = (
+            (net.decoder, net.encoder.forward_intermediates) if self.decoder else (net.encoder, None)
+        )
+        logits = outline_logits(batch.views[0], unet.size_multiple, unet, backbone)
+        cross_entropy, second = self.outlines.losses(logits, batch.arrays["targets"][:, 0])
+        return cross_entropy + self.weight * second, {"cross_entropy": cross_entropy}

@@ -1,0 +1,82 @@
+"""Fits a readout: a whitening learnt from pairs (Radenović et al.), in closed form and without labels.
+
+It shrinks the directions in which two scans of a pair differ, such as gain, tilt and speckle, and keeps
+those in which patients differ. Sites give only sums over their scans, so the same code serves a federation.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.linalg
+from jaxtyping import Float
+
+from octjax.training.config.specs import ReadoutSpec
+
+SUBSPACE_ITERATIONS = 4
+
+Matrix = Float[np.ndarray, "statistics directions"]
+
+
+@dataclass(frozen=True, eq=False)
+class PairedStatistics:
+    """One site's pooled statistics. Its methods give sums, and nothing of a single scan."""
+
+    scans: Float[np.ndarray, "scans statistics"]
+    differences: Float[np.ndarray, "pairs statistics"]
+
+    @property
+    def finite(self) -> bool:
+        return bool(np.isfinite(self.differences).all())
+
+    @property
+    def varies(self) -> bool:
+        return bool(np.ptp(self.scans, axis=0).any())
+
+    def moments(self) -> Float[np.ndarray, "3 statistics"]:
+        """Returns the sums of the scans' powers 0, 1 and 2."""
+        return np.stack([(self.scans.astype(float) ** power).sum(axis=0) for power in range(3)])
+
+    def scatter_times(self, mean: np.ndarray, matrix: Matrix) -> Matrix:
+        centred = self.scans - mean.astype(np.float32)
+        return centred.T @ (centred @ matrix.astype(np.float32))
+
+    def scatter_of_differences(self, matrix: Matrix) -> Float[np.ndarray, "directions directions"]:
+        projected = (self.differences @ matrix.astype(np.float32)).astype(float)
+        return projected.T @ projected
+
+
+def fit_whitening(sites: Sequence[PairedStatistics], spec: ReadoutSpec, seed: int) -> dict[str, np.ndarray]:
+    """Returns a readout's `mean` and `matrix`. Its features have a mean of 0, and a mean variance of 1.
+
+    There are fewer than `spec.features` if the statistics, or the scans, span fewer directions.
+    """
+    assert spec.features
+    rng = np.random.default_rng(seed)
+    counts, sums, squares = sum(site.moments() for site in sites)  # type: ignore[misc]
+    count, mean = int(counts[0]), sums / counts
+    variance = squares / count - mean**2
+    # A dead unit of a ReLU network has no variance to standardise by.
+    scale = (np.maximum(variance, 0) + 1e-4 * variance.mean())[:, None] ** -0.5
+
+    def covariance_times(matrix: Matrix) -> Matrix:
+        return sum(site.scatter_times(mean, matrix).astype(float) for site in sites) / count  # type: ignore[return-value]
+
+    # The leading principal components of the standardised statistics.
+    basis = rng.normal(size=(len(mean), min(2 * spec.features, len(mean), count - 1)))
+    for _ in range(SUBSPACE_ITERATIONS):
+        stretched = (scale * covariance_times(scale * basis)).astype(np.float32)  # as the sites' sums are
+        basis = scipy.linalg.qr(stretched, mode="economic")[0]
+    basis = scale * basis
+
+    within, directions = np.linalg.eigh(sum(site.scatter_of_differences(basis) for site in sites))
+    # Views that change nothing, of scans without partners, leave no differences to whiten.
+    white = basis @ directions / np.sqrt(within + (spec.shrinkage * within.mean() or 1))
+    total, directions = (x[..., -spec.features :] for x in np.linalg.eigh(white.T @ covariance_times(white)))
+    # Each direction is weighted by how far patients spread along it, in units of the pairs' differences.
+    weights = np.sqrt(np.maximum(total, 0))
+    weights /= np.sqrt(np.mean(total * weights**2))
+    # Probes standardise each feature, which would undo the weights. After a rotation, it changes little.
+    rotation = np.linalg.qr(rng.normal(size=(len(total), len(total))))[0]
+    matrix = white @ (directions * weights) @ rotation
+    return {"mean": mean.astype(np.float32), "matrix": matrix.astype(np.float32)}
