@@ -32,10 +32,10 @@ from typing import Any, NamedTuple
 import throughput  # noqa: F401  (first: it finds octjax)
 
 # isort: split
-from accelerating.agreement import check_commands
-from accelerating.parts import Part, Row, describe_failure, exit_on_termination, run_parts
-from accelerating.speeds import VIT_BATCH_SIZES, compilations
-from accelerating.targets import targets
+from device_checks.agreement import check_commands
+from device_checks.parts import Part, Row, describe_failure, exit_on_termination, run_parts
+from device_checks.speeds import VIT_BATCH_SIZES, compilations
+from device_checks.targets import targets
 from throughput.records import save
 
 PARTS = ("commands", "paper", "resnet50", "variants")
@@ -89,7 +89,7 @@ def plan(
                 return
             setting = {"platform": platform, "cores": cores, "deadline": deadline, "scratch": str(scratch)}
             for row in run_parts(
-                [Part("paper", "accelerating.speeds:paper_step", names | setting)], deadline, scratch
+                [Part("paper", "device_checks.speeds:paper_step", names | setting)], deadline, scratch
             ):
                 yield {"part": "paper"} | names | row
 
@@ -98,7 +98,7 @@ def plan(
     def variants(names: Sequence[str], share: float) -> Turn:
         # The plain ResNet-50 is compiled once, and kernels that were tuned for the paper's step are known.
         cache = {"JAX_COMPILATION_CACHE_DIR": str(compilations(scratch, methods[0], "octjax"))}
-        part = Part("variants", "accelerating.variants:time_variants", {"names": names}, cache)
+        part = Part("variants", "device_checks.variants:time_variants", {"names": names}, cache)
 
         def run(deadline: float) -> Iterator[Row]:
             waiting = list(names)
@@ -117,12 +117,12 @@ def plan(
             if reason := why_no_peers(platform):
                 yield names | {"system": "torch-tuned", "skipped": reason}
             setting = {"systems": ["octjax"] if reason else ["octjax", "torch-tuned"], "platform": platform}
-            part = Part(name, f"accelerating.speeds:{function}", arguments | setting)
+            part = Part(name, f"device_checks.speeds:{function}", arguments | setting)
             yield from (names | row for row in run_parts([part], deadline, scratch))
 
         return Turn(name, share, run)
 
-    resnet50 = Part("resnet50", "accelerating.speeds:resnet50", {"platform": platform})
+    resnet50 = Part("resnet50", "device_checks.speeds:resnet50", {"platform": platform})
     systems = {"octjax": 0.4, "torch-tuned": 0.5, "torch-usual": 0.15}
     first = {system: paper(methods[0], system, share) for system, share in systems.items()}
     return [
@@ -185,7 +185,7 @@ def main() -> int:
         print(describe(row), flush=True)
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        scratch, asking = Path(folder), Part("machine", "accelerating.speeds:describe_machine")
+        scratch, asking = Path(folder), Part("machine", "device_checks.speeds:describe_machine")
         machine = list(run_parts([asking], min(started + 60, end), scratch))[-1]
         if "error" in machine:
             record(machine)

@@ -16,9 +16,9 @@ from pathlib import Path
 import throughput  # noqa: F401  (first: it finds octjax)
 
 # isort: split
-from accelerating.h100 import PRECISION
-from accelerating.parts import Part, Row, describe_failure, exit_on_termination, run_parts
-from accelerating.steps import CPU_ONLY, WORKLOADS
+from device_checks.h100 import PRECISION
+from device_checks.parts import Part, Row, describe_failure, exit_on_termination, run_parts
+from device_checks.steps import CPU_ONLY, WORKLOADS
 from throughput.records import save, versions
 
 NOTE = (
@@ -51,7 +51,7 @@ def main() -> int:
             devices = DEVICES.get(workload, 1)
             # A process each, as the compiler may abort where it needs a card. No real GPU is used.
             settings = {"workload": workload, "variants": chosen, "devices": devices}
-            part = Part(workload, "accelerating.h100:estimate", settings, {"JAX_PLATFORMS": "cpu"})
+            part = Part(workload, "device_checks.h100:estimate", settings, {"JAX_PLATFORMS": "cpu"})
             for row in list(run_parts([part], time.time() + 60 * arguments.minutes, Path(scratch))):
                 rows.append(
                     {"workload": row.pop("part"), "variant": "+".join(chosen) or "plain", "devices": devices}

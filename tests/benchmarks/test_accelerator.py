@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from accelerating.commands import COMMANDS, STAGES
-from accelerating.comparison import compare
-from accelerating.kernels import count_kernels
-from accelerating.parts import Part, run_parts
-from accelerating.privacy import anonymous
-from accelerating.targets import targets
-from accelerating.variants import attention_outputs, tolerance
 from accelerator import VARIANT_GROUPS, Turn, take_turns
+from device_checks.commands import COMMANDS, STAGES
+from device_checks.comparison import compare
+from device_checks.kernels import count_kernels
+from device_checks.parts import Part, run_parts
+from device_checks.privacy import anonymous
+from device_checks.targets import targets
+from device_checks.variants import attention_outputs, tolerance
 from filelock import FileLock
 
 from octjax.networks.kernels.attention import attend

@@ -1,4 +1,4 @@
-"""Risks and their scores, on the eyes of `benchmarks/risks.py`, whose hazard is known."""
+"""Risks and their scores, on the eyes of `benchmarks/experiments/risks.py`, whose hazard is known."""
 
 import runpy
 from dataclasses import replace
@@ -22,7 +22,7 @@ from octjax.targets.calibration import Calibration, Goal
 from octjax.targets.kinds import read_labels, resolve
 from octjax.targets.survival import hazards
 
-benchmark = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "risks.py")))
+benchmark = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/experiments/risks.py")))
 Scenario = benchmark.Scenario
 
 

@@ -1,6 +1,7 @@
 """Does a real site pretrain better with another? OCTDL and Kermany together, against each alone.
 
-    python benchmarks/two_sites.py --octdl FOLDER --kermany FOLDER --workdir DIR --json FILE
+    python benchmarks/experiments/joint_pretraining.py --octdl FOLDER --kermany FOLDER \\
+        --workdir DIR --json FILE
 
 Each folder has a manifest.csv with `path`, `patient_id`, `group_id` and `label`; Kermany's also has `source`.
 Every encoder sees each of its sites' training scans for equally many epochs. Probes are fitted and tested

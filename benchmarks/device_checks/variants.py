@@ -17,9 +17,9 @@ import numpy as np
 from throughput.cohort import SCAN_SHAPE
 from throughput.step_cost import one_round
 
-from accelerating.comparison import compare, difference
-from accelerating.speeds import precision
-from accelerating.steps import CPU_ONLY, WORKLOADS, build_step
+from device_checks.comparison import compare, difference
+from device_checks.speeds import precision
+from device_checks.steps import CPU_ONLY, WORKLOADS, build_step
 from octjax.inference.load import load_encoder
 from octjax.networks.kernels.attention import attend
 from octjax.runtime.devices import DataMesh

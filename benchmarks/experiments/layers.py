@@ -1,6 +1,6 @@
 """How well are layer surfaces found, from many tracings and from few? The scans are simulated.
 
-    python benchmarks/layers.py --workdir DIR --json FILE
+    python benchmarks/experiments/layers.py --workdir DIR --json FILE
 
 "many" learns from all training patients, with all eleven surfaces. "few" learns from 44 scans of four
 patients of one site, with eight surfaces and the outer third of the columns untraced, and has no validation

@@ -1,6 +1,6 @@
 """Which pretraining forecasts conversion best on the simulated trial, and does TC learn time?
 
-    python benchmarks/forecasting.py --data STORE --workdir DIR --json FILE
+    python benchmarks/experiments/forecasting.py --data STORE --workdir DIR --json FILE
 
 STORE comes from `octjax simulate oct --scenario trial`. Each method is pretrained at `:small` with each seed,
 and is then probed for the time to conversion, which is taken as exact, as Emre et al. take it.

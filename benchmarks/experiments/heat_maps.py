@@ -1,7 +1,7 @@
 """Do the heat maps of `explain` lie on lesions? The share of each map inside outlines that others drew.
 
-    python benchmarks/heat_maps.py --data STORE --label LABEL --lesions FOLDER --workdir DIR --json FILE \
-        --encoder NAME=ENCODER,UNTRAINED...
+    python benchmarks/experiments/heat_maps.py --data STORE --label LABEL --lesions FOLDER \
+        --workdir DIR --json FILE --encoder NAME=ENCODER,UNTRAINED...
 
 A probe is fitted to each encoder, and to its untrained twin, on the store. The folder has a manifest.csv with
 `path`, `mask_path` and `group_id`; none of its patients may be in the store. The share is that of a map's

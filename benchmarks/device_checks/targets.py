@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from accelerating.speeds import VIT_BATCH_SIZES
+from device_checks.speeds import VIT_BATCH_SIZES
 
 RATIOS = {"torch-tuned": (1.0, 1.3), "torch-usual": (2.0, 3.0), "octjax-step": (0.90, 0.97)}
 """Of octjax's images a second to another system's: what is required, and the aim."""

@@ -1,6 +1,6 @@
 """Do a run's features follow time? Measures it on one split of a longitudinal store.
 
-    python benchmarks/time_features.py --data STORE --encoder NAME=RUN... --json FILE
+    python benchmarks/experiments/time_features.py --data STORE --encoder NAME=RUN... --json FILE
 
 For every encoder: Spearman's correlation of feature distance with the gap, over all pairs of visits of an
 eye. For those that can `advance`: the three checks that TC logs, with intervals over patients.

@@ -1,6 +1,6 @@
 """Measures how often octjax's 95% intervals hold the truth, and how wide they are, on simulated cohorts.
 
-    python benchmarks/interval_coverage.py --json FILE [--only WORD...]
+    python benchmarks/experiments/interval_coverage.py --json FILE [--only WORD...]
 
 Patients have 1 to 8 scans, which share 70% of their noise. Two encoders give 16 features each, of which one
 may follow the label. Models are ridge regressions, calibrated, scored and resampled by octjax's own code. A

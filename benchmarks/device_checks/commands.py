@@ -130,7 +130,7 @@ def results_file(folder: Path, name: str) -> Path:
 
 def run_commands(folder: str, names: Sequence[str]) -> Iterator[dict[str, Any]]:
     """Yields a row for each command, and keeps the results of each that succeeds in its `results_file`."""
-    from accelerating import outputs  # here, as the process that only plans the parts needs none of it
+    from device_checks import outputs  # here, as the process that only plans the parts needs none of it
     from octjax.commands.cli.main import main
 
     for name in names:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from accelerating.commands import COMMANDS, STAGES, results_file
-from accelerating.comparison import compare
-from accelerating.parts import Part, Row, run_parts
+from device_checks.commands import COMMANDS, STAGES, results_file
+from device_checks.comparison import compare
+from device_checks.parts import Part, Row, run_parts
 
 NAME = "commands"
 CORES_A_PROCESS = 2
@@ -36,7 +36,7 @@ def check_commands(platform: str, cores: int, deadline: float, scratch: Path) ->
         parts = [
             Part(
                 side,
-                "accelerating.commands:run_commands",
+                "device_checks.commands:run_commands",
                 {"folder": str(scratch / side), "names": list(itertools.chain(*chains[lane::lanes]))},
                 environment,
             )

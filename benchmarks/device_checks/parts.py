@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from accelerating.privacy import anonymous
+from device_checks.privacy import anonymous
 
 Row = dict[str, Any]
 
@@ -70,7 +70,14 @@ class _Process:
         shared["TMPDIR"] = str(folder)  # a killed part cannot remove its own temporary files
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "accelerating", part.function, json.dumps(part.arguments), self._rows],
+                [
+                    sys.executable,
+                    "-m",
+                    "device_checks",
+                    part.function,
+                    json.dumps(part.arguments),
+                    self._rows,
+                ],
                 env=os.environ | shared | part.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -1,4 +1,4 @@
-"""Runs one part in this process: `python -m accelerating MODULE:FUNCTION ARGUMENTS ROWS`.
+"""Runs one part in this process: `python -m device_checks MODULE:FUNCTION ARGUMENTS ROWS`.
 
 The function is given the arguments, which are JSON, and each row that it yields is a line of the file ROWS.
 """

@@ -1,6 +1,6 @@
 """Are the risks of `COLUMN@DAYS` and `COLUMN@time` right? On simulated eyes whose hazard is known.
 
-    python benchmarks/risks.py --json benchmarks/results/risks.json
+    python benchmarks/experiments/risks.py --json benchmarks/results/risks.json
 
 Each cohort goes through `octjax.evaluate` with the default config, on ready features and with all labels.
 A figure is the mean risk of the tested scans over all cohorts, as a share of their true mean risk.

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
-from accelerating.kernels import count_kernels
-from accelerating.steps import build_step
+from device_checks.kernels import count_kernels
+from device_checks.steps import build_step
 from octjax.runtime.devices import DataMesh
 from octjax.training.memory import step_bytes
 

@@ -1,6 +1,6 @@
 """Real eyes over time: can features put an eye's visits in order, or predict its progression? On GRAPE.
 
-    python benchmarks/grape.py --data STORE --workdir DIR --json FILE
+    python benchmarks/experiments/grape.py --data STORE --workdir DIR --json FILE
 
 The store needs `eye`, `day`, `device` and the clinical columns below. Patients are dealt into folds. In each,
 ME and TC are pretrained anew from DINOv2-S on the other folds' patients, and all probes are fitted on those.

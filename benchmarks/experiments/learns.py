@@ -1,6 +1,6 @@
 """Does pretraining learn? Normal against disease on OCTDL, from 100 labels.
 
-    python benchmarks/learns.py --data STORE --workdir DIR --json FILE
+    python benchmarks/experiments/learns.py --data STORE --workdir DIR --json FILE
 
 Trains each `:small` config of Holland's methods, and scores it beside the same encoder before its first step.
 The probe is scikit-learn's, so that the result does not rest on octjax's own. Tune with `--split val` only.

@@ -1,7 +1,7 @@
 """Two real hospitals in a consortium: each one's own model against the federated one, tested at both.
 
-    python benchmarks/loopback.py python benchmarks/two_hospitals.py --octdl FOLDER --kermany FOLDER \\
-        --workdir DIR --json FILE
+    python benchmarks/loopback.py python benchmarks/experiments/consortium_training.py \\
+        --octdl FOLDER --kermany FOLDER --workdir DIR --json FILE
 
 Each folder has a manifest.csv with `path`, `patient_id`, `group_id` and `label`; Kermany's also has `source`.
 Every model sees each of its sites' training scans for equally many epochs.

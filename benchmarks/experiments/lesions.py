@@ -1,6 +1,6 @@
 """How well are lesions outlined on real B-scans? Dice for each class, by start and by number of labels.
 
-    python benchmarks/lesions.py --lesions FOLDER --workdir DIR --json FILE
+    python benchmarks/experiments/lesions.py --lesions FOLDER --workdir DIR --json FILE
 
 The folder has a manifest.csv with `path`, `mask_path`, `patient_id` and `group_id`, and is split by group.
 Its scans are Kermany et al.'s, so an encoder that was pretrained on those has seen the test patients. The

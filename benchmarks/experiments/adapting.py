@@ -1,6 +1,6 @@
 """What does adapting add? Linear probes on OCTDL, and on another hospital's scans, by number of labels.
 
-    python benchmarks/adapting.py --octdl STORE --kermany STORE --workdir DIR --json FILE
+    python benchmarks/experiments/adapting.py --octdl STORE --kermany STORE --workdir DIR --json FILE
 
 Pretrains on the training patients with each seed, and scores each encoder's features with scikit-learn's
 logistic regression, so that the result does not rest on octjax's own probes. Intervals resample the test
@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from main_job import FULL
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -34,6 +33,8 @@ from octjax.training.tasks.subsets import stratified_order
 DRAWS, RESAMPLES = 5, 2_000
 START, ADAPTED, NO_PAIRS, ON_KERMANY = "DINOv2-S", "Adapted", "Adapted without pairs", "Adapted on Kermany"
 DOWNLOADS = {"ImageNet ResNet-18": "hf:timm/resnet18.a1_in1k", START: "hf:facebook/dinov2-small"}
+FULL = {"batch_size": 24, "readout.viewed": 1.0, "readout.largest_size": None}
+"""The full recipe of `benchmarks/main_job.py`."""
 RUNS = {
     "Untrained": ["simclr:small", "--config.steps=0"],
     "From scratch": ["simclr_me:small", "--config.pairs.rule=same_patient"],
