@@ -45,9 +45,11 @@ def real_data():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
-    """Tests share their compilations with each other, and leave the user's cache alone."""
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+def _own_cache(tmp_path_factory, pytestconfig):
+    """Leaves the user's cache alone. All workers share one cache of compilations, which pytest keeps."""
+    os.environ["XDG_CACHE_HOME"] = str(home := tmp_path_factory.mktemp("cache"))
+    (home / "octjax").mkdir()
+    (home / "octjax" / "xla").symlink_to(pytestconfig.cache.mkdir("xla"))
     from octjax.runtime.compilations import keep_compilations
 
     keep_compilations()
@@ -68,6 +70,14 @@ def tc_run(store, tmp_path_factory):
     import octjax
 
     return octjax.pretrain("tc:smoke", store, tmp_path_factory.mktemp("tc"))
+
+
+@pytest.fixture(scope="session")
+def supervised_run(store, tmp_path_factory):
+    """A classifier of the store's stages. Copy it before you change it."""
+    import octjax
+
+    return octjax.train("supervised:smoke", store, tmp_path_factory.mktemp("supervised"), label="stage")
 
 
 @pytest.fixture(

@@ -22,7 +22,9 @@ from octjax.targets.calibration import Calibration, Goal
 from octjax.targets.kinds import read_labels, resolve
 from octjax.targets.survival import hazards
 
-benchmark = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/experiments/risks.py")))
+benchmark = SimpleNamespace(
+    **runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/experiments/risks.py"))
+)
 Scenario = benchmark.Scenario
 
 
