@@ -1,0 +1,42 @@
+"""Numbers, names and lists as sentences and tables give them."""
+
+import math
+from collections.abc import Sequence
+
+
+def with_interval(value: float, low: float, high: float, sign: str = "", within: bool = False) -> str:
+    """With `within`, the text is to stand within brackets, and so has none of its own."""
+    if math.isnan(value):
+        return "undefined"
+    form = f"{sign}.{3 if max(abs(value), abs(low), abs(high)) <= 1 else 2}f"
+    interval = f"{low:{form}} to {high:{form}}"
+    if math.isnan(low) or math.isnan(high):
+        return f"{value:{form}}"
+    return f"{value:{form}}, {interval}" if within else f"{value:{form}} ({interval})"
+
+
+def number(value: float, sign: str = "") -> str:
+    return with_interval(value, math.nan, math.nan, sign)
+
+
+def risk_text(risk: float) -> str:
+    """Keeps enough digits that a threshold near 0 or 1 is not printed as 0 or 1."""
+    nearest = max(min(risk, 1 - risk), 1e-9)
+    return f"{risk:.{max(3, 1 - math.floor(math.log10(nearest)))}f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def with_article(title: str) -> str:
+    """Chooses "a" or "an" for a noun such as a metric's title. Capitals are read as letters."""
+    return f"{'an' if title[0] in 'aeiouAEFHILMNORSX' else 'a'} {title}"
+
+
+def listed(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def quoted(name: str) -> str:
+    return f"“{name}”"
