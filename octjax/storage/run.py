@@ -21,10 +21,11 @@ from typing import Any, ClassVar
 
 import pandas as pd
 
-from octjax.common.files import local_path
-from octjax.common.spreadsheets import read_csv
+from octjax.common.files import local_path, write_whole
+from octjax.common.spreadsheets import as_csv, read_csv
 from octjax.errors import InputError
 from octjax.storage import notebook
+from octjax.storage.migrations.results import read_table
 from octjax.storage.migrations.run import from_format_1
 from octjax.storage.run_record import FORMAT_VERSION, RunRecord
 
@@ -104,6 +105,24 @@ class Run:
                 "What training logged is in `metrics`."
             )
         return read_csv(self.path / self.RESULTS)
+
+    def table(self, name: str) -> pd.DataFrame:
+        """Returns one of its tables in the present format, given the file's name without ".csv"."""
+        with self.refusing_unfinished():
+            return read_table(self.path, name)
+
+    def write_table(self, name: str, table: pd.DataFrame) -> None:
+        write_whole(self.path / f"{name}.csv", as_csv(table.drop(columns="draws", errors="ignore")))
+
+    @contextmanager
+    def refusing_unfinished(self) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, ValueError, KeyError) as error:
+            why = str(error).partition("\n")[0]
+            raise InputError(
+                f"{self.path} is unfinished or damaged ({why}). Run its command again."
+            ) from error
 
     @property
     def is_study(self) -> bool:
