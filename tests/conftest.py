@@ -160,7 +160,7 @@ class Outcome:
 @pytest.fixture
 def cli(capsys):
     """Runs a command line, given as one string of words."""
-    from octjax.commands.cli.main import main
+    from octjax.__main__ import main
 
     logger = logging.getLogger("octjax")
     before = logger.handlers, logger.propagate

@@ -12,7 +12,16 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 ORDER = [
-    *("__main__", "commands.cli", "__init__", "consortium", "federation.network", "commands", "reporting"),
+    *(
+        "commands.cli",
+        "__main__",
+        "__init__",
+        "consortium",
+        "commands.consortium",
+        "federation.network",
+        "commands",
+        "reporting",
+    ),
     *("federation.study", "federation", "evaluation", "training.tasks", "training.config", "configs"),
     *("training", "training.objectives", "inference", "targets", "networks", "simulation", "ingest", "data"),
     *("storage", "survival", "statistics", "metrics", "losses", "augment", "runtime", "common", "errors"),
