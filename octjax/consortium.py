@@ -1,22 +1,5 @@
-"""Federation between real hospitals, each in its own process. `docs/consortium.md` is the guide."""
+"""Federation between real hospitals, each in its own process."""
 
-import importlib
-from typing import Any
+from octjax.commands.consortium import demo, init, join, serve, status, stop, submit
 
-# Each name is imported when first used, so that `octjax --help` is quick.
-_HOMES = {
-    "demo": "local",
-    "init": "kits",
-    "join": "site",
-    "serve": "coordinator",
-    "status": "organiser",
-    "stop": "organiser",
-    "submit": "organiser",
-}
-__all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"octjax.federation.network.{_HOMES[name]}"), name)
-    raise AttributeError(f"module 'octjax.consortium' has no attribute {name!r}")
+__all__ = ["demo", "init", "join", "serve", "status", "stop", "submit"]

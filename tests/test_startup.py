@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import octjax
-from octjax.commands.cli.main import COMMANDS
+from octjax.commands.flags import COMMANDS
 
 # rich is the one library that is light enough.
 HEAVY = """
@@ -28,17 +28,16 @@ def test_importing_octjax_loads_no_library_and_so_starts_no_backend():
 
 
 def test_no_commands_help_loads_a_heavy_library():
-    names = [command.__name__.rpartition(".")[2] for command in COMMANDS]
     asking = f"""
 from contextlib import suppress
-from octjax.commands.cli.main import main
-for words in {[[], *([name] for name in names)]}:
+from octjax.__main__ import main
+for words in {[[], *(name.split() for name in COMMANDS)]}:
     with suppress(SystemExit):
         main([*words, "--help"])
 print(heavy())
 """
     printed = python("-c", HEAVY + asking)
-    assert all(f"usage: octjax {name} " in printed for name in names)
+    assert all(f"usage: octjax {name} " in printed for name in COMMANDS)
     assert printed.splitlines()[-1] == "[]"
 
 

@@ -131,7 +131,7 @@ def results_file(folder: Path, name: str) -> Path:
 def run_commands(folder: str, names: Sequence[str]) -> Iterator[dict[str, Any]]:
     """Yields a row for each command, and keeps the results of each that succeeds in its `results_file`."""
     from device_checks import outputs  # here, as the process that only plans the parts needs none of it
-    from octjax.commands.cli.main import main
+    from octjax.__main__ import main
 
     for name in names:
         command, start, printed, notes = COMMANDS[name], time.perf_counter(), io.StringIO(), io.StringIO()

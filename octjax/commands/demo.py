@@ -5,6 +5,9 @@
 
 import json
 import logging
+import shlex
+import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ from octjax.commands.report import report
 from octjax.commands.simulate import simulate
 from octjax.common.files import Location, local_path, write_whole
 from octjax.errors import InputError
+from octjax.reporting.overview import text_overview
 from octjax.storage.run import Run
 from octjax.storage.store import Store, open_store
 from octjax.training.config.loading import load_config
@@ -47,10 +51,36 @@ STUDY = {
     "views.rotation_degrees": 10.0,
     "views.vertical_flip_probability": 0.0,
 }
+CLOSING = """
+These scans are simulated, so the figures say nothing about real eyes.{smoke}
+
+Scores on test patients, with 95% intervals. Each model was trained once.
+
+{overview}
+
+The report: {report}
+
+For your own scans, list their path, patient_id, eye, date and diagnosis in visits.csv. Then:
+
+  {octjax} prepare visits.csv --out store
+  {octjax} pretrain --config simclr_me:small --data store --workdir run
+  {octjax} evaluate --config label_efficiency:small --data store --workdir comparison \\
+      --label diagnosis --encoder random=random:resnet_small mine=run"""
 
 
-def demo(workdir: Location, size: str = "small") -> tuple[list[Run], Path]:
-    """Runs or resumes the demo, and returns the runs that have scores and the path of their report."""
+def demo(workdir: Location = "octjax-demo", size: str = "small") -> tuple[list[Run], Path]:
+    """Start here: goes from a simulated cohort to one report, in minutes on a CPU.
+
+    It simulates a cohort, pretrains an encoder, compares it with an untrained one, forecasts conversion,
+    federates, and writes one report. It downloads nothing. The same command again resumes it.
+
+    Args:
+        workdir (--workdir DIR): A new or empty folder, or an earlier demo's.
+        size: One of the `SIZES`.
+
+    Returns:
+        The runs that have scores, and the path of their report.
+    """
     folder, settings = claim_folder(local_path(workdir), size), SIZES[size]
 
     logger.info(f"[1/6] Simulating OCT scans of {settings['patients']} patients at three sites")
@@ -94,6 +124,20 @@ def demo(workdir: Location, size: str = "small") -> tuple[list[Run], Path]:
     logger.info("[6/6] Writing the report")
     runs = [staging, conversion, study]
     return runs, report(runs, folder / Run.REPORT)
+
+
+def run_demo(smoke: bool = False, **arguments: Any) -> None:
+    runs, page = demo(size="smoke" if smoke else "small", **arguments)
+    luck = " With --smoke, they are also luck." * smoke
+    print(CLOSING.format(smoke=luck, overview=text_overview(runs), report=page, octjax=_program()))
+
+
+def _program() -> str:
+    """Returns the command that starts octjax. After `make demo`, plain `octjax` is not on the PATH."""
+    if shutil.which("octjax"):
+        return "octjax"
+    script = sys.argv[0]
+    return shlex.join([script] if Path(script).stem == "octjax" else [sys.executable, "-m", "octjax"])
 
 
 def _cohort(

@@ -5,6 +5,7 @@ import tempfile
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,19 @@ def embed(
     precision: str = "float32",
     variants: Sequence[str] | None = None,
 ) -> np.ndarray:
-    """Writes `features` and `path`, row for row with the store. Only earlier features are overwritten."""
+    """Writes the features of a store's scans.
+
+    The NumPy archive has `features` and `path`, row for row with the store.
+
+    Args:
+        encoder (--encoder ENCODER): A run, a weights file, `hf:REPO` or `random:ARCHITECTURE`.
+        out (--out FILE.npz): The file to write. Only earlier features are overwritten.
+        variants (--variants [NAME...]): Other ways to compute the same features. Naming none is the plain
+            way. By default, they are those that were timed to be faster.
+
+    Returns:
+        The features.
+    """
     out = local_path(out)
     if out.suffix != ".npz":
         raise InputError(f"The features go in a NumPy archive, so --out must end in .npz, unlike {out}.")
@@ -42,6 +55,11 @@ def embed(
 
     by_leader(write)
     return features
+
+
+def run_embed(out: Path, **arguments: Any) -> None:
+    scans, features = embed(out=out, **arguments).shape
+    print(f"{out}: {scans:,} scans × {features:,} features")
 
 
 def _check_out(out: Path) -> None:

@@ -30,7 +30,7 @@ from octjax.evaluation.sources import relative_paths
 from octjax.reporting.answer import failures
 from octjax.reporting.page import write_report
 from octjax.reporting.results import Evaluation
-from octjax.reporting.tables import latex_table, paper_table, task_title
+from octjax.reporting.tables import latex_table, paper_table, task_title, text_table
 from octjax.runtime.compilations import keep_compilations
 from octjax.storage.resume import claim
 from octjax.storage.run import Run
@@ -60,11 +60,33 @@ def evaluate(
     covariate: str | Sequence[str] = (),
     cross_validate: int = 0,
 ) -> Run:
-    """Compares frozen `encoders` and `trained` models (runs of `train`), by name, on the store's test split.
+    """Compares encoders on a store's labels.
 
-    Several encoders under one name are its pretraining seeds. `label`, one or several as for `--label`, takes
-    the place of the config's tasks. Every model is also tested, unchanged, on all scans of each `test_store`.
-    The other keywords are the command's flags, which `docs/scores.md` explains.
+    It fits linear probes on each encoder's features, with few labels and many, and scores them on the store's
+    test split. The same command again reuses the features.
+
+    Args:
+        config (--config CONFIG): A file, or label_efficiency, amd_tasks or conversion. Add `:small` to suit
+            a CPU. In Python, it may also be what `load_config` returns.
+        encoders (--encoder NAME=ENCODER...): A run, a weights file, `hf:REPO`, `random:ARCHITECTURE` or an
+            .npz of features. The first is the baseline. Give one name to several runs to average over their
+            pretraining seeds. In Python, it is a dict by name, of one or a list each.
+        trained (--trained NAME=RUN...): A run of `train`, tested with its own head. Of runs with one name,
+            the same labels and the same seed, the best on validation is tested. In Python, it is a dict too.
+        label (--label COLUMN...): What to predict, in place of the config's tasks: `COLUMN`, `COLUMN=A,B`
+            (against all others), `COLUMN=A,B:C,D`, `COLUMN=:C` (all others against C), `COLUMN@DAYS`
+            (conversion within), `COLUMN@time` (time to that event) or `layers`.
+        test_store (--test-data STORE...): Outside cohorts, on all of whose scans every model is also tested,
+            unchanged. In Python, it is one store, a list, or a dict by name.
+        sensitivity (--sensitivity SHARE): Chooses the threshold that has this sensitivity on validation,
+            such as 0.9.
+        specificity (--specificity SHARE): Chooses the threshold that has this specificity instead.
+        covariate (--covariate COLUMN...): Clinical columns for a baseline, to which each encoder is added.
+        cross_validate (--cross-validate K): Tests every labelled patient once, in K folds, in place of the
+            store's splits.
+
+    Returns:
+        The run.
     """
     check_one_host("evaluate")
     check_folds(cross_validate)
@@ -134,6 +156,12 @@ def evaluate(
     for caution in (*board.cautions(), *board.crossings(), *failures(Evaluation.read(run))):
         warn(caution)
     return run
+
+
+def run_evaluate(config: ConfigDict | str = "label_efficiency", **arguments: Any) -> None:
+    run = evaluate(config, **arguments)
+    print(text_table(run.results, json.loads((run.path / run.SUMMARY).read_bytes())["tasks"]))
+    print(run.path / run.REPORT)
 
 
 def write_tables(run: Run) -> None:

@@ -15,7 +15,7 @@ from octjax.evaluation.scoring.renaming import parse_renames
 from octjax.inference.feature_cache import FeatureCache
 from octjax.ingest.staging import staged_folder
 from octjax.ingest.tables.opening import Sources
-from octjax.reporting.explanation_pages import holds_only_explanations, write_explanations
+from octjax.reporting.explanation_pages import INDEX, holds_only_explanations, write_explanations
 from octjax.runtime.compilations import keep_compilations
 from octjax.storage.outputs import check_output_folder
 from octjax.storage.store import Store, open_store
@@ -35,11 +35,18 @@ def explain(
     overwrite: bool = False,
     **options: Any,
 ) -> pd.DataFrame:
-    """Writes a heat map for each scan into the folder `out`, with pages to browse, and returns their table.
+    """Shows what in each scan a model's result rests on.
 
-    `model` and `source` are as for `predict`, and `label` and `rename_class` as for `validate`. Scans with
-    labels also give a gallery of the worst errors. Beside each scan are the most similar labelled scans of
-    the store `similar_from`, or else of the source itself. The pages show scans and name patients.
+    It writes pages with a heat map over each scan. Where scans have labels, they also show the most similar
+    labelled scans and the worst errors. Unlike a report, the pages show scans and name patients.
+
+    Args:
+        out (--out DIR): The folder to write.
+        label (--label COLUMN): The column with the truth. By default, it is the same as in training.
+        similar_from (--similar-from STORE): Where to look for similar labelled scans, in place of `--data`.
+
+    Returns:
+        A DataFrame with a row for each scan. The other keywords are those of `prepare`.
     """
     check_one_host("explain")
     out, renames = local_path(out), parse_renames(rename_class)
@@ -66,3 +73,8 @@ def explain(
             similar = LabelledScans(store, truth).search(store, maps.features, maps.features)
         found = Explanations(fixed, store, maps, truth, similar)
         return write_explanations(found, pd.DataFrame(identifying_columns(store)).join(found.table()), folder)
+
+
+def run_explain(out: Location, **arguments: Any) -> None:
+    explain(out=out, **arguments)
+    print(local_path(out) / INDEX)

@@ -38,13 +38,22 @@ def export(
     encoder: str | None = None,
     task: str | None = None,
 ) -> Path:
-    """Writes an encoder for PyTorch, in the layout that it came in, or a store as a TFDS dataset.
+    """Writes a model file, an encoder for PyTorch, or a store for TFDS.
 
-    The dataset is of ArrayRecord files, for `tfds.builder_from_directory(out)`.
+    An encoder is written in the layout that it came in. A store becomes a dataset of ArrayRecord files, which
+    `tfds.builder_from_directory` and Grain read.
 
-    With `model`, it writes a run of `train` or `evaluate` as a model file, which `predict`, `validate` and
-    `explain` take, and a model card beside it. The file has every task, or the `task` named, each with the
-    `encoder` named or else the one that did best on validation.
+    Args:
+        source (RUN|STORE): What to export. In Python, it may also be an encoder.
+        out (--out PATH): `FILE.safetensors`; for an encoder also `FILE.pth`, or a folder if it came from
+            Transformers or timm; a folder for a store.
+        model (--model): Writes all that `predict`, `validate` and `explain` need as one file that names
+            nobody, and a model card beside it.
+        encoder (--encoder NAME): With `--model`, which encoder. By default, it is the best on validation.
+        task (--task NAME): With `--model`, the one task to keep. By default, the file has all of them.
+
+    Returns:
+        The path written.
     """
     out = local_path(out)
     if model:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -22,6 +23,7 @@ from octjax.federation.core.planning import (
 from octjax.federation.study.plan import StudyPlan
 from octjax.federation.study.training import run_study
 from octjax.reporting.page import write_report
+from octjax.reporting.study_tables import text_table
 from octjax.reporting.wording import counted
 from octjax.runtime.compilations import keep_compilations
 from octjax.runtime.devices import DataMesh
@@ -48,10 +50,17 @@ def federate(
     objective: Objective | None = None,
     pairs: PairRule | None = None,
 ) -> Run:
-    """Trains any config of `pretrain` or `train` across the store's sites, or resumes the run in `workdir`.
+    """Trains across a store's sites, or studies what each would gain.
 
-    The run is one that the central command could have written. The other keywords are as they are there. A
-    study, such as `rop_study`, takes the reference label, and then any that the clinics gave.
+    It runs any config of `pretrain` or `train`. The config rop_study compares federated, central and local
+    training, and writes a report.
+
+    Args:
+        label (--label COLUMN...): What to predict, written as for `train`. A study takes the reference label,
+            and then any that the clinics gave.
+
+    Returns:
+        The run, which is one that the central command could have written, or a study.
     """
     spec, store = spec_for(Path(workdir), config, "federate", objective, pairs), open_store(store)
     labels = list(filter(None, [label] if isinstance(label, str) else label))
@@ -83,3 +92,8 @@ def federate(
     elif spec.kind == "segmentation":
         score_test_patients(run, store)
     return run
+
+
+def run_federate(**arguments: Any) -> None:
+    run = federate(**arguments)
+    print(f"{text_table(run)}\n{run.path / run.REPORT}" if run.is_study else run.path)

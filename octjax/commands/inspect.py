@@ -1,5 +1,6 @@
 """`inspect`: counts a cohort's patients, pairs and labels, before any time is spent on training."""
 
+import json
 import logging
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,10 +33,17 @@ class _Cohort(NamedTuple):
 
 
 def inspect(source: Sources | Store, *, images: bool = True, **options: Any) -> Summary:
-    """Counts the patients, visits, pairs and labels of a store, or of anything that `prepare` takes.
+    """Counts a cohort's patients, visits, pairs and labels, to say what it can support.
 
-    The result is a dict that prints as a report. A source's images are read, where they exist, to find
-    duplicates and faults; `images=False` saves that time. The other keywords are those of `prepare`.
+    A table needs no images.
+
+    Args:
+        source (SOURCE...): A store, or anything that `octjax prepare` reads.
+        images (--no-images): A source's images are read, where they exist, to find duplicates and bad files.
+            The flag saves that time. In Python, pass `False`.
+
+    Returns:
+        A dict of counts, which prints as a report. The other keywords are those of `prepare`.
     """
     settings = Options(**options)
     if (store := as_store(source)) is not None:
@@ -57,6 +65,16 @@ def inspect(source: Sources | Store, *, images: bool = True, **options: Any) -> 
         warn(message)
     problems = {"skipped": cohort.skipped, "unreadable": cohort.unreadable, "warnings": messages}
     return Summary(summarise(cohort.scans), time=cohort.time, **problems)
+
+
+def run_inspect(as_json: bool = False, **arguments: Any) -> None:
+    """Prints the summary.
+
+    Args:
+        as_json (--json): Prints every count and list as JSON.
+    """
+    summary = inspect(**arguments)
+    print(json.dumps(summary, indent=2) if as_json else summary)
 
 
 def _read(source: Sources, settings: Options, images: bool, scratch: Path) -> _Cohort:

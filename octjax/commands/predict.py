@@ -55,16 +55,26 @@ def predict(
     volume_slices: int | None = None,
     **options: Any,
 ) -> pd.DataFrame:
-    """Applies a run of `train` or `evaluate`, or a model file, to a store or a source. `out` is a CSV file.
+    """Applies a trained model or fitted probes to new scans.
 
-    Of an evaluation, each task takes the `encoder` named, or else the one that did best on validation. A
-    source is read as `prepare` reads it, with its keywords, into scans like those the model learnt from.
-    A model of the time to an event also gives its risk by each `horizon`, in days.
+    It writes a row for each scan. A source is read as `prepare` reads it, into scans like those that the
+    model learnt from. A vessel U-Net writes a folder instead: a map for each photograph, at its own size,
+    and a manifest.csv that `prepare` takes. So does a model of surfaces or masks, with outlines for each
+    scan and tables of thicknesses or lesion areas.
 
-    A vessel U-Net writes the folder `out` instead, with a map for each photograph, and returns its manifest.
-    So does a model of surfaces or masks, with each scan's outlines and measurements. Where neither header
-    nor manifest says so, `macular_raster` declares the volumes to be rasters centred on the macula, with
-    `volume_slices` B-scans `slice_spacing_um` apart, from the "superior" or "inferior" `first_slice`.
+    Args:
+        out (--out FILE.csv|FOLDER): Where the result goes.
+        horizon (--horizon DAYS...): A model of `COLUMN@time` also gives the risk by each of these days.
+
+    Volumes, for a model of surfaces or masks:
+        slice_spacing_um (--slice-spacing-um UM): Between B-scans, where the files do not say.
+        first_slice (--first-slice {superior,inferior}): Where a volume starts, if it does not say.
+        macular_raster (--macular-raster): They are rasters centred on the macula, unless a header or a
+            protocol says otherwise.
+        volume_slices (--volume-slices N): The B-scans in a whole volume, where the files do not say.
+
+    Returns:
+        A DataFrame with a row for each scan. The other keywords are those of `prepare`.
     """
     path, out = local_path(model), None if out is None else local_path(out)
     horizons = checked_horizons(horizon)
@@ -109,6 +119,11 @@ def predict(
         out.parent.mkdir(parents=True, exist_ok=True)
         write_whole(out, as_csv(table))
     return table
+
+
+def run_predict(out: Location, **arguments: Any) -> None:
+    predict(out=out, **arguments)
+    print(out)
 
 
 def _say_how_it_decides(model: Model) -> None:

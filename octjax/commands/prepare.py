@@ -55,17 +55,28 @@ def prepare(
     splits_from: Store | Location | None = None,
     **options: Any,
 ) -> Store:
-    """Reads scans into a store at `out`, which appears whole or not at all.
+    """Reads scans into a store, split by patient; or changes a store's scans or labels.
 
-    `source` is a manifest (a file or a DataFrame), a folder or "tfds:NAME"; a list of those; or a dict of
-    them by site name. `size` is (height, width). The other keywords are the flags of `octjax prepare`:
+    `prepare SOURCE... --out STORE` makes a store, which appears whole or not at all. `prepare STORE` makes
+    one change to it, with `--add`, `--withdraw` or `--labels`.
 
-        octjax.prepare("visits.xlsx", "store", columns={"eye": "Laterality"}, split="80/10/10")
+    Args:
+        source (SOURCE...): A manifest (CSV, TSV, xlsx, Parquet), a folder, `tfds:NAME` or a store. Several
+            may be named as `SITE=SOURCE`. In Python, it may also be a DataFrame, a list, or a dict by site.
+        out (--out STORE): The folder to write.
+        cohort (--cohort NAME): Stores of one cohort share their patient ids. By default, it is the name of
+            the source's folder.
+        overwrite (--overwrite): Replaces a store at `--out`, and keeps out who withdrew from it; or replaces
+            a store's differing labels.
 
-    Given a store, it makes one change to it: `add=SOURCE` appends the scans that it lacks, `withdraw=IDS`
-    removes patients, and `labels=TABLE` updates labels. With `splits_from=STORE`, a new store keeps the
-    splits of that one, and leaves out the patients who withdrew from it. So does `overwrite`, for
-    those who withdrew from the store that it replaces.
+    When the cohort changes:
+        add (--add SOURCE...): Appends the scans that the store lacks. Nobody changes split.
+        withdraw (--withdraw PATIENT...): Removes these patients, and keeps them out.
+        splits_from (--splits-from STORE): Keeps that store's splits, and leaves out who withdrew from it.
+
+    Returns:
+        The store. The other keywords are the flags that say how to read the source, as in
+        `octjax.prepare("visits.xlsx", "store", columns={"eye": "Laterality"}, split="80/10/10")`.
     """
     settings, store = Options(size=size, **options), as_store(source)
     if store is None and (add is not None or withdraw is not None):

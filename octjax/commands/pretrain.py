@@ -1,6 +1,7 @@
 """`octjax pretrain`: from a config and a store to a run."""
 
 from pathlib import Path
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -27,9 +28,10 @@ def pretrain(
     objective: Objective | None = None,
     pairs: PairRule | None = None,
 ) -> Run:
-    """Trains an encoder on the store's `train` split, or resumes the run in `workdir`.
+    """Trains an encoder without labels, on the store's train split.
 
-    An `objective` or a pairing rule of your own takes the place of the config's.
+    Returns:
+        The run.
     """
     spec, store = spec_for(Path(workdir), config, "pretrain", objective, pairs), open_store(store)
     task, mesh, loader, steps = central = Central.plan(PretrainingTask.plan(spec, store))
@@ -54,3 +56,7 @@ def pretrain(
 
         central.fit(run, callbacks, on_checkpoint=save)
     return run
+
+
+def run_pretrain(**arguments: Any) -> None:
+    print(pretrain(**arguments).path)

@@ -12,10 +12,17 @@ from octjax.storage.run import Run
 
 
 def report(runs: Location | Sequence[Location], out: Location) -> Path:
-    """Writes one self-contained page for training runs and evaluations. Only a report is overwritten.
+    """Draws training runs and evaluations on one self-contained page.
 
-    It says, on the page and in a warning, if a store's labels have changed since they were used. If
-    `out` is a single run's own `report.html`, that run's folder of figures is written again too.
+    It says, on the page and in a warning, if a store's labels have changed since they were used.
+
+    Args:
+        runs (RUN...): The runs' folders.
+        out (--out FILE.html): The page. Only a report is overwritten. If it is a single run's own
+            report.html, that run's folder of figures is written again too.
+
+    Returns:
+        The page's path.
     """
     out, runs = local_path(out), [runs] if isinstance(runs, str | os.PathLike) else runs
     if out.suffix != ".html":

@@ -42,14 +42,25 @@ def simulate(
     size: tuple[int, int] | None = None,
     scenario: str | None = None,
 ) -> Path:
-    """Simulates a cohort in the new or empty folder `out`, and returns the path of its manifest.
+    """Writes a simulated cohort: images, and their manifest.
 
-    "oct" gives B-scans, by default of 500 patients at 208×256. A patient depends only on the seed and their
-    number, so a small cohort is the start of a larger one. Its `scenario` is "clinic", or "trial" for 1,200
-    eyes that are scanned monthly for two years.
-    "rop" gives vessel maps from seven sites, by default of 867 infants at 240×320. `patients` scales all
-    sites in proportion.
-    Every `size` (rows, columns) shows the same eyes and the same field of view.
+    A patient of the OCT cohort depends only on the seed and their number, so a small cohort is the start of a
+    larger one.
+
+    Args:
+        kind ({oct,rop}): `oct` gives B-scans of eyes followed for macular degeneration. `rop` gives vessel
+            maps of preterm infants at seven sites, graded for plus disease.
+        out (--out DIR): A new or empty folder.
+        patients (--patients N): Each has about ten scans, twenty in the trial, or six maps. By default there
+            are 500 for oct, 1,200 in the trial, and 867 for rop, whose sites all grow in proportion.
+        seed (--seed S): Another seed gives other patients.
+        size (--size HxW): In pixels; by default 208x256 for oct and 240x320 for rop. Every size shows the
+            same eyes and the same field of view.
+        scenario (--scenario {clinic,trial}): For oct. `clinic`, the default, has all stages, irregular visits
+            and three sites. `trial` has intermediate AMD, scanned monthly for two years, for forecasts.
+
+    Returns:
+        The manifest's path.
     """
     if kind not in KINDS:
         raise InputError(f"There is no simulator for {kind!r}. Choose from: {', '.join(KINDS)}.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -23,10 +24,14 @@ def train(
     label: str = "",
     codes: str | Sequence[str] = (),
 ) -> Run:
-    """Trains an encoder and a linear head on one task, or a U-Net; or resumes the run in `workdir`.
+    """Trains or fine-tunes an encoder on a label, or a U-Net on surfaces or masks.
 
-    `label` and `codes` are written as for their flags, and `label` takes the place of the config's task. The
-    result is the step that does best on validation. A U-Net is then scored on the test patients.
+    It trains an encoder with a linear head, and keeps the step that does best on validation. To fine-tune,
+    add `--config.start_from=ENCODER`. With the config layer_surfaces, segmentation or vessel_unet, it trains
+    a U-Net on the store's surfaces or masks instead, and scores the test patients.
+
+    Returns:
+        The run.
     """
     spec = with_codes(spec_for(Path(workdir), config, "train"), label, codes, Path(workdir))
     task = plan_task(spec, open_store(store), label)
@@ -36,3 +41,7 @@ def train(
     elif task.spec.kind == "segmentation":
         score_test_patients(run, task.store)
     return run
+
+
+def run_train(**arguments: Any) -> None:
+    print(train(**arguments).path)

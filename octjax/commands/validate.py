@@ -22,7 +22,7 @@ from octjax.evaluation.scoring.scoreboard import Entry, Fitted, Scoreboard
 from octjax.evaluation.scoring.validation import check_leaks, describe_transfer
 from octjax.inference.feature_cache import FeatureCache
 from octjax.inference.outliner_file import draws_outlines
-from octjax.reporting.page import write_report
+from octjax.reporting.page import text_answer, write_report
 from octjax.runtime.compilations import keep_compilations
 from octjax.storage.learnt_from import identities
 from octjax.storage.overlap import SharedIds
@@ -54,13 +54,26 @@ def validate(
     allow_overlap: bool = False,
     shared_ids: SharedIds = "unknown",
 ) -> Run:
-    """Tests a run of `train` or `evaluate`, or a model file, on all scans of a store. Nothing is refitted.
+    """Tests a fixed model on an outside cohort.
 
-    `label` is the store's column with the truth, and `rename_class` maps its classes to the model's. `grades`
-    and `codes` are as for `evaluate`. It warns if the model's ranking, threshold or calibration has not
-    carried over. For a forecast, `outcome` has the keys of `config.outcome` in which this store differs.
+    It tests every scan of a store, with nothing refitted, and says whether the model's ranking, threshold and
+    calibration have carried over. A model of surfaces or masks is scored against the store's own.
 
-    A model of surfaces or masks is scored against the store's own, with overlays on a page apart.
+    Args:
+        workdir (--workdir DIR): The folder to write.
+        label (--label COLUMN): The column with the truth. By default, it is the same as in training.
+
+    Settings, as for evaluate:
+        outcome (--config.outcome.KEY=VALUE): For a forecast, says how this store gives its events. In
+            Python, it is a dict.
+        resamples (--config.resamples N): The number of bootstrap resamples of the patients.
+        seed (--config.seed N): The seed of the resamples.
+        allow_overlap (--config.allow_overlap True): Also tests patients whom the model has seen.
+        shared_ids (--config.shared_ids {unknown,same,different}): Whether an id in two cohorts is one
+            patient.
+
+    Returns:
+        The run.
     """
     check_one_host("validate")
     store, renames = open_store(store), parse_renames(rename_class)
@@ -121,3 +134,8 @@ def validate(
         if verdict["status"] == "failed":
             warn(verdict["text"])
     return run
+
+
+def run_validate(**arguments: Any) -> None:
+    run = validate(**arguments)
+    print(f"{text_answer(run)}\n{run.path / run.REPORT}")

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import octjax
-from octjax.commands.cli.main import main
+from octjax.__main__ import main
 from octjax.errors import InputError, OctjaxWarning, TrainingError
 from octjax.storage.run import Run
 from octjax.training import loop

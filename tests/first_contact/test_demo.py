@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import octjax.commands.demo
-from octjax.commands.cli.main import main
+from octjax.__main__ import main
 from octjax.storage.run import Run
 
 pytestmark = pytest.mark.usefixtures("cli")  # which puts the logger back

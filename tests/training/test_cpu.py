@@ -14,7 +14,7 @@ from octjax.storage.run import Run
 # As on a machine of six cores.
 SIX_CORES = (
     "import joblib, sys; joblib.cpu_count = lambda: 6\n"
-    "from octjax.commands.cli.main import main; sys.exit(main())"
+    "from octjax.__main__ import main; sys.exit(main())"
 )
 COUNT = (
     "from octjax.training import cpu; cpu.set_up(); "

@@ -28,7 +28,7 @@ FEDERATE += " --config.federation.send=best --config.federation.local_epochs=1"
 HOST = """
 import gc, json, os, sys
 gc.set_threshold(100_000)
-from octjax.commands.cli.main import main
+from octjax.__main__ import main
 from octjax.data import loader
 from octjax.training.log import Log
 

@@ -21,7 +21,7 @@ from octjax.training.checkpoints import Checkpoints
 KILLED = """
 import gc, os, signal
 gc.disable()  # its sweeps would only slow so short a process
-from octjax.commands.cli.main import main
+from octjax.__main__ import main
 from octjax.training.log import Log
 
 write = Log.write
@@ -37,7 +37,7 @@ main(arguments)
 FULL = """
 import gc, resource, sys
 gc.set_threshold(100_000)
-from octjax.commands.cli.main import main
+from octjax.__main__ import main
 from octjax.training.checkpoints import Checkpoints
 
 save = Checkpoints.save
@@ -54,7 +54,7 @@ sys.exit(main(sys.argv[1:]))
 LATE = """
 import asyncio, sys, weakref
 import tensorstore
-from octjax.commands.cli.main import main
+from octjax.__main__ import main
 
 main(["inspect", sys.argv[1]])
 write, written = tensorstore.Promise.new()
