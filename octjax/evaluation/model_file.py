@@ -6,7 +6,7 @@ metadata holds the architectures, the preprocessing, and each task's classes, ca
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,36 +18,22 @@ from octjax import __version__
 from octjax.errors import InputError
 from octjax.evaluation.scoring.chance import caution_of
 from octjax.inference.encoder import Encoder
-from octjax.inference.weights_file import MODEL_METADATA_KEY, encoder_metadata, restore_encoder
-from octjax.networks.precision import activation_dtype
+from octjax.inference.files import read_models
+from octjax.inference.model import Provenance
+from octjax.inference.weights_file import MODEL_METADATA_KEY, encoder_metadata
 from octjax.networks.pretrained.tensor_files import (
-    TensorFile,
     checksum,
     read_metadata,
-    read_tensors,
     write_tensors,
 )
 from octjax.storage.run import Run
 from octjax.storage.task import Task
 from octjax.targets.base import Target
 from octjax.targets.kinds import target_class
-from octjax.training.tasks.predictor import Features, Predictor, pack, synthesise, unpack
+from octjax.training.tasks.predictor import Features, Predictor, as_predictor, pack, synthesise
 from octjax.training.tasks.reference import Inside
 
 FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Provenance:
-    """How a model was made, in words that name nobody. Model files store these fields by name."""
-
-    training: str
-    encoder: str
-    simulated: bool
-    unknown_past: bool
-    """Whether its encoder learnt from scans that no run lists."""
-    cautions: list[str] = field(default_factory=list)
-    """What its evaluation said of leakage."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,41 +131,9 @@ def is_model_file(path: Path) -> bool:
     return MODEL_METADATA_KEY in read_metadata(path)
 
 
+def as_earlier(model: Any) -> Model:
+    return Model(model.encoder, as_predictor(model), model.provenance, model.runs)
+
+
 def read_model_file(path: Path, precision: str) -> list[Model]:
-    path.open("rb").close()  # so that a file that may not be read is not called damaged
-    if not is_model_file(path):
-        raise InputError(
-            f"{path} is not a model file, or is damaged. Give a run of `train` or `evaluate`, or the file "
-            "that `octjax export RUN --model` writes. An encoder alone has no head to predict with."
-        )
-    file = read_tensors(path)
-    description = json.loads(file.metadata[MODEL_METADATA_KEY])
-    if (version := description["format_version"]) > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has model format {version}, but this octjax reads formats up to {FORMAT_VERSION}. "
-            "Upgrade octjax to open it."
-        )
-    try:
-        encoders = [
-            _encoder(file, f"encoder{number}/", metadata, precision)
-            for number, metadata in enumerate(description["encoders"])
-        ]
-        return [
-            Model(
-                encoders[task["encoder"]],
-                unpack(file.tensors, task["predictor"], f"task{number}"),
-                Provenance(**task["provenance"]),
-            )
-            for number, task in enumerate(description["tasks"])
-        ]
-    except (KeyError, TypeError) as error:
-        raise InputError(
-            f"{path} was written by octjax {description['octjax_version']}, and octjax {__version__} cannot "
-            f"read all of it ({error}). Upgrade octjax to open it."
-        ) from error
-
-
-def _encoder(file: TensorFile, prefix: str, metadata: dict[str, str], precision: str) -> Encoder:
-    weights = {name.removeprefix(prefix): x for name, x in file.tensors.items() if name.startswith(prefix)}
-    encoder = restore_encoder(TensorFile(file.path, weights, metadata), activation_dtype(precision))
-    return replace(encoder, network=encoder.network.with_variants(None))
+    return list(map(as_earlier, read_models(path, precision)))

@@ -9,7 +9,6 @@ from pathlib import Path
 from octjax.errors import InputError
 from octjax.evaluation.candidate import Candidate
 from octjax.evaluation.sources import places
-from octjax.inference.load import sized
 from octjax.storage.run import Run
 from octjax.storage.run_record import RunRecord
 from octjax.training.tasks.predictor import digest
@@ -80,7 +79,7 @@ def _at_size_of(adapted: Candidate, start: Candidate) -> Candidate:
     if not (limited and adapted.encoder.readout and start.encoder.shape_multiple):
         return start
     size = adapted.encoder.preprocessing.size
-    return replace(start, source=sized(start.source, size), encoder=start.encoder.at_size(size))
+    return replace(start, source=f"{size[0]}x{size[1]}:{start.source}", encoder=start.encoder.at_size(size))
 
 
 def _is_adapted(record: RunRecord) -> bool:

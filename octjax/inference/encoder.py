@@ -51,11 +51,14 @@ class Encoder:
     """The layout in which its pretrained weights came, for `export` to write them back in."""
 
     def __repr__(self) -> str:
+        return f"Encoder({self.summary})"
+
+    @property
+    def summary(self) -> str:
+        """Its architecture, and what goes in and comes out."""
         height, width = ("height", "width") if self.shape_multiple else self.preprocessing.size
-        return (
-            f"Encoder({self.network.architecture}, {height}×{width}×{self.channels} → "
-            f"{self.feature_count} features{', can advance' if self.forecaster else ''})"
-        )
+        shapes = f"{height}×{width}×{self.channels} → {self.feature_count} features"
+        return f"{self.network.architecture}, {shapes}{', can advance' if self.forecaster else ''}"
 
     @property
     def feature_count(self) -> int:
@@ -76,6 +79,11 @@ class Encoder:
             digest.update(f"{name} {array.shape}".encode())
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()[:32]
+
+    @cached_property
+    def digest(self) -> str:
+        """A fingerprint that is the same on a GPU and a CPU, though their precisions differ."""
+        return replace(self, network=self.network.clone(dtype=jnp.float32)).fingerprint
 
     def describe(self) -> dict[str, Any]:
         """All that makes this encoder what it is, but for its weights and precision, ready for JSON."""
@@ -131,6 +139,12 @@ class Encoder:
             and len(embedding.differing_layers(theirs, ours)["params"]) < len(theirs["params"])
         )
 
+    def apply(self, variables: dict[str, Any], scans: UInt8[Array, "batch height width channels"]) -> Any:
+        """The features of a batch, as a pure function of the variables, which JAX can trace."""
+        with full_precision(self.network.dtype):
+            images = jax.vmap(self.preprocessing_for(scans.shape[1:3]).for_channels(self.channels))(scans)
+            return self.network.apply(variables["encoder"], images)
+
     def embed(
         self, images: UInt8[np.ndarray, "scans height width channels"], *, quiet: bool = False
     ) -> Float[np.ndarray, "scans features"]:
@@ -184,23 +198,9 @@ class Encoder:
         with full_precision(self.forecaster.dtype):
             return np.array(self._advance(features, days))
 
-    def embed_rows(
-        self,
-        images: np.ndarray,
-        rows: np.ndarray | None = None,
-        *,
-        device: jax.Device | None = None,
-        views: Views | None = None,
-        seed: int = 0,
-        quiet: bool = True,
-        statistics: bool = False,
-    ) -> np.ndarray:
-        """Returns the features of `images[rows]`, or of all images, computed on one device or on all.
-
-        With `statistics`, it returns what a readout would whiten.
-        """
-        options: dict[str, Any] = {"device": device, "views": views, "seed": seed, "quiet": quiet}
-        return self.embed_with((), images, rows, statistics=statistics, **options)[0]
+    def embed_rows(self, images: np.ndarray, rows: np.ndarray | None = None, **options: Any) -> np.ndarray:
+        """Returns the features of `images[rows]`, or of all images. The options are those of `embed_with`."""
+        return self.embed_with((), images, rows, **options)[0]
 
     def embed_with(
         self,
@@ -214,7 +214,10 @@ class Encoder:
         quiet: bool = True,
         statistics: bool = False,
     ) -> list[np.ndarray]:
-        """Returns the result of `embed_rows`, and then the features of `others`, which share its layers."""
+        """Returns its features, computed on one device or on all, and those of `others` that share layers.
+
+        With `statistics`, what a readout would whiten takes the place of its own features.
+        """
         images = np.asanyarray(images)  # A store's array checks the rows that are read from it.
         if images.dtype != np.uint8 or images.ndim != 4 or images.shape[3] not in (1, 3):
             raise InputError(

@@ -1,5 +1,6 @@
 """An encoder for PyTorch: in the layout that its weights came in, or else in torchvision's or timm's."""
 
+import base64
 import json
 import logging
 from dataclasses import asdict, replace
@@ -7,11 +8,12 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import safetensors.numpy
 
 from octjax.augment import LUMA
 from octjax.errors import InputError, warn
 from octjax.inference.encoder import Encoder
-from octjax.inference.weights_file import METADATA_KEY, encoder_metadata, readout_metadata
+from octjax.inference.files import ENCODER_KEY, READOUT_KEY, describe_encoder
 from octjax.networks.pretrained.checkpoint import CONFIG, PREPROCESSOR_CONFIG, WEIGHTS
 from octjax.networks.pretrained.family import family_of
 from octjax.networks.pretrained.resnet import TORCHVISION_RESNETS
@@ -48,9 +50,10 @@ def export_encoder(encoder: Encoder, path: Path) -> None:
         "preprocessing": json.dumps(asdict(preprocessing)),
         **({"model": model} if model else {}),
         **({"shape_multiple": str(encoder.shape_multiple)} if encoder.shape_multiple else {}),
-        **encoder_metadata(exported, names="pytorch"),
-        **readout_metadata(encoder),
+        ENCODER_KEY: json.dumps(describe_encoder(exported) | {"names": "pytorch"}),
     }
+    if readout := jax.tree.map(np.ascontiguousarray, encoder.readout):
+        metadata[READOUT_KEY] = base64.b64encode(safetensors.numpy.save(readout)).decode()
     if path.suffix == PICKLE_SUFFIX:
         prefix = source["prefix"] if source else ""
         write_pickle(path, {prefix + name: array for name, array in family.as_state_dict(tensors).items()})
@@ -117,7 +120,7 @@ def export_folder(encoder: Encoder, folder: Path) -> None:
 
 
 def is_export(path: Path) -> bool:
-    return {METADATA_KEY, "preprocessing"} <= read_metadata(path).keys()
+    return {ENCODER_KEY, "preprocessing"} <= read_metadata(path).keys()
 
 
 def holds_only_an_export(folder: Path) -> bool:

@@ -3,19 +3,25 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
+import jax
 import pandas as pd
+from flax.traverse_util import flatten_dict
 from jax.typing import DTypeLike
 from jaxtyping import Array, UInt8
 
-from octjax.errors import InputError
+from octjax.errors import InputError, warn
 from octjax.inference.encoder import Encoder
-from octjax.inference.reference import InternalResults
-from octjax.ingest.tables.opening import Sources
+from octjax.metrics import Score
+from octjax.networks.pretrained.tensor_files import checksum
 from octjax.storage.run import Run
 from octjax.storage.store import Store
-from octjax.targets.segmentation.maps import Raster
+from octjax.storage.summary import InternalResults
+
+if TYPE_CHECKING:  # Loading an encoder needs neither.
+    from octjax.ingest.tables.opening import Sources
+    from octjax.targets.segmentation.maps import Raster
 
 
 @dataclass(frozen=True)
@@ -34,13 +40,13 @@ class Provenance:
 class Request(NamedTuple):
     """What `predict` was asked for."""
 
-    source: Sources | Store
+    source: "Sources | Store"
     options: dict[str, Any]
     """The keywords of `prepare` by which a source is read."""
     out: Path | None
     overwrite: bool
     horizons_days: Sequence[float]
-    raster: Raster
+    raster: "Raster"
     draw_measurements: Callable[..., None]
     """Writes the page of maps and courses."""
 
@@ -56,6 +62,10 @@ class Model:
     """Its row in a table of results. In an evaluation, that is its encoder's name."""
     encoder: Encoder | None = None
     """Its backbone, if it has one, with the preprocessing and any readout."""
+    source: str | None = None
+    """Where its encoder is, if a run's file holds only the head. None stands for the run's own."""
+    digest: str | None = None
+    """That encoder's. A head that was fitted to a file of features has none."""
     provenance: Provenance = field(default_factory=Provenance)
     internal: InternalResults | None = None
     """Its results in its own cohort."""
@@ -91,6 +101,26 @@ class Model:
         """Undoes `pack`, and returns those fields by name. Its networks compute in `dtype`."""
         raise NotImplementedError
 
+    @property
+    def label(self) -> str:
+        """The store's column that it learnt."""
+        return self.task_name
+
+    @property
+    def score(self) -> Score:
+        """Its main metric on the validation scans."""
+        raise NotImplementedError
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of all that it computes with, which is the same from a run and from its model file."""
+        arrays = self.pack()[1] | {"backbone": self.encoder.variables if self.encoder else {}}
+        return checksum(flatten_dict(jax.device_get(arrays), sep="/"), "")[:32]
+
+    def with_heat_maps(self) -> Any:
+        """Returns the model as `explain` takes it, or refuses if it has no heat maps."""
+        raise InputError(f"{self.noun} has no heat maps. `predict` and `validate` take it.")
+
     def describe(self) -> dict[str, Any]:
         """Returns what a report or a model card says of it."""
         names = {"name": self.name, "task": self.task_name, "from_file": not self.runs}
@@ -100,6 +130,16 @@ class Model:
         """Refuses any flag that has a value and that this kind of model cannot take."""
         if unused := ", ".join(flag for flag, value in given.items() if value and flag not in self.flags):
             raise InputError(f"{self.noun} has no use for some flags. Leave out {unused}.")
+
+    def warn_of_preparation(self, store: Store) -> str:
+        """Warns if the store's scans were prepared unlike the training scans. Returns the warning or ""."""
+        learnt, given = self.preparation, preparation(store)
+        differing = [f"{name} {learnt[name]}" for name, value in given.items() if value != learnt[name]]
+        if not differing:
+            return ""
+        text = f"The model learnt from scans prepared with {', '.join(differing)}, unlike these."
+        warn(text := f"{text} It may do worse on them.")
+        return text
 
 
 def preparation(store: Store) -> dict[str, Any]:

@@ -1,14 +1,13 @@
-"""What a model met and scored where it was made, for comparison with other cohorts. Nothing is per scan."""
+"""What a model met and scored where it was made, and whether that beats chance. Nothing is per scan."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import pandas as pd
 from jaxtyping import Float
 
-from octjax.statistics import Draws, estimate
+from octjax.storage.summary import InternalResults as InternalResults
+from octjax.targets.base import Target
+from octjax.targets.calibration import WEAK_SIGNAL, Calibration
 
 Features = Float[np.ndarray, "scans features"]
 PERCENTILES = tuple(range(5, 100, 5))
@@ -16,6 +15,13 @@ FEWEST_SCANS = 10
 """Statistics of fewer scans would say little, and too much of each one."""
 VARIANCE_FLOOR = 0.01
 """This share of the mean variance is added to each feature's, as some are nearly always zero."""
+CHANCE = {"auroc": 0.5, "c_index": 0.5, "r2": 0.0}
+"""The score of a model that knows nothing, for each metric by which that is judged."""
+_WHERE = {
+    "test": "On its test scans",
+    "cross-validation": "In cross-validation",
+    "validation": "On validation",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,47 +52,25 @@ class FeatureStatistics:
         return np.sqrt(np.square((features - self.mean) / self.std).mean(axis=1, dtype=float))
 
 
-@dataclass(frozen=True)
-class InternalResults:
-    """A model's results in its own cohort. Runs and model files store these fields by name."""
-
-    split: str
-    """"test", "cross-validation", or "validation", on which the threshold was chosen too."""
-    scans: int
-    patients: int | None
-    classes: list[dict[str, Any]]
-    """The `name`, `scans` and `patients` of each class and, with over two, its `sensitivity` if known."""
-    scores: dict[str, dict[str, float | None]]
-    """The `value`, `low` and `high` of each metric, with None for unknown."""
-    unit: str = ""
-    """That of the main metric."""
-
-    @classmethod
-    def of(
-        cls,
-        split: str,
-        scores: Mapping[str, Draws],
-        patients: np.ndarray,
-        codes: np.ndarray,
-        class_names: tuple[str, ...],
-        unit: str = "",
-        by_class: Mapping[str, Mapping[str, Draws]] | None = None,
-    ) -> "InternalResults":
-        """Summarises the draws of each metric, given each scored scan's patient and class."""
-        classes: list[dict[str, Any]] = [
-            {
-                "name": name,
-                "scans": int((codes == code).sum()),
-                "patients": len(pd.unique(patients[codes == code])),
-            }
-            for code, name in enumerate(class_names)
-        ]
-        for name, draws in (by_class or {}).items():
-            classes[class_names.index(name)]["sensitivity"] = as_interval(draws["sensitivity"])
-        estimates = {name: as_interval(draws) for name, draws in scores.items()}
-        return cls(split, len(patients), len(pd.unique(patients)), classes, estimates, unit)
+def against_chance(metric: str, low: float, high: float) -> str:
+    """Says how an interval lies, in words that follow "is". They are empty if it lies above chance."""
+    if low > CHANCE[metric]:
+        return ""
+    worse = high < CHANCE[metric]
+    if metric == "r2":
+        return f"{'worse' if worse else 'not clearly better'} than always giving the mean"
+    return f"{'below' if worse else 'not clearly above'} chance (0.5)"
 
 
-def as_interval(draws: Draws) -> dict[str, float | None]:
-    """Returns an estimate ready for JSON, which has neither NaN nor infinity."""
-    return {name: value if np.isfinite(value) else None for name, value in estimate(draws)._asdict().items()}
+def caution_of(target: Target, calibration: Calibration | None, internal: InternalResults | None) -> str:
+    """Returns any warning on a saved model, which its report, its card and `predict` all give.
+
+    Its results in its own cohort decide where they have an interval. Otherwise the test on validation does.
+    """
+    decisions = target.decisions(calibration)
+    metric = next((name for name in (internal.scores if internal else ()) if name in CHANCE), None)
+    if not (internal and metric) or decisions["no_signal"] or np.isnan(internal.scores[metric][1:]).any():
+        return decisions["caution"]
+    verdict = against_chance(metric, *internal.scores[metric][1:])
+    warning = f"{_WHERE[internal.split]}, the model is {verdict}, so do not rely on its predictions."
+    return f"{warning * bool(verdict)} {decisions['caution'].replace(WEAK_SIGNAL, '')}".strip()

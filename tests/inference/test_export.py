@@ -47,7 +47,7 @@ def test_neither_the_file_nor_its_card_names_a_patient_a_site_a_scan_or_a_path(e
 def test_a_doubt_about_an_outside_cohort_does_not_bring_its_name_along(evaluation, tmp_path):
     run = shutil.copytree(evaluation, tmp_path / "run")
     summary = json.loads((run / "summary.json").read_text())
-    doubt = {"who": "The probes", "status": "doubt"}
+    doubt = {"who": "The probes", "status": "doubt", "compared": ""}
     summary["leakage"] += [
         doubt | {"whose": "the patients of the outside cohort vienna", "caution": "Doubt in vienna."},
         doubt | {"whose": "the test patients", "caution": "Doubt at home."},
@@ -104,9 +104,9 @@ def test_a_changed_weight_or_threshold_and_a_short_file_are_refused(model, away,
 
 def test_a_newer_format_asks_for_a_newer_octjax(evaluation, away, tmp_path, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(model_file, "FORMAT_VERSION", 2)
+        later.setattr(model_file, "FORMAT_VERSION", 3)
         file = octjax.export(evaluation, tmp_path / "new.safetensors", model=True)
-    with pytest.raises(octjax.InputError, match=r"model format 2.*Upgrade"):
+    with pytest.raises(octjax.InputError, match=r"model format 3.*Upgrade"):
         octjax.predict(file, away)
 
 

@@ -1,7 +1,7 @@
 """All that follows an encoder on the way to a prediction, and the file in which a run keeps it."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import reduce
 from operator import getitem
@@ -10,74 +10,23 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
 from octjax.common.hosts import leader_only
 from octjax.errors import InputError
 from octjax.inference.encoder import Encoder
+from octjax.inference.files import read_models
+from octjax.inference.labels import Head as Head
+from octjax.inference.labels import Probe as Probe
+from octjax.inference.labels import synthesise as synthesise
+from octjax.inference.model import preparation as preparation
 from octjax.metrics import Score
-from octjax.networks.pretrained.tensor_files import read_tensors, write_tensors
-from octjax.storage.store import Store
+from octjax.networks.pretrained.tensor_files import write_tensors
 from octjax.storage.task import Task
-from octjax.targets.base import Outputs
-from octjax.targets.calibration import Calibration, Goal
-from octjax.targets.kinds import Labels, target_class
+from octjax.targets.kinds import target_class
 from octjax.training.tasks.reference import Features as Features
 from octjax.training.tasks.reference import FeatureStatistics, Inside
-from octjax.training.tasks.subsets import Subset
 
 FILE = "predictors.safetensors"
-
-
-@dataclass(frozen=True, eq=False)
-class Probe:
-    weights: Float[np.ndarray, "features outputs"]
-    bias: Float[np.ndarray, " outputs"]
-    span: tuple[float, float] | None = None
-    """If given, outputs pass through a tanh stretched over this range."""
-    steps: int = 0
-    """How many steps were taken before stopping."""
-
-    def __call__(self, features: Float[np.ndarray, "scans features"]) -> Float[np.ndarray, "scans outputs"]:
-        """Returns logits of classes, or measurements in their own unit."""
-        outputs = features @ self.weights + self.bias
-        if self.span is None:
-            return outputs
-        low, high = self.span
-        return low + (high - low) * (np.tanh(outputs) + 1) / 2
-
-
-@dataclass(frozen=True, eq=False)
-class Head:
-    """A fitted linear layer, with what validation made of it."""
-
-    probe: Probe
-    calibration: Calibration | None
-    validation: float
-    """The main metric on the validation scans."""
-    labels: int
-    counts: dict[str, int]
-
-    @classmethod
-    def fit(
-        cls,
-        probe: Probe,
-        outputs: Outputs,
-        labels: Labels,
-        subset: Subset,
-        store: Store,
-        goal: Goal | None = None,
-    ) -> "Head":
-        """Calibrates and scores the probe, given its `outputs` for the subset's validation scans."""
-        rows = subset.validation
-        patients = store.scans["patient_id"].iloc[rows].to_numpy()
-        calibration = labels.target.calibrate(labels.targets[rows], outputs, patients, goal)
-        counts = {
-            "train_scans": len(subset.train),
-            "train_patients": store.scans["patient_id"].iloc[subset.train].nunique(),
-            "validation_scans": len(rows),
-        }
-        return cls(probe, calibration, labels.score(rows, outputs).value, subset.labels, counts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,20 +62,6 @@ class Predictor:
         return columns | (target.columns_at(outputs, self.head.calibration, horizons) if horizons else {})
 
 
-def preparation(store: Store) -> dict[str, Any]:
-    """Returns the options that shaped the store's pixels, as a model's file holds them."""
-    names = "size", "spacing_um", "pixel_range", "remove_white_borders"
-    values = {name: getattr(store.recorded.options, name) for name in names}
-    return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
-
-
-def synthesise(encoder: Encoder | None, features: Features, days: float | None) -> Features:
-    """Returns TC-syn's features (Emre et al.): midway between those now and those forecast `days` later."""
-    if days is None or encoder is None:
-        return features
-    return (features + encoder.advance(features, days)) / 2
-
-
 def digest(encoder: Encoder) -> str:
     """Returns a fingerprint that is the same on a GPU and a CPU, though their precisions differ."""
     return replace(encoder, network=encoder.network.clone(dtype=jnp.float32)).fingerprint
@@ -150,22 +85,12 @@ def pack(predictor: Predictor, prefix: str) -> tuple[dict[str, np.ndarray], dict
     return arrays, fields
 
 
-def unpack(arrays: Mapping[str, np.ndarray], fields: dict[str, Any], prefix: str) -> Predictor:
-    """Undoes `pack`. It raises `KeyError` or `TypeError` if a part is missing or unknown."""
-    head, statistics, inside = fields["head"], fields.get("statistics"), fields.get("inside")
-    probe = Probe(arrays[f"{prefix}/weights"], arrays[f"{prefix}/bias"], **head["probe"])
-    calibration_class = target_class(fields["task"]["kind"]).calibration_class
-    calibration = head["calibration"] and calibration_class(**head["calibration"])
-    # An earlier model of the time to an event is tested on spans, like any other.
-    read_task = Task.recorded if fields["task"]["kind"] == "conversion" else lambda given: Task(**given)
-    parts: dict[str, Any] = {
-        "task": read_task(fields["task"]),
-        "head": Head(**head | {"probe": probe, "calibration": calibration}),
-        "statistics": statistics
-        and FeatureStatistics(arrays[f"{prefix}/mean"], arrays[f"{prefix}/std"], **statistics),
-        "inside": inside and Inside(**inside),
-    }
-    return Predictor(**fields | parts)
+def as_predictor(model: Any) -> Predictor:
+    inside = model.internal and Inside(**model.internal.model_dump(exclude_unset=True))
+    origin = model.name, model.source, model.digest, model.synthesis_days, model.task_name
+    return Predictor(
+        *origin, model.task, model.head, model.preparation, model.surfaces, model.statistics, inside
+    )
 
 
 @leader_only
@@ -179,11 +104,4 @@ def save_predictors(predictors: Sequence[Predictor], folder: Path) -> None:
 def read_predictors(folder: Path) -> list[Predictor]:
     if not (folder / FILE).exists():
         raise InputError(f"{folder} has nothing that predicts. Give a run of `train` or `evaluate`.")
-    try:
-        _, arrays, metadata = read_tensors(folder / FILE)
-        descriptions = json.loads(metadata["octjax"])
-        return [unpack(arrays, fields, str(number)) for number, fields in enumerate(descriptions)]
-    except InputError:
-        raise
-    except (KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{folder / FILE} is damaged ({error}). Restore it from a copy.") from error
+    return list(map(as_predictor, read_models(folder / FILE)))

@@ -1,0 +1,269 @@
+"""A model of a label: an encoder with a linear head, its calibration and its threshold."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from octjax.common.files import write_whole
+from octjax.common.spreadsheets import as_csv
+from octjax.common.wording import risk_text
+from octjax.errors import InputError, warn
+from octjax.inference.encoder import Encoder
+from octjax.inference.model import Model, Request
+from octjax.inference.reference import Features, FeatureStatistics, caution_of
+from octjax.inference.scans import identifying_columns, scans_for
+from octjax.metrics import Score
+from octjax.networks.pretrained.tensor_files import checksum
+from octjax.runtime.compiler import full_precision
+from octjax.statistics import Estimate
+from octjax.storage.outputs import check_output
+from octjax.storage.store import Store
+from octjax.storage.summary import InternalResults
+from octjax.storage.task import Task
+from octjax.targets.base import Outputs, Target
+from octjax.targets.calibration import Calibration, Goal
+from octjax.targets.kinds import Labels, target_class
+from octjax.targets.survival.conversion import crossings
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    weights: Float[np.ndarray, "features outputs"]
+    bias: Float[np.ndarray, " outputs"]
+    span: tuple[float, float] | None = None
+    """If given, outputs pass through a tanh stretched over this range."""
+    steps: int = 0
+    """How many steps were taken before stopping."""
+
+    def __call__(self, features: Features) -> Outputs:
+        """Returns logits of classes, or measurements in their own unit, in NumPy or JAX."""
+        outputs = features @ self.weights + self.bias[None]
+        if self.span is None:
+            return outputs
+        low, high = self.span
+        return low + (high - low) * (outputs.__array_namespace__().tanh(outputs) + 1) / 2
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """A fitted linear layer, with what validation made of it."""
+
+    probe: Probe
+    calibration: Calibration | None
+    validation: float
+    """The main metric on the validation scans."""
+    labels: int
+    counts: dict[str, int]
+
+    @classmethod
+    def fit(
+        cls,
+        probe: Probe,
+        outputs: Outputs,
+        labels: Labels,
+        subset: Any,
+        store: Store,
+        goal: Goal | None = None,
+    ) -> "Head":
+        """Calibrates and scores the probe, given its `outputs` for the validation scans of a `Subset`."""
+        rows, patients = subset.validation, store.scans["patient_id"]
+        calibration = labels.target.calibrate(labels.targets[rows], outputs, patients.to_numpy()[rows], goal)
+        counts = {"train_scans": len(subset.train), "train_patients": patients.iloc[subset.train].nunique()}
+        counts["validation_scans"] = len(rows)
+        return cls(probe, calibration, labels.score(rows, outputs).value, subset.labels, counts)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class LabelModel(Model):
+    task: Task
+    head: Head
+    surfaces: int
+    """The number of layer surfaces in the scans that it learnt from."""
+    synthesis_days: float | None = None
+    statistics: FeatureStatistics | None = None
+    """Of the features that the head was fitted to, if there were enough."""
+
+    kind, noun = "labels", "A model of a label"
+    flags = (
+        *("--horizon", "--rename-class", "--grades", "--codes", "--encoder", "--task"),
+        *("--subgroup", "--unit", "--pooling", "--config.outcome"),
+    )
+
+    @property
+    def target(self) -> Target:
+        return target_class(self.task.kind)(self.task)
+
+    @property
+    def label(self) -> str:
+        return self.task.label
+
+    @property
+    def score(self) -> Score:
+        return self.target.metrics[0].score(self.head.validation)
+
+    @property
+    def backbone(self) -> Encoder:
+        assert self.encoder, "`load_models` finds the encoder of a run's head."
+        return self.encoder
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        return self.backbone.variables
+
+    def apply(self, variables: Any, scans: Array) -> dict[str, Array]:
+        """Returns the `features`, the head's `outputs` and, if it is calibrated, `risks` and `decisions`.
+
+        `predict` takes the same steps, but those after the encoder on the host, in float64.
+        """
+        features, forecaster = self.backbone.apply(variables, scans), self.backbone.forecaster
+        with full_precision():
+            if forecaster and self.synthesis_days is not None:
+                days = jnp.full(len(scans), self.synthesis_days, jnp.float32)
+                features = (features + forecaster.apply(variables["forecaster"], features, days)) / 2
+            answers: dict[str, Any] = {"features": features, "outputs": self.head.probe(features)}
+        if calibration := self.head.calibration:
+            answers["risks"] = calibration.risks(answers["outputs"])
+            answers["decisions"] = calibration.decide(answers["outputs"])
+        return answers
+
+    def inputs(self, features: Features) -> Features:
+        """Returns what the head takes, given the encoder's features."""
+        return synthesise(self.encoder, features, self.synthesis_days)
+
+    def outputs(self, store: Store, rows: np.ndarray) -> Outputs:
+        """Returns the head's outputs for these scans."""
+        return self.head.probe(self.inputs(self.backbone.embed_rows(store.images, rows, quiet=False)))
+
+    def columns(self, inputs: Features, horizons_days: Sequence[float] = ()) -> dict[str, np.ndarray]:
+        """Returns the answers as `predict` writes them."""
+        answer = self.head.probe(inputs), self.head.calibration
+        columns = self.target.columns(*answer, self.preparation["size"], self.surfaces)
+        return columns | (self.target.columns_at(*answer, horizons_days) if horizons_days else {})
+
+    @classmethod
+    def predict(cls, models: Sequence[Self], request: Request) -> pd.DataFrame:
+        """Returns a row for each scan, with the columns of every task. An encoder embeds only once."""
+        if out := request.out:
+            if out.suffix != ".csv":
+                raise InputError(f"Predictions go in a table, so --out must end in .csv, unlike {out}.")
+            check_output(out, [request.source, request.options.get("labels")], request.overwrite)
+        if request.horizons_days and not any(model.task.horizons_days for model in models):
+            raise InputError(
+                "--horizon needs a model of the time to an event. Fit one with --label COLUMN@time."
+            )
+        with scans_for(models[0], request.source, request.options) as store:
+            features = {one: one.embed(store.images) for one in dict.fromkeys(x.backbone for x in models)}
+        columns: dict[str, Any] = identifying_columns(store)
+        for model in models:
+            model._say_how_it_decides()
+            answers = model.columns(model.inputs(features[model.backbone]), request.horizons_days)
+            columns |= {f"{model.task_name} {column}": values for column, values in answers.items()}
+        table, windows = pd.DataFrame(columns), [model for model in models if model.task.window_days]
+        for text in crossings([(model.task, table[f"{model.task_name} risk"]) for model in windows]):
+            warn(text)
+        if out:
+            out.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(out, as_csv(table))
+        return table
+
+    def _say_how_it_decides(self) -> None:
+        name, threshold = self.task_name, self.target.decisions(self.head.calibration)["threshold"]
+        if positive := self.target.positive_class:
+            logger.info(f"{name}: the positive class, whose risk is given, is {positive!r}.")
+        if threshold is not None:
+            logger.info(f"{name}: a scan is called positive at a risk of {risk_text(threshold)} or more.")
+        if self.caution:
+            warn(f"{name}: {self.caution}")
+
+    def task_in(self, label: str) -> Task:
+        """Returns its task, read from the column `label` if one is given."""
+        if label in ("", self.task_name):
+            return self.task
+        own, given = self.task, Task.parse(label)
+        if own.is_forecast and given.is_forecast and given.window_days == own.window_days:
+            codes = {name: getattr(given, name) for name in ("positive", "negative", "competing_status")}
+            if given.horizons_days in (None, own.horizons_days):
+                return replace(own, label=given.label, **codes)
+        if "=" in label or "@" in label:
+            raise InputError(
+                f"The model's task, {self.task_name}, is fixed, so --label takes a column's name alone, "
+                f"unlike {label}. Match that column's classes to the model's with --rename-class THEIRS=OURS."
+            )
+        return replace(own, label=label)
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        positive = self.target.positive_class
+        return (positive,) if positive else self.target.class_names or (self.label,)
+
+    def with_heat_maps(self) -> Self:
+        if self.synthesis_days is not None:
+            raise InputError(
+                f"{self.name} passes its features through a forecaster, which is not linear, so it has no "
+                "exact map. Choose the plain encoder with --encoder."
+            )
+        if (outputs := len(self.head.probe.bias)) != len(self.output_names):
+            raise InputError(
+                f"The task {self.task_name} gives {outputs:,} numbers for a scan, and a map explains one. "
+                "Choose a task with classes or a single measurement."
+            )
+        return self
+
+    @property
+    def results(self) -> InternalResults:
+        """Its `internal` results or, if it was not scored in full, its main metric on validation."""
+        scores = {self.score.metric: Estimate(self.head.validation, np.nan, np.nan)}
+        counts: dict[str, Any] = {"scans": self.head.counts["validation_scans"], "patients": None}
+        return self.internal or InternalResults(split="validation", classes=[], scores=scores, **counts)
+
+    @property
+    def caution(self) -> str:
+        """Any warning that it may be no better than chance."""
+        return caution_of(self.target, self.head.calibration, self.internal)
+
+    def describe(self) -> dict[str, Any]:
+        decisions = self.target.decisions(self.head.calibration)
+        own = {"threshold": decisions["threshold"], "threshold_rule": decisions["rule"]}
+        own |= {"network": self.backbone.summary, "caution": self.caution}
+        return super().describe() | own | self.head.counts
+
+    @property
+    def fingerprint(self) -> str:
+        settings, arrays = self.pack()
+        text = json.dumps([self.digest, self.synthesis_days, settings["task"], settings["head"]])
+        return checksum({f"/{name}": array for name, array in arrays.items()}, text)[:32]
+
+    def pack(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        head, statistics = asdict(self.head), self.statistics and asdict(self.statistics)
+        arrays = {name: head["probe"].pop(name) for name in ("weights", "bias")}
+        arrays |= {name: statistics.pop(name) for name in ("mean", "std")} if statistics else {}
+        settings = {"task": asdict(self.task), "head": head, "statistics": statistics}
+        return settings | {"surfaces": self.surfaces, "synthesis_days": self.synthesis_days}, arrays
+
+    @classmethod
+    def unpack(cls, settings: dict[str, Any], arrays: dict[str, Any], dtype: DTypeLike) -> dict[str, Any]:
+        task, head, statistics = Task(**settings["task"]), settings["head"], settings["statistics"]
+        probe = Probe(arrays["weights"], arrays["bias"], **head["probe"])
+        calibration = head["calibration"] and target_class(task.kind).calibration_class(**head["calibration"])
+        return settings | {
+            "task": task,
+            "head": Head(**head | {"probe": probe, "calibration": calibration}),
+            "statistics": statistics and FeatureStatistics(arrays["mean"], arrays["std"], **statistics),
+        }
+
+
+def synthesise(encoder: Encoder | None, features: Features, days: float | None) -> Features:
+    """Returns TC-syn's features (Emre et al.): midway between those now and those forecast `days` later."""
+    if days is None or encoder is None:
+        return features
+    return (features + encoder.advance(features, days)) / 2
