@@ -25,7 +25,7 @@ ODD_NAME = "=<b>007/"
 ON_ONE_DEVICE = """
 import gc, jax
 gc.disable()  # its sweeps would only slow so short a process
-from octjax.commands.cli.main import main
+from octjax.__main__ import main
 from octjax.commands import federate
 
 federate.DataMesh = lambda mesh=federate.DataMesh: mesh(jax.devices()[:1])
