@@ -8,12 +8,12 @@ from octjax.configs._base import pretraining
 
 def holland(size: str) -> ConfigDict:
     config = pretraining(size)
-    config.batch_size = 384  # pairs
+    config.batch_size = 384
     config.optimizer.update(weight_decay=1.5e-6, warmup=0.01)
     config.pairs = {
         "rule": "same_scan",
         "min_gap_days": 7.305,
-        "max_gap_days": FieldReference(365.25, float),  # None is unbounded
+        "max_gap_days": FieldReference(365.25, float),
     }
     config.sampler = {"drop_unpaired": False}
     # Crops are fractions of the paper's 208×256 scans, so they scale with the store.

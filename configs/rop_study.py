@@ -16,14 +16,14 @@ def get_config(size: str = "paper") -> ConfigDict:
     del config.steps, config.epochs, config.patience, config.validate_every, config.log_every, config.views
     config.kind, config.task.label = "study", "reference"
     config.study = {
-        "clinical_label": "clinical",  # "" trains on the reference alone
-        "grades": ("no plus", "pre-plus", "plus"),  # the classes in order, where there are more than two
+        "clinical_label": "clinical",
+        "grades": ("no plus", "pre-plus", "plus"),
         "seeds": 10,
         "resamples": 2_000,
-        "margin": 0.05,  # of AUROC or kappa, within which two models count as equivalent
+        "margin": 0.05,
     }
     config.allow_overlap = False
-    config.shared_ids = "unknown"  # or "same" or "different": the patients that one id means in two cohorts
+    config.shared_ids = "unknown"
 
     config.rounds = 10
     config.federation.update(local_epochs=10, send="best", weighting="equal")

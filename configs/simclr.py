@@ -15,7 +15,7 @@ def get_config(size: str = "paper") -> ConfigDict:
     config.objective = {
         "projector": {"paper": (2048, 128), "small": (256, 64), "smoke": (16, 8)}[size],
         "temperature": 0.1,
-        "q": placeholder(float),  # the weight of the negatives; if unset, their number
+        "q": placeholder(float),
         "prior": 0.0,
     }
     return config

@@ -27,19 +27,18 @@ def get_config(size: str = "paper") -> ConfigDict:
         **follow_up(),
         "horizons_days": placeholder(tuple),
     }
-    config.label_count = placeholder(int)  # unset is all
-    config.validation_share = 0.0  # above 0, validation labels come out of `label_count`
+    config.label_count = placeholder(int)
+    config.validation_share = 0.0
 
     config.batch_size = 384
     config.optimizer.update(weight_decay=1.5e-6, warmup=50 / 3_000)
     config.sampler = {"balanced": False}
     config.positive_weight = 1.0
     config.views = WEAK_VIEWS
-    # An encoder that training starts from brings its own.
     config.from_scratch = {"size": (192, 192), "embedding_crop": (192 / 208, 192 / 256)}
-    config.input_size = placeholder(tuple)  # (height, width), in place of either
+    config.input_size = placeholder(tuple)
     config.validate_every = 20
-    config.patience = 600  # steps without gain on validation; None never stops early
+    config.patience = 600
 
     if size == "paper":
         config.epochs = 3_000

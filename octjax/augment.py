@@ -73,31 +73,56 @@ class Views:
     """A recipe for random views. Steps run in the order of the fields; lengths are fractions of the scan."""
 
     size: Size
-    bin_to: Size | None = None  # saves work for small views: blocks of pixels are averaged, down to this size
-    jitter_first: bool = False  # brightness and contrast change before the geometry, not after it
-    zoom: BelowHalf = 0.0  # each axis is stretched by its own factor, within 1 ± zoom
+    """The height and width of a view, in pixels."""
+    bin_to: Size | None = None
+    """Scans are first averaged down to this size, which saves work for small views."""
+    jitter_first: bool = False
+    """Whether brightness and contrast change before the geometry, and not after it."""
+    zoom: BelowHalf = 0.0
+    """Each axis is stretched by its own factor, within 1 ± this."""
     shear: BelowHalf = 0.0
+    """The largest shear, in either direction."""
     vertical_flip_probability: Fraction = 0.0
+    """The chance of a flip from top to bottom."""
     shift: Fraction = 0.0
+    """The largest move along each axis, as a share of the scan."""
     rotation_degrees: NonNegative = 0.0
+    """The largest turn, in either direction."""
     centre_crop: TwoShares = (1.0, 1.0)
+    """The central shares of the height and width that are kept."""
     area: TwoShares = (1.0, 1.0)
+    """The least and the greatest share of that centre crop that a random crop takes."""
     aspect: Interval = (3 / 4, 4 / 3)
+    """The least and the greatest ratio of the random crop's width to its height."""
     flip_probability: Fraction = 0.0
+    """The chance of a flip from left to right."""
     jitter_probability: Fraction = 0.0
+    """The chance that brightness and contrast change."""
     brightness: Fraction = 0.0
+    """Brightness changes by a factor within 1 ± this."""
     contrast: Fraction = 0.0
+    """Contrast changes by a factor within 1 ± this."""
     blur_probability: Fraction = 0.0
-    blur_kernel: Odd = 21  # in pixels of the view, as is sigma
+    """The chance of a Gaussian blur."""
+    blur_kernel: Odd = 21
+    """The blur's width, in pixels of the view."""
     blur_sigma: Interval = (0.1, 2.0)
+    """The least and the greatest deviation of the blur, in pixels of the view."""
     solarise_probability: Fraction = 0.0
+    """The chance that bright pixels are inverted."""
     solarise_threshold: Fraction = 0.5
+    """The grey level, from 0 to 1, from which pixels are then inverted."""
     mean: Levels = 0.0
+    """It is subtracted from grey levels of 0 to 1."""
     std: Annotated[Levels, Range("above 0", lambda x: isinstance(x, float) and 0 < x < math.inf)] = 1.0
+    """Grey levels are then divided by it."""
     # These follow how B-scans differ. The bend comes before the warp, and the other two before the blur.
-    bend: BelowHalf = 0.0  # columns move up or down along a parabola, as retinas differ in their curve
-    gamma: NonNegative = 0.0  # grey levels are raised to a power, whose logarithm is within ± gamma
-    noise: Fraction = 0.0  # the largest deviation of the Gaussian noise that is added
+    bend: BelowHalf = 0.0
+    """The most by which the sides move up or down, along a parabola, while the middle moves the other way."""
+    gamma: NonNegative = 0.0
+    """Grey levels are raised to a power whose logarithm is within ± this."""
+    noise: Fraction = 0.0
+    """The largest deviation of the Gaussian noise that is added."""
 
     def __call__(self, key: Array, scan: UInt8[Array, "height width channels"]) -> Image:
         image = self.binned(scan)

@@ -187,7 +187,14 @@ class Auto(PairRule):
 
 
 def named_rule(rule: str, min_gap_days: NonNegative, max_gap_days: float | None) -> PairRule:
-    """Returns the rule that a config names. Only rules over visits use the gaps; `None` is unbounded."""
+    """Returns the rule that a config names.
+
+    Args:
+        rule: `same_scan`, `same_patient`, `same_eye`, `later_visit`, or `auto`, which gives each scan the
+            best partners that it has.
+        min_gap_days: The shortest gap between two visits that the last three rules pair.
+        max_gap_days: The longest. 182.6, 365.25 and `None`, which is no bound, are Holland et al.'s windows.
+    """
     gaps = min_gap_days, math.inf if max_gap_days is None else max_gap_days
     match rule:
         case "same_scan":

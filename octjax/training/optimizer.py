@@ -25,15 +25,25 @@ class Optimizer:
     """AdamW or plain SGD, as a config's `optimizer` describes it."""
 
     learning_rate: Positive
+    """The rate at the end of the warm-up."""
     weight_decay: NonNegative
+    """Each step shrinks the weights by this times the learning rate."""
     warmup: Fraction
+    """The share of the run in which the rate rises."""
     b1: BelowOne
+    """The decay of Adam's mean of the gradients."""
     b2: BelowOne
+    """The decay of Adam's mean of their squares."""
     layer_decay: Share | None = None
+    """Each layer's rate, over that of the layer above. If unset, it is 0.75 for a ViT in `start_from`."""
     name: Literal["adamw", "sgd"] = "adamw"
+    """`adamw`, or plain `sgd`."""
     cosine: bool = True
+    """Whether the rate falls to 0 along a cosine after the warm-up."""
     clip_norm: Positive | None = None
-    decay_kernels_only: bool = False  # spares biases, norm layers, and a ViT's positions and class token
+    """Gradients whose global norm is larger are scaled down to it. The log has the norm before that."""
+    decay_kernels_only: bool = False
+    """Whether weight decay spares biases, norm layers, and a ViT's positions and class token."""
 
     def direction(self) -> optax.GradientTransformation:
         """Gives the update at a learning rate of 1. The rate follows the run's step, skipped or not."""

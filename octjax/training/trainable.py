@@ -59,6 +59,7 @@ class TrainableBackbone(Trainable):
     """Under a decoder there is something else to train, so 0 blocks may."""
 
     blocks: Natural | None = None
+    """With `start_from`, only so many last blocks of the backbone train, and 0 freezes it."""
 
     def _last_blocks(self, network: Network, layers: Tree) -> Tree:
         return {} if self.blocks == 0 else super()._last_blocks(network, layers)

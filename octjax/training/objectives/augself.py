@@ -15,8 +15,10 @@ from octjax.training.objectives.vicreg import TimeAware
 
 @dataclass(frozen=True)
 class AugSelf(TimeAware):
-    gap_head: LayerSizes  # hidden sizes
+    gap_head: LayerSizes
+    """The hidden sizes of the head that tells the gap between two visits."""
     gap_weight: NonNegative
+    """The weight of that head's error."""
 
     def heads(self, encoder: nn.Module, rule: PairRule) -> dict[str, nn.Module]:
         gap_head = MLP((*self.gap_head, 1), encoder.dtype, init_std=self.init_std)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import flax.linen as nn
 import jax
@@ -73,7 +73,9 @@ class Objective:
     """The store's arrays that a batch carries."""
     frozen: ClassVar[tuple[str, ...]] = ()
     """Heads that get no gradient, and change only in `after_update`."""
-    sampler_keys: ClassVar[dict[str, Any]] = {"drop_unpaired": bool}
+    sampler_keys: ClassVar[dict[str, Any]] = {
+        "drop_unpaired": Annotated[bool, "Leaves out scans that would have only themselves as a partner."]
+    }
     """The keys that a bundled method's `config.sampler` may have, with their types."""
 
     def sampler(self, scans: pd.DataFrame, rule: PairRule, batch_size: int, **options: Any) -> Sampler:

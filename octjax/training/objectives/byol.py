@@ -19,8 +19,11 @@ class BYOL(Objective):
     """The target's parameters follow the online ones by a moving average; its BatchNorm is its own."""
 
     projector: LayerSizes
-    predictor: LayerSizes  # hidden sizes; the output matches the projector's
+    """The sizes of the projector's layers."""
+    predictor: LayerSizes
+    """The predictor's hidden sizes. Its output matches the projector's."""
     tau: Fraction
+    """The first decay of the target's moving average."""
 
     frozen = ("target_encoder", "target_projector")
 

@@ -19,6 +19,7 @@ class EquiMod(TimeAware):
     """VIC(z1, z2) + weight·VIC(y1, y2), where the second's invariance term is MSE(Dense([y1, dt]), y2)."""
 
     equivariance_weight: NonNegative
+    """The weight of the loss on the second projection."""
 
     def heads(self, encoder: nn.Module, rule: PairRule) -> dict[str, nn.Module]:
         projector = self.make_projector(encoder.dtype).clone(standardise_output=True)

@@ -15,9 +15,13 @@ from octjax.training.objectives.base import Batch, Metrics, Networks, Objective,
 @dataclass(frozen=True)
 class SimCLR(Objective):
     projector: LayerSizes
+    """The sizes of the projector's layers."""
     temperature: Positive
+    """Similarities are divided by it."""
     q: Positive | None
+    """The weight of the negatives. If unset, it is their number."""
     prior: BelowOne
+    """The chance that a negative is truly a positive, for which the loss is debiased."""
 
     def heads(self, encoder: nn.Module, rule: PairRule) -> dict[str, nn.Module]:
         return {"projector": MLP(self.projector, encoder.dtype)}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import flax.linen as nn
 import jax
@@ -32,7 +32,7 @@ class Supervised(Objective):
 
     view_rows = (0,)
     arrays = ("images", "targets")
-    sampler_keys: ClassVar[dict[str, Any]] = {"balanced": bool}
+    sampler_keys: ClassVar[dict[str, Any]] = {"balanced": Annotated[bool, "Draws classes equally often."]}
 
     def sampler(self, scans: pd.DataFrame, rule: PairRule, batch_size: int, **options: Any) -> Sampler:
         return ScanSampler(scans[CLASS_COLUMN].to_numpy(), batch_size, options.get("balanced", False))

@@ -25,10 +25,14 @@ class TC(TimeAware):
     The paper's ablations are `upsilon=0`, and `displace=False`, where ρ itself is the forecast.
     """
 
-    forecaster: LayerSizes  # ρ's hidden sizes
+    forecaster: LayerSizes
+    """The hidden sizes of the forecaster, ρ."""
     beta: NonNegative
+    """The weight of the forecast's loss."""
     upsilon: NonNegative
+    """Within that loss, the weight of the penalty on a small displacement."""
     displace: bool
+    """Whether the forecaster gives a displacement that is added to the features, or the forecast itself."""
     one_pass: bool
     """Both visits share their BatchNorm statistics. With a pass each, as in the authors' code, the batch's
     mean progression is normalised away, and ρ learns only how a gap differs from the mean gap."""

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, cast
+from typing import Annotated, Any, ClassVar, cast
 
 import flax.linen as nn
 import pandas as pd
@@ -23,12 +23,19 @@ class VICReg(Objective):
     """On two visits of an eye, or under the rule `same_scan` on two views of a scan."""
 
     projector: LayerSizes
+    """The sizes of the projector's layers."""
     invariance: NonNegative
+    """The weight of the distance between a pair's projections."""
     variance: NonNegative
+    """The weight of the term that keeps each dimension from collapsing."""
     covariance: NonNegative
+    """The weight of the term that keeps the dimensions uncorrelated."""
     init_std: Positive
+    """The deviation that the heads' weights start with."""
 
-    sampler_keys: ClassVar[dict[str, Any]] = {"pairs_per_patient": Count}
+    sampler_keys: ClassVar[dict[str, Any]] = {
+        "pairs_per_patient": Annotated[Count, "The pairs that are drawn from each patient in an epoch."]
+    }
 
     def sampler(self, scans: pd.DataFrame, rule: PairRule, batch_size: int, **options: Any) -> Sampler:
         if not rule.needs_partners:
