@@ -5,14 +5,14 @@ from typing import Any
 
 import pandas as pd
 
-from octjax.commands.predict import identifying_columns, scans_for
 from octjax.common.files import Location, local_path, tidy_on_sigterm
 from octjax.common.hosts import check_one_host
-from octjax.evaluation.explain.activation_maps import activation_maps, output_names
-from octjax.evaluation.explain.explanations import Explanations, LabelledScans, Truth
-from octjax.evaluation.model_loading import load_model, warn_of_preparation
+from octjax.evaluation.explain.activation_maps import activation_maps
+from octjax.evaluation.explain.explanations import Explanations, LabelledScans
 from octjax.evaluation.scoring.renaming import parse_renames
 from octjax.inference.feature_cache import FeatureCache
+from octjax.inference.load import load_model
+from octjax.inference.scans import identifying_columns, scans_for
 from octjax.ingest.staging import staged_folder
 from octjax.ingest.tables.opening import Sources
 from octjax.reporting.explanation_pages import INDEX, holds_only_explanations, write_explanations
@@ -52,25 +52,21 @@ def explain(
     out, renames = local_path(out), parse_renames(rename_class)
     check_output_folder(out, [model, source, similar_from, options.get("labels")])
     keep_compilations()
-    fixed = load_model(model, encoder, task, label)
-    output_names(fixed)  # refuses a model that has no map, before any scan is read
+    fixed = load_model(model, encoder, task, label).with_heat_maps()
     wanted, among = fixed.task_in(label), None
     if similar_from is not None:
-        among = LabelledScans.read(fixed, open_store(similar_from), label, renames)
-        warn_of_preparation(fixed.predictor.preparation, among.store)
-
+        among = LabelledScans.for_comparison(fixed, open_store(similar_from), label, renames)
     with (
         staged_folder(out, "set of explanations", holds_only_explanations, overwrite) as folder,
-        scans_for(fixed.predictor, source, options) as store,
+        scans_for(fixed, source, options) as store,
     ):
-        truth = (
-            Truth.read(wanted, store, renames) if label or renames or wanted.label in store.scans else None
-        )
+        labelled = label or renames or wanted.label in store.scans
+        truth = LabelledScans.read(wanted, store, renames) if labelled else None
         maps, similar = activation_maps(fixed, store.images), None
         if among:
             similar = among.search(store, maps.features, FeatureCache(among.store, None).plain(fixed.encoder))
         elif truth and len(truth.rows):
-            similar = LabelledScans(store, truth).search(store, maps.features, maps.features)
+            similar = truth.search(store, maps.features, maps.features)
         found = Explanations(fixed, store, maps, truth, similar)
         return write_explanations(found, pd.DataFrame(identifying_columns(store)).join(found.table()), folder)
 

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from octjax.common.files import Location, local_path, write_whole
 from octjax.errors import InputError
-from octjax.evaluation.model_file import is_model_file, write_model_file
-from octjax.evaluation.model_loading import load_models
+from octjax.evaluation.model_file import as_earlier
 from octjax.inference.encoder import Encoder
 from octjax.inference.export import (
     PICKLE_SUFFIX,
@@ -14,11 +13,12 @@ from octjax.inference.export import (
     export_folder,
     goes_in_a_folder,
     holds_only_an_export,
-    is_export,
 )
-from octjax.inference.load import load_encoder, split_prefixes
+from octjax.inference.files import is_export, save_models
+from octjax.inference.load import load_encoder, load_models
 from octjax.inference.outliner import UNetOutliner
 from octjax.inference.outliner_file import draws_outlines, export_outliner, load_outliner
+from octjax.inference.sources import Source
 from octjax.ingest.staging import staged_folder
 from octjax.ingest.tfds_export import write_dataset
 from octjax.reporting.model_card import is_model_card, model_card, outline_card
@@ -70,7 +70,7 @@ def export(
 
 
 def _export_encoder(source: Location | Encoder, out: Path, overwrite: bool) -> None:
-    encoder, reads = load_encoder(source), [source, split_prefixes(str(source))[1]]
+    encoder, reads = load_encoder(source), [source, Source.parse(str(source)).place]
     if goes_in_a_folder(encoder, out):
         check_output_folder(out, reads)
         with staged_folder(out, "pretrained model", holds_only_an_export, overwrite) as folder:
@@ -111,8 +111,8 @@ def _export_model(
     else:
         models = load_models(source, encoder, task)
         out.parent.mkdir(parents=True, exist_ok=True)
-        write_model_file(models, out)
-        text = model_card(models, out, earlier)
+        save_models(models, out)
+        text = model_card(list(map(as_earlier, models)), out, earlier)
     write_whole(card, text.encode())
     logger.info(f"The model card is {card}. Fill in its last section before you share the model.")
 
@@ -126,7 +126,7 @@ def _holds_only_a_dataset(folder: Path) -> bool:
 def _check_weights_path(out: Path, overwrite: bool) -> None:
     if out.suffix != ".safetensors":
         raise InputError(f"Weights go in one file, so --out must end in .safetensors, unlike {out}.")
-    if out.exists() and not (is_export(out) or is_model_file(out)):
+    if out.exists() and not is_export(out):
         raise InputError(f"{out} exists and was not written by `octjax export`. Choose another --out.")
     if out.exists() and not overwrite:
         raise InputError(f"{out} holds an export already. Choose another --out, or pass --overwrite.")

@@ -13,13 +13,12 @@ import safetensors.numpy
 from octjax.augment import LUMA
 from octjax.errors import InputError, warn
 from octjax.inference.encoder import Encoder
-from octjax.inference.files import ENCODER_KEY, READOUT_KEY, describe_encoder
+from octjax.inference.files import ENCODER_KEY, READOUT_KEY, describe_encoder, is_export
 from octjax.networks.pretrained.checkpoint import CONFIG, PREPROCESSOR_CONFIG, WEIGHTS
 from octjax.networks.pretrained.family import family_of
 from octjax.networks.pretrained.resnet import TORCHVISION_RESNETS
 from octjax.networks.pretrained.tensor_files import (
     PICKLE_SUFFIXES,
-    read_metadata,
     write_pickle,
     write_tensors,
 )
@@ -117,10 +116,6 @@ def export_folder(encoder: Encoder, folder: Path) -> None:
             f"octjax embeds the central {preprocessing.crop} of a scan's height and width, which the "
             "folder's config cannot say. For the same features, crop scans so before you resize them."
         )
-
-
-def is_export(path: Path) -> bool:
-    return {ENCODER_KEY, "preprocessing"} <= read_metadata(path).keys()
 
 
 def holds_only_an_export(folder: Path) -> bool:

@@ -117,6 +117,12 @@ def holds_models(metadata: dict[str, str]) -> bool:
     return MODEL_KEY in metadata or is_format_1(_description(metadata))
 
 
+def is_export(path: Path) -> bool:
+    """Whether `octjax export` wrote the file, for PyTorch or as a model file."""
+    about = header(path)
+    return "names" in about or (MODEL_KEY in read_metadata(path) and not about.get("steps"))
+
+
 def header(path: Path) -> dict[str, Any]:
     """Returns what a file says beside its weights, such as its `step`. It is empty if there is no file."""
     return _description(read_metadata(path))

@@ -13,11 +13,11 @@ import octjax
 from octjax.augment import Preprocessing
 from octjax.evaluation.explain.activation_maps import activation_maps
 from octjax.evaluation.explain.explanations import worst_errors
-from octjax.evaluation.model_loading import load_model
 from octjax.inference.encoder import Encoder
+from octjax.inference.labels import Probe
+from octjax.inference.load import load_model
 from octjax.networks.architectures import build_network
 from octjax.networks.backbone import Backbone
-from octjax.training.tasks.predictor import Probe
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
 RENAMES = {"NORMAL": "healthy", "CNV": "wet"}
@@ -39,15 +39,14 @@ def rebuilt(model, architecture, preprocessing, low):
 
     encoder = Encoder(network, preprocessing, 1, {"encoder": jax.tree.map_with_path(fill, shapes)})
     probe = Probe(rng.uniform(low, 0.5, (encoder.feature_count, 1)), np.array([0.3]))
-    model = load_model(model, None, None, "")
-    predictor = replace(model.predictor, head=replace(model.predictor.head, probe=probe), statistics=None)
-    return replace(model, encoder=encoder, predictor=predictor)
+    model = load_model(model)
+    return replace(model, encoder=encoder, head=replace(model.head, probe=probe), statistics=None)
 
 
 def test_each_saved_map_adds_up_to_the_logit_behind_the_risk_that_predict_gives(explained, model, away):
     saved, calibration = (
         np.load(explained[0] / "maps.npz"),
-        load_model(model, None, None, "").predictor.head.calibration,
+        load_model(model).head.calibration,
     )
     logits, predicted = saved["maps"].sum(axis=(1, 2)) + saved["constant"], octjax.predict(model, away)
     risks = expit(calibration.slope * logits + calibration.offset)
@@ -58,7 +57,7 @@ def test_each_saved_map_adds_up_to_the_logit_behind_the_risk_that_predict_gives(
 def test_the_maps_of_a_vit_with_a_class_token_add_up_to_its_logits(model, home):
     model, images = rebuilt(model, "vit_tiny", Preprocessing((16, 24)), low=-0.5), home.images[:3]
     found = activation_maps(model, images)
-    logits = model.predictor.head.probe(model.encoder.embed(images))[:, 0]
+    logits = model.head.probe(model.encoder.embed(images))[:, 0]
     np.testing.assert_allclose(found.maps.sum(axis=(1, 2)) + found.constant, logits, atol=1e-5)
 
 
@@ -101,7 +100,7 @@ def test_a_few_misses_are_shown_among_many_false_alarms():
 
 
 def test_similar_scans_are_the_nearest_by_cosine_and_keep_their_own_labels(explained, model, home, away):
-    known, features = (load_model(model, None, None, "").encoder.embed(one.images) for one in (home, away))
+    known, features = (load_model(model).encoder.embed(one.images) for one in (home, away))
     cosines = cosine_similarity(features - known.mean(axis=0), known - known.mean(axis=0))
     table, rows = explained[1], pd.Index(home.scans["path"]).get_indexer(explained[1]["similar 2 path"])
     np.testing.assert_allclose(cosines[np.arange(len(away)), rows], np.sort(cosines)[:, -2], atol=1e-5)

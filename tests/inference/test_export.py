@@ -12,9 +12,8 @@ import pytest
 from sklearn.metrics import recall_score, roc_auc_score
 
 import octjax
-from octjax.evaluation import model_file
-from octjax.evaluation.model_loading import load_model
-from octjax.training.tasks.predictor import read_predictors
+from octjax.inference import files
+from octjax.inference.load import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -83,13 +82,13 @@ def test_a_releases_run_travels_and_predicts_as_it_did_after_it_is_deleted(run, 
 
 @pytest.mark.parametrize("run", ["supervised", "federated"])
 def test_a_finished_training_records_its_results_on_validation(run, release):
-    assert read_predictors(release / run)[0].inside is None
-    model = load_model(writer.start(run, release, run), None, None, "")
-    assert (model.inside.split, model.inside.scans, model.inside.patients) == ("validation", 18, 6)
-    assert model.inside.scores["auroc"]["value"] == pytest.approx(model.predictor.head.validation)
+    assert load_model(release / run).internal is None
+    model = load_model(writer.start(run, release, run))
+    assert (model.internal.split, model.internal.scans, model.internal.patients) == ("validation", 18, 6)
+    assert model.internal.scores["auroc"].value == pytest.approx(model.head.validation)
     store = octjax.open_store(release / "store")
     features = model.encoder.embed(store.images)[store.scans["split"] == "train"]
-    assert model.predictor.statistics.mean == pytest.approx(features.mean(axis=0), abs=1e-5)
+    assert model.statistics.mean == pytest.approx(features.mean(axis=0), abs=1e-5)
     assert ("federated by fedadam over 2 sites" in model.provenance.training) == (run == "federated")
 
 
@@ -104,7 +103,7 @@ def test_a_changed_weight_or_threshold_and_a_short_file_are_refused(model, away,
 
 def test_a_newer_format_asks_for_a_newer_octjax(evaluation, away, tmp_path, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(model_file, "FORMAT_VERSION", 3)
+        later.setattr(files, "MODEL_FORMAT", 3)
         file = octjax.export(evaluation, tmp_path / "new.safetensors", model=True)
     with pytest.raises(octjax.InputError, match=r"model format 3.*Upgrade"):
         octjax.predict(file, away)

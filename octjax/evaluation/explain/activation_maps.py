@@ -12,11 +12,11 @@ from jaxtyping import Array, Float, Int, UInt8
 from octjax.augment import Preprocessing, centre_crop
 from octjax.common.progress import progress
 from octjax.errors import InputError
-from octjax.evaluation.model_file import Model
+from octjax.inference.labels import LabelModel
+from octjax.inference.reference import Features
 from octjax.networks.backbone import Backbone
 from octjax.runtime.compiler import full_precision
 from octjax.runtime.devices import DataMesh
-from octjax.training.tasks.predictor import Features
 
 SCANS_PER_DEVICE = 4
 TOLERANCE = 1e-3
@@ -62,31 +62,15 @@ class ActivationMaps:
         return self.rows.weights @ self.maps[number] @ self.columns.weights.T
 
 
-def output_names(model: Model) -> tuple[str, ...]:
-    """Names the head's outputs, and refuses a model that has no exact map."""
-    predictor, target = model.predictor, model.target
-    if predictor.synthesis_days is not None:
-        raise InputError(
-            f"{predictor.encoder} passes its features through a forecaster, which is not linear, so it has "
-            "no exact map. Choose the plain encoder with --encoder."
-        )
-    names = (target.positive_class,) if target.positive_class else target.class_names or (target.task.label,)
-    if (outputs := len(predictor.head.probe.bias)) != len(names):
-        raise InputError(
-            f"The task {predictor.name} gives {outputs:,} numbers for a scan, and a map explains one. "
-            "Choose a task with classes or a single measurement."
-        )
-    return names
-
-
-def activation_maps(model: Model, images: UInt8[np.ndarray, "scans height width channels"]) -> ActivationMaps:
+def activation_maps(
+    model: LabelModel, images: UInt8[np.ndarray, "scans height width channels"]
+) -> ActivationMaps:
     """Maps the head's only output or, of several classes, that of the class which it predicts.
 
     The constant is the output for the training scans' mean features, so that a map is the scan's departure
     from them. If the model does not record those, it is the head's bias. What no cell adds is spread evenly.
     """
-    names = output_names(model)
-    encoder, probe, statistics = model.encoder, model.predictor.head.probe, model.predictor.statistics
+    encoder, probe, statistics, names = model.backbone, model.head.probe, model.statistics, model.output_names
     prepare = encoder.preprocessing_for(images.shape[1:3]).for_channels(encoder.channels)
     mesh, batches = DataMesh(), []
     state = mesh.replicate((encoder.variables["encoder"], probe.weights.astype(np.float32)))
@@ -100,7 +84,7 @@ def activation_maps(model: Model, images: UInt8[np.ndarray, "scans height width 
     features, cells, rest, misses = map(np.concatenate, zip(*batches, strict=True))
     if not misses.max() <= TOLERANCE * np.abs(features).max():
         raise InputError(
-            f"The features of {model.predictor.encoder} are not finite, or are not the sum of the parts that "
+            f"The features of {model.name} are not finite, or are not the sum of the parts that "
             f"{type(encoder.network).__name__}.pooled_parts gives, so no map would be true."
         )
     outputs = features @ probe.weights + probe.bias

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -11,26 +12,27 @@ from octjax.common.spreadsheets import as_text
 from octjax.errors import InputError, warn
 from octjax.evaluation.explain.activation_maps import ActivationMaps
 from octjax.evaluation.explain.neighbours import most_similar
-from octjax.evaluation.model_file import Model
 from octjax.evaluation.scoring.renaming import read_renamed, renames_by_task, their_classes, unmatched_warning
+from octjax.inference.labels import LabelModel
+from octjax.inference.reference import Features
 from octjax.storage.store import Store
 from octjax.storage.task import Task
-from octjax.training.tasks.predictor import Features
 
 SIMILAR, WORST = 3, 24
 
 
 @dataclass(frozen=True, eq=False)
-class Truth:
-    """The labels of a store's scans. A scan without one has NaN."""
+class LabelledScans:
+    """A store with the labels of its scans. A scan without one has NaN."""
 
+    store: Store
     values: pd.Series
     """Each scan's measurement, or its class as the model names it."""
     labels: pd.Series
     """The same, but with a class as the store names it."""
 
     @classmethod
-    def read(cls, task: Task, store: Store, renames: Mapping[str, str]) -> "Truth":
+    def read(cls, task: Task, store: Store, renames: Mapping[str, str]) -> Self:
         """Warns of classes that the model does not know, whose scans count as unlabelled."""
         own_renames = renames_by_task({"": task}, [store], renames)[""]
         labels = read_renamed(task, store, renames)
@@ -39,36 +41,33 @@ class Truth:
         values = pd.Series(np.array(names)[labels.codes(known)] if names else labels.targets[known, 0], known)
         values = values.reindex(store.scans.index)
         if not (classes := their_classes(labels.target, store, own_renames)):
-            return cls(values, values)
+            return cls(store, values, values)
         if warning := unmatched_warning(labels.target, classes):
             warn(f"{store.path}: {warning}")
         cells = store.scans[task.label].map(as_text, "ignore")
-        return cls(values, cells.where(values.notna()))
+        return cls(store, values, cells.where(values.notna()))
+
+    @property
+    def truth(self) -> Self:
+        return self
 
     @property
     def rows(self) -> Int[np.ndarray, " labelled"]:
         return np.flatnonzero(self.values.notna())
 
-
-@dataclass(frozen=True, eq=False)
-class LabelledScans:
-    """The labelled scans of a store, among which similar ones are looked for."""
-
-    store: Store
-    truth: Truth
-
     @classmethod
-    def read(cls, model: Model, store: Store, label: str, renames: Mapping[str, str]) -> "LabelledScans":
+    def for_comparison(cls, model: LabelModel, store: Store, label: str, renames: Mapping[str, str]) -> Self:
         """The store may name its column and classes as the explained scans do, or as the model does."""
         task = model.task_in(label if label in store.scans else "")
         present = set(store.scans[task.label].map(as_text, "ignore")) if task.label in store.scans else set()
-        truth = Truth.read(task, store, {old: new for old, new in renames.items() if old in present})
+        truth = cls.read(task, store, {old: new for old, new in renames.items() if old in present})
         if not len(truth.rows):
-            raise InputError(f"No scan of {store.path} has a label for {model.predictor.name} to show.")
-        return cls(store, truth)
+            raise InputError(f"No scan of {store.path} has a label for {model.task_name} to show.")
+        model.warn_of_preparation(store)
+        return truth
 
     def search(self, store: Store, features: Features, own_features: Features) -> "Similar":
-        labelled = self.truth.rows
+        labelled = self.rows
         known = own_features[labelled], self.store.scans.iloc[labelled]
         rows, similarities = most_similar(features, store.scans, *known, SIMILAR)
         return Similar(self, np.where(rows < 0, -1, labelled[rows]), similarities)
@@ -84,7 +83,7 @@ class Similar:
 
     def columns(self) -> dict[str, np.ndarray]:
         columns: dict[str, np.ndarray] = {}
-        shown = {"path": self.among.store.scans["path"], "label": self.among.truth.labels}
+        shown = {"path": self.among.store.scans["path"], "label": self.among.labels}
         for rank, (rows, similarities) in enumerate(zip(self.rows.T, self.similarities.T, strict=True), 1):
             columns |= {
                 f"similar {rank} {name}": cells.reindex(rows).to_numpy() for name, cells in shown.items()
@@ -95,16 +94,15 @@ class Similar:
 
 @dataclass(frozen=True, eq=False)
 class Explanations:
-    model: Model
+    model: LabelModel
     store: Store
     maps: ActivationMaps
-    truth: Truth | None
+    truth: LabelledScans | None
     similar: Similar | None
 
     def table(self) -> pd.DataFrame:
         """Returns a row for each scan. `error_rank` is 1 for the worst error, and blank for no error."""
-        maps, predictor = self.maps, self.model.predictor
-        columns = predictor.columns(maps.features)
+        columns = self.model.columns((maps := self.maps).features)
         table = pd.DataFrame({"predicted": next(iter(columns.values()))} | columns)
         if self.truth:
             table = table.assign(truth=self.truth.values, label=self.truth.labels)

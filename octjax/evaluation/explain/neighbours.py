@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from octjax.training.tasks.predictor import Features
+from octjax.inference.reference import Features
 
 BLOCK = 2**24
 """The most similarities that are held at once."""
