@@ -37,9 +37,12 @@ class Task:
     label: str
     """A column of the store, or "layers". For a forecast, the column with the event's time or status."""
     kind: str = "auto"
+    """`auto`, `binary`, `multiclass`, `regression`, `layers`, `window`, `time`, or `conversion`, which is a
+    window by Emre et al.'s protocol."""
     positive: Names = ()
+    """The positive classes. For a forecast, the codes of the event."""
     negative: Names = ()
-    """Either side, if empty, is all classes that the other does not name."""
+    """The negative classes, or the codes of censoring. A side that is empty is all the other classes."""
     classes: Names = ()
     """The classes of a multi-class task; by default, all."""
     grades: Names | None = None
@@ -49,22 +52,31 @@ class Task:
     width_share: Share = 0.75
     """The central share of the width over which layers are predicted: 192 of 256 in Holland et al."""
     window_days: Positive | None = None
+    """A forecast is of conversion within so many days."""
     follow_up_label: str | None = "follow_up_end"
+    """The column with the end of follow-up, or with a status's duration."""
     at_risk_label: OptionalText = ""
+    """The column whose classes say which scans are at risk."""
     at_risk: Names = ()
+    """Its classes that are at risk. If it is empty, every scan before conversion is."""
     censored: str = "drop"
+    """Under Emre et al.'s protocol, `drop` or `negative`, for eyes followed for less than the window."""
     horizons_days: Annotated[tuple[float, ...], Unchecked] | None = None
     """The days at which a time to an event is scored."""
     last_free_label: str | None = None
+    """The column with the last visit that was free of the event."""
     competing_label: str | None = None
+    """The column with the time of a competing event, such as death."""
     competing_status: Names | None = None
     """Of a column of statuses, the codes of a competing event. `positive` has those of the event itself."""
     time_unit: str | None = None
+    """The unit of durations: `days`, `weeks`, `months` or `years`."""
     counted_from: str | None = None
     """Where durations start: "first_scan", "each_scan", "zero" or a column."""
     event_times: str | None = None
     """Unset, events lie between the scans' visits if those cover the follow-up, and are otherwise exact."""
     left_stage: str | None = None
+    """`event`, `censored` or `free`, for an eye that leaves the classes at risk with no event's time."""
     protocol: str | None = None
     """Emre et al. take times as exact, and fit a window without the scans that are `censored`."""
 
