@@ -18,11 +18,14 @@ from octjax.statistics import Estimate, estimate, mean_over_repeats, patient_wei
 from octjax.targets.base import Predictions
 from octjax.targets.kinds import Labels
 
+FEWEST_TEST_PATIENTS = 30
+"""With fewer patients, in all or in a class, a score is called unsteady."""
 FEWEST_TO_SHOW = 5
 """The scores of fewer patients would be nearly their own results, and would give their diagnoses away."""
 DIFFERENCE = ["difference", "difference_low", "difference_high"]
 
-Members = np.ndarray | slice
+Members = Any
+"""A mask, a list of places, or `EVERYONE`."""
 EVERYONE = slice(None)
 
 
@@ -61,8 +64,9 @@ def score(measure: Measure, groups: Iterable[Group]) -> pd.DataFrame:
     for group in groups:
         for row in measure(group):
             draws = np.nan * row["draws"] if group.withheld else row["draws"]
-            rows.append({**group.columns, **row, "draws": draws})
-    return with_intervals(pd.DataFrame(rows, columns=None if rows else ["metric", "draws"]))
+            found = {"metric": row["metric"], **estimate(draws)._asdict()}
+            rows.append({**group.columns, **found, **row, "draws": draws})
+    return pd.DataFrame(rows, columns=None if rows else ["metric", *Estimate._fields, "draws"])
 
 
 def score_predictions(labels: Labels, predictions: Predictions, groups: Iterable[Group]) -> pd.DataFrame:
@@ -81,31 +85,33 @@ def estimates(table: pd.DataFrame) -> dict[str, Estimate]:
     }
 
 
-def mean_by(table: pd.DataFrame, keys: Sequence[str], stream: list[int]) -> pd.DataFrame:
-    """Averages the rows that agree in `keys`, which are repeats, and keeps the first one's other columns.
+def mean_over(table: pd.DataFrame, repeat: str, keys: Sequence[str], stream: list[int]) -> pd.DataFrame:
+    """Averages the rows that agree in `keys` over the column `repeat`, and keeps the first's other columns.
 
     The intervals cover the choice of repeats too. Means with the same `stream` of random numbers stay paired.
     """
-    draws = table["draws"].to_numpy()
     numbers = table.groupby(list(keys), sort=False).ngroup().to_numpy()
-    repeats = [np.flatnonzero(numbers == number) for number in range(numbers.max() + 1)]
-    means = [mean_over_repeats(np.stack(list(draws[rows])), stream) for rows in repeats]
-    return with_intervals(table.iloc[[rows[0] for rows in repeats]].assign(draws=means))
+    ordered = table["draws"].to_numpy()[np.lexsort([table[repeat], numbers])]
+    _, first, sizes = np.unique(numbers, return_index=True, return_counts=True)
+    means = [mean_over_repeats(np.stack(list(x)), stream) for x in np.split(ordered, sizes.cumsum()[:-1])]
+    found = _intervals(means, Estimate._fields)
+    return table.iloc[first].reset_index(drop=True).assign(draws=means, **found).drop(columns=repeat)
 
 
-def subtract(table: pd.DataFrame, others: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:
-    """Returns each row minus the one of `others` with the same `keys`, as the columns `DIFFERENCE`.
+def subtract(table: pd.DataFrame, others: pd.DataFrame, names: Sequence[str] = DIFFERENCE) -> pd.DataFrame:
+    """Sets each row against each of `others` that agrees in all columns that both have, apart from `draws`.
 
-    The two must have been scored on the same resamples. A row that has no partner is blank.
+    The difference and its interval get these `names`, and are blank in a row without a partner. Both tables
+    must come from the same resamples.
     """
-    partners = table[list(keys)].merge(others[[*keys, "draws"]], "left", on=list(keys), validate="m:1")
-    found = [estimate(own - other) for own, other in zip(table["draws"], partners["draws"], strict=True)]
-    return pd.DataFrame(found, table.index, DIFFERENCE, float)
+    pairs = table.merge(others.rename(columns={"draws": "partner"}), "left")
+    return pairs.join(_intervals(pairs["draws"] - pairs.pop("partner"), names))
 
 
-def with_intervals(table: pd.DataFrame) -> pd.DataFrame:
-    """Sets `value`, `low` and `high` from `draws`. They follow `metric`."""
-    table = table.drop(columns=list(Estimate._fields), errors="ignore").reset_index(drop=True)
-    found = pd.DataFrame(map(estimate, table["draws"]), columns=Estimate._fields, dtype=float)
-    after = list(table).index("metric") + 1
-    return pd.concat([table.iloc[:, :after], found, table.iloc[:, after:]], axis=1)
+def ordered_by(table: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+    """Sorts the rows by these columns, with each one's values in the order in which they first appear."""
+    return table.sort_values(keys, key=lambda one: pd.Series(one.factorize()[0]), ignore_index=True)
+
+
+def _intervals(draws: Iterable[np.ndarray], names: Sequence[str]) -> pd.DataFrame:
+    return pd.DataFrame(map(estimate, draws), columns=list(names), dtype=float)

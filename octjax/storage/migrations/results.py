@@ -25,7 +25,7 @@ _NOT_RECORDED = (
 def summary_from_format_1(old: dict[str, Any], folder: Path) -> dict[str, Any]:
     if "outlines" in old:
         return _segmentation(old["outlines"])
-    new = old | {"small_sample_correction": "dealt_anew" in old}
+    new: dict[str, Any] = old | {"small_sample_correction": "dealt_anew" in old}
     if "study" in old:
         new |= {"cohorts": {"test": old["cohort"]}, "study": old | old["study"]}
     new["cohorts"] = {name: {"unknown_patients": 0} | cohort for name, cohort in new["cohorts"].items()}
@@ -72,7 +72,7 @@ def labels_from_format_1(old: dict[str, Any]) -> dict[str, Any]:
     for task in old["tasks"].values():
         if task["kind"] == "time" or task["window_days"] is not None:
             task.setdefault("protocol", "emre")
-    return {"renames": {}} | old | {"format_version": 2}
+    return {"renames": {}} | old
 
 
 def _evaluation_of_format_1(folder: Path) -> dict[str, Any]:
