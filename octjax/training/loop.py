@@ -17,9 +17,9 @@ from octjax.runtime.devices import DataMesh
 from octjax.storage.run import Run
 from octjax.training.checkpoints import Checkpoints
 from octjax.training.diagnostics import CollapseWatch, contact_sheet
+from octjax.training.learner import RawBatch
 from octjax.training.log import Log
 from octjax.training.memory import describe_memory, explaining_memory
-from octjax.training.model import RawBatch
 from octjax.training.objectives.base import Metrics
 from octjax.training.profiling import Profile
 from octjax.training.step import Report, State, Trainer, finite_means

@@ -13,7 +13,7 @@ from flax import struct
 from jaxtyping import Array, ArrayLike
 
 from octjax.runtime.sharding import Sharded, activations_stay, shard_gradients
-from octjax.training.model import Model, RawBatch
+from octjax.training.learner import Learner, RawBatch
 from octjax.training.objectives.base import Batch, Metrics, Weights
 from octjax.training.optimizer import Optimizer
 
@@ -39,7 +39,7 @@ class Report(NamedTuple):
 class Trainer:
     """Pure functions that start and advance a run of `steps` steps."""
 
-    model: Model
+    model: Learner
     optimizer: Optimizer
     steps: int | Array
     proximal_term: tuple[Array, dict[str, Any]] | None = None

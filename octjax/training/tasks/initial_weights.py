@@ -1,7 +1,6 @@
 """Where a run's encoder starts: at random, from another run, or from pretrained weights."""
 
 import logging
-import os
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -13,7 +12,8 @@ from octjax.common.files import local_path
 from octjax.data.pairs import PairRule
 from octjax.errors import InputError
 from octjax.inference.encoder import Encoder
-from octjax.inference.load import load_encoder, run_of, split_prefixes
+from octjax.inference.load import load_encoder
+from octjax.inference.sources import Source
 from octjax.networks.architectures import build_network
 from octjax.networks.precision import activation_dtype
 from octjax.storage.learnt_from import completed, identities, seen_by
@@ -21,9 +21,8 @@ from octjax.storage.overlap import check_overlap
 from octjax.storage.run import Run
 from octjax.storage.store import Store
 from octjax.training.config.specs import EncoderSpec, TrainingSpec
-from octjax.training.model import Model
+from octjax.training.learner import Learner
 from octjax.training.objectives.base import Objective
-from octjax.training.tasks.predictor import digest
 
 logger = logging.getLogger(__name__)
 AnySpec = TypeVar("AnySpec", bound=TrainingSpec)
@@ -45,13 +44,11 @@ class InitialWeights:
             encoder = load_encoder(source, precision=spec.precision)
         except InputError as error:
             raise InputError(f"config.start_from: {error}") from None
-        run = run_of(source)
-        if run and run.at_sites:
-            return cls(
-                encoder, run, encoder.origin or "a consortium's run, whose patients only its sites know"
-            )
-        traceable = run or str(source).startswith("random:")
-        return cls(encoder, run, encoder.origin or (None if traceable else "a weights file without its run"))
+        if run := (found := Source.parse(source)).run:
+            unknown = "a consortium's run, whose patients only its sites know" if run.at_sites else None
+        else:
+            unknown = None if found.untrained else "a weights file without its run"
+        return cls(encoder, run, encoder.origin or unknown)
 
     def adopt(self, spec: AnySpec) -> AnySpec:
         """Returns the spec with the architecture of these weights, and their usual layer decay."""
@@ -64,7 +61,7 @@ class InitialWeights:
 
     def model(
         self, spec: TrainingSpec, objective: Objective, views: Views, rule: PairRule, resize: bool = True
-    ) -> Model:
+    ) -> Learner:
         """Trained weights bring their own channels and normalisation. Views keep their size, in patches.
 
         With `resize`, weights that depend on the size, such as a ViT's positions, change to suit the views.
@@ -87,7 +84,7 @@ class InitialWeights:
                 variables = network.resize_variables(variables, views.size)
         dtype = activation_dtype(spec.precision, network)
         network = network.clone(dtype=dtype, remat=spec.remat).with_variants(spec.variants)
-        return Model(objective, network, views, rule, variables)
+        return Learner(objective, network, views, rule, variables)
 
     def record(self, spec: TrainingSpec) -> dict[str, Any]:
         """Returns a digest, so that a run is not resumed after its starting weights have changed.
@@ -96,12 +93,10 @@ class InitialWeights:
         """
         if not (self.encoder and spec.start_from):
             return {}
-        prefixes, source = split_prefixes(os.fspath(spec.start_from))
-        source = source if source.startswith(("hf:", "random:")) else str(local_path(source).absolute())
-        return {
-            "start_digest": digest(self.encoder),
-            "start_path": prefixes + source,
-        }
+        source = Source.parse(spec.start_from)
+        if not source.place.startswith(("hf:", "random:")):
+            source = source._replace(place=str(local_path(source.place).absolute()))
+        return {"start_digest": self.encoder.digest, "start_path": str(source)}
 
     def seen(self, store: Store, rows: np.ndarray, check: bool = True) -> pd.DataFrame:
         """Returns all scans that a run on these rows will have learnt from. `check` warns of overlap."""
