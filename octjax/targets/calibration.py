@@ -3,10 +3,12 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import pandas as pd
+import scipy.special
 from jaxtyping import Float, Int, Shaped
-from scipy.special import expit, log_softmax, softmax
+from scipy.special import expit, log_softmax
 
 from octjax import metrics
 
@@ -50,15 +52,17 @@ class Calibration:
     """With over two classes and a slope of 0, each class's share of validation, which is then its risk."""
 
     def risks(self, logits: Logits) -> Float[np.ndarray, "scans outputs"]:
-        scaled = self.slope * logits.astype(float) + (np.log(self.shares) if self.shares else self.offset)
-        return expit(scaled) if logits.shape[1] == 1 else softmax(scaled, axis=1)
+        """It and `decide` take NumPy's arrays, or JAX's when a model's `apply` is traced."""
+        special: Any = jax.scipy.special if isinstance(logits, jax.Array) else scipy.special
+        scaled = self.slope * logits.astype(float) + (np.log([self.shares]) if self.shares else self.offset)
+        return special.expit(scaled) if logits.shape[1] == 1 else special.softmax(scaled, axis=1)
 
     def decide(self, logits: Logits) -> Int[np.ndarray, " scans"]:
         """Returns each scan's class. Where all scans have one risk, all get the likelier class."""
         if logits.shape[1] > 1:
             return (logits if self.slope else self.risks(logits)).argmax(axis=1)
         positive = logits[:, 0].astype(float) >= self.threshold if self.slope else self.offset >= 0
-        return np.broadcast_to(positive, len(logits)).astype(int)
+        return (np.zeros(len(logits), bool) | positive).astype(int)
 
     def describe(self, binary: bool) -> dict[str, Any]:
         """Returns the threshold as a risk, the rule behind it, and any caution."""

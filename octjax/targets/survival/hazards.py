@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float, Int
-from scipy.special import exprel
 
 from octjax.storage.roles import DAYS_PER_YEAR
 from octjax.targets.base import Outputs, Targets
@@ -67,22 +66,21 @@ def negative_log_likelihood(outputs: Array, targets: Array) -> Float[Array, " sc
 
 def log_cumulative_hazard(logs: np.ndarray, days: float | np.ndarray) -> Float[np.ndarray, " scans"]:
     """Takes one cause's `log_hazards`, and one number of days or one for each scan."""
-    logs = logs.astype(float)
+    xp, logs = logs.__array_namespace__(), logs.astype(float)
     most = logs.max(axis=1, keepdims=True, initial=-np.inf)
     with np.errstate(divide="ignore"):
-        return most[:, 0] + np.log(
-            (years_in_intervals(np.atleast_1d(days)) * np.exp(logs - most)).sum(axis=1)
-        )
+        return most[:, 0] + xp.log((years_in_intervals(np.atleast_1d(days)) * xp.exp(logs - most)).sum(1))
 
 
 def risk_by(logs: Sequence[np.ndarray], days: float) -> Float[np.ndarray, " scans"]:
     """Returns the cumulative incidence: the chance of the event by then, before any competing one."""
-    own, *competing = (np.exp(x.astype(float).clip(max=50)) * years_in_intervals(np.r_[days]) for x in logs)
+    xp = logs[0].__array_namespace__()  # JAX's, when a model's `apply` is traced
+    own, *competing = (xp.exp(x.astype(float).clip(max=50)) * years_in_intervals(np.r_[days]) for x in logs)
     if not competing:
-        return -np.expm1(-own.sum(axis=1))
-    either = own + competing[0]
-    before = np.pad(either.cumsum(axis=1)[:, :-1], ((0, 0), (1, 0)))
-    return (np.exp(-before) * own * exprel(-either)).sum(axis=1)
+        return -xp.expm1(-own.sum(axis=1))
+    either = (own + competing[0]).clip(min=1e-30)
+    before = xp.pad(either.cumsum(axis=1)[:, :-1], ((0, 0), (1, 0)))
+    return (xp.exp(-before) * own * -xp.expm1(-either) / either).sum(axis=1)
 
 
 def ranking(outputs: Outputs, days: float) -> Float[np.ndarray, " scans"]:
@@ -135,14 +133,16 @@ class HazardCalibration(Calibration):
         return self.risks_by(logits, self.horizons_days)
 
     def risks_by(self, outputs: Outputs, days: Sequence[float]) -> Float[np.ndarray, "scans days"]:
-        outputs = outputs.astype(float) if self.slope else 0 * outputs + np.array(self.mean_outputs or 0.0)
+        outputs = (
+            outputs.astype(float) if self.slope else 0 * outputs + np.array([self.mean_outputs or [0.0]])
+        )
         logs = [
             x + ((slope - 1) * log_cumulative_hazard(x, self.horizons_days[-1]) + offset)[:, None]
             for x, (slope, offset) in zip(
                 log_hazards(outputs), [(self.slope, self.offset), self.competing or (1, 0)], strict=False
             )
         ]
-        return np.stack([risk_by(logs, day) for day in days], axis=1)
+        return outputs.__array_namespace__().stack([risk_by(logs, day) for day in days], axis=1)
 
     def decide(self, logits: Outputs) -> Int[np.ndarray, " scans"]:
         return np.zeros(len(logits), int)
