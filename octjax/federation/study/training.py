@@ -11,6 +11,7 @@ import numpy as np
 
 from octjax.common.files import whole_file
 from octjax.common.hosts import by_leader
+from octjax.evaluation.leakage.checks import TestPatients, check_leakage
 from octjax.evaluation.leakage.used_labels import save_labels, warn_of_new_labels
 from octjax.federation.core.in_process import copy_on
 from octjax.federation.core.loop import fit
@@ -18,9 +19,9 @@ from octjax.federation.core.planning import warn_of_idle_devices
 from octjax.federation.study.arms import Arm
 from octjax.federation.study.plan import TEST_LOGITS, StudyPlan
 from octjax.federation.study.results import write_results
-from octjax.storage.overlap import check_overlap, untraceable
 from octjax.storage.resume import claim
 from octjax.storage.run import Run
+from octjax.storage.summary import INSIDE
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +31,8 @@ def run_study(plan: StudyPlan, workdir: Path, write_report: Callable[[Run], None
     rows = {labels: np.concatenate(plan.rows(labels, sites)) for labels, sites in plan.sites.items()}
     initial = plan.reference.initial
     seen = initial.seen(store, np.unique(np.concatenate(list(rows.values()))), check=False)
-    verdicts = [check_overlap("The models", seen, store, plan.tested, spec.allow_overlap, spec.shared_ids)]
-    verdicts += [untraceable("The models", started_from=True)] if initial.origin else []
+    tested = TestPatients(store, plan.tested, INSIDE, spec.allow_overlap, spec.shared_ids)
+    leakage = check_leakage("The models", [seen], bool(initial.origin), tested)
     record = plan.reference.record(rows["reference"])
     record["study"]["clinical_label"] = ""
     if clinical := plan.tasks.get("clinical"):
@@ -39,7 +40,7 @@ def run_study(plan: StudyPlan, workdir: Path, write_report: Callable[[Run], None
         record["study"] |= {"clinical_label": clinical.name, "clinical_digest": digest}
 
     with claim(workdir, record, store, seen, {}) as run:
-        warn_of_new_labels(run, {"test": store})
+        warn_of_new_labels(run, {INSIDE: store})
         logger.info(f"Ways of training: {len(plan.arms)}. Seeds: {len(plan.seeds)}. Devices: {plan.mesh}.")
         warn_of_idle_devices(plan.mesh, 1, "A central or local model")
         models, profile = list(product(plan.seeds, plan.arms)), spec.profile
@@ -49,9 +50,9 @@ def run_study(plan: StudyPlan, workdir: Path, write_report: Callable[[Run], None
                 _train(plan, arm, seed, folder, f"{number}/{len(models)}: {arm.model}, seed {seed}", profile)
                 profile = False
             shutil.rmtree(folder / Run.CHECKPOINTS, ignore_errors=True)  # a finished model needs none
-        by_leader(lambda: write_results(run, plan, verdicts))
+        by_leader(lambda: write_results(run, plan, leakage))
         tasks = {task.name: task.labels.task for task in plan.tasks.values()}
-        by_leader(lambda: save_labels(run, {"test": store}, tasks))
+        by_leader(lambda: save_labels(run, {INSIDE: store}, tasks))
         by_leader(lambda: write_report(run))
     return run
 
