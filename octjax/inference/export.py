@@ -81,7 +81,7 @@ def export_encoder(encoder: Encoder, path: Path) -> None:
     elif encoder.readout:
         warn(
             "PyTorch loads the backbone alone, whose pooled features are not this encoder's. The readout is "
-            "in the file's metadata: octjax applies it, and docs/pretraining.md shows how to in PyTorch."
+            "in the file's metadata: octjax applies it. For PyTorch, see docs/how-to/use-a-model.md."
         )
     if encoder.forecaster:
         logger.info("The forecaster is left out. To use `advance`, share the run's encoder.safetensors.")
