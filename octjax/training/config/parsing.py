@@ -81,9 +81,9 @@ def _explain(errors: list[ErrorDetails], hint: Any, values: Any, section: str, r
     if unknown := [error["loc"] for error in errors if error["type"] in _UNKNOWN]:
         *parents, name = unknown[0]
         for parent in parents:
-            hint = get_args(hint)[1] if get_origin(hint) is dict else _keys_of(hint)[str(parent)]
-        keys = _keys_of(hint)
-        below = [f"{inner}.{name}" for inner in keys if name in _keys_of(keys[inner])]
+            hint = get_args(hint)[1] if get_origin(hint) is dict else keys_of(hint)[str(parent)]
+        keys = keys_of(hint)
+        below = [f"{inner}.{name}" for inner in keys if name in keys_of(keys[inner])]
         return (
             f"The config's key {key(*unknown[0])!r} does not suit {reader}. "
             f"{suggest(key(*unknown[0]), [key(*parents, x) for x in [*keys, *below]])} "
@@ -106,7 +106,7 @@ def _explain(errors: list[ErrorDetails], hint: Any, values: Any, section: str, r
     return f"config.{key(*path)} must be {expected}, not {values!r}."
 
 
-def _keys_of(hint: Any) -> Mapping[str, Any]:
+def keys_of(hint: Any) -> Mapping[str, Any]:
     """Returns the type of each key of a section, which may be optional. Any other type has none."""
     for part in (*get_args(hint), hint):
         if isinstance(part, Keys):
