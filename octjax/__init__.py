@@ -8,41 +8,27 @@ from typing import Any
 __version__ = "0.1.0"
 
 # Each name is imported when first used, so that `import octjax` and `octjax --help` are quick.
-_HOMES = {
-    "InputError": "octjax.errors",
-    "Objective": "octjax.training.objectives.base",
-    "PairRule": "octjax.data.pairs",
-    "evaluate": "octjax.commands.evaluate",
-    "explain": "octjax.commands.explain",
-    "export": "octjax.commands.export",
-    "fedavg": "octjax.federation.core.averaging",
-    "federate": "octjax.commands.federate",
-    "inspect": "octjax.commands.inspect",
-    "load_config": "octjax.training.config.loading",
-    "load_encoder": "octjax.inference.load",
-    "open_store": "octjax.storage.store",
-    "pair_masks": "octjax.data.pairs",
-    "predict": "octjax.commands.predict",
-    "prepare": "octjax.commands.prepare",
-    "pretrain": "octjax.commands.pretrain",
-    "report": "octjax.commands.report",
-    "simulate": "octjax.commands.simulate",
-    "train": "octjax.commands.train",
-    "validate": "octjax.commands.validate",
+_STARTING_JAX = ("evaluate", "explain", "export", "federate", "predict", "pretrain", "train", "validate")
+_HOMES = {name: f"commands.{name}" for name in (*_STARTING_JAX, "inspect", "prepare", "report", "simulate")}
+_HOMES |= {
+    "InputError": "errors",
+    "Objective": "training.objectives.base",
+    "PairRule": "data.pairs",
+    "fedavg": "federation.core.averaging",
+    "load_config": "training.config.loading",
+    "load_encoder": "inference.load",
+    "open_store": "storage.store",
+    "pair_masks": "data.pairs",
 }
-__all__ = [*_HOMES, "consortium", "losses"]
-_STARTING_JAX = (
-    *("evaluate", "explain", "export", "federate", "load_encoder"),
-    *("predict", "pretrain", "train", "validate"),
-)
+__all__ = [*sorted(_HOMES), "consortium", "losses"]
 
 
 def __getattr__(name: str) -> Any:
     if name in ("consortium", "losses"):
         return importlib.import_module(f"octjax.{name}")
     if name in _HOMES:
-        found = getattr(importlib.import_module(_HOMES[name]), name)
-        return _on_all_cores(found) if name in _STARTING_JAX else found
+        found = getattr(importlib.import_module(f"octjax.{_HOMES[name]}"), name)
+        return _on_all_cores(found) if name in (*_STARTING_JAX, "load_encoder") else found
     raise AttributeError(f"module 'octjax' has no attribute {name!r}")
 
 

@@ -23,7 +23,8 @@ def locked(file: Path, folder: Path, refusal: str, *, wait_for_lease: bool = Tru
 
     Some file systems have no locks, and others have locks that only one host sees, which cannot be told. So
     it takes a lease too: a file beside that one, which its holder keeps touching. A killed holder's lease
-    lapses, which takes a wait if it ran on another host.
+    lapses, which takes a wait if it ran on another host. The lease alone would not do, as it also lapses
+    while its holder is merely paused.
     """
     with ExitStack() as held:
         try:

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, Literal, Union, get_args, get_origin
 
 from octjax.common.files import local_path
 from octjax.errors import InputError
@@ -32,9 +32,6 @@ class Options(StoreOptions):
     def __post_init__(self) -> None:
         for location in filter(None, (self.root, self.labels)):
             local_path(location)  # refuses an address
-        for name in ("columns", "label_columns"):
-            headers = {_role(role): header for role, header in getattr(self, name).items()}
-            object.__setattr__(self, name, headers)
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 named = " or ".join(repr(choice) for choice in choices if choice is not None)
@@ -45,20 +42,25 @@ class Options(StoreOptions):
                 raise InputError(f"--{name.replace('_', '-')} takes two positive numbers, not {pair!r}.")
         if any(side % 1 for side in self.size) or math.prod(self.size) > MAX_PIXELS:
             raise InputError(f"--size takes whole pixels, {MAX_PIXELS:,} at most in all, not {self.size!r}.")
-        object.__setattr__(self, "size", tuple(map(int, self.size)))
         if (span := self.pixel_range) is not None and not (_is_pair(span) and span[0] < span[1]):
             raise InputError(f"--pixel-range takes the values of black and white, like 0:4095, not {span!r}.")
         if not self.tolerance_days >= 0:
             raise InputError(f"--tolerance-days cannot be {self.tolerance_days}. Give 0 or more days.")
         if self.split not in (None, "given"):
             parse_shares(self.split)
-        object.__setattr__(self, "mask_colours", parse_colours(_listed(self.mask_colours or ())))
-        object.__setattr__(self, "mask_ignore", parse_ignored(self.mask_ignore, self.mask_colours))
-        object.__setattr__(self, "mask_labels", _names(self.mask_labels, "--mask-labels"))
-        object.__setattr__(self, "variables", _variables(self.variables))
-        object.__setattr__(self, "volume_axes", _volume_axes(self.volume_axes))
-        object.__setattr__(self, "scanner_layers", _scanner_layers(self.scanner_layers))
-        object.__setattr__(self, "accept", tuple(_listed(self.accept)))
+        colours = parse_colours(_listed(self.mask_colours or ()))
+        vars(self).update(  # It is frozen.
+            columns={_role(role): header for role, header in self.columns.items()},
+            label_columns={_role(role): header for role, header in self.label_columns.items()},
+            size=tuple(map(int, self.size)),
+            mask_colours=colours,
+            mask_ignore=parse_ignored(self.mask_ignore, colours),
+            mask_labels=_names(self.mask_labels, "--mask-labels"),
+            variables=_variables(self.variables),
+            volume_axes=_volume_axes(self.volume_axes),
+            scanner_layers=_scanner_layers(self.scanner_layers),
+            accept=tuple(_listed(self.accept)),
+        )
         if not set(self.accept) <= set(DOUBTS):
             raise InputError(f"--accept takes some of {','.join(DOUBTS)}, not {','.join(self.accept)!r}.")
 
@@ -68,16 +70,16 @@ class Options(StoreOptions):
             raise InputError(f"{fault} If {harmless_if}, pass --accept {','.join((*self.accept, doubt))}.")
 
 
-_CHOICES = {
-    "decimal": (None, ".", ","),
-    "hidden_rows": (None, "read", "skip"),
-    "swapped_dates": (None, "mend", "keep"),
-    "doubtful_dates": (None, "use", "blank"),
-    "patient_ids": (None, "global", "per-site"),
-    "similar_ids": (None, "same", "different"),
-    "channels": (None, 1, 3),
-    "slices": ("central", "all"),
-}
+def _choices(hint: Any) -> tuple[Any, ...]:
+    """Returns the values of a switch or a `Literal`, which may be optional. Any other type has none."""
+    if hint is bool or get_origin(hint) is Literal:
+        return get_args(hint) or (True, False)
+    listed = _choices(get_args(hint)[0]) if get_origin(hint) is Union else ()
+    return listed and (*listed, None)
+
+
+# Importing pydantic for this would make `prepare` and `inspect` start a fifth later.
+_CHOICES = {field.name: choices for field in fields(Options) if (choices := _choices(field.type))}
 
 
 def _listed(names: str | Sequence[str]) -> list[str]:

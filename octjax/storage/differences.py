@@ -1,14 +1,18 @@
 """Compares a command with the run that it would resume."""
 
 import difflib
+import dis
+import inspect
+import re
 from collections.abc import Mapping
+from itertools import dropwhile
+from types import FunctionType
 from typing import Any
 
 import pandas as pd
 from flax.traverse_util import flatten_dict
 
-from octjax.errors import InputError, warn
-from octjax.storage.data_changes import store_changes
+from octjax.errors import EXAMPLES, InputError, warn
 from octjax.storage.run import Run
 from octjax.storage.store import Store
 
@@ -77,7 +81,7 @@ def check_same_run(
         code = (side["supplied"].get(role, []) for side in (was, now))
         differences += difflib.unified_diff(*code, f"{role}, then", f"{role}, now", n=1, lineterm="")  # type: ignore
     if differences:
-        changes = store_changes(run, was["store"], store, seen)
+        changes = _store_changes(run, store, seen)
         remedy = "Undo the change to resume it, or choose another workdir."
         if changes and (run.path / Run.ENCODER).exists():
             remedy += (
@@ -94,3 +98,54 @@ def check_same_run(
             "average are stretched over the new length, so the learning rate jumps back up, and the result "
             f"will differ from a run of {new['steps']:,} steps from the start."
         )
+
+
+def _store_changes(run: Run, store: Store, seen: pd.DataFrame) -> list[str]:
+    """Says how a store differs from the one that a run began with. It would now learn from `seen`."""
+    then, lines = run.info.store, []
+    # If no change began at the run's fingerprint, it is another store, whose history is beside the point.
+    since = list(
+        dropwhile(lambda one: one.fingerprint_before != then.fingerprint, store.changes[then.changes :])
+    )
+    if since:
+        latest = f" The last {EXAMPLES} of {len(since):,} changes:" if len(since) > EXAMPLES else ""
+        lines.append(f"{store.path} has changed since the run began.{latest}")
+        lines += [f"  {change.date}: {change.change}" for change in since[-EXAMPLES:]]
+    if then.fingerprint != store.fingerprint and (run.path / Run.TRAINED_ON).exists():
+        before = pd.read_parquet(run.path / Run.TRAINED_ON)
+        counts = []
+        for column, noun in {"patient_id": "patients", "pixel_hash": "scans"}.items():
+            old, new = set(before[column]), set(seen[column])
+            counts.append(f"{len(old):,} {noun} ({len(old - new):,} now gone, {len(new - old):,} new)")
+        lines.append(f"The run learnt from {' and '.join(counts)}.")
+    return lines
+
+
+def describe(thing: object) -> list[str]:
+    """Returns the settings and code of a user's own object, as lines that change when it is edited."""
+    settings = {} if isinstance(thing, type) else vars(thing)
+    lines = [f"{name} = {value!r}" for name, value in sorted(settings.items())]
+    for cls in (thing if isinstance(thing, type) else type(thing)).__mro__[:-1]:
+        if cls.__module__ in ("octjax.networks.backbone", "octjax.networks.adjustable"):
+            continue  # older records lack these interfaces
+        lines.append(f"class {cls.__name__}")
+        if cls.__module__.partition(".")[0] in ("octjax", "flax"):
+            continue
+        # Method by method, as a notebook keeps the source of functions but not of classes.
+        for name, member in vars(cls).items():
+            function = getattr(member, "__func__", getattr(member, "fget", member))
+            if name.startswith("__") and name not in ("__init__", "__post_init__", "__call__"):
+                continue
+            if isinstance(function, FunctionType):
+                lines += _code(function)
+            else:
+                lines.append(f"    {name} = {member!r}")
+    return [re.sub(r" at 0x[0-9a-f]+", "", line) for line in lines]
+
+
+def _code(function: FunctionType) -> list[str]:
+    try:
+        return inspect.getsource(function).splitlines()
+    except OSError:  # typed at a prompt, or made by `dataclass`
+        values = [op.argrepr for op in dis.get_instructions(function) if "code object" not in op.argrepr]
+        return [f"    def {function.__name__}: {' '.join(filter(None, values))}"]

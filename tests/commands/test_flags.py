@@ -6,6 +6,7 @@ import shlex
 
 import pytest
 
+import octjax
 from octjax.commands.flags import COMMANDS, declaration, parse
 from octjax.errors import InputError, warn
 
@@ -87,3 +88,17 @@ def test_a_code_follows_its_message(cli, monkeypatch):
     monkeypatch.setattr("octjax.commands.report.report", fail)
     printed = cli("report a --out b.html").err
     assert printed == "warning: Look. [a-doubt]\nwarning: Look again.\nerror: Mend it. [a-fault]\n"
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"skip_bad": "false"}, "--skip-bad takes True or False, not 'false'"),
+        ({"channels": 2}, "--channels takes 1 or 3, not 2"),
+        ({"slices": None}, "--slices takes 'central' or 'all', not None"),
+        ({"similar_ids": "alike"}, "--similar-ids takes 'same' or 'different', not 'alike'"),
+    ],
+)
+def test_python_is_held_to_the_choices_of_the_flags(keywords, message):
+    with pytest.raises(InputError, match=message):
+        octjax.inspect("visits.csv", **keywords)

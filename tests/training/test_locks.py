@@ -69,6 +69,14 @@ def test_the_lease_of_a_job_that_was_killed_on_another_host_lapses(tmp_path, mon
         assert "another-host" not in (tmp_path / "lock.lease").read_text()
 
 
+def test_a_paused_job_keeps_its_folder_where_there_are_locks(tmp_path):
+    """A lease alone would lapse while its job is paused, as by Ctrl-Z, and a second job would join it."""
+    with locked(tmp_path / "lock", tmp_path, ""):
+        (tmp_path / "lock.lease").unlink()
+        with pytest.raises(InputError, match="taken"), locked(tmp_path / "lock", tmp_path, "taken"):
+            pass
+
+
 def test_a_failing_disk_is_not_taken_for_one_without_locks(tmp_path, monkeypatch):
     break_flock(monkeypatch, errno.EIO)
     with pytest.raises(OSError, match="Input/output error"):
