@@ -70,6 +70,8 @@ def _take(
     if (workdir / Run.RECORD).exists():
         tables = run.score_tables()  # refuses another program's folder before anything is written in it
         check_names_are_free(run.stored_record(), tables)
+        for path in filter(Path.exists, tables):
+            _check_is_ours(path)
     elif workdir.exists() and (workdir.is_file() or any(path.name[0] != "." for path in workdir.iterdir())):
         raise InputError(f"{workdir} exists and is not a run. Choose a new or empty folder as the workdir.")
     workdir.mkdir(parents=True, exist_ok=True)
@@ -85,3 +87,12 @@ def _take(
     write_whole(workdir / Run.RECORD, f"{record}\n".encode())
     with whole_file(workdir / Run.TRAINED_ON) as file:
         seen.to_parquet(file, index=False)
+
+
+def _check_is_ours(table: Path) -> None:
+    """Refuses to replace a file that a user has put in the place of one of the run's tables."""
+    with table.open("rb") as file:
+        if not file.read(40).replace(b'"', b"").startswith(b"cohort,task,encoder,"):
+            raise InputError(
+                f"This run writes a {table.name} of its own, unlike this. Move {table} elsewhere."
+            )

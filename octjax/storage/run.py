@@ -35,6 +35,7 @@ class Run:
     """What `pretrain`, `train`, `federate` and `evaluate` return. It can stand wherever its path can."""
 
     path: Path
+    """The run's folder."""
 
     RECORD: ClassVar[str] = "config.json"
     TRAINED_ON: ClassVar[str] = "trained_on.parquet"
@@ -94,6 +95,7 @@ class Run:
 
     @property
     def metrics(self) -> pd.DataFrame:
+        """What training logged, with a row for each logged step."""
         return pd.DataFrame(self.logged_rows())
 
     @property
