@@ -15,7 +15,8 @@ main_job      from files to scores, beside tuned PyTorch
 vits          training ViT-S, ViT-B and ViT-L, beside tuned PyTorch
 
 The file names no user, host or home folder. On a CPU this is a rehearsal at small sizes, whose speeds mean
-nothing. docs/performance.md explains the rest.
+nothing. The file is written as it goes, and a part that fails does not stop the others. It sets each figure
+beside its target for one H100, from device_checks/targets.py.
 """
 
 import argparse

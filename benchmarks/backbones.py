@@ -6,6 +6,9 @@
 train   forward, backward and AdamW, on images that are already on the device
 embed   from uint8 scans on the host to features on the host; in octjax, `encoder.embed`
 
+The peer is timm's network, channels-last and compiled. For embedding its weights are frozen, which folds
+BatchNorm away. In float32 its linear layers take the faster of MKL and oneDNN.
+
 The systems share one process and take turns, as a machine drifts by more than they differ. So does a
 plain matrix product, and each row gives its FLOPs a second as a share of that product's. Convolutions count
 as if computed directly, so Winograd's method can pass 1.

@@ -2,6 +2,9 @@
 
 python benchmarks/compiled_step.py [--vit-large] [--json FILE]
 
+FLOPs are XLA's count, which leaves out the products with a convolution's padding. The steps are in float32
+with no variant, so memory on an accelerator will differ.
+
 With --vit-large, it reads the memory of `adapt` at its paper size, for a DINOv2-L of which all weights train.
 """
 

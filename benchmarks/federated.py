@@ -10,7 +10,8 @@ federated-per-core  the same with a CPU device for each core, as JAX_NUM_CPU_DEV
 flower              Flower's simulation and FedAvg round octjax's local training, in one actor
 flower-per-core     the same with an actor for each core
 
-Each repeat starts every system anew, and times its rounds after the first. docs/performance.md has the rest.
+Each repeat starts every system anew, and times its rounds after the first.
+Nothing is validated. Flower's and Ray's telemetry and cloud look-ups are switched off.
 """
 
 import argparse

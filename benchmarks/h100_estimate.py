@@ -4,7 +4,10 @@
     pip install nvidia-cuda-nvcc nvidia-cudnn-cu13    unless CUDA 13 and cuDNN are installed
     python benchmarks/h100_estimate.py --json FILE
 
-The figures are estimates from the compiler. Nothing is run, so they say nothing certain about speed.
+The figures are estimates from the compiler. Nothing is run, so they say nothing certain about speed. Steps
+are in bfloat16, without autotuning. Bytes moved are the kernels' operands and results. A call of cuDNN or
+cuBLAS counts as one kernel, and cuDNN's scratch memory is left out. A ViT's products all go to cuBLAS, as
+Triton's need tuning.
 """
 
 import argparse

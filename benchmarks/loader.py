@@ -1,6 +1,9 @@
 """Times the loader alone on a cached store of generated pixels, and pair indexing at two sizes of cohort.
 
 python benchmarks/loader.py [--json FILE]
+
+The loader goes from 208×256 scans to arrays on the device, in batches of 384 pairs. The cohorts have as many
+scans for each patient as Holland et al.'s.
 """
 
 import argparse

@@ -11,6 +11,11 @@ octjax-full   octjax with the full recipe, which shows the gain that is not the 
 torch-short   PyTorch with the recipe of `adapt:small`, which shows the same
 
 The full recipe is the one in FULL. All have the same split of patients, and draw their own labelled scans.
+
+The peer is Transformers' DINOv2, with the faster of MKL and oneDNN, fused attention and AdamW, and batched
+views. Like octjax, it embeds each scan once, and computes the frozen blocks once for both encoders. It runs
+the last block on all tokens, where octjax takes the class token alone. It is compiled only with --compile,
+and writes no store, checkpoint, interval or report.
 """
 
 import argparse

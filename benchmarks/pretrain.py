@@ -4,7 +4,18 @@
     python benchmarks/pretrain.py --preset cpu --json FILE  the :small configs
     python benchmarks/pretrain.py --step-cost --json FILE   each time-aware method beside VICReg
 
-Images are views through the online encoder, two for each pair. docs/performance.md explains the rest.
+octjax        the real loop, from the store to updated weights
+octjax-step   its update alone, on ready-made views
+torch-usual   eager, with autocast, and torchvision's views in DataLoader workers
+torch-tuned   channels-last, `torch.compile`, fused AdamW, and batched views on the device
+
+All have the same model, batch, precision and views, and tests hold the peers' losses to octjax's. Images are
+views through the online encoder, two for each pair. A rate is the median over windows of 20 steps, after
+compilation. Each peer has a process of its own. octjax's two share one and take turns, as a machine drifts
+by more than they differ. On an accelerator, it stops within eight minutes, and gives peak memory too.
+
+With --step-cost the methods take turns, and a time is the median ratio to VICReg's step. TINC does the same
+work as VICReg, so its range shows the noise.
 """
 
 import argparse

@@ -5,6 +5,11 @@
 Pretrains on the training patients with each seed, and scores each encoder's features with scikit-learn's
 logistic regression, so that the result does not rest on octjax's own probes. Intervals resample the test
 patients and the seeds, alike for all encoders, so differences are paired. Tune with `--split val` only.
+
+Both stores are prepared at 208×256. OCTDL's manifest has `path`, `patient_id`, `label`, and a `group_id` that
+joins patients with nearly identical scans. It records no eyes or dates, so scans pair within a patient. No
+test scan has an artery occlusion, so the mean is over six classes. Kermany's classes are confounded with its
+column `source`, so the carried probe is tested only within `v3_test`. The recorded figures had --full.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python benchmarks/experiments/forecasting.py --data STORE --workdir DIR --json FILE
 
-STORE comes from `octjax simulate oct --scenario trial`. Each method is pretrained at `:small` with each seed,
+STORE is the trial's, as in docs/how-to/forecast.md. Each method is pretrained at `:small` with each seed,
 and is then probed for the time to conversion, which is taken as exact, as Emre et al. take it.
 The ceiling is the same probe on the true hazard.
 """

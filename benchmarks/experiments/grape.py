@@ -4,6 +4,8 @@
 
 The store needs `eye`, `day`, `device` and the clinical columns below. Patients are dealt into folds. In each,
 ME and TC are pretrained anew from DINOv2-S on the other folds' patients, and all probes are fitted on those.
+The recorded figures are of a store of 112×112. One camera took most first visits, so the order of two visits
+is also scored on the pairs from one camera.
 """
 
 import argparse

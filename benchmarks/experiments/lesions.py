@@ -5,6 +5,8 @@
 The folder has a manifest.csv with `path`, `mask_path`, `patient_id` and `group_id`, and is split by group.
 Its scans are Kermany et al.'s, so an encoder that was pretrained on those has seen the test patients. The
 start here learnt from ImageNet alone. The figures are those that `octjax train` gives of its test patients.
+Dice is the mean over the test scans that have the class. Subretinal fluid and hyperreflective material have
+only three and four test patients.
 """
 
 import argparse

@@ -26,12 +26,7 @@ Columns = Mapping[str, Any]
 
 
 def scan_columns(scans: pd.DataFrame) -> dict[str, np.ndarray]:
-    """Returns the role columns of a table of scans as numbers that a device can compare.
-
-    `scan` is the row number, and `patient` and `slice` are codes. `eye` is 0 (left), 1 (right) or -1
-    (unknown). `day` counts from the patient's first scan, and is NaN where unknown. Only if the scans have
-    protocols, `protocol` is a code too, and unknown ones share -1.
-    """
+    """Returns the scans' roles as numbers that a device can compare, as `PairRule.columns` lists."""
     patient = pd.factorize(scans["patient_id"])[0]
     day = scans["day"] - scans["day"].groupby(patient).transform("min")
     columns = {
@@ -54,7 +49,8 @@ def _same_protocol(a: Columns, b: Columns) -> Any:
 class PairRule:
     """Decides which scans pair. Subclass it and write `positive`; by default, other patients are negative.
 
-    Both relations take the columns of two sets of scans, shaped to broadcast against each other:
+    Both relations take the columns of two sets of scans, as NumPy or JAX arrays that broadcast against
+    each other, so use operators only:
 
         class FellowEyes(octjax.PairRule):
             def positive(self, a, b):
@@ -67,7 +63,12 @@ class PairRule:
     """Whether it is an error that no scan has a partner."""
 
     def columns(self, scans: pd.DataFrame) -> dict[str, np.ndarray]:
-        """Returns the columns that `positive` and `negative` read. Extend it to read other columns."""
+        """Returns the columns that `positive` and `negative` read. Extend it to read other columns.
+
+        `scan` is the row number, and `patient` and `slice` are codes. `eye` is 0 (left), 1 (right) or -1
+        (unknown). `day` counts from the patient's first scan, and is NaN where unknown. If the scans have
+        protocols, `protocol` is a code too. A rule pairs across protocols unless it compares them.
+        """
         return scan_columns(scans)
 
     def check(self, scans: pd.DataFrame) -> None:

@@ -11,16 +11,16 @@ from jax.typing import DTypeLike
 from octjax.errors import InputError
 from octjax.runtime import accelerators
 
-VARIANTS = (
-    "matmul_convolution",
-    "flat_products",
-    "onednn_matmul",
-    "onednn_convolution",
-    "fused_resnet",
-    "fused_attention",
-    "joined_views",
-    "prefetch",
-)
+VARIANTS = {
+    "matmul_convolution": "On CPUs, convolves by matrix products, and 3×3 kernels by Winograd's method.",
+    "flat_products": "On CPUs, computes a ViT's layers as plain matrix products.",
+    "onednn_matmul": "On x86 CPUs without AVX-512, gives float32 products to oneDNN.",
+    "onednn_convolution": "On x86 Linux from JAX 0.12, a ResNet embeds through oneDNN, with folded norms.",
+    "fused_resnet": "Makes fewer passes over a ResNet's largest activations. It is untimed, and no default.",
+    "fused_attention": "On GPUs in bfloat16, a ViT's attention is one cuDNN kernel. It is untimed.",
+    "joined_views": "On CPUs, BYOL takes both views in one pass, each with its own BatchNorm statistics.",
+    "prefetch": "Everywhere, `embed` reads and starts the next batch while it waits for this one.",
+}
 Variants = frozenset[str]
 
 _X86 = platform.machine() in ("x86_64", "AMD64")

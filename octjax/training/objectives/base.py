@@ -22,11 +22,14 @@ Networks = Any
 
 
 class Weights(struct.PyTreeNode):
-    """All that a model has learnt. Each field is a dictionary by network name."""
+    """All that a model has learnt. Each field is a dictionary by network, and `replace` changes a copy."""
 
     params: dict[str, Any]
-    frozen: dict[str, Any]  # parameters that the optimiser never sees
+    """The parameters that train."""
+    frozen: dict[str, Any]
+    """The parameters that the optimiser never sees."""
     batch_stats: dict[str, Any]
+    """BatchNorm's statistics."""
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,17 @@ class Batch:
     """One step's examples, each made of one or more rows of the store."""
 
     rule: PairRule
-    columns: Mapping[str, Array]  # the rule's columns, batch × rows
-    arrays: Mapping[str, Array]  # "images" and any others asked for, batch × rows × ...
+    """The pairing rule."""
+    columns: Mapping[str, Array]
+    """The rule's columns, each batch × rows."""
+    arrays: Mapping[str, Array]
+    """The store's "images" and any other arrays asked for, each batch × rows × …."""
     views: tuple[Float[Array, "batch height width channels"], ...] = field(default=())
-    key: Array | None = None  # new at each step, and independent of the views' keys
-    progress: Array | float = 0.0  # from 0 to 1 over the run
+    """An array for each view, of batch × height × width × channels."""
+    key: Array | None = None
+    """A random key, which is new at each step and independent of the views' keys."""
+    progress: Array | float = 0.0
+    """The share of the run's steps that are done, from 0 to 1."""
 
     def masks(self) -> tuple[Bool[Array, "rows rows"], Bool[Array, "rows rows"]]:
         """The positive and negative pairs among all rows, in the order that `join` gives."""
@@ -56,15 +65,17 @@ class Batch:
 
 
 class Objective:
-    """A training method. Subclass it, write `loss`, and pass an instance to `octjax.pretrain`:
+    """A training method. Subclass it, write `loss`, and pass an instance to `octjax.pretrain`.
 
-    class Agree(octjax.Objective):
-        def heads(self, encoder, rule):
-            return {"projector": flax.linen.Dense(64)}
+    In `loss`, `net.encoder` and the heads are bound to their weights and to a `dropout` stream:
 
-        def loss(self, net, batch):
-            z1, z2 = (net.projector(net.encoder(view)) for view in batch.views)
-            return octjax.losses.vicreg(z1, z2), {}
+        class Agree(octjax.Objective):
+            def heads(self, encoder, rule):
+                return {"projector": flax.linen.Dense(64)}
+
+            def loss(self, net, batch):
+                z1, z2 = (net.projector(net.encoder(view)) for view in batch.views)
+                return octjax.losses.vicreg(z1, z2), {}
     """
 
     view_rows: ClassVar[tuple[int, ...]] = (0, 1)
@@ -79,11 +90,18 @@ class Objective:
     """The keys that a bundled method's `config.sampler` may have, with their types."""
 
     def sampler(self, scans: pd.DataFrame, rule: PairRule, batch_size: int, **options: Any) -> Sampler:
-        """Chooses each batch's rows. The options are the config's `sampler` section."""
+        """Returns what chooses each batch's rows of `scans`. The options are the config's `sampler` section.
+
+        It has `draw(rng)`, which gives batch × rows from a NumPy generator alone, and also `batch_size`,
+        `epoch_size` in examples, the rule's `columns`, and `describe()`, which gives a line for the log.
+        """
         return PartnerSampler(scans, rule, batch_size, options.get("drop_unpaired", False))
 
     def augment(self, key: Array, batch: Batch, views: Views) -> tuple[Array, ...] | Batch:
-        """Makes `batch.views`, on the device. Return a whole batch if other arrays move with the images."""
+        """Makes `batch.views`, on the device. `views(key, scan)` is the config's recipe for one uint8 scan.
+
+        If other arrays move with the images, return `dataclasses.replace(batch, views=…, arrays=…)`.
+        """
         scans = jnp.stack([batch.arrays["images"][:, row] for row in self.view_rows], axis=1)
         made = each_example(views, jax.random.split(key, scans.shape[:2]), scans, axes=2)
         return jnp.unstack(made, axis=1)
