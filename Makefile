@@ -12,7 +12,7 @@ CORE = tests/networks tests/objectives tests/federation tests/training/test_step
 	tests/training/test_restoring.py tests/commands/test_pretrain.py tests/test_augment.py tests/test_losses.py \
 	tests/test_release.py tests/segmentation/test_outlines.py
 
-.PHONY: install demo test test-core test-first-contact test-consortium lint
+.PHONY: install demo docs test test-core test-first-contact test-consortium lint
 
 install: $(VENV)/bin/pip
 	$(INSTALL) ".[$(EXTRAS)]"
@@ -20,6 +20,13 @@ install: $(VENV)/bin/pip
 
 demo: $(VENV)/bin/octjax
 	$(VENV)/bin/octjax demo $(ARGS)
+
+# Any warning fails it: a broken link or anchor, or a page that the README does not list.
+docs: $(VENV)/bin/sphinx-build
+	$(VENV)/bin/python docs/generate.py
+	rm -rf build/site
+	$(VENV)/bin/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs --doctree-dir build/doctrees . build/site
+	@echo "Open build/site/index.html"
 
 test: $(VENV)/installed
 	$(PYTEST) --ignore=tests/first_contact --ignore=tests/consortium $(ARGS)
@@ -49,6 +56,10 @@ $(VENV)/installed: pyproject.toml constraints.txt
 # The demo needs no extra.
 $(VENV)/bin/octjax: pyproject.toml constraints.txt | $(VENV)/bin/pip
 	$(INSTALL) .
+
+$(VENV)/bin/sphinx-build: pyproject.toml constraints.txt | $(VENV)/bin/pip
+	$(INSTALL) ".[docs]"
+	touch $@
 
 # pip comes last, so an environment that was left half made is made again.
 $(VENV)/bin/pip:

@@ -22,11 +22,15 @@ import pytest
 from markdown_it import MarkdownIt
 from PIL import Image
 
-from octjax.commands.cli.config_flags import config_from
-from octjax.commands.cli.main import _parse, main
+from octjax.__main__ import main
+from octjax.commands.flags import parse
+from octjax.commands.shared import overridden
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    *(x for x in sorted((ROOT / "docs").rglob("*.md")) if "generated" not in x.parts),
+]
 LOOP = re.compile(r"^( *)for (\w+) in ([^\n]*); do\n(.*?)^\1done\n", re.MULTILINE | re.DOTALL)
 # Also behind a path or srun, or inside quotes.
 COMMAND = re.compile(r"(?:^|[ /'])octjax ([a-z]+\b[^'\n]*|--\w+)")
@@ -93,11 +97,11 @@ def with_flag(words, flag, value):
 def at_smoke_size(words, args):
     words = [LARGE_ENCODER.sub(f"={OTHER_RUN}", word) for word in words]
     if "config" in args:
-        name = args.config.partition(":")[0]
+        name = args["config"].partition(":")[0]
         return with_flag(words, "--config", f"{name}:smoke") + SMALLER.get(name, "").split()
     if words[0] == "simulate":
-        return with_flag(with_flag(words, "--patients", PATIENTS[args.kind]), "--size", "32x40")
-    return with_flag(words, "--size", "32x40") if words[0] == "prepare" and args.out else words
+        return with_flag(with_flag(words, "--patients", PATIENTS[args["kind"]]), "--size", "32x40")
+    return with_flag(words, "--size", "32x40") if words[0] == "prepare" and "out" in args else words
 
 
 class Reader:
@@ -112,7 +116,7 @@ class Reader:
 
     def command(self, text):
         words, flag, out = split_output(text)
-        words = at_smoke_size(words, _parse(shlex.split(text)))
+        words = at_smoke_size(words, parse(shlex.split(text))[1])
         if words[0] != "simulate":
             self.provide(" ".join(words))
         parts = [part for word in words if not word.startswith(VARIANTS) for part in word.split("=")]
@@ -251,12 +255,12 @@ def test_a_pages_examples_run(page, reader, tmp_path, monkeypatch):
         if example.python:
             reader.python(example.text)
             continue
-        args = _parse(words := shlex.split(example.text))
-        if vars(args).get("config"):
-            config_from(args)
+        _, args = parse(words := shlex.split(example.text))
+        if "config" in args:
+            overridden(args["config"], args["overrides"])
         if example.stands_for:
             Path(split_output(example.text)[2]).symlink_to(split_output(example.stands_for)[2])
-        elif words[0] not in ("demo", "consortium") and not vars(args).get("distributed"):
+        elif words[0] not in ("demo", "consortium") and "distributed" not in args:
             reader.command(example.text)
 
 
