@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from octjax.errors import InputError, some, warn
-from octjax.ingest.annotations import with_mask_labels
-from octjax.ingest.checks import cohort_warnings
+from octjax.ingest.annotations.reading import with_mask_labels
+from octjax.ingest.checks.cohort import cohort_warnings
+from octjax.ingest.checks.problems import Problems
+from octjax.ingest.checks.summary import Summary, summarise
 from octjax.ingest.cohort import add_labels, finish_table
 from octjax.ingest.decoding import decode_scans
 from octjax.ingest.options import Options
-from octjax.ingest.problems import Problems
 from octjax.ingest.staging import temporary_folder
-from octjax.ingest.summary import Summary, summarise
 from octjax.ingest.tables.opening import Sources, as_store
 from octjax.ingest.tables.read import read_sources
 from octjax.storage.store import Store

@@ -12,17 +12,17 @@ import pandas as pd
 
 from octjax.common.files import Location
 from octjax.errors import InputError, warn
-from octjax.ingest.annotations import with_mask_labels
-from octjax.ingest.checks import cohort_warnings, shared_splits
+from octjax.ingest.annotations.reading import with_mask_labels
+from octjax.ingest.checks.cohort import cohort_warnings, shared_splits
+from octjax.ingest.checks.problems import Problems
 from octjax.ingest.cohort import add_labels, finish_table, modalities, origins_of, skipped_rows
 from octjax.ingest.colours import ColourCheck
 from octjax.ingest.decoding import decode_scans
 from octjax.ingest.options import Options
-from octjax.ingest.problems import Problems
 from octjax.ingest.staging import staged_folder
+from octjax.ingest.tables.labels import read_records
 from octjax.ingest.tables.opening import Sources, as_store
 from octjax.ingest.tables.read import read_sources
-from octjax.ingest.tables.records import read_records
 from octjax.ingest.update.add import add_scans
 from octjax.ingest.update.match import folder_digests, match_patients
 from octjax.ingest.update.redact import redacted, without_withdrawn_paths

@@ -2,13 +2,11 @@
 
 import pandas as pd
 
-from octjax.ingest.labels import join_labels
+from octjax.ingest.checks.problems import Problems
 from octjax.ingest.options import Options
-from octjax.ingest.problems import Problems
 from octjax.ingest.tables.columns import with_bad_rows
-from octjax.ingest.tables.read import Listing
-from octjax.ingest.tables.records import read_records
-from octjax.ingest.tables.slices import central_rows
+from octjax.ingest.tables.labels import join_labels, read_records
+from octjax.ingest.tables.read import Listing, central_rows
 from octjax.storage.roles import BASE_ROLES, NOT_LABELS, label_columns, source_paths
 from octjax.storage.splits import complete_splits, join_groups
 from octjax.storage.store_record import SkippedRow

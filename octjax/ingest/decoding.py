@@ -17,12 +17,12 @@ from PIL import Image
 from octjax.common.progress import progress
 from octjax.common.threads import in_order
 from octjax.errors import InputError, some, warn
-from octjax.ingest import annotations, formats
-from octjax.ingest.annotations import Annotations, with_annotations
+from octjax.ingest import formats
+from octjax.ingest.annotations.reading import COLUMNS, Annotations, with_annotations
+from octjax.ingest.checks.problems import Problems
 from octjax.ingest.colours import IGNORED, ColourCheck
 from octjax.ingest.formats.array_files import kind_of
 from octjax.ingest.options import SCANNER_LAYERS, Options
-from octjax.ingest.problems import Problems
 from octjax.ingest.resizing import Resizing, remove_white_borders
 from octjax.storage.roles import FILE_ROLES, SPACING_ROLES
 
@@ -34,7 +34,7 @@ DARK_BELOW = 17
 """A scan that spans fewer grey levels shows next to nothing."""
 
 _NEEDED = ["_origin", "_file", "_mask_file", "_layers_file", "frame", *FILE_ROLES, *SPACING_ROLES]
-_NEEDED += annotations.COLUMNS
+_NEEDED += COLUMNS
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ import pandas as pd
 from octjax.common.threads import in_order
 from octjax.errors import InputError
 from octjax.ingest import formats
+from octjax.ingest.checks.problems import Problems
 from octjax.ingest.cohort import add_labels
 from octjax.ingest.options import FOR_PREDICTING, Options
-from octjax.ingest.problems import Problems
 from octjax.ingest.tables.opening import Sources, as_store
 from octjax.ingest.tables.read import read_sources
 from octjax.storage.roles import SPACING_ROLES

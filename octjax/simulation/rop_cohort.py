@@ -1,20 +1,103 @@
-"""Simulates screening for retinopathy of prematurity: the infants, their exams, and each eye's severity."""
+"""Simulates screening for retinopathy of prematurity at the seven hospitals of Lu et al.
 
+Severity is continuous, on one scale at all sites: no plus below 1, pre-plus from 1, plus from 2.
+"""
+
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Float, Int, UInt8
+from scipy.special import ndtri
 
-from octjax.simulation.rop_camera import draw_view, vessel_map
-from octjax.simulation.rop_grading import GRADES, clinical_grades, reference_grades, severities
-from octjax.simulation.rop_sites import Site, scaled_sites
+from octjax.errors import InputError
+from octjax.simulation import DEFAULT_PATIENTS
+from octjax.simulation.rop_camera import Camera, draw_view, vessel_map
 from octjax.simulation.rop_vessels import draw_fellow_trees
 
 SIDES = ("R", "L")
 GESTATION_LIMITS_WEEKS, BIRTH_WEIGHT_LIMITS_G = (22.5, 34.0), (380, 2200)
 RECALL_WEEKS = {1: 0.45, 2: 0.5, 3: 0.05}  # The share of exams followed by each gap.
 MOST_EXAMS = 12
+
+GRADES = ("no plus", "pre-plus", "plus")
+MOST_PLUS_IMAGES = 4  # Of one infant: plus disease is treated within two exams.
+READING_ERRORS = np.geomspace(0.01, 3, 120)  # The deviations tried, in grades.
+READINGS, KAPPA_TOLERANCE = 40, 0.01
+
+Values = Float[np.ndarray, "images"]
+Codes = Int[np.ndarray, "images"]
+
+
+@dataclass(frozen=True)
+class Site:
+    name: str
+    # From the paper's table 1.
+    images: int
+    plus: int
+    clinical_plus: int
+    kappa: float
+    birth_weight_g: tuple[float, float]  # Mean and deviation.
+    gestation_weeks: tuple[float, float]
+    # Chosen for the simulator, as the paper does not give these.
+    pre_plus_share: float
+    pre_plus_calls: float  # The ratio of clinical pre-plus grades to reference ones.
+
+    @property
+    def camera(self) -> Camera:
+        return CAMERAS[self.name]
+
+
+SITES = (
+    Site("A", 911, 27, 25, 0.67, (937, 321), (27.1, 2.3), 0.15, 0.85),
+    Site("B", 328, 0, 0, 0.66, (1103, 323), (28.3, 2.0), 0.08, 1.2),
+    Site("C", 61, 4, 2, 0.21, (770, 322), (26.1, 2.8), 0.22, 0.4),
+    Site("D", 727, 35, 26, 0.51, (882, 283), (26.8, 2.2), 0.18, 1.5),
+    Site("E", 248, 28, 21, 0.46, (800, 232), (25.9, 2.1), 0.25, 0.6),
+    Site("F", 1344, 22, 20, 0.19, (963, 337), (27.4, 2.3), 0.13, 0.3),
+    Site("G", 1626, 40, 54, 0.83, (1059, 334), (27.9, 2.4), 0.15, 1.05),
+)
+
+CAMERAS = {
+    "A": Camera(zoom=1.00, aim_mm=2.2, finest_mm=0.050, dropout=0.5, blur_mm=0.020, specks=4),
+    "B": Camera(zoom=0.90, aim_mm=3.0, finest_mm=0.062, dropout=0.4, blur_mm=0.017, specks=2),
+    "C": Camera(zoom=1.16, aim_mm=1.2, finest_mm=0.070, dropout=1.1, blur_mm=0.030, specks=14),
+    "D": Camera(zoom=1.10, aim_mm=2.8, finest_mm=0.056, dropout=0.7, blur_mm=0.026, specks=6),
+    "E": Camera(zoom=0.94, aim_mm=0.6, finest_mm=0.046, dropout=0.7, blur_mm=0.020, specks=18),
+    "F": Camera(zoom=1.04, aim_mm=1.6, finest_mm=0.064, dropout=0.9, blur_mm=0.027, specks=9),
+    "G": Camera(zoom=0.97, aim_mm=2.4, finest_mm=0.043, dropout=0.3, blur_mm=0.016, specks=3),
+}
+
+
+def scaled_sites(infants: int) -> list[tuple[Site, int]]:
+    """Returns each site, with its counts scaled to a cohort of `infants`, and its number of infants.
+
+    The paper gives only the total of infants, so they are shared in proportion to the images.
+    """
+    if infants < len(SITES):
+        raise InputError(
+            f"patients is {infants!r}, too few for {len(SITES)} sites of at least one infant. "
+            f"Pass {len(SITES)} or more; the study had {DEFAULT_PATIENTS['rop']}."
+        )
+    images = np.array([site.images for site in SITES])
+    fair = infants * images / images.sum()
+    counts = np.maximum(fair.astype(int), 1)
+    while counts.sum() < infants:
+        counts[np.argmax(fair - counts)] += 1
+    while counts.sum() > infants:
+        counts[np.argmax(np.where(counts > 1, counts - fair, -np.inf))] -= 1
+    scale = infants / DEFAULT_PATIENTS["rop"]
+    return [(_scaled(site, scale, int(count)), int(count)) for site, count in zip(SITES, counts, strict=True)]
+
+
+def _scaled(site: Site, scale: float, infants: int) -> Site:
+    return replace(
+        site,
+        images=max(round(site.images * scale), 2 * infants),
+        plus=round(site.plus * scale),
+        clinical_plus=round(site.clinical_plus * scale),
+    )
 
 
 @dataclass(frozen=True)
@@ -88,3 +171,57 @@ def render(
     for photograph in infant.photographs:
         view = draw_view(rng, infant.site.camera, photograph.side)
         yield vessel_map(rng, trees[photograph.side].at(photograph.severity), view, size)
+
+
+def severities(illness: Values, infant: Codes, site: Site) -> Values:
+    """Maps `illness` to severity, keeping its order, so that the site has its count of each grade."""
+    images = len(illness)
+    rank = np.argsort(_worst_first(illness, infant, site.plus))
+    abnormal = site.plus + round(site.pre_plus_share * images)
+    # A grade with no images begins just above the worst one.
+    pre_plus_from, plus_from = -ndtri(np.maximum([abnormal, site.plus], [0.3, 0.2]) / images)
+    scores = -ndtri((rank + 0.5) / images)
+    return np.interp(scores, [-2.5, pre_plus_from, plus_from, plus_from + 1.2], [0, 1, 2, 3])
+
+
+def _worst_first(illness: Values, infant: Codes, plus: int) -> Codes:
+    """Orders the images by falling illness, but limits each infant's share of the first `plus` places."""
+    most = np.clip(plus // 3, 1, MOST_PLUS_IMAGES)
+    taken: Counter[int] = Counter()
+    first: list[int] = []
+    rest: list[int] = []
+    for image in np.argsort(-illness):
+        taken[infant[image]] += 1
+        (first if len(first) < plus and taken[infant[image]] <= most else rest).append(image)
+    return np.array(first + rest)
+
+
+def reference_grades(severity: Values) -> Codes:
+    return np.digitize(severity, [1, 2])
+
+
+def clinical_grades(rng: np.random.Generator, severity: Values, exam: Codes, site: Site) -> Codes:
+    """Returns grades from a noisy reading of the severity, compared with the site's two thresholds.
+
+    The thresholds give the site's counts of clinical grades. The noise, half of whose variance both eyes
+    of an exam share, is scaled to give the site's kappa.
+    """
+    reference = reference_grades(severity)
+    pre_plus = round(site.pre_plus_calls * np.sum(reference == 1))
+    counts = [len(severity) - pre_plus - site.clinical_plus, pre_plus, site.clinical_plus]
+    ascending = np.repeat([0, 1, 2], counts)
+    # Linear kappa is 1 - disagreement / chance, and the counts alone fix the disagreement by chance.
+    chance = sum(count * np.abs(reference - grade).mean() for grade, count in enumerate(counts))
+    best, best_miss = ascending, np.inf
+    # Kappa moves in jumps at a small site, so one draw of the noise may step over it.
+    for _ in range(READINGS):
+        noise = (rng.normal(size=exam.max() + 1)[exam] + rng.normal(size=len(exam))) / np.sqrt(2)
+        for deviation in READING_ERRORS:
+            grades = np.empty_like(ascending)
+            grades[np.argsort(severity + deviation * noise)] = ascending
+            miss = abs(np.abs(grades - reference).sum() - (1 - site.kappa) * chance)
+            if miss < best_miss:
+                best, best_miss = grades, miss
+        if best_miss <= max(KAPPA_TOLERANCE * chance, 1):
+            break
+    return best

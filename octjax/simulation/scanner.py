@@ -6,8 +6,7 @@ import numpy as np
 from jaxtyping import Float, UInt8
 from scipy.ndimage import gaussian_filter
 
-from octjax.simulation.anatomy import GRAIN_CELL_UM, Anatomy
-from octjax.simulation.shapes import Profile, Ripple
+from octjax.simulation.anatomy import GRAIN_CELL_UM, Anatomy, Profile, Ripple
 from octjax.simulation.tissue import Section, Slab
 
 # The field of view is that of Holland et al.'s scans, at every image size.

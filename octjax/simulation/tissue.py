@@ -7,9 +7,15 @@ import numpy as np
 from jaxtyping import Float
 from scipy.ndimage import gaussian_filter1d
 
-from octjax.simulation.anatomy import CHOROID_ROWS, REFERENCE_AGE, Anatomy, healthy_thickness_um
+from octjax.simulation.anatomy import (
+    CHOROID_ROWS,
+    REFERENCE_AGE,
+    Anatomy,
+    Profile,
+    bell,
+    healthy_thickness_um,
+)
 from octjax.simulation.disease import Course, Lesions, lesions
-from octjax.simulation.shapes import Profile, bell
 
 
 class Optics(NamedTuple):

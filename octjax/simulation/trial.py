@@ -12,8 +12,7 @@ import numpy as np
 from octjax.simulation import cohort
 from octjax.simulation.anatomy import draw_fellow_eyes
 from octjax.simulation.cohort import Eye, Patient, Scan
-from octjax.simulation.disease import LARGE_DRUSE_UM, SPEED_LOG_DEVIATION, Course, draw_course
-from octjax.simulation.precursors import Precursors
+from octjax.simulation.disease import LARGE_DRUSE_UM, SPEED_LOG_DEVIATION, Course, Precursors, draw_course
 from octjax.simulation.scanner import SITES, draw_acquisition, registered
 from octjax.storage.roles import DAYS_PER_YEAR
 

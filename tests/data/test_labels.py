@@ -10,9 +10,8 @@ import pytest
 import octjax
 from octjax import InputError
 from octjax.errors import OctjaxWarning
-from octjax.ingest.labels import join_labels
 from octjax.ingest.options import Options
-from octjax.ingest.tables.records import Records, read_records
+from octjax.ingest.tables.labels import Records, join_labels, read_records
 from octjax.storage.roles import label_choices, label_columns, protocols
 
 

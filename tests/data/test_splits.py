@@ -9,9 +9,9 @@ from octjax import InputError
 from octjax.data.pairs import LaterVisit, SameEye
 from octjax.data.partners import PartnerIndex
 from octjax.errors import OctjaxWarning
+from octjax.ingest.checks.problems import Problems
 from octjax.ingest.cohort import finish_table
 from octjax.ingest.options import Options
-from octjax.ingest.problems import Problems
 from octjax.ingest.tables.read import read_sources
 
 

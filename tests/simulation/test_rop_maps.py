@@ -7,7 +7,7 @@ from scipy import ndimage
 from sklearn.metrics import roc_auc_score
 
 from octjax.simulation.rop_camera import View, draw_view, vessel_map
-from octjax.simulation.rop_sites import CAMERAS
+from octjax.simulation.rop_cohort import CAMERAS
 from octjax.simulation.rop_vessels import Segments, draw_fellow_trees
 
 CLEAR = View(centre_mm=2, turn=1, mirrored=False, finest_mm=0.02, dropout=0, blur_mm=0.015, specks=0)

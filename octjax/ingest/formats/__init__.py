@@ -16,7 +16,7 @@ import numpy as np
 from octjax.common.extras import MissingExtra
 from octjax.common.files import local_path
 from octjax.errors import InputError, some
-from octjax.ingest.formats import arrays, dicom, heidelberg, pictures, topcon, zeiss
+from octjax.ingest.formats import array_files, dicom, heidelberg, pictures, topcon, zeiss
 from octjax.ingest.formats.array_files import kind_of
 from octjax.ingest.formats.series import Series
 from octjax.ingest.options import Options
@@ -74,15 +74,15 @@ def heidelberg_xml_pictures(files: Iterable[Path]) -> set[Path]:
 
 def describe(path: Path, options: Options) -> list[Series]:
     with reading(path):
-        if (reader := _reader(path) or pictures) is arrays:
-            return arrays.describe(path, options)
+        if (reader := _reader(path) or pictures) is array_files:
+            return array_files.describe(path, options)
         return zeiss.describe(path, options.cube_shape) if reader is zeiss else reader.describe(path)
 
 
 def read(path: Path, frames: Sequence[int], options: Options) -> Iterator[np.ndarray]:
     with reading(path):
-        if (reader := _reader(path) or pictures) is arrays:
-            yield from arrays.read(path, frames, options)
+        if (reader := _reader(path) or pictures) is array_files:
+            yield from array_files.read(path, frames, options)
         else:
             cube_shape = [options.cube_shape] if reader is zeiss else []
             yield from reader.read(path, frames, options.pixel_range, *cube_shape)
@@ -130,7 +130,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def _reader(path: Path) -> Any:
-    if reader := arrays if kind_of(path) else _BY_SUFFIX.get(path.suffix.lower()):
+    if reader := array_files if kind_of(path) else _BY_SUFFIX.get(path.suffix.lower()):
         return reader
     try:
         if not path.is_file():

@@ -1,17 +1,17 @@
 """Turns the text of a table's columns into values, each as its role requires."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import pandas as pd
 
-from octjax.common.text import single_spaced
-from octjax.errors import warn
+from octjax.common.text import half_width, single_spaced
+from octjax.errors import InputError, some, warn
+from octjax.ingest.checks.problems import Problems
 from octjax.ingest.options import Options
-from octjax.ingest.problems import Problems
-from octjax.ingest.tables.assigning import TIMES, assign_roles
-from octjax.ingest.tables.blanks import NAMED_ROLES, report_faulty_cells, report_label_blanks, with_names
-from octjax.ingest.tables.cells import Table
+from octjax.ingest.tables.cells import DITTO_MARK, ERROR_VALUE, Table
 from octjax.ingest.tables.dates import (
     Dates,
     day_numbers,
@@ -21,9 +21,16 @@ from octjax.ingest.tables.dates import (
     possible_baselines,
     suggest_origin,
 )
-from octjax.ingest.tables.lookalikes import BIRTH, EYES, as_eye_words, holds_day_numbers
-from octjax.ingest.tables.numbers import Numbers, without_placeholders
 from octjax.ingest.tables.patients import one_spelling
+from octjax.ingest.tables.roles import (
+    BIRTH,
+    EYES,
+    TIMES,
+    as_eye_words,
+    assign_roles,
+    holds_day_numbers,
+    is_outcome,
+)
 from octjax.storage.roles import (
     DAYS_PER_UNIT,
     FILE_ROLES,
@@ -35,6 +42,8 @@ from octjax.storage.roles import (
 from octjax.storage.splits import MAX_GRADES
 from octjax.storage.volumes import PLAUSIBLE_UM, is_plausible
 
+logger = logging.getLogger(__name__)
+
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
@@ -42,6 +51,17 @@ SPLIT_NAMES = {
 }
 MOST_DAYS = 1_000_000  # More than this is a date like 20210403, and no time since a baseline.
 _BIRTH_DAYS = (-60 * 365, 50 * 365)  # From 1910 on, even 1970-01-01 is somebody's birthday.
+
+NAMED_ROLES = ("patient_id", "site")
+"""In these, NA may be North America, or somebody's initials."""
+
+_NEVER_NAMES = ("NaN", "nan", "NULL", "null")
+_FAULTS = {ERROR_VALUE: "is a spreadsheet's error", DITTO_MARK: "is a ditto mark"}
+
+PLACEHOLDERS = ("-", "--", "–", "—", ".", "?", "none", "unknown", "missing")
+"""These count as blank among numbers, dates and eyes. In a column of words they may be real values."""
+
+_OTHER_MARK = {".": ",", ",": "."}
 
 
 @dataclass(frozen=True)
@@ -52,6 +72,49 @@ class Parsed:
     """The role that time came from: "date" (`day` counts from 1970-01-01), or a unit such as "week"."""
     labels: dict[str, str]
     """The header of each label."""
+
+
+class Numbers:
+    """Reads the numeric columns of one table. A column has one decimal mark, never one for each row."""
+
+    def __init__(self, table: Table, declared_mark: str | None) -> None:
+        self._cells, self._typed = table.cells, table.typed
+        self._declared_mark = declared_mark
+
+    def parse(self, cells: pd.Series) -> pd.Series:
+        """Returns floats, with NaN where a cell is no number."""
+        point, comma = _as_numbers(cells, "."), _as_numbers(cells, ",")
+        if cells.name in self._typed:
+            return point
+        if point.count() != comma.count():
+            return max(point, comma, key=pd.Series.count)
+        ambiguous = cells[point.notna() & comma.notna() & (point != comma)]
+        if ambiguous.empty:
+            return point
+        if self._declared_mark:
+            return point if self._declared_mark == "." else comma
+        # 1.234 is a fraction unless the table has decimal commas; 1,234 must be decided by another column.
+        has_comma = ambiguous.str.contains(",").any()
+        if self._marks_elsewhere == {"."} or not (self._marks_elsewhere or has_comma):
+            return point
+        if self._marks_elsewhere == {","} and has_comma:
+            return comma
+        origin = ambiguous.index[0]
+        raise InputError(
+            f'{origin}, column "{cells.name}": {ambiguous.iloc[0]} could be {point[origin]:g} or '
+            f"{comma[origin]:g}, and no other row decides it. Pass --decimal '.' or --decimal ','."
+        )
+
+    @cached_property
+    def _marks_elsewhere(self) -> set[str]:
+        """The decimal marks of those columns that can be read in only one way."""
+        marks = set()
+        for _, column in self._cells.items():
+            values = without_placeholders(column.drop_duplicates()).dropna()
+            fits = [mark for mark in _OTHER_MARK if _as_numbers(values, mark).notna().all()]
+            if len(fits) == 1:
+                marks.add(fits[0])
+        return marks
 
 
 def parse_table(
@@ -254,3 +317,95 @@ def _parse_label(cells: pd.Series, numbers: Numbers, dates: Dates, options: Opti
                 f"is kept as text. To use it as numbers, mend or blank such cells ({len(words):,} in all)."
             )
     return one_spelling(cells.str.normalize("NFC"), options.similar_ids)
+
+
+def report_faulty_cells(
+    table: Table, roles: Mapping[str, str], labels: Iterable[str], options: Options, problems: Problems
+) -> None:
+    """Records formulas without a value as errors, and tells of error values and ditto marks.
+
+    A ditto mark stops the reading. So does an error where a blank is more than unknown: no event, say.
+    """
+    headers = list(dict.fromkeys([*roles.values(), *labels]))
+    for header in headers:
+        for origin, address in table.unsaved.get(header, {}).items():
+            remedy = "Open the workbook in a spreadsheet program and save it, which calculates them all."
+            problems.add(str(origin), f"the formula in {address} has no saved value. {remedy}", header)
+    found = {header: _blanked(table, header) for header in headers}
+    of_splits = [roles.get("group_id"), roles.get("split")]
+    for pattern, fault in _FAULTS.items():
+        places, stops = [], []
+        for header, cells in found.items():
+            for origin, text in cells[cells.str.fullmatch(pattern)].items():
+                places.append(f'{origin}, column "{header}"{_address(table, header, str(origin))}: {text!r}')
+                if pattern == DITTO_MARK or header in of_splits or is_outcome(header):
+                    stops.append(places[-1])
+        if stops:
+            message = f"{stops[0]} {fault} ({len(stops):,} in all). Write the values out."
+            options.stop_unless_accepted("blanks", message, "such a cell means the same as an empty one")
+        if places:
+            others = f" So are {some(places[1:], '; ')}." if places[1:] else ""
+            warn(f"{places[0]} {fault}, and is read as blank ({len(places):,} in all).{others}")
+
+
+def refuse_faulty_cells(table: Table, header: str, problems: Problems) -> None:
+    """Records error values and ditto marks as errors, for a column in which a blank has a meaning."""
+    cells = _blanked(table, header).rename(header)
+    problems.add_cells(cells[cells.str.fullmatch("|".join(_FAULTS))], "stands for a value. Write that out.")
+
+
+def with_names(table: Table, header: str) -> pd.Series:
+    """Returns a column of ids or sites, in which words such as NA are kept."""
+    blanked = _blanked(table, header)
+    kept = blanked[blanked.str.fullmatch("(?i)na|nan|nat|null") & ~blanked.isin(_NEVER_NAMES)]
+    if len(kept):
+        warn(
+            f'{kept.index[0]}, column "{header}": {kept.iloc[0]!r} is kept as a name ({len(kept):,} in all). '
+            "If it means unknown, leave those cells blank."
+        )
+    return table.cells[header].fillna(kept)
+
+
+def report_label_blanks(table: Table, labels: Mapping[str, pd.Series]) -> None:
+    """Counts the words that became blanks, given the parsed labels by header."""
+    counts, among_words = [], False
+    for header, label in labels.items():
+        cells = table.cells.loc[label.index[label.isna()], header]
+        if cells.empty:
+            continue
+        blanked = _blanked(table, header).reindex(cells.index).dropna()
+        words = pd.concat(
+            [blanked[~blanked.str.fullmatch("|".join(_FAULTS))], cells[cells.str.lower().isin(PLACEHOLDERS)]]
+        )
+        if len(words):
+            counts.append(f'{len(words):,} in "{header}" ({some(list(map(repr, words.unique())))})')
+            among_words |= label.dtype == "str" and bool(words.str.contains("[A-Za-z]").any())
+    if counts:
+        message = f"{table.name}: some cells are read as blank, so have no label: {some(counts, '; ')}."
+        if among_words:
+            warn(f"{message} If such a word is a class, give it another name.")
+        else:
+            logger.info(message)
+
+
+def _blanked(table: Table, header: str) -> pd.Series:
+    cells = table.blanked.get(header, pd.Series(dtype="str"))
+    # Its row may have been dropped as empty, or its column replaced by a field of the paths.
+    return cells[table.cells[header].isna().reindex(cells.index, fill_value=False)] if len(cells) else cells
+
+
+def _address(table: Table, header: str, origin: str) -> str:
+    return f" (cell {table.letters[header]}{origin.rpartition(' ')[2]})" if header in table.letters else ""
+
+
+def without_placeholders(cells: pd.Series) -> pd.Series:
+    return cells.mask(cells.str.lower().isin(PLACEHOLDERS))
+
+
+def _as_numbers(cells: pd.Series, mark: str) -> pd.Series:
+    groups = f"[{_OTHER_MARK[mark]} '’\u00a0\u202f]"
+    whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:{groups}[0-9]{{3}})+)"
+    number = rf"[+-]?(?:{whole}(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][+-]?[0-9]{{1,2}})?"
+    text = half_width(cells).str.replace("−", "-")
+    text = text.where(text.str.fullmatch(number))
+    return text.str.replace(groups, "", regex=True).str.replace(mark, ".").astype(float)

@@ -13,7 +13,7 @@ from octjax.errors import InputError
 from octjax.ingest.limits import check_table
 from octjax.ingest.tables.cells import Table
 from octjax.ingest.tables.columns import SPLIT_NAMES
-from octjax.ingest.tables.table import from_frame
+from octjax.ingest.tables.files import from_frame
 
 PREFIX = "tfds:"
 METADATA_KEY = "octjax"

@@ -1,6 +1,6 @@
 """Reads the headers of files, fills roles from them, and gives each chosen B-scan a row."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -8,19 +8,30 @@ import pandas as pd
 
 from octjax.common.progress import progress
 from octjax.common.threads import in_order
-from octjax.errors import InputError, warn
+from octjax.errors import InputError, some, warn
 from octjax.ingest import formats
+from octjax.ingest.checks.cohort import SEVERAL_PEOPLE, is_stand_in
+from octjax.ingest.checks.problems import Problems
 from octjax.ingest.formats.series import Series
 from octjax.ingest.options import Options
-from octjax.ingest.problems import Problems
-from octjax.ingest.tables.dates import EPOCH
-from octjax.ingest.tables.header_checks import check_headers, keep_best_kind
+from octjax.ingest.tables.dates import EPOCH, out_of_era, settle_swapped, swapped
 from octjax.storage.roles import SPACING_ROLES
 
 _FROM_HEADERS = {
     **dict.fromkeys(("patient_id", "eye", "protocol", "volume_pattern", "first_slice"), "str"),
     **dict.fromkeys(("day", "slice", *SPACING_ROLES), "float"),
     **dict.fromkeys(("volume_slices", "volume_place", "spacing_z_um"), "float"),
+}
+
+Headers = dict[str, list[Series] | InputError]
+"""By file: what it holds, or why it cannot be read."""
+
+MANY_FOLDERS, MANY_FILES = 3, 8
+
+_REMEDIES = {
+    "day": "Give the visit's date in a manifest, or read it from the paths with --pattern.",
+    "eye": "Give the eye in a manifest, or read it from the paths with --pattern.",
+    "spacing_y_um": "If it is needed, pass --source-spacing-um.",
 }
 
 
@@ -57,7 +68,7 @@ def expand_files(scans: pd.DataFrame, options: Options, problems: Problems, date
     picked = picked.astype({**_FROM_HEADERS, "_file": "str", "frame": "float"})
     picked["day"] = picked["day"] if dated else float("nan")
     scans = scans.loc[picked["row"]].reset_index(drop=True)
-    check_headers(scans, picked, options, problems, dated)
+    _check_headers(scans, picked, options, problems, dated)
     for role in _FROM_HEADERS:
         scans[role] = scans[role].fillna(picked[role]) if role in scans else picked[role]
     return scans.assign(**{name: picked[name] for name in kept})
@@ -140,3 +151,142 @@ def _pick(
             picks.append({**header, "frame": frame, **place})
         first += series.frames
     return picks
+
+
+def keep_best_kind(headers: Headers, modality: str | None) -> Headers:
+    """Empties the headers of en-face pictures, screen captures and the like, if the source has scans too."""
+    pictures = {file: found[0] for file, found in headers.items() if isinstance(found, list)}
+    kinds = {
+        file: series.other_kind
+        for file, series in pictures.items()
+        if (series.modality or series.other_kind)
+        and (not modality or series.modality in (None, modality.upper()))
+    }
+    ranks = {
+        file: 0 if kind is None else 2 if "Secondary Capture" in kind else 1 for file, kind in kinds.items()
+    }
+    best = min(ranks.values(), default=0)
+
+    def counted(files: list[str]) -> str:
+        counts = Counter(kinds[file] for file in files).most_common()
+        return f"{some([f'{count:,} {kind}' for kind, count in counts])}, such as {files[0]}"
+
+    if left_out := [file for file in ranks if ranks[file] > best]:
+        warn(
+            f"Left out {len(left_out):,} DICOM files that are neither B-scans nor photographs: "
+            f"{counted(left_out)}. To use such files, give them as a source of their own."
+        )
+    if best:
+        taken = [file for file in ranks if ranks[file] == best]
+        warn(f"No DICOM file is of a class for B-scans or photographs. Taken instead: {counted(taken)}.")
+    return headers | {file: [] for file in left_out}
+
+
+def _check_headers(
+    scans: pd.DataFrame, picked: pd.DataFrame, options: Options, problems: Problems, dated: bool
+) -> None:
+    """Compares the table's roles with those of the headers, which `picked` has, row for row.
+
+    It mends or blanks the days of both in place, where the options say so.
+    """
+    _settle_header_dates(scans, picked, options, problems)
+    _compare_with_table(scans, picked, options)
+
+    blank = scans.reindex(columns=["patient_id", *_REMEDIES]).isna()
+    wanted = {"day": dated, "eye": True, "spacing_y_um": options.source_spacing_um is None}
+    for role in filter(wanted.get, _REMEDIES):
+        paths = defaultdict(list)
+        # A doubt about a date that could be read has been settled above.
+        unread = role != "day" or picked["_header"].map(lambda header: not getattr(header, "date", None))
+        for _, path, doubts in _doubts(scans, picked, blank[role] & unread):
+            if role in doubts:
+                paths[doubts[role]].append(path)
+        for doubt, files in paths.items():
+            warn(f"In {len(files):,} of the files ({some(files)}), {doubt}. {_REMEDIES[role]}")
+
+    for origin, path, doubts in _doubts(scans, picked, blank["patient_id"]):
+        if "patient_id" in doubts and not options.patient_per_image:
+            remedy = "Give the patient_id in a manifest, or read it from the paths with --pattern."
+            problems.add(origin, f"{path!r} {doubts['patient_id']}. {remedy}")
+    named = picked.assign(path=scans["path"])[blank["patient_id"] & picked["patient_id"].notna()]
+    if len(named):
+        _check_shared_ids(named.drop_duplicates(["path", "patient_id"]), blank["patient_id"].all(), options)
+
+
+def _settle_header_dates(
+    scans: pd.DataFrame, picked: pd.DataFrame, options: Options, problems: Problems
+) -> None:
+    """Stops where a date that only a header gives may be the export's, be swapped, or be impossible."""
+    days, paths = picked["day"].where(scans["day"].isna()), scans["path"]
+    doubts = picked["_header"].map(lambda header: header.doubts if isinstance(header, Series) else {})
+
+    # Cirrus's names put the month first. One that does not shows that the others may not either.
+    day_first = doubts.map(lambda found: "day_first" in found).astype(bool)
+    unsure = paths.str.lower().str.endswith(".img") & ~day_first & (swapped(days).fillna(days) != days)
+    if day_first.any() and (unsure := unsure & days.notna()).any():
+        fault = (
+            f"{paths[day_first].iloc[0]!r} has the day before the month, so day and month seem to be swapped "
+            f"in the dates read from {some(list(paths[unsure].unique()))}."
+        )
+        picked.loc[unsure, "day"] = settle_swapped(days[unsure], options.swapped_dates, fault)
+
+    doubtful = days.notna() & doubts.map(lambda found: "day" in found).astype(bool)
+    impossible = out_of_era(picked["day"].where(days.notna())) & (not options.shifted_dates)
+    if options.doubtful_dates == "blank":
+        picked.loc[doubtful | impossible, "day"] = float("nan")
+        if files := list(paths[doubtful | impossible].unique()):
+            warn(f"The doubtful dates of {len(files):,} files' headers are left blank: {some(files)}.")
+    elif options.doubtful_dates is None:
+        remedy = "Pass --doubtful-dates use to take it, or --doubtful-dates blank to leave the date unknown."
+        for origin, path, found in _doubts(scans, picked, doubtful | impossible):
+            doubt = found.get("day", "the header's date lies in the future or before OCT existed")
+            problems.add(origin, f"in {path!r}, {doubt}. {remedy}")
+
+
+def _compare_with_table(scans: pd.DataFrame, picked: pd.DataFrame, options: Options) -> None:
+    """The table outranks the headers, but another eye, or a swapped day and month, stops the reading."""
+
+    def differing(role: str, rows: pd.Series) -> str:
+        rows = rows & scans[role].notna() & picked[role].notna() & (scans[role] != picked[role])
+        origins = [origin for origin, _, doubts in _doubts(scans, picked, rows) if role not in doubts]
+        return some(origins, "; ")
+
+    everywhere = pd.Series(True, scans.index)
+    if origins := differing("eye", everywhere):
+        fault = f"The table gives one eye and the file's header the other: {origins}. Mend the table."
+        options.stop_unless_accepted("eyes", fault, "the table is right")
+    mixed_up = swapped(picked["day"]) == scans["day"]
+    if origins := differing("day", mixed_up):
+        fault = f"The table's date is that of the file's header with day and month swapped: {origins}."
+        scans.loc[mixed_up, "day"] = settle_swapped(scans["day"][mixed_up], options.swapped_dates, fault)
+    if origins := differing("day", everywhere):
+        warn(f"The table's date is used where the file's header gives another: {origins}.")
+
+
+def _doubts(
+    scans: pd.DataFrame, picked: pd.DataFrame, rows: pd.Series
+) -> list[tuple[str, str, dict[str, str]]]:
+    """Returns the origin, the path and the header's doubts for each file among these rows."""
+    rows = rows & picked["_header"].notna()
+    found: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for origin, path, header in zip(
+        scans["_origin"][rows], scans["path"][rows], picked["_header"][rows], strict=True
+    ):
+        found[origin, path] |= header.doubts
+    return [(origin, path, doubts) for (origin, path), doubts in found.items()]
+
+
+def _check_shared_ids(files: pd.DataFrame, alone: bool, options: Options) -> None:
+    """Looks for ids that an anonymiser may have given to many. `checks.py` knows the usual words."""
+    files = files[~files["patient_id"].map(is_stand_in).astype(bool)]
+    ids = files["patient_id"]
+    births = files["_header"].map(lambda header: header.birth).groupby(ids).nunique()
+    if several := [f"{name!r} has {count:,} dates of birth" for name, count in births[births > 1].items()]:
+        fault = f"In the files' headers, the patient id {some(several)}. {SEVERAL_PEOPLE}"
+        options.stop_unless_accepted("patient-ids", fault, "each id is one person's")
+    folders = files["path"].str.replace("[^/]*$", "", regex=True).nunique()
+    volumes = files["_series"].fillna(files["path"]).nunique()
+    # One patient's visits look like this too, and a store of one patient has nobody to test on.
+    if alone and ids.nunique() == 1 and (folders >= MANY_FOLDERS or volumes >= MANY_FILES):
+        fault = f"In the files' headers, the patient id {ids.iloc[0]!r} has all {len(files):,} files."
+        warn(f"{fault} {SEVERAL_PEOPLE}")

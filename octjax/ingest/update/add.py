@@ -11,15 +11,14 @@ import pandas as pd
 
 from octjax.common.spreadsheets import as_text
 from octjax.errors import InputError, some, warn
-from octjax.ingest.checks import cohort_warnings
+from octjax.ingest.checks.cohort import cohort_warnings
+from octjax.ingest.checks.problems import Problems
 from octjax.ingest.cohort import add_labels, modalities, origins_of, skipped_rows, store_columns
 from octjax.ingest.colours import ColourCheck
 from octjax.ingest.decoding import decode_scans
 from octjax.ingest.options import Options
-from octjax.ingest.problems import Problems
 from octjax.ingest.tables.opening import Sources
-from octjax.ingest.tables.read import read_sources
-from octjax.ingest.tables.slices import renumbered
+from octjax.ingest.tables.read import read_sources, renumbered
 from octjax.ingest.update.blocklist import withdrawn_by_pixels, without_withdrawn
 from octjax.ingest.update.match import (
     ScanMatcher,

@@ -16,9 +16,9 @@ import pandas as pd
 
 from octjax.common.text import single_spaced
 from octjax.errors import InputError, some, warn
+from octjax.ingest.checks.problems import Problems
 from octjax.ingest.decoding import decode_scans
 from octjax.ingest.options import Options
-from octjax.ingest.problems import Problems
 from octjax.ingest.tables.opening import Sources
 from octjax.ingest.tables.read import Listing
 from octjax.ingest.update.blocklist import SIMILAR_IDS_REMEDY, find_digests, plain_ids

@@ -8,11 +8,10 @@ import pandas as pd
 from octjax.common.spreadsheets import as_text
 from octjax.common.text import single_spaced
 from octjax.errors import InputError, some
-from octjax.ingest.labels import join_labels
 from octjax.ingest.options import Options
-from octjax.ingest.tables.numbers import without_placeholders
+from octjax.ingest.tables.columns import without_placeholders
+from octjax.ingest.tables.labels import Records, join_labels
 from octjax.ingest.tables.patients import one_spelling
-from octjax.ingest.tables.records import Records
 from octjax.ingest.update.redact import without_withdrawn_paths
 from octjax.ingest.update.transaction import changing
 from octjax.storage.roles import label_columns

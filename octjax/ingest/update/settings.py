@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from octjax.errors import InputError, warn
+from octjax.ingest.checks.problems import Problems
 from octjax.ingest.options import Options
-from octjax.ingest.problems import Problems
 from octjax.ingest.tables.cells import Table
 from octjax.ingest.tables.dates import Dates, could_be_dates, looks_like_dates
-from octjax.ingest.tables.delimited import decode_text
-from octjax.ingest.tables.folders import compile_pattern
-from octjax.ingest.tables.opening import Sources, open_source, with_sites
+from octjax.ingest.tables.files import decode_text
+from octjax.ingest.tables.opening import Sources, compile_pattern, open_source, with_sites
 from octjax.ingest.tables.tfds import PREFIX
 from octjax.storage.store import Store
 

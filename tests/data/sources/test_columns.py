@@ -5,10 +5,10 @@ import pytest
 
 from octjax import InputError
 from octjax.errors import OctjaxWarning
+from octjax.ingest.checks.problems import Problems
 from octjax.ingest.options import Options
-from octjax.ingest.problems import Problems
 from octjax.ingest.tables.columns import parse_table
-from octjax.ingest.tables.table import from_frame
+from octjax.ingest.tables.files import from_frame
 
 APRIL_3, MARCH_4, APRIL_25 = 18720, 18690, 18742  # Of 2021, in days since 1970.
 

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from octjax import InputError
 from octjax.errors import OctjaxWarning
+from octjax.ingest.checks.problems import Problems
 from octjax.ingest.options import Options
-from octjax.ingest.problems import Problems
 from octjax.ingest.tables.read import read_sources
 from octjax.storage.roles import label_columns
 

@@ -12,7 +12,7 @@ import pytest
 
 import octjax
 from octjax import InputError
-from octjax.ingest.tables.delimited import decode_text
+from octjax.ingest.tables.files import decode_text
 
 
 def text(table, **options):

@@ -1,21 +1,124 @@
-"""Joins labels from the health record to scans: by patient, eye and nearest date."""
+"""Reads a table of labels, such as an export of the health record, and joins it to scans.
+
+A record is matched by patient, eye and nearest date, in a sorted merge whose time and memory grow with the
+rows alone. Where it leaves the eye, the slice or the day blank, it holds for every value.
+"""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
+import numpy as np
 import pandas as pd
 
+from octjax.common.files import Location
 from octjax.common.spreadsheets import as_text
+from octjax.common.text import single_spaced
 from octjax.errors import EXAMPLES, InputError, some, warn
-from octjax.ingest.matching import UNDATED, Pool, nearest_records, pools, records_in_reach
+from octjax.ingest.checks.problems import Problems, shortened
 from octjax.ingest.options import Options
-from octjax.ingest.problems import shortened
-from octjax.ingest.tables.lookalikes import mapping, meaning
+from octjax.ingest.tables.cells import Table
+from octjax.ingest.tables.columns import parse_columns, refuse_faulty_cells
+from octjax.ingest.tables.files import read_table
 from octjax.ingest.tables.patients import one_spelling, per_site_ids, unify_similar_ids
-from octjax.ingest.tables.records import FLAG, Records
-from octjax.storage.roles import label_columns, source_slices
+from octjax.ingest.tables.roles import (
+    BOTH_EYES,
+    TIMES,
+    as_eye_words,
+    assign_roles,
+    check_headers,
+    mapping,
+    meaning,
+    role_by_content,
+    times_no_visit,
+)
+from octjax.storage.roles import column_name, label_columns, source_slices
 
 logger = logging.getLogger(__name__)
+
+FLAG = "--label-column"
+
+UNDATED = np.inf
+"""The gap to a record without a day, so that any dated record in reach comes first."""
+
+
+@dataclass(frozen=True)
+class Records:
+    """A table of labels, with the roles that tie it to scans."""
+
+    name: str
+    rows: pd.DataFrame
+    time: str | None
+    labels: list[str]
+    unused: dict[str, str] = field(default_factory=dict)
+    """By header, the role that a column seems to hold, where the table gives no eye or no time."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Records that leave the same roles blank, and the scans that they could label, both sorted by day.
+
+    A scan and a record agree in all but the day if they have the same `group`.
+    """
+
+    scans: pd.DataFrame
+    records: pd.DataFrame
+    dated: bool
+
+
+def read_records(source: Location, options: Options) -> Records:
+    problems = Problems()
+    table = read_table(source, options.label_columns, options, problems)
+    check_headers([table], options.label_columns, FLAG)
+    roles, labels = assign_roles(table, options.label_columns, FLAG)
+    if "protocol" in roles:  # It does not tie a record to a scan, so here it can only be a label.
+        labels["protocol"] = roles.pop("protocol")
+    if "patient_id" not in roles and "path" not in roles:
+        raise InputError(
+            f"{table.name} gives no patient_id; it has {table.headers()}. "
+            f"Name its column with {FLAG} patient_id=HEADER."
+        )
+    if not labels:
+        raise InputError(f"{table.name} has no labels: all its columns ({table.headers()}) are roles.")
+    kept = _kept_labels(table, labels, options)
+
+    # Read as a blank, a spoilt eye or time would make its record hold for all.
+    for header in (roles[role] for role in ("eye", "slice", *TIMES) if role in roles):
+        refuse_faulty_cells(table, header, problems)
+    cells = table.cells.copy()
+    if eye := roles.get("eye"):
+        cells[eye] = cells[eye].mask(as_eye_words(single_spaced(cells[eye])).isin(BOTH_EYES))
+    parsed = parse_columns(replace(table, cells=cells), roles, kept, options, problems)
+    problems.settle(parsed.rows.index, options.skip_bad)
+    rows = parsed.rows[~problems.spoil(parsed.rows.index)].rename_axis("_origin").reset_index()
+
+    has_eyes, unused = eye is not None and table.cells[eye].notna().any(), {}
+    for header in labels.values() if not (has_eyes and parsed.time) else ():
+        found = role_by_content(single_spaced(table.cells[header]))
+        if found and not (has_eyes if found == "eye" else parsed.time):
+            unused[header] = found
+    sides = [header for header, role in unused.items() if role == "eye"]
+    keys = [cells[roles[role]] for role in ("patient_id", "path", "site", "eye") if role in roles]
+    by_eye = cells.groupby([*keys, *(cells[header] for header in sides)], dropna=False)
+    unused = {
+        header: role
+        for header, role in unused.items()
+        # A table of nothing but, say, each patient's study eye has no label that could go astray.
+        if [header] != list(kept.values())
+        and (role == "eye" or by_eye[header].nunique().max() > 1 or not times_no_visit(header, role, labels))
+    }
+    return Records(table.name, rows, parsed.time, list(kept), unused)
+
+
+def _kept_labels(table: Table, labels: dict[str, str], options: Options) -> dict[str, str]:
+    chosen = options.keep_labels
+    names = [column_name(name) for name in (chosen.split(",") if isinstance(chosen, str) else chosen)]
+    if unknown := [name for name in names if name not in labels]:
+        raise InputError(
+            f"--keep-labels names {unknown[0]!r}, but the labels of {table.name} are {some(list(labels))}."
+        )
+    return {name: header for name, header in labels.items() if name in names or not names}
 
 
 def join_labels(
@@ -209,3 +312,61 @@ def _row_numbers(rows: pd.DataFrame, records: Iterable[int]) -> str:
 def _name(scans: pd.DataFrame, scan: object) -> str:
     row = scans.loc[scan]
     return repr(row["path"]) if pd.notna(row["path"]) else f"patient {row['patient_id']!r}"
+
+
+def pools(scans: pd.DataFrame, records: pd.DataFrame) -> Iterator[Pool]:
+    optional = [role for role in records if role != "key"]
+    for _, alike in records.groupby([records[role].isna() for role in optional]):
+        given = [role for role in optional if alike[role].notna().all()]
+        keys = ["key", *(role for role in given if role != "day")]
+        both = pd.concat([scans[[*keys, "day"]], alike[[*keys, "day"]]])
+        rows = pd.DataFrame(
+            {
+                "row": both.index,
+                "group": both.groupby(keys).ngroup(),
+                "day": both["day"] if "day" in given else 0.0,
+            }
+        )
+        of_scans, of_records = (
+            side.dropna().astype({"group": int, "day": float}).sort_values("day", kind="stable")
+            for side in (rows.iloc[: len(scans)], rows.iloc[len(scans) :])
+        )
+        yield Pool(
+            of_scans.rename(columns={"row": "scan"}),
+            of_records.rename(columns={"row": "record"}),
+            "day" in given,
+        )
+
+
+def records_in_reach(pool: Pool, tolerance_days: float) -> set[int]:
+    return set(_neighbours(pool.records, pool.scans, tolerance_days)["record"])
+
+
+def nearest_records(all_pools: list[Pool], values: pd.Series, tolerance_days: float) -> pd.DataFrame:
+    """Returns `scan`, `record` and `gap_days` for each scan's nearest record that has one of `values`.
+
+    A scan has several rows if its nearest records disagree.
+    """
+    codes = pd.Series(pd.factorize(values)[0], values.index)
+    candidates = []
+    for pool in all_pools:
+        records = pool.records.assign(value=codes[pool.records["record"]].to_numpy())
+        # Two values are enough to show that the records of a day disagree.
+        records = records[records["value"] >= 0].drop_duplicates(["group", "day", "value"])
+        records = records.groupby(["group", "day"]).head(2)
+        near = _neighbours(pool.scans, records, tolerance_days)
+        near = near.merge(records.rename(columns={"day": "other_day"}), on=["group", "other_day"])
+        candidates.append(near if pool.dated else near.assign(gap_days=UNDATED))
+    found = pd.concat(candidates, ignore_index=True).sort_values(["scan", "record"])
+    found = found[found["gap_days"] == found.groupby("scan")["gap_days"].transform("min")]
+    return found.drop_duplicates(["scan", "value"])[["scan", "record", "gap_days"]]
+
+
+def _neighbours(rows: pd.DataFrame, others: pd.DataFrame, tolerance_days: float) -> pd.DataFrame:
+    """Gives each row the `other_day` of its group just before it, and that just after it, if in reach."""
+    days = others[["group", "day"]].assign(other_day=others["day"])
+    directions: tuple[Literal["backward", "forward"], ...] = ("backward", "forward")
+    near = pd.concat(pd.merge_asof(rows, days, on="day", by="group", direction=way) for way in directions)
+    # Months and years are fractions of days, so equal gaps may differ in their last bit.
+    near["gap_days"] = (near["day"] - near["other_day"]).abs().round(6)
+    return near[near["gap_days"] <= tolerance_days]

@@ -10,11 +10,11 @@ import pandas as pd
 from scipy import ndimage
 
 from octjax.errors import InputError
+from octjax.ingest.annotations.mask_files import Fit, beside_scan
 from octjax.ingest.formats import array_files
 from octjax.ingest.formats.array_files import MATLAB, NUMPY, Stored, arranged, fitting_axes
-from octjax.ingest.mask_files import Fit, beside_scan
 from octjax.ingest.options import Options
-from octjax.ingest.tables.delimited import decode_text
+from octjax.ingest.tables.files import decode_text
 
 MAX_SURFACES = 64
 USUAL_SURFACES = 16

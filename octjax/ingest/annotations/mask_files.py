@@ -1,21 +1,25 @@
-"""Opens a file of masks, and lays its pages as their scan lies."""
+"""Opens a file of masks, or draws the shapes in one of labelme's, and lays its pages as their scan lies."""
 
-from collections.abc import Iterator, Sequence
+import base64
+import io
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice, permutations
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, ImageSequence
+from PIL import ExifTags, Image, ImageDraw, ImageOps, ImageSequence
 
 from octjax.errors import InputError
-from octjax.ingest import labelme
+from octjax.ingest.annotations.mask_classes import MAX_MASK_CLASSES, Page, has_class_numbers
 from octjax.ingest.colours import IGNORED
-from octjax.ingest.formats import array_files, arrays
+from octjax.ingest.formats import array_files
 from octjax.ingest.formats.array_files import MATLAB, NIFTI, NUMPY, Stored, arranged, fitting_axes
 from octjax.ingest.formats.pictures import WHITE_IS_ZERO, open_picture
-from octjax.ingest.limits import MAX_FRAMES, check_array
-from octjax.ingest.mask_classes import Page, has_class_numbers
+from octjax.ingest.limits import MAX_FRAMES, check_array, check_image
 from octjax.ingest.options import Options
 
 MASK_NAMES = r".*(?:mask|label|seg|fluid|lesion|annot|truth).*|gt"
@@ -24,6 +28,10 @@ _OTHER_FORMATS = {
     (".csv", ".tsv", ".txt", ".xlsx"): "List surfaces as layers_path, and save a mask as PNG or .npy.",
     (".webp", ".roi", ".zip", ".xml", ".xcf", ".psd"): "Export the mask itself, as PNG or TIFF.",
 }
+
+RESERVED = {"_background_": 0, "__ignore__": IGNORED}
+LINE_PIXELS = 10
+"""The width of a line, and of a point."""
 
 
 class Fit(NamedTuple):
@@ -49,13 +57,13 @@ def read_masks(path: Path, fit: Fit, options: Options) -> list[Page]:
     for suffixes, remedy in _OTHER_FORMATS.items():
         if path.suffix.lower() in suffixes:
             raise InputError(f"is in a format that octjax does not read. {remedy}")
-    if labelme.is_labelme(path):
-        document = labelme.read_json(path)
+    if is_labelme(path):
+        document = read_json(path)
         sides = zip(("imageHeight", "imageWidth"), fit.shape, strict=True)
         drawn_on = tuple(int(document.get(key) or side) for key, side in sides)
         if drawn_on != fit.shape:
             _refuse(drawn_on, fit)
-        return [Page(labelme.draw(document, fit.shape, options.mask_labels or ()))]
+        return [Page(draw(document, fit.shape, options.mask_labels or ()))]
     if array_files.kind_of(path):
         pages = _from_arrays(path, fit, options)
     else:
@@ -68,12 +76,12 @@ def beside_scan(found: list[Stored], path: Path, fit: Fit, options: Options) -> 
     """Returns a file's arrays without the scan's own, which it may hold too."""
     if len(found) < 2 or path != fit.array_file:
         return found
-    scan = arrays.open_scan(path, options)[0]
+    scan = array_files.open_scan(path, options)[0]
     return [one for one in found if one.name != scan.name]
 
 
 def _from_arrays(path: Path, fit: Fit, options: Options) -> list[Page]:
-    scan, scan_axes = arrays.open_scan(fit.array_file, options) if fit.array_file else (None, "")
+    scan, scan_axes = array_files.open_scan(fit.array_file, options) if fit.array_file else (None, "")
     found = beside_scan(array_files.open_arrays(path, "mask", options.variables), path, fit, options)
     if scan and found:
         found[0] = _on_grid_of(scan, found[0])
@@ -81,7 +89,7 @@ def _from_arrays(path: Path, fit: Fit, options: Options) -> list[Page]:
     def orders(stored: Stored) -> list[str]:
         usual = ["yxz", "zyx", "yzx"] if stored.kind == MATLAB else ["zyx", "yxz", "yzx"]
         if stored.kind == NIFTI:  # Programs differ in whether its rows or its columns come first.
-            usual = [arrays.likely_axes(stored).strip("c") or "xyz", *map("".join, permutations("xyz"))]
+            usual = [array_files.likely_axes(stored).strip("c") or "xyz", *map("".join, permutations("xyz"))]
         if scan and (stored.kind == scan.kind or stored.sides == scan.sides[:3] != scan.sides[:2]):
             usual.insert(0, scan_axes.replace("c", ""))
         return usual
@@ -253,3 +261,64 @@ def _refuse(sides: Sequence[int], fit: Fit) -> NoReturn:
     if fit.shape[::-1] in pairs:
         raise InputError(f"{said} It seems transposed, or turned by a quarter. Save it as the scan lies.")
     raise InputError(f"{said} Check that it was drawn on this scan, and export it at the scan's size.")
+
+
+def is_labelme(path: Path) -> bool:
+    return path.suffix.lower() == ".json"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    document = json.loads(path.read_bytes())
+    if not (isinstance(document, dict) and isinstance(document.get("shapes"), list)):
+        raise InputError(
+            "is not one of labelme's files, the only JSON that is read. From CVAT and other tools, export "
+            "the masks as PNG."
+        )
+    return document
+
+
+def all_labels(files: Iterable[Path]) -> tuple[str, ...]:
+    """Returns the files' labels in alphabetical order. Labels that are small numbers keep them."""
+    labels: set[str] = set()
+    for file in filter(is_labelme, files):
+        with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):  # reported with its row
+            labels |= {str(shape["label"]).strip() for shape in read_json(file)["shapes"]}
+    labels -= {*RESERVED, ""}
+    numbers = [str(number) for number in range(1, MAX_MASK_CLASSES + 1)]
+    if labels and labels <= set(numbers):
+        return tuple(numbers[: max(map(int, labels))])
+    return tuple(sorted(labels))
+
+
+def draw(document: dict[str, Any], shape: tuple[int, int], labels: Sequence[str]) -> np.ndarray:
+    """Returns class numbers. A later shape covers an earlier one."""
+    numbers = RESERVED | {label: number for number, label in enumerate(labels, 1)}
+    picture = Image.new("L", shape[::-1])
+    pen = ImageDraw.Draw(picture)
+    for one in document["shapes"]:
+        label, kind = str(one["label"]).strip(), one.get("shape_type") or "polygon"
+        if label not in numbers:
+            raise InputError(
+                f"has the label {label!r}, which is not among the classes ({', '.join(labels) or 'none'}). "
+                f"Mend it, or make the store with --mask-labels {','.join([*labels, label])}."
+            )
+        points, number = [(float(x), float(y)) for x, y in one["points"]], numbers[label]
+        if not all(abs(place) < 4 * max(shape) for point in points for place in point):
+            raise InputError(f"has a {kind} far outside its scan. Draw it again on this scan.")
+        corners = [tuple(np.min(points, axis=0)), tuple(np.max(points, axis=0))]
+        if kind in ("polygon", "oriented_rectangle"):
+            pen.polygon(points, fill=number, outline=number)
+        elif kind == "rectangle":
+            pen.rectangle(corners, fill=number)
+        elif kind in ("circle", "point"):
+            pen.circle(points[0], math.dist(*points) if kind == "circle" else LINE_PIXELS / 2, fill=number)
+        elif kind in ("line", "linestrip"):
+            pen.line(points, fill=number, width=LINE_PIXELS)
+        elif kind == "mask":
+            with Image.open(io.BytesIO(base64.b64decode(one["mask"])), formats=["PNG"]) as patch:
+                check_image(patch.height, patch.width)
+                inside = Image.fromarray(np.asarray(patch.convert("L")) > 0)
+            picture.paste(number, (int(corners[0][0]), int(corners[0][1])), inside)
+        else:
+            raise InputError(f"has a shape of the kind {kind!r}, which outlines nothing. Delete it.")
+    return np.asarray(picture)

@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 
 from octjax.errors import InputError, some
-from octjax.ingest import formats, labelme
+from octjax.ingest import formats
+from octjax.ingest.annotations.layer_files import Traced, read_layers
+from octjax.ingest.annotations.mask_classes import Mask, classify
+from octjax.ingest.annotations.mask_files import Fit, all_labels, is_labelme, read_masks
 from octjax.ingest.colours import IGNORED
 from octjax.ingest.formats.array_files import kind_of
-from octjax.ingest.layer_files import Traced, read_layers
-from octjax.ingest.mask_classes import Mask, classify
-from octjax.ingest.mask_files import Fit, read_masks
 from octjax.ingest.options import Options
 from octjax.storage.roles import label_columns, source_slices
 
@@ -31,7 +31,7 @@ STACKS_KEPT = 4
 def with_mask_labels(options: Options, scans: pd.DataFrame) -> Options:
     """Numbers the labels of all labelme's files, unless the user has. A store then keeps those numbers."""
     files = scans.reindex(columns=["_mask_file"])["_mask_file"].dropna().unique()
-    if options.mask_labels or not (labels := labelme.all_labels(map(Path, files))):
+    if options.mask_labels or not (labels := all_labels(map(Path, files))):
         return options
     logger.info(f"The masks' classes are {', '.join(f'{n} {name}' for n, name in enumerate(labels, 1))}.")
     return replace(options, mask_labels=labels)
@@ -117,7 +117,7 @@ class Annotations:
 
     def _one_mask(self, row: dict[str, Any], name: str, file: str, shape: tuple[int, int]) -> Mask:
         def classes(page: Any) -> Mask:
-            if labelme.is_labelme(Path(file)):
+            if is_labelme(Path(file)):
                 return Mask(page.values, {})
             mask = classify(page, self._options)
             return _of_one_label(mask, name, row["path"], labels) if labels else mask

@@ -11,9 +11,8 @@ import pandas as pd
 from octjax.data.pairs import LaterVisit, SameEye
 from octjax.data.partners import PartnerIndex
 from octjax.errors import EXAMPLES
-from octjax.ingest.checks import VISIT, duplicate_sets
-from octjax.ingest.label_checks import MAX_CLASSES
-from octjax.ingest.tables.lookalikes import hints
+from octjax.ingest.checks.cohort import MAX_CLASSES, VISIT, duplicate_sets
+from octjax.ingest.tables.roles import hints
 from octjax.storage.roles import DAYS_PER_YEAR, any_simulated, label_columns, protocols
 from octjax.storage.splits import SPLITS, is_measurement
 

@@ -1,0 +1,1 @@
+"""What may be wrong with a cohort: the errors of single rows, warnings on the whole, and its summary."""

@@ -1,0 +1,325 @@
+"""Reads CSV, TSV, xlsx and Parquet files as tables of text, so that one code interprets them all."""
+
+import bz2
+import csv
+import gzip
+import io
+import logging
+import lzma
+import re
+import zipfile
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import iterparse
+
+import chardet
+import pandas as pd
+import pyarrow.parquet as pq
+
+from octjax.common.files import Location
+from octjax.common.text import PADDING
+from octjax.errors import InputError, some
+from octjax.ingest.checks.problems import Problems
+from octjax.ingest.limits import MAX_TABLE_BYTES, check_table
+from octjax.ingest.options import Options
+from octjax.ingest.tables.cells import HEADER_WITHIN_ROWS, Header, Table, Unsaved, as_cell, find_header, tidy
+from octjax.storage.roles import ROLES, column_name
+
+logger = logging.getLogger(__name__)
+
+TEXT_TABLES = (".csv", ".tsv", ".tab", ".txt")
+
+ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *(f"cp{page}" for page in (874, 932, 936, 949, 950, *range(1250, 1259))),
+)
+DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+ARCHIVES = (".zip", ".tar", ".tgz", ".7z", ".rar", ".zst", *DECOMPRESSORS)
+
+_SHEET = "http://schemas.openxmlformats.org/spreadsheetml/2006/main"
+_ROW, _FORMULA, _VALUE, _MERGE = (f"{{{_SHEET}}}{tag}" for tag in ("row", "f", "v", "mergeCell"))
+_MOST_COLUMNS = 16_384
+
+
+def read_table(source: Location, columns: Mapping[str, str], options: Options, problems: Problems) -> Table:
+    """Reads a file. `columns` maps roles to headers, which helps to find the header row."""
+    name = str(source)
+    file, _, title = name.rpartition("#") if re.search(r"\.xls[xm]#", name, re.I) else (name, "", "")
+    path = Path(file)
+    if not path.is_file():
+        raise InputError(f"{path} does not exist." if not path.exists() else f"{path} is not a table.")
+    suffix, known = path.suffix.lower(), _known(columns)
+    if suffix in ARCHIVES and not (suffix in DECOMPRESSORS and path.stem.lower().endswith(TEXT_TABLES)):
+        raise InputError(f"{name} is an archive. Unpack it, and give the folder or the table that it holds.")
+    check_table(name, size_bytes=path.stat().st_size)
+    try:
+        match suffix:
+            case ".xlsx" | ".xlsm":
+                with open_sheet(name, path, title, known) as sheet:
+                    layout = sheet.merged, sheet.letters, sheet.hidden_rows
+                    return _from_rows(name, sheet.rows, known, options, problems, *layout)
+            case ".parquet" | ".pq":
+                check_table(name, rows=pq.read_metadata(path).num_rows)
+                return from_frame(name, pd.read_parquet(path, dtype_backend="numpy_nullable"), columns)
+            case ".xls" | ".xlsb" | ".ods" | ".numbers":
+                raise InputError(f"{name}: {path.suffix} files are not read. Save it as .xlsx or CSV.")
+        return _from_rows(name, text_rows(name, path, options, known), known, options, problems)
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # The parsers raise errors of many kinds on a damaged file.
+        raise InputError(f"{name} cannot be read as a table ({error}). Save it again.") from error
+
+
+def from_frame(name: str, frame: pd.DataFrame, columns: Mapping[str, str] | None = None) -> Table:
+    check_table(name, rows=len(frame))
+    if any(frame.index.names):
+        frame = frame.reset_index(allow_duplicates=True)
+    texts = [[as_cell(cell) for cell in column.array] for _, column in frame.items()]
+    origins = [f"{name}, row {number}" for number in range(1, len(frame) + 1)]
+    return tidy(name, list(map(str, frame.columns)), texts, origins, _known(columns or {}))
+
+
+def _known(columns: Mapping[str, str]) -> set[str]:
+    return {*ROLES, *map(column_name, columns.values())}
+
+
+def _from_rows(
+    name: str,
+    rows: Iterator[list[str]],
+    known: Collection[str],
+    options: Options,
+    problems: Problems,
+    merged: Sequence[Any] = (),
+    letters: Sequence[str] = (),
+    hidden_rows: Collection[int] = (),
+) -> Table:
+    top = list(islice(rows, HEADER_WITHIN_ROWS))
+    header = find_header(top, known)
+    start, first, width = header.rows.start, header.rows.stop, len(header.names)
+    if len(header.rows) > 1:
+        logger.info(f"{name}: rows {start + 1} to {first} are read together as the header.")
+
+    body = _unmerged(chain(top[first:], rows), header, merged)
+    header_rows = top[start:first]
+    columns: list[list[str]] = [[] for _ in range(width)]
+    origins, hidden = [], []
+    for number, row in enumerate(body, first + 1):
+        check_table(name, rows=number - first)
+        if row in header_rows or not "".join(row).strip(PADDING):  # Pasted tables repeat their header.
+            continue
+        if number in hidden_rows and options.hidden_rows != "read":
+            hidden.append(str(number))
+            continue
+        origins.append(f"{name}, row {number}")
+        if "".join(row[width:]).strip(PADDING):
+            message = f"has {len(row)} cells under {width} headers. Quote cells that hold a separator."
+            problems.add(origins[-1], message)
+        for column, cell in zip(columns, chain(row, [""] * width), strict=False):
+            column.append(cell)
+    if hidden and options.hidden_rows is None:
+        raise InputError(
+            f"{name} has hidden rows ({len(hidden):,} in all: row {some(hidden)}). Pass --hidden-rows skip "
+            "if they were meant to be left out, or --hidden-rows read if a filter was merely left on."
+        )
+    return tidy(name, header.names, columns, origins, known, letters)
+
+
+def _unmerged(body: Iterator[list[str]], header: Header, merged: Sequence[Any]) -> Iterator[list[str]]:
+    """Repeats the value of each merged range of a sheet in all its rows, and in all its named columns."""
+    waiting = sorted(
+        (span for span in merged if span.min_row > header.rows.stop), key=lambda span: -span.min_row
+    )
+    width = len(header.names)
+    held: dict[int, tuple[int, str]] = {}  # By column: the last row of its range, and the value.
+    for number, row in enumerate(body, header.rows.stop + 1):
+        if waiting or held:
+            row = [*row, *[""] * (width - len(row))]
+            while waiting and waiting[-1].min_row == number:
+                span = waiting.pop()
+                for column in range(span.min_col - 1, min(span.max_col, width)):
+                    if column == span.min_col - 1 or header.names[column].strip():
+                        held[column] = span.max_row, row[span.min_col - 1]
+            held = {column: (last, value) for column, (last, value) in held.items() if last >= number}
+            if "".join(row).strip(PADDING):  # A row that only makes merged cells taller is no scan.
+                for column, (_, value) in held.items():
+                    row[column] = value
+        yield row
+
+
+def decode_text(name: str, data: bytes, encoding: str | None = None) -> tuple[str, str]:
+    """Returns the text of a user's file, and its encoding, which is detected unless it is given."""
+    encoding = (
+        encoding or chardet.detect(data, include_encodings=ENCODINGS, max_bytes=MAX_TABLE_BYTES)["encoding"]
+    )
+    if encoding is None or "\0" in (text := data.decode(encoding)):
+        raise InputError(
+            f"{name} holds NUL bytes or control codes, unlike text. If it is an archive, unpack it; if it is "
+            "a workbook, end its name in .xlsx; if it is text, name its encoding, like --encoding utf-16."
+        )
+    return text, encoding
+
+
+def text_rows(name: str, path: Path, options: Options, known: Collection[str]) -> Iterator[list[str]]:
+    text, encoding = decode_text(name, _read_within_limits(name, path), options.encoding)
+    logger.info(f"Reading {name} as {encoding} text. If its words come out garbled, pass --encoding.")
+
+    def rows(delimiter: str, strict: bool = False) -> Any:
+        lines = io.StringIO(text, newline="")
+        return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+
+    # The delimiter is the one that makes the best header.
+    headers = {delimiter: find_header(rows(delimiter), known) for delimiter in ",;\t|"}
+    delimiter = max(headers, key=lambda each: headers[each].rank)
+    names = headers[delimiter].names
+    # In a note, a comma has a space after it. Between cells it has none, unless the header's have too.
+    spaced = delimiter == "\t" or f"{delimiter} ".join(names) in text
+    separator = re.compile(re.escape(delimiter) + ("" if spaced else r"(?![ \r\n])"))
+    reader, number, line, doubtful = rows(delimiter, strict=True), 0, 0, []
+    try:
+        for number, row in enumerate(reader, 1):  # noqa: B007
+            spanning = (
+                [cell for cell in row if "\n" in cell or "\r" in cell] if reader.line_num > line + 1 else []
+            )
+            if spanning and _swallows_rows(row, spanning, delimiter, separator, len(names)):
+                raise InputError(
+                    f"{name}, line {line + 1}: a quotation mark opens a cell that runs on to line "
+                    f"{reader.line_num}, and would swallow the rows between. If it is a ditto mark, write "
+                    "the value out. If the cell really has several lines, save the table as .xlsx."
+                )
+            if any(len(separator.findall(cell)) >= max(1, len(names) - 2) for cell in spanning):
+                doubtful.append(f"{line + 1} to {reader.line_num}")
+            line = reader.line_num
+            yield row
+    except csv.Error as error:
+        raise InputError(
+            f"{name}, row {number + 1}: {error}. Look for an unmatched quotation mark in line {line + 1}."
+        ) from error
+    if doubtful:
+        options.stop_unless_accepted(
+            "multiline-cells",
+            f"{name}: quotation marks make one row of lines {some(doubtful)}, though the cell between them "
+            "has as many separators as a row. If those lines are rows of their own, remove the marks.",
+            "they are one cell",
+        )
+
+
+def _read_within_limits(name: str, path: Path) -> bytes:
+    blocks, size_bytes, lines = [], 0, 0
+    with DECOMPRESSORS.get(path.suffix.lower(), open)(path, "rb") as file:
+        while block := file.read(1 << 20):
+            size_bytes, lines = size_bytes + len(block), lines + block.count(b"\n")
+            check_table(name, rows=lines - 1, size_bytes=size_bytes)
+            blocks.append(block)
+    return b"".join(blocks)
+
+
+def _swallows_rows(
+    row: list[str], spanning: list[str], delimiter: str, separator: re.Pattern[str], width: int
+) -> bool:
+    """Whether a row whose cells `spanning` have several lines is really several rows, between stray marks."""
+    divided = [cell for cell in spanning if separator.search(cell)]
+    # A mark that stands alone is followed by the end of its line or of its cell.
+    ditto = any(cell.lstrip(" ").startswith(("\r", "\n", delimiter)) for cell in divided)
+    lines = filter(None, delimiter.join(row).splitlines())
+    if ditto or all(line.count(delimiter) == width - 1 for line in lines):
+        return True
+    # A swallowed row may have more or fewer cells, but starts like this one. A mere word proves nothing.
+    start = _form(row[0].partition(delimiter)[0])
+    later = (separator.split(line) for cell in divided for line in cell.splitlines()[1:])
+    return start not in ("", "a") and any(len(cells) > 1 and _form(cells[0]) == start for cells in later)
+
+
+def _form(cell: str) -> str:
+    """Returns the same text for cells such as left_1.png and right_23.png."""
+    return re.sub(r"\d+", "0", re.sub(r"[^\W\d_]+(?: [^\W\d_]+)*", "a", cell.strip()))
+
+
+@dataclass(frozen=True)
+class Sheet:
+    rows: Iterator[list[str]]
+    merged: list[Any]
+    letters: list[str]
+    hidden_rows: set[int]
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """What openpyxl leaves out when it streams a sheet. Loading it whole would take many times the memory."""
+
+    merged: list[Any] = field(default_factory=list)
+    unsaved: set[str] = field(default_factory=set)
+    hidden_rows: set[int] = field(default_factory=set)
+
+
+@contextmanager
+def open_sheet(name: str, path: Path, wanted: str, known: Collection[str]) -> Iterator[Sheet]:
+    """Opens the sheet called `wanted`, or else the one that has a table of scans."""
+    import openpyxl  # It is slow to import.
+    from openpyxl.utils import get_column_letter
+
+    with zipfile.ZipFile(path) as archive:
+        check_table(name, size_bytes=sum(member.file_size for member in archive.infolist()))
+        settings = archive.read("xl/workbook.xml") if "xl/workbook.xml" in archive.namelist() else b""
+
+    with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as workbook:
+        sheets = {sheet.title: sheet for sheet in workbook.worksheets}
+        ranks = {title: find_header(_rows(sheet), known).rank for title, sheet in sheets.items()}
+        best = [title for title in sheets if ranks[title][0]] or [max(ranks, key=ranks.__getitem__)]
+        if (wanted and wanted not in sheets) or (not wanted and len(best) > 1):
+            raise InputError(f"{path} has the sheets {', '.join(sheets)}. Name one, like '{path}#{best[0]}'.")
+        if not wanted and (others := [title for title in sheets if title != best[0] and ranks[title][2]]):
+            logger.info(
+                f"Reading the sheet {best[0]}, not {some(others)}. Name another like '{path}#{others[0]}'."
+            )
+
+        sheet = sheets[wanted or best[0]]
+        layout = _layout(sheet, never_calculated=b'fullCalcOnLoad="1"' in settings)
+        letters = [get_column_letter(number) for number in range(1, _MOST_COLUMNS + 1)]
+        yield Sheet(_rows(sheet, layout.unsaved), layout.merged, letters, layout.hidden_rows)
+
+
+def _rows(sheet: Any, unsaved: Collection[str] = ()) -> Iterator[list[str]]:
+    sheet.reset_dimensions()  # Some programs write a wrong extent.
+    for row in sheet.iter_rows():
+        yield [
+            Unsaved(cell.coordinate)
+            if unsaved and getattr(cell, "coordinate", "") in unsaved
+            else _as_shown(cell)
+            for cell in row
+        ]
+
+
+def _as_shown(cell: Any) -> str:
+    """Returns a worksheet cell as text, with the leading zeros that a format such as 000 shows."""
+    text = as_cell(cell.value)
+    padded = text.isdigit() and re.fullmatch("0+", cell.number_format or "")
+    return text.zfill(len(cell.number_format)) if padded else text
+
+
+def _layout(sheet: Any, never_calculated: bool) -> _Layout:
+    from openpyxl.worksheet.cell_range import CellRange
+
+    layout, results, number = _Layout(), {}, 0
+    with sheet._get_source() as source:
+        for _, element in iterparse(source):
+            if element.tag == _MERGE:
+                layout.merged.append(CellRange(element.get("ref")))
+            elif element.tag == _ROW:
+                number = int(element.get("r", number + 1))
+                if element.get("hidden") in ("1", "true") or float(element.get("ht", 1)) == 0:
+                    layout.hidden_rows.add(number)
+                for cell in element:
+                    # A formula whose result is empty text has the type "str", and that is a saved value.
+                    if cell.find(_FORMULA) is not None:
+                        results[cell.get("r", "")] = cell.findtext(_VALUE) or cell.get("t") == "str"
+                element.clear()
+    # XlsxWriter saves 0 for every formula, and asks Excel to calculate them on opening.
+    stand_ins = never_calculated and set(results.values()) == {"0"}
+    layout.unsaved.update(
+        address for address, result in results.items() if address and (stand_ins or not result)
+    )
+    return layout
