@@ -3,33 +3,23 @@
 import json
 import logging
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 
 from octjax.errors import InputError, some, warn
 from octjax.ingest.annotations.reading import with_mask_labels
 from octjax.ingest.checks.cohort import cohort_warnings
-from octjax.ingest.checks.problems import Problems
 from octjax.ingest.checks.summary import Summary, summarise
-from octjax.ingest.cohort import add_labels, finish_table
 from octjax.ingest.decoding import decode_scans
 from octjax.ingest.options import Options
 from octjax.ingest.staging import temporary_folder
 from octjax.ingest.tables.opening import Sources, as_store
-from octjax.ingest.tables.read import read_sources
+from octjax.ingest.tables.read import Listing, read_sources
+from octjax.ingest.update.add import finish_table
 from octjax.storage.store import Store
 
 logger = logging.getLogger(__name__)
-
-
-class _Cohort(NamedTuple):
-    scans: pd.DataFrame
-    time: str | None
-    skipped: list[str]
-    """The errors of rows that are left out."""
-    unreadable: list[str]
-    """The errors of files whose rows are still counted."""
 
 
 def inspect(source: Sources | Store, *, images: bool = True, **options: Any) -> Summary:
@@ -46,25 +36,21 @@ def inspect(source: Sources | Store, *, images: bool = True, **options: Any) -> 
         A dict of counts, which prints as a report. The other keywords are those of `prepare`.
     """
     settings = Options(**options)
-    if (store := as_store(source)) is not None:
-        if settings != Options():
-            raise InputError(
-                f"{store.path} is a store, and is inspected as it is. Options apply to a source."
-            )
-        cohort = _Cohort(
-            store.scans, store.recorded.time, [row.error for row in store.recorded.skipped], unreadable=[]
-        )
-    else:
+    if (store := as_store(source)) is None:
         with temporary_folder() as scratch:
-            cohort = _read(source, settings, images, scratch)
+            listing = read_sources(source, settings, scratch, need_paths=False)
+            time, (scans, skipped, unreadable) = listing.time, _read(listing, images)
+    elif settings != Options():
+        raise InputError(f"{store.path} is a store, and is inspected as it is. Options apply to a source.")
+    else:
+        scans, time, skipped, unreadable = store.scans, store.recorded.time, store.record["skipped"], []
 
-    messages = cohort_warnings(cohort.scans, cohort.time)
-    if cohort.unreadable:
-        messages.append(f"Counted, but `prepare` would refuse: {some(cohort.unreadable, between=' ')}")
+    messages = cohort_warnings(scans, time)
+    if unreadable:
+        messages.append(f"Counted, but `prepare` would refuse: {some(unreadable, between=' ')}")
     for message in messages:
         warn(message)
-    problems = {"skipped": cohort.skipped, "unreadable": cohort.unreadable, "warnings": messages}
-    return Summary(summarise(cohort.scans), time=cohort.time, **problems)
+    return Summary(summarise(scans), time=time, skipped=skipped, unreadable=unreadable, warnings=messages)
 
 
 def run_inspect(as_json: bool = False, **arguments: Any) -> None:
@@ -77,23 +63,18 @@ def run_inspect(as_json: bool = False, **arguments: Any) -> None:
     print(json.dumps(summary, indent=2) if as_json else summary)
 
 
-def _read(source: Sources, settings: Options, images: bool, scratch: Path) -> _Cohort:
-    """Reads a source into the table that `prepare` would make."""
-    problems = Problems()
-    listing = read_sources(source, settings, problems, scratch, need_paths=False)
-    scans = add_labels(listing, settings, problems)
-    bad_rows = problems.spoil(scans["_origin"])
-    if images and any(Path(file).exists() for file in scans["_file"].dropna()):
-        decoded = decode_scans(scans, with_mask_labels(settings, scans), problems, keep=lambda _: None)
+def _read(listing: Listing, images: bool) -> tuple[pd.DataFrame, list[str], list[str]]:
+    """Returns the table that `prepare` would make, the errors of rows left out, and those of others."""
+    listing.add_labels()
+    scans, options, any_bad_row = listing.scans, listing.options, listing.bad.any()
+    files = scans["_file"].dropna()
+    if images and any(Path(file).exists() for file in files):
+        decoded = decode_scans(scans, with_mask_labels(options, scans), listing.problems)
         scans = scans.assign(pixel_hash=decoded["pixel_hash"], source_hash=decoded["source_hash"])
-    elif images and scans["_file"].notna().any():
-        example = scans["_file"].dropna().iloc[0]
-        logger.info(f"None of the files exists (such as {example}), so only the table is inspected.")
-
+    elif images and len(files):
+        logger.info(f"None of the files exists (such as {files.iloc[0]}), so only the table is inspected.")
     # A bad row would make the counts wrong. A bad image would not, so it alone is only a warning.
-    if settings.skip_bad or bad_rows.any():
-        skipped = problems.settle(scans["_origin"], settings.skip_bad)
-        scans = scans[~problems.spoil(scans["_origin"])]
-        return _Cohort(finish_table(scans, settings), listing.time, skipped, unreadable=[])
-    unreadable = problems.lines(scans["_origin"])
-    return _Cohort(finish_table(scans, settings), listing.time, skipped=[], unreadable=unreadable)
+    if options.skip_bad or any_bad_row:
+        skipped = listing.settle()
+        return finish_table(scans[~listing.bad], options), skipped, []
+    return finish_table(scans, options), [], listing.problems.lines(scans["_origin"])

@@ -2,10 +2,13 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from itertools import chain, pairwise
 from typing import TypeVar
+
+from octjax.common.progress import progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -35,3 +38,18 @@ def in_order(
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def with_progress(
+    description: str, function: Callable[[Item], Result], items: Collection[Item], quiet: bool = False
+) -> list[Result]:
+    """Returns the results of `in_order`, and shows how far it has come."""
+    results = []
+    with (
+        closing(in_order(function, items)) as found,
+        progress(description, len(items), quiet=quiet) as advance,
+    ):
+        for result in found:
+            results.append(result)
+            advance()
+    return results

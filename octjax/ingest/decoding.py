@@ -4,11 +4,10 @@ import hashlib
 import logging
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -35,125 +34,100 @@ DARK_BELOW = 17
 
 _NEEDED = ["_origin", "_file", "_mask_file", "_layers_file", "frame", *FILE_ROLES, *SPACING_ROLES]
 _NEEDED += COLUMNS
+_FACTS = dict.fromkeys(SPACING_ROLES, "float") | {"pixel_hash": "str", "source_hash": "str"}
+_FACTS |= {"_colour": "bool", "_faint": "bool"}
 
 
-@dataclass(frozen=True)
-class Decoded:
+class Decoded(NamedTuple):
     image: np.ndarray
     """uint8, height × width × 1 or 3."""
     mask: np.ndarray | None
     layers: np.ndarray | None
-    spacing_um: tuple[float, float]
-    pixel_hash: str
-    source_hash: str
-    """Of the pixels as the file has them, so that a scan is recognised in a store of any size."""
-    levels: tuple[int, int] = (0, 255)
+    facts: tuple[Any, ...]
+    """Its values of `_FACTS`."""
+    levels: tuple[int, int]
     """The darkest and the brightest value before resizing."""
-    mask_colours: dict[int, str | None] = field(default_factory=dict)
-    left_out: dict[str, int] = field(default_factory=dict)
+    blank: bool
+    """Whether it is all black or all white. Such scans would join their patients, as duplicates."""
+    mask_colours: dict[int, str | None]
+    left_out: dict[str, int]
     """How many of its mask's pixels are `ungraded`, and how many points of its surfaces were `coded`."""
 
 
 def decode_scans(
     scans: pd.DataFrame,
     options: Options,
-    problems: Problems,
-    keep: Callable[[Decoded], None],
+    problems: Problems | None = None,
+    keep: Callable[[Decoded], None] = lambda scan: None,
     colours: ColourCheck | None = None,
 ) -> pd.DataFrame:
     """Passes each valid scan to `keep`, in order, and records the errors of the others in `problems`.
 
     Returns the rows that were kept, with their two hashes and the spacing of the new pixels.
     """
+    if scans.empty:
+        return scans.assign(pixel_hash="", source_hash="")
+    problems, colours = problems or Problems(), colours or ColourCheck()
     scans, repeated = with_annotations(scans)
     table = scans[~repeated].dropna(subset="_file").reindex(columns=_NEEDED)
     bad_rows = set(scans.index[problems.spoil(scans["_origin"])])
-    rows = (
-        {"index": index, **dict(zip(_NEEDED, cells, strict=True))}
-        for index, *cells in table.itertuples(name=None)
-    )
+    rows = (dict(zip(("index", *_NEEDED), cells, strict=True)) for cells in table.itertuples(name=None))
     by_file = (list(group) for _, group in groupby(rows, lambda row: row["_file"]))
 
-    kept = np.zeros(len(scans), bool)
-    hashes, spacings_um = np.zeros((len(scans), 2), "S32"), np.full((len(scans), 2), np.nan)
-    colour, dark = np.zeros_like(kept), np.zeros_like(kept)
-    blank = np.zeros_like(kept)
-    surfaces, colours, left_out = None, colours or ColourCheck(), Counter[str]()
+    facts, blank, surfaces, left_out = {}, [], None, Counter[str]()
     decode = partial(_decode_file, options=options, drawn=Annotations(options))
     with progress("Reading scans", len(table)) as advance:
-        for results in in_order(decode, by_file):
-            for row, scan in results:
-                if isinstance(scan, Decoded) and scan.layers is not None:
-                    surfaces = surfaces or len(scan.layers)
-                    if len(scan.layers) != surfaces:
-                        scan = (
-                            f"{row['layers_path']!r} has {len(scan.layers)} surfaces, and earlier files have "
-                            f"{surfaces}. Give missing surfaces as NaN."
-                        )
-                if isinstance(scan, str):
-                    problems.add(row["_origin"], scan)
-                elif _is_blank(scan):
-                    blank[row["index"]] = True
-                elif (index := row["index"]) not in bad_rows:
-                    keep(scan)
-                    left_out.update(scan.left_out)
-                    colours.add(row["mask_path"], scan.mask_colours)
-                    kept[index], spacings_um[index] = True, scan.spacing_um
-                    hashes[index] = scan.pixel_hash, scan.source_hash
-                    colour[index], dark[index] = scan.image.shape[-1] == 3, _is_faint(scan)
-            advance(len(results))
+        for row, scan in chain.from_iterable(in_order(decode, by_file)):
+            if isinstance(scan, str):
+                problems.add(row["_origin"], scan)
+            elif scan.layers is not None and len(scan.layers) != (surfaces := surfaces or len(scan.layers)):
+                fault = f"{row['layers_path']!r} has {len(scan.layers)} surfaces, and earlier files have"
+                problems.add(row["_origin"], f"{fault} {surfaces}. Give missing surfaces as NaN.")
+            elif scan.blank:
+                blank.append(row["path"])
+            elif row["index"] not in bad_rows:
+                keep(scan)
+                left_out.update(scan.left_out)
+                colours.add(row["mask_path"], scan.mask_colours)
+                facts[row["index"]] = scan.facts
+            advance()
 
     colours.settle()
-    _count_left_out(left_out, options)
-    if blank.any():
-        warn(
-            f"Left out {blank.sum():,} blank B-scans of volumes whose others are not blank: "
-            f"{some(list(scans['path'][blank].unique()))}."
-        )
-    _warn_of_colour_and_dark(scans["path"][kept], colour[kept] & (options.channels is None), dark[kept])
-    columns = dict(zip(SPACING_ROLES, spacings_um.T, strict=True))
-    columns |= dict(zip(("pixel_hash", "source_hash"), hashes.astype(str).T, strict=True))
-    return scans.assign(**columns)[kept]
+    kept = pd.DataFrame(facts.values(), pd.Index(facts, dtype=int), list(_FACTS)).astype(_FACTS)
+    scans = scans.loc[kept.index].assign(**kept)
+    _warn(scans, blank, left_out, options)
+    return scans
 
 
-def _count_left_out(counts: Counter[str], options: Options) -> None:
-    if options.mask_ignore is None and counts["ungraded"]:
+def _warn(kept: pd.DataFrame, blank: list[str], left_out: Counter[str], options: Options) -> None:
+    if options.mask_ignore is None and left_out["ungraded"]:
         warn(
-            f"{counts['ungraded']:,} pixels of the masks are taken as ungraded, as they are NaN, or 255 "
+            f"{left_out['ungraded']:,} pixels of the masks are taken as ungraded, as they are NaN, or 255 "
             "beside class numbers. They are neither learnt nor scored. If 255 is a class, list it in "
             "--mask-colours."
         )
-    elif counts["ungraded"]:
-        logger.info(f"{counts['ungraded']:,} pixels of the masks are ungraded.")
+    elif left_out["ungraded"]:
+        logger.info(f"{left_out['ungraded']:,} pixels of the masks are ungraded.")
     elif options.mask_ignore is not None:
         warn(f"No mask has --mask-ignore {options.mask_ignore}. For a palette, give the index or the colour.")
-    if counts["coded"]:
+    if left_out["coded"]:
         warn(
-            f"{counts['coded']:,} points of the surfaces are taken as untraced, as they are 0, -1 or one "
+            f"{left_out['coded']:,} points of the surfaces are taken as untraced, as they are 0, -1 or one "
             "value far off the scan."
         )
-
-
-def _warn_of_colour_and_dark(paths: pd.Series, colour: np.ndarray, dark: np.ndarray) -> None:
-    if colour.any() and not colour.all():
+    if blank:
+        paths = some(list(dict.fromkeys(blank)))
+        warn(f"Left out {len(blank):,} blank B-scans of volumes whose others are not blank: {paths}.")
+    if options.channels is None and 0 < len(colour := list(kept["path"][kept["_colour"]])) < len(kept):
         warn(
-            f"{colour.sum():,} of {len(paths):,} scans have colour ({some(list(paths[colour]))}), so all get "
-            "three channels. Pass --channels 1 to make all grey."
+            f"{len(colour):,} of {len(kept):,} scans have colour ({some(colour)}), so all get three "
+            "channels. Pass --channels 1 to make all grey."
         )
-    if dark.any():
+    if faint := list(kept["path"][kept["_faint"]]):
         warn(
-            f"{dark.sum():,} of {len(paths):,} scans are nearly black or have almost no contrast "
-            f"({some(list(paths[dark]))}). Check that they are scans, and any --pixel-range."
+            f"{len(faint):,} of {len(kept):,} scans are nearly black or have almost no contrast "
+            f"({some(faint)}). Check that they are scans, and any --pixel-range."
         )
-
-
-def _is_blank(scan: Decoded) -> bool:
-    """Whether a scan is all black or all white. Such scans would join their patients, as duplicates."""
-    return bool(scan.image.max() == 0 or scan.image.min() == 255)
-
-
-def _is_faint(scan: Decoded) -> bool:
-    return bool(scan.image.max() < DARK_BELOW or 0 < scan.levels[1] - scan.levels[0] < DARK_BELOW)
 
 
 def _decode_file(
@@ -173,20 +147,17 @@ def _decode_file(
             scans = [
                 _preprocess(pixels, row, options, drawn) for row, pixels in zip(rows, pictures, strict=True)
             ]
-            _refuse_blank(scans)
+            levels = [scan.levels for scan in scans if isinstance(scan, Decoded) and scan.blank]
+            if len(levels) == len(scans):
+                low, high = np.min(levels), np.max(levels)
+                flags = "--pixel-range" + ", --spacing-um and --remove-white-borders" * bool(low < high)
+                raise InputError(
+                    f"comes out blank: its pixels run from {low} to {high}, of 255. "
+                    f"Check the file and {flags}."
+                )
         return list(zip(rows, scans, strict=True))
     except formats.Unreadable as error:
         return [(row, f"{row['path']!r} {error}") for row in rows]
-
-
-def _refuse_blank(scans: list[Decoded | str]) -> None:
-    levels = [scan.levels for scan in scans if isinstance(scan, Decoded) and _is_blank(scan)]
-    if len(levels) == len(scans):
-        low, high = np.min(levels), np.max(levels)
-        flags = "--pixel-range, --spacing-um and --remove-white-borders" if low < high else "--pixel-range"
-        raise InputError(
-            f"comes out blank: its pixels run from {low} to {high}, of 255. Check the file and {flags}."
-        )
 
 
 def _preprocess(
@@ -196,8 +167,7 @@ def _preprocess(
         raise InputError(f"has pixels of the shape {pixels.shape}. Export it as grey or RGB.")
     shape = pixels.shape[0], pixels.shape[1]
     source_um = _known_spacing((row["spacing_y_um"], row["spacing_x_um"]), options)
-    mask, layers, left_out = None, None, {}
-    colours: dict[int, str | None] = {}
+    mask, layers, left_out, colours = None, None, {}, dict[int, str | None]()
     try:
         resizing = resizing_for(shape, source_um, options)
     except InputError as error:
@@ -217,17 +187,16 @@ def _preprocess(
     image = resizing.image(remove_white_borders(pixels) if options.remove_white_borders else pixels)
     if image.ndim == 3 and (options.channels == 1 or _is_grey(image)):
         image = np.asarray(Image.fromarray(image).convert("L"))
-    # Hashed before grey is widened, so that a scan has one hash in grey and in colour stores.
-    pixel_hash = hashlib.sha256(image.tobytes()).hexdigest()[:32]
-    spacing_um = options.spacing_um or (
-        source_um[0] * shape[0] / image.shape[0],
-        source_um[1] * shape[1] / image.shape[1],
+    spacing_um = options.spacing_um or (source_um[n] * shape[n] / image.shape[n] for n in (0, 1))
+    # The first is taken before grey is widened, so that a scan has one hash in grey and in colour stores.
+    # The second is of the pixels as the file has them, so that it is recognised in a store of any size.
+    hashes = (
+        hashlib.sha256(x).hexdigest()[:32] for x in (image.tobytes(), f"{shape}".encode() + pixels.tobytes())
     )
-    source_hash = hashlib.sha256(f"{shape}".encode() + pixels.tobytes()).hexdigest()[:32]
-    levels = int(pixels.min()), int(pixels.max())
-    return Decoded(
-        np.atleast_3d(image), mask, layers, spacing_um, pixel_hash, source_hash, levels, colours, left_out
-    )
+    low, high, brightest = int(pixels.min()), int(pixels.max()), image.max()
+    facts = *spacing_um, *hashes, image.ndim == 3, brightest < DARK_BELOW or 0 < high - low < DARK_BELOW
+    blank = brightest == 0 or image.min() == 255
+    return Decoded(np.atleast_3d(image), mask, layers, facts, (low, high), blank, colours, left_out)
 
 
 def _known_spacing(given_um: tuple[float, float], options: Options) -> tuple[float, float]:

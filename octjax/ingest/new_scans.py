@@ -12,7 +12,6 @@ from octjax.common.threads import in_order
 from octjax.errors import InputError
 from octjax.ingest import formats
 from octjax.ingest.checks.problems import Problems
-from octjax.ingest.cohort import add_labels
 from octjax.ingest.options import FOR_PREDICTING, Options
 from octjax.ingest.tables.opening import Sources, as_store
 from octjax.ingest.tables.read import read_sources
@@ -44,14 +43,15 @@ class NewScans:
                 f"What this model writes has its scan's size and split, so leave out {', '.join(unused)}. "
                 "They belong to `octjax prepare`, which takes the manifest next."
             )
-        problems = Problems()
         if (store := as_store(source, options)) is not None:
-            return cls(store.scans, store.recorded.time, vars(store.recorded.options), problems, store)
+            return cls(store.scans, store.recorded.time, vars(store.recorded.options), Problems(), store)
         settings = Options(**defaults | options)
         # No patients are needed, but a stand-in id must not reach the manifest unless it was asked for.
         lenient = replace(Options(**defaults | FOR_PREDICTING | options), patient_per_image=True)
-        listing = read_sources(source, lenient, problems, scratch, need_paths=True)
-        scans = add_labels(listing, settings, problems)
+        listing = read_sources(source, lenient, scratch)
+        listing.options = settings
+        listing.add_labels()
+        scans = listing.scans
         if not settings.patient_per_image:
             stand_in = (scans["site"] + "/" if settings.patient_ids == "per-site" else "") + scans["path"]
             scans["patient_id"] = scans["patient_id"].mask(
@@ -62,8 +62,8 @@ class NewScans:
             unknown = scans.reindex(columns=SPACING_ROLES).isna().any(axis="columns")
             scans.loc[unknown, list(SPACING_ROLES)] = np.array(settings.source_spacing_um, float)
         if not settings.skip_bad:
-            problems.settle(scans["_origin"], skip=False)  # before hours of work, not after
-        return cls(scans, listing.time, vars(settings), problems)
+            listing.settle()  # before hours of work, not after
+        return cls(scans, listing.time, vars(settings), listing.problems)
 
     @property
     def folders(self) -> set[Path]:

@@ -51,21 +51,25 @@ def given_roles(scans: pd.DataFrame, roles: Sequence[str], time: str | None) -> 
 
 def label_columns(scans: pd.DataFrame) -> list[str]:
     # Columns such as `_origin` are notes kept while reading; no header gives such a name.
-    roles = set(NOT_LABELS) - ({"protocol"} if _predates_protocols(scans) else set())
-    return [name for name in scans if name not in roles and not name.startswith("_")]
+    return [name for name in scans if name not in NOT_LABELS and not name.startswith("_")]
+
+
+def store_columns(scans: pd.DataFrame) -> pd.DataFrame:
+    """Returns the columns that a store keeps, in their order, without optional roles that no scan has."""
+    roles = [
+        x for x in NOT_LABELS if x in scans and (x in (*BASE_ROLES, "source_hash") or scans[x].notna().any())
+    ]
+    return scans[[*roles, *label_columns(scans)]]
 
 
 def label_choices(scans: pd.DataFrame) -> list[str]:
     """Returns the labels and the protocol, which may serve as a label too."""
-    labels = label_columns(scans)
-    return [*labels, "protocol"] if "protocol" in scans and "protocol" not in labels else labels
+    return [*label_columns(scans), *["protocol"] * ("protocol" in scans)]
 
 
 def protocols(scans: pd.DataFrame) -> pd.Series:
     """Returns each scan's protocol as text, which is missing where it is unknown."""
-    if "protocol" not in scans or _predates_protocols(scans):
-        return pd.Series(index=scans.index, dtype="str", name="protocol")
-    return scans["protocol"]
+    return scans.reindex(columns=["protocol"])["protocol"].astype("str")
 
 
 def source_slices(scans: pd.DataFrame) -> pd.Series:
@@ -83,11 +87,6 @@ def source_paths(scans: pd.DataFrame, sources: Sequence[str]) -> pd.Series:
 
 def is_annotated(scans: pd.DataFrame) -> pd.Series:
     return scans.reindex(columns=["mask_path", "layers_path"]).notna().any(axis="columns")
-
-
-def _predates_protocols(scans: pd.DataFrame) -> bool:
-    """Whether the table is that of a store of the first release, in which `protocol` was a label."""
-    return "pixel_hash" in scans and "source_hash" not in scans
 
 
 def any_simulated(scans: pd.DataFrame) -> bool:

@@ -255,8 +255,7 @@ def _open(path: Path, version: _Version) -> Store:
         changes = tuple(HistoryEntry(**entry) for entry in history)
         name = SCANS_FILE
         scans = pd.read_parquet(whole(name))
-        expected = recorded.fingerprint, recorded.protocol_fingerprint
-        if (fingerprint(scans), protocol_fingerprint(scans)) != expected:
+        if fingerprint(scans) != recorded.fingerprint:
             raise ValueError("its rows are not the ones that were prepared")
         name = CHECKSUMS_FILE
         checksums = None if old else np.load(whole(name))
@@ -281,6 +280,9 @@ def _open(path: Path, version: _Version) -> Store:
         else:
             name = ORIGINS_FILE
             origins = pd.read_parquet(whole(name))
+        name = SCANS_FILE
+        if protocol_fingerprint(scans) != recorded.protocol_fingerprint:
+            raise ValueError("its rows are not the ones that were prepared")
     except (InputError, PermissionError):
         raise
     except _SIGNS_OF_DAMAGE as error:

@@ -1,6 +1,6 @@
 """What a store says of itself: the contents of its store.json and history.json, as typed records.
 
-They have only today's form. `migration.py` gives an older store that form when it is opened.
+They have only today's form. `migrations/store.py` gives an older store that form when it is opened.
 """
 
 import json

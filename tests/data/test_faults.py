@@ -152,7 +152,7 @@ def png_header(height, width):
 UNDER_LIMITS = """
 import resource
 resource.setrlimit(resource.RLIMIT_AS, (2 * 10**9,) * 2)
-from octjax.commands.cli.main import main
+from octjax.__main__ import main
 for source in ("huge", "rows.csv", "rows.parquet", "rows.xlsx"):
     assert main(["prepare", source, "--out", "refused", "--patient-per-image"]) == 2
 assert main("prepare clinic.csv --out store --size 8x8".split()) == 0

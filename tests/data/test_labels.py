@@ -139,9 +139,9 @@ def test_an_unused_column_of_dates_stops_the_join(header, cell, join):
 def test_a_header_and_its_cells_decide_whether_a_column_may_be_left_unused(header, cells, outcome):
     first, second = cells.split("|")
     Path("ehr.csv").write_text(f"patient_id,{header},va\n1,{first},60\n1,{second},60")
-    options = Options(keep_labels="va")
+    options = Options(labels="ehr.csv", keep_labels="va")
     try:
-        join_labels(of_one_patient([0.0]), "date", read_records("ehr.csv", options), options)
+        join_labels(of_one_patient([0.0]), "date", read_records(options), options)
         found = "joins"
     except InputError as error:
         found = "stops" if f'"{header}" seems to hold' in str(error) else str(error)
@@ -263,16 +263,13 @@ def test_many_records_of_one_patient_need_little_memory_and_give_a_short_message
     assert peak_bytes < len(days) ** 2 * 2 and len(str(error.value)) < 1000
 
 
-def test_a_protocol_is_a_role_except_in_a_store_that_has_it_as_a_label(clinic, prepare):
+def test_a_protocol_is_a_role_and_a_table_of_labels_cannot_change_it(clinic, prepare):
     scans = prepare(clinic.assign(protocol=["PRN", "fixed"] * 4)).scans
     assert "protocol" in set(label_choices(scans)) - set(label_columns(scans))
     assert protocols(scans)[1] == "fixed"
-    older = scans.drop(columns="source_hash")
-    assert "protocol" in label_columns(older) and protocols(older).isna().all()
 
     Path("ehr.csv").write_text("patient_id,protocol\n007,monthly")
-    records = read_records("ehr.csv", Options())
-    assert join_labels(older, "date", records, Options(), overwrite=True)["protocol"][0] == "monthly"
+    records = read_records(Options(labels="ehr.csv"))
     joined = join_labels(scans, "date", records, Options(), overwrite=True)
     assert joined.loc[0, ["protocol", "protocol_original"]].tolist() == ["PRN", "monthly"]
 

@@ -107,11 +107,10 @@ def test_pair_masks_keeps_protocols_apart():
     assert np.argwhere(positive).tolist() == [[0, 1], [1, 0]] and not negative.any()
 
 
-def test_a_label_called_protocol_in_a_store_of_the_first_release_changes_no_pair():
-    scans = table("aa", day=[0, 90]).assign(protocol=["A", "B"], pixel_hash=["x", "y"])
-    assert PartnerIndex(scans, SameEye()).counts.tolist() == [1, 1]
+def test_a_cohort_that_its_protocols_leave_without_pairs_is_told_so():
+    scans = table("aa", day=[0, 90]).assign(protocol=["A", "B"])
     with pytest.raises(InputError, match="different protocols never pair"):
-        PartnerSampler(scans.assign(source_hash=["x", "y"]), SameEye(), 2, drop_unpaired=False)
+        PartnerSampler(scans, SameEye(), 2, drop_unpaired=False)
 
 
 def test_olives_has_the_known_pair_counts(real_data):

@@ -80,3 +80,17 @@ def test_the_centres_of_format_1_are_found_beside_a_slice_with_a_mask(picture, p
     (old / "store.json").write_text(json.dumps(made.record | {"format_version": 1, "centres": True}))
     assert octjax.open_store(old).origins["central"].tolist() == [False, True]
     assert octjax.prepare(old, add=volume(picture, "a", 9, range(5))).scans["slice"].tolist() == [0, 2, 2]
+
+
+def test_a_label_called_protocol_in_a_store_of_the_first_release_stays_a_label():
+    before = octjax.open_store(shutil.copytree(FIXTURES / "release_v1/store", "store"))
+    scans = pd.read_parquet("store/scans.parquet")
+    scans.assign(protocol=scans["path"]).to_parquet("store/scans.parquet")
+    store = octjax.open_store("store")
+    assert store.fingerprint == before.fingerprint and store.scans["protocol_original"].equals(scans["path"])
+    assert octjax.inspect(store)["pairs"] == octjax.inspect(before)["pairs"]
+    assert octjax.inspect(store)["pairs"]["inf"] > 0
+
+    Path("ehr.csv").write_text(f"path,protocol\n{scans['path'][0]},monthly")
+    store = octjax.prepare("store", labels="ehr.csv", overwrite=True)
+    assert store.fingerprint == before.fingerprint and store.scans["protocol_original"][0] == "monthly"

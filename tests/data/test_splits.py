@@ -9,16 +9,15 @@ from octjax import InputError
 from octjax.data.pairs import LaterVisit, SameEye
 from octjax.data.partners import PartnerIndex
 from octjax.errors import OctjaxWarning
-from octjax.ingest.checks.problems import Problems
-from octjax.ingest.cohort import finish_table
 from octjax.ingest.options import Options
 from octjax.ingest.tables.read import read_sources
+from octjax.ingest.update.add import finish_table
 
 
 def table_of(manifest, **options):
     """The table of a store, with the column `pixels` standing in for images."""
     options = Options(**options)
-    scans = read_sources(manifest, options, Problems(), Path(), need_paths=False).scans
+    scans = read_sources(manifest, options, Path(), need_paths=False).scans
     return finish_table(scans.rename(columns={"pixels": "pixel_hash"}), options)
 
 

@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 import octjax
+from octjax.__main__ import main
 from octjax.commands import simulate as workflow
-from octjax.commands.cli.main import main
 from octjax.errors import InputError
 
 TINY = {"patients": 3, "size": (26, 32)}

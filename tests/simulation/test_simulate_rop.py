@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import octjax
-from octjax.commands.cli.main import main
+from octjax.__main__ import main
 from octjax.errors import InputError
 
 

@@ -48,6 +48,8 @@ class Table:
     """By header, the addresses of the cells whose formulas were saved without a value."""
     letters: Mapping[str, str] = field(default_factory=dict)
     """By header, the column's letter in a workbook."""
+    encoding: str = "utf-8"
+    """That of its file, if it is text."""
 
     def header(self, name: str) -> str | None:
         """Returns the header that matches `name`, ignoring case and spaces."""

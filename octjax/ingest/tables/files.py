@@ -10,7 +10,7 @@ import re
 import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -67,7 +67,10 @@ def read_table(source: Location, columns: Mapping[str, str], options: Options, p
                 return from_frame(name, pd.read_parquet(path, dtype_backend="numpy_nullable"), columns)
             case ".xls" | ".xlsb" | ".ods" | ".numbers":
                 raise InputError(f"{name}: {path.suffix} files are not read. Save it as .xlsx or CSV.")
-        return _from_rows(name, text_rows(name, path, options, known), known, options, problems)
+        text, encoding = decode_text(name, _read_within_limits(name, path), options.encoding)
+        logger.info(f"Reading {name} as {encoding} text. If its words come out garbled, pass --encoding.")
+        table = _from_rows(name, _text_rows(name, text, options, known), known, options, problems)
+        return replace(table, encoding=encoding)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # The parsers raise errors of many kinds on a damaged file.
@@ -163,10 +166,7 @@ def decode_text(name: str, data: bytes, encoding: str | None = None) -> tuple[st
     return text, encoding
 
 
-def text_rows(name: str, path: Path, options: Options, known: Collection[str]) -> Iterator[list[str]]:
-    text, encoding = decode_text(name, _read_within_limits(name, path), options.encoding)
-    logger.info(f"Reading {name} as {encoding} text. If its words come out garbled, pass --encoding.")
-
+def _text_rows(name: str, text: str, options: Options, known: Collection[str]) -> Iterator[list[str]]:
     def rows(delimiter: str, strict: bool = False) -> Any:
         lines = io.StringIO(text, newline="")
         return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)

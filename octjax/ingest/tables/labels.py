@@ -12,7 +12,6 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from octjax.common.files import Location
 from octjax.common.spreadsheets import as_text
 from octjax.common.text import single_spaced
 from octjax.errors import EXAMPLES, InputError, some, warn
@@ -33,7 +32,7 @@ from octjax.ingest.tables.roles import (
     role_by_content,
     times_no_visit,
 )
-from octjax.storage.roles import column_name, label_columns, source_slices
+from octjax.storage.roles import column_name, source_slices
 
 logger = logging.getLogger(__name__)
 
@@ -67,9 +66,9 @@ class Pool:
     dated: bool
 
 
-def read_records(source: Location, options: Options) -> Records:
+def read_records(options: Options) -> Records:
     problems = Problems()
-    table = read_table(source, options.label_columns, options, problems)
+    table = read_table(str(options.labels), options.label_columns, options, problems)
     check_headers([table], options.label_columns, FLAG)
     roles, labels = assign_roles(table, options.label_columns, FLAG)
     if "protocol" in roles:  # It does not tie a record to a scan, so here it can only be a label.
@@ -150,7 +149,7 @@ def join_labels(
         if any(pool.dated for pool in candidates) and rows[name][rows["day"].notna()].notna().any():
             undated[name] = found["record"][found["gap_days"] == UNDATED].unique()
         # Labels do not change which scans pair, so they must not become the role of that name.
-        column = "protocol_original" if name == "protocol" and name not in label_columns(scans) else name
+        column = "protocol_original" if name == "protocol" else name
         if column in scans:
             old, new = _comparable(scans[column], new)
             new = one_spelling(new, options.similar_ids, known=old)

@@ -5,6 +5,7 @@ Beside roles and labels, its rows carry `_origin`, for messages, and where their
 """
 
 import logging
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,7 +17,8 @@ from octjax.ingest.checks.cohort import refuse_doubtful_roles
 from octjax.ingest.checks.problems import Problems
 from octjax.ingest.options import Options
 from octjax.ingest.tables.cells import Table
-from octjax.ingest.tables.columns import Parsed, parse_table
+from octjax.ingest.tables.columns import Parsed, parse_table, with_bad_rows
+from octjax.ingest.tables.labels import join_labels, read_records
 from octjax.ingest.tables.opening import Opened, Sources, add_path_fields, open_source, with_sites
 from octjax.ingest.tables.patients import one_spelling, refuse_ids_in_names, resolve_patients
 from octjax.ingest.tables.roles import check_headers, hints
@@ -29,21 +31,40 @@ logger = logging.getLogger(__name__)
 FILE_COLUMNS = dict(zip(FILE_ROLES, ("_file", "_mask_file", "_layers_file"), strict=True))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Listing:
+    """The scans that sources list, with the options that they are read by and the errors found so far."""
+
     scans: pd.DataFrame
     time: str | None
     """As in `Parsed`, or "mixed" where some sources have dates and others time since baseline."""
     names: list[str]
     cohort: str | None
     """The default name of the cohort, from the folders or datasets that hold the sources."""
+    options: Options
+    problems: Problems
+    began: float
+    """When the reading began, in seconds since 1970."""
+
+    @property
+    def bad(self) -> pd.Series:
+        return self.problems.spoil(self.scans["_origin"])
+
+    def settle(self) -> list[str]:
+        """Raises with the errors of the bad rows or, with --skip-bad, warns of them and returns them."""
+        return self.problems.settle(self.scans["_origin"], self.options.skip_bad)
+
+    def add_labels(self) -> None:
+        """Joins the labels of `--labels` to the rows without problems."""
+        if self.options.labels is not None and not self.bad.all():
+            joined = join_labels(self.scans[~self.bad], self.time, read_records(self.options), self.options)
+            for name in label_columns(joined):
+                self.scans[name] = with_bad_rows(joined[name], self.scans.index)
 
 
-def read_sources(
-    sources: Sources, options: Options, problems: Problems, scratch: Path, need_paths: bool
-) -> Listing:
+def read_sources(sources: Sources, options: Options, scratch: Path, need_paths: bool = True) -> Listing:
     check_source_spacing(options.source_spacing_um)
-    named = with_sites(sources)
+    named, problems, began = with_sites(sources), Problems(), time.time()
     if not named:
         raise InputError("There is no source. Give a manifest, a folder or tfds:NAME.")
     if options.labels is None and (options.label_columns or options.keep_labels):
@@ -77,7 +98,9 @@ def read_sources(
         refuse_doubtful_roles(scans, options)
     if options.slices == "central":
         scans = take_central(scans, problems)
-    return Listing(scans, _common_time(scans), names, "+".join(sorted(cohorts)) or None)
+    return Listing(
+        scans, _common_time(scans), names, "+".join(sorted(cohorts)) or None, options, problems, began
+    )
 
 
 def _with_path_fields(opened: Opened, options: Options, problems: Problems, need_paths: bool) -> Opened:

@@ -1,1 +1,1 @@
-"""Changes to a store: added scans, withdrawn patients, and splits carried to a new store."""
+"""Makes a store, and changes it: adds scans, updates labels and withdraws patients."""

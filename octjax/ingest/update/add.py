@@ -1,4 +1,8 @@
-"""`--add`: appends new scans to a store. Nobody changes split, and only new files are decoded."""
+"""Takes a source's scans into a store: a new one, or one that exists, in which nobody changes split.
+
+Both go the same way. The scans are listed and held against any earlier store, their files are decoded, their
+patients are dealt to splits, and the record is brought up to date. `--add` decodes only the new files.
+"""
 
 import logging
 from contextlib import closing
@@ -9,179 +13,306 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from octjax.common.spreadsheets import as_text
+from octjax.common.files import Location
 from octjax.errors import InputError, some, warn
-from octjax.ingest.checks.cohort import cohort_warnings
-from octjax.ingest.checks.problems import Problems
-from octjax.ingest.cohort import add_labels, modalities, origins_of, skipped_rows, store_columns
+from octjax.ingest.annotations.reading import with_mask_labels
+from octjax.ingest.checks.cohort import cohort_warnings, shared_splits
 from octjax.ingest.colours import ColourCheck
 from octjax.ingest.decoding import decode_scans
 from octjax.ingest.options import Options
+from octjax.ingest.staging import staged_folder
 from octjax.ingest.tables.opening import Sources
-from octjax.ingest.tables.read import read_sources, renumbered
-from octjax.ingest.update.blocklist import withdrawn_by_pixels, without_withdrawn
-from octjax.ingest.update.match import (
-    ScanMatcher,
-    check_edited_roles,
-    folder_digests,
-    match_patients,
-    with_own_paths,
-    with_site_in_paths,
-)
-from octjax.ingest.update.redact import redacted, without_withdrawn_paths
+from octjax.ingest.tables.read import Listing, central_rows, read_sources, renumbered
+from octjax.ingest.update import blocklist, match, settings
+from octjax.ingest.update.earlier import EarlierStore, given_names, groups_of, names_by_patient
 from octjax.ingest.update.relabel import in_stored_kinds, joined_column, label_changes, updated_labels
-from octjax.ingest.update.settings import for_adding
-from octjax.ingest.update.splits import (
-    dealt_splits,
-    given_names,
-    groups_of,
-    names_by_patient,
-    shares_for,
-    shares_of,
-    stored_names,
-    tied_splits,
+from octjax.ingest.update.transaction import Change, StoreWriter, blank_like, changing, holds_only_a_store
+from octjax.storage.options import StoreOptions
+from octjax.storage.roles import (
+    is_annotated,
+    label_columns,
+    protocols,
+    source_paths,
+    source_slices,
+    store_columns,
 )
-from octjax.ingest.update.transaction import Change, changing
-from octjax.ingest.writing import StoreWriter, blank_like
-from octjax.storage.feature_files import cache_keys
-from octjax.storage.roles import is_annotated, label_columns, protocols, source_slices
-from octjax.storage.store import Store
+from octjax.storage.splits import complete_splits, join_groups
+from octjax.storage.store import Store, is_store, open_store
+from octjax.storage.store_record import SkippedRow, StoreRecord
 
 logger = logging.getLogger(__name__)
+
 _TIME_WORDS = {
     "date": "calendar dates",
     "mixed": "dates for some patients, and time since baseline for others",
 }
 
 
+def make_store(
+    sources: Sources,
+    out: Path,
+    options: Options,
+    cohort: str | None = None,
+    overwrite: bool = False,
+    splits_from: Store | Location | None = None,
+) -> Store:
+    """Reads scans into a store at `out`, which appears whole or not at all."""
+    with staged_folder(out, "store", holds_only_a_store, overwrite) as folder:
+        scratch, carried, record = folder.parent / "scratch", None, StoreRecord()
+        if splits_from is not None:
+            carried = EarlierStore.of(
+                open_store(splits_from.path if isinstance(splits_from, Store) else splits_from)
+            )
+            options = settings.for_carrying(carried, sources, options, scratch)
+            carried, cohort = carried.numbered_as(options), cohort or carried.record.cohort
+        earlier = [carried] if carried else []
+        if is_store(out):
+            replaced = EarlierStore.replaced(out)
+            record = StoreRecord(cached_as=replaced.record.cached_as)
+            if not (carried and carried.path.samefile(out.expanduser())):
+                earlier.insert(0, replaced)
+
+        def refuse_if_empty(scans: pd.DataFrame, store: EarlierStore) -> None:
+            if scans.empty and store.record.withdrawn.ids:
+                remedy = " If these are other people, choose another --out." * (store is not carried)
+                raise InputError(f"Every patient of the source has withdrawn from {store.path}.{remedy}")
+
+        def with_splits(scans: pd.DataFrame) -> pd.DataFrame:
+            scans = finish_table(scans, options, carried)
+            if options.split != "given" and (message := shared_splits(scans)):
+                raise InputError(f"{message} To keep them as they are, pass --split given.")
+            return scans
+
+        listing = read_sources(sources, options, scratch)
+        for store in earlier:
+            listing.scans = blocklist.without_withdrawn(
+                listing.scans, store.record.withdrawn, store.names, options
+            )
+            refuse_if_empty(listing.scans, store)
+        if carried:
+            listing.scans = carried.match_patients(listing.scans, options)
+        # All that needs no pixels comes first, so that a mistake does not cost hours of decoding.
+        listing.add_labels()
+        if not listing.bad.any():
+            with_splits(listing.scans)
+
+        options = with_mask_labels(options, listing.scans)
+        with closing(StoreWriter(folder, options.channels)) as writer:
+            new = decode_scans(listing.scans, options, listing.problems, writer.add, colours := ColourCheck())
+            listing.settle()
+            kept = pd.Series(True, new.index)
+            for store in earlier:
+                kept &= ~blocklist.withdrawn_by_pixels(new, store.record.withdrawn, store.names)
+                refuse_if_empty(new[kept], store)
+            if not kept.all():
+                new = new[kept]
+                writer.keep_only(kept)
+
+            scans = with_splits(new)
+            for store in earlier:
+                scans = blocklist.without_withdrawn_paths(scans, store.record.withdrawn, store.scans)
+                record = replace(record, withdrawn=record.withdrawn | store.record.withdrawn)
+            split = options.split or (carried.record.options.split if carried else None)
+            record = replace(
+                _with_scans(record, listing, new, colours, listing.scans[listing.bad], new),
+                cohort=cohort or listing.cohort or out.resolve().name,
+                time=listing.time,
+                sources=tuple(listing.names),
+                options=replace(StoreOptions(**vars(options)), split=split),
+                groups=names_by_patient(given_names(new)),
+                shares=carried.shares(options.split) if carried else None,
+            )
+            writer.finish(scans, _origins(new, listing), blocklist.redacted(record, scans, StoreRecord()))
+    for message in cohort_warnings(scans, listing.time):
+        warn(message)
+    return open_store(out)
+
+
+def finish_table(scans: pd.DataFrame, options: Options, carried: EarlierStore | None = None) -> pd.DataFrame:
+    """Assigns groups and splits to valid scans, and returns them with the columns of a store."""
+    scans = scans.reset_index(drop=True)
+    if carried:
+        scans["split"] = carried.tied_splits(scans, options)
+        if "pixel_hash" in scans:
+            carried.report_known(scans, options)
+    scans["group_id"] = join_groups(scans)
+    if carried:
+        return store_columns(scans.assign(split=carried.dealt_splits(scans, options)))
+    return store_columns(
+        scans.assign(split=complete_splits(scans, options.split, options.stratify, options.seed))
+    )
+
+
+def _origins(new: pd.DataFrame, listing: Listing) -> pd.DataFrame:
+    paths = source_paths(new, listing.names)
+    return pd.DataFrame({"source_path": paths, "read_at": listing.began, "central": central_rows(new)})
+
+
+def _modalities(scans: pd.DataFrame) -> set[str]:
+    """Returns what the DICOM files among listed scans say that they are."""
+    return set(scans["_modality"].dropna()) if "_modality" in scans else set()
+
+
+def _with_scans(
+    record: StoreRecord,
+    listing: Listing,
+    new: pd.DataFrame,
+    colours: ColourCheck,
+    bad: pd.DataFrame,
+    found: pd.DataFrame,
+) -> StoreRecord:
+    """Adds to a record what the `new` scans are, the `bad` rows, and the folders of the `found`."""
+    skipped = [
+        SkippedRow(line, None if pd.isna(patient) else patient)
+        for origin, patient in bad.drop_duplicates("_origin")[["_origin", "patient_id"]].to_numpy()
+        for line in listing.problems.lines(pd.Index([origin]))
+    ]
+    return replace(
+        record,
+        folders=tuple(
+            sorted({*(record.folders or ()), *match.folder_digests(found, listing.names).dropna()})
+        ),
+        modalities=tuple(sorted({*record.modalities, *_modalities(new)})),
+        skipped=tuple(dict.fromkeys([*record.skipped, *skipped])),
+        mask_classes=colours.classes,
+    )
+
+
 def add_scans(path: Path, sources: Sources, given: Options, overwrite: bool) -> None:
     """Adds the scans that the store lacks, and fills the others' blank labels, or all with `overwrite`."""
     with changing(path) as change:
-        store, problems = change.store, Problems()
-        options, names = for_adding(store, sources, given, change.scratch), stored_names(store)
-        listing = read_sources(sources, options, problems, change.scratch / "sources", need_paths=True)
-        withdrawn = store.recorded.withdrawn
-        listing = without_withdrawn(with_site_in_paths(store, listing, sources), withdrawn, names, options)
-        listing = match_patients(store, names, listing, options)
-        if listing.scans.empty:
-            return
-        _check_modality(store, listing.scans, options)
-        listed = in_stored_kinds(store, add_labels(listing, options, problems))
-        time = _joint_time(store, listed[~problems.spoil(listed["_origin"])], listing.time)
-
-        matcher = ScanMatcher(store, listed, listing)
-        colours = ColourCheck.of(store.recorded.mask_classes)
-        new, again, skipped = _new_and_stored(change, matcher, listed, options, problems, colours)
-        new = new[~withdrawn_by_pixels(new, withdrawn, names["patient_id"])]
-        new, again = (
-            without_withdrawn_paths(part, withdrawn, store.scans, also=new) for part in (new, again)
+        store, earlier = change.store, EarlierStore.of(change.store)
+        options, withdrawn = (
+            settings.for_adding(store, sources, given, change.scratch),
+            earlier.record.withdrawn,
         )
-        stored_origins = store.origins.assign(read_at=matcher.read_at)
-        new_origins = origins_of(new, listing.names, matcher.began)
-        new, prefixes = with_own_paths(store, new, listing.names)
-        check_edited_roles(store, again, options)
-        relabelled = updated_labels(store.scans, again, overwrite, options)
-        labels, label_sentence = label_changes(store.scans, relabelled)
+        listing = read_sources(sources, options, change.scratch / "sources")
+        listed = match.with_site_in_paths(store, listing.scans, sources)
+        listed = blocklist.without_withdrawn(listed, withdrawn, earlier.names, options)
+        listing.scans = earlier.match_patients(listed, options)
+        if listed.empty:
+            return
+        _check_modality(store, listed, options)
+        listing.add_labels()
+        listing.scans = in_stored_kinds(store, listing.scans)
+        time = _joint_time(store, listing.scans[~listing.bad], listing.time)
+
+        matcher, colours = match.ScanMatcher(store, listing), ColourCheck.of(store.recorded.mask_classes)
+        new, again, bad = _new_stored_and_bad(change, matcher, listing, colours)
+        new = new[~blocklist.withdrawn_by_pixels(new, withdrawn, earlier.names)]
+        new, again = (blocklist.without_withdrawn_paths(x, withdrawn, store.scans, new) for x in (new, again))
+        origins = store.origins.assign(read_at=matcher.read_at)
+        origins = pd.concat([origins, _origins(new, listing)], ignore_index=True) if len(new) else origins
+        new, prefixes = match.with_own_paths(store, new, listing.names)
+        match.check_edited_roles(store, again, options)
+        scans = updated_labels(store.scans, again, overwrite, options)
+        labels, label_sentence = label_changes(store.scans, scans)
+        protocol = protocols(scans).fillna(protocols(again))
+        named = protocol.count() - protocols(scans).count()
 
         # The source may now put stored patients in one group, which ties their splits as a new scan would.
         regrouped = again.assign(split=store.scans["split"].loc[again.index]).dropna(subset="group_id")
-        regrouped = regrouped[~_pairs(regrouped).isin(_pairs(names))]
-        completed, named = relabelled, 0
-        if len(new) or "source_hash" in relabelled:  # Without that column, `protocol` is a label.
-            completed, named = _with_protocols(relabelled, again)
+        regrouped = regrouped.merge(earlier.names, how="left_anti")
         if new.empty and regrouped.empty and not named:
             logger.info("There is no new scan." + f" {label_sentence}" * bool(labels))
             if labels:
-                change.commit(relabelled, label_sentence, labels)
+                change.commit(label_sentence, labels, scans=scans)
             return
-        shares = shares_for(store, given)
         tied = pd.concat([new, regrouped], ignore_index=True)
-        splits = tied_splits(tied, store, names, options)[: len(new)].set_axis(new.index)
-        names = pd.concat([names, given_names(tied)]).drop_duplicates()
-        scans = _appended(completed, new.assign(split=splits))
+        new["split"] = earlier.tied_splits(tied, options)[: len(new)].set_axis(new.index)
+        names = pd.concat([earlier.names, given_names(tied)]).drop_duplicates()
+        scans = _appended(scans.assign(protocol=protocol), new)
         scans["group_id"] = groups_of(scans, names)
-        scans["split"] = dealt_splits(scans, store, shares, options)
-        origins = pd.concat([stored_origins, new_origins], ignore_index=True) if len(new) else stored_origins
-        if new_origins["central"].any():
-            scans = _with_one_centre(scans, origins["central"], len(store))
-
+        scans["split"] = earlier.dealt_splits(scans, options)
         if len(new):
+            scans = _with_one_centre(scans, origins["central"], len(store))
             _append_arrays(change, new, options.channels)
-        before = store.recorded
+
+        before = earlier.record
         record = replace(
-            before,
-            folders=tuple(sorted({*(before.folders or ()), *folder_digests(listed, listing.names).dropna()})),
-            modalities=tuple(sorted({*before.modalities, *modalities(new)})),
+            _with_scans(before, listing, new, colours, bad, listing.scans),
             time=time,
             added=tuple(dict.fromkeys([*before.added, *listing.names, *prefixes])),
             options=replace(before.options, channels=given.channels or before.options.channels),
-            skipped=tuple(dict.fromkeys([*before.skipped, *skipped_rows(skipped, problems)])),
-            mask_classes=colours.classes,
             groups=names_by_patient(names),
-            shares=shares_of(store),  # Any that were given are for these scans alone.
-            cached_as=cache_keys(store),
+            shares=earlier.shares(),  # Any that were given are for these scans alone.
         )
-        sentence = " ".join(filter(None, [_sentence(store, scans, len(regrouped), named), label_sentence]))
-        change.commit(store_columns(scans), sentence, labels, redacted(record, scans, before), origins)
+        ids = new["patient_id"].drop_duplicates()
+        known = ids.isin(store.scans["patient_id"]).sum()
+        done = {
+            f"Added {len(new):,} scans, of {len(ids) - known:,} new and {known:,} known patients.": len(new),
+            f"Regrouped {len(regrouped):,} scans.": len(regrouped),
+            f"Filled in the protocol of {named:,} scans.": named,
+            label_sentence: len(labels),
+        }
+        sentence = " ".join(filter(done.get, done))
+        record = blocklist.redacted(record, scans, before)
+        change.commit(sentence, labels, scans=store_columns(scans), recorded=record, origins=origins)
     logger.info(sentence)
-    _warn_of_unknown_protocols(scans)
+    has_protocol = protocols(scans).notna().groupby(scans["patient_id"])
+    if count := (has_protocol.any() & ~has_protocol.all()).sum():
+        warn(
+            f"{count:,} patients have scans with a protocol and scans without, which never pair. To fill in "
+            "those of stored scans, give --add a source that lists them too."
+        )
     for message in cohort_warnings(scans, time):
         warn(message)
 
 
-def _new_and_stored(
-    change: Change,
-    matcher: ScanMatcher,
-    listed: pd.DataFrame,
-    options: Options,
-    problems: Problems,
-    colours: ColourCheck,
+def _new_stored_and_bad(
+    change: Change, matcher: match.ScanMatcher, listing: Listing, colours: ColourCheck
 ) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
     """Parts the listed scans into the new, the stored and the bad.
 
     The new are decoded, and their index is their row in the scratch arrays. That of the stored is their row
     in the store.
     """
-    matcher.by_path(options)
+    listed, options, problems = listing.scans, listing.options, listing.problems
+    matcher.by_path()
     if len(archived := listed["path"][matcher.archived]):
         logger.info(f"Passed over stored volumes whose files are gone: {some(list(archived))}.")
         listed = listed.drop(archived.index)
-    unknown = listed.drop(matcher.rows.index)
+    unknown = ~listed.index.isin(matcher.rows.index)
     # A file is decoded whole, or a B-scan that was left out as blank would be taken for a blank file.
-    reading = listed[
-        listed.index.isin(unknown.index) | listed["_file"].isin(unknown["_file"].dropna().unique())
-    ]
+    reading = listed[unknown | listed["_file"].isin(listed["_file"][unknown].dropna().unique())]
     with closing(StoreWriter(change.scratch, options.channels)) as writer:
-        new = reading.reset_index(drop=True).assign(pixel_hash="", source_hash="")
-        new = decode_scans(new, options, problems, writer.add, colours) if len(new) else new
+        new = decode_scans(reading, options, problems, writer.add, colours)
     bad = problems.spoil(listed["_origin"])
     # The stored rows count as good ones, so that --skip-bad works even if all the others are bad.
-    problems.settle(listed["_origin"][~bad | listed.index.isin(unknown.index)], options.skip_bad)
-    new = new.set_axis(reading.index[new.index])
-    matcher.by_pixels(new, options)
-    rows = matcher.rows
-    if len(rows):
+    problems.settle(listed["_origin"][~bad | unknown], options.skip_bad)
+    matcher.by_pixels(new)
+    if len(rows := matcher.rows):
         logger.info(f"{len(rows):,} of the {len(listed):,} scans listed are in the store already.")
     if lines := problems.lines(listed["_origin"][rows.index]):
         warn(f"The store keeps its labels for these faulty rows of stored scans: {some(lines, ' ')}")
     new, rows = new.reset_index(drop=True)[~new.index.isin(rows.index)], rows[~bad[rows.index]]
-    stored = listed.loc[rows.index].set_axis(rows.to_numpy())
-    return new, stored, unknown[bad[unknown.index]]
+    return new, listed.loc[rows.index].set_axis(rows.to_numpy()), listed[unknown & bad]
 
 
-def _pairs(names: pd.DataFrame) -> pd.MultiIndex:
-    return pd.MultiIndex.from_frame(names[["patient_id", "group_id"]])
+def _check_modality(store: Store, listed: pd.DataFrame, options: Options) -> None:
+    stored = store.recorded.modalities
+    if stored and not options.modality and (others := sorted(_modalities(listed).difference(stored))):
+        raise InputError(
+            f"The DICOM files of {store.path} are {' and '.join(stored)}, and the source has "
+            f"{' and '.join(others)} (OPT is OCT, OP a photograph or localiser). Give those a store of their "
+            f"own or, to mix them, pass --modality {others[0]}."
+        )
 
 
-def _sentence(store: Store, scans: pd.DataFrame, regrouped: int, named: int) -> str:
-    new = scans["patient_id"][len(store) :]
-    known = store.scans["patient_id"].loc[lambda ids: ids.isin(new.unique())].nunique()
-    counts = {
-        f"Added {len(new):,} scans, of {new.nunique() - known:,} new and {known:,} known patients.": len(new),
-        f"Regrouped {regrouped:,} scans.": regrouped,
-        f"Filled in the protocol of {named:,} scans.": named,
-    }
-    return " ".join(sentence for sentence, count in counts.items() if count)
+def _joint_time(store: Store, new: pd.DataFrame, time: str | None) -> str | None:
+    """Returns the store's kind of time once it has the `new` scans, whose kind is `time`."""
+    stored, timed = store.recorded.time, new["patient_id"][new["day"].notna()]
+    if timed.empty or stored is None:
+        return stored if timed.empty else time
+    ours, theirs = (_TIME_WORDS.get(kind, "time since baseline") for kind in (stored, time or ""))
+    # A store of both kinds does not say which a patient has.
+    known = store.scans["patient_id"][store.scans["day"].notna()]
+    if known.isin(timed.unique()).any() if stored == "mixed" else ours != theirs:
+        raise InputError(
+            f"{store.path} has {ours}, and the new scans have {theirs}, so gaps may be wrong. Give "
+            f"time as the store has it, or prepare all the sources with --splits-from {store.path}."
+        )
+    return stored if stored in (time, "mixed") else "day"
 
 
 def _append_arrays(change: Change, new: pd.DataFrame, channels: int | None) -> None:
@@ -227,34 +358,10 @@ def _with_one_centre(scans: pd.DataFrame, central: pd.Series, stored: int) -> pd
     """
     eyes = scans.groupby(["patient_id", "eye"], dropna=False).ngroup()
     central = central & eyes.isin(eyes[central & (scans.index >= stored)])
+    if not central.any():
+        return scans
     position, source = renumbered(scans, central, is_annotated(scans) & ~central), source_slices(scans)
     return scans.assign(slice=position, source_slice=source.where(source != position))
-
-
-def _joint_time(store: Store, new: pd.DataFrame, time: str | None) -> str | None:
-    """Returns the store's kind of time once it has the `new` scans, whose kind is `time`."""
-    stored, timed = store.recorded.time, new["patient_id"][new["day"].notna()]
-    if timed.empty or stored is None:
-        return stored if timed.empty else time
-    ours, theirs = (_TIME_WORDS.get(kind, "time since baseline") for kind in (stored, time or ""))
-    # A store of both kinds does not say which a patient has.
-    known = store.scans["patient_id"][store.scans["day"].notna()]
-    if known.isin(timed.unique()).any() if stored == "mixed" else ours != theirs:
-        raise InputError(
-            f"{store.path} has {ours}, and the new scans have {theirs}, so gaps may be wrong. Give "
-            f"time as the store has it, or prepare all the sources with --splits-from {store.path}."
-        )
-    return stored if stored in (time, "mixed") else "day"
-
-
-def _check_modality(store: Store, listed: pd.DataFrame, options: Options) -> None:
-    stored = store.recorded.modalities
-    if stored and not options.modality and (others := sorted(modalities(listed).difference(stored))):
-        raise InputError(
-            f"The DICOM files of {store.path} are {' and '.join(stored)}, and the source has "
-            f"{' and '.join(others)} (OPT is OCT, OP a photograph or localiser). Give those a store of their "
-            f"own or, to mix them, pass --modality {others[0]}."
-        )
 
 
 def _appended(stored: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
@@ -278,23 +385,3 @@ def _appended(stored: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
     if extra := lacked(stored, new):
         warn(f"The {len(stored):,} earlier scans have no {some(extra)}, which the new ones have.")
     return pd.DataFrame(columns)
-
-
-def _with_protocols(stored: pd.DataFrame, listed: pd.DataFrame) -> tuple[pd.DataFrame, int]:
-    """Fills blank protocols from `listed`, indexed by the store's rows. Returns the table, and how many."""
-    if "protocol" in label_columns(stored):
-        warn('The store\'s label "protocol" is now a role: scans of different protocols never pair.')
-    old, new = (
-        side.reindex(stored.index, columns=["protocol"])["protocol"].map(as_text, "ignore").astype("str")
-        for side in (stored, listed)
-    )
-    return stored.assign(protocol=old.fillna(new)), int((old.isna() & new.notna()).sum())
-
-
-def _warn_of_unknown_protocols(scans: pd.DataFrame) -> None:
-    known = protocols(scans).notna().groupby(scans["patient_id"])
-    if count := (known.any() & ~known.all()).sum():
-        warn(
-            f"{count:,} patients have scans with a protocol and scans without, which never pair. To fill in "
-            "those of stored scans, give --add a source that lists them too."
-        )

@@ -1,6 +1,5 @@
 """Gives stored scans new or corrected labels, from `--labels` or from a source that lists them again."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -10,26 +9,27 @@ from octjax.common.text import single_spaced
 from octjax.errors import InputError, some
 from octjax.ingest.options import Options
 from octjax.ingest.tables.columns import without_placeholders
-from octjax.ingest.tables.labels import Records, join_labels
+from octjax.ingest.tables.labels import join_labels, read_records
 from octjax.ingest.tables.patients import one_spelling
-from octjax.ingest.update.redact import without_withdrawn_paths
+from octjax.ingest.update.blocklist import without_withdrawn_paths
+from octjax.ingest.update.settings import inherited
 from octjax.ingest.update.transaction import changing
 from octjax.storage.roles import label_columns
 from octjax.storage.store import Store
 
 
-def relabel(path: Path, records: Records, given: Options, overwrite: bool) -> None:
-    """Joins `records` to the store's scans. Its pixels and fingerprint do not change."""
+def relabel(path: Path, given: Options, overwrite: bool) -> None:
+    """Joins the table of `--labels` to the store's scans. Its pixels and fingerprint do not change."""
     with changing(path) as change:
         store, original = change.store, change.store.recorded.options
-        similar_ids = given.similar_ids or original.similar_ids
-        options = replace(given, patient_ids=original.patient_ids, similar_ids=similar_ids)
+        given = inherited(given, original, "shifted_dates")
+        records, options = read_records(given), inherited(given, original, "patient_ids", "similar_ids")
         scans = join_labels(store.scans, store.recorded.time, records, options, overwrite)
         scans = scans if overwrite else _in_stored_spelling(store, scans)
         scans = without_withdrawn_paths(scans, store.recorded.withdrawn, store.scans)
         labels, sentence = label_changes(store.scans, scans)
         if labels:
-            change.commit(scans, sentence, labels)
+            change.commit(sentence, labels, scans=scans)
 
 
 def label_changes(before: pd.DataFrame, after: pd.DataFrame) -> tuple[list[str], str]:

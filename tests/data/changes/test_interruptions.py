@@ -38,7 +38,7 @@ octjax.prepare("store", withdraw="anna")
 
 ON_A_FULL_DISK = """
 import json, pathlib, resource
-from octjax.commands.cli.main import main
+from octjax.__main__ import main
 
 def files():
     return {file: file.read_bytes() for file in pathlib.Path("store").rglob("*")}

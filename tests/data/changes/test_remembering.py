@@ -10,7 +10,7 @@ from octjax import InputError
 from octjax.errors import OctjaxWarning
 from octjax.ingest import formats
 from octjax.ingest.formats.series import Series
-from octjax.ingest.writing import write_record
+from octjax.ingest.update.transaction import changing
 from octjax.storage.roles import iso_dates
 
 
@@ -81,9 +81,8 @@ def test_added_text_is_spelt_as_the_first_release_stored_it(visits):
 
 
 def _rewrite(scans):
-    store = octjax.open_store("store")
-    scans.to_parquet("store/scans.parquet", index=False)
-    write_record(store.path, scans, store.recorded.shapes, store.recorded)
+    with changing(Path("store")) as rewriting:
+        rewriting.commit("Rewrote it.", scans=scans)
 
 
 @pytest.mark.parametrize("options", [{}, {"spacing_um": (8, 20)}])

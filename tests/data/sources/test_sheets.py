@@ -13,17 +13,15 @@ from hypothesis import strategies as st
 
 from octjax import InputError
 from octjax.errors import OctjaxWarning
-from octjax.ingest.checks.problems import Problems
 from octjax.ingest.options import Options
 from octjax.ingest.tables.read import read_sources
 from octjax.storage.roles import label_columns
 
 
 def read(source, **options):
-    problems = Problems()
-    scans = read_sources(source, Options(**options), problems, Path("scratch"), need_paths=False).scans
-    problems.settle(scans["_origin"], skip=False)
-    return scans
+    listing = read_sources(source, Options(**options), Path("scratch"), need_paths=False)
+    listing.settle()
+    return listing.scans
 
 
 def workbook(rows, merged=(), hidden=()):
