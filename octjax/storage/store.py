@@ -68,10 +68,15 @@ class Store:
     """
 
     path: Path
+    """The store's folder."""
     scans: pd.DataFrame
+    """The table of scans, with their roles and labels."""
     images: np.ndarray
+    """The pixels, row for row with `scans`: uint8, scans × height × width × channels."""
     masks: np.ndarray | None
+    """The same for the masks, or None."""
     layers: np.ndarray | None
+    """The same for the surfaces, as scans × surfaces × width in rows of pixels, or None."""
     recorded: StoreRecord
     """The contents of `store.json`."""
     changes: tuple[HistoryEntry, ...] = ()
@@ -81,17 +86,17 @@ class Store:
 
     @property
     def record(self) -> dict[str, Any]:
-        """`recorded` as a dict, in the form of `store.json`."""
+        """The contents of `store.json`, whose keys may change."""
         return json.loads(self.recorded.as_json())
 
     @property
     def history(self) -> list[dict[str, Any]]:
-        """The `changes` as dicts, oldest first. Each has a `date`, and a sentence as its `change`."""
+        """Its changes, oldest first. Each is a dict with a `date`, and a sentence as `change`."""
         return list(map(asdict, self.changes))
 
     @property
     def fingerprint(self) -> str:
-        """Covers the pixels, their order and the roles that decide pairs and splits, but not the labels."""
+        """A digest of the pixels, their order and the roles that decide pairs and splits, but not labels."""
         rows, known = self.recorded.fingerprint, self.recorded.protocol_fingerprint
         return rows if known is None else hashlib.sha256(f"{rows}{known}".encode()).hexdigest()[:32]
 
@@ -112,6 +117,7 @@ class Store:
 
     @property
     def simulated(self) -> bool:
+        """Whether any scan is simulated."""
         return any_simulated(self.scans)
 
     def __len__(self) -> int:

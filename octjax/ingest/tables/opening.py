@@ -128,7 +128,8 @@ def list_folder(folder: Path, problems: Problems, by_class: bool = False) -> Tab
         logger.info(f"Passed over what is not a scan: {names}.{what_they_are}")
     if not files:
         raise InputError(
-            f"{folder} holds no scans in a format that octjax reads.{what_they_are} See docs/data.md."
+            f"{folder} holds no scans in a format that octjax reads.{what_they_are} "
+            "See docs/reference/inputs.md."
         )
 
     origins = [_printable(str(file)) for file in files]
