@@ -6,6 +6,7 @@ import shutil
 project = html_title = "octjax"
 root_doc = "README"
 include_patterns = ["README.md", "CHANGELOG.md", "docs/**.md", "benchmarks/README.md"]
+exclude_patterns = [".*", "build"]  # not even searched
 extensions = ["myst_parser"]
 myst_heading_anchors = 3  # named as GitHub names them
 nitpicky = True
