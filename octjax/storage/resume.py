@@ -15,12 +15,11 @@ from octjax.common.files import whole_file, write_whole
 from octjax.common.hosts import by_leader, gather
 from octjax.common.locks import locked
 from octjax.errors import InputError
-from octjax.storage.differences import check_same_run
+from octjax.storage.differences import check_same_run, describe
 from octjax.storage.migrations.run import check_names_are_free
 from octjax.storage.run import Run
 from octjax.storage.run_record import FORMAT_VERSION, as_recorded
 from octjax.storage.store import Store
-from octjax.storage.supplied import describe
 
 LOCK = ".lock"
 
