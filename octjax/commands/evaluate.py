@@ -1,6 +1,5 @@
 """`octjax evaluate`: from encoders and a store to tables and a report."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from itertools import product
@@ -10,9 +9,8 @@ from typing import Any
 import pandas as pd
 from ml_collections import ConfigDict
 
-from octjax.common.files import Location, tidy_on_sigterm, write_whole
+from octjax.common.files import Location, tidy_on_sigterm
 from octjax.common.hosts import check_one_host
-from octjax.common.spreadsheets import as_csv
 from octjax.errors import InputError, warn
 from octjax.evaluation.candidates import Candidates, Sources
 from octjax.evaluation.choices import TestStores, choose_tasks, open_cohorts, resolve_tasks
@@ -27,10 +25,10 @@ from octjax.evaluation.scoring.options import Scoring, as_names, choose_goal
 from octjax.evaluation.scoring.renaming import Renames, parse_renames, renames_by_task
 from octjax.evaluation.scoring.scoreboard import Scoreboard
 from octjax.evaluation.sources import relative_paths
-from octjax.reporting.answer import failures
+from octjax.reporting.answers import failures
 from octjax.reporting.page import write_report
-from octjax.reporting.results import Evaluation
-from octjax.reporting.tables import latex_table, paper_table, task_title, text_table
+from octjax.reporting.results import RunResults, task_title
+from octjax.reporting.text import text_table, write_tables
 from octjax.runtime.compilations import keep_compilations
 from octjax.storage.resume import claim
 from octjax.storage.run import Run
@@ -153,23 +151,15 @@ def evaluate(
         # After the tables, so that a kill cannot leave old results that seem to have the new labels.
         save_labels(run, stores, tasks, renames)
         write_report(run)
-    for caution in (*board.cautions(), *board.crossings(), *failures(Evaluation.read(run))):
+    for caution in (*board.cautions(), *board.crossings(), *failures(RunResults(run))):
         warn(caution)
     return run
 
 
 def run_evaluate(config: ConfigDict | str = "label_efficiency", **arguments: Any) -> None:
     run = evaluate(config, **arguments)
-    print(text_table(run.results, json.loads((run.path / run.SUMMARY).read_bytes())["tasks"]))
+    print(text_table(run))
     print(run.path / run.REPORT)
-
-
-def write_tables(run: Run) -> None:
-    """Writes the headline table of a run's results, as CSV and for LaTeX."""
-    results, cohorts = run.results, json.loads((run.path / Run.SUMMARY).read_bytes())["cohorts"]
-    write_whole(run.path / Run.TABLE, as_csv(paper_table(results)))
-    simulated = next(iter(cohorts.values()))["simulated"]
-    write_whole(run.path / "table.tex", latex_table(results, simulated).encode())
 
 
 def _record(

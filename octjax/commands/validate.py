@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from octjax.commands.evaluate import write_tables
 from octjax.commands.score_outlines import validate_outlines
 from octjax.common.files import Location
 from octjax.common.hosts import check_one_host
@@ -22,7 +21,8 @@ from octjax.evaluation.scoring.scoreboard import Entry, Fitted, Scoreboard
 from octjax.evaluation.scoring.validation import check_leaks, describe_transfer
 from octjax.inference.feature_cache import FeatureCache
 from octjax.inference.outliner_file import draws_outlines
-from octjax.reporting.page import text_answer, write_report
+from octjax.reporting.page import write_report
+from octjax.reporting.text import text_answer, write_tables
 from octjax.runtime.compilations import keep_compilations
 from octjax.storage.learnt_from import identities
 from octjax.storage.overlap import SharedIds

@@ -4,8 +4,8 @@ import base64
 import io
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import wraps
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import cycle, product
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +29,7 @@ _LOOK: dict[Any, Any] = {
     "svg.fonttype": "none",  # the browser draws the text, in any script
     "svg.hashsalt": "octjax",
     "font.size": 9,
+    "axes.titley": 1.0,  # which spares a search for each title's place
     "axes.spines.top": False,
     "axes.spines.right": False,
     "lines.linewidth": 1.5,
@@ -57,23 +58,30 @@ def styles(names: Iterable[str]) -> Styles:
     return dict(zip(names, cycle(looks)))
 
 
+@contextmanager
+def look() -> Iterator[None]:
+    """Sets the style in which figures are both drawn and saved."""
+    import matplotlib
+
+    with matplotlib.rc_context(_LOOK), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s)Glyph .* missing from font")
+        yield
+
+
+def address(figure: "Figure", png: bool = False) -> str:
+    """Returns a figure as the address of an inline picture, which is an SVG by default."""
+    _lay_out(figure)
+    figure.savefig(
+        file := io.BytesIO(), format="png" if png else "svg", metadata={"Date": None, "Creator": "octjax"}
+    )
+    # One control character in a name would blank the whole picture.
+    content = file.getvalue() if png else _NOT_IN_XML.sub(b" ", file.getvalue())
+    return f"data:image/{'png' if png else 'svg+xml'};base64,{base64.b64encode(content).decode()}"
+
+
 def picture(draw: Callable[..., "Figure"]) -> Callable[..., str]:
-    """Makes a function that draws a figure return it as the address of an inline picture, SVG by default."""
-
-    @wraps(draw)
-    def drawn(*arguments: Any, png: bool = False) -> str:
-        import matplotlib
-
-        with matplotlib.rc_context(_LOOK), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s)Glyph .* missing from font")
-            figure, file = draw(*arguments), io.BytesIO()
-            _lay_out(figure)
-            figure.savefig(file, format="png" if png else "svg", metadata={"Date": None, "Creator": "octjax"})
-        # One control character in a name would blank the whole picture.
-        content = file.getvalue() if png else _NOT_IN_XML.sub(b" ", file.getvalue())
-        return f"data:image/{'png' if png else 'svg+xml'};base64,{base64.b64encode(content).decode()}"
-
-    return drawn
+    """Makes a function that draws a figure return its `address`."""
+    return look()(lambda *arguments: address(draw(*arguments)))
 
 
 def _lay_out(figure: "Figure") -> None:
@@ -131,7 +139,6 @@ def panels(
     return figure, [figure.add_subplot(down, across, number + 1) for number in range(count)]
 
 
-@picture
 def training_curves(
     logs: Sequence[tuple[str, pd.DataFrame]], titles: Mapping[str, str], looks: Styles
 ) -> "Figure":

@@ -1,22 +1,19 @@
 """Numbers, names and lists as sentences and tables give them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
-def with_interval(value: float, low: float, high: float, sign: str = "", within: bool = False) -> str:
-    """With `within`, the text is to stand within brackets, and so has none of its own."""
+def with_interval(value: float, low: float, high: float, sign: str = "", decimals: int = 0) -> str:
+    """Returns "0.812 (0.700 to 0.904)". By default, numbers beyond ±1 have two decimals and others three."""
     if math.isnan(value):
         return "undefined"
-    form = f"{sign}.{3 if max(abs(value), abs(low), abs(high)) <= 1 else 2}f"
-    interval = f"{low:{form}} to {high:{form}}"
-    if math.isnan(low) or math.isnan(high):
-        return f"{value:{form}}"
-    return f"{value:{form}}, {interval}" if within else f"{value:{form}} ({interval})"
+    form = f"{sign}.{decimals or (3 if max(abs(value), abs(low), abs(high)) <= 1 else 2)}f"
+    return f"{value:{form}}" + f" ({low:{form}} to {high:{form}})" * (not math.isnan(low + high))
 
 
-def number(value: float, sign: str = "") -> str:
-    return with_interval(value, math.nan, math.nan, sign)
+def number(value: float, sign: str = "", decimals: int = 0) -> str:
+    return with_interval(value, math.nan, math.nan, sign, decimals)
 
 
 def risk_text(risk: float) -> str:
@@ -40,3 +37,8 @@ def listed(words: Sequence[str]) -> str:
 
 def quoted(name: str) -> str:
     return f"“{name}”"
+
+
+def paragraph(sentences: Iterable[str]) -> str:
+    """Joins the sentences that are not empty."""
+    return " ".join(filter(None, sentences))

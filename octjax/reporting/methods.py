@@ -1,91 +1,166 @@
-"""A paper's paragraph of methods, from the settings that a run recorded."""
+"""What a paper needs of a run: a paragraph of methods from its settings, and the TRIPOD+AI checklist."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import pandas as pd
+
+from octjax.common.wording import counted, listed, paragraph, quoted, risk_text, with_article
 from octjax.evaluation.probes.cross_validation import VALIDATION_FOLDS
 from octjax.evaluation.scoring.comparison import CLINICAL
-from octjax.reporting.results import Evaluation, Results, distinct_repeats
-from octjax.reporting.trust import unknown_patients
-from octjax.reporting.wording import counted, listed, quoted
-from octjax.targets.kinds import target_class
+from octjax.reporting.results import RunResults, TaskResults, distinct_repeats
+from octjax.storage.summary import INSIDE, OUTSIDE
+
+FOR_THE_AUTHORS = {
+    "1 and 2": "the title and abstract",
+    "3 and 4": "the clinical background, intended use, known inequalities and aims",
+    "5 and 6": "the data's source and dates, the setting, eligibility and treatments",
+    "10": "why this many patients are enough",
+    "17": "ethical approval and consent",
+    "18": "funding, conflicts, protocol, registration, and access to data and code",
+    "19": "how patients and the public took part",
+    "25 to 27": "the interpretation, the limitations, and use in care",
+}
+"""The items of TRIPOD+AI (Collins et al., BMJ 2024;385:e078378) that no report can supply."""
 
 
-def methods(evaluation: Evaluation) -> str:
-    parts = _fixed_model if evaluation.validation else _development
-    outcomes = _by_task(evaluation, lambda results: results.task.get("definition", ""))
-    return " ".join(filter(None, [*outcomes, *parts(evaluation), *_testing(evaluation)]))
+def methods_paragraph(run: RunResults) -> str:
+    made = _fixed_model(run, run.summary.validation.model) if run.summary.validation else _development(run)
+    return paragraph([*_by_task(run, lambda results: results.task.definition), *made, *_testing(run)])
 
 
-def _fixed_model(evaluation: Evaluation) -> Iterator[str]:
-    model, [cohort] = evaluation.validation["model"], evaluation.summary["cohorts"].values()
+def decision_rule(cohorts: Sequence[TaskResults]) -> str:
+    """Says how the main model turns risks into decisions, inside and in any outside cohort."""
+    model, one = cohorts[0].model, with_article(cohorts[0].tested.scored.per).capitalize()
+    sentences = [model.rule]
+    if risks := [risk for risk in model.thresholds or [model.threshold] if risk is not None]:
+        low, high = risk_text(min(risks)), risk_text(max(risks))
+        span = f"a risk of {low}" if low == high else f"its fold's threshold, a risk of {low} to {high},"
+        sentences.insert(0, f"{one} is called positive from {span} upwards.")
+    if cohorts[0].run.summary.folds and len(cohorts) > 1:
+        at = "" if (risk := cohorts[1].model.threshold) is None else f", whose threshold is {risk_text(risk)}"
+        sentences.append(f"Outside results are of one more model, made from all these patients{at}.")
+    return paragraph(sentences)
+
+
+def checklist(run: RunResults) -> pd.DataFrame:
+    """Returns the items of TRIPOD+AI to which a report can contribute, with what this run's does."""
+    cohorts, columns = run.tasks[0], set(run.table("subgroups")["column"])
+    output = "what is predicted" + ", and the rule for decisions" * any(x[0].model.rule for x in run.tasks)
+    differences = "differences in setting, eligibility and labels"
+    differences = differences if cohorts[-1].is_outside else "how the splits were drawn"
+    numbers = "the flow, and classes by split" if cohorts[0].tested.flow else "scans left out and tested"
+    items = {
+        "7": ("preparation of the data", "the scans' size", "quality checks, and any other processing"),
+        "8": ("the outcome", "its name and any classes", "how, when and by whom it was judged; masking"),
+        "9": ("the predictors", "the encoders, and any clinical columns", "the scanner; why these; masking"),
+        "11": ("missing data", "scans left out, by reason", "why labels are missing"),
+        "12a to 12c": ("splits and model building", "the methods", "the reasons for them"),
+        "12d, 23b": ("differences between centres", "results by site or cohort", ""),
+        "12e, 12g": ("measures, and how predictions were made", "the methods and the scores", ""),
+        "12f, 24": ("updating of the model", "none was done after testing", "any later updating"),
+        "13": ("class imbalance", "the counts, and any weighting of probes", "any balancing elsewhere"),
+        "14": ("fairness", "subgroups", "why these, and any remedy"),
+        "15": ("the output and its threshold", output, "why they suit the use"),
+        "16, 20c": ("development against evaluation data", "the table of patients", differences),
+        "20a, 21": ("flow and numbers of patients", numbers, "exclusions before the store; follow-up"),
+        "20b": ("the patients' characteristics", "the table of patients", "dates, treatments, and the rest"),
+        "22": ("the full model", "nothing", "share the file of octjax export --model"),
+        "23a": ("performance with intervals", "the scores and figures", "" if columns else "key subgroups"),
+    }
+    lacking = dict.fromkeys(
+        ["12a to 12c", "22"] * bool(run.summary.validation), "cite the model's development"
+    )
+    lacking |= {} if "site" in columns or len(cohorts) > 1 else {"12d, 23b": "run with --subgroup site"}
+    lacking |= {} if columns else {"14": "run with --subgroup"}
+    items |= {item: (items[item][0], "nothing", remedy) for item, remedy in lacking.items()}
+    return pd.DataFrame.from_dict(items, "index", columns=["subject", "this report gives", "the authors add"])
+
+
+def encoders(run: RunResults) -> pd.DataFrame:
+    rows = [
+        [one.kind, one.network, one.overlap.replace("overlap unchecked", "not checked")]
+        for one in run.summary.encoders
+    ]
+    names = [one.name for one in run.summary.encoders]
+    return pd.DataFrame(rows, names, ["kind", "network", "test patients in training"])
+
+
+def leakage(run: RunResults) -> pd.DataFrame:
+    words = {"checked": "none found", "unchecked": "could not be checked"}
+    words |= {"doubt": "in doubt", "found": "seen in training"}
+    rows = [[check.whose, words[check.status], check.compared] for check in run.summary.leakage]
+    return pd.DataFrame(rows, [check.who for check in run.summary.leakage], ["against", "overlap", "how"])
+
+
+def _fixed_model(run: RunResults, model: Mapping[str, Any]) -> Iterator[str]:
     yield (
         f"A fixed model ({model['training']}; {model['network']}) was tested on all included scans of an "
-        f"outside cohort, prepared at {cohort['size']} pixels. It had learnt from "
+        f"outside cohort, prepared at {run.summary.cohorts[OUTSIDE].size} pixels. It had learnt from "
         f"{counted(model['train_scans'], 'scan')} of {counted(model['train_patients'], 'patient')}, with "
         f"{model['validation_scans']:,} more for validation. Nothing was refitted or recalibrated."
     )
     yield model["threshold_rule"]
 
 
-def _development(evaluation: Evaluation) -> Iterator[str]:
-    summary, results = evaluation.summary, evaluation.tables["results"]
-    prepared = f"Scans were prepared at {summary['cohorts']['test']['size']} pixels"
-    if folds := evaluation.folds:
-        dealt = "images, whose patients are unknown," if unknown_patients(summary, "test") else "patients"
-        subsets = evaluation.record.subsets
+def _development(run: RunResults) -> Iterator[str]:
+    summary, results = run.summary, run.table("results")
+    prepared = f"Scans were prepared at {summary.cohorts[INSIDE].size} pixels"
+    if folds := run.summary.folds:
+        dealt = "images, whose patients are unknown," if run.unknown_patients else "patients"
+        subsets = run.record.subsets
         held_out = "some" if subsets["validation_share"] else f"one in {subsets['folds'] or VALIDATION_FOLDS}"
         yield (
             f"{prepared}, and {dealt} were dealt into {folds} folds for cross-validation. Each was tested "
             "once, by a model that was fitted, tuned and calibrated on the other folds alone, with "
             f"{held_out} of their patients for validation."
         )
-        if subsets["seeds"] > 1 and summary.get("dealt_anew"):
+        if subsets["seeds"] > 1 and summary.dealt_anew:
             yield f"The folds were dealt {subsets['seeds']} times, once for each seed."
     else:
-        by = "image, as patients are unknown," if unknown_patients(summary, "test") else "patient"
+        by = "image, as patients are unknown," if run.unknown_patients else "patient"
         yield f"{prepared}, and split by {by} into training, validation and test sets."
     training = results.drop_duplicates("encoder").set_index("encoder")["training"]
-    networks = {one["name"]: one["network"].partition(",")[0] for one in summary["encoders"]}
+    networks = {one.name: one.network.partition(",")[0] for one in summary.encoders}
     for how, names in training[~training.isin(CLINICAL)].groupby(training, sort=False):
         named = listed([quoted(x) + f" ({networks.get(x)})" * bool(networks.get(x)) for x in names.index])
         if how == "frozen":
             yield f"A linear probe was fitted on the frozen features of {named}."
-            yield from _probes(evaluation)
+            yield from _probes(run)
         else:
             yield f"The whole network of {named} was {'trained ' * (how == 'from scratch')}{how}."
-    if columns := summary.get("covariates"):
+    if columns := summary.covariates:
         yield (
             f"A clinical baseline was fitted on {listed(columns)}, alone and beside each frozen encoder's "
             "features. A blank value was marked as missing, and a blank number took the training mean."
         )
-    class_counts = {len(cohorts[0].class_names) for cohorts in evaluation.tasks}
+    class_counts = {len(cohorts[0].class_names) for cohorts in run.tasks}
     ways = ["by Platt's scaling for two classes"] * (2 in class_counts)
     ways += ["by a temperature for more than two classes"] * (max(class_counts) > 2)
     if ways:
         yield f"Risks were calibrated on validation, {listed(ways)}."
-    yield from _by_task(evaluation, lambda results: results.model.get("rule", ""))
+    yield from _by_task(run, lambda results: results.model.rule)
     if (~training.isin(CLINICAL)).sum() > 1:
         yield "The main model of a task is that of the encoder that did best on validation."
         if folds:
             yield "Those validation patients were also tested, in their folds, so that choice may flatter it."
-    if outside := len(summary["cohorts"]) - 1:
+    if outside := len(summary.cohorts) - 1:
         refitted = ", fitted once more on all patients," * bool(folds)
         yield f"The models{refitted} were then tested unchanged on {counted(outside, 'outside cohort')}."
 
 
-def _by_task(evaluation: Evaluation, sentence: Callable[[Results], str]) -> Iterator[str]:
+def _by_task(run: RunResults, sentence: Callable[[TaskResults], str]) -> Iterator[str]:
     """Yields each different sentence once, with its tasks unless it holds for all."""
-    sentences = {cohorts[0].task["name"]: sentence(cohorts[0]) for cohorts in evaluation.tasks}
-    for text in filter(None, dict.fromkeys(sentences.values())):
-        tasks = [quoted(name) for name in sentences if sentences[name] == text]
-        yield text if len(tasks) == len(sentences) else f"For {listed(tasks)}, {text[0].lower()}{text[1:]}"
+    sentences = {cohorts[0].task.name: sentence(cohorts[0]) for cohorts in run.tasks}
+    for one in filter(None, dict.fromkeys(sentences.values())):
+        tasks = [quoted(name) for name in sentences if sentences[name] == one]
+        yield one if len(tasks) == len(sentences) else f"For {listed(tasks)}, {one[0].lower()}{one[1:]}"
 
 
-def _probes(evaluation: Evaluation) -> Iterator[str]:
-    record, rows = evaluation.record, evaluation.tables["results"].query("training == 'frozen'")
+def _probes(run: RunResults) -> Iterator[str]:
+    record, rows = run.record, run.table("results").query("training == 'frozen'")
     settings, subsets = record.probes[record.probe], record.subsets
-    continuous = {target_class(task["kind"]).continuous for task in evaluation.summary["tasks"]}
+    continuous = {cohorts[0].target.continuous for cohorts in run.tasks}
     if settings["standardise"]:
         yield "Features were standardised."
     if solved := settings["ridge"] and True in continuous:
@@ -93,12 +168,12 @@ def _probes(evaluation: Evaluation) -> Iterator[str]:
     if not solved or False in continuous:
         yield f"{'Classifiers' if solved else 'Probes'} were fitted {_optimiser(settings)}."
     if (
-        any(len(cohorts[0].class_names) == 2 for cohorts in evaluation.tasks)
+        any(cohorts[0].positive_class for cohorts in run.tasks)
         and (weight := settings["positive_weight"]) != 1
     ):
         yield f"Of two classes, positive scans were weighted by {weight:g}."
-    encoders = [one for one in evaluation.summary["encoders"] if one["name"] in set(rows["encoder"])]
-    from_files = [one["kind"] == "features from a file" for one in encoders]
+    encoders = [one for one in run.summary.encoders if one.name in set(rows["encoder"])]
+    from_files = [one.kind == "features from a file" for one in encoders]
     if (views := record.views.get("count")) and not all(from_files):
         others = ", except with features from a file" * any(from_files)
         yield f"Training used {counted(views, 'weakly augmented view')} of each scan{others}."
@@ -127,13 +202,13 @@ def _optimiser(settings: Mapping[str, Any]) -> str:
     return text + f", with {listed(chosen)} chosen on validation" * bool(chosen)
 
 
-def _testing(evaluation: Evaluation) -> Iterator[str]:
-    record, results = evaluation.record, evaluation.tables["results"]
-    yield from _by_task(evaluation, lambda results: results.tested.get("scored", {}).get("pooling", ""))
+def _testing(run: RunResults) -> Iterator[str]:
+    record, results, folds = run.record, run.table("results"), run.summary.folds
+    yield from _by_task(run, lambda results: results.tested.scored.pooling)
     metrics = set(results["metric"])
-    if evaluation.folds and "auroc" in metrics:
+    if folds and "auroc" in metrics:
         yield "AUROC is a mean over the folds, and other metrics pool the folds' calibrated predictions."
-    elif evaluation.folds and "c_index" not in metrics:
+    elif folds and "c_index" not in metrics:
         yield "The metrics pool the folds."
     if "c_index" in metrics:
         yield (
@@ -141,16 +216,16 @@ def _testing(evaluation: Evaluation) -> Iterator[str]:
             "patients, and at each horizon by Uno's AUROC, Graf's Brier score and a calibration line, with "
             "inverse probability of censoring weights."
             + " The C-index and that AUROC are means over the folds."
-            * bool(evaluation.folds)
+            * bool(folds)
         )
     yield (
         f"Intervals are 95% percentiles of {record.resamples:,} bootstrap resamples of the tested "
         "patients, each with all their scans."
     )
-    if evaluation.summary.get("dealt_anew") is not None:  # an earlier release's resamples drew all patients
+    if run.summary.small_sample_correction:
         yield "Each resample drew fewer patients than were tested, " + (
             "by Nadeau and Bengio's correction for refitting the folds' models."
-            if evaluation.folds
+            if folds
             else "to allow for the size of the sample."
         )
     if metrics & {"sensitivity", "accuracy"}:
@@ -166,7 +241,7 @@ def _testing(evaluation: Evaluation) -> Iterator[str]:
         yield f"Pretraining seeds were drawn anew only for {named}."
         if several.min() < 5:
             yield "With under five runs, those intervals are of these runs' mean, and not of other seeds'."
-    elif not evaluation.validation:
+    elif not run.summary.validation:
         yield "The intervals do not cover pretraining seeds, as each encoder was trained once."
     if results["encoder"].nunique() > 1:
         yield "Differences between models are paired, on the same resamples."

@@ -1,29 +1,23 @@
 """Lists the main scores of evaluations and studies, each with the conclusion that its interval supports."""
 
-import json
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from octjax.common.spreadsheets import read_csv
-from octjax.evaluation.probes.protocol import FEWEST_TEST_PATIENTS, INSIDE
-from octjax.evaluation.scoring.chance import CHANCE, against_chance
-from octjax.reporting.outside import status, verdicts
-from octjax.reporting.results import Evaluation
-from octjax.reporting.tables import FEW_LABELS, task_title
-from octjax.reporting.trust import doubts, is_unchecked
-from octjax.reporting.wording import direction, metric_name, with_interval
+from octjax.common.wording import with_interval
+from octjax.evaluation.scoring.scorer import FEWEST_TEST_PATIENTS
+from octjax.inference.reference import CHANCE, against_chance
+from octjax.reporting.results import RunResults, TaskResults, direction, task_title
+from octjax.reporting.tables import FEW_LABELS
 from octjax.storage.run import Run
+from octjax.storage.summary import INSIDE
 
+_READINGS = {1: "ahead of {}", 0: "no clear difference from {}", -1: "behind {}"}
 # A study's verdicts describe the federated model. These describe the other model, so they are reversed.
-_REVERSED_VERDICTS = {
-    "level": "equivalent to {} (within ±{margin})",
-    "better": "behind {}",
-    "worse": "ahead of {}",
-    "no worse": "{} is no worse",
-    "inconclusive": "no clear difference from {}",
-}
+_REVERSED = {"better": _READINGS[-1], "worse": _READINGS[1], "inconclusive": _READINGS[0]}
+_REVERSED |= {"level": "equivalent to {} (within ±{margin})", "no worse": "{} is no worse"}
 
 
 class Score(NamedTuple):
@@ -37,15 +31,27 @@ class Finding(NamedTuple):
     scores: list[Score]
 
 
-def findings(run: Run, relabelled: bool = False) -> list[Finding]:
-    """Returns one `Finding` for a study, or one for each task and cohort of an evaluation."""
-    summary = json.loads((run.path / Run.SUMMARY).read_bytes())
-    found = [_of_study(run, summary)] if run.is_study else _of_tasks(run, summary)
-    return [Finding(title + " (labels have since changed)" * relabelled, scores) for title, scores in found]
+def findings(run: RunResults) -> Iterator[Finding]:
+    """Yields one for a study, or one for each task and cohort of an evaluation."""
+    yield from (_of_task(results) for cohorts in run.tasks for results in cohorts)
+    if study := run.summary.study:
+        pooled = "scope == 'pooled' and metric == 'auroc'"
+        rows, gaps = run.table("results").query(pooled), run.table("differences").query(pooled)
+        readings = {
+            versus: _REVERSED[verdict].format(model, margin=study.margin)
+            for versus, verdict, model in gaps[["versus", "verdict", "model"]].to_numpy()
+        }
+        title = (
+            f"Federation on {study.labels['reference']} ({'; '.join(study.classes)}): AUROC over all sites"
+        )
+        title += _caveats(run, INSIDE, rows[["positive_patients", "negative_patients"]].min().min())
+        yield Finding(
+            title, [_score(row.model, row, readings.get(row.model, "")) for row in rows.itertuples()]
+        )
 
 
 def text_overview(runs: Sequence[Run]) -> str:
-    found = [finding for run in runs for finding in findings(run)]
+    found = [finding for run in runs for finding in findings(RunResults(run))]
     scores = [score for finding in found for score in finding.scores]
     names, values = max(len(score.model) for score in scores), max(len(score.value) for score in scores)
     lines = []
@@ -54,74 +60,40 @@ def text_overview(runs: Sequence[Run]) -> str:
     return "\n".join(line.rstrip() for line in lines)
 
 
-def _of_tasks(run: Run, summary: dict[str, Any]) -> Iterator[Finding]:
-    tasks = Evaluation.read(run).tasks if summary["cohorts"].keys() - {INSIDE} else []
-    failed = {
-        (results.cohort, results.task["name"])
-        for cohorts in tasks
-        for results in cohorts
-        for name in results.models
-        if results.is_outside and status(verdicts(results.of(name), cohorts[0]), "threshold") == "failed"
-    }
-    for (cohort, task), rows in run.results.groupby(["cohort", "task"], sort=False):
-        rows = rows[rows["metric"] == rows["metric"].iloc[0]]
-        distance = np.log(rows["labels"] / FEW_LABELS).abs()
-        rows = rows.loc[distance.groupby(rows["encoder"], sort=False).idxmin()]
-        first, scores = rows.iloc[0], []
-        for row in rows.itertuples():
-            name = row.encoder if row.labels == first["labels"] else f"{row.encoder}, {row.labels:,} labels"
-            scores.append(_score(name, row, _against_baseline(row)))
-        title = f"{task_title(cohort, task)}: {metric_name(first['metric'], first['unit'])}"
-        title += f" with {first['labels']:,} labels"
-        [counts] = [entry["cohorts"][cohort] for entry in summary["tasks"] if entry["name"] == task]
-        fewest = min([counts["patients"], *(kind["patients"] for kind in counts["classes"])])
-        caveats = _caveats(summary["cohorts"][cohort], summary["overlaps"], summary, fewest)
-        caveats += " (decisions have not carried over)" * ((cohort, task) in failed)
-        yield Finding(title + caveats, scores)
-
-
-def _against_baseline(row: Any) -> str:
-    if np.isnan(row.difference_low):
-        return ""
-    way = direction(row.metric, row.difference_low, row.difference_high)
-    return f"{('behind', 'no clear difference from', 'ahead of')[way + 1]} {row.baseline}"
-
-
-def _of_study(run: Run, summary: dict[str, Any]) -> Finding:
-    rows, differences = (
-        table.query("scope == 'pooled' and metric == 'auroc'")
-        for table in (run.results, read_csv(run.path / "differences.csv"))
+def _of_task(results: TaskResults) -> Finding:
+    """Gives each model at its number of labels nearest 100."""
+    rows = results.rows[results.rows["metric"] == results.task.metric]
+    distance = (rows["labels"] / FEW_LABELS).map(np.log).abs()
+    nearest: list[Any] = list(rows.loc[distance.groupby(rows["encoder"], sort=False).idxmin()].itertuples())
+    labels, scores = nearest[0].labels, []
+    for row in nearest:
+        reading = _READINGS[direction(row.metric, row.difference_low, row.difference_high)]
+        reading = "" if math.isnan(row.difference_low) else reading.format(row.baseline)
+        scores.append(_score(row.encoder + f", {row.labels:,} labels" * (row.labels != labels), row, reading))
+    title = f"{task_title(results.cohort, results.task.name)}: {nearest[0].title} with {labels:,} labels"
+    title += _caveats(
+        results.run, results.cohort, min(x.patients for x in [results.tested, *results.tested.classes])
     )
-    margin = run.info.study["margin"]
-    readings = {
-        row.versus: _REVERSED_VERDICTS[row.verdict].format(row.model, margin=margin)
-        for row in differences.itertuples()
-    }
-    scores = [_score(row.model, row, readings.get(row.model, "")) for row in rows.itertuples()]
-    label, classes = summary["labels"]["reference"], "; ".join(summary["classes"])
-    title = f"Federation on {label} ({classes}): AUROC over all sites"
-    fewest = rows[["positive_patients", "negative_patients"]].min(axis=None)
-    caveats = _caveats(summary["cohort"], summary["overlap"], summary, fewest)
-    return Finding(title + caveats, scores)
+    failed = any(one.threshold_failed for one in results.by_encoder.values())
+    return Finding(title + " (decisions have not carried over)" * failed, scores)
 
 
 def _score(name: str, row: Any, comparison: str) -> Score:
     """Returns a model's row. If its score may be chance, the row says so in place of the comparison."""
-    verdict = (
-        against_chance(row.metric, row.low, row.high)
-        if row.metric in CHANCE and not np.isnan(row.low)
-        else ""
-    )
-    reading = verdict.removesuffix(" (0.5)") or comparison
-    return Score(name, with_interval(row.value, row.low, row.high), reading)
+    judged = row.metric in CHANCE and not math.isnan(row.low)
+    chance = against_chance(row.metric, row.low, row.high).removesuffix(" (0.5)") if judged else ""
+    return Score(name, with_interval(row.value, row.low, row.high), chance or comparison)
 
 
-def _caveats(cohort: dict[str, Any], overlap: object, summary: dict[str, Any], fewest_patients: int) -> str:
+def _caveats(run: RunResults, cohort: str, fewest_patients: float) -> str:
+    summary, statuses = run.summary, {check.status for check in run.summary.leakage}
+    unchecked = "unchecked" in statuses or any("unchecked" in one.overlap for one in summary.encoders)
     caveats = {
-        "simulated": cohort["simulated"],
-        "test patients seen in training": overlap,
-        "test patients may have been seen in training": doubts(summary),
-        "not checked for test patients seen in training": is_unchecked(summary),
-        f"as few as {fewest_patients} test patients": fewest_patients < FEWEST_TEST_PATIENTS,
+        "simulated": summary.cohorts[cohort].simulated,
+        "test patients seen in training": "found" in statuses,
+        "test patients may have been seen in training": "doubt" in statuses,
+        "not checked for test patients seen in training": unchecked
+        or (summary.study and summary.study.origin),
+        f"as few as {fewest_patients:.0f} test patients": fewest_patients < FEWEST_TEST_PATIENTS,
     }
     return "".join(f" ({caveat})" for caveat, holds in caveats.items() if holds)

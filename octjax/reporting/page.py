@@ -1,29 +1,29 @@
 """Puts the report together, from the files of runs alone."""
 
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
-from typing import Any
 
-import jinja2
+from markupsafe import Markup
 
-from octjax import __version__
 from octjax.common.files import write_whole
 from octjax.errors import warn
 from octjax.evaluation.leakage.used_labels import label_statuses
-from octjax.evaluation.scoring.outline_results import outline_summary
-from octjax.reporting.answer import answers
-from octjax.reporting.evaluation_page import describe_evaluation
-from octjax.reporting.gallery import Gallery
-from octjax.reporting.outline_page import describe_outlines, outline_answer
+from octjax.evaluation.scoring import scorer, subgroups
+from octjax.reporting import answers, figures, methods, patients, study, tables, training
 from octjax.reporting.overview import findings
-from octjax.reporting.results import Evaluation
-from octjax.reporting.study_page import describe_study
-from octjax.reporting.training import describe_trainings
-from octjax.reporting.trust import describe_trust
+from octjax.reporting.rendering import TEMPLATES, Gallery
+from octjax.reporting.results import RunResults
 from octjax.storage.run import Run
+from octjax.targets.segmentation import KINDS
 
 MARK = '<meta name="generator" content="octjax'
+template = TEMPLATES.get_template
+_TESTS = ("evaluation", "validation", "study")
+_PARTS = {
+    part.__name__.rpartition(".")[2]: part
+    for part in (answers, figures, methods, patients, scorer, study, subgroups, tables, training)
+}
+"""The modules from which the templates take their sentences, tables and figures."""
 
 
 def render(runs: Sequence[Run], compare_labels: bool = False, save_figures: bool = False) -> str:
@@ -32,38 +32,32 @@ def render(runs: Sequence[Run], compare_labels: bool = False, save_figures: bool
     With `compare_labels`, it opens each run's stores to see whether they still have the labels used. With
     `save_figures`, it also writes each run's figures into that run's folder.
     """
-    tested = [run for run in runs if run.info.kind in ("evaluation", "validation")]
-    evaluated = [run for run in tested if not run.info.outlines]
-    scored = evaluated + [run for run in runs if run.is_study]
-    trainings = [run for run in runs if run not in scored + tested]
-    parts, relabelled = [], set()
-    for run in scored:
-        gallery = Gallery()
-        part = (
-            describe_study(run, gallery)
-            if run.is_study
-            else describe_evaluation(Evaluation.read(run), gallery)
+    scored = [RunResults(run) for run in runs if run.info.kind in _TESTS or (run.path / Run.SUMMARY).exists()]
+    trained = [run for run in runs if run.info.kind not in _TESTS]
+    has_overview = sum(not run.summary.segmentation for run in scored) > 1
+    sections, overview, on_page = [], [], set[str]()
+    for number, run in enumerate(scored, 1):
+        labels = [] if run.summary.segmentation else label_statuses(run.run, compare_labels)
+        for status in (changed := [status for status in labels if status.changed]):
+            warn(f"{run.run.path}: {status.text}")
+        if has_overview:
+            remark = " (labels have since changed)" * bool(changed)
+            overview += [(number, title + remark, scores) for title, scores in findings(run)]
+        gallery, kind = Gallery(on_page), run.summary.segmentation and KINDS[run.summary.tasks[0].kind]
+        given = {
+            "run": run,
+            "part": f"part-{number}",
+            "labels": labels,
+            "outlines": kind,
+            "brief": has_overview,
+        }
+        sections.append(
+            Markup(TEMPLATES.get_template("results.html").render(_PARTS | given, show=gallery.show))
         )
-        part["trust"] = describe_trust(part, statuses := label_statuses(run, compare_labels))
-        for status in (status for status in statuses if status.changed):
-            warn(f"{run.path}: {status.text}")
-            relabelled.add(run)
         if save_figures:
-            gallery.save(run.path)
-        parts.append(part)
-    _drop_repeats(parts[: len(evaluated)])
-    outlined = []
-    for run in (run for run in runs if run not in scored and outline_summary(run)):
-        outlined.append(describe_outlines(run, gallery := Gallery()))
-        if save_figures:
-            gallery.save(run.path)
-    return template("report.html").render(
-        outlined=outlined,
-        overview=[findings(run, run in relabelled) for run in scored] if len(scored) > 1 else [],
-        parts=parts,
-        training=trainings and describe_trainings(trainings),
-        version=__version__,
-    )
+            gallery.save(run.run.path)
+    given = {"overview": overview, "sections": sections, "trained": trained}
+    return TEMPLATES.get_template("report.html").render(_PARTS | given, show=Gallery().show)
 
 
 def write_report(run: Run) -> None:
@@ -71,33 +65,6 @@ def write_report(run: Run) -> None:
     write_whole(run.path / Run.REPORT, render([run], save_figures=True).encode())
 
 
-def text_answer(run: Run) -> str:
-    """Returns the sentences that open the report of `evaluate` or `validate`, a paragraph a line."""
-    if outline_summary(run):
-        return outline_answer(run)
-    several = len((evaluation := Evaluation.read(run)).tasks) > 1
-    paragraphs = (
-        [f"{task}:" * bool(several and task), alarm, text] for task, alarm, text in answers(evaluation)
-    )
-    return "\n".join(" ".join(filter(None, paragraph)) for paragraph in paragraphs)
-
-
 def is_report(path: Path) -> bool:
     with path.open("rb") as file:
         return MARK.encode() in file.read(400)
-
-
-@cache
-def template(name: str) -> jinja2.Template:
-    loader = jinja2.PackageLoader("octjax.reporting")
-    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters["count"] = "{:,}".format
-    return environment.get_template(name)
-
-
-def _drop_repeats(evaluations: list[dict[str, Any]]) -> None:
-    """Keeps the encoders' figures only in the first of several evaluations that would draw the same."""
-    shown: set[str] = set()
-    for evaluation in evaluations:
-        evaluation["of_encoders"] = [one for one in evaluation["of_encoders"] if one["picture"] not in shown]
-        shown |= {one["picture"] for one in evaluation["of_encoders"]}

@@ -1,75 +1,75 @@
-"""Reads an evaluation's files, and cuts them into the results of each task on each cohort."""
+"""A run's results, read from its files, and cut into those of each task on each cohort."""
 
-import json
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import pandas as pd
 
-from octjax.common.spreadsheets import read_csv
-from octjax.errors import InputError
-from octjax.evaluation.probes.protocol import INSIDE, OUTSIDE
 from octjax.evaluation.scoring.comparison import CLINICAL
+from octjax.evaluation.transfer import judge_saved_model
 from octjax.metrics import Metric
-from octjax.reporting.wording import metric_name
-from octjax.statistics import Estimate
 from octjax.storage.run import Run
-from octjax.storage.run_record import RunRecord
+from octjax.storage.summary import (
+    INSIDE,
+    OUTSIDE,
+    SavedModel,
+    Summary,
+    TaskInCohort,
+    TaskSummary,
+    TransferVerdict,
+)
+from octjax.targets.base import Target
 from octjax.targets.kinds import find_metric, target_class
 
-_NEWER_TABLES = {"classes": ["class"], "subgroups": ["column", "group"]}
-"""A release's run lacks these, and gets tables with no rows and the columns that rows are grouped by."""
+
+class RunResults:
+    """Those of an evaluation, a validation, a federated study or a segmentation."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.record, self.summary, self.table = run, run.info, Summary.read(run), cache(run.table)
+        self.tasks = [
+            [TaskResults(self, task, cohort, task.main_encoder) for cohort in task.cohorts]
+            for task in self.summary.tasks
+            if not self.summary.segmentation
+        ]
+        """For each label, its results on each cohort, with the inside one first."""
+
+    @property
+    def title(self) -> str:
+        if self.summary.study:
+            return "What would each site gain by joining?"
+        if self.summary.segmentation:
+            return (
+                f"{self.summary.tasks[0].name.replace('_', ' ').capitalize()}: {self.run.path.resolve().name}"
+            )
+        only = f": {self.summary.tasks[0].name}" * (len(self.tasks) == 1)
+        return ("Outside validation" if self.summary.validation else "Evaluation") + only
+
+    @property
+    def logs(self) -> list[tuple[str, list[dict[str, Any]]]]:
+        """What the run of each encoder logged, with the encoder's name."""
+        return [(encoder.name, encoder.log) for encoder in self.summary.encoders]
+
+    @property
+    def unknown_patients(self) -> int:
+        """The number of the inside cohort's scans that count as patients of their own."""
+        return self.summary.cohorts[INSIDE].unknown_patients if INSIDE in self.summary.cohorts else 0
+
+    def leakage(self, *statuses: str) -> list[str]:
+        """Returns the cautions of the checks for test patients seen in training that ended in these ways."""
+        cautions = (check.caution for check in self.summary.leakage if check.status in statuses)
+        return list(dict.fromkeys(filter(None, cautions)))
 
 
 @dataclass(frozen=True, eq=False)
-class Evaluation:
-    """A run of `evaluate` or `validate`."""
+class TaskResults:
+    """One label's results on one cohort. Those of a single model are of the saved model of `encoder`."""
 
-    record: RunRecord
-    summary: dict[str, Any]
-    tables: dict[str, pd.DataFrame]
-
-    @classmethod
-    def read(cls, run: Run) -> "Evaluation":
-        try:
-            summary = json.loads((run.path / Run.SUMMARY).read_bytes())
-            tables = {"results": run.results, "labels_needed": read_csv(run.path / "labels_needed.csv")}
-            for name, keys in _NEWER_TABLES.items():
-                empty = pd.DataFrame(columns=["cohort", "task", "encoder", *keys])
-                tables[name] = read_csv(run.path / f"{name}.csv") if "models" in summary else empty
-            return cls(run.info, summary, tables)
-        except (FileNotFoundError, ValueError) as error:
-            raise InputError(
-                f"{run.path} is unfinished or damaged ({error}). Run its command again."
-            ) from error
-
-    @cached_property
-    def tasks(self) -> list[list["Results"]]:
-        """Each task's results on each of its cohorts, with the inside one first."""
-        return [[Results(self, task, cohort) for cohort in task["cohorts"]] for task in self.summary["tasks"]]
-
-    @property
-    def validation(self) -> dict[str, Any]:
-        """What `validate` records of the fixed model. It is empty for an evaluation."""
-        return self.summary.get("validation", {})
-
-    @property
-    def folds(self) -> int:
-        return self.summary.get("folds", 0)
-
-
-@dataclass(frozen=True, eq=False)
-class Results:
-    """One task on one cohort."""
-
-    evaluation: Evaluation
-    task: dict[str, Any]
+    run: RunResults
+    task: TaskSummary
     cohort: str
-    chosen: str = ""
-    """An encoder to take the main model's place."""
+    encoder: str
 
     @property
     def is_outside(self) -> bool:
@@ -77,7 +77,7 @@ class Results:
 
     @property
     def title(self) -> str:
-        return cohort_title(self.cohort) or ("cross-validation" if self.evaluation.folds else "test split")
+        return cohort_title(self.cohort) or ("cross-validation" if self.run.summary.folds else "test split")
 
     @property
     def place(self) -> str:
@@ -85,102 +85,87 @@ class Results:
         return self.title if self.title == "cross-validation" else f"the {self.title}"
 
     @property
-    def tested(self) -> dict[str, Any]:
-        """The counts of the scans and patients that were tested."""
-        return self.task["cohorts"][self.cohort]
+    def tested(self) -> TaskInCohort:
+        return self.task.cohorts[self.cohort]
 
     @property
-    def unit(self) -> str:
-        """What is scored: a scan, a visit, an eye or a patient."""
-        return self.tested.get("scored", {}).get("per", "scan")
-
-    @property
-    def count(self) -> int:
-        return self.tested.get("scored", {}).get("count", self.tested["scans"])
-
-    @property
-    def counts(self) -> dict[str, int]:
-        """How many units of each class were scored."""
-        if scored := self.tested.get("scored"):
-            return {one["name"]: one["count"] for one in scored["classes"]}
-        return {one["name"]: one["scans"] for one in self.tested["classes"]}
+    def target(self) -> type[Target]:
+        return target_class(self.task.kind)
 
     @property
     def class_names(self) -> list[str]:
         """The classes among which the model decides."""
-        decides = target_class(self.task["kind"]).predicts_classes
-        return [one["name"] for one in self.tested["classes"] if decides]
+        return [one.name for one in self.tested.classes] if self.target.predicts_classes else []
 
     @property
+    def positive_class(self) -> str:
+        return self.class_names[1] if len(self.class_names) == 2 else ""
+
+    @cached_property
     def metric(self) -> Metric:
-        return find_metric(self.task["metric"])
+        """The main metric. Its title has no unit that only repeats the label."""
+        title = self.metric_title(self.task.metric).removesuffix(f" ({self.task.label})")
+        return find_metric(self.task.metric)._replace(title=title)
+
+    def metric_title(self, metric: str) -> str:
+        return find_metric(metric).title.format(unit=self.tested.unit)
 
     @property
-    def metric_title(self) -> str:
-        """The main metric's, without a unit that only repeats the label."""
-        return metric_name(self.metric.name, self.tested["unit"]).removesuffix(f" ({self.task['label']})")
+    def model(self) -> SavedModel:
+        return self.run.summary.models[self.cohort][self.task.name][self.encoder]
 
-    def table(self, name: str, encoder: str | None = None) -> pd.DataFrame:
-        """Returns its rows of one of the run's tables."""
-        table = self.evaluation.tables[name]
-        rows = table[table["cohort"].eq(self.cohort) & table["task"].eq(self.task["name"])]
-        return rows if encoder is None else rows[rows["encoder"] == encoder]
+    def of(self, encoder: str) -> "TaskResults":
+        return self if encoder == self.encoder else replace(self, encoder=encoder)
 
     @cached_property
-    def largest(self) -> pd.DataFrame:
-        """The rows of `results.csv` at each encoder's most labels."""
-        rows = self.table("results")
-        return rows[rows["labels"] == rows.groupby("encoder")["labels"].transform("max")]
+    def by_encoder(self) -> dict[str, "TaskResults"]:
+        return {name: self.of(name) for name in self.run.summary.models[self.cohort][self.task.name]}
 
-    @cached_property
-    def encoder(self) -> str:
-        """The main model's, which did best on validation. Test scores have no say in the choice."""
-        if name := self.chosen or self.task.get("main_encoder"):
-            return name
-        return self.by_validation["encoder"].iloc[0]
-
-    @cached_property
-    def by_validation(self) -> pd.DataFrame:
-        """The main metric's rows of `largest` for the image alone, with the best on validation first."""
-        rows = self.largest[
-            self.largest["metric"].eq(self.metric.name) & ~self.largest["training"].isin(CLINICAL)
-        ]
-        return rows.sort_values("validation", ascending=not self.metric.greater_is_better, kind="stable")
+    def table(self, name: str) -> pd.DataFrame:
+        """Returns this task's and cohort's rows of one of the run's tables, with each metric's `title`."""
+        rows = self.run.table(name)
+        rows = rows[rows["cohort"].eq(self.cohort) & rows["task"].eq(self.task.name)]
+        return rows.assign(title=rows["metric"].map(cache(self.metric_title)))
 
     @cached_property
     def rows(self) -> pd.DataFrame:
-        """The main model's encoder's rows of `largest`, by metric."""
-        return self.largest[self.largest["encoder"] == self.encoder].set_index("metric")
-
-    @property
-    def models(self) -> dict[str, dict[str, Any]]:
-        """What is recorded of each encoder's saved model. A release's run records nothing."""
-        return self.evaluation.summary.get("models", {}).get(self.cohort, {}).get(self.task["name"], {})
-
-    @property
-    def model(self) -> dict[str, Any]:
-        return self.models.get(self.encoder, {})
+        """Its rows of `results.csv`, which are means over repeats."""
+        return self.table("results")
 
     @cached_property
-    def scores(self) -> dict[str, Estimate]:
-        """The main model's. In a release's run they are means over its repeats."""
-        return estimates(self.model.get("scores") or self.rows.to_dict("index"))
+    def image_rows(self) -> pd.DataFrame:
+        """The main metric's rows, for the models that take no clinical columns."""
+        return self.rows[self.rows["metric"].eq(self.task.metric) & ~self.rows["training"].isin(CLINICAL)]
 
-    def of(self, encoder: str) -> "Results":
-        return replace(self, chosen=encoder)
+    @cached_property
+    def repeats(self) -> int:
+        """The most repeats behind a mean at the most labels."""
+        return distinct_repeats(at_most_labels(self.rows))
 
-    def figure_data(self, kind: str) -> dict[str, Any]:
-        """Returns what the target recorded for one kind of figure, by encoder."""
-        by_task = self.evaluation.summary["figures"].get(kind, {}).get(self.cohort, {})
-        return {name: data for name, data in by_task.get(self.task["name"], {}).items() if data}
+    @cached_property
+    def verdicts(self) -> dict[str, TransferVerdict]:
+        """Whether the ranking, threshold and so on have carried over to an outside cohort, by subject."""
+        if not self.is_outside:
+            return {}
+        model = self.cohort, self.task.name, self.encoder
+        judged = judge_saved_model(
+            self.run.summary, self.run.table("classes"), self.rows["note"].iloc[0], *model
+        )
+        return {verdict.subject: verdict for verdict in judged}
 
-    def paired(self, training: str | None = None) -> pd.DataFrame:
-        """Returns the rows that are set against their start or, with `training`, those of that kind."""
-        rows = self.table("results")
-        if "versus" not in rows:
-            return rows.iloc[:0]
-        chosen = rows["training"] == training if training else ~rows["training"].isin(CLINICAL)
-        return rows[chosen & (rows["versus"] != "")]
+    @property
+    def threshold_failed(self) -> bool:
+        return "threshold" in self.verdicts and self.verdicts["threshold"].status == "failed"
+
+    def figure_data(self, kind: str) -> Any:
+        """Returns the numbers that were recorded for one kind of figure, or None if it has no such figure."""
+        by_task = self.run.summary.figures.get(kind, {}).get(self.cohort, {})
+        return by_task.get(self.task.name, {}).get(self.encoder)
+
+
+def at_most_labels(rows: pd.DataFrame) -> pd.DataFrame:
+    """Keeps each encoder's rows at its largest number of labels."""
+    return rows[rows["labels"] == rows.groupby("encoder")["labels"].transform("max")]
 
 
 def distinct_repeats(rows: pd.DataFrame) -> int:
@@ -188,14 +173,16 @@ def distinct_repeats(rows: pd.DataFrame) -> int:
     return int(rows["repeats"].where(rows["sd"] > 1e-4 * rows["value"].abs(), 1).max())
 
 
-def estimates(scores: Mapping[str, Any]) -> dict[str, Estimate]:
-    """Reads each metric's value, low and high, which are None in JSON where they are undefined."""
-    return {
-        metric: Estimate(*(math.nan if found[part] is None else found[part] for part in Estimate._fields))
-        for metric, found in scores.items()
-    }
+def direction(metric: str, low: float, high: float) -> int:
+    """Returns 1 if the interval of a difference shows a gain, -1 if it shows a loss, and otherwise 0."""
+    sign = 1 if find_metric(metric).greater_is_better else -1
+    return sign if low > 0 else -sign if high < 0 else 0
 
 
 def cohort_title(cohort: str) -> str:
     """Names an outside cohort, and is empty for the inside one."""
     return {INSIDE: "", OUTSIDE: "outside cohort"}.get(cohort, f"outside cohort {cohort}")
+
+
+def task_title(cohort: str, task: str) -> str:
+    return ", ".join(filter(None, [task, cohort_title(cohort)]))

@@ -1,156 +1,276 @@
-"""An evaluation's results as tables for people: on the page, in a terminal, and in LaTeX."""
+"""The report's tables of scores. A table with no rows is left off the page."""
 
 import math
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import product
 from typing import Any
 
 import pandas as pd
 
-from octjax.reporting.results import cohort_title
-from octjax.reporting.wording import metric_name, with_interval
-from octjax.targets.kinds import find_metric, target_class
+from octjax.common.wording import with_interval
+from octjax.evaluation.scoring.scorer import DIFFERENCE
+from octjax.evaluation.scoring.subgroups import withheld
+from octjax.reporting.results import RunResults, TaskResults, at_most_labels, direction
+from octjax.targets.kinds import find_metric
 
 FEW_LABELS = 100
-_LATEX = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",  # After the end of a row, LaTeX would read these two as an option.
-    "*": "{*}",
-    **{special: f"\\{special}" for special in "&%$#_{}"},
+VERSUS = ["versus_difference", "versus_low", "versus_high"]
+TOO_SMALL, WITHHELD = "too small to judge", "withheld"
+MEANINGS = {
+    "auroc": "How well it ranks, at any threshold: 0.5 is chance",
+    "average_precision": "Mean PPV over all sensitivities",
+    "balanced_accuracy": "Mean share of each class that it gets right",
+    "accuracy": "Share of all that it gets right",
+    "brier": "Squared error of the risks: 0 is perfect",
+    "sensitivity": "Share of positives that it finds",
+    "specificity": "Share of negatives that it clears",
+    "ppv": "Share of its positive calls that are right",
+    "npv": "Share of its negative calls that are right",
+    "calibration_slope": "1 is ideal; under 1, risks are too extreme",
+    "calibration_intercept": "0 is ideal; under 0, risks are too high",
+    "kappa_linear": "Agreement beyond chance: 1 is perfect",
+    "kappa_quadratic": "The same, harsher on distant grades",
+    "c_index": "How well it ranks times to the event: 0.5 is chance",
+    "mae": "Mean size of an error",
+    "r2": "1 is perfect; 0 is as good as the mean",
+    "bias": "Mean of predicted − true",
+    "lower_limit": "About 2.5% of errors lie below it",
+    "upper_limit": "About 2.5% of errors lie above it",
 }
+OF_OUTLINES = {
+    "mae": "mean absolute error ({unit})",
+    "mean_shape_mae": "that of the mean shape ({unit})",
+    "dice": "Dice where it is present",
+    "false_alarms": "false alarms where it is absent",
+    "pooled_dice": "Dice over all pixels",
+}
+OUTLINES_EXPLAINED = {
+    "thickness": "Every traced point counts once. The mean shape is the training scans' average position of "
+    "each surface in each column, which a model must beat to be of any use.",
+    "area": "Dice is the mean over the scans that have the class. A false alarm is a scan without it in "
+    "which any pixel was given to it. Dice over all pixels pools all scans, so large lesions weigh more.",
+}
+_READINGS = {1: "better", 0: "no clear difference", -1: "worse"}
+_CARRIED = {"failed": "no", "carried": "yes", "uncertain": "not settled", "unknown": "cannot be judged"}
 
 
-def paper_table(results: pd.DataFrame) -> pd.DataFrame:
+def pivot(rows: pd.DataFrame, by: Sequence[str], cells: Iterable[str] | None = None) -> pd.DataFrame:
+    """Lays out results for people: a row for each group, and a column for each `title`, in their order.
+
+    The first of the columns `by` names a group, and the others describe it. A cell is a value with its
+    interval, unless `cells` has other words for each of the `rows`.
+    """
+    table: dict[Any, dict[str, Any]] = {}
+    facts, groups = [name.replace("_", " ") for name in by[1:]], rows[list(by)].itertuples(index=False)
+    for group, title, cell in zip(groups, rows["title"], cells or intervals(rows), strict=True):
+        table.setdefault(group, dict(zip(facts, group[1:], strict=True)))[title] = cell
+    return pd.DataFrame(list(table.values()), [group[0] for group in table]).fillna("")
+
+
+def intervals(rows: pd.DataFrame, columns: Sequence[str] = ("value", "low", "high")) -> list[str]:
+    """Words the value and the interval in these columns. A difference has its sign."""
+    sign = "+" * ("difference" in columns[0])
+    return [with_interval(value, low, high, sign) for value, low, high in rows[list(columns)].to_numpy(float)]
+
+
+def scores(cohorts: Sequence[TaskResults]) -> pd.DataFrame:
+    """Returns a row for each of the main model's metrics, with the inside cohort beside the outside ones."""
+    first, columns = cohorts[0], {results.title: results.model.scores for results in cohorts}
+    if validation := first.run.summary.validation:
+        per_scan = ", per scan" * (first.tested.scored.per != "scan")
+        columns = {own_split(validation.inside.split) + per_scan: validation.inside.scores} | columns
+    order = dict.fromkeys(
+        [first.task.metric, "sensitivity", "specificity", "ppv", "npv", *first.model.scores]
+    )
+    metrics = [name for name in order if name in first.model.scores]
+    table = {
+        title: [with_interval(*found[name]) if name in found else "not recorded" for name in metrics]
+        for title, found in columns.items()
+    }
+    table["meaning"] = [MEANINGS.get(name.partition("@")[0], "") for name in metrics]
+    return pd.DataFrame(table, list(map(first.metric_title, metrics)))
+
+
+def own_split(split: str) -> str:
+    return f"the model's own {split}" + " split" * (split != "cross-validation")
+
+
+def confusion(results: TaskResults) -> pd.DataFrame:
+    """Returns the counts by true and predicted class. Grades are put in their order."""
+    found = results.figure_data("confusion")
+    names = list(results.run.record.tasks[results.task.name].grades or found["classes"])
+    return pd.DataFrame(found["counts"], found["classes"], found["classes"]).loc[names, names]
+
+
+def classes(results: TaskResults) -> pd.DataFrame:
+    rows = _of_main_model(results, "classes", ["auroc", "sensitivity", "specificity", "ppv"])
+    if rows.empty:
+        return rows
+    table, small = pivot(rows, ["class", "scans", "patients"]), rows.groupby("class")["too_small"].any()
+    return table.assign(note=small.map({True: TOO_SMALL, False: ""})) if small.any() else table
+
+
+def subgroups(results: TaskResults) -> pd.DataFrame:
+    """Returns each group's scores, and its difference from the rest in the main metric."""
+    rows = _of_main_model(
+        results, "subgroups", [results.task.metric, "sensitivity", "specificity", "accuracy"]
+    )
+    if rows.empty:
+        return rows
+    rows = rows.assign(group=rows["column"] + ": " + rows["group"])
+    table, main = pivot(rows, ["group", "patients"]), rows[rows["metric"] == results.task.metric]
+    table.insert(2, "difference from the rest", intervals(main, DIFFERENCE))
+    table["reading"] = [_subgroup_reading(group) for _, group in rows.groupby("group", sort=False)]
+    for _, sizes in main.set_index("group").groupby("column")["patients"]:
+        # An earlier release's file has these scores in full.
+        table.loc[withheld(sizes), table.columns[1:]] = [*[""] * (table.shape[1] - 2), WITHHELD]
+    return table
+
+
+def _subgroup_reading(rows: pd.DataFrame) -> str:
+    """Reads every metric that the table shows, as a group may be ranked as well and yet be missed more."""
+    if rows["too_small"].any():
+        return TOO_SMALL
+    if rows["rest_too_small"].any():
+        return f"the rest is {TOO_SMALL}"
+    ways = zip(
+        map(direction, rows["metric"], rows["difference_low"], rows["difference_high"]),
+        rows["title"],
+        strict=True,
+    )
+    return ", ".join(f"{_READINGS[way]} {title}" for way, title in ways if way) or _READINGS[0]
+
+
+def _of_main_model(results: TaskResults, name: str, metrics: list[str]) -> pd.DataFrame:
+    rows = results.table(name)
+    return rows[rows["encoder"].eq(results.encoder) & rows["metric"].isin(metrics)]
+
+
+def decisions(inside: TaskResults, outside: TaskResults) -> pd.DataFrame:
+    """Returns the operating point of each encoder's saved model, inside and outside, if there are several."""
+    metrics = (
+        ["sensitivity", "specificity"] if "sensitivity" in outside.model.scores else ["balanced_accuracy"]
+    )
+    rows = {
+        name: {
+            f"{one.metric_title(metric)}, {side}": with_interval(*results.model.scores[metric])
+            for metric in metrics
+            for side, results in (("inside", inside.of(name)), ("outside", one))
+        }
+        | {"decisions carried over": _CARRIED[one.verdicts["threshold"].status]}
+        for name, one in outside.by_encoder.items()
+        if len(outside.by_encoder) > 1 and "threshold" in one.verdicts
+    }
+    return pd.DataFrame.from_dict(rows, orient="index")
+
+
+def against_starts(results: TaskResults) -> pd.DataFrame:
+    """Returns a row for each adapted encoder and number of labels."""
+    rows, title = results.image_rows.query("versus != ''"), results.metric.title
+    rows = rows.sort_values(["encoder", "labels"]).assign(start=rows["versus"])
+    return _paired(results, rows, rows[["start", "labels"]], f"the start's {title}", f"adapted {title}")
+
+
+def against_covariates(results: TaskResults) -> pd.DataFrame:
+    """Returns a row for each model with clinical columns, and for the main model each headline metric."""
+    rows = results.rows.query("training == 'combined'")
+    of_main = rows["encoder"].eq(f"{results.encoder} + covariates") & rows["metric"].isin(
+        _headline_metrics(rows)
+    )
+    rows = rows[rows["metric"].eq(results.task.metric) | of_main]
+    return _paired(
+        results, rows, rows["title"].to_frame("metric"), "clinical columns alone", "with the image"
+    )
+
+
+def _paired(
+    results: TaskResults, rows: pd.DataFrame, first: pd.DataFrame, before: str, after: str
+) -> pd.DataFrame:
+    """Sets each row beside the model that its `versus` names. The table begins with the columns `first`."""
+    partners = (
+        rows[["versus", "labels", "metric"]].rename(columns={"versus": "encoder"}).merge(results.rows, "left")
+    )
+    cells = {
+        before: intervals(partners),
+        after: intervals(rows),
+        "paired difference": intervals(rows, VERSUS),
+    }
+    cells["reading"] = [
+        "" if math.isnan(low) else _READINGS[direction(metric, low, high)]
+        for metric, low, high in rows[["metric", *VERSUS[1:]]].itertuples(index=False)
+    ]
+    return first.assign(**cells).set_axis(list(rows["encoder"]))
+
+
+def headline(results: TaskResults, clinical: bool = True) -> pd.DataFrame:
     """Returns a row for each encoder, with the main metric at about 100 labels and at the most.
 
-    That follows Holland et al. A task with one size has its other metrics too, as in Emre et al.
+    That follows Holland et al. A task with one size has its other metrics too, as in Emre et al. The models
+    with clinical columns are among the rows if `clinical` is true.
     """
-    table = pd.DataFrame(index=pd.Index(results["encoder"].unique(), name="encoder"))
-    for title, block in _blocks(results).items():
-        table = table.join(block.add_prefix(f"{title}: "))
-    return table.fillna("").reset_index()
-
-
-def text_table(results: pd.DataFrame, tasks: Sequence[dict[str, Any]]) -> str:
-    """`tasks` are those of the evaluation's summary."""
-    positive = {
-        task_title(cohort, one["name"]): positive_class(one) for one in tasks for cohort in one["cohorts"]
-    }
-    text = ""
-    for title, block in _blocks(results).items():
-        text += title + f" (positive class: {positive[title]})" * bool(positive[title])
-        text += f"\n{block.to_string()}\n\n"
-    return text
-
-
-def positive_class(task: dict[str, Any]) -> str:
-    """Returns the positive class of a task in a summary, or "" if it has none."""
-    classes = next(iter(task["cohorts"].values()))["classes"]
-    return classes[1]["name"] if len(classes) == 2 and target_class(task["kind"]).predicts_classes else ""
-
-
-def latex_table(results: pd.DataFrame, simulated: bool) -> str:
-    """Returns a table for each task, so that each fits a page. It needs the package booktabs."""
-    tables = []
-    scored = "".join(f", for each {per}" for per in set(results.get("per", ())) - {"scan"})
-    for title, block in _blocks(results).items():
-        rows = [["", *block.columns], *block.reset_index().to_numpy()]
-        header, *body = (" & ".join(map(as_latex, row)) + r" \\" for row in rows)
-        caption = as_latex(f"{title}{' (simulated scans)' * simulated}{scored}, with 95% intervals.")
-        lines = [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
-        lines += [rf"\begin{{tabular}}{{l{'c' * block.shape[1]}}}", r"\toprule", header, r"\midrule", *body]
-        tables.append("\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]))
-    return "\n".join(tables)
-
-
-def as_latex(text: str) -> str:
-    return "".join(_LATEX.get(character, character) for character in re.sub(r"\s+", " ", text))
-
-
-def headline(rows: pd.DataFrame) -> pd.DataFrame:
-    """Returns the columns of `paper_table` for one task on one cohort."""
-    metrics, frozen = rows["metric"].unique(), rows[rows["training"] == "frozen"]
-    sizes = few_and_most((frozen if len(frozen) else rows)["labels"])
-    if len(sizes) > 1:
-        columns = [(size, metrics[0]) for size in sizes]
-    else:
-        columns = [
-            (sizes[0], metric)
-            for metric in metrics
-            if getattr(find_metric(metric), "headline", metric != "brier")
-        ]
+    rows, main = results.rows, results.task.metric
+    rows = rows if clinical else rows[rows["encoder"].isin(results.image_rows["encoder"])]
+    frozen = rows[rows["training"] == "frozen"]
+    sizes = few_and_most(frozen if len(frozen) else rows)
+    columns = [*product(sizes, [main] if len(sizes) > 1 else _headline_metrics(rows))]
     # A trained model may have had another number of labels than any probe.
-    columns += [(size, metrics[0]) for size in sorted(set(rows.groupby("encoder")["labels"].max()))]
-    table = pd.DataFrame(index=rows["encoder"].unique())
-    for size, metric in dict.fromkeys(columns):
-        group = rows[(rows["labels"] == size) & (rows["metric"] == metric)]
-        cells = {row.encoder: with_interval(row.value, row.low, row.high) for row in group.itertuples()}
-        table[f"{metric_name(metric, group['unit'].iloc[0])}, {size:,} labels"] = pd.Series(cells)
-    return table.fillna("")
+    columns += product(sorted(set(at_most_labels(rows)["labels"])), [main])
+    shown = pd.concat(rows[rows["labels"].eq(n) & rows["metric"].eq(x)] for n, x in dict.fromkeys(columns))
+    titles = shown["title"] + shown["labels"].map(", {:,} labels".format)
+    return pivot(shown.assign(title=titles), ["encoder"]).loc[rows["encoder"].unique()]
 
 
-def few_and_most(labels: pd.Series) -> list[int]:
+def _headline_metrics(rows: pd.DataFrame) -> list[str]:
+    return [name for name in rows["metric"].unique() if find_metric(name).headline]
+
+
+def few_and_most(rows: pd.DataFrame) -> list[int]:
     """Returns the number of labels nearest 100 and the largest, or the only one."""
-    *smaller, most = sorted(labels.unique())
+    *smaller, most = sorted(rows["labels"].unique())
     return [min(smaller, key=lambda size: abs(math.log(size / FEW_LABELS))), most] if smaller else [most]
 
 
-def against_baseline(rows: pd.DataFrame, needed: pd.DataFrame) -> pd.DataFrame:
-    """Returns one task's paired differences at the most labels shared, and the labels needed."""
-
-    def labels_needed(row: Any) -> str:
-        most = rows["labels"][rows["encoder"] == row.encoder].max()
-        value, low, high = (
-            f"over {most:,}" if math.isinf(n) else f"{n:,.0f}" for n in (row.labels, row.low, row.high)
-        )
-        if math.isinf(row.labels):
-            return f"not reached with {most:,} labels" + f" (could be as few as {low})" * math.isfinite(
-                row.low
-            )
-        return f"{value} ({low} to {high})"
-
-    main = rows[rows["metric"] == rows["metric"].iloc[0]].dropna(subset="difference")
-    last = main.sort_values("labels").groupby("encoder").tail(1).sort_index()
-    differences = {
-        row.encoder: f"{with_interval(row.difference, row.difference_low, row.difference_high, '+')} "
-        f"at {row.labels:,} labels"
-        for row in last.itertuples()
-    }
-    table = pd.DataFrame({"paired difference": pd.Series(differences, dtype=str)})
+def against_baseline(results: TaskResults) -> pd.DataFrame:
+    """Returns each encoder's paired difference at the most labels shared, and the labels that it needs."""
+    rows, last = results.image_rows, at_most_labels(results.image_rows.dropna(subset="difference"))
+    gaps = [
+        f"{gap} at {n:,} labels" for gap, n in zip(intervals(last, DIFFERENCE), last["labels"], strict=True)
+    ]
+    table = pd.DataFrame({"paired difference": gaps}, list(last["encoder"]), dtype=str)
     if rows["labels"].nunique() > 1:
-        needed = needed.dropna(subset=["labels", "low"])
-        matching = {row.encoder: labels_needed(row) for row in needed.itertuples()}
-        table = table.reindex(rows["encoder"].unique())
+        most = rows.groupby("encoder", sort=False)["labels"].max()
+        needed = results.table("labels_needed").dropna(subset=["labels", "low"]).itertuples()
+        matching = {row.encoder: _labels_needed(row, most[row.encoder]) for row in needed}
+        table = table.reindex(most.index)
         table["labels needed to match its best"] = pd.Series(matching, dtype=str)
     return table.fillna("")
 
 
-def points(rows: pd.DataFrame) -> pd.DataFrame:
-    """Returns every point of one task on one cohort, with what it rests on."""
-    table = []
-    for (encoder, labels), group in rows.groupby(["encoder", "labels"], sort=False):
-        first = group.iloc[0]
-        facts = ("training", "train_scans", "train_patients", "validation_scans", "repeats", "runs")
-        table.append(
-            {"": encoder, "labels": labels}
-            | {name.replace("_", " "): first[name] for name in facts}
-            | {
-                metric_name(row.metric, row.unit): with_interval(row.value, row.low, row.high)
-                for row in group.itertuples()
-            }
-        )
-    return pd.DataFrame(table).set_index("")
+def _labels_needed(row: Any, most: int) -> str:
+    value, low, high = (
+        f"over {most:,}" if math.isinf(n) else f"{n:,.0f}" for n in (row.labels, row.low, row.high)
+    )
+    if math.isinf(row.labels):
+        return f"not reached with {most:,} labels" + f" (could be as few as {low})" * math.isfinite(row.low)
+    return f"{value} ({low} to {high})"
 
 
-def task_title(cohort: str, task: str) -> str:
-    return ", ".join(filter(None, [task, cohort_title(cohort)]))
+def every_model(results: TaskResults) -> pd.DataFrame:
+    facts = "labels", "training", "train_scans", "train_patients", "validation_scans", "repeats", "runs"
+    return pivot(results.rows, ["encoder", *facts])
 
 
-def _blocks(results: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    by_task = results.groupby(["cohort", "task"], sort=False)
-    return {task_title(cohort, task): headline(rows) for (cohort, task), rows in by_task}
+def outlines(run: RunResults, agreement: bool = False) -> pd.DataFrame:
+    """Returns the accuracy of each surface or class of a segmentation, or the agreement of its measures."""
+    rows = run.table("results")
+    rows = rows[rows["metric"].isin(OF_OUTLINES) != agreement]
+    titles = [
+        OF_OUTLINES.get(metric, metric.partition("_")[2].replace("_", " ") + " ({unit})").format(unit=unit)
+        for metric, unit in zip(rows["metric"], rows["unit"], strict=True)
+    ]
+    counts = rows.groupby("class")[["scans", "patients"]].transform("first")
+    rows = rows.assign(title=titles, name=rows["class"].replace("", "all"), **counts)
+    # Areas in mm² are too small for three decimals.
+    numbers = rows[["value", "low", "high"]].to_numpy(float)
+    cells = [with_interval(x, a, b, decimals=4 * (0 < max(map(abs, (x, a, b))) < 0.1)) for x, a, b in numbers]
+    return pivot(rows, ["name", "scans", "patients"], cells)

@@ -38,7 +38,10 @@ def card(
     if logged:
         log = pd.DataFrame(logged, dtype=float)
         titles = {name: name for name in log if name not in _NOT_DRAWN and not name.startswith("site/")}
-        curves = drawing.training_curves([("", log)], titles, drawing.styles([""]), png=True)
+        with drawing.look():
+            curves = drawing.address(
+                drawing.training_curves([("", log)], titles, drawing.styles([""])), png=True
+            )
         parts.append(display.picture(curves, "What was logged, by step"))
     if pairs.exists():
         encoded = base64.b64encode(pairs.read_bytes()).decode()

@@ -13,11 +13,11 @@ from sklearn.metrics import confusion_matrix, mean_absolute_error, roc_auc_score
 
 import octjax
 from octjax.evaluation.model_file import Model
-from octjax.reporting import model_tables, patients, tripod
-from octjax.reporting.answer import answers
-from octjax.reporting.methods import methods
-from octjax.reporting.page import text_answer
-from octjax.reporting.results import Evaluation
+from octjax.reporting import patients, tables
+from octjax.reporting.answers import answers
+from octjax.reporting.methods import FOR_THE_AUTHORS, checklist, methods_paragraph
+from octjax.reporting.results import RunResults
+from octjax.reporting.text import text_answer
 from octjax.storage.run import Run
 from octjax.targets.calibration import WEAK_SIGNAL
 from octjax.training.tasks.predictor import read_predictors
@@ -27,7 +27,7 @@ ODD = "<i>$\\frac$</i>"
 
 
 def said(run):
-    return answers(Evaluation.read(run))
+    return answers(RunResults(run))
 
 
 def predictions(run, task, cohort="test"):
@@ -38,7 +38,7 @@ def predictions(run, task, cohort="test"):
 
 
 def sentences(text):
-    return len(re.findall(r"\.(?: |$)", text))
+    return re.split(r"(?<=\.) ", text)
 
 
 def numbers(text):
@@ -67,21 +67,22 @@ def page(run, tmp_path_factory):
     return octjax.report(run, tmp_path_factory.mktemp("page") / "page.html").read_text("utf-8")
 
 
-def test_each_answer_has_two_or_three_sentences_with_the_predictions_own_numbers(run):
+def test_each_answer_has_short_sentences_with_the_predictions_own_numbers(run):
     of_main_models = [answer.text for answer in said(run) if "the model “x” has" in answer.text]
-    assert len(of_main_models) == 6 and {sentences(text) for text in of_main_models} <= {2, 3}
+    assert len(of_main_models) == 6
+    assert all(len(sentence.split()) <= 32 for text in of_main_models for sentence in sentences(text))
     inside = {answer.task: answer.text for answer in said(run) if answer.text.startswith("In the test split")}
     ill, stage, thickness = (predictions(run, task) for task in ("ill", "stage", "thickness"))
     cleared, alarms, missed, found = confusion_matrix(ill["truth"], ill["predicted"]).ravel()
     assert f"({len(ill)} scans of {ill['patient_id'].nunique()} patients)" in inside["ill"]
-    assert f"an AUROC of {roc_auc_score(ill['truth'] == 'yes', ill['risk']):.3f} " in inside["ill"]
-    assert "“yes” (positive) against “no”." in inside["ill"]
+    assert f"an AUROC of {roc_auc_score(ill['truth'] == 'yes', ill['risk']):.2f} " in inside["ill"]
+    assert "“yes” (positive) from “no”." in inside["ill"]
     assert f"misses {missed} of {missed + found} positive scans" in inside["ill"]
-    assert f"wrongly calls {alarms} of {alarms + cleared} “no” scans positive" in inside["ill"]
+    assert f"wrongly flags {alarms} of {alarms + cleared} negative scans" in inside["ill"]
     assert f"puts {(stage['truth'] == stage['predicted']).sum()} of {len(stage)} scans" in inside["stage"]
     error = mean_absolute_error(thickness["truth"].astype(float), thickness["predicted"].astype(float))
-    assert f"an MAE of {error:.2f} " in inside["thickness"]
-    assert "Adding the image to age improves the MAE" in inside["thickness"]
+    assert f"a mean absolute error of {error:.2f} " in inside["thickness"]
+    assert "Adding the image to age lowered the mean absolute error" in inside["thickness"]
 
 
 def test_a_threshold_that_fails_outside_is_read_before_the_good_auroc(run):
@@ -90,12 +91,12 @@ def test_a_threshold_that_fails_outside_is_read_before_the_good_auroc(run):
     assert roc_auc_score(ill["truth"] == "yes", ill["risk"]) > 0.8
     assert first.alarm.startswith("The threshold and calibration have not carried over")
     assert first.text.startswith(
-        f"The model wrongly calls {(well['predicted'] == 'yes').sum()} of {len(well)} "
+        f"The model wrongly flags {(well['predicted'] == 'yes').sum()} of {len(well)} "
     )
 
 
 def test_the_flow_adds_up_to_the_store(run):
-    flow = patients.flow(Evaluation.read(run).tasks[0][0])
+    flow = patients.flow(RunResults(run).tasks[0][0])
     assert numbers(flow.store) == [1_000, 250] and numbers(flow.included) == [957, 240]
     assert flow.left_out == ["no label, 43 scans", "10 patients had no scan left"]
     assert list(flow.ends) == ["Training", "Validation", "Test"]
@@ -104,14 +105,14 @@ def test_the_flow_adds_up_to_the_store(run):
 
 def test_the_flow_of_a_releases_run_adds_up(request):
     released = Run(request.config.rootpath / "tests" / "fixtures" / "release_v1" / "evaluation")
-    for [results] in Evaluation.read(released).tasks:
+    for [results] in RunResults(released).tasks:
         flow = patients.flow(results)
         parts = [*flow.left_out, *flow.ends.values()]
         assert sum(int(re.search(r"(\d+) scan", part)[1]) for part in parts) == numbers(flow.store)[0] == 72
 
 
 def test_the_table_of_patients_counts_patients_and_not_scans(run, gappy):
-    table = patients.characteristics(Evaluation.read(run).tasks[0])
+    table = patients.characteristics(RunResults(run).tasks[0])
     people = gappy.store.scans.dropna(subset="ill").query("split == 'val'").drop_duplicates("patient_id")
     men, (low, median, high) = people["sex"] == "M", people["age"].quantile([0.25, 0.5, 0.75])
     assert list(table) == ["training", "validation", "test", "outside cohort"]
@@ -120,10 +121,10 @@ def test_the_table_of_patients_counts_patients_and_not_scans(run, gappy):
 
 
 def test_a_confusion_matrix_has_truth_in_rows_and_grades_in_order(run):
-    matrix, stage = model_tables.confusion(Evaluation.read(run).tasks[1][0]), predictions(run, "stage")
-    assert matrix["classes"] == ["none", "mild", "severe"]
-    expected = confusion_matrix(stage["truth"], stage["predicted"], labels=matrix["classes"])
-    assert matrix["counts"] == expected.tolist()
+    matrix, stage = tables.confusion(RunResults(run).tasks[1][0]), predictions(run, "stage")
+    assert list(matrix.index) == list(matrix) == ["none", "mild", "severe"]
+    expected = confusion_matrix(stage["truth"], stage["predicted"], labels=list(matrix))
+    assert matrix.to_numpy().tolist() == expected.tolist()
 
 
 def test_the_page_has_every_part_as_text_and_names_nobody(page):
@@ -138,7 +139,7 @@ def test_the_checklist_places_each_item_of_tripod_ai_once(run):
     parts = {12: "abcdefg", 20: "abc", 23: "ab"}  # the items whose parts are placed one by one
     items = [f"{number}{part}" for number in range(1, 28) for part in parts.get(number, [""])]
     placed = []
-    for row in [*tripod.checklist(Evaluation.read(run)).index, *tripod.FOR_THE_AUTHORS]:
+    for row in [*checklist(RunResults(run)).index, *FOR_THE_AUTHORS]:
         for span in re.split(", | and ", row):
             first, _, last = span.partition(" to ")
             placed += items[items.index(first) : items.index(last or first) + 1]
@@ -150,7 +151,7 @@ def test_cross_validation_is_told_with_the_settings_that_were_used(clinic, evalu
     run, _ = evaluate_clinic(
         clinic, config=config, label="ill", cross_validate=3, unit="eye", sensitivity=0.9
     )
-    evaluation = Evaluation.read(run)
+    evaluation = RunResults(run)
     assert text_answer(run).startswith("In cross-validation (500 eyes of 250 patients)")
     assert patients.flow(evaluation.tasks[0][0]).ends == {
         "Tested once each, in 3 folds": "1,000 scans of 250 patients"
@@ -164,8 +165,8 @@ def test_cross_validation_is_told_with_the_settings_that_were_used(clinic, evalu
         "sensitivity of at least 0.9",
         "eye's",
     ):
-        assert setting in methods(evaluation)
-    assert "test sets" not in methods(evaluation)
+        assert setting in methods_paragraph(evaluation)
+    assert "test sets" not in methods_paragraph(evaluation)
 
 
 def test_no_signal_and_few_patients_are_in_the_answer(make_clinic, evaluate_clinic):
@@ -175,16 +176,18 @@ def test_no_signal_and_few_patients_are_in_the_answer(make_clinic, evaluate_clin
     fewest = predictions(run, "ill").groupby("truth")["patient_id"].nunique()
     assert answer.alarm.startswith("Validation showed no signal")
     assert "not clearly above chance" in answer.text
-    assert f"only {fewest.min()} patients in “{fewest.idxmin()}”" in answer.text
+    assert f"only {fewest.min()} patients in the class “{fewest.idxmin()}”" in answer.text
 
 
 def test_unknown_patients_are_said_in_the_answer_and_no_check_is_claimed(clinic, evaluate_clinic):
     paths = clinic.store.scans["path"]
     run, _ = evaluate_clinic(clinic.changed(patient_id=paths, group_id=paths), label="thickness")
-    evaluation = Evaluation.read(run)
+    evaluation = RunResults(run)
     assert "Patients are unknown for 1,000 scans" in said(run)[0].text
-    assert "split by image" in methods(evaluation) and "split by patient" not in methods(evaluation)
-    assert {verdict["status"] for verdict in evaluation.summary["leakage"]} == {"unchecked"}
+    assert "split by image" in methods_paragraph(evaluation) and "split by patient" not in methods_paragraph(
+        evaluation
+    )
+    assert {check.status for check in evaluation.summary.leakage} == {"unchecked"}
 
 
 def test_seeds_that_draw_the_same_labels_are_not_called_repeats(clinic, evaluate_clinic):
@@ -210,11 +213,11 @@ def test_a_saved_model_has_its_reports_verdict_on_chance(clinic, evaluate_clinic
     run, _ = evaluate_clinic(
         replace(clinic, features=features), config={"subsets.seeds": 1}, label="ill", **asked
     )
-    [predictor], reported = read_predictors(run.path), Evaluation.read(run).tasks[0][0].model
+    [predictor], reported = read_predictors(run.path), RunResults(run).tasks[0][0].model
     head = replace(predictor.head, calibration=replace(predictor.head.calibration, caution=WEAK_SIGNAL))
-    model = Model(None, replace(predictor, head=head, inside=Inside(**reported["inside"])), None)
-    assert bool(model.caution) == bool(reported["caution"]) == (not strength)
-    assert reported["caution"].startswith(model.caution)
+    model = Model(None, replace(predictor, head=head, inside=Inside(**reported.inside.model_dump())), None)
+    assert bool(model.caution) == bool(reported.caution) == (not strength)
+    assert reported.caution.startswith(model.caution)
 
 
 @pytest.fixture
@@ -224,17 +227,23 @@ def copied(run, tmp_path):
 
 def test_leakage_comes_before_any_score(copied):
     summary = json.loads((copied.path / Run.SUMMARY).read_bytes())
-    (copied.path / Run.SUMMARY).write_text(json.dumps(summary | {"overlaps": ["x learnt from 3 of them."]}))
+    summary["leakage"][0] |= {"status": "found", "caution": "x learnt from 3 of them."}
+    (copied.path / Run.SUMMARY).write_text(json.dumps(summary))
     assert text_answer(copied).startswith("Scores on this page may be too good. x learnt from 3 of them.\n")
 
 
 @pytest.mark.parametrize(
     ("task", "gap", "words"),
     [
-        ("ill", (0.02, 0.01, 0.03), "helped with 100 labels (+0.020, +0.010 to +0.030)"),
-        ("ill", (0.02, -0.01, 0.03), "made no clear difference"),
-        ("ill", (-0.02, -0.03, -0.01), "did harm"),
-        ("thickness", (2, 1, 3), "did harm"),
+        ("ill", (0.02, 0.01, 0.03), "raised the AUROC by 0.02 with 100 labels (95% interval 0.01 to 0.03)."),
+        ("ill", (0.02, -0.01, 0.03), "difference to the AUROC with 100 labels (+0.02, 95% interval -0.01 to"),
+        ("ill", (0.02, 0.001, 0.03), "by 0.020 with 100 labels (95% interval 0.001 to 0.030)"),
+        (
+            "ill",
+            (-0.02, -0.03, -0.01),
+            "lowered the AUROC by 0.02 with 100 labels (95% interval 0.01 to 0.03)",
+        ),
+        ("thickness", (2, 1, 3), "raised the mean absolute error by 2.00"),
     ],
 )
 def test_an_adapted_encoder_is_set_against_its_start(copied, task, gap, words):
@@ -242,13 +251,16 @@ def test_an_adapted_encoder_is_set_against_its_start(copied, task, gap, words):
     adapted = results["encoder"].eq("x") & results["task"].eq(task)
     results.loc[adapted, ["versus", "versus_difference", "versus_low", "versus_high"]] = "x-start", *gap
     results.to_csv(copied.path / Run.RESULTS, index=False)
-    [answer] = [one for one in said(copied) if "its start, “x-start”" in one.text]
-    assert words in answer.text and ("worse than the start" in answer.alarm) == ("harm" in words)
+    [answer] = [one for one in said(copied) if "Adapting" in one.text]
+    assert words in answer.text and ("worse than the start" in answer.alarm) == (
+        "lowered" in words or "error" in words
+    )
 
 
 def test_a_main_model_that_is_the_baseline_is_set_against_another(copied):
-    results = copied.results.assign(versus="")
+    results = copied.results.query("training == 'frozen'")
     gap = {"difference": -0.2, "difference_low": -0.3, "difference_high": -0.1}
     worse = results.query("encoder == 'x'").assign(encoder="y", **gap)
     pd.concat([results, worse]).to_csv(copied.path / Run.RESULTS, index=False)
-    assert "is ahead of “y” with 100 labels (difference +0.200, +0.100 to +0.300)" in text_answer(copied)
+    assert "“x” in place of “y” raised the AUROC by 0.20 with 100 labels" in text_answer(copied)
+    assert "(95% interval 0.10 to 0.30)" in text_answer(copied)

@@ -11,8 +11,8 @@ from sklearn.linear_model import LogisticRegression
 
 from octjax.common.spreadsheets import read_csv
 from octjax.errors import InputError
-from octjax.reporting import model_tables
-from octjax.reporting.results import Evaluation
+from octjax.reporting import tables
+from octjax.reporting.results import RunResults
 from octjax.training.tasks.predictor import read_predictors
 
 GRADES = ["none", "mild", "severe"]
@@ -304,5 +304,5 @@ def test_a_subgroup_of_one_patient_has_no_scores_nor_has_the_group_that_would_gi
     run, _ = evaluate_clinic(clinic.changed(origin=origin), label="thickness", subgroup="origin")
     shown = table(run, "subgroups").set_index("group").filter(regex="value|low|high|difference").notna()
     assert shown.any(axis=1).groupby("group").any().to_dict() == {"far": True, "near": False, "rare": False}
-    page = model_tables.subgroups(Evaluation.read(run).tasks[0][0])
+    page = tables.subgroups(RunResults(run).tasks[0][0])
     assert page.loc["origin: rare"].tolist() == [1, "", "", "withheld"]

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 
 from octjax.common.drawing import panels, picture
-from octjax.reporting.gallery import Gallery
+from octjax.reporting.rendering import Drawn, Gallery
 
 SITES = [f"the hospital number {number}" for number in range(8)]
 
@@ -45,10 +45,9 @@ def test_any_name_is_text_in_a_valid_svg():
 
 
 def test_saving_again_removes_only_the_figures_that_octjax_drew(tmp_path):
-    drawn, _ = draw([1], ["a"])
     earlier, later = Gallery(), Gallery()
-    earlier.add(drawn, "old task")
-    later.add(drawn, "../眼 New")
+    earlier.show([Drawn(panels(1)[0], "task")], "old")
+    later.show([Drawn(panels(1)[0], "New")], "../眼")
     earlier.save(tmp_path)
     (tmp_path / "figures" / "02-mine.svg").write_text("<svg/>")
     later.save(tmp_path)

@@ -7,10 +7,13 @@ import pandas as pd
 import pytest
 
 from octjax.reporting.overview import findings
+from octjax.reporting.results import RunResults
 from octjax.storage.run import Run
 from octjax.storage.run_record import FORMAT_VERSION
+from octjax.storage.summary import Summary
 
-REAL, SIMULATED = {"simulated": False}, {"simulated": True}
+REAL = {"simulated": False, "unknown_patients": 0, "size": "", "splits": {}}
+SIMULATED = REAL | {"simulated": True}
 ROW = {"cohort": "test", "task": "stage", "encoder": "mine", "labels": 100, "metric": "auroc", "unit": ""}
 ROW |= {"value": 0.8, "low": 0.7, "high": 0.9, "baseline": "old"}
 ROW |= {"difference_low": math.nan, "difference_high": math.nan}
@@ -20,18 +23,22 @@ def write(folder, record, summary, **tables):
     store = {"fingerprint": "", "cohort": "", "simulated": False, "changes": 0}
     about = {"format_version": FORMAT_VERSION, "versions": {}, "store": store, "supplied": {}}
     (folder / Run.RECORD).write_text(json.dumps({"kind": "evaluation", "octjax": about} | record))
-    (folder / Run.SUMMARY).write_text(json.dumps(summary))
+    Summary.model_validate(summary).write(Run(folder))
     for name, rows in tables.items():
         pd.DataFrame(rows).to_csv(folder / f"{name}.csv", index=False)
-    [finding] = findings(Run(folder))
+    [finding] = findings(RunResults(Run(folder)))
     return finding
 
 
-def evaluation(folder, *rows, cohort=REAL, overlaps=(), overlap="checked", fewest=30):
-    tested = {"patients": 90, "classes": [{"patients": 60}, {"patients": fewest}]}
-    summary = {"cohorts": {"test": cohort}, "overlaps": overlaps, "encoders": [{"overlap": overlap}]}
-    summary["tasks"] = [{"name": "stage", "cohorts": {"test": tested}}]
-    return write(folder, {}, summary, results=[ROW | row for row in rows])
+def evaluation(folder, *rows, cohort=REAL, status="checked", overlap="checked", fewest=30):
+    rows = [ROW | row for row in rows]
+    classes = [{"name": name, "scans": 99, "patients": n} for name, n in {"no": 60, "yes": fewest}.items()]
+    tested = {"scans": 198, "patients": 90, "unit": "", "classes": classes, "cautions": []}
+    task = {"name": "stage", "kind": "multiclass", "label": "stage", "metric": rows[0]["metric"]}
+    task |= {"main_encoder": "mine", "cohorts": {"test": tested | {"scored": {"count": 198}}}}
+    summary = {"cohorts": {"test": cohort}, "leakage": [("mine", "", status, "")], "tasks": [task]}
+    summary["encoders"] = [{"name": "mine", "kind": "", "network": "", "overlap": overlap}]
+    return write(folder, {}, summary | {"models": {"test": {"stage": {}}}}, results=rows)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +67,7 @@ def test_each_model_is_shown_nearest_a_hundred_labels_and_another_number_is_name
 
 
 def test_a_title_carries_the_reports_cautions(tmp_path):
-    title = evaluation(tmp_path, {}, cohort=SIMULATED, overlaps=["mine learnt from 3"]).title
+    title = evaluation(tmp_path, {}, cohort=SIMULATED, status="found").title
     assert "(simulated)" in title and "test patients seen in training" in title
     title = evaluation(tmp_path, {}, overlap="overlap unchecked", fewest=4).title
     assert title.endswith("(not checked for test patients seen in training) (as few as 4 test patients)")
@@ -70,11 +77,12 @@ def test_a_studys_verdict_on_the_federated_model_is_turned_round_for_the_other(t
     pooled = {"scope": "pooled", "metric": "auroc", "model": "federated"}
     pooled |= {"positive_patients": 12, "negative_patients": 80}
     verdicts = {"central": "worse", "A alone": "better", "B alone": "level"}
+    study = {"labels": {"reference": "plus"}, "classes": ["no", "yes"], "ordered": True, "margin": 0.03}
+    study |= {"excluded": {}, "origin": None, "maps": None}
     finding = write(
         tmp_path,
-        {"kind": "study", "study": {"margin": 0.03}},
-        {"labels": {"reference": "plus"}, "classes": ["no", "yes"], "cohort": REAL}
-        | {"overlap": None, "origin": None},
+        {"kind": "study"},
+        {"cohorts": {"test": REAL}, "leakage": [], "study": study},
         results=[ROW | pooled | {"model": name} for name in ("federated", *verdicts)],
         differences=[pooled | {"versus": name, "verdict": verdict} for name, verdict in verdicts.items()],
     )

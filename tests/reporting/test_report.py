@@ -8,9 +8,9 @@ from xml.etree import ElementTree
 import pytest
 
 import octjax
+from octjax.common.wording import with_interval
 from octjax.errors import InputError
-from octjax.reporting.tables import as_latex
-from octjax.reporting.wording import with_interval
+from octjax.reporting.text import as_latex
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
 NAMES = ["=SUM(1) <script>x</script>", "_a $\\frac$ & 5% 眼", "007", "NA"]
