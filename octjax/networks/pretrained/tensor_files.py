@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -68,12 +68,18 @@ def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[
     write_whole(path, _with_sorted_header(safetensors.numpy.save(in_row_order, checked)))
 
 
+def split_header(file: bytes) -> tuple[dict[str, Any], memoryview]:
+    """Returns a safetensors file's header, and the arrays' bytes that follow it."""
+    end = 8 + int.from_bytes(file[:8], "little")
+    return json.loads(file[8:end]), memoryview(file)[end:]
+
+
 def _with_sorted_header(file: bytes) -> bytes:
     """safetensors lists the metadata in a random order, which would give equal weights unequal files."""
-    end = 8 + int.from_bytes(file[:8], "little")
-    header = json.dumps(json.loads(file[8:end]), sort_keys=True, separators=(",", ":")).encode()
+    fields, arrays = split_header(file)
+    header = json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
-    return b"".join([len(header).to_bytes(8, "little"), header, memoryview(file)[end:]])
+    return b"".join([len(header).to_bytes(8, "little"), header, arrays])
 
 
 def checksum(tensors: Mapping[str, np.ndarray], text: str) -> str:
