@@ -124,6 +124,13 @@ class Encoder:
         """The same encoder, taking every scan at this size."""
         return replace(self, preprocessing=replace(self.preprocessing, size=size), shape_multiple=None)
 
+    def beside(self, adapted: "Encoder", limited: bool) -> "Encoder":
+        """The start as it is compared with an encoder whose size `readout.largest_size` has `limited`.
+
+        One that takes any size gets the scans alike, so the difference is what adapting did.
+        """
+        return self.at_size(adapted.preprocessing.size) if limited and self.shape_multiple else self
+
     def in_float32(self) -> "Encoder":
         """The same encoder as `load_encoder` gives it by default."""
         return replace(

@@ -4,7 +4,6 @@ import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from octjax.inference.model import Model, preparation
 from octjax.ingest.options import FOR_PREDICTING, Options
 from octjax.ingest.staging import temporary_folder
 from octjax.ingest.tables.opening import Sources, as_store
+from octjax.ingest.update.add import make_store
 from octjax.storage.roles import given_roles
 from octjax.storage.store import Store
 
@@ -30,8 +30,9 @@ def scans_for(model: Model, source: Sources | Store, options: dict[str, Any]) ->
             defaults: dict[str, Any] = FOR_PREDICTING | {"split": "0/0/100"}
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "No scan is in|The label .* is confounded", OctjaxWarning)
-                prepare = import_module("octjax.commands.prepare").prepare
-                store = prepare(source, scratch / "store", **(model.preparation | defaults | options))
+                store = make_store(
+                    source, scratch / "store", Options(**model.preparation | defaults | options)
+                )
             # The memory map outlives its file, so from here on a kill leaves no scan behind.
             shutil.rmtree(store.path, ignore_errors=True)
         else:

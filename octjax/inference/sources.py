@@ -37,7 +37,7 @@ class Source(NamedTuple):
 
     @property
     def run(self) -> Run | None:
-        return run_behind(self.place)
+        return run_behind(self.place) if self.place else None
 
     @property
     def untrained(self) -> bool:
