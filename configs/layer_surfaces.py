@@ -8,11 +8,11 @@ are ours.
 
 from ml_collections import ConfigDict
 
-from octjax.configs._outlines import outlines
+from octjax.configs._segmentation import segmentation
 
 
 def get_config(size: str = "paper") -> ConfigDict:
-    config = outlines(size, "layer_surfaces")
+    config = segmentation(size, "layer_surfaces")
     config.surfaces = ()  # their names, from the top down
     config.objective = {"distance_weight": 0.2}  # of the error in rows, beside the cross-entropy
     config.sampler = {}

@@ -5,11 +5,11 @@ octjax train --config segmentation:small --data STORE --workdir RUN --config.cla
 
 from ml_collections import ConfigDict
 
-from octjax.configs._outlines import outlines
+from octjax.configs._segmentation import segmentation
 
 
 def get_config(size: str = "paper") -> ConfigDict:
-    config = outlines(size, "segmentation")
+    config = segmentation(size, "segmentation")
     config.classes = ()  # the names of the values 1, 2, ...; 0 is the background
     config.ignore_index = 255  # as `prepare --mask-ignore` stores it
     config.objective = {"dice_weight": 2.0}

@@ -7,14 +7,16 @@ does not describe its U-Net: every setting here is ours.
 """
 
 from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
 
 from octjax.configs._base import base
 
 
 def get_config(size: str = "paper") -> ConfigDict:
     config = base(size, "segmentation")
-    del config.monitor, config.start_from
-    config.method = "unet"
+    del config.monitor
+    config.update(method="segmentation", vessels=True, classes=("vessel",), ignore_index=255)
+    config.update(label_count=placeholder(int), validation_scans=placeholder(int), trainable={})
     config.encoder.architecture = "unet"
     config.objective = {"dice_weight": 1.0}
     config.sampler = {}

@@ -75,6 +75,8 @@ def test_a_half_finished_run_resumes_to_the_releases_result(kind, folder, monkey
 def test_migrating_keeps_every_value_that_was_stored(file):
     stored, run = json.loads(file.read_text()), Run(file.parent)
     assert stored["octjax"].pop("format_version") == 1 and run.record["octjax"]["format_version"] == 2
+    if stored["method"] == "unet":  # It has become a config of `segmentation`.
+        stored |= {"method": "segmentation", "outlines_digest": stored.pop("masks_digest")}
     assert flatten_dict(stored).items() <= flatten_dict(run.record).items()
     assert (run.info.seed, run.info.store.cohort) == (
         stored["seed"],

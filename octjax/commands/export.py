@@ -16,8 +16,7 @@ from octjax.inference.export import (
 )
 from octjax.inference.files import is_export, save_models
 from octjax.inference.load import load_encoder, load_models
-from octjax.inference.outliner import UNetOutliner
-from octjax.inference.outliner_file import draws_outlines, export_outliner, load_outliner
+from octjax.inference.segmentation import SegmentationModel
 from octjax.inference.sources import Source
 from octjax.ingest.staging import staged_folder
 from octjax.ingest.tfds_export import write_dataset
@@ -96,22 +95,12 @@ def _export_model(
     for path in out, card:
         check_output(path, [source], overwrite)
     earlier = card.read_text("utf-8", errors="replace") if card.exists() else ""
-    if draws_outlines(source):
-        if not isinstance(outliner := load_outliner(source), UNetOutliner):
-            raise InputError(
-                "A vessel U-Net has no model file. Give `predict` its run, or train `segmentation`."
-            )
-        if encoder is not None or task is not None:
-            raise InputError(
-                "A U-Net has no encoders or tasks to choose from. Leave out --encoder and --task."
-            )
-        out.parent.mkdir(parents=True, exist_ok=True)
-        export_outliner(outliner, out)
-        text = outline_card(outliner, Run(local_path(source)), out, earlier)
+    models = load_models(source, encoder, task)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    save_models(models, out)
+    if isinstance(first := models[0], SegmentationModel):
+        text = outline_card(first, Run(local_path(source)), out, earlier)
     else:
-        models = load_models(source, encoder, task)
-        out.parent.mkdir(parents=True, exist_ok=True)
-        save_models(models, out)
         text = model_card(list(map(as_earlier, models)), out, earlier)
     write_whole(card, text.encode())
     logger.info(f"The model card is {card}. Fill in its last section before you share the model.")

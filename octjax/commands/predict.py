@@ -5,20 +5,15 @@ from typing import Any
 
 import pandas as pd
 
-from octjax.commands.predict_outlines import predict_outlines
 from octjax.common.files import Location, local_path, tidy_on_sigterm
-from octjax.errors import InputError
 from octjax.inference.load import load_models
 from octjax.inference.model import Request
-from octjax.inference.outliner_file import draws_outlines, is_vessel_run, load_outliner
 from octjax.ingest.tables.opening import Sources
 from octjax.reporting.outline_pictures import write_measurements
 from octjax.runtime.compilations import keep_compilations
-from octjax.storage.run import Run
 from octjax.storage.store import Store
 from octjax.storage.task import checked_horizons
 from octjax.targets.segmentation.maps import Raster
-from octjax.training.tasks.vessel_maps import predict_maps
 
 
 @tidy_on_sigterm()
@@ -62,14 +57,6 @@ def predict(
     asked = None if out is None else local_path(out), overwrite, checked_horizons(horizon), raster
     request = Request(source, options, *asked, write_measurements)
     keep_compilations()
-    if draws_outlines(path := local_path(model)):
-        if encoder is not None or request.horizons_days:
-            raise InputError("A U-Net has no encoders and no horizons. Leave out --encoder and --horizon.")
-        if is_vessel_run(path):
-            return predict_maps(Run(path), source, request.out, overwrite, precision, options)
-        return predict_outlines(
-            load_outliner(path, precision), source, request.out, overwrite, raster, options
-        )
     models = load_models(model, encoder, precision=precision)
     models[0].check_flags(
         {"--horizon": request.horizons_days, "--macular-raster": macular_raster, "--first-slice": first_slice}

@@ -1,6 +1,8 @@
-"""A U-Net (Ronneberger et al.) with BatchNorm and padded convolutions, and a small one for CPUs."""
+"""A U-Net (Ronneberger et al.) with BatchNorm and padded convolutions, alone or as a backbone's decoder."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Self
 
 import flax.linen as nn
 import jax
@@ -8,26 +10,31 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from octjax.networks.backbone import Images, Network
+from octjax.networks.backbone import FeatureMap, Images, Network
 from octjax.networks.batch_norm import BatchNorm
 from octjax.networks.layers import conv, parameter_dtype, recomputed
-from octjax.runtime.variants import Variants
+from octjax.runtime.variants import Variants, choose_variants
 
 BACKGROUND_PIXELS = 16
 DARK = 0.05  # keeps the noise outside the field of view from counting as contrast
-VESSEL_LOGIT = -2.5  # about 8% of a photograph is vessel
 
 
 class Layout(NamedTuple):
-    levels: int
-    width: int
-    block: int = 1  # squares of pixels that go in and come out as channels, so no layer works at full size
+    widths: tuple[int, ...]
+    """The channels at each level. A network's `width` replaces the first, and the others follow."""
+    block: int = 2
+    """Squares of pixels with this side go in and come out as channels, so no layer works at full size."""
+    photographs: bool = False
+    """If true, it sees local contrast, and its skips are concatenated where they would be added."""
 
 
 LAYOUTS = {
-    "unet": Layout(5, 32),
-    "unet_small": Layout(3, 16, block=2),
-    "unet_tiny": Layout(2, 4, block=2),  # for trying a pipeline in seconds
+    "outliner": Layout((48, 96, 144, 192, 288)),
+    "outliner_small": Layout((16, 32, 48, 64, 96)),
+    "outliner_tiny": Layout((4, 8)),  # for trying a pipeline in seconds, as is unet_tiny
+    "unet": Layout((32, 64, 128, 256, 512), block=1, photographs=True),
+    "unet_small": Layout((16, 32, 64), photographs=True),
+    "unet_tiny": Layout((4, 8), photographs=True),
 }
 
 
@@ -45,35 +52,68 @@ class Level(nn.Module):
 
 
 class UNet(Network):
-    """Maps images of any size, from 0 to 1, to a logit a pixel. `width` is the first level's channels."""
+    """It always has a path of its own from the pixels, as a backbone's maps are too coarse for an edge."""
+
+    prior: tuple[float, ...] = (0.0,)
+    """The logit that each output starts with."""
 
     layouts = LAYOUTS
 
-    @nn.compact
-    def __call__(self, images: Images) -> Float[Array, "batch height width"]:
-        levels, width, block = self.layout
-        width, exact = self.width or width, parameter_dtype(self.dtype)
-        _, rows, columns, _ = images.shape
-        whole = max(BACKGROUND_PIXELS, block * 2 ** (levels - 1))
-        x = jnp.pad(images, [(0, 0), (0, -rows % whole), (0, -columns % whole), (0, 0)], "reflect")
-        x = fold(local_contrast(x), block)
+    @property
+    def normalisation(self) -> tuple[float, float]:
+        """The mean and deviation of its input, without a backbone. Local contrast needs the plain levels."""
+        return (0.0, 1.0) if self.layout.photographs else (0.25, 0.25)
 
+    @nn.nowrap
+    def with_variants(self, names: Iterable[str] | None) -> Self:
+        # Only the layouts for photographs were timed as narrow, and only a ResNet has folded convolutions.
+        chosen = choose_variants(
+            names, self.dtype, self.width or self.layout.widths[0] * self.layout.photographs
+        )
+        return self.clone(variants=chosen - {"onednn_convolution"})
+
+    @nn.compact
+    def __call__(
+        self, images: Images, backbone: Callable[[Images], Any] | None = None
+    ) -> tuple[Float[Array, "batch height width outputs"], FeatureMap]:
+        """Returns the logits of images of any size, and the deepest map.
+
+        `backbone` is a `forward_intermediates`. Each of its maps joins the level nearest its own scale.
+        """
+        widths, block, photographs = self.layout
+        widths = [x * (self.width or widths[0]) // widths[0] for x in widths]
+        _, rows, columns, _ = images.shape
+        whole = max(block * 2 ** (len(widths) - 1), BACKGROUND_PIXELS * photographs)
+        margins = (0, 0), (0, -rows % whole), (0, -columns % whole), (0, 0)
+        images = jnp.pad(images, margins, "reflect" if photographs else "edge")
+        maps = backbone(images)[1] if backbone else ()
+        level_of = [round(math.log2(images.shape[1] / block / x.shape[1])) for x in maps]
+
+        x = fold(local_contrast(images) if photographs else images, block)
         skips, layers = [], recomputed(Level, self.remat)
-        for level in range(levels):
+        for level, width in enumerate(widths):
             if level:
                 skips.append(x)
-                x = conv(self, f"reduce{level}", width * 2**level, 2, 2)(x)
-            x = layers(width * 2**level, self.dtype, self.variants, name=f"down{level}")(x)
-        for level in reversed(range(levels - 1)):
+                x = conv(self, f"reduce{level}", width, 2, 2)(x)
+            for number, cells in enumerate(maps):
+                if level == min(max(level_of[number], 1), len(widths) - 1):
+                    cells = conv(self, f"lateral{number}", width, 1)(cells)
+                    cells = BatchNorm(self.dtype, name=f"lateral_bn{number}")(cells)
+                    x += jax.image.resize(cells, x.shape, "linear")
+            x = layers(width, self.dtype, self.variants, name=f"down{level}")(x)
+        deepest = x
+        for level, width in reversed(list(enumerate(widths[:-1]))):
             # A 2×2 transposed convolution, written as the matrix product that it is.
-            x = unfold(conv(self, f"enlarge{level}", 4 * width * 2**level, 1)(x), 2)
-            x = layers(width * 2**level, self.dtype, self.variants, name=f"up{level}")(
-                jnp.concatenate([skips[level], x], -1)
-            )
+            x = unfold(conv(self, f"enlarge{level}", 4 * width, 1)(x), 2)
+            x = jnp.concatenate([skips[level], x], -1) if photographs else skips[level] + x
+            x = layers(width, self.dtype, self.variants, name=f"up{level}")(x)
 
-        prior = nn.initializers.constant(VESSEL_LOGIT)
-        logits = nn.Dense(block**2, bias_init=prior, dtype=exact, param_dtype=exact, name="logits")(x)
-        return unfold(logits, block)[:, :rows, :columns, 0]
+        # The stored weights of the layouts for photographs have the prior in their bias.
+        exact, prior = parameter_dtype(self.dtype), jnp.tile(jnp.array(self.prior), block**2)
+        bias = nn.initializers.constant(prior * photographs)
+        logits = nn.Dense(len(prior), bias_init=bias, dtype=exact, param_dtype=exact, name="logits")(x)
+        logits = logits if photographs else logits + prior[None, None, None]
+        return unfold(logits, block)[:, :rows, :columns], deepest
 
 
 def local_contrast(images: Float[Array, "batch height width channels"]) -> Array:

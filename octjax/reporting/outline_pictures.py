@@ -11,18 +11,14 @@ from octjax.common.drawing import COLOURS, panels, picture
 from octjax.common.files import write_whole
 from octjax.evaluation.scoring.outline_results import Tested
 from octjax.reporting.wording import number
-from octjax.targets.segmentation import Outlines
-from octjax.targets.segmentation.etdrs import RADII_UM
-from octjax.targets.segmentation.maps import Volume
-from octjax.training.tasks.outlined_scans import draw_rows, truth_of
+from octjax.targets.segmentation import Segmentation
+from octjax.targets.segmentation.maps import MOST_SHOWN, RADII_UM, Volume
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-OVERLAYS, MEASUREMENTS = "overlays.html", "measurements.html"
-MOST_SHOWN = 24
-"""Of volumes, and of eyes. The tables have them all."""
+OVERLAYS = "overlays.html"
 _MOST_PANELS = 6
 
 
@@ -36,8 +32,8 @@ def write_overlays(tested: Tested, folder: Path) -> None:
     for title, place in chosen.items():
         row, unit = tested.rows[order[place]], f" {tested.unit}" * (outlines.metric.name == "mae")
         drawn = {
-            "truth": outliner.as_learnt(truth_of(store, outlines)[row]),
-            "model": next(draw_rows(outliner, store, np.array([row]))),
+            "truth": outlines.truth(store)[row],
+            "model": next(outliner.segment_rows(store, np.array([row]))),
         }
         caption = f"{store.scans['path'][row]}: {outlines.metric.title} {number(scores[order[place]])}{unit}."
         shown = {"picture": overlay(outlines, store.images[row], drawn), "caption": caption}
@@ -47,7 +43,7 @@ def write_overlays(tested: Tested, folder: Path) -> None:
 
 
 @picture
-def overlay(outlines: Outlines, image: np.ndarray, drawn: dict[str, np.ndarray]) -> "Figure":
+def overlay(outlines: Segmentation, image: np.ndarray, drawn: dict[str, np.ndarray]) -> "Figure":
     legend = {name: {"color": outlines.colour(n)} for n, name in enumerate(outlines.names)}
     height = min(3.6 * image.shape[0] / image.shape[1], 6) + 0.3
     figure, axes = panels(len(drawn) + 1, legend, width=3.6, height=height)
@@ -64,7 +60,11 @@ def overlay(outlines: Outlines, image: np.ndarray, drawn: dict[str, np.ndarray])
 
 
 def write_measurements(
-    outlines: Outlines, volumes: Sequence[tuple[str, Volume]], total: int, visits: pd.DataFrame, folder: Path
+    outlines: Segmentation,
+    volumes: Sequence[tuple[str, Volume]],
+    total: int,
+    visits: pd.DataFrame,
+    path: Path,
 ) -> None:
     """Shows these of the `total` volumes' maps, by their captions, and the first eyes' courses."""
     maps = [{"picture": _maps(outlines, volume), "caption": caption} for caption, volume in volumes]
@@ -82,11 +82,11 @@ def write_measurements(
         "middle of the scan, which need not be the fovea. All figures are a model's, and no grader has "
         "checked them."
     )
-    _write(folder / MEASUREMENTS, "Measurements", lead, [part for part in parts if part[1]])
+    _write(path, "Measurements", lead, [part for part in parts if part[1]])
 
 
 @picture
-def _maps(outlines: Outlines, volume: Volume) -> "Figure":
+def _maps(outlines: Segmentation, volume: Volume) -> "Figure":
     layers = outlines.measure == "thickness"
     names = outlines.measured[: 1 if layers else _MOST_PANELS]
     figure, drawn = panels(len(names), width=5.2 if layers else 3.6, height=4.2 if layers else 3.0)

@@ -99,7 +99,7 @@ def with_key(name, key, value=1):
         ("simclr", "federate", "federation.algoritm", "federation.algorithm"),
         ("supervised", "train", "task.lable", "task.label"),
         ("supervised", "train", "pairs", "patience"),
-        ("vessel_unet", "train", "start_from", "batch_size"),
+        ("vessel_unet", "train", "views.swell", "views.size"),
         ("rop_study", "federate", "study.seed", "study.seeds"),
         ("label_efficiency", "evaluate", "probes.paper.epoch", "probes.paper.epochs"),
         ("amd_tasks", "evaluate", "tasks.age.knd", "tasks.age.kind"),

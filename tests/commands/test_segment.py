@@ -2,7 +2,6 @@
 
 import shutil
 from dataclasses import replace
-from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -11,14 +10,14 @@ import pytest
 from PIL import Image, ImageDraw
 
 import octjax
-from octjax.data.pairs import SameScan
 from octjax.errors import InputError, OctjaxWarning
-from octjax.inference import segmenter
+from octjax.inference import segmentation
+from octjax.inference.files import header, save_models
+from octjax.inference.load import load_model
 from octjax.runtime.devices import DataMesh
+from octjax.targets.segmentation import Vessels
 from octjax.training.config.reading import read_spec
-from octjax.training.objectives.base import Batch
-from octjax.training.objectives.unet import UNet, dice
-from octjax.training.tasks.vessels import VesselTask
+from octjax.training.tasks.planning import plan_task
 
 SIZE = (48, 48)
 LEARNS = {"steps": 40, "validate_every": 10, "log_every": 10, "checkpoint_every": 30}
@@ -76,27 +75,24 @@ def source(tmp_path):
     return tmp_path / "visits.csv"
 
 
-def test_dice_and_loss_are_those_worked_by_hand():
-    assert dice(np.array([1, 1, 1, 0]), np.array([0, 1, 1, 1])) == pytest.approx(2 * 2 / (3 + 3))
-    assert dice(np.zeros(4), np.zeros(4)) == 1
-
+def test_the_losses_are_those_worked_by_hand():
     # Probabilities 3/4, 3/4, 1/4 and 1/4, of which the first alone is vessel.
-    logits, mask = np.log(np.float32([[[3, 3], [1 / 3, 1 / 3]]])), np.array([[[[1.0, 0], [0, 0]]]])
-    net, batch = SimpleNamespace(encoder=lambda view: view), Batch(SameScan(), {}, {"masks": mask}, (logits,))
+    logits, mask = np.log(np.float32([[3], [3], [1 / 3], [1 / 3]])), np.float32([1, 0, 0, 0])
     cross_entropy, soft_dice = -(3 * np.log(3 / 4) + np.log(1 / 4)) / 4, 2 * 0.75 / (2 + 1)
-    assert UNet(2.0).loss(net, batch)[0] == pytest.approx(cross_entropy + 2 * (1 - soft_dice), abs=1e-5)
-    assert UNet().score(net, batch) == pytest.approx(2 / 3)
+    assert Vessels(("vessel",), (True,)).losses(logits, mask) == pytest.approx(
+        (cross_entropy, 1 - soft_dice), abs=1e-5
+    )
 
 
 def test_the_mask_moves_with_the_image(masked):
     config = octjax.load_config("vessel_unet:smoke", {"views.jitter_probability": 0.0})
-    model = VesselTask.plan(read_spec(config, "train"), masked).model
+    model = plan_task(read_spec(config, "train"), masked).model
     masks = np.random.default_rng(0).integers(0, 3, (1, 1, 9, 31), np.uint8).repeat(4, axis=0)
-    raw = {"images": (masks > 0)[..., None] * np.uint8(255), "masks": masks, "columns": {}}
+    raw = {"images": (masks > 0)[..., None] * np.uint8(255), "targets": masks, "columns": {}}
     batch = jax.device_get(
         jax.jit(lambda key: vars(model.augment(key, raw)) | {"rule": 0})(jax.random.key(0))
     )
-    moved = batch["arrays"]["masks"][:, 0]
+    moved = batch["arrays"]["targets"][:, 0]
     np.testing.assert_allclose(moved, batch["views"][0][..., 0], atol=1e-5)
     assert moved.shape == (4, 16, 16) and abs(moved[0] - moved[1]).mean() > 0.1
 
@@ -116,33 +112,33 @@ def test_two_sites_learn_them_together(masked, tmp_path, monkeypatch):
     run = octjax.federate(octjax.load_config("vessel_unet:smoke", LEARNS | made_up), masked, tmp_path / "run")
     maps = octjax.predict(run, masked, tmp_path / "maps")
     assert overlap(tmp_path / "maps" / maps["path"][9], photograph(9)[1]) > 0.85
-    assert run.metrics[["site/A/loss", "site/B/loss", "validation_score"]].notna().all(axis=None)
+    assert run.metrics[["site/A/loss", "site/B/loss", "validation_dice"]].notna().all(axis=None)
 
 
 def test_a_resumed_run_keeps_a_better_step_and_refuses_other_masks(run, masked, tmp_path):
     copy, config = shutil.copytree(run, tmp_path / "run"), octjax.load_config("vessel_unet:smoke", LEARNS)
-    with pytest.raises(InputError, match="masks_digest"):
+    with pytest.raises(InputError, match="outlines_digest"):
         octjax.train(config, replace(masked, masks=masked.masks[::-1]), copy)
 
     file = copy / run.ENCODER
-    segmenter.save_segmenter(segmenter.load_segmenter(file, "float32"), file, 20, 40, dice=0.999)
+    save_models([replace(load_model(file), validation=0.999)], file, 20, 40)
     shutil.rmtree(copy / "checkpoints" / "40")
     resumed = octjax.train(config, masked, copy)
     assert list(resumed.metrics["validation_dice"]) == list(run.metrics["validation_dice"])
-    assert segmenter.describe_segmenter(file)["step"] == segmenter.describe_segmenter(file)["steps"] == 20
+    assert header(file)["step"] == header(file)["steps"] == 20
 
 
 def test_only_scans_with_masks_are_learnt_from(masked, store, tmp_path):
     spec = read_spec("vessel_unet:smoke", "train")
-    assert list(VesselTask.plan(spec, masked).rows("train")) == [1, 2, 3, 4, 5, 6]
+    assert list(plan_task(spec, masked).rows("train")) == [1, 2, 3, 4, 5, 6]
     with pytest.raises(InputError, match=r"no masks.*mask_path"):
         octjax.train("vessel_unet:smoke", store, tmp_path / "run")
     with pytest.raises(InputError, match="is empty"):
-        VesselTask.plan(spec, replace(masked, masks=0 * masked.masks))
+        plan_task(spec, replace(masked, masks=0 * masked.masks))
     with pytest.raises(InputError, match=r"ungraded pixels.*--config segmentation"):
-        VesselTask.plan(spec, replace(masked, masks=255 * masked.masks))
+        plan_task(spec, replace(masked, masks=255 * masked.masks))
     with pytest.warns(OctjaxWarning, match="classes up to 2"):
-        VesselTask.plan(spec, replace(masked, masks=2 * masked.masks))
+        plan_task(spec, replace(masked, masks=2 * masked.masks))
     assert not (tmp_path / "run").exists()
 
 
@@ -187,11 +183,11 @@ def test_patients_are_not_invented(run, source, tmp_path):
 
 
 def test_tiles_leave_no_seams(run, monkeypatch):
-    segment, image = segmenter.load_segmenter(run.path / run.ENCODER, "float32"), photograph(3, (208, 304))[0]
-    [whole] = replace(segment, preparation={"size": image.shape[:2]}).each([image])
-    monkeypatch.setattr(segmenter, "MAX_TILE", 160)
-    monkeypatch.setattr(segmenter, "MARGIN", 48)
-    [tiled] = segment.each([image])
+    model, image = load_model(run), photograph(3, (208, 304))[0]
+    [(_, whole)] = replace(model, preparation={"size": image.shape[:2]}).segment([image])
+    monkeypatch.setattr(segmentation, "MAX_TILE", 160)
+    monkeypatch.setattr(segmentation, "MARGIN", 48)
+    [(_, tiled)] = model.segment([image])
     # The last tiles are padded, which the pixels at the very edge can see.
     np.testing.assert_allclose(tiled[:-48, :-48].astype(int), whole[:-48, :-48], atol=1)
     assert abs(tiled.astype(int) - whole).mean() < 2
@@ -234,11 +230,17 @@ def test_misuse_gets_a_message(run, masked, cli, tmp_path, line, message):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_damaged_or_newer_file_is_refused(run, masked, tmp_path, monkeypatch):
-    file = shutil.copytree(run, tmp_path / "run") / run.ENCODER
-    monkeypatch.setattr(segmenter, "FORMAT_VERSION", 0)
-    with pytest.raises(InputError, match="Upgrade octjax"):
-        octjax.predict(file.parent, masked, tmp_path / "maps")
+def test_a_model_file_writes_the_same_maps_and_is_scored(run, masked, tmp_path):
+    file = octjax.export(run, tmp_path / "vessels.safetensors", model=True)
+    for model, out in (run, "a"), (file, "b"):
+        paths = octjax.predict(model, masked, tmp_path / out)["path"]
+    assert all((tmp_path / "a" / x).read_bytes() == (tmp_path / "b" / x).read_bytes() for x in paths)
+    with pytest.warns(OctjaxWarning, match="names nobody"):
+        results = octjax.validate(file, masked, tmp_path / "tested").results
+    dice = results.query("metric == 'dice'")["value"]
+    wanted = np.mean([overlap(tmp_path / "a" / paths[n], photograph(n)[1]) for n in range(1, 10)])
+    assert list(dice) == pytest.approx([wanted] * 2)
+
     file.write_bytes(file.read_bytes()[:-9])
     with pytest.raises(InputError, match="damaged"):
-        octjax.predict(file.parent, masked, tmp_path / "maps")
+        octjax.predict(file, masked, tmp_path / "maps")

@@ -138,9 +138,9 @@ def test_sites_train_a_decoder_on_a_frozen_backbone_from_a_few_labels(traced, ou
     assert overall(run, "mae")["labels"] == 6 and len(pd.read_parquet(run.path / run.TRAINED_ON)) == 6 + 4
     start = octjax.load_encoder("random:resnet_tiny").variables["encoder"]
     saved = load_file(run.path / run.ENCODER)
-    assert np.array_equal(saved["backbone/encoder/params/conv1/kernel"], start["params"]["conv1"]["kernel"])
-    assert np.array_equal(saved["backbone/encoder/batch_stats/bn1/var"], start["batch_stats"]["bn1"]["var"])
-    assert any(name.startswith("unet/params/lateral") for name in saved)
+    assert np.array_equal(saved["encoder0/encoder/params/conv1/kernel"], start["params"]["conv1"]["kernel"])
+    assert np.array_equal(saved["encoder0/encoder/batch_stats/bn1/var"], start["batch_stats"]["bn1"]["var"])
+    assert any(name.startswith("0/unet/params/lateral") for name in saved)
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,7 @@ def test_surfaces_that_are_upside_down_are_refused(outside, tmp_path):
 
 
 def test_other_commands_say_what_such_a_model_is_for(layers, traced, tmp_path):
-    with pytest.raises(InputError, match="draws surfaces or masks, and gives no features"):
+    with pytest.raises(InputError, match="maps and not features"):
         octjax.load_encoder(layers)
     with pytest.raises(InputError, match="`predict` and `validate` take it"):
         octjax.explain(layers, traced, tmp_path / "out")

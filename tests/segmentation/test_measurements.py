@@ -6,36 +6,35 @@ import pytest
 from PIL import Image
 
 import octjax
-from octjax.commands.predict_outlines import predict_outlines
 from octjax.errors import InputError, OctjaxWarning
-from octjax.inference.outliner import Outliner
+from octjax.inference.model import Request
+from octjax.inference.segmented_folder import write_folder
+from octjax.reporting.outline_pictures import write_measurements
 from octjax.storage.migrations.store import with_whole_volumes
 from octjax.storage.options import StoreOptions
 from octjax.storage.store_record import StoreRecord
 from octjax.storage.volumes import pattern_of
 from octjax.targets.segmentation import Masks, Surfaces
-from octjax.targets.segmentation.base import Drawn, Scale
-from octjax.targets.segmentation.etdrs import SECTORS, sector_means
-from octjax.targets.segmentation.maps import Raster
-from octjax.training.tasks.outlined_scans import scales
+from octjax.targets.segmentation.base import Scale, Segmented, scales
+from octjax.targets.segmentation.maps import SECTORS, Raster, sector_means
 
 RETINA = Surfaces(("ILM", "BM"), (True, True))
 SLICES, HEIGHT, WIDTH = 13, 80, 25
 SPACINGS = {"spacing_y_um": 5.0, "spacing_x_um": 250.0}
 
 
-class ReadsThePhantom(Outliner):
-    """Stands in for a network: the tissue is what is bright."""
+def measure(target, source, out, raster, size=(HEIGHT, WIDTH), **options):
+    """Writes what `predict` does, with a stand-in for the network: the tissue is what is bright."""
 
-    def draw(self, images):
-        return map(self.read, images)
-
-    def read(self, image):
+    def read(image):
         bright = image[..., 0] > 127
-        if isinstance(self.outlines, Masks):
-            return Drawn(bright.astype(np.uint8), np.ones(bright.shape))
+        if isinstance(target, Masks):
+            return Segmented(bright.astype(np.uint8), np.ones(bright.shape))
         top = bright.argmax(axis=0)
-        return Drawn(np.array([top, top + bright.sum(axis=0)]) - 0.5, np.ones((2, len(top))))
+        return Segmented(np.array([top, top + bright.sum(axis=0)]) - 0.5, np.ones((2, len(top))))
+
+    request = Request(source, options, out, True, (), raster, write_measurements)
+    return write_folder(target, {"size": size}, lambda images: map(read, images), request)
 
 
 def phantom(folder, eye, date, extra=0):
@@ -51,9 +50,8 @@ def phantom(folder, eye, date, extra=0):
     return pd.DataFrame(rows).assign(patient_id="007", protocol="Macular Cube", **SPACINGS)
 
 
-def predict(outlines, table, folder, raster, **options):
-    model = ReadsThePhantom(outlines, {"size": (HEIGHT, WIDTH)})
-    predict_outlines(model, table, folder / "out", True, raster, {"root": folder, **options})
+def predict(target, table, folder, raster, **options):
+    measure(target, table, folder / "out", raster, root=folder, **options)
     return {file.stem: pd.read_csv(file) for file in (folder / "out").glob("*.csv")}
 
 
@@ -132,10 +130,9 @@ def test_a_store_that_kept_some_slices_is_mapped_at_their_true_places(first, tmp
     np.save(tmp_path / "traced.npy", np.full((2, WIDTH), [[5.0], [45.0]]))
     table["layers_path"] = pd.Series("traced.npy", range(1, 8))
     store = octjax.prepare(table, tmp_path / "store", (HEIGHT, WIDTH), root=tmp_path)
-    model = ReadsThePhantom(RETINA, {"size": (HEIGHT, WIDTH)})
     for source, out in (store, tmp_path / "one"), (tmp_path / "one/manifest.csv", tmp_path / "two"):
         with pytest.warns(OctjaxWarning, match="lack some slices"):
-            predict_outlines(model, source, out, False, Raster(None, "superior"), {})
+            measure(RETINA, source, out, Raster(None, "superior"))
         found = pd.read_csv(out / "volumes.csv").iloc[0]
         assert (found["slices"], found["thickness_total_central_um"]) == (7, pytest.approx(200))
         assert np.isnan(found["thickness_total_inner_inferior_um"])
@@ -167,7 +164,7 @@ def test_a_spacing_in_mm_gives_the_right_thickness_or_a_stop(tmp_path):
     headers = {"spacing_y_um": "Axial (mm)", "spacing_x_um": "Lateral (mm)"}
     converted = predict(RETINA, table.rename(columns=headers), tmp_path, Raster(), columns=headers)
     assert [x["measurements"]["thickness_total_um"][0] for x in (settled, converted)] == [200, 200]
-    assert scales(np.array([[0.005, 0.25]])) == [Scale(None, None)]  # as an earlier release stored it
+    assert scales(table) == [Scale(None, None)]  # as an earlier release stored it
 
 
 def test_a_change_is_not_one_of_coverage(tmp_path):
@@ -197,9 +194,8 @@ def test_superior_is_never_guessed_and_a_blank_margin_is_not_measured(tmp_path):
     table = phantom(tmp_path, "R", "2021-01-01")
     for file in table["path"]:
         Image.open(tmp_path / file).crop((-5, 0, WIDTH + 5, HEIGHT)).save(tmp_path / file)
-    model = ReadsThePhantom(RETINA, {"size": (HEIGHT, WIDTH + 10)})
     with pytest.warns(OctjaxWarning, match="do not say where they start"):
-        found = predict_outlines(model, table, tmp_path / "out", False, Raster(500), {"root": tmp_path})
+        found = measure(RETINA, table, tmp_path / "out", Raster(500), (HEIGHT, WIDTH + 10), root=tmp_path)
     blank = pd.read_csv(tmp_path / "out" / "volumes.csv").filter(like="thickness").isna().iloc[0]
     assert found["thickness_total_um"][6] == 200 and list(blank) == [x.endswith("ior") for x in SECTORS]
 
@@ -207,10 +203,9 @@ def test_superior_is_never_guessed_and_a_blank_margin_is_not_measured(tmp_path):
 def test_a_volume_files_tables_join_as_labels_and_its_manifest_keeps_its_raster(write_vol, tmp_path):
     tissue = np.arange(HEIGHT)[None, :, None] < 30 + np.arange(SLICES)[:, None, None] + np.zeros(WIDTH)
     write_vol(file := tmp_path / "a.vol", tissue, {})
-    model = ReadsThePhantom(RETINA, {"size": (HEIGHT, WIDTH)})
 
     def sectors(source, out, macular=True):
-        predict_outlines(model, source, tmp_path / out, False, Raster(macular_raster=macular), {})
+        measure(RETINA, source, tmp_path / out, Raster(macular_raster=macular))
         return pd.read_csv(tmp_path / out / "volumes.csv").filter(like="thickness").to_numpy()[0]
 
     # Its header does not say whether it lies on the macula or on the disc.
@@ -242,8 +237,7 @@ def test_a_heidelberg_volumes_thickness_and_sectors_equal_eyepys(side, write_vol
     tissue = (depth >= 0) & (depth < rows[:, None])
     volume = write_vol(tmp_path / "a.vol", tissue, {"ILM": 0 * rows + 4.5, "BM": rows + 4.5}, side)
 
-    model = ReadsThePhantom(RETINA, {"size": tissue.shape[1:]})
-    predict_outlines(model, tmp_path / "a.vol", tmp_path / "out", False, Raster(macular_raster=True), {})
+    measure(RETINA, tmp_path / "a.vol", tmp_path / "out", Raster(macular_raster=True), tissue.shape[1:])
     ours, row_um = pd.read_csv(tmp_path / "out" / "volumes.csv").iloc[0], 1000 * volume.scale_y
     thickness = (volume.layers["BM"].data - volume.layers["ILM"].data) * row_um
     assert np.load(tmp_path / "out" / ours["map"])[0] == pytest.approx(thickness[::-1])

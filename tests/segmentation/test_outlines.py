@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 from sklearn.isotonic import isotonic_regression
 
-from octjax.ingest.resizing import Resizing
 from octjax.statistics import patient_weights
 from octjax.targets.segmentation import Masks, Surfaces
-from octjax.targets.segmentation.base import Drawn, Scale
+from octjax.targets.segmentation.base import Scale, Segmented
 from octjax.targets.segmentation.surfaces import in_order
 from octjax.targets.segmentation.views import ColumnViews
 
@@ -20,10 +19,10 @@ WILD = ColumnViews((48, 24), shift=0.15, tilt=0.25, bend=0.3, zoom=0.25, swell=0
 KEYS = jax.random.split(jax.random.key(0), 64)
 
 
-def views(outlines, recipe, scan, truth, keys=KEYS):
+def views(target, recipe, scan, truth, keys=KEYS):
     def view(key):
-        warp = recipe.warp(key, scan.shape, outlines.anchor(key, truth))
-        return recipe.apply(key, warp, scan), outlines.move(warp, truth)
+        warp = recipe.warp(key, scan.shape, target.anchor(key, truth))
+        return recipe.apply(key, warp, scan), target.move(warp, truth)
 
     scan, truth = jax.device_put((scan, truth))
     return jax.device_get(jax.jit(jax.vmap(view))(keys))
@@ -96,26 +95,26 @@ def test_surfaces_never_cross_and_move_as_little_as_they_can():
     assert pytest.approx(np.array(wanted)) == in_order(rows, confidence).T
 
     six = Surfaces(tuple("abcdef"), (True, True, False, True, True, True))
-    found = six.finish(Drawn(rows, confidence), Resizing((10, 30), (30, 47), (30, 47)))
-    assert found.outlines.shape == found.confidence.shape == (6, 47) and np.isnan(found.outlines[2]).all()
-    assert (np.diff(np.delete(found.outlines, 2, axis=0), axis=0) >= 0).all()
+    found = six.finish(Segmented(rows, confidence), (10, 30), (30, 47))
+    assert found.values.shape == found.confidence.shape == (6, 47) and np.isnan(found.values[2]).all()
+    assert (np.diff(np.delete(found.values, 2, axis=0), axis=0) >= 0).all()
 
 
-def figures(outlines, tallies):
+def figures(target, tallies):
     tally, patients = (
         {key: np.array([x[key] for x in tallies]) for key in tallies[0]},
         np.arange(len(tallies)),
     )
-    results = outlines.results(tally, patients, patient_weights(patients, 10, 0), "")
+    results = target.results(tally, patients, patient_weights(patients, 10, 0), "")
     return tally, {(one.metric, one.name): one.draws[0] for one in results}
 
 
 def test_errors_count_each_traced_point_once_beside_the_mean_shape():
     trained = np.array([[[2, 2, np.nan], [6, 6, 6]], [[4, 4, np.nan], [8, 8, 8]]])
-    outlines = TWO.fitted(sum(TWO.survey(x, 10) for x in trained))  # rows 3 and 7
+    target = TWO.fitted(sum(TWO.survey_scan(x, 10) for x in trained))  # rows 3 and 7
     truths = np.array([[[3, 4, 5], [7, 7, 7]], [[np.nan] * 3, [9, np.nan, -1]]])
     found = np.array([[3.0] * 3, [8.0] * 3])
-    tally, got = figures(outlines, [outlines.compare(x, found, (10, 3), Scale(4.0)) for x in truths])
+    tally, got = figures(target, [target.compare(x, found, (10, 3), Scale(4.0)) for x in truths])
     assert [got["mae", x] for x in ("", "top", "bottom")] == pytest.approx([4 * 7 / 7, 4, 4])
     assert [got["mean_shape_mae", x] for x in ("", "top", "bottom")] == pytest.approx([4 * 5 / 7, 4, 2], 1e-5)
     assert (tally["true"][0], tally["found"][0]) == (12, 20) and np.isnan(tally["true"][1])
@@ -133,6 +132,6 @@ def test_dice_is_of_the_scans_that_have_a_class_and_the_others_may_be_false_alar
 
 
 def test_a_class_that_was_never_learnt_is_never_drawn_or_measured():
-    outlines = replace(LESIONS, learnt=(True, False))
-    mask, _ = outlines.decode(np.array([[[[0.0, 1.0, 9.0]]]]))
-    assert mask.item() == 1 and np.array_equal(outlines.measures(np.array(mask), Scale()), [1, np.nan], True)
+    target = replace(LESIONS, learnt=(True, False))
+    mask, _ = target.decode(np.array([[[[0.0, 1.0, 9.0]]]]))
+    assert mask.item() == 1 and np.array_equal(target.measures(np.array(mask), Scale()), [1, np.nan], True)

@@ -16,12 +16,11 @@ from octjax.evaluation.scoring.predictions_file import FILE as PREDICTIONS
 from octjax.inference.outliner import Outliner
 from octjax.statistics import estimate, patient_weights
 from octjax.storage.overlap import Verdict
+from octjax.storage.roles import SPACING_ROLES
 from octjax.storage.run import Run
 from octjax.storage.store import Store
 from octjax.targets.labels.regression import agreement
-from octjax.targets.segmentation.base import Result, Tally
-from octjax.targets.segmentation.measurements import measure_name
-from octjax.training.tasks.outlined_scans import scales, spacings, tally, truth_of
+from octjax.targets.segmentation.base import Result, Tally, measure_name, scales
 from octjax.training.tasks.subsets import Rows
 
 SUMMARY_KEY = "outlines"
@@ -41,9 +40,9 @@ class Tested:
     @classmethod
     def on(cls, outliner: Outliner, store: Store, rows: Rows) -> "Tested":
         with progress("Outlining scans", len(rows)) as advance:
-            tallied = tally(outliner, store, rows, in_pixels=False, advance=advance)
+            tallied = outliner.tally(store, rows, advance=advance)
         return cls(
-            outliner, store, rows, tallied, outliner.outlines.unit(scales(spacings(store)[rows])[0])[0]
+            outliner, store, rows, tallied, outliner.outlines.unit(scales(store.scans.iloc[rows])[0])[0]
         )
 
     @property
@@ -76,14 +75,16 @@ class Tested:
         return pd.DataFrame(columns)
 
     def cautions(self) -> list[str]:
-        outlines, truth, texts = self.outliner.outlines, truth_of(self.store, self.outliner.outlines), []
-        has = np.any([outlines.present(self.outliner.as_learnt(truth[row])) for row in self.rows], axis=0)
+        outlines, truth, texts = self.outliner.outlines, self.outliner.target.truth(self.store), []
+        has = np.any([outlines.present(truth[row]) for row in self.rows], axis=0)
         if unlearnt := [x for n, x in enumerate(outlines.names) if has[n] and not outlines.learnt[n]]:
             effect = "It counts as missed." if outlines.measure == "area" else "It is left out of the error."
             texts.append(f"The model never learnt {some(unlearnt)}, which these scans have. {effect}")
         if absent := [name for name, found in zip(outlines.names, has, strict=True) if not found]:
             texts.append(f"None of these scans has {some(absent)}, so the overall figure leaves that out.")
-        if self.unit == "pixels" and np.isfinite(spacings(self.store)[self.rows]).any():
+        if self.unit == "pixels" and self.store.scans.iloc[self.rows].reindex(
+            columns=SPACING_ROLES
+        ).notna().any(axis=None):
             texts.append("The spacing is not known for every scan, so all figures are in pixels.")
         if (people := self.patients.max() + 1) < FEW_PATIENTS:
             texts.append(f"With so few patients ({people}), the scores are unsteady.")

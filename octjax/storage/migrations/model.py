@@ -17,6 +17,10 @@ def is_format_1(old: Any) -> bool:
 def from_format_1(old: Any, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
     if isinstance(old, list):
         models, encoders = [_label_model(head) for head in old], []
+    elif "segmenter" in old:
+        return _unet(_of_vessels(old), {f"unet/{name}": array for name, array in tensors.items()})
+    elif "outliner" in old:
+        return _unet(old, tensors)
     else:
         models = [_label_model(one["predictor"], one["encoder"], one["provenance"]) for one in old["tasks"]]
         encoders = [json.loads(metadata["octjax"]) for metadata in old["encoders"]]
@@ -35,4 +39,39 @@ def _label_model(old: dict[str, Any], encoder: int | None = None, provenance: An
         "provenance": dict(provenance),
         "internal": old.get("inside"),
         "settings": settings | {"task": task, "statistics": old.get("statistics")},
+    }
+
+
+def _unet(old: dict[str, Any], tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
+    facts, encoders = old["facts"], [json.loads(old["backbone"]["octjax"])] if old["backbone"] else []
+    settings = old["outliner"] | {name: old.get(name) for name in ("mean", "std", "validation")}
+    settings |= {"target_kind": old["method"], "target": old["outlines"]}
+    settings["counts"] = {name: facts[name] for name in ("train_scans", "train_patients") if name in facts}
+    past = {name: facts.get(name, False) for name in ("simulated", "unknown_past")}
+    model = {
+        "kind": "segmentation",
+        "name": facts["network"],
+        "task_name": old["method"].replace("vessels", "segmentation"),
+        "preparation": old["preparation"],
+        "encoder": 0 if encoders else None,
+        "provenance": {"training": facts["network"], **past},
+        "internal": None,
+        "settings": settings,
+    }
+    renamed = {f"0/{name}".replace("0/backbone/", "encoder0/"): array for name, array in tensors.items()}
+    steps = {name: old.get(name) for name in ("step", "steps")}
+    return {"format_version": 2, **steps, "encoders": encoders, "models": [model]}, renamed
+
+
+def _of_vessels(old: dict[str, Any]) -> dict[str, Any]:
+    """Gives the vessel U-Net's own description the form of the other U-Nets'."""
+    return old | {
+        "method": "vessels",
+        "outlines": {"names": ["vessel"], "learnt": [True], "ignore_index": 255},
+        "outliner": old["segmenter"],
+        "backbone": None,
+        "mean": [0.0] * old["channels"],
+        "std": [1.0] * old["channels"],
+        "facts": {"network": old["segmenter"]["architecture"]},
+        "validation": old["validation_dice"],
     }

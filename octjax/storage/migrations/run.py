@@ -11,6 +11,13 @@ _OPTIMIZER = {"name": "adamw", "cosine": True, "decay_kernels_only": False}
 _READOUT = {"features": None, "scans": 20_000, "shrinkage": 0.3, "viewed": 1.0, "largest_size": None}
 _TC = {"gap_scale": 1.0, "same_view": False}
 _COMPUTED = {"backend": "cpu", "precision": "float32", "variants": None}
+_VESSELS: dict[str, Any] = {
+    "method": "segmentation",
+    "vessels": True,
+    "classes": ["vessel"],
+    "ignore_index": 255,
+}
+_VESSELS |= {"start_from": None, "label_count": None, "validation_scans": None, "trainable": {}}
 _EVALUATION = {"precision": "float32", "cross_validate": 0, "covariates": [], "unit": "scan"}
 
 
@@ -27,6 +34,8 @@ def from_format_1(old: dict[str, Any]) -> dict[str, Any]:
         record["trainable"] = {"blocks": None, "lora_rank": None} | record.get("trainable", {})
         if record["method"] == "tc" and record["objective"]:
             record["objective"] = _TC | record["objective"]
+    elif record["method"] == "unet":
+        record = vessels_as_segmentation(record)
     elif record["kind"] != "segmentation":
         task = record["task"]
         if _had_emres_protocol(task):
@@ -35,6 +44,12 @@ def from_format_1(old: dict[str, Any]) -> dict[str, Any]:
         else:  # No value was taken for a code.
             record["task"] = {"codes": [f"{task['label']}=numbers"]} | task
     return record
+
+
+def vessels_as_segmentation(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns a record or a config of the former method "unet" as one of `segmentation`."""
+    renamed = {key.replace("masks_digest", "outlines_digest"): value for key, value in config.items()}
+    return renamed | _VESSELS | {"optimizer": config["optimizer"] | {"backbone_rate": 1.0}}
 
 
 def former_defaults(config: dict[str, Any]) -> Defaults:

@@ -1,4 +1,4 @@
-"""Lays the B-scans of a raster side by side as a map, and measures its sectors or its lesions' volumes."""
+"""Lays a raster's B-scans side by side as a map, measures its sectors or lesions, and follows an eye."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from octjax.common.ranges import is_count
 from octjax.errors import InputError, warn
@@ -21,10 +22,24 @@ from octjax.storage.volumes import (
     volume_codes,
     with_places,
 )
-from octjax.targets.segmentation.base import Outlines
-from octjax.targets.segmentation.etdrs import LEAST_COVER, RADII_UM, SECTORS, sector_means
-from octjax.targets.segmentation.measurements import measure_name
+from octjax.targets.segmentation.base import Segmentation, measure_name
 
+VISIT = ["patient_id", "eye", "day", "protocol"]
+SECTORS = (
+    "central",
+    *(
+        f"{ring}_{side}"
+        for ring in ("inner", "outer")
+        for side in ("superior", "nasal", "inferior", "temporal")
+    ),
+)
+RADII_UM = (500.0, 1_500.0, 3_000.0)
+STEP_UM = 12.5
+"""The map is sampled so finely, between its B-scans and its columns."""
+LEAST_COVER = 0.8
+"""A sector of which less was scanned has no mean. A raster of 20° covers over nine tenths of each."""
+MOST_SHOWN = 24
+"""A page draws so many volumes, and so many eyes. The tables have them all."""
 TALLEST_UM = 30_000
 """No raster of an eye is taller than this."""
 _SAME_WITHIN = 0.01
@@ -69,14 +84,14 @@ class Volume(NamedTuple):
         known = [self.macular and (self.upright or not x.endswith(("superior", "inferior"))) for x in SECTORS]
         return np.where(known, means, np.nan)
 
-    def measures(self, outlines: Outlines) -> dict[str, float]:
+    def measures(self, target: Segmentation) -> dict[str, float]:
         """Returns the layers' ETDRS sectors, or the lesions' volumes. A missing B-scan leaves a gap."""
-        if outlines.measure == "area":
+        if target.measure == "area":
             volumes = self.maps.sum(axis=(1, 2), dtype=float) * self.slice_um * self.column_um / 1e9
-            return {measure_name("volume", x, "mm³"): volumes[n] for n, x in enumerate(outlines.measured)}
+            return {measure_name("volume", x, "mm³"): volumes[n] for n, x in enumerate(target.measured)}
         return {
-            measure_name(outlines.measure, f"{name} {sector}", "µm"): mean
-            for name, of_layer in zip(outlines.measured, self.sectors(), strict=True)
+            measure_name(target.measure, f"{name} {sector}", "µm"): mean
+            for name, of_layer in zip(target.measured, self.sectors(), strict=True)
             for sector, mean in zip(SECTORS, of_layer, strict=True)
         }
 
@@ -170,3 +185,63 @@ def _spacing(column: pd.Series) -> float | None:
     values = pd.to_numeric(column, errors="coerce").to_numpy(float)
     same = np.allclose(values, values[0], rtol=_SAME_WITHIN)
     return float(values[0]) if same and is_plausible(str(column.name), values[0]) else None
+
+
+def sector_means(
+    maps: Float[np.ndarray, "layers slices width"], slice_um: float, column_um: float, eye: str | None
+) -> Float[np.ndarray, "layers 9"]:
+    """Returns the mean of each map in each of `SECTORS`, about the map's centre.
+
+    A map is seen as the fundus is: superior at the top, and so nasal to the right in a right eye. Without
+    an `eye`, "R" or "L", the nasal and temporal sectors are NaN.
+    """
+    places = np.arange(-RADII_UM[-1] + STEP_UM / 2, RADII_UM[-1], STEP_UM)
+    down, right = np.meshgrid(places, places, indexing="ij")
+    ring = np.searchsorted(RADII_UM, np.hypot(down, right))
+    nasal = right if eye == "R" else -right
+    side = np.where(abs(down) > abs(right), np.where(down < 0, 0, 2), np.where(nasal > 0, 1, 3))
+    # Points on the diagonals lie in two sectors, and are left out of both.
+    used = (ring < len(RADII_UM)) & ((ring == 0) | (abs(down) != abs(right)))
+    sector = np.where(ring == 0, 0, 4 * ring - 3 + side)[used]
+
+    means = np.full((len(maps), len(SECTORS)), np.nan)
+    for number, coarse in enumerate(maps):
+        fine = _sampled(_sampled(coarse, places / slice_um).T, places / column_um).T[used]
+        known, sums = (np.bincount(sector, x) for x in (~np.isnan(fine), np.nan_to_num(fine)))
+        np.divide(sums, known, out=means[number], where=known >= LEAST_COVER * np.bincount(sector))
+    if eye not in ("R", "L"):
+        means[:, [name.endswith(("nasal", "temporal")) for name in SECTORS]] = np.nan
+    return means
+
+
+def _sampled(values: np.ndarray, from_middle: np.ndarray) -> np.ndarray:
+    """Interpolates along the first axis, with NaN beyond its ends and beside a NaN."""
+    places = from_middle + (len(values) - 1) / 2
+    before = np.floor(places).astype(int).clip(0, len(values) - 2)
+    part = np.where((places < 0) | (places > len(values) - 1), np.nan, places - before)[:, None]
+    return (1 - part) * values[before] + part * values[before + 1]
+
+
+def courses(scans: pd.DataFrame, of_scans: pd.DataFrame, of_volumes: pd.DataFrame) -> pd.DataFrame:
+    """Returns a row for each visit of each eye that has several, with the means of its measurements.
+
+    Both tables of measurements are indexed by rows of `scans`. Protocols are never mixed.
+    """
+    table = scans.reindex(columns=VISIT).loc[of_scans.index].assign(scans=1).join([of_scans, of_volumes])
+    measures, eye = [*of_scans, *of_volumes], ["patient_id", "eye", "protocol"]
+    visits = table.dropna(subset=VISIT[:3]).groupby([*eye, "day"], dropna=False)
+    table = visits[["scans"]].sum().join(visits[measures].mean()).reset_index()
+    table = table[table.groupby(eye, dropna=False)["day"].transform("size") > 1].reset_index(drop=True)
+    eyeless = scans.loc[of_scans.index].query("eye.isna()").groupby("patient_id")["day"].nunique()
+    if patients := (eyeless > 1).sum():
+        warn(f"{patients:,} patients have several visits but no eye, so their course is not followed.")
+    first = table.groupby(eye, dropna=False)[["day", "scans", *measures]].transform("first", skipna=False)
+    changes = table[measures] - first[measures]
+    if (uneven := table["scans"] != first["scans"]).any():
+        changes.loc[uneven, list(of_scans)] = np.nan
+        warn(
+            f"{uneven.sum():,} visits have more or fewer B-scans than their eye's first, so the means of "
+            "their scans cover other places, and those changes are blank."
+        )
+    days = (table["day"] - first["day"]).rename("days_since_first")
+    return pd.concat([table, days, changes.add_suffix("_change")], axis=1)

@@ -1,19 +1,34 @@
 """Masks: a class for each pixel. Class 0 is the background, and `names` are those of 1, 2, ..."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array
 from PIL import Image, ImageColor
 
+from octjax.errors import InputError, warn
+from octjax.ingest.colours import IGNORED
 from octjax.ingest.resizing import Resizing
 from octjax.metrics import Metric, Score
 from octjax.statistics import share
-from octjax.targets.segmentation.base import Drawn, Logits, Outlines, Result, Scale, Tally, Weights, ratio
+from octjax.storage.store import Store
+from octjax.targets.segmentation.base import (
+    Logits,
+    Result,
+    Scale,
+    Segmentation,
+    Segmented,
+    Shape,
+    Tally,
+    Weights,
+    ratio,
+)
 from octjax.targets.segmentation.views import Warp
 
 if TYPE_CHECKING:
@@ -23,26 +38,58 @@ ON_A_LESION = 0.6
 """The share of views that are placed on a class of the scan, each equally often, and not at random."""
 BACKGROUND_LOGIT = 4.0
 SMOOTHING_PIXELS = 1.0
+VESSEL_LOGIT = -2.5  # about 8% of a photograph is vessel
+VESSEL_FRACTION = "vessel_fraction"
+"""The column by which a store of vessel maps is known."""
+VESSEL_FROM = 128
+"""The grey of a probability of 0.5."""
 
 
 @dataclass(frozen=True)
-class Masks(Outlines):
+class Masks(Segmentation):
     ignore_index: int | None = None
     """Pixels of this value cost nothing, and are not scored."""
 
     method, noun, array, role, suffix = "segmentation", "class", "masks", "mask_path", ".png"
-    metric, measure = Metric("dice", "Dice"), "area"
+    metric, measure, order = Metric("dice", "Dice"), "area", "As the classes 1, 2, ..."
 
-    def survey(self, truth: np.ndarray, height: int) -> np.ndarray:
+    @classmethod
+    def declared(cls, store: Store, names: Sequence[str] | None, ignore_index: int | None) -> Self:
+        """Returns the classes that a config names, or else those that the store has."""
+        names = names or store.recorded.options.mask_labels
+        names = names or [f"class {n + 1}" for n in range(_highest_class(cls.truth(store), ignore_index))]
+        if not names:
+            raise InputError(f"Every mask of {store.path} is empty. Number the classes 1, 2, ... on black.")
+        if ignore_index is not None and ignore_index <= len(names):
+            raise InputError(
+                f"config.ignore_index is {ignore_index}, but the background and the classes take the "
+                f"values 0 to {len(names)}. Prepare the store with --mask-ignore {ignore_index}, and "
+                "leave config.ignore_index as it was."
+            )
+        return cls(tuple(names), (True,) * len(names), ignore_index)
+
+    def check(self, store: Store, who: str) -> None:
+        # labelme's labels are numbered within a store, so another store's may differ.
+        labels = store.recorded.options.mask_labels or ()
+        if any(x in self.names and self.names.index(x) != n for n, x in enumerate(labels)):
+            raise InputError(
+                f"{store.path} numbers its classes {', '.join(labels)}, but {self._named_by(who)}. Prepare "
+                f"the store with --mask-labels {','.join(self.names)}."
+            )
+        highest = _highest_class(map(self._classes, self.truth(store)), self.ignore_index)
+        if highest > len(self.names):
+            raise InputError(
+                f"The masks of {store.path} have classes up to {highest}, but {self._named_by(who)}. If "
+                f"{highest} marks pixels to leave out, prepare the store with --mask-ignore {highest}."
+            )
+
+    def survey_scan(self, truth: np.ndarray, height: int) -> np.ndarray:
         return self.present(truth)[None].astype(float)
 
-    def fitted(self, surveyed: np.ndarray) -> Self:
-        return replace(self, learnt=tuple((surveyed[0] > 0).tolist()))
-
     def present(self, truth: np.ndarray) -> np.ndarray:
-        return self._areas(truth) > 0
+        return self._areas(self._classes(truth)) > 0
 
-    def is_outlined(self, truth: np.ndarray) -> bool:
+    def is_graded(self, truth: np.ndarray) -> bool:
         return bool((truth != self.ignore_index).any())
 
     @property
@@ -78,35 +125,33 @@ class Masks(Outlines):
         chances = jax.nn.softmax(logits, where=possible).mean(axis=0)
         return chances.argmax(axis=-1).astype(jnp.uint8), chances.max(axis=-1)
 
-    def finish(self, drawn: Drawn, resizing: Resizing) -> Drawn:
-        if resizing.source == resizing.size:
-            return drawn
-        return Drawn(resizing.mask(drawn.outlines), resizing.image(drawn.confidence.astype(np.float32)))
+    def finish(self, found: Segmented, scaled: Shape, size: Shape) -> Segmented:
+        if scaled == size:
+            return found
+        resizing = Resizing(scaled, size, size)
+        return Segmented(resizing.mask(found.values), resizing.image(found.confidence.astype(np.float32)))
 
-    def write(self, outlines: np.ndarray, path: Path) -> None:
+    def write(self, values: np.ndarray, path: Path) -> None:
         """The pixels are the classes' numbers, and a palette makes them visible."""
         colours = ["black", *map(self.colour, range(len(self.names)))]
-        picture = Image.fromarray(outlines)
+        picture = Image.fromarray(values)
         picture.putpalette([level for colour in colours for level in ImageColor.getrgb(colour)])
         picture.save(path)
-
-    @property
-    def measured(self) -> tuple[str, ...]:
-        return self.names
 
     def unit(self, scale: Scale) -> tuple[str, float]:
         axial, lateral = scale
         return ("mm²", axial * lateral / 1e6) if axial and lateral else ("pixels", 1.0)
 
-    def profiles(self, outlines: np.ndarray) -> np.ndarray:
-        rows = [(outlines == number).sum(axis=0) for number in range(1, len(self.names) + 1)]
+    def profiles(self, values: np.ndarray) -> np.ndarray:
+        rows = [(values == number).sum(axis=0) for number in range(1, len(self.names) + 1)]
         return np.where(np.array(self.learnt)[:, None], rows, np.nan)
 
-    def measures(self, outlines: np.ndarray, scale: Scale) -> np.ndarray:
-        return np.where(self.learnt, self._areas(outlines) * self.unit(scale)[1], np.nan)
+    def measures(self, values: np.ndarray, scale: Scale) -> np.ndarray:
+        return np.where(self.learnt, self._areas(values) * self.unit(scale)[1], np.nan)
 
-    def compare(self, truth: np.ndarray, found: np.ndarray, size: tuple[int, int], scale: Scale) -> Tally:
-        found, pixel = np.where(truth == self.ignore_index, 0, found), self.unit(scale)[1]
+    def compare(self, truth: np.ndarray, found: np.ndarray, size: Shape, scale: Scale) -> Tally:
+        truth, pixel = self._classes(truth), self.unit(scale)[1]
+        found = np.where(truth == self.ignore_index, 0, found)
         masks = {"true": truth, "found": found, "overlap": np.where(truth == found, found, 0)}
         return {name: self._areas(mask) * pixel for name, mask in masks.items()}
 
@@ -139,17 +184,67 @@ class Masks(Outlines):
         """Scans in which neither sees the class would make any limits look narrow."""
         return tally["true"] + tally["found"] > 0
 
-    def plot(self, axes: "Axes", outlines: np.ndarray) -> None:
-        rows, columns = (np.arange(-1, side + 1) for side in outlines.shape)
-        for number in np.flatnonzero(self.present(outlines)).tolist():
-            region = np.pad(outlines == number + 1, 1)
+    def plot(self, axes: "Axes", values: np.ndarray) -> None:
+        rows, columns = (np.arange(-1, side + 1) for side in values.shape)
+        for number in np.flatnonzero(self.present(values)).tolist():
+            region = np.pad(self._classes(values) == number + 1, 1)
             axes.contour(columns, rows, region, [0.5], colors=self.colour(number), linewidths=0.9)
+
+    def _classes(self, mask: np.ndarray) -> np.ndarray:
+        """Returns a store's mask as training reads it."""
+        return mask
 
     def _areas(self, mask: np.ndarray) -> np.ndarray:
         return np.bincount(mask.ravel(), minlength=256)[1 : len(self.names) + 1]
 
     def _dice(self, tally: Tally) -> np.ndarray:
         return ratio(2 * tally["overlap"], (tally["true"] + tally["found"]) * (tally["true"] > 0))
+
+
+@dataclass(frozen=True)
+class Vessels(Masks):
+    """Every class above 0 is one, with one logit. The confidence is a map: 255 × its probability."""
+
+    mirrored, tiled, prior = False, True, (VESSEL_LOGIT,)
+
+    @classmethod
+    def declared(cls, store: Store, names: Sequence[str] | None, ignore_index: int | None) -> Self:
+        highest = _highest_class(cls.truth(store), None) if len(store) else 1
+        if highest == IGNORED:
+            raise InputError(
+                f"The masks of {store.path} have ungraded pixels, which the vessel U-Net cannot leave out. "
+                "Train with --config segmentation."
+            )
+        if highest == 0:
+            raise InputError(f"Every mask of {store.path} is empty. Draw vessels white on black.")
+        if highest > 1:
+            warn(f"The masks have classes up to {highest}. The U-Net learns all above 0 as one: vessel.")
+        return super().declared(store, names, ignore_index)
+
+    def losses(self, logits: Logits, truth: Array) -> tuple[Array, Array]:
+        """`truth` is the share of vessel in each pixel. The second is 1 - soft Dice over the whole batch."""
+        chances = jax.nn.sigmoid(logits := logits[..., 0])
+        dice = (2 * (chances * truth).sum() + 1e-6) / (chances.sum() + truth.sum() + 1e-6)
+        return optax.sigmoid_binary_cross_entropy(logits, truth).mean(), 1 - dice
+
+    def decode(self, logits: Array) -> tuple[Array, Array]:
+        grey = jnp.round(255 * jax.nn.sigmoid(logits[0, ..., 0])).astype(jnp.uint8)
+        return (grey >= VESSEL_FROM).astype(jnp.uint8), grey
+
+    def finish(self, found: Segmented, scaled: Shape, size: Shape) -> Segmented:
+        grey = Resizing(scaled, size, size).image(found.confidence)
+        return Segmented((grey >= VESSEL_FROM).astype(np.uint8), grey)
+
+    def score(self, tally: Tally) -> Score:
+        """The mean Dice over photographs, as each has vessels."""
+        return self.metric.score(float(_mean(self.scan_scores(tally), axis=0)))
+
+    def _classes(self, mask: np.ndarray) -> np.ndarray:
+        return np.where(mask == IGNORED, mask, np.minimum(mask, 1))
+
+
+def _highest_class(masks: Iterable[np.ndarray], ignored: int | None) -> int:
+    return max((int(mask.max(where=mask != ignored, initial=0)) for mask in masks), default=0)
 
 
 def _mean(values: np.ndarray, axis: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Layer surfaces: in each column, a distribution over the rows for each surface (He et al.)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
@@ -10,9 +11,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from octjax.errors import InputError, warn
+from octjax.ingest.formats.array_files import kind_of
+from octjax.ingest.options import SCANNER_LAYERS
 from octjax.ingest.resizing import Resizing
 from octjax.metrics import Metric, Score
-from octjax.targets.segmentation.base import Drawn, Logits, Outlines, Result, Scale, Tally, Weights, ratio
+from octjax.storage.store import Store
+from octjax.targets.segmentation.base import (
+    Logits,
+    Result,
+    Scale,
+    Segmentation,
+    Segmented,
+    Shape,
+    Tally,
+    Weights,
+    ratio,
+)
 from octjax.targets.segmentation.views import Warp
 
 if TYPE_CHECKING:
@@ -29,7 +44,7 @@ TOTAL = "total"
 
 
 @dataclass(frozen=True)
-class Surfaces(Outlines):
+class Surfaces(Segmentation):
     """`names` run from the top of the scan to the bottom."""
 
     mean_shape: list[list[float]] = field(default_factory=list, compare=False, repr=False)
@@ -37,8 +52,35 @@ class Surfaces(Outlines):
 
     method, noun, array, role, suffix = "layer_surfaces", "surface", "layers", "layers_path", ".npy"
     metric, measure = Metric("mae", "mean absolute error", greater_is_better=False), "thickness"
+    order = "From the top down"
 
-    def survey(self, truth: np.ndarray, height: int) -> np.ndarray:
+    @classmethod
+    def declared(cls, store: Store, names: Sequence[str] | None) -> Self:
+        """Returns the surfaces that a config names, or else those that the store has."""
+        numbered = [f"surface {n + 1}" for n in range(cls.truth(store).shape[1])]
+        names = names or scanner_layers(store) or numbered
+        return cls(tuple(names), (True,) * len(names))
+
+    def check(self, store: Store, who: str) -> None:
+        truth, read = self.truth(store), scanner_layers(store)
+        if store.surfaces != len(self.names):
+            raise InputError(f"{store.path} has {store.surfaces} surfaces, but {self._named_by(who)}.")
+        if set(read) & set(self.names) and read != self.names:
+            raise InputError(f"{store.path} has the surfaces {', '.join(read)}, but {self._named_by(who)}.")
+        above, beyond = np.zeros((store.surfaces, store.surfaces)), 0
+        for given in truth:
+            rows = on_the_scan(given, store.images.shape[1])
+            beyond += np.isnan(rows).sum() - np.isnan(given).sum()
+            above += (rows[:, None] < rows[None]).sum(axis=2)
+        if beyond:
+            warn(f"{beyond:,} traced points of {store.path} lie above or below their scan, and are left out.")
+        for first, second in np.argwhere(np.triu(above < above.T))[:1]:
+            raise InputError(
+                f"In {store.path}, surface {first + 1} lies mostly below surface {second + 1}. Save the "
+                "surfaces from the top of the scan to the bottom, with row 0 at the top."
+            )
+
+    def survey_scan(self, truth: np.ndarray, height: int) -> np.ndarray:
         truth = on_the_scan(truth, height)
         return np.array([~np.isnan(truth), np.nan_to_num((truth + 0.5) / height)], float)
 
@@ -48,17 +90,10 @@ class Surfaces(Outlines):
             np.interp(columns, columns[count > 0], mean[count > 0]).round(5).tolist() if count.any() else []
             for count, mean in zip(counts, ratio(surveyed[1], counts), strict=True)
         ]
-        return replace(self, learnt=tuple(map(bool, shape)), mean_shape=shape)
+        return replace(super().fitted(surveyed), mean_shape=shape)
 
     def present(self, truth: np.ndarray) -> np.ndarray:
         return ~np.isnan(truth).all(axis=1)
-
-    def is_outlined(self, truth: np.ndarray) -> bool:
-        return bool(self.present(truth).any())
-
-    @property
-    def prior(self) -> tuple[float, ...]:
-        return (0.0,) * len(self.names)
 
     def anchor(self, key: Array, truth: Array) -> tuple[Array, Array]:
         """The deepest surface of a traced column, as a retina swells away from its base."""
@@ -93,19 +128,16 @@ class Surfaces(Outlines):
         positions = (joined * rows).sum(axis=0, where=near) / joined.sum(axis=0, where=near)
         return positions.T, chances.sum(axis=0, where=near).clip(0, 1).T
 
-    def finish(self, drawn: Drawn, resizing: Resizing) -> Drawn:
+    def finish(self, found: Segmented, scaled: Shape, size: Shape) -> Segmented:
         learnt = np.array(self.learnt)
-        rows, confidence = np.full((2, *drawn.outlines.shape), np.nan)
-        confidence[learnt] = drawn.confidence[learnt]
-        rows[learnt] = in_order(drawn.outlines[learnt], confidence[learnt])
-        across = Resizing((1, resizing.source[1]), (1, resizing.scaled[1]), (1, resizing.size[1]))
+        rows, confidence = np.full((2, *found.values.shape), np.nan)
+        confidence[learnt] = found.confidence[learnt]
+        rows[learnt] = in_order(found.values[learnt], confidence[learnt])
+        across = Resizing((1, scaled[1]), (1, size[1]), (1, size[1]))
         # Rounding could part two surfaces that meet, in the wrong order.
-        rows = resizing.layers(rows)
+        rows = Resizing(scaled, size, size).layers(rows)
         rows[learnt] = np.maximum.accumulate(rows[learnt])
-        return Drawn(rows, across.layers(confidence).clip(0, 1))
-
-    def write(self, outlines: np.ndarray, path: Path) -> None:
-        np.save(path, outlines)
+        return Segmented(rows, across.layers(confidence).clip(0, 1))
 
     @property
     def measured(self) -> tuple[str, ...]:
@@ -121,19 +153,19 @@ class Surfaces(Outlines):
     def unit(self, scale: Scale) -> tuple[str, float]:
         return ("µm", scale.axial_um) if scale.axial_um else ("pixels", 1.0)
 
-    def within(self, outlines: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        return np.where(columns, outlines, np.nan)
+    def within(self, values: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        return np.where(columns, values, np.nan)
 
-    def profiles(self, outlines: np.ndarray) -> np.ndarray:
+    def profiles(self, values: np.ndarray) -> np.ndarray:
         tops, bottoms = np.array(self._layers, int).reshape(-1, 2).T
-        return outlines[bottoms].astype(float) - outlines[tops]
+        return values[bottoms].astype(float) - values[tops]
 
-    def measures(self, outlines: np.ndarray, scale: Scale) -> np.ndarray:
+    def measures(self, values: np.ndarray, scale: Scale) -> np.ndarray:
         """Each layer's mean thickness, over the columns where it is known."""
-        profiles = self.profiles(outlines)
+        profiles = self.profiles(values)
         return ratio(np.nansum(profiles, axis=1), np.isfinite(profiles).sum(axis=1)) * self.unit(scale)[1]
 
-    def compare(self, truth: np.ndarray, found: np.ndarray, size: tuple[int, int], scale: Scale) -> Tally:
+    def compare(self, truth: np.ndarray, found: np.ndarray, size: Shape, scale: Scale) -> Tally:
         truth = on_the_scan(truth, size[0])
         scored, pixel = ~np.isnan(truth) & np.array(self.learnt)[:, None], self.unit(scale)[1]
         shape = np.array([row or [np.nan] * max(map(len, self.mean_shape)) for row in self.mean_shape])
@@ -165,9 +197,16 @@ class Surfaces(Outlines):
             for name, errors, count in zip(("", *self.names), with_sum(tally[metric]), points, strict=True)
         ]
 
-    def plot(self, axes: "Axes", outlines: np.ndarray) -> None:
-        for number, rows in enumerate(outlines):
+    def plot(self, axes: "Axes", values: np.ndarray) -> None:
+        for number, rows in enumerate(values):
             axes.plot(rows, color=self.colour(number), linewidth=0.8)
+
+
+def scanner_layers(store: Store) -> tuple[str, ...]:
+    """Returns the names of the store's surfaces, if they were read from the scanner's files."""
+    own = "layers_path" in store.scans and store.scans["layers_path"].eq(store.scans["path"]).any()
+    own = own and not any(kind_of(Path(path)) for path in store.scans["layers_path"].dropna().unique())
+    return tuple(store.recorded.options.scanner_layers or (SCANNER_LAYERS if own else ()))
 
 
 def with_neighbours(chances: Float[Array, "height width surfaces"]) -> Array:

@@ -1,18 +1,23 @@
-"""Views that keep columns upright, so that a surface stays one row for each column."""
+"""Views of a scan whose truth moves with them: upright windows of a B-scan, or turned patches."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
+from octjax.augment import Views
 from octjax.common.ranges import BelowOne, Fraction, NonNegative, Size
 
 SWELL_CELLS = (10, 4)
 """A view has so many parts, down and across, that thicken or thin by themselves."""
 WHITE_PROBABILITY = 0.25
 """Beyond a scan's top and bottom a view is black, or else white, as some exports fill their margins."""
+CANDIDATES = 32
+VESSEL_ODDS = 30.0
+"""How much likelier a vessel's pixel is to be a patch's centre. A third of a photograph may be black."""
 
 
 class Warp(NamedTuple):
@@ -32,25 +37,44 @@ class Warp(NamedTuple):
 
 @dataclass(frozen=True)
 class ColumnViews:
-    """A window of the scan, at about its own scale. Each number is the most by which a view may differ."""
+    """A window of the scan, at about its own scale. Each number is the most by which a view may differ.
+
+    Columns stay upright, so that a surface stays one row for each column.
+    """
 
     size: Size
     """A scan that is smaller is taken whole."""
-    shift: Fraction = 0.0  # up or down, as a share of the window's height
-    tilt: NonNegative = 0.0  # in rows for each column
-    bend: NonNegative = 0.0  # in rows for each column, at the window's edges
-    zoom: BelowOne = 0.0  # of the height and of the width, each by itself
-    swell: NonNegative = 0.0  # parts thicken or thin by up to e to this power, as in oedema or atrophy
+    shift: Fraction = 0.0
+    """The largest move up or down, as a share of the window's height."""
+    tilt: NonNegative = 0.0
+    """The largest slope, in rows for each column."""
+    bend: NonNegative = 0.0
+    """The largest slope of a parabola at the window's sides, in rows for each column."""
+    zoom: BelowOne = 0.0
+    """Each axis is stretched by a factor within 1 ± this."""
+    swell: NonNegative = 0.0
+    """Parts thicken or thin by a factor whose logarithm is within ± this."""
     flip_probability: Fraction = 0.0
+    """The chance of a flip from left to right."""
     brightness: BelowOne = 0.0
+    """Brightness changes by a factor within 1 ± this."""
     contrast: BelowOne = 0.0
-    gamma: NonNegative = 0.0  # the exponent is up to e to this power
-    noise: NonNegative = 0.0  # a standard deviation, as a share of white
+    """Contrast changes by a factor within 1 ± this."""
+    gamma: NonNegative = 0.0
+    """Grey levels are raised to a power whose logarithm is within ± this."""
+    noise: NonNegative = 0.0
+    """The largest deviation of the Gaussian noise that is added."""
+
+    def with_truth(self, key: Array, scan: Array, truth: Array, target: Any) -> tuple[Array, Array]:
+        """Returns a view of a uint8 scan, from 0 to 1, and its truth as the `target` moves it."""
+        anchor_key, warp_key, light_key = jax.random.split(key, 3)
+        warp = self.warp(warp_key, scan.shape, target.anchor(anchor_key, truth))
+        return self.apply(light_key, warp, scan), target.move(warp, truth)
 
     def warp(self, key: Array, shape: tuple[int, ...], anchor: tuple[Array, Array]) -> Warp:
         """Draws a window that holds the anchor, a row and a column. Parts swell away from its row."""
         height, width = min(self.size[0], shape[0]), min(self.size[1], shape[1])
-        numbers, field = (
+        numbers, swells = (
             jax.random.uniform(part, size, minval=-1)
             for part, size in zip(jax.random.split(key), [(8,), SWELL_CELLS], strict=True)
         )
@@ -64,7 +88,7 @@ class ColumnViews:
 
         top = jnp.clip(anchor[0] - height * (0.5 + 0.2 * down), 0, shape[0] - height).round()
         row = jnp.clip(anchor[0] - top + self.shift * height * shift, 0, height - 1).astype(int)
-        swelling = jax.image.resize(self.swell * field, (height, width), "linear")
+        swelling = jax.image.resize(self.swell * swells, (height, width), "linear")
         depths = jnp.cumsum(jnp.exp(swelling) * (1 + self.zoom) ** tall, axis=0)
         curve = self.tilt * tilt * offsets + self.bend * bend * offsets**2 / width
         return Warp(depths - depths[row][None] + jnp.floor(anchor[0]) + curve[None], columns, shape[0])
@@ -83,3 +107,29 @@ class ColumnViews:
         image += self.noise * jnp.maximum(noise, 0) * grain
         white = (fill + 1) / 2 < WHITE_PROBABILITY
         return jnp.where(warp.inside(warp.rows)[..., None], image.clip(0, 1), white)
+
+
+@dataclass(frozen=True)
+class Patches(Views):
+    """A patch of a photograph at its own scale, which may be turned by any angle."""
+
+    mean: float = field(default=0.0, init=False)  # The network brings its own.
+    std: float = field(default=1.0, init=False)
+
+    def with_truth(self, key: Array, scan: Array, mask: Array, target: Any) -> tuple[Array, Array]:
+        """Returns a patch anywhere, but mostly on a vessel, and the share of vessel in each of its pixels."""
+        place_key, view_key = jax.random.split(key)
+        numbers = jax.random.uniform(place_key, (3, CANDIDATES))
+        candidates = (numbers[:2] * np.array(mask.shape)[:, None]).astype(int)
+        odds = jnp.where(mask[candidates[0], candidates[1]] > 0, VESSEL_ODDS, 1).cumsum()
+        centre = candidates[:, (odds > numbers[2, 0] * odds[-1]).argmax()]
+        # Only a window is turned, not the whole photograph. The centre crop then drops its empty corners.
+        window = np.round(np.divide(self.size, self.centre_crop)).astype(int).tolist()
+        rows, columns = (
+            jax.lax.dynamic_slice_in_dim(np.pad(np.arange(length), extent // 2, "reflect"), start, extent)
+            for length, extent, start in zip(mask.shape, window, centre, strict=True)
+        )
+        pixels = rows[:, None], columns[None]
+        image, vessel = scan[pixels].astype(float) / 255, (mask[pixels] > 0).astype(float)
+        draw = self.draw(view_key, image.shape)
+        return self.apply(draw, image), self.move(draw, vessel[..., None])[..., 0]

@@ -1,4 +1,4 @@
-"""A frozen dataclass for each kind of run that trains. `docs/reference.md` explains each key."""
+"""A frozen dataclass for each kind of run that trains."""
 
 import copy
 import math
@@ -26,13 +26,14 @@ from octjax.errors import InputError
 from octjax.runtime.sharding import Sharded
 from octjax.storage.overlap import SharedIds
 from octjax.storage.roles import column_name
+from octjax.storage.store import Store
 from octjax.storage.task import Task
-from octjax.targets.segmentation.views import ColumnViews
-from octjax.training.config.parsing import Keys, hints_of
+from octjax.targets.segmentation import Masks, Segmentation, Surfaces, Vessels
+from octjax.targets.segmentation.views import ColumnViews, Patches
+from octjax.training.config.parsing import Keys, hints_of, parse
 from octjax.training.objectives.base import Objective
-from octjax.training.objectives.outlining import Segmentation
+from octjax.training.objectives.segmentation import Segmenting
 from octjax.training.objectives.supervised import Supervised
-from octjax.training.objectives.unet import UNet
 from octjax.training.optimizer import DecoderOptimizer, Optimizer
 from octjax.training.pieces import Pieces
 from octjax.training.trainable import Trainable, TrainableBackbone
@@ -54,9 +55,13 @@ def not_a_key(value: Any = None) -> Any:
 class Spec:
     command: ClassVar[str]
     kind: str
+    """`pretraining`, `supervised`, `segmentation`, `study` or `evaluation`. It decides the valid keys."""
     method: str
+    """The objective. `adapt` takes any. Otherwise, choose another config rather than change it."""
     seed: Natural
+    """The seed of all that is drawn at random."""
     custom: dict[str, Any] = field(default_factory=dict)
+    """Keys of your own. octjax only records them, so a run does not resume if they have changed."""
     values: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
     """The config that it was parsed from."""
 
@@ -77,27 +82,50 @@ class Spec:
 @dataclass(frozen=True)
 class EncoderSpec:
     architecture: str
+    """`resnet18`, `resnet34`, `resnet50`, `vit_small`, `vit_base` or `vit_large`; for CPUs, `resnet_small`,
+    `resnet_tiny` or `vit_tiny`. Surfaces and masks take `outliner` and vessels `unet`, each also with
+    `_small` or `_tiny`."""
     width: Count | None
+    """The network's width. If unset, it is the architecture's own."""
 
 
 @dataclass(frozen=True)
 class FederationSpec:
     partition: Literal["site", "iid", "dirichlet"]
+    """`site` is the store's column. `iid` and `dirichlet` make up sites A, B, … by patient, from `seed`."""
     shares: Shares
+    """Each made-up site's share of each split's scans."""
     alpha: Positive
+    """The lower it is, the more unevenly `dirichlet` deals the classes."""
     sites: tuple[str | int, ...] | None
+    """Those that train, as `A,B` or `"['Leeds, UK']"`; by default, all. One name trains that site alone."""
     fraction: Share
+    """The share of the sites that train, drawn anew for each round."""
     local_steps: Count | None
+    """A site's steps in a round. If this and `local_epochs` are unset, the run's `epochs` are spread over the
+    rounds, or its `steps` over the rounds and, by size, the sites."""
     local_epochs: Count | None
+    """A site's epochs in a round."""
     keep_optimizer: bool
+    """Whether a site's optimiser goes on from its last round."""
     send: Literal["last", "best"]
+    """A site sends its `last` local epoch, or the `best` on its own validation scans."""
     result: Literal["last", "best"]
+    """The run keeps its `last` round, or the `best` on all sites' validation scans."""
     algorithm: Literal["fedavg", "fedprox", "fedavgm", "fedadam", "fedbn"]
+    """`fedavg`, `fedprox`, `fedavgm`, `fedadam` or `fedbn`."""
     weighting: Literal["size", "equal"]
+    """Sites count by their `size` in training scans, or are `equal`."""
     mu: NonNegative
+    """The weight of FedProx's pull towards the global model."""
     server_learning_rate: Positive | None
+    """It scales the server's step. If unset, it is 1, and 0.01 for FedAdam."""
     server_momentum: BelowOne
+    """The momentum of FedAvgM and FedAdam."""
     skew_label: OptionalText = ""
+    """The label whose classes `dirichlet` deals unevenly; by default, the task's."""
+    min_patients: Count | None = None
+    """The fewest patients behind anything that a simulated site sends. None is 5, as at a real site."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,27 +133,48 @@ class TrainingSpec(Spec):
     """What all kinds of training share."""
 
     steps: Natural | None
+    """The run's length, unless it is `None`."""
     epochs: Natural | None
+    """The run's length if `steps` is `None`, which overriding `epochs` makes it."""
     batch_size: TwoOrMore
+    """The pairs in a step, or the scans for `train`, over all devices, which must share them equally."""
     precision: str
+    """`bfloat16`, `float32`, or `auto`, which is the first where the processor gains by it."""
     remat: bool
+    """Saves memory, by computing each block's activations again for the backward pass."""
     profile: bool
+    """Traces ten steps into the run's tensorboard/, as `--profile` does."""
     log_every: Count
+    """The steps between two rows of the log."""
     checkpoint_every: Count
+    """The steps between two checkpoints."""
     validate_every: Count | None
+    """The steps between two scores on `val`. `train` keeps the step that scores best."""
     max_skipped_in_a_row: Count
+    """So many steps in a row whose loss or gradient is not finite stop the run."""
     start_from: str | None
+    """Any encoder, in place of random weights. Its channels and normalisation are kept."""
     encoder: EncoderSpec
+    """The network, unless `start_from` brings one."""
     optimizer: Optimizer
+    """How the weights are updated."""
     sampler: dict[str, Any]
+    """How each batch is drawn."""
     variants: tuple[str, ...] | None = None
+    """Other ways to compute the same results. `None` takes those timed to be faster, and `()` none."""
     microbatch_size: Count | None = None
+    """Saves memory, by computing the same step in pieces of at most so many examples."""
     ghost_batch_size: TwoOrMore | None = None
+    """Likewise where BatchNorm trains. It normalises each piece by itself, which changes the result."""
     sharding: Sharded = "optimizer"
+    """What each device holds only a share of: the `optimizer`, the `weights` too, or `none`."""
     overlap_collectives: bool = True
+    """Whether several GPUs compute while they communicate. Its effect has not been timed."""
     patience: int | None = not_a_key()
     rounds: Count = 1
+    """The rounds of local training and averaging. `pretrain` and `train` ignore it."""
     federation: FederationSpec | None = None
+    """How sites train together. `pretrain` and `train` ignore it."""
 
     def check(self) -> None:
         if self.steps is None and self.epochs is None:
@@ -157,7 +206,9 @@ class TrainingSpec(Spec):
 @dataclass(frozen=True)
 class MonitorSpec:
     label: str | None
+    """A linear probe of this label is logged, fitted and scored in four folds of `val`."""
     every: Count | None
+    """The steps between two such probes; by default, `checkpoint_every`."""
 
 
 @dataclass(frozen=True)
@@ -165,10 +216,13 @@ class ReadoutSpec:
     """Without `features`, the encoder keeps its own pooling."""
 
     features: Count | None = None
+    """The number of features that it gives, or `None` for the encoder's own pooling."""
     scans: Annotated[int, Range(f"at least {FEWEST_READOUT_SCANS}", lambda x: x >= FEWEST_READOUT_SCANS)] = (
         20_000
     )
+    """The most training scans that it is fitted to."""
     shrinkage: Positive = 0.3
+    """The share of the eigenvalues' mean that is added to each, before the features are whitened."""
     viewed: Share = 1.0
     """The share of those scans of which it sees a view too."""
     largest_size: Size | None = None
@@ -179,14 +233,22 @@ class ReadoutSpec:
 class PretrainingSpec(TrainingSpec):
     command = "pretrain"
     objective: Annotated[Objective, Unchecked]  # `read_spec` parses these by the method
+    """The settings of the method."""
     pairs: Annotated[PairRule, Unchecked]
+    """Which scans count as partners."""
     views: Views
+    """The random changes that make a view of a scan."""
     embedding_crop: TwoShares | None
-    """None keeps the preprocessing of `start_from`, whatever the size of the views."""
+    """The central shares of height and width that the finished encoder sees. With `None`, it takes scans as
+    `start_from` does, whatever the size of the views."""
     monitor: MonitorSpec
+    """A probe that follows the encoder as it trains."""
     trainable: Trainable = field(default_factory=Trainable)
+    """Which weights of `start_from` train; by default, all."""
     readout: ReadoutSpec = field(default_factory=ReadoutSpec)
+    """After training, it pools several depths of the encoder and whitens them."""
     cache: OptionalText = ""
+    """The folder for the features that fitting a readout gives. Give `evaluate` the same."""
 
     def check(self) -> None:
         super().check()
@@ -201,34 +263,37 @@ class PretrainingSpec(TrainingSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class VesselSpec(TrainingSpec):
-    command = "train"
-    objective: UNet
-    views: Views
-    sampler: Annotated[dict[str, Any], Keys(UNet.sampler_keys)]
-    start_from: None = not_a_key()
-
-
-@dataclass(frozen=True, kw_only=True)
-class OutlineSpec(TrainingSpec):
+class SegmentationSpec(TrainingSpec):
     """What `layer_surfaces` and `segmentation` share."""
 
     command = "train"
     names_key: ClassVar[str]
     objective: dict[str, Any]
-    views: ColumnViews
+    """The weight of the second loss, beside the cross-entropy: `distance_weight` or `dice_weight`."""
+    views: dict[str, Any]
+    """The fields of `ColumnViews` or, for vessels, of `Views`."""
     optimizer: DecoderOptimizer
+    """How the weights are updated."""
     trainable: TrainableBackbone
-    sampler: Annotated[dict[str, Any], Keys(Segmentation.sampler_keys)]
+    """Which weights of `start_from` train; by default, all."""
+    sampler: Annotated[dict[str, Any], Keys(Segmenting.sampler_keys)]
     label_count: Count | None
-    validation_scans: Count
+    """If set, it learns from only so many of the segmented training scans."""
+    validation_scans: Count | None
+    """At most so many scans choose the best step. If unset, all do."""
+    vessels: bool = not_a_key(False)
 
     @property
-    def loss_weight(self) -> float:
-        return next(iter(self.objective.values()), 1.0)
+    def recipe(self) -> ColumnViews | Patches:
+        return parse(Patches if self.vessels else ColumnViews, self.views, "views")
+
+    def target(self, store: Store) -> Segmentation:
+        """Returns the surfaces or classes that the config names, or else that the store has."""
+        raise NotImplementedError
 
     def check(self) -> None:
         super().check()
+        _ = self.recipe  # Parsing refuses bad views.
         if self.trainable.freezes and not self.start_from:
             raise InputError("config.trainable keeps weights of a backbone, so it needs config.start_from.")
         names = getattr(self, self.names_key) or ()
@@ -237,54 +302,92 @@ class OutlineSpec(TrainingSpec):
             raise InputError(
                 f"config.{self.names_key} must be names that differ in letters or digits, not {names!r}."
             )
-        if self.names_key == "classes" and names and column_name(names[0]) in ("background", "bg"):
+
+
+@dataclass(frozen=True, kw_only=True)
+class SurfacesSpec(SegmentationSpec):
+    names_key = "surfaces"
+    surfaces: tuple[str, ...] | None
+    """Their names, from the top down."""
+    objective: Annotated[dict[str, Any], Keys({"distance_weight": NonNegative})]
+
+    def target(self, store: Store) -> Segmentation:
+        return Surfaces.declared(store, self.surfaces)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MasksSpec(SegmentationSpec):
+    names_key = "classes"
+    classes: tuple[str, ...] | None
+    """The names of the values 1, 2, ... The background is 0."""
+    ignore_index: Annotated[int, Range("from 1 to 255", lambda x: 1 <= x < 256)] | None
+    """Pixels of this value are neither learnt nor scored."""
+    objective: Annotated[dict[str, Any], Keys({"dice_weight": NonNegative})]
+    vessels: bool = False
+    """If true, all classes are learnt as one from turned patches, and `predict` writes probability maps."""
+
+    def target(self, store: Store) -> Segmentation:
+        return (Vessels if self.vessels else Masks).declared(store, self.classes, self.ignore_index)
+
+    def check(self) -> None:
+        super().check()
+        if self.classes and column_name(self.classes[0]) in ("background", "bg"):
             raise InputError(
                 "config.classes names the values 1, 2, ... Leave out the background, which is 0."
             )
+        if self.vessels and len(self.classes or ()) != 1:
+            raise InputError("config.vessels learns one class. For several, use --config segmentation.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class SurfacesSpec(OutlineSpec):
-    names_key = "surfaces"
-    surfaces: tuple[str, ...] | None
-    objective: Annotated[dict[str, Any], Keys({"distance_weight": NonNegative})]
+OutlineSpec = SegmentationSpec
 
 
-@dataclass(frozen=True, kw_only=True)
-class MasksSpec(OutlineSpec):
-    names_key = "classes"
-    classes: tuple[str, ...] | None
-    ignore_index: Annotated[int, Range("from 1 to 255", lambda x: 1 <= x < 256)] | None
-    objective: Annotated[dict[str, Any], Keys({"dice_weight": NonNegative})]
+class VesselSpec(MasksSpec):
+    """An earlier name, which no config has."""
 
 
 @dataclass(frozen=True)
 class FromScratch:
     size: Size
+    """The height and width at which the encoder takes scans."""
     embedding_crop: TwoShares
+    """The central shares of height and width that it sees."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SupervisedSpec(TrainingSpec):
     command = "train"
     task: Task
+    """What to predict. `--label` takes its place."""
     label_count: TwoOrMore | None
+    """How many labelled scans to use; by default, all."""
     validation_share: BelowOne
+    """Above 0, this share of `label_count` is spent on validation."""
     positive_weight: Positive
+    """The weight of the positive class of two."""
     sampler: Annotated[dict[str, Any], Keys(Supervised.sampler_keys)]
     views: Annotated[dict[str, Any], Keys(WEAK_VIEW_KEYS)]
+    """The random changes to each training scan."""
     from_scratch: FromScratch
+    """The input of a new encoder. One in `start_from` brings its own."""
     input_size: Size | None
+    """A height and width in place of either's."""
     patience: Count | None = None
+    """The steps without gain on validation after which the run stops. With `None`, it never does."""
 
 
 @dataclass(frozen=True)
 class StudySection:
     grades: tuple[str | int | float, ...] | None
+    """More than two classes in order, mildest first."""
     seeds: Count
+    """The number of models of each kind."""
     resamples: Count
+    """The number of bootstrap resamples."""
     margin: BelowOne
+    """The difference in AUROC or kappa within which two models count as equivalent."""
     clinical_label: OptionalText = ""
+    """The labels that local models learn from. If it is empty, all learn from `task.label`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -293,8 +396,11 @@ class StudySpec(SupervisedSpec):
 
     command = "federate"
     study: StudySection
+    """What the study compares."""
     allow_overlap: bool
+    """Overrides the check on leakage."""
     shared_ids: SharedIds = "unknown"
+    """`unknown`, `same` or `different`: whether an id in two cohorts means one patient."""
     steps: None = not_a_key()
     epochs: None = not_a_key()
     patience: None = not_a_key()

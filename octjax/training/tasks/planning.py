@@ -10,18 +10,16 @@ from octjax.storage.run import Run
 from octjax.storage.store import Store
 from octjax.targets.codes import as_codes
 from octjax.training.config.specs import (
-    OutlineSpec,
     PretrainingSpec,
+    SegmentationSpec,
     SupervisedSpec,
     TrainingSpec,
-    VesselSpec,
 )
 from octjax.training.tasks.base import TrainingTask
 from octjax.training.tasks.initial_weights import InitialWeights
-from octjax.training.tasks.outlines import OutlineTask
 from octjax.training.tasks.pretraining import PretrainingTask
+from octjax.training.tasks.segmentation import SegmentationTask
 from octjax.training.tasks.supervised import SupervisedTask, declared_task
-from octjax.training.tasks.vessels import VesselTask
 
 
 def plan_task(spec: TrainingSpec, store: Store, label: str = "") -> TrainingTask:
@@ -30,10 +28,8 @@ def plan_task(spec: TrainingSpec, store: Store, label: str = "") -> TrainingTask
         return SupervisedTask.plan(spec, store, InitialWeights.load(spec), task, label or task.label)
     if label:
         raise InputError("This config learns from no label column, so it takes no --label.")
-    if isinstance(spec, OutlineSpec):
-        return OutlineTask.plan(spec, store, InitialWeights.load(spec))
-    if isinstance(spec, VesselSpec):
-        return VesselTask.plan(spec, store)
+    if isinstance(spec, SegmentationSpec):
+        return SegmentationTask.plan(spec, store, InitialWeights.load(spec))
     assert isinstance(spec, PretrainingSpec)
     return PretrainingTask.plan(spec, store)
 

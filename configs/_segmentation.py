@@ -6,13 +6,13 @@ from ml_collections.config_dict import placeholder
 from octjax.configs._base import base
 
 
-def outlines(size: str, method: str) -> ConfigDict:
+def segmentation(size: str, method: str) -> ConfigDict:
     config = base(size, "segmentation")
     del config.monitor
     config.method = method
     config.encoder.architecture = "outliner"  # the U-Net; with `start_from`, it decodes that backbone
     config.trainable = {"blocks": placeholder(int), "lora_rank": placeholder(int)}  # 0 blocks freezes it
-    config.label_count = placeholder(int)  # learns from only so many of the outlined training scans
+    config.label_count = placeholder(int)  # learns from only so many of the segmented training scans
     config.validation_scans = 256  # at most, for choosing the best step
 
     config.batch_size = 16

@@ -1,4 +1,4 @@
-"""Learns to draw a scan's layer surfaces or its mask, from windows whose outlines move with them."""
+"""Learns a scan's layer surfaces or its mask, from views whose truth moves with them."""
 
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -11,22 +11,22 @@ from jaxtyping import Array
 from octjax.augment import Views, normalise
 from octjax.data.pairs import PairRule
 from octjax.data.sampling import Sampler
-from octjax.networks.outline_unet import OutlineUNet, outline_logits
+from octjax.networks.unet import UNet
 from octjax.runtime.compiler import each_example
-from octjax.targets.segmentation import Outlines
-from octjax.targets.segmentation.views import ColumnViews
+from octjax.targets.segmentation import Segmentation
+from octjax.targets.segmentation.views import ColumnViews, Patches
 from octjax.training.objectives.base import Batch, Metrics, Networks, Objective
 from octjax.training.objectives.supervised import CLASS_COLUMN, ScanSampler
 
 
 @dataclass(frozen=True)
-class Segmentation(Objective):
-    """Cross-entropy, plus `weight` × the outlines' second loss. A batch carries "targets"."""
+class Segmenting(Objective):
+    """Cross-entropy, plus `weight` × the target's second loss. A batch carries "targets"."""
 
-    outlines: Outlines
-    views: ColumnViews
-    weight: float
-    decoder: OutlineUNet | None = None
+    target: Segmentation
+    views: ColumnViews | Patches
+    weight: float = 1.0
+    decoder: UNet | None = None
     """None where the model's encoder is that U-Net itself, and no backbone."""
 
     view_rows = (0,)
@@ -41,10 +41,8 @@ class Segmentation(Objective):
         """Of the model's `views`, only the normalisation is used."""
 
         def view(key: Array, scan: Array, truth: Array) -> tuple[Array, Array]:
-            anchor_key, warp_key, light_key = jax.random.split(key, 3)
-            warp = self.views.warp(warp_key, scan.shape, self.outlines.anchor(anchor_key, truth))
-            image = self.views.apply(light_key, warp, scan)
-            return normalise(image, views.mean, views.std), self.outlines.move(warp, truth)
+            image, truth = self.views.with_truth(key, scan, truth, self.target)
+            return normalise(image, views.mean, views.std), truth
 
         scans, targets = batch.arrays["images"][:, 0], batch.arrays["targets"][:, 0]
         made, targets = each_example(view, jax.random.split(key, len(scans)), scans, targets)
@@ -54,9 +52,9 @@ class Segmentation(Objective):
         return {"decoder": self.decoder} if self.decoder else {}
 
     def loss(self, net: Networks, batch: Batch) -> tuple[Array, Metrics]:
-        unet, backbone = (
-            (net.decoder, net.encoder.forward_intermediates) if self.decoder else (net.encoder, None)
+        [images] = batch.views
+        logits, _ = (
+            net.decoder(images, net.encoder.forward_intermediates) if self.decoder else net.encoder(images)
         )
-        logits = outline_logits(batch.views[0], unet.size_multiple, unet, backbone)
-        cross_entropy, second = self.outlines.losses(logits, batch.arrays["targets"][:, 0])
+        cross_entropy, second = self.target.losses(logits, batch.arrays["targets"][:, 0])
         return cross_entropy + self.weight * second, {"cross_entropy": cross_entropy}
