@@ -15,8 +15,8 @@ import octjax
 from octjax.networks.resnet import ResNet
 from octjax.networks.vit import ViT
 from octjax.runtime.devices import DataMesh
+from octjax.storage.differences import describe
 from octjax.storage.run import Run
-from octjax.storage.supplied import describe
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
 FIXTURES = Path(__file__).parent / "fixtures"
