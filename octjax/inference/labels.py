@@ -104,10 +104,6 @@ class LabelModel(Model):
         return target_class(self.task.kind)(self.task)
 
     @property
-    def predictor(self) -> Self:
-        return self
-
-    @property
     def label(self) -> str:
         return self.task.label
 

@@ -48,10 +48,6 @@ class LabelledScans:
         return cls(store, values, cells.where(values.notna()))
 
     @property
-    def truth(self) -> Self:
-        return self
-
-    @property
     def rows(self) -> Int[np.ndarray, " labelled"]:
         return np.flatnonzero(self.values.notna())
 
