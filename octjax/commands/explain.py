@@ -15,7 +15,7 @@ from octjax.inference.load import load_model
 from octjax.inference.scans import identifying_columns, scans_for
 from octjax.ingest.staging import staged_folder
 from octjax.ingest.tables.opening import Sources
-from octjax.reporting.explanation_pages import INDEX, holds_only_explanations, write_explanations
+from octjax.reporting.explanations import INDEX, holds_only_explanations, write_explanations
 from octjax.runtime.compilations import keep_compilations
 from octjax.storage.outputs import check_output_folder
 from octjax.storage.store import Store, open_store
