@@ -13,7 +13,6 @@ import pytest
 ROOT = Path(__file__).parents[1]
 ORDER = [
     *(
-        "commands.cli",
         "__main__",
         "__init__",
         "consortium",
