@@ -21,7 +21,7 @@ from sklearn.metrics import roc_auc_score
 
 import octjax
 from octjax.evaluation.probes.fitting import fit_probes
-from octjax.evaluation.probes.problems import Problem
+from octjax.evaluation.probes.probe_training import Problem
 from octjax.storage.task import Task
 from octjax.targets.labels.classification import Binary
 from octjax.training.config.evaluation_spec import Settings

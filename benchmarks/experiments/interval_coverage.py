@@ -19,10 +19,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from octjax.evaluation.scoring.scorer import Group
 from octjax.evaluation.scoring.subgroups import score_groups
 from octjax.federation.network.bins import make_bins
 from octjax.federation.network.testing import results_table
-from octjax.federation.study.scores import POOLED, open_test_sets
+from octjax.federation.study.scores import grading_scores
 from octjax.statistics import Estimate, estimate, labels_to_match, mean_over_repeats, patient_weights
 from octjax.storage.store import Store
 from octjax.storage.store_record import StoreRecord
@@ -162,9 +163,8 @@ def subgroup(rng: np.random.Generator, trials: int, kind: str, count: int, signa
         def resample(patients: np.ndarray, fewest: int, seed: int = trial) -> np.ndarray:
             return patient_weights(patients, RESAMPLES, seed, fewest=fewest)
 
-        for row in score_groups(groups, data.labels, made[0], resample, np.ones(len(groups), int)):
-            if row["group"] != "a third":
-                break
+        table = score_groups(groups, data.labels, made[0], resample, np.ones(len(groups), int))
+        for row in table[table["group"] == "a third"].to_dict("records"):
             yield row["metric"], Estimate(row["value"], row["low"], row["high"]), truth[row["metric"]]
             gap = Estimate(row["difference"], row["difference_low"], row["difference_high"])
             yield f"{row['metric']} minus the rest's", gap, 0.0
@@ -231,10 +231,8 @@ def study(rng: np.random.Generator, trials: int, kind: str, count: int, signal: 
 
     def of(data: Cohort, resamples: int, seed: int) -> dict[str, np.ndarray]:
         codes = data.labels.codes(np.arange(len(data.patients)))
-        tested = pd.DataFrame({"site": "A", "patient_id": data.patients, "code": codes})
-        test_set = open_test_sets(tested, 3, True, resamples, seed)[POOLED]
-        apart = max(SIGNALS[signal], 1) * np.arange(3)
-        ours, theirs = (test_set.score(-((x[:, :1] - apart) ** 2)) for x in data.features)
+        group, apart = Group.of(data.patients, resamples, seed), max(SIGNALS[signal], 1) * np.arange(3)
+        ours, theirs = (grading_scores(codes, -((x[:, :1] - apart) ** 2), True, group) for x in data.features)
         return ours | {f"paired difference in {name}": ours[name] - theirs[name] for name in ours}
 
     truth = of(cohort(rng, kind, 200_000, signal, most_scans=1), 0, 0)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,30 +10,31 @@ from ml_collections import ConfigDict
 
 from octjax.common.files import Location, tidy_on_sigterm
 from octjax.common.hosts import check_one_host
+from octjax.common.ranges import is_count
 from octjax.errors import InputError, warn
 from octjax.evaluation.candidates import Candidates, Sources
 from octjax.evaluation.choices import TestStores, choose_tasks, open_cohorts, resolve_tasks
-from octjax.evaluation.leakage.checks import check_leaks
 from octjax.evaluation.leakage.used_labels import save_labels, warn_of_new_labels
-from octjax.evaluation.probes.covariates import Covariates
-from octjax.evaluation.probes.cross_validation import check_folds
-from octjax.evaluation.probes.evaluator import Evaluator
-from octjax.evaluation.probes.protocol import INSIDE, OUTSIDE, Protocol, describe_cohort
+from octjax.evaluation.probes.evaluator import Evaluator, check_evaluation
+from octjax.evaluation.probes.inputs import Covariates
+from octjax.evaluation.probes.protocol import Protocol
 from octjax.evaluation.rerun import moved_encoders
 from octjax.evaluation.scoring.options import Scoring, as_names, choose_goal
 from octjax.evaluation.scoring.renaming import Renames, parse_renames, renames_by_task
 from octjax.evaluation.scoring.scoreboard import Scoreboard
-from octjax.evaluation.sources import relative_paths
+from octjax.inference.files import PREDICTORS, save_models
+from octjax.inference.sources import relative_paths
 from octjax.reporting.answers import failures
 from octjax.reporting.page import write_report
 from octjax.reporting.results import RunResults, task_title
 from octjax.reporting.text import text_table, write_tables
 from octjax.runtime.compilations import keep_compilations
+from octjax.storage.learnt_from import identities
 from octjax.storage.resume import claim
 from octjax.storage.run import Run
 from octjax.storage.store import Store
+from octjax.storage.summary import INSIDE, OUTSIDE
 from octjax.training.config.resuming import spec_for
-from octjax.training.tasks.predictor import save_predictors
 
 
 @tidy_on_sigterm()
@@ -87,7 +87,8 @@ def evaluate(
         The run.
     """
     check_one_host("evaluate")
-    check_folds(cross_validate)
+    if cross_validate != 0 and not is_count(cross_validate, 2):
+        raise InputError(f"--cross-validate takes a number of folds, 2 or more, not {cross_validate!r}.")
     if cross_validate and trained:
         raise InputError(
             "A --trained model has learnt from the store's own split, so it cannot be cross-validated. "
@@ -114,13 +115,14 @@ def evaluate(
     baseline, models = candidates.baseline(spec.baseline), candidates.trained_by_task(protocols)
 
     notes = [*candidates.notes, *(covariates.notes(protocols) if covariates else ())]
-    for protocol, cohort in product(protocols, stores):
-        for message in protocol.checks(cohort):
-            warn(f"{task_title(cohort, protocol.name)}: {message}")
+    test_sets = [test_set for protocol in protocols for test_set in protocol.test_sets.values()]
+    for test_set in test_sets:
+        for message in test_set.cautions:
+            warn(f"{task_title(test_set.cohort, test_set.name)}: {message}")
     for note in notes:
         warn(note)
-    learnt = pd.concat([protocol.learnt_from() for protocol in protocols]).drop_duplicates()
-    leaks = check_leaks(spec, stores, protocols, learnt, candidates.all)
+    learnt = pd.concat([identities(stores[INSIDE], one.learnt_from) for one in protocols]).drop_duplicates()
+    leakage, described = check_evaluation(spec, stores, protocols, learnt, candidates.all)
     moved = moved_encoders(run := Run(Path(workdir)), candidates)
 
     asked = {"cross_validate": cross_validate, "sensitivity": sensitivity, "specificity": specificity} | {
@@ -134,19 +136,20 @@ def evaluate(
     record = spec.record() | _record(stores, protocols, candidates, run.path) | asked
     with claim(run.path, record, stores[INSIDE], learnt, {}, moved):
         warn_of_new_labels(run, stores)
-        with Scoreboard.open(run, protocols, scoring) as board:
+        with Scoreboard.open(run, test_sets) as board:
             embedded = [candidate.encoder for candidate in candidates.all if candidate.encoder]
-            evaluator = Evaluator(spec, stores, board, goal, covariates, embedded)
+            evaluator = Evaluator(spec, stores, protocols, board, goal, covariates, embedded)
             for frozen in candidates.frozen:
                 evaluator.add_frozen(*frozen)
             for (name, protocol), runs in models.items():
                 evaluator.add_trained(name, protocol, runs)
             if covariates:
                 evaluator.add_covariates()
-            save_predictors(evaluator.predictors, run.path)
-            cohorts = {cohort: describe_cohort(cohort, store) for cohort, store in stores.items()}
-            summary = {"cohorts": cohorts, **leaks, "covariates": columns, "notes": notes + board.crossings()}
-            board.write(summary, baseline, evaluator.best_encoders(), candidates.versus)
+            save_models(evaluator.models, run.path / PREDICTORS)
+            more = {"leakage": leakage, "encoders": described, "notes": notes + board.crossings()}
+            board.write(
+                board.summary(evaluator.best_encoders(), columns, **more), baseline, candidates.versus
+            )
         write_tables(run)
         # After the tables, so that a kill cannot leave old results that seem to have the new labels.
         save_labels(run, stores, tasks, renames)

@@ -1,25 +1,18 @@
 """`octjax validate`: a fixed model, tested on every scan of an outside store."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from octjax.commands.score_outlines import validate_outlines
 from octjax.common.files import Location
 from octjax.common.hosts import check_one_host
-from octjax.errors import InputError, warn
-from octjax.evaluation.choices import with_grades
-from octjax.evaluation.leakage.used_labels import save_labels, warn_of_new_labels
-from octjax.evaluation.model_loading import load_model, warn_of_preparation
-from octjax.evaluation.probes.protocol import OUTSIDE, Protocol, check_geometry, describe_cohort
+from octjax.errors import InputError
+from octjax.evaluation.leakage.checks import TestPatients, check_leakage
 from octjax.evaluation.scoring.options import Scoring, as_names
 from octjax.evaluation.scoring.renaming import parse_renames
-from octjax.evaluation.scoring.scoreboard import Entry, Fitted, Scoreboard
-from octjax.evaluation.scoring.validation import check_leaks, describe_transfer
-from octjax.inference.feature_cache import FeatureCache
+from octjax.evaluation.validation import Truth, plan_test
+from octjax.inference.load import load_model
 from octjax.inference.outliner_file import draws_outlines
 from octjax.reporting.page import write_report
 from octjax.reporting.text import text_answer, write_tables
@@ -29,8 +22,6 @@ from octjax.storage.overlap import SharedIds
 from octjax.storage.resume import claim
 from octjax.storage.run import Run
 from octjax.storage.store import Store, open_store
-from octjax.storage.task import label_column
-from octjax.targets.codes import NUMBERS, as_codes
 
 
 def validate(
@@ -94,45 +85,19 @@ def validate(
         settings = precision, allow_overlap, shared_ids
         return validate_outlines(model, store, Path(workdir), label, scoring, *settings)
     fixed = load_model(model, encoder, task, label, precision)
-    predictor = fixed.predictor
-    [tested] = with_grades({predictor.name: fixed.task_in(label).read_as(outcome or {})}, grades).values()
-    for text in as_codes(codes):
-        label_column(store, text.partition("=")[0])
-    # That the model's own cohort had no codes says nothing of this one.
-    inherited = tuple(text for text in tested.codes or () if NUMBERS not in text.partition("=")[2].split(","))
-    tested = replace(tested, codes=inherited + as_codes(codes))
-    protocol = Protocol.fixed(predictor.name, tested, store, scoring, renames)
-    test_set = protocol.test_sets[OUTSIDE]
-    check_geometry(test_set.labels, predictor.preparation["size"], predictor.surfaces, store, "The model")
-    leaks = check_leaks(fixed, store, test_set.rows, allow_overlap, shared_ids)
-    for message in protocol.checks(OUTSIDE):
-        warn(message)
-    preparation = warn_of_preparation(predictor.preparation, store)
+    test = plan_test(
+        fixed, store, Truth(label, outcome or {}, renames, grades, codes), scoring, allow_overlap
+    )
+    tested = TestPatients(store, test.rows, test.cohort, allow_overlap, shared_ids)
+    leakage = check_leakage(fixed.name, fixed.runs, fixed.provenance.unknown_past, tested)
+    preparation = fixed.warn_of_preparation(store)
 
-    record: dict[str, Any] = {"kind": "validation", "method": "validation", "model": fixed.fingerprint}
-    record |= {"tasks": {protocol.name: asdict(protocol.task)}, "rename_class": renames, **asdict(scoring)}
+    record = {"kind": "validation", "method": "validation", "model": fixed.fingerprint} | test.record
     record |= {"precision": precision, "allow_overlap": allow_overlap, "shared_ids": shared_ids}
     with claim(Path(workdir), record, store, identities(store, []), {}) as run:
-        warn_of_new_labels(run, {OUTSIDE: store})
-        features = fixed.inputs(FeatureCache(store, None).plain(fixed.encoder))
-        if not np.isfinite(features).all():
-            raise InputError(
-                f"Some features of {predictor.encoder} are NaN or infinite, so it cannot be tested."
-            )
-        entry = Entry(predictor.encoder, training=fixed.provenance.training, kept=True)
-        fitted = Fitted(predictor.head, lambda cohort, rows: predictor.head.probe(features[rows]))
-        with Scoreboard.open(run, [protocol], scoring) as board:
-            board.add(protocol, OUTSIDE, entry, [fitted], inside=fixed.inside)
-            transfer = describe_transfer(fixed, test_set, features, board.classes(), scoring)
-            summary = {"cohorts": {OUTSIDE: describe_cohort(OUTSIDE, store)}, **leaks}
-            summary["validation"] = transfer | {"preparation": preparation}
-            board.write(summary, baseline=predictor.encoder)
+        test.write(run, leakage, preparation)
         write_tables(run)
-        save_labels(run, {OUTSIDE: store}, {protocol.name: protocol.task}, {protocol.name: protocol.renames})
         write_report(run)
-    for verdict in transfer["verdicts"]:
-        if verdict["status"] == "failed":
-            warn(verdict["text"])
     return run
 
 

@@ -7,8 +7,9 @@ from dataclasses import replace
 from octjax.common.files import Location
 from octjax.common.spreadsheets import as_text
 from octjax.errors import InputError
-from octjax.evaluation.probes.protocol import INSIDE, OUTSIDE, naming_task
+from octjax.evaluation.probes.protocol import naming_task
 from octjax.storage.store import Store, open_store
+from octjax.storage.summary import INSIDE, OUTSIDE
 from octjax.storage.task import Task
 from octjax.targets.codes import as_codes
 from octjax.targets.kinds import resolve

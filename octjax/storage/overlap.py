@@ -1,6 +1,6 @@
 """Checks that no test patient is among those that a model learnt from, and says what could be compared."""
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -9,9 +9,12 @@ from octjax.common.text import id_keys
 from octjax.errors import InputError, some, warn
 from octjax.storage.learnt_from import completed, has_no_patient, identities, pixel_ranges
 from octjax.storage.store import Store
+from octjax.storage.summary import OverlapCheck
 
 SharedIds = Literal["unknown", "same", "different"]
 """The user's word on whether one id in two cohorts means the same patient."""
+
+Verdict = OverlapCheck
 
 MANY_IDS, MANY_SHARE = 5, 0.1
 """Shared ids are a doubt from this number on, or from this share of the test patients."""
@@ -19,17 +22,6 @@ TELLING_DIGITS = 5
 """So is a single id with this many digits, as two cohorts rarely share one by chance."""
 PROOF_PATIENTS = 2
 """Two cohorts are one if so many patients have the same scan and id in both. One might be a blank scan."""
-
-
-class Verdict(NamedTuple):
-    """What the report says of one model and one cohort. It names no patient, and no cohort."""
-
-    who: str
-    whose: str
-    """The patients that were looked for."""
-    status: Literal["checked", "unchecked", "doubt", "found"]
-    compared: str
-    caution: str = ""
 
 
 def check_overlap(
@@ -40,7 +32,7 @@ def check_overlap(
     allow: bool,
     shared_ids: SharedIds = "unknown",
     whose: str = "the test patients",
-) -> Verdict:
+) -> OverlapCheck:
     """Compares the scans `seen` with these rows. Unless `allow`, it refuses an overlap, or a doubt."""
     seen, everyone = completed(seen, store), identities(store, slice(None))
     tested, named_alike = everyone.iloc[rows], seen["cohort"].eq(store.cohort)
@@ -82,7 +74,7 @@ def check_overlap(
             )
         warn(f"{finding}.")
         caution = f"{finding}. This was allowed by an override, so the scores may flatter."
-        return Verdict(who, whose, "found", compared, caution)
+        return OverlapCheck(who, whose, "found", compared, caution)
 
     patients = tested["patient_id"].nunique()
     telling = any(sum(map(str.isdigit, one)) >= TELLING_DIGITS for one in shared)
@@ -96,7 +88,7 @@ def check_overlap(
         if not (allow or _numbered_apart(seen["patient_id"], everyone["patient_id"])):
             raise InputError(f"{doubt} The ids are {some(shared)}.")
         warn(f"{doubt} The ids are {some(shared)}.")
-        return Verdict(who, whose, "doubt", compared, doubt)
+        return OverlapCheck(who, whose, "doubt", compared, doubt)
     if unchecked:
         caution = (
             f"{who}: overlap with {whose} could not be checked for {unchecked:,} of {len(seen):,} training "
@@ -108,26 +100,8 @@ def check_overlap(
             f"{caution} If both cohorts give a patient the same id, give the evaluation or study "
             "--config.shared_ids=same. Otherwise prepare the stores again, with the same options."
         )
-        return Verdict(who, whose, "unchecked", compared, caution)
-    return Verdict(who, whose, "unchecked" if unknown else "checked", compared)
-
-
-def untraceable(who: str, started_from: bool) -> Verdict:
-    """Returns the verdict on weights or features that come without a run."""
-    what = "the first weights" if started_from else "it"
-    return Verdict(
-        who, "any test patient", "unchecked", f"There is no list of the scans that {what} learnt from."
-    )
-
-
-def only_at_sites(who: str) -> Verdict:
-    """Returns the verdict on a consortium's run, and warns of it."""
-    caution = (
-        f"{who} comes from a consortium, whose run lists no patient, so overlap can be checked only at the "
-        "sites. `octjax consortium submit --model` tests a model there, with that check."
-    )
-    warn(caution)
-    return Verdict(who, "any test patient", "unchecked", "Each site keeps its own list.", caution)
+        return OverlapCheck(who, whose, "unchecked", compared, caution)
+    return OverlapCheck(who, whose, "unchecked" if unknown else "checked", compared)
 
 
 def _among(values: pd.Series, others: pd.Series) -> pd.Series:

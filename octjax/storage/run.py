@@ -22,7 +22,7 @@ from typing import Any, ClassVar
 import pandas as pd
 
 from octjax.common.files import local_path, write_whole
-from octjax.common.spreadsheets import as_csv, read_csv
+from octjax.common.spreadsheets import as_csv
 from octjax.errors import InputError
 from octjax.storage import notebook
 from octjax.storage.migrations.results import read_table
@@ -106,7 +106,7 @@ class Run:
                 f"{self.path} has no {self.RESULTS}, which a finished evaluation or study writes. "
                 "What training logged is in `metrics`."
             )
-        return read_csv(self.path / self.RESULTS)
+        return self.table("results")
 
     def table(self, name: str) -> pd.DataFrame:
         """Returns one of its tables in the present format, given the file's name without ".csv"."""
@@ -155,7 +155,7 @@ class Run:
     def score_tables(self) -> list[Path]:
         """Returns where a run that scores test patients writes its predictions and its further tables."""
         scores = self.info.kind in ("evaluation", "validation", "segmentation")
-        names = ("predictions.csv", "classes.csv", "subgroups.csv", "agreement.csv")
+        names = ("predictions.csv", "classes.csv", "subgroups.csv")
         return [self.path / name for name in names] if scores else []
 
     def has_results(self) -> bool:

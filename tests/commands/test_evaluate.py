@@ -10,7 +10,7 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 import octjax
 from octjax.errors import InputError, OctjaxWarning
 from octjax.inference.encoder import Encoder
-from octjax.training.tasks.predictor import read_predictors
+from octjax.inference.files import PREDICTORS, read_models
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
 SEX = "sex=F"
@@ -18,6 +18,18 @@ SEX = "sex=F"
 
 def config(name="label_efficiency", **overrides):
     return octjax.load_config(f"{name}:smoke", {"subsets.sizes": (100,), **overrides})
+
+
+@pytest.fixture(autouse=True)
+def report_only_if_read(request, monkeypatch):
+    """Drawing the report would take most of the time."""
+    if "reported" not in request.fixturenames:
+        monkeypatch.setattr("octjax.commands.evaluate.write_report", lambda run: None)
+
+
+@pytest.fixture
+def reported():
+    """A test that asks for this gets reports."""
 
 
 @pytest.fixture
@@ -34,7 +46,7 @@ def features(store, tmp_path):
     return write
 
 
-def test_one_label_needs_no_config_file_and_gives_every_file(store, tc_run, cli, tmp_path):
+def test_one_label_needs_no_config_file_and_gives_every_file(reported, store, tc_run, cli, tmp_path):
     flags = "--config.subsets.sizes=20,100 --config.subsets.seeds=2 --config.views.count=1"
     outcome = cli(
         f"evaluate --data {store.path} --workdir {tmp_path} --encoder tc={tc_run.path} --label sex {flags}"
@@ -54,8 +66,8 @@ def test_scores_are_those_of_the_predictions_on_each_test_scan_once(store, tc_ru
     run = octjax.evaluate(config(**{"subsets.seeds": 1}), store, tmp_path, encoders={"tc": tc_run}, label=SEX)
     tested = (store.scans["split"] == "test") & store.scans["sex"].notna()
     truth, risks = store.scans["sex"][tested] == "F", octjax.predict(run, store)[f"{SEX} risk"][tested]
-    [predictor] = read_predictors(run.path)
-    logits = predictor.head.probe(octjax.load_encoder(tc_run).embed(store.images)[tested])[:, 0]
+    [model] = read_models(run.path / PREDICTORS)
+    logits = model.head.probe(octjax.load_encoder(tc_run).embed(store.images)[tested])[:, 0]
     values = run.results.set_index("metric")["value"]
     assert values["auroc"] == pytest.approx(roc_auc_score(truth, logits))
     assert values["brier"] == pytest.approx(brier_score_loss(truth, risks))
@@ -121,7 +133,7 @@ def resplit(store, **record):
     return replace(store, scans=scans, recorded=replace(store.recorded, **record))
 
 
-def test_test_patients_that_an_encoder_trained_on_are_refused(store, tc_run, tmp_path):
+def test_test_patients_that_an_encoder_trained_on_are_refused(reported, store, tc_run, tmp_path):
     def evaluate(scans, **overrides):
         return octjax.evaluate(config(**overrides), scans, tmp_path, encoders={"tc": tc_run}, label="age")
 
@@ -181,7 +193,7 @@ def test_an_outside_cohort_is_tested_whole_with_frozen_probes(store, tc_run, tmp
         config(**{"subsets.seeds": 1}), store, tmp_path / "a", test_store=outside, **arguments
     )
     errors = abs(octjax.predict(run, outside)["age predicted"] - outside.scans["age"])
-    row = run.results.set_index("cohort").loc["outside"]
+    row = run.results.query("metric == 'mae'").set_index("cohort").loc["outside"]
     assert row["value"] == pytest.approx(errors.mean(), rel=1e-5) and row["test_scans"] == errors.count()
     with pytest.raises(InputError, match="The probes learnt from"):
         octjax.evaluate(config(), store, tmp_path / "b", test_store=store, **arguments)
@@ -218,7 +230,7 @@ def test_conversion_has_four_folds_and_a_tc_syn_row(larger_store, tc_run, tmp_pa
         settings, store, tmp_path / "run", encoders={"tc": tc_run}, label="conversion_date@365"
     )
     assert run.results.groupby("encoder")["repeats"].max().to_dict() == {"tc": 4, "tc-syn": 4}
-    encoder, head = octjax.load_encoder(tc_run), read_predictors(run.path)[1].head
+    encoder, head = octjax.load_encoder(tc_run), read_models(run.path / PREDICTORS)[1].head
     now = encoder.embed(store.images)
     expected = head.calibration.risks(head.probe(now + (encoder.advance(now, 180) - now) / 2))[:, 0]
     found = octjax.predict(run, store, encoder="tc-syn")["conversion_date@365 risk"]
@@ -234,7 +246,12 @@ def test_an_evaluation_can_gain_encoders_but_is_not_replaced_by_another(store, f
     evaluate(a=features(1))
     run = evaluate(a=[features(1), features(3)], b=features(2))
     assert run.results.groupby("encoder")["runs"].max().to_dict() == {"a": 2, "b": 1}
-    assert "a (2 runs)" in (run.path / "report.html").read_text()
+    assert "a (2 runs)" in octjax.report(run, tmp_path / "report.html").read_text()
+    (run.path / "predictions.csv").write_text(mine := "patient,my notes")
+    with pytest.raises(InputError, match=r"Move .*predictions\.csv elsewhere"):
+        evaluate(a=[features(1), features(3)], b=features(2))
+    assert (run.path / "predictions.csv").read_text() == mine
+    (run.path / "predictions.csv").unlink()
     with pytest.raises(InputError, match=r"config\.encoders\.b"):
         evaluate(a=features(1))
     with pytest.raises(InputError, match=r"config\.tasks\.age"):

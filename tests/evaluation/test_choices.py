@@ -10,8 +10,8 @@ import pytest
 
 import octjax
 from octjax.errors import InputError
-from octjax.evaluation.probes.cross_validation import plan_folds
-from octjax.evaluation.scoring.units import Units
+from octjax.evaluation.probes.protocol import plan_folds
+from octjax.evaluation.scoring.options import Units
 from octjax.inference.feature_cache import FeatureCache
 from octjax.statistics import patient_weights
 from octjax.storage.task import Task
@@ -19,7 +19,6 @@ from octjax.targets.calibration import WEAK_SIGNAL, Calibration, Goal, calibrate
 from octjax.targets.kinds import read_labels, resolve
 from octjax.targets.labels import class_scores
 from octjax.training.config.evaluation_spec import Sampling
-from octjax.training.tasks.predictor import digest
 
 
 @pytest.mark.parametrize(
@@ -91,7 +90,7 @@ def test_a_patient_has_the_worst_grade_or_is_left_out_if_classes_have_no_order(c
 def test_folds_keep_groups_whole_and_share_their_sizes(clinic):
     scans = clinic.store.scans.assign(group_id=np.arange(1000) // 4 % 97)
     labels = read_labels(resolve(Task("ill"), clinic.store), clinic.store)
-    folds = plan_folds(labels, scans, Sampling(None, 10_000, 1, 0, 0.0), 5, seed=0)
+    [folds] = plan_folds(labels, scans, Sampling(None, 10_000, 1, 0, 0.0), 5, seed=0)
     assert sorted(np.concatenate([fold.test for fold in folds])) == list(range(1000))
     assert len({tuple((subset.labels, subset.repeat) for subset in fold.subsets) for fold in folds}) == 1
     for fold in folds:
@@ -160,7 +159,7 @@ def test_an_adapted_encoder_is_paired_with_its_start_or_says_why_not(store, tc_r
     # Any two encoders will do, and features that are made up need no compiling.
     rng = np.random.default_rng(0)
     monkeypatch.setattr(FeatureCache, "plain", lambda self, *encoders: rng.normal(size=(len(store), 4)))
-    origin = {"start_path": str(start), "start_digest": digest(octjax.load_encoder(start))}
+    origin = {"start_path": str(start), "start_digest": octjax.load_encoder(start).digest}
 
     def evaluate(name, record, **others):
         (adapted / "config.json").write_text(json.dumps(tc_run.record | origin | record))
@@ -169,7 +168,7 @@ def test_an_adapted_encoder_is_paired_with_its_start_or_says_why_not(store, tc_r
             "label_efficiency:smoke", store, tmp_path / name, encoders=encoders, label="age"
         )
         notes = json.loads((run.path / "summary.json").read_text())["notes"]
-        return run.results.query("labels == 100").set_index("encoder"), " ".join(notes)
+        return run.results.query("labels == 100 and metric == 'mae'").set_index("encoder"), " ".join(notes)
 
     rows, notes = evaluate("unasked", readout := {"readout": tc_run.record["readout"] | {"features": 8}})
     assert list(rows.index) == ["mine", "mine-start"] and rows["versus"]["mine"] == "mine-start" and not notes

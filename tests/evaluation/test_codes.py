@@ -11,9 +11,8 @@ import octjax
 from octjax.common.spreadsheets import read_csv
 from octjax.errors import InputError
 from octjax.evaluation.choices import resolve_tasks
-from octjax.evaluation.probes.protocol import Protocol
-from octjax.evaluation.scoring.options import Scoring
-from octjax.evaluation.scoring.units import Units
+from octjax.evaluation.scoring.options import Units
+from octjax.evaluation.scoring.renaming import read_renamed
 from octjax.storage.task import Task
 from octjax.targets.kinds import read_labels
 from octjax.training.config.reading import read_spec
@@ -142,8 +141,7 @@ def test_every_scan_that_lists_a_finding_has_it(clinic):
     with pytest.raises(InputError, match=r"would be two classes.*--label findings=CLASS"):
         read(clinic, "findings", values)
     task, outside = read(clinic, "findings=IRF", values).task, np.resize(["ERM|IRF", "SRF,PED"], 1000)
-    there = Protocol.fixed("", task, clinic.changed(findings=outside).store, Scoring(1, 0), {})
-    assert there.labels.targets[:2, 0].tolist() == [1, 0]
+    assert read_renamed(task, clinic.changed(findings=outside).store, {}).targets[:2, 0].tolist() == [1, 0]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 
 import octjax
 from octjax.evaluation.probes.fitting import fit_probes
-from octjax.evaluation.probes.problems import Problem
+from octjax.evaluation.probes.probe_training import Problem
 from octjax.storage.task import Task
 from octjax.targets.calibration import calibrate
 from octjax.targets.labels.classification import Binary, Multiclass

@@ -11,9 +11,9 @@ from sklearn.linear_model import LogisticRegression
 
 from octjax.common.spreadsheets import read_csv
 from octjax.errors import InputError
+from octjax.inference.files import PREDICTORS, read_models
 from octjax.reporting import tables
 from octjax.reporting.results import RunResults
-from octjax.training.tasks.predictor import read_predictors
 
 GRADES = ["none", "mild", "severe"]
 MODEL = ["task", "encoder", "labels", "repeat"]
@@ -132,7 +132,8 @@ def test_a_measurement_has_r2_and_limits_of_agreement(run):
         limits = {"bias": bias, "lower_limit": bias - reach, "upper_limit": bias + reach}
         expected.append({"r2": peer.r2_score(truth, predicted), **limits})
     assert_values(
-        table(run, "agreement", "encoder == 'x' and labels == 100"), pd.DataFrame(expected).mean().to_dict()
+        table(run, "results", "task == 'thickness' and encoder == 'x' and labels == 100"),
+        pd.DataFrame(expected).mean().to_dict(),
     )
     plot = summary(run)["figures"]["agreement"]["test"]["thickness"]["x"]
     assert np.sum(plot["counts"]) == 400 and plot["upper"] == pytest.approx(expected[0]["upper_limit"])
@@ -159,13 +160,15 @@ def test_the_image_adds_to_the_covariates_what_they_lack(run, clinic):
     assert rows["value"]["covariates"] == pytest.approx(by_age, abs=0.02)
     assert both["versus"] == "covariates" and both["versus_low"] > 0 and both["value"] > rows["value"]["x"]
     assert both["versus_difference"] == pytest.approx(both["value"] - rows["value"]["covariates"])
-    assert {predictor.encoder for predictor in read_predictors(run.path)} == {"x"}
+    assert {model.name for model in read_models(run.path / PREDICTORS)} == {"x"}
 
 
-def test_results_keep_one_row_for_each_metric_of_a_point_and_one_metric_for_a_measurement(run):
+def test_results_keep_one_row_for_each_metric_of_a_point_and_a_measurements_agreement_is_among_them(run):
     assert not run.results.duplicated(["cohort", "task", "encoder", "labels", "metric"]).any()
     for name in ("results", "repeats"):
-        assert set(table(run, name, "task == 'thickness'")["metric"]) == {"mae"}
+        metrics = table(run, name, "task == 'thickness'")["metric"].unique().tolist()
+        assert metrics == ["mae", "r2", "bias", "lower_limit", "upper_limit"]
+    assert not (run.path / "agreement.csv").exists()
     assert "north" not in (run.path / "summary.json").read_text()
 
 
@@ -189,11 +192,11 @@ def test_an_eye_is_scored_once_by_its_pooled_logits_at_the_sensitivity_asked_of_
         ["eye", 199, 398]
     ]
 
-    [predictor] = read_predictors(run.path)
-    positive = scans.assign(logit=predictor.head.probe(clinic.features)[:, 0]).query(
+    [model] = read_models(run.path / PREDICTORS)
+    positive = scans.assign(logit=model.head.probe(clinic.features)[:, 0]).query(
         "split == 'val' and ill == 'yes'"
     )
-    calibration = predictor.head.calibration
+    calibration = model.head.calibration
     pooled = positive.groupby(["patient_id", "eye"])["logit"].max()
     for logits, threshold in (
         (positive["logit"], calibration.threshold),
@@ -292,7 +295,9 @@ def test_each_seed_deals_the_folds_anew_and_is_scored_on_its_own(clinic, evaluat
     folds = rows.pivot(index="path", columns="repeat", values="fold")
     assert 0.5 < (folds[0] != folds[1]).mean() < 0.8
     errors = (rows["predicted"] - rows["truth"]).abs().groupby(rows["repeat"]).mean()
-    assert table(run, "repeats")["value"].tolist() == pytest.approx(errors.tolist(), rel=1e-4)
+    assert table(run, "repeats", "metric == 'mae'")["value"].tolist() == pytest.approx(
+        errors.tolist(), rel=1e-4
+    )
     assert errors.nunique() == 2
 
 

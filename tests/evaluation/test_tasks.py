@@ -9,7 +9,7 @@ import pytest
 import octjax
 from octjax.augment import Preprocessing
 from octjax.errors import InputError
-from octjax.evaluation.probes.features import targets_in_views
+from octjax.evaluation.probes.inputs import targets_in_views
 from octjax.storage.store import Store
 from octjax.storage.store_record import StoreRecord
 from octjax.storage.task import Task

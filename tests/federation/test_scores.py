@@ -7,7 +7,7 @@ from sklearn.metrics import cohen_kappa_score, log_loss, roc_auc_score
 
 from octjax import metrics
 from octjax.federation.study.arms import plan_arms
-from octjax.federation.study.scores import Scores, open_test_sets, verdict
+from octjax.federation.study.scores import score_study, verdict
 from octjax.federation.study.significance import correlations, seed_tests
 from octjax.statistics import Estimate
 from octjax.storage.task import Task
@@ -55,13 +55,13 @@ def study():
         for number, arm in enumerate(arms, -4)
     }
     outputs = {arm: signal[arm] * np.eye(3)[tested["code"]] + noise for arm in arms}
-    scores = Scores(open_test_sets(tested, 3, True, 200, 0), outputs, 0)
+    scores = score_study(tested, outputs, True, 200, 0, 0.05)
     return tested, {arm.model: softmax(own, axis=2) for arm, own in outputs.items()}, scores
 
 
 def test_every_score_is_scikit_learns_and_the_sites_mean_leaves_out_one_without_plus(study):
     tested, chances, scores = study
-    results = scores.results().set_index(["model", "scope", "site", "metric"])["value"]
+    results = scores["results"].set_index(["model", "scope", "site", "metric"])["value"]
     for model in "central, clinical labels", "C alone":
         aurocs = {}
         for site in "", "A", "B", "C":
@@ -84,9 +84,7 @@ def test_every_score_is_scikit_learns_and_the_sites_mean_leaves_out_one_without_
 
 def test_differences_are_paired_and_set_each_site_against_its_own_model(study):
     tested, _, scores = study
-    rows = (
-        scores.differences(0.05).query("scope == 'site' and metric == 'auroc'").set_index(["site", "versus"])
-    )
+    rows = scores["differences"].query("scope == 'site' and metric == 'auroc'").set_index(["site", "versus"])
     assert set(rows["model"]) == {"federated, clinical labels"}
     assert rows["verdict"].to_dict() == {
         ("A", "central, clinical labels"): "level",
@@ -118,7 +116,7 @@ def test_an_interval_that_covers_zero_is_not_yet_level(low, high, patients, expe
 
 
 def test_the_tests_over_seeds_follow_their_formulae(study):
-    repeats = study[2].repeats()
+    repeats = study[2]["repeats"]
     values = repeats.query("scope == 'pooled' and metric == 'auroc'").groupby("model")["value"].agg(list)
     tests = seed_tests(repeats).set_index(["test", "model", "versus"])
     assert tests.groupby("test").size().to_dict() == {"anova": 1 + 4, "tukey": 3 * 2}
@@ -149,6 +147,6 @@ def test_a_site_with_few_test_patients_has_neither_scores_nor_counts_of_classes(
     tested = pd.DataFrame({"site": ["A"] * 20 + ["B"] * 2, "patient_id": range(22), "code": [0, 1] * 11})
     arms = plan_arms(["reference"], ["A", "B"])
     outputs = {arm: [tested[["code"]].to_numpy(float)] for arm in arms}
-    rows = Scores(open_test_sets(tested, 2, True, 20, 0), outputs, 0).results().set_index("site")
+    rows = score_study(tested, outputs, True, 20, 0, 0.05)["results"].set_index("site")
     shown = rows[["value", "low", "high", "positive_patients", "negative_patients"]].notna()
     assert shown.loc["A"].all(axis=None) and not shown.loc["B"].any(axis=None)

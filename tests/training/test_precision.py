@@ -11,7 +11,7 @@ import pytest
 import octjax
 from octjax.errors import OctjaxWarning
 from octjax.evaluation.probes import probe_training
-from octjax.evaluation.probes.problems import Problem
+from octjax.evaluation.probes.probe_training import Problem
 from octjax.inference.embedding import Output, _compile
 from octjax.inference.feature_cache import FeatureCache
 from octjax.networks.architectures import build_network

@@ -1,60 +1,105 @@
-"""Fits each candidate's probes by each protocol, hands them to the scoreboard, and keeps the predictors."""
+"""Fits each candidate's probes by each protocol, hands them to the scoreboard, and keeps the largest."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
+import pandas as pd
 
 from octjax.augment import Preprocessing, Views
 from octjax.common.progress import progress
 from octjax.errors import InputError
 from octjax.evaluation.candidate import Candidate, Trained
-from octjax.evaluation.probes.covariates import NAME, Covariates, combined_name
-from octjax.evaluation.probes.features import read_features, targets_in_views
+from octjax.evaluation.forecast_checks import displacements, distance_by_gap
+from octjax.evaluation.leakage.checks import PROBES, TestPatients, check_leakage, in_short
 from octjax.evaluation.probes.fitting import fit_probes
-from octjax.evaluation.probes.inputs import Inputs
-from octjax.evaluation.probes.problems import Problem
-from octjax.evaluation.probes.protocol import INSIDE, Protocol
-from octjax.evaluation.scoring.figure_data import displacements, distance_by_gap
+from octjax.evaluation.probes.inputs import (
+    COVARIATES,
+    Covariates,
+    Inputs,
+    combined_name,
+    read_features,
+    targets_in_views,
+)
+from octjax.evaluation.probes.probe_training import Problem
+from octjax.evaluation.probes.protocol import Protocol
+from octjax.evaluation.scoring.options import Units
 from octjax.evaluation.scoring.scoreboard import Entry, Fitted, Scoreboard
-from octjax.evaluation.scoring.units import Units
 from octjax.inference.encoder import Encoder
 from octjax.inference.feature_cache import FeatureCache
+from octjax.inference.files import PREDICTORS, read_models
+from octjax.inference.labels import Head, LabelModel, synthesise
+from octjax.inference.model import preparation
+from octjax.inference.reference import Features, FeatureStatistics
+from octjax.inference.sources import Source
+from octjax.storage.learnt_from import identities
 from octjax.storage.store import Store
+from octjax.storage.summary import INSIDE, EncoderSummary, OverlapCheck
 from octjax.targets.base import Outputs
 from octjax.targets.calibration import Goal
 from octjax.training.config.evaluation_spec import EvaluationSpec, Settings
-from octjax.training.tasks.predictor import Features, Head, Predictor, digest, preparation, synthesise
-from octjax.training.tasks.reference import FeatureStatistics
 from octjax.training.tasks.subsets import Rows, Subset
 
 Plans = list[tuple[Protocol, Subset]]
+_ALL_ARE_TESTED = (
+    "Cross-validation tests every labelled patient, so if {} learnt from any scan of this store, even "
+    "without labels, its scores may flatter it. That cannot be checked without its run."
+)
+
+
+def check_evaluation(
+    spec: EvaluationSpec,
+    stores: Mapping[str, Store],
+    protocols: Sequence[Protocol],
+    learnt: pd.DataFrame,
+    candidates: Sequence[Candidate],
+) -> tuple[list[OverlapCheck], list[EncoderSummary]]:
+    """Checks the probes, which learn from the scans `learnt`, and each candidate, against every cohort."""
+    store, folds = stores[INSIDE], [fold for protocol in protocols for fold in protocol.folds]
+    rows = np.flatnonzero(store.scans["split"] == "test")
+    rows = np.unique(np.concatenate([fold.test for fold in folds])) if folds else rows
+    inside = TestPatients(store, rows, INSIDE, spec.allow_overlap, spec.shared_ids, bool(folds))
+    outside = [
+        TestPatients(other, np.arange(len(other)), cohort, spec.allow_overlap, spec.shared_ids)
+        for cohort, other in list(stores.items())[1:]
+    ]
+    checks = [replace(inside, rows=fold.test).check(PROBES, identities(store, fold.others)) for fold in folds]
+    checks += [one.check(PROBES, learnt) for one in [inside] * (not folds) + outside]
+    encoders = []
+    for one in candidates:
+        published = Source.parse(one.source or "").place.startswith("hf:")
+        caution = _ALL_ARE_TESTED.format(one.name) if folds and not published else ""
+        past = one.name, [one.run] if one.run else [], one.has_unknown_past
+        own = [] if one.untrained else check_leakage(*past, inside, *outside, if_unlisted=caution)
+        encoders.append(EncoderSummary.model_validate(one.describe() | {"overlap": in_short(own)}))
+        checks += own
+    return list(dict.fromkeys(checks)), encoders
 
 
 @dataclass(eq=False)
 class Evaluator:
     spec: EvaluationSpec
     stores: Mapping[str, Store]
+    protocols: Sequence[Protocol]
     board: Scoreboard
     goal: Goal | None = None
     covariates: Covariates | None = None
     encoders: Sequence[Encoder] = ()
     """All that will be embedded, so that shared layers are computed once."""
 
-    predictors: list[Predictor] = field(default_factory=list)
+    models: list[LabelModel] = field(default_factory=list)
+    """The one of each encoder and task that is saved."""
 
     def add_frozen(self, candidate: Candidate, name: str, synthesis_days: float | None = None) -> None:
         """Fits and scores a probe for every subset of every task, and with any covariates for the largest."""
         encoder, store, plain = candidate.encoder, self.stores[INSIDE], self.embed(candidate)
         if candidate.member == 0 and synthesis_days is None:
             self.board.figures["distances", name] = distance_by_gap(store, plain[INSIDE])
-            self.board.figures["displacements", name] = encoder and displacements(
-                store, encoder, plain[INSIDE]
-            )
+            self.board.figures["displacements", name] = displacements(store, encoder, plain[INSIDE])
         features = {cohort: synthesise(encoder, values, synthesis_days) for cohort, values in plain.items()}
         views = [features[INSIDE]]
         for seed in range(self.spec.views.get("count", 0)) if encoder else ():
@@ -64,23 +109,30 @@ class Evaluator:
 
         inputs = Inputs(features, views)
         fitted = self._add_probes(Entry(name, candidate.member), inputs)
-        origin = name, candidate.source, digest(encoder) if encoder else None, synthesis_days
-        for protocol in self.board.protocols if candidate.member == 0 else ():
+        for protocol in self.protocols if candidate.member == 0 else ():
             subset = protocol.largest_subset
-            statistics = FeatureStatistics.fit(views[0][subset.train], views[0][subset.validation])
-            head, shape = fitted[subset].head, (preparation(store), store.surfaces)
-            self.predictors.append(Predictor(*origin, protocol.name, protocol.task, head, *shape, statistics))
-        if self.covariates:
-            self._add_probes(
-                Entry(combined_name(name), candidate.member, training="combined"), inputs, self.covariates
+            model = LabelModel(
+                name=name,
+                source=candidate.source,
+                digest=encoder.digest if encoder else None,
+                synthesis_days=synthesis_days,
+                task_name=protocol.name,
+                task=protocol.task,
+                head=fitted[subset].head,
+                preparation=preparation(store),
+                surfaces=store.surfaces,
+                statistics=FeatureStatistics.fit(views[0][subset.train], views[0][subset.validation]),
             )
+            self.models.append(model)
+        if self.covariates:
+            combined = Entry(combined_name(name), candidate.member, training="combined")
+            self._add_probes(combined, inputs, self.covariates)
 
     def add_covariates(self) -> None:
         """Fits and scores the baseline that has the clinical columns alone."""
         nothing = {cohort: np.zeros((len(store), 0), np.float32) for cohort, store in self.stores.items()}
-        self._add_probes(
-            Entry(NAME, training="covariates"), Inputs(nothing, [nothing[INSIDE]]), self.covariates
-        )
+        inputs = Inputs(nothing, [nothing[INSIDE]])
+        self._add_probes(Entry(COVARIATES, training="covariates"), inputs, self.covariates)
 
     def add_trained(self, name: str, protocol: Protocol, models: Sequence[Trained]) -> None:
         """Scores whole trained models. Each run's seed is a repeat, and its labels a point on the curve."""
@@ -98,29 +150,21 @@ class Evaluator:
             outputs = partial(Inputs(self.embed(model.candidate), []).outputs, head.probe)
             if goal:
                 validated = outputs(INSIDE, validation), scans["patient_id"].to_numpy()[validation]
-                head = replace(
-                    head,
-                    calibration=labels.target.calibrate(labels.targets[validation], *validated, goal),
-                )
+                calibration = labels.target.calibrate(labels.targets[validation], *validated, goal)
+                head = replace(head, calibration=calibration)
             fitted = Fitted(self._for_units(head, protocol, validation, outputs), outputs)
-            for cohort in protocol.test_sets:
-                self.board.add(
-                    protocol, cohort, Entry(name, 0, model.seed, model.training, model is largest), [fitted]
-                )
+            entry = Entry(name, 0, model.seed, model.training, model is largest)
+            for test_set in protocol.test_sets.values():
+                self.board.add(test_set, entry, [fitted])
             if model is largest:
-                found: dict[str, Any] = {
-                    "encoder": name,
-                    "source": model.candidate.source,
-                    "name": protocol.name,
-                }
-                self.predictors.append(
-                    replace(model.predictor, **found, task=protocol.task, head=fitted.head)
-                )
+                [own] = cast(list[LabelModel], read_models(Path(str(model.candidate.source)) / PREDICTORS))
+                saved = replace(own, name=name, source=model.candidate.source, task_name=protocol.name)
+                self.models.append(replace(saved, task=protocol.task, head=fitted.head))
 
     def best_encoders(self) -> dict[str, str]:
         """Returns each task's encoder whose saved model did best on validation. The first wins a tie."""
-        ranked = sorted(self.predictors, key=lambda predictor: -predictor.score.signed)
-        return {predictor.name: predictor.encoder for predictor in reversed(ranked)}
+        ranked = sorted(self.models, key=lambda model: -model.score.signed)
+        return {model.task_name: model.name for model in reversed(ranked)}
 
     def embed(self, candidate: Candidate) -> dict[str, Features]:
         """Returns the features of each cohort's scans."""
@@ -144,33 +188,28 @@ class Evaluator:
         self, entry: Entry, inputs: Inputs, covariates: Covariates | None = None
     ) -> dict[Subset, Fitted]:
         """Fits and scores the probes of one row of the comparison. With `covariates`, only the largest."""
-        models = [
-            (protocol, cohort, subsets, kept)
-            for protocol in self.board.protocols
-            for cohort, subsets, kept in protocol.models(only_largest=covariates is not None)
-        ]
+        models = [(one, *model) for one in self.protocols for model in one.models(covariates is not None)]
         needed = {subset for _, _, subsets, _ in models for subset in subsets}
-        needed |= set() if covariates else {protocol.largest_subset for protocol in self.board.protocols}
+        needed |= set() if covariates else {protocol.largest_subset for protocol in self.protocols}
         # A paper's own optimiser does not standardise, and could not learn from an age in years.
         settings = self.spec.probes[self.spec.probe]
-        settings = (
-            self.spec.probes.get("standard", replace(settings, standardise=True)) if covariates else settings
-        )
+        if covariates:
+            settings = self.spec.probes.get("standard", replace(settings, standardise=True))
         fitted: dict[Subset, Fitted] = {}
         with progress(f"Probes of {entry.encoder}", len(needed)) as advance:
             for reference, plans in self._batches():
                 if plans := [(protocol, subset) for protocol, subset in plans if subset in needed]:
                     joined = replace(inputs, clinical=covariates.encode(reference)) if covariates else inputs
                     fitted |= self._fit(plans, joined, settings, reference, advance)
-        for protocol, cohort, subsets, kept in models:
-            tested = entry._replace(repeat=subsets[0].repeat, kept=kept and entry.member == 0)
+        for protocol, test_set, subsets, largest in models:
+            tested = entry._replace(repeat=subsets[0].repeat, saved=largest and entry.run == 0)
             saved = fitted.get(protocol.largest_subset)
-            self.board.add(protocol, cohort, tested, [fitted[x] for x in subsets], saved and saved.head)
+            self.board.add(test_set, tested, [fitted[x] for x in subsets], saved and saved.head)
         return fitted
 
     def _batches(self) -> Iterator[tuple[Rows, Plans]]:
         """Yields probes that are fitted together, with the rows by which their inputs are standardised."""
-        split, protocols = self.stores[INSIDE].scans["split"], self.board.protocols
+        split, protocols = self.stores[INSIDE].scans["split"], self.protocols
         reference = np.flatnonzero(split == "train" if (split == "train").sum() > 1 else split != "test")
         plans = [(protocol, subset) for protocol in protocols for subset in protocol.subsets]
         yield np.arange(len(split)) if protocols[0].folds else reference, plans
@@ -199,10 +238,10 @@ class Evaluator:
         self, head: Head, protocol: Protocol, validation: Rows, outputs: Callable[[str, Rows], Outputs]
     ) -> Head:
         """Adds a calibration for pooled logits, which are spread otherwise than those of single scans."""
-        scoring, scans, target = self.board.scoring, self.stores[INSIDE].scans, protocol.labels.target
+        scoring, target = protocol.test_sets[INSIDE].scoring, protocol.labels.target
         if scoring.unit == "scan" or head.calibration is None:
             return head
-        units = Units.gather(scans, protocol.labels, validation, scoring.unit)
+        units = Units.gather(scans := self.stores[INSIDE].scans, protocol.labels, validation, scoring.unit)
         if not target.can_score(target.codes(units.targets)):
             return head  # the report then says that its threshold is that of single scans
         pooled = target.pool_outputs(outputs(INSIDE, units.rows), units.index, scoring.pooling)
@@ -220,7 +259,7 @@ class Evaluator:
         """Each task's targets: once, or for each view if they move with the image."""
         store, targets = self.stores[INSIDE], {}
         views = self._views(Preprocessing(store.images.shape[1:3]))
-        for protocol in self.board.protocols:
+        for protocol in self.protocols:
             target, by_view = protocol.labels.target, [protocol.labels.targets]
             if (annotations := target.annotations(store)) is not None:
                 seeds = range(self.spec.views.get("count", 0))

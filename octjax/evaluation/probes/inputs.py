@@ -1,14 +1,30 @@
 """What a probe learns from and is tested on: an encoder's features, clinical columns, or both."""
 
+import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+import jax
 import numpy as np
+import pandas as pd
 from jaxtyping import Float
 
-from octjax.evaluation.probes.protocol import INSIDE
-from octjax.targets.base import Outputs
-from octjax.training.tasks.predictor import Features, Probe
+from octjax.augment import Views
+from octjax.common.spreadsheets import as_text
+from octjax.errors import InputError, some
+from octjax.evaluation.probes.protocol import Protocol
+from octjax.inference.labels import Probe
+from octjax.inference.reference import Features
+from octjax.storage.store import Store
+from octjax.storage.summary import INSIDE
+from octjax.storage.task import label_column
+from octjax.targets.base import Outputs, Target
+from octjax.targets.codes import check_codes, decoded
+
+COVARIATES = "covariates"
+"""The name of the baseline that has the clinical columns alone."""
+MOST_LEVELS = 50
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,3 +55,128 @@ class Inputs:
 
     def _joined(self, features: Features, cohort: str, rows: np.ndarray | slice) -> Features:
         return features if self.clinical is None else np.hstack([features, self.clinical[cohort][rows]])
+
+
+@dataclass(frozen=True, eq=False)
+class Covariates:
+    """Clinical columns, alone or beside an encoder's features."""
+
+    tables: dict[str, pd.DataFrame]
+    """The columns of each cohort, as floats or as text."""
+
+    @classmethod
+    def read(
+        cls, columns: Sequence[str], stores: Mapping[str, Store], protocols: Sequence[Protocol]
+    ) -> "Covariates":
+        for protocol in protocols:
+            if protocol.task.label in columns:
+                raise InputError(
+                    f"--covariate {protocol.task.label} is what {protocol.name} predicts. Leave it out."
+                )
+            if protocol.task.is_forecast and (ends := set(protocol.task.outcome_columns) & set(columns)):
+                raise InputError(
+                    f"--covariate {min(ends)} lies in the future, and gives the outcome away. Leave it out."
+                )
+        codes = protocols[0].task.codes
+        stores = {cohort: decoded(store, codes) for cohort, store in stores.items()}
+        inside = stores[INSIDE]
+        return cls(
+            {
+                cohort: pd.DataFrame({name: _read(name, store, inside, codes) for name in columns})
+                for cohort, store in stores.items()
+            }
+        )
+
+    def encode(self, reference: np.ndarray) -> dict[str, Features]:
+        """Returns each cohort's inputs. Means and levels come from the inside `reference` rows alone.
+
+        A blank number takes the mean, and sets a feature of its own. Text has a feature for each level.
+        """
+        learnt = self.tables[INSIDE].iloc[reference]
+        return {
+            cohort: np.hstack([_encode(table[name], learnt[name]) for name in table], dtype=np.float32)
+            for cohort, table in self.tables.items()
+        }
+
+    def notes(self, protocols: Sequence[Protocol]) -> list[str]:
+        """Counts the tested scans whose value is blank, or is a level that no probe learnt from."""
+        notes = []
+        for protocol in protocols:
+            learnt = self.tables[INSIDE].iloc[protocol.largest_subset.train]
+            for cohort, test_set in protocol.test_sets.items():
+                where = "" if cohort == INSIDE else f" of the cohort {cohort}"
+                for name, values in self.tables[cohort].iloc[test_set.rows].items():
+                    opening = f"{protocol.name}: of {len(values):,} tested scans{where},"
+                    if blank := values.isna().sum():
+                        notes.append(
+                            f"{opening} {blank:,} have no {name}, which the model is told is missing."
+                        )
+                    if values.dtype != float and (new := (values.notna() & ~values.isin(learnt[name])).sum()):
+                        notes.append(f"{opening} {new:,} have a value of {name} that no training scan has.")
+        return notes
+
+
+def combined_name(encoder: str) -> str:
+    return f"{encoder} + {COVARIATES}"
+
+
+def _read(name: str, store: Store, inside: Store, codes: Sequence[str] | None) -> pd.Series:
+    column = label_column(store, name)
+    check_codes(store, name, codes)
+    if column.isna().all():
+        raise InputError(
+            f'--covariate {name}: no scan of {store.path} has a value of "{name}". Leave it out.'
+        )
+    if pd.api.types.is_numeric_dtype(inside.scans[name]):
+        if not pd.api.types.is_numeric_dtype(column) or np.isinf(numbers := column.astype(float)).any():
+            raise InputError(
+                f'--covariate {name}: in {store.path}, "{name}" must hold finite numbers or blanks.'
+            )
+        return numbers
+    if column.nunique() > MOST_LEVELS:
+        raise InputError(
+            f"--covariate {name}: in {store.path} it is text with {column.nunique():,} values, and "
+            f"{MOST_LEVELS} is the most. If it is a measurement, leave only numbers and blanks in it."
+        )
+    return column.map(as_text, "ignore").astype("str")
+
+
+def _encode(values: pd.Series, learnt: pd.Series) -> np.ndarray:
+    if values.dtype == float:
+        # Centred in float64, as float32 would blur a number such as a date.
+        return np.column_stack([(values - learnt.mean()).fillna(0), values.isna()])
+    return np.column_stack([*(values == level for level in sorted(learnt.dropna().unique())), values.isna()])
+
+
+def targets_in_views(target: Target, annotations: np.ndarray, views: Views, seed: int) -> np.ndarray:
+    """Returns each scan's targets in the view that `Encoder.embed_views` makes of it with this seed."""
+
+    def move(row: jax.Array, annotation: jax.Array) -> jax.Array:
+        draw = views.draw(jax.random.fold_in(jax.random.key(seed), row), views.size)
+        return target.in_view(draw, annotation, views.size[0])
+
+    return np.asarray(jax.jit(jax.vmap(move))(np.arange(len(annotations)), annotations))
+
+
+def read_features(path: Path, store: Store) -> Features:
+    """Reads an archive with `features` and each row's `path`, in any order, as `octjax embed` writes."""
+    try:
+        with np.load(path) as archive:
+            features, paths = archive["features"].astype(np.float32), pd.Index(archive["path"].astype(str))
+        if features.ndim != 2 or len(features) != len(paths) or not features.size:
+            raise ValueError(f"it has {len(paths):,} paths and features shaped {features.shape}")
+    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"Cannot read features from {path} ({error}). Write it with "
+            "numpy.savez(FILE, features=scans × features, path=an array of text)."
+        ) from error
+    wanted = pd.Index(store.scans["path"])
+    if paths.equals(wanted):
+        return features
+    if paths.has_duplicates or wanted.has_duplicates:
+        raise InputError(f"Some scans share a path, so {path} must list exactly the store's scans, in order.")
+    if missing := list(wanted.difference(paths)):
+        raise InputError(
+            f"{path} has no features for {some(missing)}. Give a row for every scan of {store.path}."
+        )
+    return features[paths.get_indexer(wanted)]

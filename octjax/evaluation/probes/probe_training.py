@@ -6,6 +6,7 @@ Several devices each take some of the probes.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -15,18 +16,29 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int
 
-from octjax.evaluation.probes.problems import Problem
+from octjax.inference.labels import Probe
 from octjax.runtime.compiler import full_precision
 from octjax.runtime.devices import DataMesh
-from octjax.targets.base import Loss, summed_loss
+from octjax.targets.base import Loss, Target, summed_loss
 from octjax.training.config.evaluation_spec import Settings
 from octjax.training.optimizer import schedule
-from octjax.training.tasks.predictor import Probe
 from octjax.training.tasks.selection import Best
 
 STEPS_PER_CALL = 200  # Between calls, Ctrl-C gets its turn.
 CPU_ROWS = 128  # of a batch at a time, so that they stay in the cache and a probe of few labels costs little
 _ADAM = optax.scale_by_adam()
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """What one probe is to learn."""
+
+    targets: Float[np.ndarray, "views scans columns"]
+    """NaN is unknown. One view may serve for all."""
+    target: Target
+    train: Int[np.ndarray, " rows"]
+    """In the order in which batches are cut from them."""
+    validation: Int[np.ndarray, " rows"]
 
 
 class _Layer(NamedTuple):

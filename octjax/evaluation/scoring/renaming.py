@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from octjax.common.spreadsheets import as_text
 from octjax.errors import InputError, some
 from octjax.storage.store import Store
+from octjax.storage.summary import OutsideClass
 from octjax.storage.task import Task, classes_present, label_column
 from octjax.targets.base import Target
 from octjax.targets.kinds import Labels, read_labels, target_class
@@ -88,34 +88,30 @@ def renamed(store: Store, task: Task, renames: Renames) -> Store:
     return replace(store, scans=store.scans.assign(**{name: column}))
 
 
-def their_classes(target: Target, store: Store, renames: Renames) -> list[dict[str, Any]]:
-    """Returns each class of an outside store, with the one that it counts as, or None if it is left out."""
-    if not (ours := target.source_classes):
+def their_classes(target: Target, store: Store, renames: Renames) -> list[OutsideClass]:
+    """Returns each class of an outside store, with the one that it counts as."""
+    if not (known := target.source_classes):
         return []
     column = label_column(store, target.class_column).map(as_text, "ignore")
+    groups = {str(name): patients for name, patients in store.scans["patient_id"].groupby(column)}
     return [
-        {
-            "theirs": theirs,
-            "ours": ours.get(renames.get(str(theirs), str(theirs))),
-            "scans": len(patients),
-            "patients": patients.nunique(),
-        }
-        for theirs, patients in store.scans["patient_id"].groupby(column)
+        OutsideClass(theirs=name, ours=known.get(renames.get(name, name)), scans=len(x), patients=x.nunique())
+        for name, x in groups.items()
     ]
 
 
-def unmatched_warning(target: Target, classes: Sequence[Mapping[str, Any]]) -> str:
+def unmatched_warning(target: Target, classes: Sequence[OutsideClass]) -> str:
     """Says which of `their_classes` are left out. It is empty if none is."""
-    if not (unmatched := [one for one in classes if one["ours"] is None]):
+    if not (unmatched := [one for one in classes if one.ours is None]):
         return ""
-    counts = some([f"{one['theirs']} ({one['scans']:,})" for one in unmatched])
+    counts = some([f"{one.theirs} ({one.scans:,})" for one in unmatched])
     if target.task.is_forecast:
         return (
             f"Scans that are not at risk are left out: {counts}. Only if one of those means "
             f"{some(list(target.source_classes))}, match it with --rename-class THEIRS=OURS."
         )
     return (
-        f"{sum(one['scans'] for one in unmatched):,} of {sum(one['scans'] for one in classes):,} labelled "
+        f"{sum(one.scans for one in unmatched):,} of {sum(one.scans for one in classes):,} labelled "
         f"scans are left out, as the model lacks their classes: {counts}. Its own are "
         f"{some(list(target.source_classes))}. Match any that mean the same with --rename-class THEIRS=OURS."
     )

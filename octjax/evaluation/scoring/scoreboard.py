@@ -1,56 +1,49 @@
 """Scores fitted models on their test sets, and writes the tables of `evaluate` and `validate`."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from flax.traverse_util import unflatten_dict
 
-from octjax.common.files import whole_file, write_whole
-from octjax.common.spreadsheets import as_csv
+from octjax.common.files import whole_file
 from octjax.errors import some
-from octjax.evaluation.probes.protocol import INSIDE, Protocol
 from octjax.evaluation.scoring import predictions_file
-from octjax.evaluation.scoring.chance import caution_of
-from octjax.evaluation.scoring.comparison import Comparison, Point, Trial
-from octjax.evaluation.scoring.options import Scoring
-from octjax.evaluation.scoring.subgroups import DIFFERENCE
+from octjax.evaluation.scoring.comparison import POINT, compare
+from octjax.evaluation.scoring.flow import describe_cohort, describe_test_set
+from octjax.evaluation.scoring.scorer import DIFFERENCE, by_metric, estimates, score, score_predictions
+from octjax.evaluation.scoring.subgroups import FEWEST_IN_A_CLASS, score_groups
 from octjax.evaluation.scoring.test_sets import TestSet
-from octjax.statistics import Draws, Estimate
+from octjax.inference.labels import Head
+from octjax.inference.reference import caution_of
+from octjax.statistics import Estimate, estimate
+from octjax.storage.migrations.results import former_agreement
 from octjax.storage.run import Run
+from octjax.storage.summary import INSIDE, ClassCounts, InternalResults, SavedModel, Summary, TaskSummary
 from octjax.storage.task import Task
 from octjax.targets.base import Outputs, Predictions
 from octjax.targets.survival.conversion import crossings
-from octjax.training.tasks.predictor import Head
-from octjax.training.tasks.reference import Inside, as_interval
 
-_MODEL = (*Point._fields, "run", "repeat")
-_COUNTS = ("scans", "patients", "count", "too_small")
-_CLASS_COLUMNS = (*_MODEL, "class", "metric", *Estimate._fields, *_COUNTS)
-_SUBGROUP_COLUMNS = (
-    *_MODEL,
-    "column",
-    "group",
-    "metric",
-    *Estimate._fields,
-    *DIFFERENCE,
-    *_COUNTS,
-    "rest_too_small",
-)
+_MODEL, _SCORE = [*POINT, "run", "repeat"], ["metric", *Estimate._fields]
+_SIZES = ["scans", "patients", "count", "too_small"]
+_COLUMNS = {
+    "classes": [*_MODEL, "class", *_SCORE, *_SIZES],
+    "subgroups": [*_MODEL, "column", "group", *_SCORE, *DIFFERENCE, *_SIZES, "rest_too_small"],
+}
 
 
 class Entry(NamedTuple):
     """Which model a result is of."""
 
     encoder: str
-    member: int = 0
+    run: int = 0
+    """Its number among the encoders of that name, which are pretraining seeds."""
     repeat: int = 0
     training: str = "frozen"
-    kept: bool = False
+    saved: bool = False
     """True for the one model of each encoder and task that the report describes in full."""
 
 
@@ -63,99 +56,89 @@ class Fitted(NamedTuple):
 @dataclass(eq=False)
 class Scoreboard:
     run: Run
-    protocols: Sequence[Protocol]
-    scoring: Scoring
+    test_sets: Sequence[TestSet]
     predictions: predictions_file.PredictionsFile
 
     figures: dict[tuple[str, ...], Any] = field(default_factory=dict)
-    """By their path in `summary.json`, as are the models."""
-    _models: dict[tuple[str, ...], dict[str, Any]] = field(default_factory=dict)
-    _trials: list[Trial] = field(default_factory=list)
-    _classes: list[dict[str, Any]] = field(default_factory=list)
-    _subgroups: list[dict[str, Any]] = field(default_factory=list)
+    """By their path in the summary."""
+    saved: dict[tuple[str, str, str], SavedModel] = field(default_factory=dict)
+    """By cohort, task and encoder."""
+    _repeats: list[pd.DataFrame] = field(default_factory=list)
+    _parts: dict[str, list[pd.DataFrame]] = field(default_factory=lambda: {name: [] for name in _COLUMNS})
     _windows: dict[str, list[tuple[Task, pd.Series]]] = field(default_factory=dict)
     """Each encoder's risks of conversion within a window, for the inside test scans."""
 
     @classmethod
     @contextmanager
-    def open(cls, run: Run, protocols: Sequence[Protocol], scoring: Scoring) -> Iterator["Scoreboard"]:
+    def open(cls, run: Run, test_sets: Sequence[TestSet]) -> Iterator["Scoreboard"]:
         """Yields a board whose `predictions.csv` appears when the block ends."""
-        test_sets = [test_set for protocol in protocols for test_set in protocol.test_sets.values()]
         with whole_file(run.path / predictions_file.FILE) as file:
-            yield cls(run, protocols, scoring, predictions_file.PredictionsFile(file, test_sets))
+            yield cls(run, test_sets, predictions_file.PredictionsFile(file, test_sets))
 
     def add(
         self,
-        protocol: Protocol,
-        cohort: str,
+        test_set: TestSet,
         entry: Entry,
         by_fold: Sequence[Fitted],
         saved: Head | None = None,
-        inside: Inside | None = None,
+        internal: InternalResults | None = None,
     ) -> None:
-        """Tests one model on a cohort or, under cross-validation, the model of each fold on that fold.
+        """Tests one model or, under cross-validation, the model of each fold on that fold.
 
-        `saved` is the one that the folds' models stand for. `inside` has a fixed model's own results.
+        `saved` is the one that the folds' models stand for. `internal` has a fixed model's own results.
         """
-        test_set, heads = protocol.test_sets[cohort], [fitted.head for fitted in by_fold]
-        target, calibrations = test_set.labels.target, [head.calibration for head in heads]
-        outputs = _outputs(test_set.rows, test_set.folds_in(entry.repeat), cohort, by_fold)
-        of_scans, of_units = test_set.predict(outputs, calibrations, entry.repeat)
-        scores = test_set.score(of_units)
+        cohort, labels, scoring = test_set.cohort, test_set.labels, test_set.scoring
+        target, heads = labels.target, [fitted.head for fitted in by_fold]
+        calibrations = [head.calibration for head in heads]
+        folds = test_set.folds[entry.repeat % len(test_set.folds)]
+        parts = [one.outputs(cohort, test_set.rows[folds == fold]) for fold, one in enumerate(by_fold)]
+        outputs = np.concatenate(parts)[folds.argsort(kind="stable").argsort()] if parts[1:] else parts[0]
+        of_scans, of_units = test_set.predict(outputs, folds, calibrations)
 
-        point = Point(cohort, protocol.name, entry.encoder, heads[0].labels)
-        counts = {name: round(np.mean([head.counts[name] for head in heads])) for name in heads[0].counts}
-        counts |= {"test_scans": len(test_set.rows), "test_patients": len(np.unique(of_scans.patients))}
-        facts = {"training": entry.training, "unit": test_set.labels.unit, "note": test_set.remark} | {
-            "per": self.scoring.unit,
+        model: dict[str, Any] = {"cohort": cohort, "task": test_set.name, "labels": heads[0].labels}
+        model |= entry._asdict()
+        facts = {name: round(np.mean([head.counts[name] for head in heads])) for name in heads[0].counts} | {
+            "test_scans": len(test_set.rows),
+            "test_patients": test_set.patients.max() + 1,
+            "validation": np.mean([head.validation for head in heads]),
+            "unit": labels.unit,
+            "note": test_set.remark,
+            "per": scoring.unit,
             "test_count": len(of_units.rows),
-            "folds": len(heads) if len(heads) > 1 else 0,
+            "folds": test_set.fold_count,
         }
-        validation = float(np.mean([head.validation for head in heads]))
-        self._trials.append(Trial(point, entry.member, entry.repeat, scores, validation, counts, facts))
+        table = score_predictions(labels, of_units, [replace(test_set.all_units, columns=model | facts)])
+        self._repeats.append(table)
 
-        model: dict[str, Any] = point._asdict() | {"run": entry.member, "repeat": entry.repeat}
-        pooled = [one and one.for_pooled(self.scoring.pooled_as) for one in calibrations]
+        pooled = [one and one.for_pooled(scoring.pooled_as) for one in calibrations]
         plain, decisions = ([target.decisions(one) for one in side] for side in (calibrations, pooled))
         thresholds = [one["threshold"] for one in plain], [one["threshold"] for one in decisions]
-        self.predictions.add(test_set, model | {"saved": entry.kept}, (of_scans, of_units), thresholds)
-        if not entry.kept:
+        self.predictions.add(test_set, model, (of_scans, of_units), thresholds)
+        if not entry.saved:
             return
-        self._classes += [model | row for row in test_set.score_classes(of_units)]
-        self._subgroups += [model | row for row in test_set.score_subgroups(of_units)]
-        self.figures |= {(kind, *point[:3]): data for kind, data in target.figures(of_units).items()}
-        described = _over_folds(decisions) | {name: model[name] for name in ("labels", "run", "repeat")}
-        described["scores"] = {metric: as_interval(draws) for metric, draws in scores.items()}
-        if self.scoring.unit != "scan" and any(
-            one and one is x for one, x in zip(pooled, calibrations, strict=True)
-        ):
-            described["rule"] += (
-                f" Risks and decisions were fitted to single scans, not to {self.scoring.unit}s."
-            )
-        if cohort == INSIDE and protocol.task.window_days:
-            risks = pd.Series(of_scans.risks[:, 0], of_scans.rows)
-            self._windows.setdefault(entry.encoder, []).append((protocol.task, risks))
+        self._add_parts(test_set, of_units, model)
+        self._add_figures(test_set, of_scans, of_units, entry.encoder)
+        key = cohort, test_set.name, entry.encoder
+        described = self.saved[key] = SavedModel(**model, **_over_folds(decisions), scores=estimates(table))
+        if scoring.unit != "scan" and any(x and x is y for x, y in zip(pooled, calibrations, strict=True)):
+            described.rule += f" Risks and decisions were fitted to single scans, not to {scoring.unit}s."
         if cohort == INSIDE:
-            examples = target.examples(of_scans, test_set.store, entry.encoder)
-            self.figures |= {(protocol.task.kind, protocol.name, *path): x for path, x in examples.items()}
-            described["inside"] = asdict(self._inside(test_set, of_scans, scores))
-        if own := self._models.get((INSIDE, *point[1:3]), described).get("inside"):
-            inside = Inside(**own)
-        cautions = [caution_of(target, (saved or heads[0]).calibration, inside), _flat(decisions, plain)]
-        described["caution"] = " ".join(filter(None, cautions))
-        self._models[point[:3]] = described
+            described.inside = _internal_results(test_set, of_scans, described.scores)
+        internal = internal or self.saved[INSIDE, *key[1:]].inside
+        cautions = [caution_of(target, (saved or heads[0]).calibration, internal), _flat(decisions, plain)]
+        described.caution = " ".join(filter(None, cautions))
 
-    def classes(self) -> pd.DataFrame:
-        return pd.DataFrame(self._classes, columns=_CLASS_COLUMNS)
+    def table(self, name: str) -> pd.DataFrame:
+        """Returns the saved models' scores for each of their "classes" or their "subgroups"."""
+        return pd.concat(self._parts[name] or [pd.DataFrame()]).reindex(columns=_COLUMNS[name])
 
     def cautions(self) -> list[str]:
         """Returns a warning for each model in the report that may be no better than chance."""
-        cautioned = [(path, x["caution"]) for path, x in self._models.items() if path[0] == INSIDE]
-        return list(
-            dict.fromkeys(
-                f"{task}, {encoder}: {caution}" for (_, task, encoder), caution in cautioned if caution
-            )
-        )
+        return [
+            f"{task}, {encoder}: {model.caution}"
+            for (cohort, task, encoder), model in self.saved.items()
+            if cohort == INSIDE and model.caution
+        ]
 
     def crossings(self) -> list[str]:
         """Returns one warning if any encoder's risk within a window is above that within a longer one."""
@@ -163,78 +146,105 @@ class Scoreboard:
         others = f" The risks of {some(list(found)[1:])} cross too." if len(found) > 1 else ""
         return [f"{name}: {text}{others}" for name, text in list(found.items())[:1]]
 
-    def write(
-        self,
-        summary: Mapping[str, Any],
-        baseline: str,
-        main_encoders: Mapping[str, str] | None = None,
-        versus: Mapping[str, str] | None = None,
-    ) -> None:
-        """Writes the tables, and `summary` with what the board knows of tasks, models and figures.
-
-        A task's main encoder is the baseline unless it is named. `versus` sets encoders against others.
-        """
+    def summary(
+        self, main_encoders: Mapping[str, str], covariates: Sequence[str] = (), **more: Any
+    ) -> Summary:
+        """Returns what the board knows of cohorts, tasks, models and figures, with `more` fields."""
         tasks = [
-            protocol.describe(summary.get("covariates", ()))
-            | {"main_encoder": (main_encoders or {}).get(protocol.name, baseline)}
-            for protocol in self.protocols
+            TaskSummary(
+                name=name,
+                **{key: getattr(target.task, key) for key in ("kind", "label", "window_days")},
+                definition=target.definition,
+                metric=target.metrics[0].name,
+                main_encoder=main_encoders[name],
+                cohorts={
+                    x.cohort: describe_test_set(x, covariates) for x in self.test_sets if x.name == name
+                },
+            )
+            for name, target in {one.name: one.labels.target for one in self.test_sets}.items()
         ]
-        found = {
-            "tasks": tasks,
-            "folds": max(test_set.fold_count for test_set in self.protocols[0].test_sets.values()),
-            "dealt_anew": bool(self.protocols[0].folds),
-            "models": unflatten_dict(self._models),
-        }
-        summary = {"covariates": [], "notes": [], **summary, **found, "figures": unflatten_dict(self.figures)}
-        write_whole(self.run.path / Run.SUMMARY, json.dumps(summary).encode())
-        comparison = Comparison(self._trials, baseline, self.scoring.seed, versus or {})
-        tables = {
-            "classes": self.classes(),
-            "subgroups": pd.DataFrame(self._subgroups, columns=_SUBGROUP_COLUMNS),
-            "repeats": comparison.repeats(),
-            "differences": comparison.differences(),
-            "labels_needed": comparison.labels_needed(),
-            "agreement": comparison.results("agreement"),
-            "results": comparison.results(),  # last, as it marks the run as finished
-        }
+        stores, folds = {one.cohort: one.store for one in self.test_sets}, self.test_sets[0].fold_count
+        return Summary(
+            cohorts={cohort: describe_cohort(cohort, store) for cohort, store in stores.items()},
+            tasks=tasks,
+            models=unflatten_dict(self.saved),
+            figures=unflatten_dict(self.figures),
+            covariates=list(covariates),
+            folds=folds,
+            dealt_anew=bool(folds),
+            **more,
+        )
+
+    def write(self, summary: Summary, baseline: str, versus: Mapping[str, str]) -> None:
+        """Writes the summary and the tables. `results.csv` comes last, as it marks the run as finished."""
+        if former := former_agreement(self.run.path):
+            former.unlink()
+        summary.write(self.run)
+        repeats, seed = pd.concat(self._repeats, ignore_index=True), self.test_sets[0].scoring.seed
+        tables = {name: self.table(name) for name in _COLUMNS} | compare(repeats, baseline, versus, seed)
         for name, table in tables.items():
-            write_whole(self.run.path / f"{name}.csv", as_csv(table))
+            self.run.write_table(name, table)
 
-    def _inside(self, test_set: TestSet, of_scans: Predictions, scores: dict[str, Draws]) -> Inside:
-        """Returns the results for single scans, which `validate` sets beside those of another cohort."""
-        labels, patients, weights = test_set.labels, of_scans.patients, test_set.weights
-        if self.scoring.unit != "scan":
-            weights = test_set.resample(patients)
-            scores = labels.scores(of_scans, weights)
-        split, names = "cross-validation" if test_set.fold_count else "test", labels.target.class_names
-        by_class = labels.target.class_scores(of_scans, weights)
-        return Inside.of(split, scores, patients, labels.codes(test_set.rows), names, labels.unit, by_class)
+    def _add_parts(self, test_set: TestSet, of_units: Predictions, model: dict[str, Any]) -> None:
+        labels, whole, scans = test_set.labels, test_set.all_units, np.bincount(test_set.units.index)
+        if by_class := labels.target.class_scores(of_units, whole.weights):
+            sizes = test_set.classes.assign(too_small=test_set.classes["patients"] < FEWEST_IN_A_CLASS)
+            classes = [replace(whole, columns=model | {"class": x, **sizes.loc[x]}) for x in by_class]
+            self._parts["classes"].append(score(lambda x: by_metric(by_class[x.columns["class"]]), classes))
+        for column, groups in test_set.subgroups.items():
+            table = score_groups(groups, labels, of_units, test_set.resample, scans)
+            self._parts["subgroups"].append(table.assign(column=column, **model))
+
+    def _add_figures(
+        self, test_set: TestSet, of_scans: Predictions, of_units: Predictions, name: str
+    ) -> None:
+        target, cohort, task = test_set.labels.target, test_set.cohort, test_set.name
+        self.figures |= {(kind, cohort, task, name): data for kind, data in target.figures(of_units).items()}
+        if cohort == INSIDE:
+            examples = target.examples(of_scans, test_set.store, name)
+            self.figures |= {(target.task.kind, task, *path): data for path, data in examples.items()}
+        if cohort == INSIDE and target.task.window_days:
+            risks = pd.Series(of_scans.risks[:, 0], of_scans.rows)
+            self._windows.setdefault(name, []).append((target.task, risks))
 
 
-def _outputs(rows: np.ndarray, folds: np.ndarray, cohort: str, by_fold: Sequence[Fitted]) -> Outputs:
-    parts = [one.outputs(cohort, rows[folds == fold]) for fold, one in enumerate(by_fold)]
-    if len(parts) == 1:
-        return parts[0]
-    return np.concatenate(parts)[np.argsort(folds, kind="stable").argsort()]
+def _internal_results(
+    test_set: TestSet, of_scans: Predictions, of_units: dict[str, Estimate]
+) -> InternalResults:
+    """Returns the results for single scans, which `validate` sets beside those of another cohort."""
+    labels, patients, pooled = test_set.labels, test_set.patients, test_set.scoring.unit != "scan"
+    group, codes = test_set.all_scans if pooled else test_set.all_units, labels.codes(test_set.rows)
+    by_class = labels.target.class_scores(of_scans, group.weights)
+    classes = [
+        ClassCounts(
+            name=name,
+            scans=np.sum(codes == code),
+            patients=len(set(patients[codes == code])),
+            sensitivity=estimate(by_class[name]["sensitivity"]) if name in by_class else None,
+        )
+        for code, name in enumerate(labels.target.class_names)
+    ]
+    return InternalResults(
+        split="cross-validation" if test_set.fold_count else "test",
+        scans=len(patients),
+        patients=len(set(patients)),
+        classes=classes,
+        scores=estimates(score_predictions(labels, of_scans, [group])) if pooled else of_units,
+        unit=labels.unit,
+    )
 
 
 def _over_folds(decisions: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Joins what `Target.decisions` says of each fold's model."""
-    if len(decisions) == 1:
-        return dict(decisions[0])
-    return {
-        "threshold": None,
-        "thresholds": [one["threshold"] for one in decisions],
-        "rule": min(decisions, key=lambda one: one["no_signal"])["rule"],
-        "no_signal": all(one["no_signal"] for one in decisions),
-    }
+    """Joins what `Target.decisions` says of each fold's model. They have no signal only if none has."""
+    best = min(decisions, key=lambda one: one["no_signal"])
+    thresholds = [one["threshold"] for one in decisions]
+    return best if len(decisions) == 1 else best | {"threshold": None, "thresholds": thresholds}
 
 
 def _flat(decisions: Sequence[dict[str, Any]], of_scans: Sequence[dict[str, Any]]) -> str:
     """Tells of folds, or of pooled scores, that were all given one risk, where the saved model may not be."""
-    if not (flat := sum(one["no_signal"] for one in decisions)) or [x["no_signal"] for x in of_scans] == [
-        True
-    ]:
-        return ""
+    flat = sum(one["no_signal"] for one in decisions)
+    already_said = len(of_scans) == 1 and of_scans[0]["no_signal"]
     where = f"In {flat} of {len(decisions)} folds" if len(decisions) > 1 else "For pooled scores"
-    return f"{where}, validation showed no signal, so all get one risk and one decision."
+    text = f"{where}, validation showed no signal, so all get one risk and one decision."
+    return text if flat and not already_said else ""

@@ -1,7 +1,7 @@
 """Scores a model in each subgroup, such as a sex or a band of ages, and against all the others."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -10,9 +10,9 @@ import pandas as pd
 
 from octjax.common.spreadsheets import as_text
 from octjax.errors import InputError
-from octjax.evaluation.scoring.units import Units
+from octjax.evaluation.scoring.options import Units
+from octjax.evaluation.scoring.scorer import FEWEST_TO_SHOW, Group, score_predictions, subtract
 from octjax.metrics import Weights
-from octjax.statistics import estimate
 from octjax.storage.splits import MAX_GRADES, is_measurement
 from octjax.storage.store import Store
 from octjax.storage.task import label_column
@@ -23,9 +23,6 @@ from octjax.targets.kinds import Labels
 MOST_GROUPS = 50
 FEWEST_PATIENTS, FEWEST_IN_A_CLASS = 30, 10
 """With fewer patients in all, or in a class, a result is marked as too small to judge."""
-FEWEST_TO_SHOW = 5
-"""The scores of fewer patients would be nearly their own results, and would give their diagnoses away."""
-DIFFERENCE = ("difference", "difference_low", "difference_high")
 
 
 def column_of(subgroup: str) -> str:
@@ -80,36 +77,29 @@ def score_groups(
     predictions: Predictions,
     resample: Callable[[np.ndarray, int], Weights],
     scans: np.ndarray,
-) -> Iterator[dict[str, Any]]:
-    """Yields a row for each group and metric. `scans` counts each unit's.
+) -> pd.DataFrame:
+    """Returns each group's scores, and their differences from the rest's. `scans` counts each unit's.
 
     Both sides share their resamples, so a patient with scans on each is drawn for both or for neither.
     `resample` makes them, given the patients and the number on the smaller side.
     """
-    hidden = withheld(pd.Series(predictions.patients).groupby(groups, observed=True).nunique())
+    patients, codes, tables = predictions.patients, labels.target.codes(predictions.targets), []
+    hidden = withheld(pd.Series(patients).groupby(groups, observed=True).nunique())
     for name in groups.categories:
-        inside = np.asarray(groups == name)
-        group, rest = predictions.take(inside), predictions.take(~inside)
-        sizes = [len(set(side.patients)) for side in (group, rest) if len(side.rows)]
-        weights = resample(predictions.patients, min(sizes))
-        others = labels.scores(rest, weights[~inside]) if len(rest.rows) else {}
-        counts = {
-            "scans": int(scans[inside].sum()),
-            "patients": sizes[0],
-            "count": len(group.rows),
-        }
-        small = {"too_small": _too_small(labels, group), "rest_too_small": _too_small(labels, rest)}
-        # A mean over some classes cannot be set against a mean over others.
-        ours, theirs = (set(labels.target.codes(side.targets)) for side in (group, rest))
-        small["too_small"] |= not theirs <= ours
-        small["rest_too_small"] |= not ours <= theirs
-        if name in hidden:  # even these marks would tell which classes it has
-            small = dict.fromkeys(small, True)
-        for metric, draws in labels.scores(group, weights[inside]).items():
-            draws = np.nan * draws if name in hidden else draws
-            difference = estimate(draws - others.get(metric, np.nan))
-            row = {"group": name, "metric": metric, **estimate(draws)._asdict()}
-            yield row | dict(zip(DIFFERENCE, difference, strict=True)) | counts | small
+        own = np.asarray(groups == name)
+        sizes = [len(set(patients[side])) for side in (own, ~own) if side.any()]
+        weights = resample(patients, min(sizes))
+        columns = {"group": name, "scans": scans[own].sum(), "patients": sizes[0], "count": own.sum()}
+        for mark, side in ("too_small", own), ("rest_too_small", ~own):
+            # A mean over some classes cannot be set against a mean over others. Of a hidden group, even
+            # these marks would tell which classes it has.
+            lacks_a_class = not set(codes) <= set(codes[side])
+            columns[mark] = name in hidden or lacks_a_class or _too_small(labels, patients[side], codes[side])
+        group = Group(own, patients[own], weights[own], columns, name in hidden)
+        rest = [] if own.all() else [Group(~own, patients[~own], weights[~own])]
+        ours, theirs = (score_predictions(labels, predictions, side) for side in ([group], rest))
+        tables.append(subtract(ours, theirs[["metric", "draws"]]))
+    return pd.concat(tables, ignore_index=True)
 
 
 def withheld(patients: pd.Series) -> list[Any]:
@@ -123,11 +113,9 @@ def withheld(patients: pd.Series) -> list[Any]:
     return list(ordered.index[: count + (0 < ordered.iloc[:count].sum() < FEWEST_TO_SHOW)])
 
 
-def _too_small(labels: Labels, part: Predictions) -> bool:
-    if len(set(part.patients)) < FEWEST_PATIENTS:
-        return True
-    by_class = pd.Series(part.patients).groupby(labels.target.codes(part.targets)).nunique()
-    return bool(labels.target.class_names and (by_class >= FEWEST_IN_A_CLASS).sum() < 2)
+def _too_small(labels: Labels, patients: np.ndarray, codes: np.ndarray) -> bool:
+    filled = (pd.Series(patients).groupby(codes).nunique() >= FEWEST_IN_A_CLASS).sum()
+    return len(set(patients)) < FEWEST_PATIENTS or bool(labels.target.class_names and filled < 2)
 
 
 def _parse_cuts(subgroup: str, text: str) -> list[float]:

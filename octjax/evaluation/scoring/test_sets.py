@@ -1,68 +1,124 @@
-"""Scores a model's outputs on a set of test scans, and on each resample of their patients."""
+"""A task's test scans in one cohort: which they are, what is doubtful about them, and their resamples."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from octjax import metrics
-from octjax.evaluation.scoring.options import Scoring
-from octjax.evaluation.scoring.subgroups import FEWEST_IN_A_CLASS, score_groups
-from octjax.evaluation.scoring.units import Units
-from octjax.statistics import Draws, estimate, patient_weights
+from octjax.errors import InputError, some
+from octjax.evaluation.scoring.options import Scoring, Units
+from octjax.evaluation.scoring.renaming import Renames, renamed, their_classes, unmatched_warning
+from octjax.evaluation.scoring.scorer import EVERYONE, FEWEST_TEST_PATIENTS, Group
+from octjax.evaluation.scoring.subgroups import column_of, group_units
+from octjax.metrics import Weights
+from octjax.statistics import patient_weights
 from octjax.storage.store import Store
+from octjax.storage.summary import OutsideClass
+from octjax.storage.task import Task, label_column
 from octjax.targets.base import Outputs, Predictions
 from octjax.targets.calibration import Calibration
-from octjax.targets.kinds import Labels
+from octjax.targets.codes import check_codes
+from octjax.targets.kinds import Labels, check_label, read_labels
+from octjax.targets.labels.classification import Classification
 
 
 @dataclass(frozen=True, eq=False)
 class TestSet:
-    """A task's test scans in one store. Every model is scored on the same resamples of them."""
+    """Every model is scored on the same resamples of it."""
 
+    name: str
+    """The task's."""
+    cohort: str
     store: Store
     labels: Labels
     units: Units
     scoring: Scoring
+    subgroups: dict[str, pd.Categorical]
+    """Each unit's group, by the column."""
     folds: np.ndarray
     """For each repeat, the fold in which each of `rows` is tested. Without folds, it is one row of zeros."""
-    subgroups: dict[str, pd.Categorical] = field(default_factory=dict)
-    """Each unit's group, by the column."""
-    their_classes: list[dict[str, Any]] = field(default_factory=list)
-    """What each class of an outside store counts as."""
+    their_classes: list[OutsideClass] = field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls, name: str, cohort: str, store: Store, labels: Labels, rows: np.ndarray, scoring: Scoring
+    ) -> "TestSet":
+        """Gathers these labelled rows into units and subgroups."""
+        if scoring.unit not in (allowed := labels.target.units):
+            raise InputError(
+                f"It cannot be scored for each {scoring.unit}. Its --unit is {' or '.join(allowed)}."
+            )
+        if not len(rows):
+            raise InputError(f"No test scan of {store.path} has its label. Label or split anew.")
+        units = Units.gather(store.scans, labels, rows, scoring.unit)
+        if not len(units.rows):
+            raise InputError(
+                f"No test scan of {store.path} can be pooled for its {scoring.unit} ({units.reasons}). "
+                "Choose another --unit."
+            )
+        subgroups = {column_of(x): group_units(x, store, units, labels.task.codes) for x in scoring.subgroups}
+        if len(subgroups) < len(scoring.subgroups):
+            raise InputError(
+                f"--subgroup names a column twice, in {' '.join(scoring.subgroups)}. Give it once."
+            )
+        return cls(
+            name, cohort, store, labels, units, scoring, subgroups, np.zeros((1, len(units.rows)), int)
+        )
+
+    @classmethod
+    def outside(
+        cls, name: str, cohort: str, store: Store, task: Task, scoring: Scoring, renames: Renames
+    ) -> "TestSet":
+        """Nothing is fitted on an outside cohort, so all its scans are tested, whatever its own splits."""
+        if (
+            task.kind == "regression"
+        ):  # A class that the task lacks is left out, but a number would be scored.
+            label_column(store, task.label)
+            check_codes(store, task.label, task.codes, measured=True)
+        elif task.is_forecast:
+            check_label(task, store)
+        labels = read_labels(task, renamed(store, task, renames))
+        rows, classes = np.flatnonzero(labels.known), their_classes(labels.target, store, renames)
+        unmatched = unmatched_warning(labels.target, classes)
+        if unmatched and not labels.target.can_score(labels.codes(rows)):
+            raise InputError(
+                f"Fewer than two classes of {store.path} are the model's, so it cannot be scored. "
+                + unmatched
+            )
+        return replace(cls.of(name, cohort, store, labels, rows, scoring), their_classes=classes)
 
     @property
     def rows(self) -> np.ndarray:
         return self.units.rows
 
-    @property
+    @cached_property
     def fold_count(self) -> int:
         """It is 0 without cross-validation."""
         return int(self.folds.max()) + 1 if self.folds.any() else 0
 
-    def folds_in(self, repeat: int) -> np.ndarray:
-        return self.folds[repeat % len(self.folds)]
-
     @cached_property
     def patients(self) -> np.ndarray:
-        return self.store.scans["patient_id"].to_numpy()[self.rows]
+        """A code for the patient of each of `rows`."""
+        return np.unique(self.store.scans["patient_id"].to_numpy()[self.rows], return_inverse=True)[1]
 
     @cached_property
-    def weights(self) -> metrics.Weights:
-        """Those of the units."""
-        return self.resample(self._patient_codes[self.units.first])
+    def all_units(self) -> Group:
+        return Group(EVERYONE, patients := self.patients[self.units.first], self.resample(patients))
 
-    def resample(self, patients: np.ndarray, fewest: int = 0) -> metrics.Weights:
+    @property
+    def all_scans(self) -> Group:
+        return Group(EVERYONE, self.patients, self.resample(self.patients))
+
+    def resample(self, patients: np.ndarray, fewest: int = 0) -> Weights:
         return patient_weights(patients, self.scoring.resamples, self.scoring.seed, self.fold_count, fewest)
 
     @cached_property
     def classes(self) -> pd.DataFrame:
         """The scans, patients and units of each class. A scan counts under its unit's class."""
         names, codes = self.labels.target.class_names, self.labels.target.codes(self.units.targets)
-        table = pd.DataFrame({"patient": self._patient_codes, "unit": self.units.index})
+        table = pd.DataFrame({"patient": self.patients, "unit": self.units.index})
         counts = table.groupby(codes[self.units.index]).agg(
             scans=("patient", "size"), patients=("patient", "nunique"), count=("unit", "nunique")
         )
@@ -80,42 +136,58 @@ class TestSet:
             return ""
         return f"without {', '.join(counts.index[counts == 0])}, which no test {per} has"
 
+    @cached_property
+    def cautions(self) -> list[str]:
+        """A warning for each reason to doubt the scores."""
+        target = self.labels.target
+        warnings = [unmatched_warning(target, self.their_classes)]
+        warnings += [f"{target.metrics[0].title} is {self.remark}."] * bool(self.remark)
+        warnings += target.doubts(self.labels.targets[self.rows], self.patients)
+        if self.units.excluded:
+            warnings.append(f"Some scans are left out, as they cannot be pooled: {self.units.reasons}.")
+        if absent := [x for x in map(column_of, self.scoring.subgroups) if x not in self.subgroups]:
+            warnings.append(f"It has no subgroups by {some(absent)}, which its store lacks.")
+        patients = self.classes["patients"] if target.class_names else {"all": len(set(self.patients))}
+        if few := "; ".join(f"{n} in {name}" for name, n in patients.items() if n < FEWEST_TEST_PATIENTS):
+            warnings.append(f"With under {FEWEST_TEST_PATIENTS} test patients ({few}), scores are unsteady.")
+        return list(filter(None, warnings))
+
+    def check_order(self) -> None:
+        """Refuses to guess which class wins where a unit's scans differ, or whose score is the highest."""
+        target, mixed = self.labels.target, self.units.mixed
+        by_highest = self.scoring.pooling == "max" and len(target.class_names) == 2
+        if isinstance(target, Classification) and not target.has_order and (mixed or by_highest):
+            count = f"{mixed:,} of {len(self.units.targets):,} {self.scoring.unit}s"
+            why = f"In {count}, the scans differ in their class"
+            raise InputError(
+                f"{why if mixed else '--pooling max takes the scan that looks worst'}, and nothing says "
+                f"which of {some(list(target.source_classes))} is the worse. Give their order with "
+                "--grades MILDEST,...,WORST."
+            )
+
     def predict(
-        self, outputs: Outputs, calibrations: Sequence[Calibration | None], repeat: int = 0
+        self, outputs: Outputs, folds: np.ndarray, calibrations: Sequence[Calibration | None]
     ) -> tuple[Predictions, Predictions]:
         """Returns the predictions for each scan and for each unit, given each fold's calibration."""
-        rows, patients, units, scoring = self.rows, self._patient_codes, self.units, self.scoring
+        rows, patients, units, scoring = self.rows, self.patients, self.units, self.scoring
         targets = units.targets if scoring.unit == "scan" else self.labels.targets[rows]
-        folds = self.folds_in(repeat)
         of_scans = Predictions.make(rows, patients, targets, outputs, folds, calibrations)
         if scoring.unit == "scan":
             return of_scans, of_scans
         pooled, first = self.labels.target.pool_outputs(outputs, units.index, scoring.pooling), units.first
-        calibrations = [one and one.for_pooled(scoring.pooled_as) for one in calibrations]
+        for_units = [one and one.for_pooled(scoring.pooled_as) for one in calibrations]
         of_units = Predictions.make(
-            rows[first], patients[first], units.targets, pooled, folds[first], calibrations
+            rows[first], patients[first], units.targets, pooled, folds[first], for_units
         )
         return of_scans, of_units
 
-    def score(self, of_units: Predictions) -> dict[str, Draws]:
-        """Returns each metric on the units and on their resamples, with the main metric first."""
-        return self.labels.scores(of_units, self.weights)
 
-    def score_classes(self, of_units: Predictions) -> Iterator[dict[str, Any]]:
-        """Yields a row for each class and metric."""
-        for name, scores in self.labels.target.class_scores(of_units, self.weights).items():
-            counts = self.classes.loc[name].to_dict()
-            for metric, draws in scores.items():
-                row = {"class": name, "metric": metric, **estimate(draws)._asdict(), **counts}
-                yield row | {"too_small": counts["patients"] < FEWEST_IN_A_CLASS}
-
-    def score_subgroups(self, of_units: Predictions) -> Iterator[dict[str, Any]]:
-        """Yields a row for each column, group and metric."""
-        for column, groups in self.subgroups.items():
-            scans = np.bincount(self.units.index)
-            for row in score_groups(groups, self.labels, of_units, self.resample, scans):
-                yield {"column": column} | row
-
-    @cached_property
-    def _patient_codes(self) -> np.ndarray:
-        return np.unique(self.patients, return_inverse=True)[1]
+def check_geometry(labels: Labels, size: tuple[int, ...], surfaces: int, tested: Store, who: str) -> None:
+    """Refuses test scans whose targets are laid out unlike those that a model learnt from."""
+    learnt = labels.target.geometry(size, surfaces)
+    found = labels.target.geometry(tested.images.shape[1:3], tested.surfaces)
+    if learnt != found:
+        raise InputError(
+            f"{who} predicts {learnt}, but {tested.path} has {found}. "
+            "Prepare it with the same --size and surfaces."
+        )

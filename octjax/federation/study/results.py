@@ -1,58 +1,55 @@
-"""Writes a study's tables, from its trained models."""
+"""Writes a study's tables: the scores of its trained models, and what each site holds."""
 
-import json
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Mapping
 from itertools import product
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from octjax.common.files import write_whole
-from octjax.common.spreadsheets import as_csv
+from octjax import metrics
+from octjax.common.drawing import inline_png
 from octjax.errors import InputError
-from octjax.evaluation.probes.protocol import describe_cohort
+from octjax.evaluation.scoring.flow import describe_cohort
+from octjax.evaluation.scoring.scorer import FEWEST_TO_SHOW
 from octjax.federation.study.arms import Arm
 from octjax.federation.study.plan import TEST_LOGITS, StudyPlan
-from octjax.federation.study.scores import Scores, open_test_sets
+from octjax.federation.study.scores import score_study
 from octjax.federation.study.significance import correlations, seed_tests
-from octjax.federation.study.site_statistics import describe_maps, site_table
-from octjax.storage.overlap import Verdict
+from octjax.ingest.map_manifest import FRACTION
 from octjax.storage.run import Run
+from octjax.storage.splits import SPLITS
+from octjax.storage.store import Store
+from octjax.storage.summary import INSIDE, OverlapCheck, Study, Summary
 from octjax.targets.base import Outputs
+from octjax.targets.kinds import Labels
+
+SAMPLE_SITES, SAMPLE_CLASSES, SAMPLE_SIZE = 8, 4, 200
 
 
-def write_results(run: Run, plan: StudyPlan, verdicts: Sequence[Verdict]) -> None:
+def write_results(run: Run, plan: StudyPlan, leakage: list[OverlapCheck]) -> None:
     store, labels = plan.reference.store, {name: task.labels for name, task in plan.tasks.items()}
     scores = _scores(run, plan)
-    results, repeats = scores.results(), scores.repeats()
-    local = results.query("training == 'local' and scope == 'pooled' and metric == 'kappa'")
+    local = scores["results"].query("training == 'local' and scope == 'pooled' and metric == 'kappa'")
     sites = site_table(store, plan.site_of, labels, plan.ordered)
     sites["chooses_by"] = sites["site"].map(_choices(plan))
     sites["local_kappa"] = sites["site"].map(local.set_index("trained_at")["value"])
-    summary = {
-        "cohort": describe_cohort("test", store),
-        "classes": labels["reference"].target.class_names,
-        "ordered": plan.ordered,
-        "labels": {name: one.task.label for name, one in labels.items()},
-        "excluded": {name: one.excluded for name, one in labels.items()},
-        "study": asdict(plan.spec.study),  # a rerun changes the run's record before its tables
-        "origin": plan.reference.initial.origin,
-        "overlap": next((verdict.caution for verdict in verdicts if verdict.status == "found"), None),
-        "leakage": [verdict._asdict() for verdict in verdicts],
-        "maps": describe_maps(store, plan.site_of, labels["reference"]),
-    }
-    write_whole(run.path / Run.SUMMARY, json.dumps(summary).encode())
-    write_whole(run.path / "sites.csv", as_csv(sites))
-    write_whole(run.path / "repeats.csv", as_csv(repeats))
-    write_whole(run.path / "differences.csv", as_csv(scores.differences(plan.spec.study.margin)))
-    write_whole(run.path / "tests.csv", as_csv(seed_tests(repeats)))
-    write_whole(run.path / "correlations.csv", as_csv(correlations(sites)))
-    write_whole(run.path / "curves.csv", as_csv(_curves(run, plan)))
-    write_whole(run.path / Run.RESULTS, as_csv(results))
+    study = Study(
+        classes=list(labels["reference"].target.class_names),
+        ordered=plan.ordered,
+        labels={name: one.task.label for name, one in labels.items()},
+        excluded={name: one.excluded for name, one in labels.items()},
+        margin=plan.spec.study.margin,  # A rerun changes the run's record before its tables.
+        origin=plan.reference.initial.origin,
+        maps=describe_maps(store, plan.site_of, labels["reference"]),
+    )
+    Summary(cohorts={INSIDE: describe_cohort(INSIDE, store)}, leakage=leakage, study=study).write(run)
+    tables = {"sites": sites, "tests": seed_tests(scores["repeats"]), "correlations": correlations(sites)}
+    for name, table in (tables | {"curves": _curves(run, plan)} | scores).items():
+        run.write_table(name, table)
 
 
-def _scores(run: Run, plan: StudyPlan) -> Scores:
+def _scores(run: Run, plan: StudyPlan) -> dict[str, pd.DataFrame]:
     spec, store, labels = plan.spec, plan.reference.store, plan.reference.labels
     known = labels.known[plan.tested]
 
@@ -65,9 +62,8 @@ def _scores(run: Run, plan: StudyPlan) -> Scores:
 
     rows = plan.tested[known]
     tested = store.scans.assign(site=plan.site_of).iloc[rows].assign(code=labels.codes(rows))
-    classes = len(labels.target.class_names)
-    sets = open_test_sets(tested, classes, plan.ordered, spec.study.resamples, spec.seed)
-    return Scores(sets, {arm: [logits(arm, seed) for seed in plan.seeds] for arm in plan.arms}, spec.seed)
+    outputs = {arm: [logits(arm, seed) for seed in plan.seeds] for arm in plan.arms}
+    return score_study(tested, outputs, plan.ordered, spec.study.resamples, spec.seed, spec.study.margin)
 
 
 def _choices(plan: StudyPlan) -> dict[str, str]:
@@ -94,3 +90,57 @@ def _curves(run: Run, plan: StudyPlan) -> pd.DataFrame:
             .assign(sites_left_out=log.filter(regex=r"/left_out$").sum(axis=1).astype(int))
         )
     return pd.concat(curves, ignore_index=True)
+
+
+def site_table(store: Store, site_of: pd.Series, labels: Mapping[str, Labels], ordered: bool) -> pd.DataFrame:
+    """Returns a row for each site. In the "reference" and "clinical" labels, the last grade is positive."""
+    everything = np.arange(len(store))
+    codes = {name: np.where(one.known, _codes(one, everything), -1) for name, one in labels.items()}
+    last, split = len(labels["reference"].target.class_names) - 1, store.scans["split"].to_numpy()
+    learnable = codes.get("clinical", codes["reference"]) >= 0
+    table = []
+    for site in sorted(set(site_of)):
+        held = site_of.eq(site).to_numpy()
+        row = {"site": site, "scans": held.sum(), "patients": store.scans["patient_id"][held].nunique()}
+        for name in SPLITS:
+            usable = codes["reference"] >= 0 if name == "test" else learnable
+            row[f"{name}_scans"] = np.sum(held & usable & (split == name))
+        if ordered and row["patients"] >= FEWEST_TO_SHOW:
+            row |= {f"positive_{name}": np.sum(held & (one == last)) for name, one in codes.items()}
+            row["positive_train_scans"] = np.sum(held & (codes["reference"] == last) & (split == "train"))
+        if "clinical" in codes:
+            both = [one[held & learnable & (codes["reference"] >= 0)] for one in codes.values()]
+            row["label_agreement"] = metrics.kappa(both[0], both[1], np.ones((len(both[0]), 1)), ordered)[0]
+        table.append(row)
+    return pd.DataFrame(table)
+
+
+def describe_maps(store: Store, site_of: pd.Series, reference: Labels) -> dict[str, Any] | None:
+    """Returns the spread of each site's vessel fraction, and an arbitrary training map of each class."""
+    fraction = store.scans.get(FRACTION)  # the column by which maps are known
+    if fraction is None or not pd.api.types.is_numeric_dtype(fraction) or fraction.isna().all():
+        return None
+    known = fraction.notna()
+    spread = fraction[known].groupby(site_of[known]).quantile([0.05, 0.25, 0.5, 0.75, 0.95])
+    rows = np.flatnonzero(reference.known & (store.scans["split"] == "train"))
+    scans = pd.DataFrame({"row": rows, "site": site_of.iloc[rows], "code": reference.codes(rows)})
+    by_pixels = scans.iloc[np.argsort(store.scans["pixel_hash"].to_numpy(str)[rows])]
+    chosen = by_pixels.groupby(["site", "code"])["row"].first()
+    classes = list(enumerate(reference.target.class_names))[-SAMPLE_CLASSES:]
+    return {
+        "fractions": {site: spread[site].tolist() for site in sorted(set(site_of[known]))},
+        "samples": {
+            site: {
+                name: inline_png(store.images[chosen[site, code]], SAMPLE_SIZE)
+                if (site, code) in chosen
+                else None
+                for code, name in classes
+            }
+            for site in sorted(set(scans["site"]))[:SAMPLE_SITES]
+        },
+    }
+
+
+def _codes(labels: Labels, rows: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):  # of the scans without a label
+        return labels.codes(rows)

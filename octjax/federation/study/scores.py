@@ -1,158 +1,85 @@
 """Every model of a study on each site's test scans and on all together, and the paired differences."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
 
 from octjax import metrics
-from octjax.evaluation.scoring.subgroups import FEWEST_TO_SHOW
+from octjax.evaluation.scoring.scorer import (
+    EVERYONE,
+    FEWEST_TO_SHOW,
+    Group,
+    by_metric,
+    mean_over,
+    ordered_by,
+    score,
+    subtract,
+)
 from octjax.federation.study.arms import Arm
-from octjax.statistics import Draws, Estimate, estimate, mean_over_repeats, patient_weights, with_a_guess
+from octjax.statistics import Draws, Estimate, with_a_guess
 from octjax.targets.base import Outputs
 from octjax.targets.labels.classification import log_probabilities
 
-METRICS = ("auroc", "kappa")
 FEWEST_PATIENTS = 5  # on either side; a bootstrap over fewer says nothing of other patients
+_KEYS = [*Arm._fields, "scope", "site", "metric"]
+_COUNTS = ["test_scans", "test_patients", "positive_patients", "negative_patients"]
 
 
-class Where(NamedTuple):
-    scope: str  # "site", "pooled" or "mean of sites"
-    site: str = ""
+def score_study(
+    tested: pd.DataFrame,
+    outputs: Mapping[Arm, Sequence[Outputs]],
+    ordered: bool,
+    resamples: int,
+    seed: int,
+    margin: float,
+) -> dict[str, pd.DataFrame]:
+    """Returns the tables of repeats, differences and results, by name.
 
+    `tested` has each scan's `site`, `patient_id` and reference `code`. `outputs` has an arm's logits for
+    those scans, once for each seed.
+    """
+    codes, classes = tested["code"].to_numpy(), max(next(iter(outputs.values()))[0].shape[1], 2)
+    pooled, *sites = _groups(tested, classes, ordered, resamples, seed)
+    mean = replace(pooled, columns={**pooled.columns, "scope": "mean of sites"})
 
-POOLED, MEAN_OF_SITES = Where("pooled"), Where("mean of sites")
+    def score_model(logits: Outputs) -> pd.DataFrame:
+        found = {group: grading_scores(codes, logits, ordered, group) for group in (pooled, *sites)}
+        # An undefined score, as at a site with no positive scan, stays out of the mean.
+        by_site = {name: np.ma.masked_invalid([found[x][name] for x in sites]) for name in found[pooled]}
+        found[mean] = {name: draws.mean(axis=0).filled(np.nan) for name, draws in by_site.items()}
+        return score(lambda group: by_metric(found[group]), found)
 
-
-@dataclass(frozen=True, eq=False)
-class TestSet:
-    """One site's test scans, or all. Every model is scored on the same resamples of its patients."""
-
-    held: np.ndarray
-    """True for the test scans that come from this site. `codes` and `patients` cover only those."""
-    codes: np.ndarray
-    patients: np.ndarray
-    classes: int
-    ordered: bool
-    resamples: int
-    seed: int
-
-    def score(self, outputs: Outputs) -> dict[str, Draws]:
-        """Returns kappa, and the AUROC of the last grade or, without an order, the mean over classes."""
-        chances = log_probabilities(outputs[self.held])
-        if self.ordered:
-            # The log of the odds, as a chance near 1 rounds to 1 and ties.
-            odds = chances[:, -1] - np.logaddexp.reduce(chances[:, :-1], axis=1)
-            auroc = metrics.auroc(self.codes == self.classes - 1, odds, self._weights)
-        else:
-            auroc = metrics.one_against_rest(metrics.auroc, self.codes, chances, self._weights)
-        kappa = metrics.kappa(self.codes, chances.argmax(axis=1), self._weights, linear=self.ordered)
-        rare = min(self._positive, ~self._positive, key=np.sum)
-        auroc = with_a_guess(auroc, 0.5, self.patients[rare], self._weights[rare])
-        return {"auroc": auroc, "kappa": with_a_guess(kappa, 0, self.patients, self._weights)}
-
-    @cached_property
-    def counts(self) -> dict[str, float]:
-        sides = {"positive_patients": self._positive, "negative_patients": ~self._positive}
-        counts: dict[str, float] = {"test_scans": len(self.codes), "test_patients": len(set(self.patients))}
-        return counts | {x: np.nan if self.withheld else len(set(self.patients[sides[x]])) for x in sides}
-
-    @cached_property
-    def _positive(self) -> np.ndarray:
-        """The scans of the last grade, or without an order of the class that has the fewest patients here."""
-        by_class = pd.Series(self.patients).groupby(self.codes).nunique()
-        return self.codes == (self.classes - 1 if self.ordered else by_class.idxmin())
-
-    @property
-    def withheld(self) -> bool:
-        return not self.held.all() and len(set(self.patients)) < FEWEST_TO_SHOW
-
-    @cached_property
-    def _weights(self) -> metrics.Weights:
-        return patient_weights(self.patients, self.resamples, self.seed)
-
-
-def open_test_sets(
-    tested: pd.DataFrame, classes: int, ordered: bool, resamples: int, seed: int
-) -> dict[Where, TestSet]:
-    """`tested` has each scan's `site`, `patient_id` and reference `code`."""
-    held = {POOLED: np.ones(len(tested), bool)}
-    held |= {Where("site", name): tested["site"].eq(name).to_numpy() for name in sorted(set(tested["site"]))}
-    codes, patients = tested["code"].to_numpy(), tested["patient_id"].to_numpy()
+    tables = [
+        score_model(logits).assign(**arm._asdict(), seed=number)
+        for arm, by_seed in outputs.items()
+        for number, logits in enumerate(by_seed, seed)
+    ]
+    repeats = ordered_by(pd.concat(tables, ignore_index=True), ["model", "metric", "scope", "site"])
+    spread = repeats.groupby(_KEYS, sort=False, as_index=False)["value"].agg(sd="std", seeds="size")
+    results = mean_over(repeats, "seed", _KEYS, [seed, 1]).merge(spread)
     return {
-        where: TestSet(scans, codes[scans], patients[scans], classes, ordered, resamples, seed + number)
-        for number, (where, scans) in enumerate(held.items())
+        "repeats": repeats[[*_KEYS, "seed", "value"]],
+        "differences": _differences(results, margin),
+        "results": results[[*_KEYS, *Estimate._fields, "sd", "seeds", *_COUNTS]],
     }
 
 
-class Scores:
-    def __init__(
-        self, sets: Mapping[Where, TestSet], outputs: Mapping[Arm, Sequence[Outputs]], seed: int
-    ) -> None:
-        """`outputs` has an arm's logits for the tested scans, once for each seed."""
-        self._sets, self._seed = sets, seed
-        self._draws: dict[tuple[Arm, Where, str], Float[np.ndarray, "seeds 1+resamples"]] = {}
-        for arm, by_seed in outputs.items():
-            scores = {where: [one.score(logits) for logits in by_seed] for where, one in sets.items()}
-            for metric in METRICS:
-                draws = {where: np.stack([one[metric] for one in seeds]) for where, seeds in scores.items()}
-                # An undefined score, as at a site with no positive scan, stays out of the mean.
-                by_site = np.ma.masked_invalid([one for where, one in draws.items() if where != POOLED])
-                draws[MEAN_OF_SITES] = by_site.mean(axis=0).filled(np.nan)
-                draws |= {where: np.nan * draws[where] for where, one in sets.items() if one.withheld}
-                self._draws |= {(arm, where, metric): one for where, one in draws.items()}
-
-    def results(self) -> pd.DataFrame:
-        """The mean over seeds. Each resample of the patients draws the seeds anew too."""
-        return pd.DataFrame(
-            {**arm._asdict(), **where._asdict(), "metric": metric, **self._estimate(draws)._asdict()}
-            | {"sd": pd.Series(draws[:, 0]).std(), "seeds": len(draws)}
-            | self._sets.get(where, self._sets[POOLED]).counts
-            for (arm, where, metric), draws in self._draws.items()
+def grading_scores(codes: np.ndarray, logits: Outputs, ordered: bool, group: Group) -> dict[str, Draws]:
+    """Returns kappa, and the AUROC of the last grade or, without an order, the mean over classes."""
+    codes, chances, weights = codes[group.members], log_probabilities(logits[group.members]), group.weights
+    positive = _positive(codes, group.patients, chances.shape[1], ordered)
+    if ordered:  # by the log of the odds, as a chance near 1 rounds to 1 and ties
+        auroc = metrics.auroc(
+            positive, chances[:, -1] - np.logaddexp.reduce(chances[:, :-1], axis=1), weights
         )
-
-    def repeats(self) -> pd.DataFrame:
-        return pd.DataFrame(
-            {
-                **arm._asdict(),
-                **where._asdict(),
-                "metric": metric,
-                "seed": self._seed + number,
-                "value": value,
-            }
-            for (arm, where, metric), draws in self._draws.items()
-            for number, value in enumerate(draws[:, 0])
-        )
-
-    def differences(self, margin: float) -> pd.DataFrame:
-        """Federated minus central and minus local, on the labels that the sites have.
-
-        At a site, the local model is its own. On the pooled scans, it is each in turn.
-        """
-        arms = list(dict.fromkeys(arm for arm, _, _ in self._draws))
-        federated, *others = [arm for arm in arms if arm.trained_on == arms[-1].trained_on]
-        rows = []
-        for where, test_set in self._sets.items():
-            for other in (arm for arm in others if where == POOLED or arm.trained_at in ("", where.site)):
-                for metric in METRICS:
-                    found = self._estimate(
-                        self._draws[federated, where, metric] - self._draws[other, where, metric]
-                    )
-                    fewest = min(test_set.counts["positive_patients"], test_set.counts["negative_patients"])
-                    rows.append(
-                        {**where._asdict(), "model": federated.model, "versus": other.model}
-                        | {"training": other.training, "metric": metric, "difference": found.value}
-                        | {"low": found.low, "high": found.high, "verdict": verdict(found, margin, fewest)}
-                        | test_set.counts
-                    )
-        return pd.DataFrame(rows)
-
-    def _estimate(self, draws: Float[np.ndarray, "seeds 1+resamples"]) -> Estimate:
-        return estimate(mean_over_repeats(draws, [self._seed, 1]))
+    else:
+        auroc = metrics.one_against_rest(metrics.auroc, codes, chances, weights)
+    kappa = metrics.kappa(codes, chances.argmax(axis=1), weights, linear=ordered)
+    rare = min(positive, ~positive, key=np.sum)
+    auroc = with_a_guess(auroc, 0.5, group.patients[rare], weights[rare])
+    return {"auroc": auroc, "kappa": with_a_guess(kappa, 0, group.patients, weights)}
 
 
 def verdict(difference: Estimate, margin: float, fewest_patients: float) -> str:
@@ -166,3 +93,44 @@ def verdict(difference: Estimate, margin: float, fewest_patients: float) -> str:
     if difference.high < 0:
         return "worse"
     return "no worse" if difference.low > -margin else "inconclusive"
+
+
+def _groups(tested: pd.DataFrame, classes: int, ordered: bool, resamples: int, seed: int) -> Iterator[Group]:
+    """Yields all the test scans together, and then each site's."""
+    for number, site in enumerate(["", *sorted(set(tested["site"]))]):
+        members = tested["site"].eq(site).to_numpy() if number else EVERYONE
+        group = Group.of(tested["patient_id"].to_numpy(), resamples, seed + number, members)
+        patients = group.patients
+        positive = _positive(tested["code"].to_numpy()[members], patients, classes, ordered)
+        withheld = len(patients) < len(tested) and len(set(patients)) < FEWEST_TO_SHOW
+        sides = [np.nan if withheld else len(set(patients[side])) for side in (positive, ~positive)]
+        counts = dict(zip(_COUNTS, [len(patients), len(set(patients)), *sides], strict=True))
+        columns = {"scope": "site" if number else "pooled", "site": site, **counts}
+        yield replace(group, columns=columns, withheld=withheld)
+
+
+def _positive(codes: np.ndarray, patients: np.ndarray, classes: int, ordered: bool) -> np.ndarray:
+    """Returns which scans have the last grade or, without an order, the class with the fewest patients."""
+    return codes == (classes - 1 if ordered else pd.Series(patients).groupby(codes).nunique().idxmin())
+
+
+def _differences(results: pd.DataFrame, margin: float) -> pd.DataFrame:
+    """Returns federated minus central and minus local, on the labels that the sites have.
+
+    At a site, the local model is its own. On the pooled scans, it is each in turn.
+    """
+    rows = results[results["trained_on"] == results["trained_on"].iloc[-1]].query("scope != 'mean of sites'")
+    keys, found = ["scope", "site", "model", "versus", "training", "metric"], ["difference", "low", "high"]
+    others = rows.query(
+        "training == 'central' or training == 'local' and (scope == 'pooled' or trained_at == site)"
+    )
+    federated = rows.query("training == 'federated'")[["scope", "site", "model", "metric", "draws", *_COUNTS]]
+    others = others[["scope", "site", "model", "training", "metric", "draws"]].rename(
+        columns={"model": "versus"}
+    )
+    pairs = ordered_by(subtract(federated, others, found), ["scope", "site", "versus"])
+    fewest = pairs[_COUNTS[2:]].min(axis=1)
+    verdicts = [
+        verdict(Estimate(*x), margin, n) for x, n in zip(pairs[found].to_numpy(), fewest, strict=True)
+    ]
+    return pairs.assign(verdict=verdicts)[[*keys, *found, "verdict", *_COUNTS]]

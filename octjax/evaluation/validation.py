@@ -1,0 +1,136 @@
+"""Tests a fixed model on an outside store. Each kind of model plans its own test."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import singledispatch
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from octjax.errors import InputError, warn
+from octjax.evaluation.choices import with_grades
+from octjax.evaluation.leakage.checks import in_short
+from octjax.evaluation.leakage.used_labels import save_labels, warn_of_new_labels
+from octjax.evaluation.probes.protocol import naming_task
+from octjax.evaluation.scoring.options import Scoring
+from octjax.evaluation.scoring.renaming import renames_by_task
+from octjax.evaluation.scoring.scoreboard import Entry, Fitted, Scoreboard
+from octjax.evaluation.scoring.test_sets import TestSet, check_geometry
+from octjax.evaluation.transfer import judge_saved_model
+from octjax.inference.feature_cache import FeatureCache
+from octjax.inference.labels import LabelModel
+from octjax.inference.model import Model
+from octjax.inference.reference import PERCENTILES, Features, FeatureStatistics
+from octjax.statistics import estimate, share
+from octjax.storage.run import Run
+from octjax.storage.store import Store
+from octjax.storage.summary import OUTSIDE, EncoderSummary, FeatureShift, OverlapCheck, Validation
+from octjax.storage.task import label_column
+from octjax.targets.codes import NUMBERS, as_codes, decoded
+
+
+class Truth(NamedTuple):
+    """What the user says of how the store gives the truth."""
+
+    label: str
+    outcome: Mapping[str, Any]
+    renames: dict[str, str]
+    grades: str | Sequence[str]
+    codes: str | Sequence[str]
+
+
+class PlannedTest(NamedTuple):
+    cohort: str
+    rows: np.ndarray
+    record: dict[str, Any]
+    """What it adds to the run's record."""
+    write: Callable[[Run, list[OverlapCheck], str], None]
+    """Scores the model into a run, given the checks on leakage and any warning on the scans' preparation."""
+
+
+@singledispatch
+def plan_test(model: Model, store: Store, truth: Truth, scoring: Scoring, allow_overlap: bool) -> PlannedTest:
+    """Chooses the scans to test, and refuses a store on which the model cannot be tested."""
+    raise NotImplementedError
+
+
+@plan_test.register
+def _plan_for_labels(
+    model: LabelModel, store: Store, truth: Truth, scoring: Scoring, allow_overlap: bool
+) -> PlannedTest:
+    name = model.task_name
+    task = with_grades({name: model.task_in(truth.label).read_as(truth.outcome)}, truth.grades)[name]
+    for text in as_codes(truth.codes):
+        label_column(store, text.partition("=")[0])
+    # That the model's own cohort had no codes says nothing of this one.
+    inherited = tuple(text for text in task.codes or () if NUMBERS not in text.partition("=")[2].split(","))
+    task = replace(task, codes=inherited + as_codes(truth.codes))
+    with naming_task(name):
+        renames = renames_by_task({name: task}, [read := decoded(store, task.codes)], truth.renames)
+        test_set = TestSet.outside(name, OUTSIDE, read, task, scoring, renames[name])
+        if "=" not in name:  # with which the user chose its sides
+            test_set.check_order()
+    check_geometry(test_set.labels, model.preparation["size"], model.surfaces, store, "The model")
+    for message in test_set.cautions:
+        warn(message)
+
+    def write(run: Run, leakage: list[OverlapCheck], preparation: str) -> None:
+        warn_of_new_labels(run, {OUTSIDE: store})
+        _score(model, test_set, run, leakage, preparation)
+        save_labels(run, {OUTSIDE: store}, {name: task}, renames)
+
+    record = {"tasks": {name: asdict(task)}, "rename_class": truth.renames, **asdict(scoring)}
+    return PlannedTest(OUTSIDE, test_set.rows, record, write)
+
+
+def _score(
+    model: LabelModel, test_set: TestSet, run: Run, leakage: list[OverlapCheck], preparation: str
+) -> None:
+    """Writes the tables, and a summary that sets the results here beside the model's own and judges them."""
+    features = model.inputs(FeatureCache(test_set.store, None).plain(model.backbone))
+    if not np.isfinite(features).all():
+        raise InputError(f"Some features of {model.name} are NaN or infinite, so it cannot be tested.")
+    own, unit = model.results, test_set.labels.unit
+    if (
+        unit == test_set.labels.task.label
+    ):  # A measurement's unit is its column's name, which may differ here.
+        own = own.model_copy(update={"unit": unit})
+    shift = _feature_shift(model.statistics, features[test_set.rows], test_set) if model.statistics else None
+    fixed = Validation(model=model.describe(), inside=own, shift=shift, preparation=preparation)
+    kind, network = model.provenance.encoder, model.backbone.summary
+    encoder = EncoderSummary(name=model.name, kind=kind, network=network, overlap=in_short(leakage))
+    with Scoreboard.open(run, [test_set]) as board:
+        fitted = Fitted(model.head, lambda cohort, rows: model.head.probe(features[rows]))
+        board.add(
+            test_set,
+            Entry(model.name, training=model.provenance.training, saved=True),
+            [fitted],
+            internal=own,
+        )
+        summary = board.summary(
+            {test_set.name: model.name}, encoders=[encoder], leakage=leakage, validation=fixed
+        )
+        where = OUTSIDE, test_set.name, model.name
+        fixed.verdicts = judge_saved_model(summary, board.table("classes"), test_set.remark, *where)
+        board.write(summary, model.name, {})
+    for verdict in fixed.verdicts:
+        if verdict.status == "failed":
+            warn(verdict.text)
+
+
+def _feature_shift(statistics: FeatureStatistics, features: Features, test_set: TestSet) -> FeatureShift:
+    """Compares the tested scans' features with the training scans'.
+
+    A scan is far if it lies further from the training scans' mean than 95% of the held-out inside scans did.
+    """
+    distances, scans = statistics.distances(features), test_set.all_scans
+    far = distances > statistics.percentiles[-1]
+    moved = (features.mean(axis=0, dtype=float) - statistics.mean) / statistics.std
+    return FeatureShift(
+        far_share=estimate(share(far, np.ones_like(far), scans.patients, scans.weights)),
+        expected_share=(100 - PERCENTILES[-1]) / 100,
+        mean_shift=np.sqrt(np.mean(moved**2)),
+        percentiles=list(PERCENTILES),
+        inside=list(statistics.percentiles),
+        outside=np.percentile(distances, PERCENTILES).tolist(),
+    )
