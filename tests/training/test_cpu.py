@@ -13,12 +13,10 @@ from octjax.storage.run import Run
 
 # As on a machine of six cores.
 SIX_CORES = (
-    "import joblib, sys; joblib.cpu_count = lambda: 6\n"
-    "from octjax.__main__ import main; sys.exit(main())"
+    "import joblib, sys; joblib.cpu_count = lambda: 6\nfrom octjax.__main__ import main; sys.exit(main())"
 )
 COUNT = (
-    "from octjax.training import cpu; cpu.set_up(); "
-    "import jax; print(jax.device_count(), cpu.chose_devices())"
+    "from octjax.runtime import cpu; cpu.set_up(); import jax; print(jax.device_count(), cpu.chose_devices())"
 )
 
 
@@ -31,13 +29,10 @@ def python(code, *arguments, **variables):
 
 
 @pytest.mark.slow
-def test_a_batch_that_the_cores_cannot_share_runs_on_fewer_with_the_same_losses(store, tmp_path):
-    flags = "--config", "simclr_me:smoke", "--data", store.path, "--workdir", tmp_path / "six"
-    assert "on 2 × cpu" in python(SIX_CORES, "pretrain", *flags).stderr  # three cannot share a batch of 8
-    one = python(SIX_CORES, "pretrain", *flags[:-1], tmp_path / "one", JAX_NUM_CPU_DEVICES="1")
-    assert "on 1 × cpu" in one.stderr
-    losses = [Run(tmp_path / name).metrics["loss"] for name in ("six", "one")]
-    np.testing.assert_allclose(*losses, rtol=1e-4)
+def test_a_batch_that_the_cores_cannot_share_runs_on_fewer_with_the_same_losses(store, tc_run, tmp_path):
+    flags = "--config", "tc:smoke", "--data", store.path, "--workdir", tmp_path
+    assert "on 2 × cpu" in python(SIX_CORES, "pretrain", *flags).stderr  # three cannot share a batch of 4
+    np.testing.assert_allclose(Run(tmp_path).metrics["loss"], tc_run.metrics["loss"], rtol=1e-4)  # on four
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="only Linux binds a process to cores")
@@ -46,8 +41,11 @@ def test_only_the_cores_that_the_process_may_use_count():
     assert python(bound + COUNT).stdout == "1 True\n"
 
 
-def test_a_number_of_devices_in_xlas_flags_is_kept():
-    assert python(COUNT, XLA_FLAGS="--xla_force_host_platform_device_count=3").stdout == "3 False\n"
+@pytest.mark.parametrize(
+    "variable", [{"XLA_FLAGS": "--xla_force_host_platform_device_count=3"}, {"JAX_NUM_CPU_DEVICES": "3"}]
+)
+def test_the_users_number_of_devices_is_kept(variable):
+    assert python(COUNT, **variable).stdout == "3 False\n"
 
 
 def test_a_python_function_uses_all_cores_and_leaves_the_allocator_alone():

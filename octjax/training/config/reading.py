@@ -17,7 +17,6 @@ from octjax.training.config.specs import (
     StudySpec,
     SupervisedSpec,
     SurfacesSpec,
-    VesselSpec,
 )
 from octjax.training.objectives import objective_class
 from octjax.training.objectives.base import Objective
@@ -25,11 +24,10 @@ from octjax.training.objectives.base import Objective
 SPECS: dict[str, type[Spec]] = {
     "pretraining": PretrainingSpec,
     "supervised": SupervisedSpec,
-    "segmentation": VesselSpec,
+    "segmentation": MasksSpec,
     "study": StudySpec,
     "evaluation": EvaluationSpec,
 }
-_OF_OUTLINES: dict[Any, type[Spec]] = {"layer_surfaces": SurfacesSpec, "segmentation": MasksSpec}
 _FEDERATION_KEYS = ("federation", "rounds")
 
 
@@ -40,7 +38,7 @@ def read_spec(
     values = (config if isinstance(config, ConfigDict) else load_config(config)).to_dict()
     if (kind := values.get("kind")) not in SPECS:
         raise InputError(f"Set config.kind to one of {', '.join(SPECS)}. It is {kind!r}.")
-    cls = _OF_OUTLINES.get(values.get("method"), VesselSpec) if kind == "segmentation" else SPECS[kind]
+    cls = SurfacesSpec if (kind, values.get("method")) == ("segmentation", "layer_surfaces") else SPECS[kind]
     if command != cls.command and (command != "federate" or cls is EvaluationSpec):
         raise InputError(f"This is a config for `octjax {cls.command}`, not for `octjax {command}`.")
     if command == "federate" and (missing := [key for key in _FEDERATION_KEYS if values.get(key) is None]):

@@ -42,6 +42,10 @@ _FROM_THE_ENCODER = ("size", "centre_crop", "area", "aspect", "jitter_probabilit
 _NOT_WEAK = (*_FROM_THE_ENCODER, "bend")  # traced surfaces cannot follow a bend
 WEAK_VIEW_KEYS = {name: hint for name, hint in hints_of(Views).items() if name not in _NOT_WEAK}
 Shares = Annotated[tuple[float, ...], each("one or more numbers above 0", lambda x: 0 < x < math.inf)]
+DistanceWeight = Annotated[
+    NonNegative, "The weight of the surfaces' error in rows, beside the cross-entropy."
+]
+DiceWeight = Annotated[NonNegative, "The weight of the masks' soft Dice loss, beside the cross-entropy."]
 FEWEST_READOUT_SCANS = 100
 """Fewer span so few directions that a readout loses more than it gains."""
 
@@ -269,9 +273,9 @@ class SegmentationSpec(TrainingSpec):
     command = "train"
     names_key: ClassVar[str]
     objective: dict[str, Any]
-    """The weight of the second loss, beside the cross-entropy: `distance_weight` or `dice_weight`."""
-    views: dict[str, Any]
-    """The fields of `ColumnViews` or, for vessels, of `Views`."""
+    """The settings of the method."""
+    views: dict[str, Any]  # `recipe` parses it
+    """The random changes that make a view of a scan."""
     optimizer: DecoderOptimizer
     """How the weights are updated."""
     trainable: TrainableBackbone
@@ -308,8 +312,8 @@ class SegmentationSpec(TrainingSpec):
 class SurfacesSpec(SegmentationSpec):
     names_key = "surfaces"
     surfaces: tuple[str, ...] | None
-    """Their names, from the top down."""
-    objective: Annotated[dict[str, Any], Keys({"distance_weight": NonNegative})]
+    """The names of the surfaces, from the top down."""
+    objective: Annotated[dict[str, Any], Keys({"distance_weight": DistanceWeight})]
 
     def target(self, store: Store) -> Segmentation:
         return Surfaces.declared(store, self.surfaces)
@@ -322,7 +326,7 @@ class MasksSpec(SegmentationSpec):
     """The names of the values 1, 2, ... The background is 0."""
     ignore_index: Annotated[int, Range("from 1 to 255", lambda x: 1 <= x < 256)] | None
     """Pixels of this value are neither learnt nor scored."""
-    objective: Annotated[dict[str, Any], Keys({"dice_weight": NonNegative})]
+    objective: Annotated[dict[str, Any], Keys({"dice_weight": DiceWeight})]
     vessels: bool = False
     """If true, all classes are learnt as one from turned patches, and `predict` writes probability maps."""
 

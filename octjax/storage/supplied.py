@@ -1,5 +1,0 @@
-"""`describe` has moved."""
-
-from octjax.storage.differences import describe
-
-__all__ = ["describe"]
