@@ -1,7 +1,7 @@
 """A trained U-Net, with the scale that it learnt at: scans in, and surfaces or masks out."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from itertools import chain, product, starmap, tee
 from typing import Any, Self
@@ -24,8 +24,11 @@ from octjax.metrics import Score
 from octjax.networks.backbone import Backbone
 from octjax.networks.unet import UNet
 from octjax.runtime.compiler import full_precision
+from octjax.statistics import Estimate
 from octjax.storage.roles import SPACING_ROLES
+from octjax.storage.run import Run
 from octjax.storage.store import Store
+from octjax.storage.summary import INSIDE, InternalResults, Summary
 from octjax.targets.segmentation import KINDS, Segmentation
 from octjax.targets.segmentation.base import Scale, Segmented, Tally, scales
 
@@ -119,6 +122,19 @@ class SegmentationModel(Model):
             | {name: tuple(settings[name]) for name in ("mean", "std")}
             | {name: settings[name] for name in ("counts", "validation")}
         )
+
+    def with_results(self, run: Run) -> Self:
+        """Adds what its run found on the test patients."""
+        summary, results = Summary.read(run), run.table("results")
+        tested, scores = summary.tasks[0].cohorts[INSIDE], {}
+        for row in results.to_dict("records"):
+            if row["metric"] == "dice" or (row["metric"].endswith("mae") and not row["class"]):
+                name = f"{row['metric']}:{row['class']}".removesuffix(":")
+                scores[name] = Estimate(row["value"], row["low"], row["high"])
+        counts = tested.model_dump(include={"scans", "patients"}) | {"unit": results["unit"][0]}
+        cautions = [one.caution for one in summary.leakage if one.caution] + tested.cautions
+        internal = InternalResults(split=INSIDE, classes=[], scores=scores, **counts)
+        return replace(self, internal=internal, provenance=replace(self.provenance, cautions=cautions))
 
     def describe(self) -> dict[str, Any]:
         target = self.target

@@ -245,8 +245,7 @@ def _write_measurements(
 
 def _carried_columns(scans: pd.DataFrame, time: str | None, taken: list[str]) -> pd.DataFrame:
     """Returns the scans' roles and labels, with headers that `prepare` reads back to the same values."""
-    roles = [role for role in (*_KEPT, *VOLUME_ROLES) if role not in label_columns(scans)]
-    columns = given_roles(scans, roles, time)
+    columns = given_roles(scans, [*_KEPT, *VOLUME_ROLES], time)
     for name in label_columns(scans):
         # Beside a date, a week is a label. Otherwise it would be taken for the time.
         clashes = name in taken or (name in TIME_ROLES and "date" not in columns)

@@ -20,7 +20,7 @@ from octjax.common.spreadsheets import read_csv
 from octjax.reporting import training
 from octjax.reporting.rendering import SCANS_ARE_APART, Drawn
 from octjax.reporting.results import RunResults, TaskResults
-from octjax.targets.segmentation.measurements import measure_name
+from octjax.targets.segmentation.base import measure_name
 
 ByName = Mapping[str, Mapping[str, Any]]
 """The recorded numbers and the `results` of each cohort that the main model met, or of each encoder."""

@@ -9,7 +9,7 @@ import octjax
 from octjax.errors import InputError, OctjaxWarning
 from octjax.inference.model import Request
 from octjax.inference.segmented_folder import write_folder
-from octjax.reporting.outline_pictures import write_measurements
+from octjax.reporting.segmentation_pages import write_measurements
 from octjax.storage.migrations.store import with_whole_volumes
 from octjax.storage.options import StoreOptions
 from octjax.storage.store_record import StoreRecord

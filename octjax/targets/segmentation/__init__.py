@@ -5,4 +5,3 @@ from octjax.targets.segmentation.masks import Masks, Vessels
 from octjax.targets.segmentation.surfaces import Surfaces
 
 KINDS: dict[str, type[Segmentation]] = {"layer_surfaces": Surfaces, "segmentation": Masks, "vessels": Vessels}
-Outlines = Segmentation

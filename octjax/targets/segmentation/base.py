@@ -219,6 +219,16 @@ class Segmentation:
         return f"{who} names {len(self.names)} ({some(list(self.names))})"
 
 
+class Overlay(NamedTuple):
+    """One tested scan, to be shown with the truth and the model's answer."""
+
+    title: str
+    caption: str
+    target: Segmentation
+    image: np.ndarray
+    drawn: dict[str, np.ndarray]
+
+
 def scales(scans: pd.DataFrame) -> list[Scale]:
     """Returns each scan's scale. A table has one unit, so a spacing counts only if every scan has it."""
     spacings_um = scans.reindex(columns=SPACING_ROLES).to_numpy(float)
