@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from octjax.common.wording import counted, listed, paragraph, quoted, risk_text, with_article
-from octjax.evaluation.probes.cross_validation import VALIDATION_FOLDS
+from octjax.evaluation.probes.protocol import VALIDATION_FOLDS
 from octjax.evaluation.scoring.comparison import CLINICAL
 from octjax.reporting.results import RunResults, TaskResults, distinct_repeats
 from octjax.storage.summary import INSIDE, OUTSIDE

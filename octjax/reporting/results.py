@@ -22,6 +22,13 @@ from octjax.storage.summary import (
 from octjax.targets.base import Target
 from octjax.targets.kinds import find_metric, target_class
 
+_OF_OUTLINES = {
+    "mean_shape_mae": "MAE of the mean shape ({unit})",
+    "dice": "Dice where it is present",
+    "false_alarms": "false alarms where it is absent",
+    "pooled_dice": "Dice over all pixels",
+}
+
 
 class RunResults:
     """Those of an evaluation, a validation, a federated study or a segmentation."""
@@ -55,6 +62,12 @@ class RunResults:
     def unknown_patients(self) -> int:
         """The number of the inside cohort's scans that count as patients of their own."""
         return self.summary.cohorts[INSIDE].unknown_patients if INSIDE in self.summary.cohorts else 0
+
+    @property
+    def cautions(self) -> list[str]:
+        """What is said under the answers. A label's own cautions are said with its patients."""
+        outlined = self.summary.tasks[0].cohorts.values() if self.summary.segmentation else ()
+        return self.leakage("unchecked") + self.summary.notes + [x for one in outlined for x in one.cautions]
 
     def leakage(self, *statuses: str) -> list[str]:
         """Returns the cautions of the checks for test patients seen in training that ended in these ways."""
@@ -108,7 +121,7 @@ class TaskResults:
         return find_metric(self.task.metric)._replace(title=title)
 
     def metric_title(self, metric: str) -> str:
-        return find_metric(metric).title.format(unit=self.tested.unit)
+        return metric_title(metric, self.tested.unit)
 
     @property
     def model(self) -> SavedModel:
@@ -125,7 +138,7 @@ class TaskResults:
         """Returns this task's and cohort's rows of one of the run's tables, with each metric's `title`."""
         rows = self.run.table(name)
         rows = rows[rows["cohort"].eq(self.cohort) & rows["task"].eq(self.task.name)]
-        return rows.assign(title=rows["metric"].map(cache(self.metric_title)))
+        return rows.assign(title=rows["metric"].map(self.metric_title))
 
     @cached_property
     def rows(self) -> pd.DataFrame:
@@ -161,6 +174,11 @@ class TaskResults:
         """Returns the numbers that were recorded for one kind of figure, or None if it has no such figure."""
         by_task = self.run.summary.figures.get(kind, {}).get(self.cohort, {})
         return by_task.get(self.task.name, {}).get(self.encoder)
+
+
+@cache
+def metric_title(metric: str, unit: str) -> str:
+    return (_OF_OUTLINES.get(metric) or find_metric(metric).title).format(unit=unit).removesuffix(" ()")
 
 
 def at_most_labels(rows: pd.DataFrame) -> pd.DataFrame:

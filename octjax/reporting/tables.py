@@ -10,7 +10,7 @@ import pandas as pd
 from octjax.common.wording import with_interval
 from octjax.evaluation.scoring.scorer import DIFFERENCE
 from octjax.evaluation.scoring.subgroups import withheld
-from octjax.reporting.results import RunResults, TaskResults, at_most_labels, direction
+from octjax.reporting.results import RunResults, TaskResults, at_most_labels, direction, metric_title
 from octjax.targets.kinds import find_metric
 
 FEW_LABELS = 100
@@ -37,16 +37,9 @@ MEANINGS = {
     "lower_limit": "About 2.5% of errors lie below it",
     "upper_limit": "About 2.5% of errors lie above it",
 }
-OF_OUTLINES = {
-    "mae": "mean absolute error ({unit})",
-    "mean_shape_mae": "that of the mean shape ({unit})",
-    "dice": "Dice where it is present",
-    "false_alarms": "false alarms where it is absent",
-    "pooled_dice": "Dice over all pixels",
-}
 OUTLINES_EXPLAINED = {
-    "thickness": "Every traced point counts once. The mean shape is the training scans' average position of "
-    "each surface in each column, which a model must beat to be of any use.",
+    "thickness": "MAE is the mean absolute error over all traced points. The mean shape is the training "
+    "scans' average position of each surface in each column, which a model must beat to be of use.",
     "area": "Dice is the mean over the scans that have the class. A false alarm is a scan without it in "
     "which any pixel was given to it. Dice over all pixels pools all scans, so large lesions weigh more.",
 }
@@ -260,17 +253,13 @@ def every_model(results: TaskResults) -> pd.DataFrame:
     return pivot(results.rows, ["encoder", *facts])
 
 
-def outlines(run: RunResults, agreement: bool = False) -> pd.DataFrame:
-    """Returns the accuracy of each surface or class of a segmentation, or the agreement of its measures."""
+def outlines(run: RunResults, measure: str, agreement: bool = False) -> pd.DataFrame:
+    """Returns the accuracy of each surface or class of a segmentation, or the agreement of its `measure`."""
     rows = run.table("results")
-    rows = rows[rows["metric"].isin(OF_OUTLINES) != agreement]
-    titles = [
-        OF_OUTLINES.get(metric, metric.partition("_")[2].replace("_", " ") + " ({unit})").format(unit=unit)
-        for metric, unit in zip(rows["metric"], rows["unit"], strict=True)
-    ]
+    rows = rows[rows["metric"].str.startswith(measure) == agreement]
+    titles = list(map(metric_title, rows["metric"].str.removeprefix(f"{measure}_"), rows["unit"]))
     counts = rows.groupby("class")[["scans", "patients"]].transform("first")
     rows = rows.assign(title=titles, name=rows["class"].replace("", "all"), **counts)
-    # Areas in mm² are too small for three decimals.
-    numbers = rows[["value", "low", "high"]].to_numpy(float)
+    numbers = rows[["value", "low", "high"]].to_numpy(float)  # Areas in mm² are too small for three decimals.
     cells = [with_interval(x, a, b, decimals=4 * (0 < max(map(abs, (x, a, b))) < 0.1)) for x, a, b in numbers]
     return pivot(rows, ["name", "scans", "patients"], cells)
