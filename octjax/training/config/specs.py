@@ -371,7 +371,7 @@ class SupervisedSpec(TrainingSpec):
     """The weight of the positive class of two."""
     sampler: Annotated[dict[str, Any], Keys(Supervised.sampler_keys)]
     views: Annotated[dict[str, Any], Keys(WEAK_VIEW_KEYS)]
-    """The random changes to each training scan."""
+    """The random changes that make a view of a scan."""
     from_scratch: FromScratch
     """The input of a new encoder. One in `start_from` brings its own."""
     input_size: Size | None
