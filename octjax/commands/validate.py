@@ -4,17 +4,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from octjax.commands.score_outlines import validate_outlines
 from octjax.common.files import Location
 from octjax.common.hosts import check_one_host
-from octjax.errors import InputError
 from octjax.evaluation.leakage.checks import TestPatients, check_leakage
 from octjax.evaluation.scoring.options import Scoring, as_names
 from octjax.evaluation.scoring.renaming import parse_renames
 from octjax.evaluation.validation import Truth, plan_test
 from octjax.inference.load import load_model
-from octjax.inference.outliner_file import draws_outlines
 from octjax.reporting.page import write_report
+from octjax.reporting.segmentation_pages import write_overlays
 from octjax.reporting.text import text_answer, write_tables
 from octjax.runtime.compilations import keep_compilations
 from octjax.storage.learnt_from import identities
@@ -70,24 +68,13 @@ def validate(
     store, renames = open_store(store), parse_renames(rename_class)
     scoring = Scoring(resamples, seed, unit, as_names(subgroup), pooling)
     keep_compilations()
-    if draws_outlines(model):
-        given: dict[str, Any] = {
-            "--rename-class": renames,
-            "--grades": grades,
-            "--codes": codes,
-            "--encoder": encoder,
-            "--task": task,
-            "--subgroup": subgroup,
-        }
-        given |= {"--unit": unit != "scan", "--pooling": pooling != "mean"}
-        if flags := [flag for flag, value in given.items() if value]:
-            raise InputError(f"A model of surfaces or masks is scored by scan. Leave out {', '.join(flags)}.")
-        settings = precision, allow_overlap, shared_ids
-        return validate_outlines(model, store, Path(workdir), label, scoring, *settings)
     fixed = load_model(model, encoder, task, label, precision)
-    test = plan_test(
-        fixed, store, Truth(label, outcome or {}, renames, grades, codes), scoring, allow_overlap
+    fixed.check_flags(
+        {"--rename-class": renames, "--grades": grades, "--codes": codes, "--config.outcome": outcome}
+        | {"--subgroup": subgroup, "--unit": unit != "scan", "--pooling": pooling != "mean"}
     )
+    truth = Truth(label, outcome or {}, renames, grades, codes)
+    test = plan_test(fixed, store, truth, scoring, allow_overlap)
     tested = TestPatients(store, test.rows, test.cohort, allow_overlap, shared_ids)
     leakage = check_leakage(fixed.name, fixed.runs, fixed.provenance.unknown_past, tested)
     preparation = fixed.warn_of_preparation(store)
@@ -95,7 +82,7 @@ def validate(
     record = {"kind": "validation", "method": "validation", "model": fixed.fingerprint} | test.record
     record |= {"precision": precision, "allow_overlap": allow_overlap, "shared_ids": shared_ids}
     with claim(Path(workdir), record, store, identities(store, []), {}) as run:
-        test.write(run, leakage, preparation)
+        write_overlays(run, test.write(run, leakage, preparation))
         write_tables(run)
         write_report(run)
     return run

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
-from functools import singledispatch
+from functools import partial, singledispatch
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,18 +15,21 @@ from octjax.evaluation.probes.protocol import naming_task
 from octjax.evaluation.scoring.options import Scoring
 from octjax.evaluation.scoring.renaming import renames_by_task
 from octjax.evaluation.scoring.scoreboard import Entry, Fitted, Scoreboard
+from octjax.evaluation.scoring.segmentation import rows_to_test, score_segmentation
 from octjax.evaluation.scoring.test_sets import TestSet, check_geometry
 from octjax.evaluation.transfer import judge_saved_model
 from octjax.inference.feature_cache import FeatureCache
 from octjax.inference.labels import LabelModel
 from octjax.inference.model import Model
 from octjax.inference.reference import PERCENTILES, Features, FeatureStatistics
+from octjax.inference.segmentation import SegmentationModel
 from octjax.statistics import estimate, share
 from octjax.storage.run import Run
 from octjax.storage.store import Store
 from octjax.storage.summary import OUTSIDE, EncoderSummary, FeatureShift, OverlapCheck, Validation
 from octjax.storage.task import label_column
 from octjax.targets.codes import NUMBERS, as_codes, decoded
+from octjax.targets.segmentation.base import Overlay
 
 
 class Truth(NamedTuple):
@@ -44,14 +47,26 @@ class PlannedTest(NamedTuple):
     rows: np.ndarray
     record: dict[str, Any]
     """What it adds to the run's record."""
-    write: Callable[[Run, list[OverlapCheck], str], None]
-    """Scores the model into a run, given the checks on leakage and any warning on the scans' preparation."""
+    write: Callable[[Run, list[OverlapCheck], str], list[Overlay]]
+    """Scores the model into a run, given the checks on leakage and any warning on the scans' preparation.
+
+    It returns any scans that are worth a look.
+    """
 
 
 @singledispatch
 def plan_test(model: Model, store: Store, truth: Truth, scoring: Scoring, allow_overlap: bool) -> PlannedTest:
     """Chooses the scans to test, and refuses a store on which the model cannot be tested."""
     raise NotImplementedError
+
+
+@plan_test.register
+def _plan_for_segmentation(
+    model: SegmentationModel, store: Store, truth: Truth, scoring: Scoring, allow_overlap: bool
+) -> PlannedTest:
+    cohort, rows = rows_to_test(model, store, truth.label, allow_overlap)
+    record = {"outlines": model.task_name, "resamples": scoring.resamples, "seed": scoring.seed}
+    return PlannedTest(cohort, rows, record, partial(score_segmentation, model, store, cohort, rows, scoring))
 
 
 @plan_test.register
@@ -74,10 +89,11 @@ def _plan_for_labels(
     for message in test_set.cautions:
         warn(message)
 
-    def write(run: Run, leakage: list[OverlapCheck], preparation: str) -> None:
+    def write(run: Run, leakage: list[OverlapCheck], preparation: str) -> list[Overlay]:
         warn_of_new_labels(run, {OUTSIDE: store})
         _score(model, test_set, run, leakage, preparation)
         save_labels(run, {OUTSIDE: store}, {name: task}, renames)
+        return []
 
     record = {"tasks": {name: asdict(task)}, "rename_class": truth.renames, **asdict(scoring)}
     return PlannedTest(OUTSIDE, test_set.rows, record, write)

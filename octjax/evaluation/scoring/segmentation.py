@@ -11,10 +11,10 @@ from octjax.common.progress import progress
 from octjax.common.wording import number
 from octjax.errors import InputError, some, warn
 from octjax.evaluation.leakage.checks import TestPatients, check_leakage
-from octjax.evaluation.probes.protocol import describe_cohort
+from octjax.evaluation.scoring.flow import describe_cohort
 from octjax.evaluation.scoring.options import Scoring
 from octjax.evaluation.scoring.scorer import Group, score
-from octjax.inference.load import load_model
+from octjax.inference.files import read_models
 from octjax.inference.segmentation import SegmentationModel
 from octjax.storage.roles import SPACING_ROLES
 from octjax.storage.run import Run
@@ -50,7 +50,7 @@ def rows_to_test(
 
 def score_test_patients(run: Run, store: Store) -> list[Overlay]:
     """Adds results to a finished run, if any of its store's test scans are graded."""
-    model = load_model(run)
+    [model] = read_models(run.path / Run.ENCODER)
     assert isinstance(model, SegmentationModel)
     if not len(rows := model.target.rows(store, "test")):
         logger.info("No test scan is graded, so there are no results. `octjax validate` tests on others.")
