@@ -1,7 +1,7 @@
 """Learns a scan's layer surfaces or its mask, from views whose truth moves with them."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import flax.linen as nn
 import jax
@@ -31,7 +31,9 @@ class Segmenting(Objective):
 
     view_rows = (0,)
     arrays = ("images", "targets")
-    sampler_keys: ClassVar[dict[str, Any]] = {"balanced": bool}
+    sampler_keys: ClassVar[dict[str, Any]] = {
+        "balanced": Annotated[bool, "Draws scans with a rare class more often."]
+    }
 
     def sampler(self, scans: pd.DataFrame, rule: PairRule, batch_size: int, **options: Any) -> Sampler:
         balanced = options.get("balanced", False)
