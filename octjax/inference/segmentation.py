@@ -124,7 +124,8 @@ class SegmentationModel(Model):
         )
 
     def with_results(self, run: Run) -> Self:
-        """Adds what its run found on the test patients."""
+        if not all((run.path / name).exists() for name in (Run.SUMMARY, Run.RESULTS)):
+            return self
         summary, results = Summary.read(run), run.table("results")
         tested, scores = summary.tasks[0].cohorts[INSIDE], {}
         for row in results.to_dict("records"):
