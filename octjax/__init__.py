@@ -8,8 +8,8 @@ from typing import Any
 __version__ = "0.1.0"
 
 # Each name is imported when first used, so that `import octjax` and `octjax --help` are quick.
-_STARTING_JAX = ("evaluate", "explain", "export", "federate", "predict", "pretrain", "train", "validate")
-_HOMES = {name: f"commands.{name}" for name in (*_STARTING_JAX, "inspect", "prepare", "report", "simulate")}
+STARTING_JAX = ("evaluate", "explain", "export", "federate", "predict", "pretrain", "train", "validate")
+_HOMES = {name: f"commands.{name}" for name in (*STARTING_JAX, "inspect", "prepare", "report", "simulate")}
 _HOMES |= {
     "InputError": "errors",
     "Objective": "training.objectives.base",
@@ -28,7 +28,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"octjax.{name}")
     if name in _HOMES:
         found = getattr(importlib.import_module(f"octjax.{_HOMES[name]}"), name)
-        return _on_all_cores(found) if name in (*_STARTING_JAX, "load_encoder") else found
+        return _on_all_cores(found) if name in (*STARTING_JAX, "load_encoder") else found
     raise AttributeError(f"module 'octjax' has no attribute {name!r}")
 
 

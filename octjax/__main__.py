@@ -8,6 +8,7 @@ import errno
 import functools
 import gc
 import importlib
+import inspect
 import io
 import logging
 import os
@@ -19,13 +20,13 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from octjax import STARTING_JAX
 from octjax.commands import shared
-from octjax.commands.flags import declaration, parse
+from octjax.commands.flags import COMMANDS, HOSTS, parse
 from octjax.common.files import cache_folder, tidy_on_sigterm
 from octjax.common.progress import console
 from octjax.errors import InputError, OctjaxWarning, TrainingError
 
-_ON_ONE_HOST = ("demo", "evaluate", "predict", "validate", "explain")  # of the commands that use devices
 _REMEDIES = {
     errno.EFBIG: "`ulimit -f` or the file system, such as FAT32, limits the size of files. Write elsewhere.",
     errno.ENOSPC: "Free some space, or write to another disk.",
@@ -89,15 +90,13 @@ def _show(kind: str, text: str, cause: object, style: str) -> None:
 
 def _run(command: str, given: dict[str, Any]) -> None:
     """Sets the process up before the command's file, and with it pandas, is imported."""
-    hosts = [
-        option.name for option in declaration(command).options if option.group.startswith("Several hosts")
-    ]
     with tidy_on_sigterm(), ExitStack() as stack:
         if command == "demo":
             console.print("Loading JAX")  # the first import after installing takes a while
-        if hosts:
+        if HOSTS in COMMANDS[command]:
+            hosts = inspect.signature(shared.joined).parameters
             stack.enter_context(shared.joined(**{name: given.pop(name) for name in hosts if name in given}))
-        elif command in _ON_ONE_HOST:
+        elif command in ("demo", *STARTING_JAX):
             from octjax.runtime import cpu
 
             cpu.set_up()

@@ -31,8 +31,8 @@ from octjax.errors import InputError
 
 # Functions and classes whose arguments or fields are flags of several commands.
 _SCANS, _STORES = "storage/options:ScanOptions", "storage/options:StoreOptions"
-_CONFIG, _HOSTS = "commands/shared:overridden", "commands/shared:joined"
-_TRAINING = (_CONFIG, "commands/shared:profiled", _HOSTS)
+_CONFIG, HOSTS = "commands/shared:overridden", "commands/shared:joined"
+_TRAINING = (_CONFIG, "commands/shared:profiled", HOSTS)
 COMMANDS: dict[str, tuple[str, ...]] = {
     "demo": (),
     "simulate": (),
@@ -42,7 +42,7 @@ COMMANDS: dict[str, tuple[str, ...]] = {
     "train": _TRAINING,
     "federate": _TRAINING,
     "evaluate": (_CONFIG,),
-    "embed": (_HOSTS,),
+    "embed": (HOSTS,),
     "predict": (_SCANS,),
     "validate": (),
     "explain": (_SCANS,),

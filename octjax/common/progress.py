@@ -8,7 +8,6 @@ from importlib.util import find_spec
 from typing import Protocol
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 LINE_EVERY_SECONDS = 15
 
@@ -26,6 +25,9 @@ def progress(description: str, total: int, completed: int = 0, *, quiet: bool = 
     if quiet:
         yield lambda amount=1, note=None: None
         return
+    # `octjax --help` needs only the console.
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
     drawn = bool(find_spec("ipywidgets")) if console.is_jupyter else console.is_terminal
     bar = Progress(
         TextColumn("{task.description}", markup=False),

@@ -4,7 +4,6 @@ from pathlib import Path
 import jax
 import pytest
 
-from octjax import consortium
 from octjax.errors import InputError, OctjaxWarning
 from octjax.runtime import cluster
 from octjax.runtime.compilations import keep_compilations
@@ -162,7 +161,7 @@ def test_of_a_consortiums_parties_only_a_site_may_use_a_gpu(action, flags, platf
     def tell(*given, **named):
         raise InputError(f"on {jax.config.jax_platforms}.")
 
-    monkeypatch.setitem(vars(consortium), action, tell)
+    monkeypatch.setattr(f"octjax.commands.consortium.{action}", tell)
     monkeypatch.setattr("octjax.runtime.cpu.keep_freed_memory", lambda: None)
     jax.config.update("jax_platforms", "cuda,cpu")
     try:
