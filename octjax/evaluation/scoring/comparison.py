@@ -15,6 +15,7 @@ CLINICAL = ("covariates", "combined")
 POINT = ["cohort", "task", "encoder", "labels"]
 """The columns that name one point of one curve."""
 COUNTS = ["train_scans", "train_patients", "validation_scans", "test_scans", "test_patients"]
+_CURVES = ["encoder", "task", "cohort", "labels"]
 _FROM_VERSUS = ["versus_difference", "versus_low", "versus_high"]
 _RESULTS = [
     *(*POINT, "metric", "value", "low", "high", "sd", "baseline", *DIFFERENCE, "validation", "repeats"),
@@ -46,7 +47,7 @@ def compare(
     results.loc[results["encoder"] == baseline, DIFFERENCE] = np.nan
     needed = [*POINT, "low", "high", "baseline", "metric", "target"]
     return {
-        "repeats": repeats[[*POINT, "run", "repeat", "metric", "value", *COUNTS]],
+        "repeats": ordered_by(repeats, _CURVES)[[*POINT, "run", "repeat", "metric", "value", *COUNTS]],
         "differences": _differences(main[[*keys, "draws"]]),
         "labels_needed": pd.DataFrame(_labels_needed(main, baseline), columns=needed),
         "results": results[_RESULTS],
