@@ -107,9 +107,7 @@ def _score(
     if not np.isfinite(features).all():
         raise InputError(f"Some features of {model.name} are NaN or infinite, so it cannot be tested.")
     own, unit = model.results, test_set.labels.unit
-    if (
-        unit == test_set.labels.task.label
-    ):  # A measurement's unit is its column's name, which may differ here.
+    if unit == test_set.labels.task.label:  # A measurement's unit is its column's name, which may differ.
         own = own.model_copy(update={"unit": unit})
     shift = _feature_shift(model.statistics, features[test_set.rows], test_set) if model.statistics else None
     fixed = Validation(model=model.describe(), inside=own, shift=shift, preparation=preparation)
@@ -117,15 +115,10 @@ def _score(
     encoder = EncoderSummary(name=model.name, kind=kind, network=network, overlap=in_short(leakage))
     with Scoreboard.open(run, [test_set]) as board:
         fitted = Fitted(model.head, lambda cohort, rows: model.head.probe(features[rows]))
-        board.add(
-            test_set,
-            Entry(model.name, training=model.provenance.training, saved=True),
-            [fitted],
-            internal=own,
-        )
-        summary = board.summary(
-            {test_set.name: model.name}, encoders=[encoder], leakage=leakage, validation=fixed
-        )
+        entry = Entry(model.name, training=model.provenance.training, saved=True)
+        board.add(test_set, entry, [fitted], internal=own)
+        main = {test_set.name: model.name}
+        summary = board.summary(main, encoders=[encoder], leakage=leakage, validation=fixed)
         where = OUTSIDE, test_set.name, model.name
         fixed.verdicts = judge_saved_model(summary, board.table("classes"), test_set.remark, *where)
         board.write(summary, model.name, {})

@@ -14,8 +14,6 @@ from octjax.storage.summary import OverlapCheck
 SharedIds = Literal["unknown", "same", "different"]
 """The user's word on whether one id in two cohorts means the same patient."""
 
-Verdict = OverlapCheck
-
 MANY_IDS, MANY_SHARE = 5, 0.1
 """Shared ids are a doubt from this number on, or from this share of the test patients."""
 TELLING_DIGITS = 5

@@ -154,9 +154,9 @@ class Run:
 
     def score_tables(self) -> list[Path]:
         """Returns where a run that scores test patients writes its predictions and its further tables."""
-        scores = self.info.kind in ("evaluation", "validation", "segmentation")
-        names = ("predictions.csv", "classes.csv", "subgroups.csv")
-        return [self.path / name for name in names] if scores else []
+        scores = (record := self.info).kind in ("evaluation", "validation", "segmentation")
+        names = ["predictions.csv"] * scores + ["classes.csv", "subgroups.csv"] * bool(record.tasks)
+        return [self.path / name for name in names]
 
     def has_results(self) -> bool:
         """Whether there is anything that another run in this folder would destroy."""

@@ -82,8 +82,6 @@ class RunRecord(BaseModel):
     subsets: Section = {}
     views: Section = {}
     resamples: int | None = None
-    outlines: str | None = None
-    """The method of a model of surfaces or masks that was tested."""
 
 
 def as_recorded(value: Any) -> Any:

@@ -13,7 +13,7 @@ from octjax.evaluation.scoring.renaming import Renames
 from octjax.evaluation.scoring.subgroups import column_of
 from octjax.evaluation.scoring.test_sets import TestSet, check_geometry
 from octjax.storage.store import Store
-from octjax.storage.summary import INSIDE, OUTSIDE  # noqa: F401
+from octjax.storage.summary import INSIDE
 from octjax.storage.task import Task
 from octjax.targets.codes import decoded
 from octjax.targets.kinds import Labels, read_labels

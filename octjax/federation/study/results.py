@@ -16,13 +16,13 @@ from octjax.federation.study.arms import Arm
 from octjax.federation.study.plan import TEST_LOGITS, StudyPlan
 from octjax.federation.study.scores import score_study
 from octjax.federation.study.significance import correlations, seed_tests
-from octjax.ingest.map_manifest import FRACTION
 from octjax.storage.run import Run
 from octjax.storage.splits import SPLITS
 from octjax.storage.store import Store
 from octjax.storage.summary import INSIDE, OverlapCheck, Study, Summary
 from octjax.targets.base import Outputs
 from octjax.targets.kinds import Labels
+from octjax.targets.segmentation.masks import VESSEL_FRACTION
 
 SAMPLE_SITES, SAMPLE_CLASSES, SAMPLE_SIZE = 8, 4, 200
 
@@ -117,7 +117,7 @@ def site_table(store: Store, site_of: pd.Series, labels: Mapping[str, Labels], o
 
 def describe_maps(store: Store, site_of: pd.Series, reference: Labels) -> dict[str, Any] | None:
     """Returns the spread of each site's vessel fraction, and an arbitrary training map of each class."""
-    fraction = store.scans.get(FRACTION)  # the column by which maps are known
+    fraction = store.scans.get(VESSEL_FRACTION)  # the column by which maps are known
     if fraction is None or not pd.api.types.is_numeric_dtype(fraction) or fraction.isna().all():
         return None
     known = fraction.notna()

@@ -1,1 +1,0 @@
-from octjax.evaluation.probes.protocol import VALIDATION_FOLDS  # noqa: F401

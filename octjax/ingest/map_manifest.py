@@ -1,3 +1,0 @@
-"""Earlier names, until their callers are ported."""
-
-FRACTION = "vessel_fraction"
