@@ -223,9 +223,10 @@ class Vessels(Masks):
 
     def losses(self, logits: Logits, truth: Array) -> tuple[Array, Array]:
         """`truth` is the share of vessel in each pixel. The second is 1 - soft Dice over the whole batch."""
-        chances = jax.nn.sigmoid(logits := logits[..., 0])
+        cross_entropy = optax.sigmoid_binary_cross_entropy(logits := logits[..., 0], truth).mean()
+        chances = jax.nn.sigmoid(logits)
         dice = (2 * (chances * truth).sum() + 1e-6) / (chances.sum() + truth.sum() + 1e-6)
-        return optax.sigmoid_binary_cross_entropy(logits, truth).mean(), 1 - dice
+        return cross_entropy, 1 - dice
 
     def decode(self, logits: Array) -> tuple[Array, Array]:
         grey = jnp.round(255 * jax.nn.sigmoid(logits[0, ..., 0])).astype(jnp.uint8)
