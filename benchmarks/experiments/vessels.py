@@ -1,6 +1,6 @@
 """How well does the U-Net find vessels? Dice on CHASE_DB1 and on HVDROPDB.
 
-    python benchmarks/vessels.py --chase FOLDER --hvdropdb FOLDER --workdir DIR --json FILE
+    python benchmarks/experiments/vessels.py --chase FOLDER --hvdropdb FOLDER --workdir DIR --json FILE
 
 Each folder has a manifest.csv with `path` and `mask_path`. CHASE_DB1's also has `patient_id` and
 `mask2_path`, and is split by child. HVDROPDB's has `structure` and `camera`; it names no infant, so it is
