@@ -18,7 +18,6 @@ from octjax.evaluation.leakage.used_labels import save_labels, warn_of_new_label
 from octjax.evaluation.probes.evaluator import Evaluator, check_evaluation
 from octjax.evaluation.probes.inputs import Covariates
 from octjax.evaluation.probes.protocol import Protocol
-from octjax.evaluation.rerun import moved_encoders
 from octjax.evaluation.scoring.options import Scoring, as_names, choose_goal
 from octjax.evaluation.scoring.renaming import Renames, parse_renames, renames_by_task
 from octjax.evaluation.scoring.scoreboard import Scoreboard
@@ -123,7 +122,7 @@ def evaluate(
         warn(note)
     learnt = pd.concat([identities(stores[INSIDE], one.learnt_from) for one in protocols]).drop_duplicates()
     leakage, described = check_evaluation(spec, stores, protocols, learnt, candidates.all)
-    moved = moved_encoders(run := Run(Path(workdir)), candidates)
+    moved = candidates.moved(run := Run(Path(workdir)))
 
     asked = {"cross_validate": cross_validate, "sensitivity": sensitivity, "specificity": specificity} | {
         "subgroups": scoring.subgroups,
@@ -140,7 +139,7 @@ def evaluate(
             embedded = [candidate.encoder for candidate in candidates.all if candidate.encoder]
             evaluator = Evaluator(spec, stores, protocols, board, goal, covariates, embedded)
             for frozen in candidates.frozen:
-                evaluator.add_frozen(*frozen)
+                evaluator.add_frozen(frozen)
             for (name, protocol), runs in models.items():
                 evaluator.add_trained(name, protocol, runs)
             if covariates:
@@ -173,6 +172,6 @@ def _record(
     return {
         "tasks": {protocol.name: asdict(protocol.task) for protocol in protocols},
         "encoders": candidates.sources,
-        "relative_paths": relative_paths([*sources, *(one.source for one in candidates.all)], workdir),
+        "relative_paths": relative_paths([*sources, *(str(one.source) for one in candidates.all)], workdir),
         "outside_store": outside[OUTSIDE] if list(outside) == [OUTSIDE] else outside or None,
     }

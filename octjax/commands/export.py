@@ -5,7 +5,6 @@ from pathlib import Path
 
 from octjax.common.files import Location, local_path, write_whole
 from octjax.errors import InputError
-from octjax.evaluation.model_file import as_earlier
 from octjax.inference.encoder import Encoder
 from octjax.inference.export import (
     PICKLE_SUFFIX,
@@ -16,13 +15,11 @@ from octjax.inference.export import (
 )
 from octjax.inference.files import is_export, save_models
 from octjax.inference.load import load_encoder, load_models
-from octjax.inference.segmentation import SegmentationModel
 from octjax.inference.sources import Source
 from octjax.ingest.staging import staged_folder
 from octjax.ingest.tfds_export import write_dataset
-from octjax.reporting.model_card import is_model_card, model_card, outline_card
+from octjax.reporting.model_card import is_model_card, model_card
 from octjax.storage.outputs import check_output, check_output_folder
-from octjax.storage.run import Run
 from octjax.storage.store import Store, is_store, open_store
 
 logger = logging.getLogger(__name__)
@@ -98,11 +95,7 @@ def _export_model(
     models = load_models(source, encoder, task)
     out.parent.mkdir(parents=True, exist_ok=True)
     save_models(models, out)
-    if isinstance(first := models[0], SegmentationModel):
-        text = outline_card(first, Run(local_path(source)), out, earlier)
-    else:
-        text = model_card(list(map(as_earlier, models)), out, earlier)
-    write_whole(card, text.encode())
+    write_whole(card, model_card(models, out, earlier).encode())
     logger.info(f"The model card is {card}. Fill in its last section before you share the model.")
 
 

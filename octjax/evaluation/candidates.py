@@ -1,104 +1,199 @@
-"""All the encoders and trained models of a comparison, under their names."""
+"""What an evaluation compares: encoders, trained models and files of features, each under a name."""
 
+import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, cast
 
+from octjax.common.files import Location
 from octjax.errors import InputError
-from octjax.evaluation.candidate import Candidate, Source, Trained, best_on_validation
-from octjax.evaluation.probes import covariates
-from octjax.evaluation.probes.protocol import Protocol, check_geometry
-from octjax.evaluation.sources import locate
-from octjax.evaluation.starts import Starts
+from octjax.evaluation.baselines import find_start, is_adapted
+from octjax.evaluation.probes.inputs import COVARIATES, combined_name
+from octjax.evaluation.probes.protocol import Protocol
+from octjax.evaluation.scoring.test_sets import check_geometry
 from octjax.inference.encoder import Encoder
+from octjax.inference.files import PREDICTORS, read_models
+from octjax.inference.labels import LabelModel
+from octjax.inference.load import load_encoder, load_model
+from octjax.inference.sources import Source
+from octjax.storage.run import Run
 from octjax.training.config.evaluation_spec import EvaluationSpec
 
-Sources = Mapping[str, Source | Sequence[Source]]
-
-
-class Frozen(NamedTuple):
-    candidate: Candidate
-    name: str
-    synthesis_days: float | None
+Given = str | os.PathLike[str] | Encoder
+Sources = Mapping[str, Given | Sequence[Given]]
 
 
 @dataclass(frozen=True, eq=False)
+class Candidate:
+    """One row of the comparison or, where several sources share its name, one `member` of it."""
+
+    name: str
+    source: Source
+    """Its place is empty for an encoder that was passed in memory."""
+    encoder: Encoder | None
+    """None for a file of features."""
+    member: int = 0
+    synthesis_days: float | None = None
+    model: LabelModel | None = None
+    """That of a run of `train`, whose own head is tested in place of probes."""
+
+    @classmethod
+    def load(cls, name: str, given: Given, member: int = 0, precision: str = "float32") -> "Candidate":
+        if isinstance(given, Encoder):
+            return cls(name, Source(""), given, member)
+        if not (source := Source.parse(given).located()).place.endswith(".npz"):
+            return cls(name, source, load_encoder(str(source), precision=precision), member)
+        if not source.path.is_file():
+            raise InputError(f"{source} does not exist. Write features there, as `octjax embed` does.")
+        return cls(name, source, None, member)
+
+    @classmethod
+    def trained(cls, name: str, given: Location, precision: str) -> "Candidate":
+        if Run((source := Source.parse(given).located()).path).info.kind != "supervised":
+            raise InputError(f"{given} is not a run of `octjax train`. Give other encoders with --encoder.")
+        model = cast(LabelModel, load_model(source.path, precision=precision))
+        return cls(name, source, model.encoder, model=model)
+
+    @property
+    def digest(self) -> str | None:
+        return self.encoder.digest if self.encoder else None
+
+    def describe(self) -> dict[str, Any]:
+        """Returns its row in the report, which names no path."""
+        run, network = self.source.run, self.encoder.summary if self.encoder else ""
+        row = {"name": self.name, "kind": self.source.history(self.encoder), "network": network}
+        return row | {"log": run.logged_rows() if run else []}
+
+
+@dataclass(eq=False)
 class Candidates:
-    frozen: list[Frozen]
-    trained: list[Trained]
+    frozen: list[Candidate]
+    trained: list[Candidate]
     sources: dict[str, dict[int, str | None]]
     """All that was given, by name and in order."""
-    versus: dict[str, str]
+    versus: dict[str, str] = field(default_factory=dict)
     """The row that another is set against: an encoder's start, or the clinical columns alone."""
-    notes: list[str]
+    notes: list[str] = field(default_factory=list)
 
     @classmethod
     def load(
         cls, encoders: Sources, trained: Mapping[str, Any], spec: EvaluationSpec, with_covariates: bool
     ) -> "Candidates":
         """Adds each adapted encoder's start and, with `synthesis_days`, NAME-syn for each that forecasts."""
-        synthesis_days, precision = spec.synthesis_days, spec.precision
-        if not encoders and not trained:
+        if not (encoders or trained) or not all(map(_listed, {**encoders, **trained}.values())):
             raise InputError("There is nothing to compare. Give an encoder, as in --encoder mine=RUN.")
-        candidates = [
-            Candidate.load(name, member, source, precision)
+        groups = [
+            [Candidate.load(name, one, member, spec.precision) for member, one in enumerate(_listed(given))]
             for name, given in encoders.items()
-            for member, source in enumerate(_listed(given))
         ]
-        synthetic = [
-            Frozen(candidate, f"{candidate.name}-syn", synthesis_days)
-            for candidate in candidates
-            if synthesis_days is not None and candidate.encoder and candidate.encoder.forecaster
-        ]
-        starts = Starts.find(candidates, spec.with_starts, precision)
-        plain, added = (
-            [Frozen(one, one.name, None) for one in group] for group in (candidates, starts.added)
-        )
-        names = [*encoders, *dict.fromkeys(row.name for row in synthetic), *(row.name for row in added)]
-        combined = dict.fromkeys(map(covariates.combined_name, names * with_covariates), covariates.NAME)
-        names += [*trained, *combined, *[covariates.NAME] * with_covariates]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise InputError(f"Two rows of the comparison would be named {twice[0]}. Rename one.")
-        models = [
-            best_on_validation([Trained.load(name, source, precision) for source in _listed(given)])
+        runs = [
+            [Candidate.trained(name, one, spec.precision) for one in _listed(given)]
             for name, given in trained.items()
         ]
         sources = {
-            name: {
-                n: None if isinstance(one, Encoder) else locate(one) for n, one in enumerate(_listed(given))
-            }
-            for name, given in {**encoders, **trained}.items()
+            group[0].name: {number: str(one.source) or None for number, one in enumerate(group)}
+            for group in groups + runs
         }
-        tested = [model for group in models for model in group]
-        return cls(plain + synthetic + added, tested, sources, starts.versus | combined, starts.notes)
+        found = cls([one for group in groups for one in group], _best_on_validation(runs), sources)
+        synthetic = [
+            replace(one, name=f"{one.name}-syn", synthesis_days=spec.synthesis_days)
+            for one in found.frozen
+            if spec.synthesis_days is not None and one.encoder and one.encoder.forecaster
+        ]
+        starts = found._pair_with_starts(groups, spec.with_starts, spec.precision)
+        found.frozen += synthetic + starts
+        names = [*encoders, *dict.fromkeys(one.name for one in synthetic), *(one.name for one in starts)]
+        combined = dict.fromkeys(map(combined_name, names * with_covariates), COVARIATES)
+        names += [*trained, *combined, *[COVARIATES] * with_covariates]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise InputError(f"Two rows of the comparison would be named {twice[0]}. Rename one.")
+        found.versus |= combined
+        return found
+
+    def _pair_with_starts(
+        self, groups: Sequence[list[Candidate]], with_starts: bool | None, precision: str
+    ) -> list[Candidate]:
+        """Sets each pretraining run against its start, and returns the starts that were not given."""
+        added: list[Candidate] = []
+        for group in groups:
+            first, records = group[0], [run.info if (run := one.source.run) else None for one in group]
+            digests = {record.start_digest if record else None for record in records}
+            if not any(digests) or any(record and record.kind == "supervised" for record in records):
+                continue
+            wanted = any(map(is_adapted, filter(None, records))) if with_starts is None else with_starts
+            alone = [other[0] for other in groups if len(other) == 1 and other is not group]
+            # A start that was added for another run may have another size than this one needs.
+            same = [one for one in (alone if wanted else alone + added) if {one.digest} == digests]
+            if wanted and not same:
+                try:
+                    if len(digests) > 1:
+                        raise InputError("as its runs had different ones.")
+                    start = Candidate(
+                        f"{first.name}-start", *find_start(first.source, first.encoder, precision)
+                    )
+                except InputError as why:
+                    self.notes.append(f"{first.name} is not compared with its start, {why}")
+                    continue
+                same = [one for one in alone + added if one.digest == start.digest] or [start]
+                added += [start] * (same[0] is start)
+            if same:
+                self.versus[first.name] = same[0].name
+        return added
 
     @property
     def all(self) -> list[Candidate]:
-        frozen = dict.fromkeys(row.candidate for row in self.frozen)
-        return [*frozen, *(model.candidate for model in self.trained)]
+        """Those with an encoder or features of their own, unlike a NAME-syn."""
+        return [one for one in self.frozen + self.trained if one.synthesis_days is None]
 
     def baseline(self, chosen: str) -> str:
         """Returns the one chosen, or the first. An adapted encoder that is given alone has its start."""
-        names = [*(row.name for row in self.frozen), *(model.candidate.name for model in self.trained)]
+        names = [one.name for one in self.frozen + self.trained]
         if chosen and chosen not in names:
             raise InputError(f"config.baseline is one of {', '.join(dict.fromkeys(names))}, not {chosen!r}.")
         return chosen or (self.versus.get(names[0], names[0]) if len(self.sources) == 1 else names[0])
 
-    def trained_by_task(self, protocols: Sequence[Protocol]) -> dict[tuple[str, Protocol], list[Trained]]:
+    def trained_by_task(self, protocols: Sequence[Protocol]) -> dict[tuple[str, Protocol], list[Candidate]]:
         by_task = defaultdict(list)
-        for model in self.trained:
-            by_task[model.candidate.name, _protocol_of(model, protocols)].append(model)
+        for one in self.trained:
+            by_task[one.name, _protocol_of(cast(LabelModel, one.model), one.source, protocols)].append(one)
         return by_task
 
+    def moved(self, run: Run) -> dict[str, str]:
+        """Returns the new path of each encoder that an earlier evaluation in this folder knew by another."""
+        if not (run.path / Run.RECORD).exists():
+            return {}
+        if (record := run.info).kind != "evaluation":  # even one that has saved nothing yet
+            raise InputError(f"{run.path} holds a run of {record.method}. Choose another workdir.")
 
-def _protocol_of(model: Trained, protocols: Sequence[Protocol]) -> Protocol:
-    predictor, source = model.predictor, model.candidate.source
+        def is_same(was: str, now: str) -> bool:
+            if Source.parse(now) in Source.parse(was).places(run):
+                return True
+            heads = read_models(run.path / PREDICTORS) if (run.path / PREDICTORS).exists() else []
+            fitted_to = {head.digest for head in heads if head.source == was} - {None}
+            return any(str(one.source) == now and one.digest in fitted_to for one in self.all)
 
+        paths = [
+            (was, self.sources.get(name, {}).get(member))
+            for name, members in record.encoders.items()
+            for member, was in members.items()
+        ]
+        return {was: now for was, now in paths if was and now and was != now and is_same(was, now)}
+
+
+def _best_on_validation(groups: Sequence[list[Candidate]]) -> list[Candidate]:
+    """Returns the best of the runs that have one name, task, number of labels and seed."""
+    alike, scores = defaultdict(list), {}
+    for one in (one for group in groups for one in group):
+        assert one.model
+        alike[one.name, one.model.task, one.model.head.labels, one.model.runs[0].info.seed].append(one)
+        scores[one] = one.model.score.signed
+    return [max(runs, key=scores.__getitem__) for runs in alike.values()]
+
+
+def _protocol_of(model: LabelModel, source: Source, protocols: Sequence[Protocol]) -> Protocol:
     def differences(protocol: Protocol) -> list[str]:
-        theirs, ours = (
-            asdict(replace(task, grades=None, codes=None)) for task in (predictor.task, protocol.task)
-        )
+        theirs, ours = (asdict(replace(x, grades=None, codes=None)) for x in (model.task, protocol.task))
         return [f"{key} {theirs[key]!r}, not {ours[key]!r}" for key in theirs if theirs[key] != ours[key]]
 
     nearest = min(protocols, key=lambda protocol: len(differences(protocol)))
@@ -108,7 +203,7 @@ def _protocol_of(model: Trained, protocols: Sequence[Protocol]) -> Protocol:
             "Give both commands the same --label and the same task fields."
         )
     tested = nearest.test_sets["test"].store
-    check_geometry(nearest.labels, predictor.preparation["size"], predictor.surfaces, tested, str(source))
+    check_geometry(nearest.labels, model.preparation["size"], model.surfaces, tested, str(source))
     return nearest
 
 

@@ -224,12 +224,3 @@ def _as_tested(model: Model, summary: Summary) -> Model:
     cautions = [one.caution for one in checks if one.status in ("found", "doubt")]
     internal = (saved and saved.inside) or model.internal
     return replace(model, internal=internal, provenance=replace(model.provenance, cautions=cautions))
-
-
-def split_prefixes(source: str) -> tuple[str, str]:
-    place = Source.parse(source).place
-    return source.removesuffix(place), place
-
-
-def run_of(source: Location) -> Run | None:
-    return Source.parse(source).run

@@ -13,7 +13,7 @@ import pytest
 
 import octjax
 from octjax.errors import InputError, OctjaxWarning
-from octjax.evaluation.sources import locate, places, relative_paths
+from octjax.inference.sources import Source, relative_paths
 from octjax.runtime.devices import DataMesh
 from octjax.storage.run import Run
 
@@ -151,14 +151,15 @@ def test_an_encoder_that_moved_alone_is_named_and_can_be_given_again_but_not_exc
 def test_weights_behind_a_layout_are_found_from_any_folder_and_after_a_move(project, monkeypatch):
     (project / "weights.pt").touch()
     monkeypatch.chdir(project)
-    source = locate("simclr:weights.pt")
+    source = str(Source.parse("simclr:weights.pt").located())
     assert source == f"simclr:{project / 'weights.pt'}"
     run = Run(project / "results" / "first")
     record = run.record | {"relative_paths": relative_paths([source, "hf:a/b", None], run.path)}
     assert record["relative_paths"] == {source: "../../weights.pt"}
     (run.path / Run.RECORD).write_text(json.dumps(record))
     moved = project.rename(project.with_name("again"))
-    assert places(source, Run(moved / "results" / "first")) == [f"simclr:{moved / 'weights.pt'}"]
+    [place] = Source.parse(source).places(Run(moved / "results" / "first"))
+    assert str(place) == f"simclr:{moved / 'weights.pt'}"
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from huggingface_hub import errors
 
 import octjax
 from octjax.errors import InputError, OctjaxWarning
-from octjax.evaluation.candidate import Candidate
+from octjax.evaluation.candidates import Candidate
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed (the `peers` extra)")
 transformers = pytest.importorskip("transformers")
@@ -110,7 +110,7 @@ def test_an_evaluation_reads_a_link_into_the_hubs_cache_by_its_own_name(model, e
     (folder / "blobs").mkdir()
     torch.save(model.state_dict(), folder / "blobs" / "0a1b")
     (folder / "weights.pth").symlink_to(folder / "blobs" / "0a1b")
-    assert Candidate.load("x", 0, folder / "weights.pth").encoder.fingerprint == encoder.fingerprint
+    assert Candidate.load("x", folder / "weights.pth").encoder.fingerprint == encoder.fingerprint
 
 
 def test_another_programs_config_beside_a_file_is_passed_over_with_a_warning(folder):

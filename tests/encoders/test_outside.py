@@ -11,7 +11,7 @@ import safetensors.numpy
 import octjax
 from octjax.augment import Preprocessing
 from octjax.errors import InputError, OctjaxWarning
-from octjax.evaluation.candidate import Candidate
+from octjax.evaluation.candidates import Candidate
 from octjax.inference.encoder import Encoder
 from octjax.networks import vit
 from octjax.networks.architectures import build_network
@@ -134,8 +134,8 @@ def test_a_folder_of_timms_is_outside_weights_with_its_own_preprocessing(tmp_pat
     torch.save(headless("resnet18").state_dict(), tmp_path / "pytorch_model.bin")
     trained = {"input_size": [3, 160, 160], "mean": [0.1] * 3, "std": [0.2] * 3}
     (tmp_path / "config.json").write_text(json.dumps({"architecture": "resnet18", "pretrained_cfg": trained}))
-    candidate = Candidate.load("timm", 0, tmp_path)
-    assert candidate.describe()["overlap"] == "overlap unchecked"
+    candidate = Candidate.load("timm", tmp_path)
+    assert candidate.source.run is None and candidate.source.has_unknown_past(candidate.encoder)
     assert candidate.encoder.preprocessing == Preprocessing((160, 160), mean=(0.1,) * 3, std=(0.2,) * 3)
 
 

@@ -1,17 +1,23 @@
 """Every kind of trained thing is one `Model`, which the commands take without asking what it is."""
 
+import inspect
 import runpy
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 import octjax
+from octjax.common.registry import implementations
 from octjax.inference.labels import Probe
 from octjax.inference.load import load_model, load_models
+from octjax.inference.model import Model
 from octjax.targets.survival.hazards import OUTPUTS
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
@@ -64,3 +70,46 @@ def test_a_forecaster_a_span_and_a_competing_event_are_traced_too(released):
 def test_a_runs_heads_are_not_taken_for_a_model_file(released):
     with pytest.raises(octjax.InputError, match="without their encoders"):
         load_model(released / "second_release" / "time" / "predictors.safetensors")
+
+
+KINDS = {  # a run, the task that is chosen from it, and what `explain` says if it has no maps
+    "classes": ("release_v1/supervised", None, ""),
+    "federated": ("release_v1/federated", None, ""),
+    "probe of a measurement": ("release_v1/evaluation", "age", ""),
+    "window": ("second_release/window", None, ""),
+    "time to an event": ("second_release/time", None, "a map explains one"),
+    "surfaces": ("second_release/surfaces", None, "has no heat maps"),
+    "vessels": ("release_v1/unet", None, "has no heat maps"),
+}
+
+
+@pytest.mark.parametrize(("run", "task", "refusal"), KINDS.values(), ids=KINDS)
+def test_the_four_commands_take_every_kind_of_model(run, task, refusal, released, tmp_path):
+    run, store = released / run, octjax.open_store((released / run).parent / "store")
+    file = octjax.export(run, tmp_path / "model.safetensors", model=True, task=task)
+    assert "research only" in file.with_suffix(".md").read_text("utf-8")
+    model = load_model(file)
+    assert model.fingerprint == load_model(run, task=task).fingerprint
+    answers = jax.eval_shape(model.apply, model.variables, store.images[:3])
+    assert {len(answer) for answer in answers.values()} == {3}
+
+    name = "out" if "has no" in refusal else "out.csv"
+    found, expected = (octjax.predict(x, store, tmp_path / y / name) for x, y in [(file, "a"), (run, "b")])
+    assert len(found) == len(store)
+    pd.testing.assert_frame_equal(found, expected[found.columns], check_exact=True)
+
+    results = octjax.validate(file, store, tmp_path / "validated", resamples=20).results
+    assert np.isfinite(results.query("metric == @model.score.metric")["value"].iloc[0])
+
+    few = replace(store, scans=store.scans[:4], images=store.images[:4])
+    with pytest.raises(octjax.InputError, match=refusal) if refusal else nullcontext():
+        assert len(octjax.explain(file, few, tmp_path / "explained")) == 4
+
+
+@pytest.mark.parametrize("command", ["predict", "validate", "explain", "export"])
+def test_no_command_knows_of_any_kind_of_model(command):
+    kinds = implementations("octjax.inference", Model)
+    assert {kind.kind for kind in kinds} == {"labels", "segmentation"}
+    source = inspect.getsource(import_module(f"octjax.commands.{command}"))
+    words = [".kind", *(word for kind in kinds for word in (kind.__name__, kind.__module__))]
+    assert [word for word in words if word in source] == []

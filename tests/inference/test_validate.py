@@ -9,10 +9,11 @@ import pytest
 from sklearn.metrics import mean_absolute_error, recall_score, roc_auc_score
 
 import octjax
-from octjax.evaluation.scoring.transfer import judge, judge_fall, judge_range
+from octjax.evaluation.transfer import judge, judge_fall, judge_range
+from octjax.inference.reference import FeatureStatistics
 from octjax.metrics import Metric
 from octjax.statistics import Estimate
-from octjax.training.tasks.reference import FeatureStatistics, Inside
+from octjax.storage.summary import ClassCounts, InternalResults
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
 RENAMES = {"NORMAL": "healthy", "CNV": "wet"}
@@ -115,9 +116,12 @@ def test_a_fall_must_be_large_and_beyond_chance_to_be_a_failure():
 
 def test_means_over_different_classes_are_not_compared():
     def cohort(*scans):
-        classes = [{"name": name, "scans": count} for name, count in zip("abc", scans, strict=True)]
-        scores = dict.fromkeys(["auroc", "balanced_accuracy"], Estimate(0.9, 0.89, 0.91)._asdict())
-        return Inside("test", sum(scans), None, classes, scores)
+        classes = [
+            ClassCounts(name=name, scans=count, patients=count)
+            for name, count in zip("abc", scans, strict=True)
+        ]
+        scores = dict.fromkeys(["auroc", "balanced_accuracy"], Estimate(0.9, 0.89, 0.91))
+        return InternalResults(split="test", scans=sum(scans), patients=None, classes=classes, scores=scores)
 
     for outside, expected in (cohort(5, 5, 5), "carried"), (cohort(5, 5, 0), "unknown"):
         verdicts = judge(Metric("auroc", "AUROC"), cohort(9, 9, 9), outside)

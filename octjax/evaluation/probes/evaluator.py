@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import combinations
-from pathlib import Path
 from typing import cast
 
 import numpy as np
@@ -13,7 +12,7 @@ import pandas as pd
 from octjax.augment import Preprocessing, Views
 from octjax.common.progress import progress
 from octjax.errors import InputError
-from octjax.evaluation.candidate import Candidate, Trained
+from octjax.evaluation.candidates import Candidate
 from octjax.evaluation.forecast_checks import displacements, distance_by_gap
 from octjax.evaluation.leakage.checks import PROBES, TestPatients, check_leakage, in_short
 from octjax.evaluation.probes.fitting import fit_probes
@@ -31,11 +30,9 @@ from octjax.evaluation.scoring.options import Units
 from octjax.evaluation.scoring.scoreboard import Entry, Fitted, Scoreboard
 from octjax.inference.encoder import Encoder
 from octjax.inference.feature_cache import FeatureCache
-from octjax.inference.files import PREDICTORS, read_models
 from octjax.inference.labels import Head, LabelModel, synthesise
 from octjax.inference.model import preparation
 from octjax.inference.reference import Features, FeatureStatistics
-from octjax.inference.sources import Source
 from octjax.storage.learnt_from import identities
 from octjax.storage.store import Store
 from octjax.storage.summary import INSIDE, EncoderSummary, OverlapCheck
@@ -71,10 +68,10 @@ def check_evaluation(
     checks += [one.check(PROBES, learnt) for one in [inside] * (not folds) + outside]
     encoders = []
     for one in candidates:
-        published = Source.parse(one.source or "").place.startswith("hf:")
+        published = one.source.place.startswith("hf:")
         caution = _ALL_ARE_TESTED.format(one.name) if folds and not published else ""
-        past = one.name, [one.run] if one.run else [], one.has_unknown_past
-        own = [] if one.untrained else check_leakage(*past, inside, *outside, if_unlisted=caution)
+        past = one.name, list(filter(None, [one.source.run])), one.source.has_unknown_past(one.encoder)
+        own = [] if one.source.untrained else check_leakage(*past, inside, *outside, if_unlisted=caution)
         encoders.append(EncoderSummary.model_validate(one.describe() | {"overlap": in_short(own)}))
         checks += own
     return list(dict.fromkeys(checks)), encoders
@@ -94,8 +91,9 @@ class Evaluator:
     models: list[LabelModel] = field(default_factory=list)
     """The one of each encoder and task that is saved."""
 
-    def add_frozen(self, candidate: Candidate, name: str, synthesis_days: float | None = None) -> None:
+    def add_frozen(self, candidate: Candidate) -> None:
         """Fits and scores a probe for every subset of every task, and with any covariates for the largest."""
+        name, synthesis_days = candidate.name, candidate.synthesis_days
         encoder, store, plain = candidate.encoder, self.stores[INSIDE], self.embed(candidate)
         if candidate.member == 0 and synthesis_days is None:
             self.board.figures["distances", name] = distance_by_gap(store, plain[INSIDE])
@@ -113,8 +111,8 @@ class Evaluator:
             subset = protocol.largest_subset
             model = LabelModel(
                 name=name,
-                source=candidate.source,
-                digest=encoder.digest if encoder else None,
+                source=str(candidate.source) or None,
+                digest=candidate.digest,
                 synthesis_days=synthesis_days,
                 task_name=protocol.name,
                 task=protocol.task,
@@ -134,9 +132,10 @@ class Evaluator:
         inputs = Inputs(nothing, [nothing[INSIDE]])
         self._add_probes(Entry(COVARIATES, training="covariates"), inputs, self.covariates)
 
-    def add_trained(self, name: str, protocol: Protocol, models: Sequence[Trained]) -> None:
+    def add_trained(self, name: str, protocol: Protocol, runs: Sequence[Candidate]) -> None:
         """Scores whole trained models. Each run's seed is a repeat, and its labels a point on the curve."""
-        largest = max(models, key=lambda model: model.predictor.head.labels)
+        models = {one: cast(LabelModel, one.model) for one in runs}
+        largest = max(models.values(), key=lambda model: model.head.labels)
         labels, scans = protocol.labels, self.stores[INSIDE].scans
         validation = np.flatnonzero(labels.known & (scans["split"] == "val"))
         goal = self.goal if labels.target.positive_class else None
@@ -145,21 +144,23 @@ class Evaluator:
                 f"The threshold of {name} cannot be chosen anew, as the val split lacks a class of "
                 f"{protocol.name}. Leave out --{goal.metric}, or prepare the store with a larger val."
             )
-        for model in models:
-            head = model.predictor.head
-            outputs = partial(Inputs(self.embed(model.candidate), []).outputs, head.probe)
+        for candidate, model in models.items():
+            head, record = model.head, model.runs[0].info
+            outputs = partial(Inputs(self.embed(candidate), []).outputs, head.probe)
             if goal:
                 validated = outputs(INSIDE, validation), scans["patient_id"].to_numpy()[validation]
                 calibration = labels.target.calibrate(labels.targets[validation], *validated, goal)
                 head = replace(head, calibration=calibration)
             fitted = Fitted(self._for_units(head, protocol, validation, outputs), outputs)
-            entry = Entry(name, 0, model.seed, model.training, model is largest)
+            training = "fine-tuned" if record.start_from else "from scratch"
+            entry = Entry(name, 0, record.seed, training, model is largest)
             for test_set in protocol.test_sets.values():
                 self.board.add(test_set, entry, [fitted])
             if model is largest:
-                [own] = cast(list[LabelModel], read_models(Path(str(model.candidate.source)) / PREDICTORS))
-                saved = replace(own, name=name, source=model.candidate.source, task_name=protocol.name)
-                self.models.append(replace(saved, task=protocol.task, head=fitted.head))
+                saved = replace(
+                    model, name=name, encoder=None, source=str(candidate.source), head=fitted.head
+                )
+                self.models.append(replace(saved, task=protocol.task, task_name=protocol.name))
 
     def best_encoders(self) -> dict[str, str]:
         """Returns each task's encoder whose saved model did best on validation. The first wins a tie."""
@@ -178,7 +179,7 @@ class Evaluator:
                         f"Two stores have a scan {min(shared)!r}, so {candidate.source} cannot tell them "
                         "apart. Give their scans different paths, or leave out --test-data."
                     )
-            file = Path(str(candidate.source))
+            file = candidate.source.path
             features = {cohort: read_features(file, store) for cohort, store in self.stores.items()}
         if not all(np.isfinite(values).all() for values in features.values()):
             raise InputError(f"Some features of {candidate.name} are NaN or infinite. Leave it out.")
