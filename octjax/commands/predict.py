@@ -9,7 +9,7 @@ from octjax.common.files import Location, local_path, tidy_on_sigterm
 from octjax.inference.load import load_models
 from octjax.inference.model import Request
 from octjax.ingest.tables.opening import Sources
-from octjax.reporting.outline_pictures import write_measurements
+from octjax.reporting.segmentation_pages import write_measurements
 from octjax.runtime.compilations import keep_compilations
 from octjax.storage.store import Store
 from octjax.storage.task import checked_horizons

@@ -93,7 +93,7 @@ def load_models(
     for model in _choose(read_models(file, precision), encoder, task):
         model = replace(model, runs=(run,))
         model = _with_encoder(model, run, load) if model.source or model.digest else model
-        models.append(_as_tested(model, summary) if summary else model)
+        models.append(_as_tested(model, summary) if summary else model.with_results(run))
     return models
 
 

@@ -117,6 +117,10 @@ class Model:
         arrays = self.pack()[1] | {"backbone": self.encoder.variables if self.encoder else {}}
         return checksum(flatten_dict(jax.device_get(arrays), sep="/"), "")[:32]
 
+    def with_results(self, run: Run) -> Self:
+        """Adds what its training run found on test patients, if that kind of run scores them."""
+        return self
+
     def with_heat_maps(self) -> Any:
         """Returns the model as `explain` takes it, or refuses if it has no heat maps."""
         raise InputError(f"{self.noun} has no heat maps. `predict` and `validate` take it.")
