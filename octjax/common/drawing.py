@@ -4,7 +4,7 @@ import base64
 import io
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import cycle, product
 from typing import TYPE_CHECKING, Any
@@ -28,6 +28,7 @@ _LOOK: dict[Any, Any] = {
     "text.parse_math": False,  # a name with two dollar signs is no formula
     "svg.fonttype": "none",  # the browser draws the text, in any script
     "svg.hashsalt": "octjax",
+    "image.interpolation": "none",  # an SVG then holds a scan's own pixels
     "font.size": 9,
     "axes.titley": 1.0,  # which spares a search for each title's place
     "axes.spines.top": False,
@@ -79,11 +80,6 @@ def address(figure: "Figure", png: bool = False) -> str:
     return f"data:image/{'png' if png else 'svg+xml'};base64,{base64.b64encode(content).decode()}"
 
 
-def picture(draw: Callable[..., "Figure"]) -> Callable[..., str]:
-    """Makes a function that draws a figure return its `address`."""
-    return look()(lambda *arguments: address(draw(*arguments)))
-
-
 def _lay_out(figure: "Figure") -> None:
     """Places the panels for good, which saving would otherwise do twice, and keeps their ticks apart."""
     engine = figure.get_layout_engine()
@@ -131,11 +127,13 @@ def panels(
     # A name takes about 0.08 inches a letter, and its line 0.7.
     columns = max(int(width * across / (0.7 + 0.08 * max(map(len, names), default=0))), 1)
     legend_height = 0.1 + 0.19 * -(-len(names) // columns) if names else 0
-    figure = Figure(figsize=(width * across, height * down + legend_height), layout="constrained")
+    figure = Figure(figsize=(width * across, height * down + legend_height))
+    # This engine measures each panel once, where the constrained one does so twice.
+    figure.set_layout_engine("tight", pad=0.5, rect=(0, legend_height / figure.get_figheight(), 1, 1))
     FigureCanvasAgg(figure)  # It keeps one renderer, and so measures each text only once.
     if legend:
         handles = [Line2D([], [], **look) for look in legend.values()]
-        figure.legend(handles, names, loc="outside lower center", ncols=columns, frameon=False)
+        figure.legend(handles, names, loc="lower center", ncols=columns, frameon=False)
     return figure, [figure.add_subplot(down, across, number + 1) for number in range(count)]
 
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from octjax.common.wording import counted, listed, paragraph, quoted, with_article, with_interval
-from octjax.evaluation.scoring.scorer import FEWEST_TEST_PATIENTS
+from octjax.evaluation.scoring.scorer import DIFFERENCE, FEWEST_TEST_PATIENTS, estimates
 from octjax.inference.reference import CHANCE, against_chance
-from octjax.reporting.results import RunResults, TaskResults, at_most_labels, direction
-from octjax.reporting.tables import VERSUS, few_and_most
+from octjax.reporting.results import RunResults, TaskResults, at_most_labels, directions
+from octjax.reporting.tables import POOLED_AUROC, VERSUS, few_and_most
 from octjax.statistics import Estimate
 from octjax.storage.summary import INSIDE
 
@@ -62,12 +62,10 @@ def by_adapting(results: TaskResults) -> dict[str, str]:
     """Says for each adapted encoder how it differs from its start, with about 100 labels and the most."""
     told = {}
     for name, rows in results.image_rows.query("versus != ''").groupby("encoder", sort=False):
-        cause, sizes = "Adapting" + f" {quoted(str(name))}" * (name != results.encoder), few_and_most(rows)
-        told[str(name)] = paragraph(
-            _change(cause, results, labels, Estimate(*gap))
-            for labels, *gap in rows.sort_values("labels")[["labels", *VERSUS]].itertuples(index=False)
-            if labels in sizes or direction(results.task.metric, *gap[1:]) < 0  # Harm is always told.
-        )
+        cause = "Adapting" if name == results.encoder else f"Adapting {quoted(str(name))}"
+        rows = rows[rows["labels"].isin(few_and_most(rows)) | directions(rows, VERSUS).lt(0)]  # and any harm
+        gaps = rows.sort_values("labels")[["labels", *VERSUS]].itertuples(index=False)
+        told[str(name)] = paragraph(_change(cause, results, labels, Estimate(*gap)) for labels, *gap in gaps)
     return told
 
 
@@ -87,10 +85,7 @@ def _by_choosing_it(results: TaskResults) -> str:
     rows = rows[rows["encoder"].eq(results.encoder) | rows["baseline"].eq(results.encoder)]
     rows = rows.sort_values("validation", ascending=not results.metric.greater_is_better, kind="stable")
     for row in rows.to_dict("records"):
-        rival, gap = (
-            row["baseline"],
-            Estimate(row["difference"], row["difference_low"], row["difference_high"]),
-        )
+        rival, gap = row["baseline"], Estimate(*(row[name] for name in DIFFERENCE))
         if rival == results.encoder:
             rival, gap = row["encoder"], _negated(gap)
         cause = f"Using {quoted(results.encoder)} in place of {quoted(rival)}"
@@ -109,9 +104,8 @@ def _change(cause: str, results: TaskResults, labels: int, gap: Estimate, remark
 
 
 def _harm(results: TaskResults) -> str:
-    rows = results.image_rows[["encoder", *VERSUS[1:]]].itertuples(index=False)
-    harmed = [quoted(name) for name, *ends in rows if direction(results.task.metric, *ends) < 0]
-    names = listed(list(dict.fromkeys(harmed)))
+    harmed = results.image_rows["encoder"][directions(results.image_rows, VERSUS) < 0]
+    names = listed([quoted(name) for name in harmed.unique()])
     return names and f"With at least one number of labels, adapting made {names} worse than the start."
 
 
@@ -233,37 +227,28 @@ def _errors(results: TaskResults, subject: str = "The model", worse_first: bool 
 
 
 def _of_study(run: RunResults) -> str:
-    pooled = "scope == 'pooled' and metric == 'auroc'"
-    gap = run.table("differences").query(f"{pooled} and training == 'central'").iloc[0]
-    score = run.table("results").query(pooled).set_index("model").loc[gap["model"], list(Estimate._fields)]
+    gap = run.table("differences").query(f"{POOLED_AUROC} and training == 'central'").iloc[0]
+    score = estimates(run.table("results").query(f"{POOLED_AUROC} and model == @gap.model"))["auroc"]
     difference = _plainly(gap["difference"], gap["low"], gap["high"], "+")
     return (
         f"On all sites' {counted(gap['test_patients'], 'test patient')}, the federated model has an AUROC of "
-        f"{_with_level(Estimate(*score))}. It {_AGAINST_CENTRAL[gap['verdict']]} a model trained on all "
+        f"{_with_level(score)}. It {_AGAINST_CENTRAL[gap['verdict']]} a model trained on all "
         f"sites' scans in one place: the difference is {difference}."
     )
 
 
 def _of_segmentation(run: RunResults) -> str:
     [(cohort, tested)], rows = run.summary.tasks[0].cohorts.items(), run.table("results")
-    overall = {
-        row.metric: Estimate(row.value, row.low, row.high) for row in rows.query("`class` == ''").itertuples()
-    }
+    overall, whose = estimates(rows.query("`class` == ''")), "test" if cohort == INSIDE else "outside"
     scans = counted(tested.scans, "simulated " * run.summary.cohorts[cohort].simulated + "scan")
-    start = (
-        f"On {scans} of {counted(tested.patients, 'test patient' if cohort == INSIDE else 'outside patient')}"
-    )
+    start = f"On {scans} of {counted(tested.patients, f'{whose} patient')}"
     if "mae" in overall:
-        error = _with_level(overall["mae"], f" {tested.unit}")
-        baseline = (
-            f"Always drawing the training scans' mean shape is off by {_plainly(*overall['mean_shape_mae'])}"
-        )
-        return f"{start}, the surfaces are off by a mean of {error}. {baseline}."
+        error = f"the surfaces are off by a mean of {_with_level(overall['mae'], f' {tested.unit}')}"
+        baseline = _plainly(*overall["mean_shape_mae"])
+        return f"{start}, {error}. Always drawing the training scans' mean shape is off by {baseline}."
     classes = rows.query("metric == 'dice' and `class` != ''").set_index("class")["value"].dropna()
-    each = listed([f"{_plainly(value)} for {name}" for name, value in classes.items()])
-    return f"{start}, the mean Dice is {_with_level(overall['dice'])}." + f" It is {each}." * (
-        len(classes) > 1
-    )
+    each = f" It is {listed([f'{_plainly(value)} for {name}' for name, value in classes.items()])}."
+    return f"{start}, the mean Dice is {_with_level(overall['dice'])}.{each * (len(classes) > 1)}"
 
 
 def _plainly(value: float, low: float = math.nan, high: float = math.nan, sign: str = "") -> str:

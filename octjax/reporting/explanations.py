@@ -57,61 +57,35 @@ def overlay(
     """Tints a scan in grey by its map, fully at ± `limit`, and hatches what the model does not see."""
     heat = np.clip(maps.on_scan(row) / limit, -1, 1)[..., None]
     down, across = np.indices(scan.shape[:2])
-    hatched = ~(np.isin(down, maps.rows.seen) & np.isin(across, maps.columns.seen)) & (
-        (down + across) % 6 == 0
-    )
+    seen = np.isin(down, maps.rows.seen) & np.isin(across, maps.columns.seen)
+    hatched = ~seen & ((down + across) % 6 == 0)
     colour = np.where(hatched[..., None], UNSEEN, np.where(heat > 0, RAISES, LOWERS))
     opacity = OPACITY * np.where(hatched[..., None], 0.5, np.abs(heat))
     return np.round((1 - opacity) * scan.mean(axis=2, keepdims=True) + opacity * colour).astype(np.uint8)
 
 
 def _write_pages(found: Explanations, table: pd.DataFrame, limit: float, folder: Path) -> None:
-    model, scans = found.model, range(len(found.store))
+    scans, template = range(len(table)), TEMPLATES.get_template("explanations.html")
     pages = [scans[start : start + SCANS_PER_PAGE] for start in scans[::SCANS_PER_PAGE]]
-    shared = {
-        "model": model.describe(),
-        "positive": model.target.positive_class,
-        "has_classes": bool(model.target.class_names),
-        "centred": model.statistics is not None,
-        "squeezed": model.head.probe.span is not None,
-        "grid": found.maps.maps.shape[1:],
-        "limit": limit,
-        "simulated": found.store.simulated,
-        "scans": len(scans),
-        "labelled": len(found.truth.rows) if found.truth else 0,
-        "errors": int(table["error_rank"].count()) if found.truth else 0,
-        "has_similar": found.similar is not None,
-        "pages": pages,
-    }
-    template = TEMPLATES.get_template("explanations.html")
-    shown: list[Iterable[int]] = [worst_errors(table, bool(model.target.class_names)), *pages]
+    errors = int(table["error_rank"].count()) if found.truth else 0
+    shared = {"found": found, "limit": limit, "errors": errors, "pages": pages, "picture": _picture}
+    shown: list[Iterable[int]] = [worst_errors(table, bool(found.model.target.class_names)), *pages]
     for number, rows in enumerate(shown):
-        page = template.render(shared, number=number, cards=[_card(found, table, row) for row in rows])
+        cards = [(row, table.iloc[row].dropna().to_dict(), _similar(found, row)) for row in rows]
+        page = template.render(shared, number=number, cards=cards)
         (folder / (f"page-{number}.html" if number else INDEX)).write_text(page, encoding="utf-8")
 
 
-def _card(found: Explanations, table: pd.DataFrame, row: int) -> dict[str, Any]:
-    cells, similar = table.iloc[row].dropna().to_dict(), found.similar
-    card = {
-        "row": row,
-        "cells": cells,
-        "risk": cells.get("risk", cells.get(f"risk of {cells.get('predicted')}")),
-        "wrong": bool(found.model.target.class_names) and "error_rank" in cells,
-        "scan": _picture("scans", row),
-        "map": _picture("maps", row),
-        "similar": [],
-    }
-    if similar is None:
-        return card
-    place = "scans" if similar.among.store is found.store else "similar"
-    return card | {
-        "similar": [
-            {"scan": _picture(place, other), "path": similar.among.store.scans["path"][other]}
-            | {"label": similar.among.labels[other], "similarity": similarity}
-            for other, similarity in zip(similar.rows[row], similar.similarities[row], strict=True)
-            if other >= 0
-        ]
-    }
+def _similar(found: Explanations, row: int) -> list[tuple[str, Any, float, str]]:
+    """Returns the picture, label, similarity and path of each labelled scan that is shown beside this one."""
+    if not (similar := found.similar):
+        return []
+    among, place = similar.among, "scans" if similar.among.store is found.store else "similar"
+    return [
+        (_picture(place, other), among.labels[other], similarity, among.store.scans["path"][other])
+        for other, similarity in zip(similar.rows[row], similar.similarities[row], strict=True)
+        if other >= 0
+    ]
 
 
 def _picture(place: str, row: int) -> str:

@@ -1,12 +1,13 @@
 """The report's figures, from the numbers that a run recorded. Each function yields those that the run has.
 
-To add a figure of a model's predictions, record its numbers in `Target.figures`, write a function that draws
-a line or a panel for each name, and list it in `OF_PREDICTIONS` under the same key.
+To add a figure of a model's predictions, record its numbers in `Target.figures`, write a function of the same
+name that draws a line or a panel for each cohort, and list it in `of_main_model`.
 """
 
 import base64
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,9 @@ from octjax.targets.segmentation.base import measure_name
 
 ByName = Mapping[str, Mapping[str, Any]]
 """The recorded numbers and the `results` of each cohort that the main model met, or of each encoder."""
+Draw = Callable[[ByName, Styles], tuple[Figure, str]]
 
+_LIMITS = "The solid black line is the mean error, and the dashed lines are the 95% limits of agreement."
 _GUIDE: dict[str, Any] = {"color": "#bbbbbb", "linewidth": 1}
 _DOTS: dict[str, Any] = {"marker": "o", "markersize": 3.5}
 _RISK_COLOURS = ("#0072b2", "#555555", "#d55e00")
@@ -33,25 +36,25 @@ _TRUE, _PREDICTED = "#56b4e9", "#e69f00"
 
 def of_main_model(cohorts: Sequence[TaskResults]) -> Iterator[Drawn]:
     by_name = {results.title: results for results in cohorts}
-    yield from _of_predictions(by_name, styles(by_name), list(OF_PREDICTIONS))
+    yield from _of_predictions(by_name, styles(by_name), _curves, _decision, _survival, _horizons, _agreement)
     yield from _surfaces(cohorts[0])
 
 
 def of_every_model(results: TaskResults) -> Iterator[Drawn]:
     if len(results.by_encoder) > 1:
-        yield from _of_predictions(results.by_encoder, encoder_styles(results.run), ["curves"])
+        yield from _of_predictions(results.by_encoder, _encoder_styles(results.run), _curves)
 
 
-def encoder_styles(run: RunResults) -> Styles:
+def _encoder_styles(run: RunResults) -> Styles:
     return styles(run.table("results")["encoder"].unique())
 
 
-def _of_predictions(by_name: Mapping[str, TaskResults], looks: Styles, kinds: list[str]) -> Iterator[Drawn]:
-    for kind in kinds:
-        if found := {
-            name: data | {"results": x} for name, x in by_name.items() if (data := x.figure_data(kind))
-        }:
-            figure, caption = OF_PREDICTIONS[kind](found, looks)
+def _of_predictions(by_name: Mapping[str, TaskResults], looks: Styles, *kinds: Draw) -> Iterator[Drawn]:
+    for draw in kinds:
+        kind = draw.__name__.removeprefix("_")
+        recorded = {name: results.figure_data(kind) for name, results in by_name.items()}
+        if found := {name: data | {"results": by_name[name]} for name, data in recorded.items() if data}:
+            figure, caption = draw(found, looks)
             yield Drawn(figure, kind, caption)
 
 
@@ -149,28 +152,15 @@ def _horizons(by_name: ByName, looks: Styles) -> tuple[Figure, str]:
 def _agreement(by_name: ByName, looks: Styles) -> tuple[Figure, str]:
     figure, drawn = panels(len(by_name), width=max(5.5 / len(by_name), 4.2), across=2, height=3.2)
     for axes, (name, plot) in zip(drawn, by_name.items(), strict=True):
-        shades = ListedColormap(
-            1 - np.outer(np.linspace(0.3, 1, 16), 1 - np.array(to_rgb(looks[name]["color"])))
-        )
+        ink = 1 - np.array(to_rgb(looks[name]["color"]))
+        shades = ListedColormap(1 - np.outer(np.linspace(0.3, 1, 16), ink))
         counts, means = np.ma.masked_equal(plot["counts"], 0).T, plot["mean_edges"]
         extent = means[0], means[-1], plot["difference_edges"][0], plot["difference_edges"][-1]
-        cells = axes.imshow(
-            counts, shades, aspect="auto", origin="lower", extent=extent, interpolation="none"
-        )
+        cells = axes.imshow(counts, shades, aspect="auto", origin="lower", extent=extent)
         figure.colorbar(cells, label="count", ticks=sorted({counts.min(), counts.max()}), aspect=30)
         axes.use_sticky_edges = False
         _limits(axes, name, [plot["bias"], plot["lower"], plot["upper"]], plot["results"].tested.unit)
     return figure, f"The Bland-Altman plot, counted in cells. {_LIMITS}"
-
-
-_LIMITS = "The solid black line is the mean error, and the dashed lines are the 95% limits of agreement."
-OF_PREDICTIONS = {
-    "curves": _curves,
-    "decision": _decision,
-    "survival": _survival,
-    "horizons": _horizons,
-    "agreement": _agreement,
-}
 
 
 def _limits(axes: Axes, title: str, bias_and_limits: Sequence[float | None], unit: str) -> None:
@@ -193,9 +183,7 @@ def of_measures(run: RunResults, measure: str) -> Iterator[Drawn]:
     if pairs:
         figure, drawn = panels(len(pairs), height=2.4)
         for axes, (name, (true, found, levels)) in zip(drawn, pairs.items(), strict=True):
-            means = ((true + found) / 2).where(
-                true.ne(0) | found.ne(0)
-            )  # One of the two must have the class.
+            means = ((true + found) / 2).replace(0, np.nan)  # One of the two must have the class.
             axes.scatter(means, found - true, 8, COLOURS[1], alpha=0.5, rasterized=len(true) > 2_000)
             _limits(axes, name, levels, unit)
         yield Drawn(figure, "agreement", f"Bland-Altman plots of {measure}, a point for each scan. {_LIMITS}")
@@ -210,22 +198,16 @@ def _surfaces(results: TaskResults) -> Iterator[Drawn]:
     height, width = images[0].shape[:2]
     caption = f"True (blue) and predicted (orange) surfaces of evenly spaced test scans. {SCANS_ARE_APART}"
     for names, on_scans in (list(examples["predicted"]), True), ([results.encoder], False):
-        figure, drawn = panels(
-            len(names), across=1, width=2.8 * len(images), height=0.3 + 2.7 * height / width
-        )
-        for axes, name in zip(drawn, names, strict=True):
-            for number, image in enumerate(images):
-                left = 1.04 * width * number
-                if on_scans:
-                    extent = left - 0.5, left + width - 0.5, height - 0.5, -0.5
-                    axes.imshow(image, cmap="gray", vmin=0, vmax=255, extent=extent, interpolation="none")
-                for lines, colour in (examples["truth"], _TRUE), (examples["predicted"][name], _PREDICTED):
-                    rows = np.array(lines[number], float).T
-                    columns = left + np.arange(len(rows)) + (width - len(rows)) / 2
-                    axes.plot(columns, rows, color=colour, linewidth=0.8)
-            axes.set(xlim=(-0.5, left + width - 0.5), ylim=(height - 0.5, -0.5), aspect="equal")
+        figure, drawn = panels(len(names) * len(images), None, len(images), 2.8, 0.3 + 2.7 * height / width)
+        for axes, (name, number) in zip(drawn, product(names, range(len(images))), strict=True):
+            if on_scans:
+                axes.imshow(images[number], "gray", vmin=0, vmax=255)
+            for lines, colour in (examples["truth"], _TRUE), (examples["predicted"][name], _PREDICTED):
+                rows = np.array(lines[number], float).T
+                axes.plot(np.arange(len(rows)) + (width - len(rows)) / 2, rows, color=colour, linewidth=0.8)
+            axes.set(xlim=(-0.5, width - 0.5), ylim=(height - 0.5, -0.5), aspect="equal")
             axes.set_axis_off()
-            axes.set_title(name if len(names) > 1 else "", loc="left")
+            axes.set_title(name if len(names) > 1 and not number else "", loc="left")
         yield Drawn(figure, "surfaces", caption, shows_scans=on_scans)
 
 
@@ -234,7 +216,7 @@ def decode_png(encoded: str) -> np.ndarray:
 
 
 def label_efficiency(results: TaskResults) -> Iterator[Drawn]:
-    rows, looks = results.image_rows, encoder_styles(results.run)
+    rows, looks = results.image_rows, _encoder_styles(results.run)
     if len(sizes := sorted(rows["labels"].unique())) < 2 or rows["value"].isna().all():
         return
     figure, [axes] = panels(1, {name: looks[name] for name in rows["encoder"]}, width=5.5)
@@ -272,7 +254,7 @@ def of_encoders(run: RunResults) -> Iterator[Drawn]:
         {name: data for name, data in run.summary.figures.get(kind, {}).items() if data}
         for kind in ("distances", "displacements")
     )
-    looks = encoder_styles(run)
+    looks = _encoder_styles(run)
     if distances:
         figure, [axes] = panels(1, {name: looks[name] for name in distances}, width=5.5)
         for name, curve in distances.items():
@@ -281,19 +263,14 @@ def of_encoders(run: RunResults) -> Iterator[Drawn]:
             axes.fill_between(curve["years"], low, high, color=looks[name]["color"], alpha=0.1, linewidth=0)
         axes.set(xlabel="years between visits", ylabel="distance ÷ that between patients", ylim=(0, None))
         caption = "The distance between the features of two visits of a test eye: median and quartiles. "
-        yield Drawn(
-            figure, "distances", caption + "A line at 0 would mean that each eye has collapsed to a point."
-        )
+        caption += "A line at 0 would mean that each eye has collapsed to a point."
+        yield Drawn(figure, "distances", caption)
     if displacements:
         figure, drawn = panels(len(displacements))
         for axes, (name, curve) in zip(drawn, displacements.items(), strict=True):
-            axes.plot(
-                curve["months"], np.array(curve["lengths"], float).T, color=looks[name]["color"], alpha=0.3
-            )
+            lengths = np.array(curve["lengths"], float).T
+            axes.plot(curve["months"], lengths, color=looks[name]["color"], alpha=0.3)
             axes.set(title=name, xlabel="months ahead", ylabel="length of the displacement", ylim=(0, None))
-        yield Drawn(
-            figure,
-            "displacements",
-            "How far the forecast moves a scan's features, with a line for each test patient.",
-        )
+        caption = "How far the forecast moves a scan's features, with a line for each test patient."
+        yield Drawn(figure, "displacements", caption)
     yield from training.curves(run.logs, looks)

@@ -22,6 +22,8 @@ FOR_THE_AUTHORS = {
     "25 to 27": "the interpretation, the limitations, and use in care",
 }
 """The items of TRIPOD+AI (Collins et al., BMJ 2024;385:e078378) that no report can supply."""
+_OVERLAP = {"checked": "none found", "unchecked": "could not be checked"}
+_OVERLAP |= {"doubt": "in doubt", "found": "seen in training"}
 
 
 def methods_paragraph(run: RunResults) -> str:
@@ -68,9 +70,8 @@ def checklist(run: RunResults) -> pd.DataFrame:
         "22": ("the full model", "nothing", "share the file of octjax export --model"),
         "23a": ("performance with intervals", "the scores and figures", "" if columns else "key subgroups"),
     }
-    lacking = dict.fromkeys(
-        ["12a to 12c", "22"] * bool(run.summary.validation), "cite the model's development"
-    )
+    cite = "cite the model's development"
+    lacking = {"12a to 12c": cite, "22": cite} if run.summary.validation else {}
     lacking |= {} if "site" in columns or len(cohorts) > 1 else {"12d, 23b": "run with --subgroup site"}
     lacking |= {} if columns else {"14": "run with --subgroup"}
     items |= {item: (items[item][0], "nothing", remedy) for item, remedy in lacking.items()}
@@ -78,18 +79,13 @@ def checklist(run: RunResults) -> pd.DataFrame:
 
 
 def encoders(run: RunResults) -> pd.DataFrame:
-    rows = [
-        [one.kind, one.network, one.overlap.replace("overlap unchecked", "not checked")]
-        for one in run.summary.encoders
-    ]
-    names = [one.name for one in run.summary.encoders]
-    return pd.DataFrame(rows, names, ["kind", "network", "test patients in training"])
+    table = pd.DataFrame([dict(encoder) for encoder in run.summary.encoders]).set_index("name")
+    overlap = table["overlap"].str.replace("overlap unchecked", "not checked")
+    return table[["kind", "network"]].assign(**{"test patients in training": overlap})
 
 
 def leakage(run: RunResults) -> pd.DataFrame:
-    words = {"checked": "none found", "unchecked": "could not be checked"}
-    words |= {"doubt": "in doubt", "found": "seen in training"}
-    rows = [[check.whose, words[check.status], check.compared] for check in run.summary.leakage]
+    rows = [[check.whose, _OVERLAP[check.status], check.compared] for check in run.summary.leakage]
     return pd.DataFrame(rows, [check.who for check in run.summary.leakage], ["against", "overlap", "how"])
 
 

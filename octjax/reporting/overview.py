@@ -4,13 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from octjax.common.wording import with_interval
-from octjax.evaluation.scoring.scorer import FEWEST_TEST_PATIENTS
+from octjax.evaluation.scoring.scorer import DIFFERENCE, FEWEST_TEST_PATIENTS
 from octjax.inference.reference import CHANCE, against_chance
-from octjax.reporting.results import RunResults, TaskResults, direction, task_title
-from octjax.reporting.tables import FEW_LABELS
+from octjax.reporting.results import RunResults, TaskResults, directions, task_title
+from octjax.reporting.tables import FEW_LABELS, POOLED_AUROC
 from octjax.storage.run import Run
 from octjax.storage.summary import INSIDE
 
@@ -35,19 +33,13 @@ def findings(run: RunResults) -> Iterator[Finding]:
     """Yields one for a study, or one for each task and cohort of an evaluation."""
     yield from (_of_task(results) for cohorts in run.tasks for results in cohorts)
     if study := run.summary.study:
-        pooled = "scope == 'pooled' and metric == 'auroc'"
-        rows, gaps = run.table("results").query(pooled), run.table("differences").query(pooled)
-        readings = {
-            versus: _REVERSED[verdict].format(model, margin=study.margin)
-            for versus, verdict, model in gaps[["versus", "verdict", "model"]].to_numpy()
-        }
-        title = (
-            f"Federation on {study.labels['reference']} ({'; '.join(study.classes)}): AUROC over all sites"
-        )
-        title += _caveats(run, INSIDE, rows[["positive_patients", "negative_patients"]].min().min())
-        yield Finding(
-            title, [_score(row.model, row, readings.get(row.model, "")) for row in rows.itertuples()]
-        )
+        rows, gaps = (run.table(name).query(POOLED_AUROC) for name in ("results", "differences"))
+        pairs = gaps[["versus", "verdict", "model"]].to_numpy()
+        readings = {x: _REVERSED[verdict].format(y, margin=study.margin) for x, verdict, y in pairs}
+        title = f"Federation on {study.labels['reference']} ({'; '.join(study.classes)})"
+        caveats = _caveats(run, INSIDE, rows[["positive_patients", "negative_patients"]].min().min())
+        scores = [_score(row["model"], row, readings.get(row["model"], "")) for _, row in rows.iterrows()]
+        yield Finding(f"{title}: AUROC over all sites{caveats}", scores)
 
 
 def text_overview(runs: Sequence[Run]) -> str:
@@ -63,17 +55,16 @@ def text_overview(runs: Sequence[Run]) -> str:
 def _of_task(results: TaskResults) -> Finding:
     """Gives each model at its number of labels nearest 100."""
     rows = results.rows[results.rows["metric"] == results.task.metric]
-    distance = (rows["labels"] / FEW_LABELS).map(np.log).abs()
-    nearest: list[Any] = list(rows.loc[distance.groupby(rows["encoder"], sort=False).idxmin()].itertuples())
-    labels, scores = nearest[0].labels, []
-    for row in nearest:
-        reading = _READINGS[direction(row.metric, row.difference_low, row.difference_high)]
-        reading = "" if math.isnan(row.difference_low) else reading.format(row.baseline)
-        scores.append(_score(row.encoder + f", {row.labels:,} labels" * (row.labels != labels), row, reading))
-    title = f"{task_title(results.cohort, results.task.name)}: {nearest[0].title} with {labels:,} labels"
-    title += _caveats(
-        results.run, results.cohort, min(x.patients for x in [results.tested, *results.tested.classes])
-    )
+    distance = (rows["labels"] / FEW_LABELS).map(math.log).abs()
+    rows = rows.loc[distance.groupby(rows["encoder"], sort=False).idxmin()]
+    (labels, metric), scores = rows[["labels", "title"]].iloc[0], []
+    for (_, row), way in zip(rows.iterrows(), directions(rows, DIFFERENCE), strict=True):
+        reading = "" if math.isnan(row["difference_low"]) else _READINGS[way].format(row["baseline"])
+        name = row["encoder"] if row["labels"] == labels else f"{row['encoder']}, {row['labels']:,} labels"
+        scores.append(_score(name, row, reading))
+    fewest = min(one.patients for one in [results.tested, *results.tested.classes])
+    title = f"{task_title(results.cohort, results.task.name)}: {metric} with {labels:,} labels"
+    title += _caveats(results.run, results.cohort, fewest)
     failed = any(one.threshold_failed for one in results.by_encoder.values())
     return Finding(title + " (decisions have not carried over)" * failed, scores)
 
@@ -88,12 +79,12 @@ def _score(name: str, row: Any, comparison: str) -> Score:
 def _caveats(run: RunResults, cohort: str, fewest_patients: float) -> str:
     summary, statuses = run.summary, {check.status for check in run.summary.leakage}
     unchecked = "unchecked" in statuses or any("unchecked" in one.overlap for one in summary.encoders)
+    unchecked |= bool(summary.study and summary.study.origin)
     caveats = {
         "simulated": summary.cohorts[cohort].simulated,
         "test patients seen in training": "found" in statuses,
         "test patients may have been seen in training": "doubt" in statuses,
-        "not checked for test patients seen in training": unchecked
-        or (summary.study and summary.study.origin),
+        "not checked for test patients seen in training": unchecked,
         f"as few as {fewest_patients:.0f} test patients": fewest_patients < FEWEST_TEST_PATIENTS,
     }
     return "".join(f" ({caveat})" for caveat, holds in caveats.items() if holds)

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-
-from markupsafe import Markup
+from typing import Any
 
 from octjax.common.files import write_whole
 from octjax.errors import warn
@@ -12,18 +11,13 @@ from octjax.evaluation.scoring import scorer, subgroups
 from octjax.reporting import answers, figures, methods, patients, study, tables, training
 from octjax.reporting.overview import findings
 from octjax.reporting.rendering import TEMPLATES, Gallery
-from octjax.reporting.results import RunResults
+from octjax.reporting.results import RunResults, is_tested_segmentation
 from octjax.storage.run import Run
-from octjax.targets.segmentation import KINDS
 
 MARK = '<meta name="generator" content="octjax'
-template = TEMPLATES.get_template
 _TESTS = ("evaluation", "validation", "study")
-_PARTS = {
-    part.__name__.rpartition(".")[2]: part
-    for part in (answers, figures, methods, patients, scorer, study, subgroups, tables, training)
-}
-"""The modules from which the templates take their sentences, tables and figures."""
+_MODULES = answers, figures, methods, patients, scorer, study, subgroups, tables, training
+"""The templates take their sentences, tables and figures from these."""
 
 
 def render(runs: Sequence[Run], compare_labels: bool = False, save_figures: bool = False) -> str:
@@ -32,8 +26,7 @@ def render(runs: Sequence[Run], compare_labels: bool = False, save_figures: bool
     With `compare_labels`, it opens each run's stores to see whether they still have the labels used. With
     `save_figures`, it also writes each run's figures into that run's folder.
     """
-    scored = [RunResults(run) for run in runs if run.info.kind in _TESTS or (run.path / Run.SUMMARY).exists()]
-    trained = [run for run in runs if run.info.kind not in _TESTS]
+    scored = [RunResults(run) for run in runs if run.info.kind in _TESTS or is_tested_segmentation(run)]
     has_overview = sum(not run.summary.segmentation for run in scored) > 1
     sections, overview, on_page = [], [], set[str]()
     for number, run in enumerate(scored, 1):
@@ -43,21 +36,17 @@ def render(runs: Sequence[Run], compare_labels: bool = False, save_figures: bool
         if has_overview:
             remark = " (labels have since changed)" * bool(changed)
             overview += [(number, title + remark, scores) for title, scores in findings(run)]
-        gallery, kind = Gallery(on_page), run.summary.segmentation and KINDS[run.summary.tasks[0].kind]
-        given = {
-            "run": run,
-            "part": f"part-{number}",
-            "labels": labels,
-            "outlines": kind,
-            "brief": has_overview,
-        }
-        sections.append(
-            Markup(TEMPLATES.get_template("results.html").render(_PARTS | given, show=gallery.show))
-        )
+        gallery = Gallery(on_page)
+        sections.append(_fill("results", gallery, run=run, part=number, labels=labels, brief=has_overview))
         if save_figures:
             gallery.save(run.run.path)
-    given = {"overview": overview, "sections": sections, "trained": trained}
-    return TEMPLATES.get_template("report.html").render(_PARTS | given, show=Gallery().show)
+    trained = [run for run in runs if run.info.kind not in _TESTS]
+    return _fill("report", Gallery(), overview=overview, sections=sections, trained=trained)
+
+
+def _fill(name: str, gallery: Gallery, **values: Any) -> str:
+    modules = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
+    return TEMPLATES.get_template(f"{name}.html").render(modules | values, show=gallery.show)
 
 
 def write_report(run: Run) -> None:

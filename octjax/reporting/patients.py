@@ -29,9 +29,8 @@ def flow(results: TaskResults) -> FlowDiagram:
         whole = results.run.summary.cohorts[results.cohort].splits["all"]
         included = whole.scans - sum(excluded.values())
         ends = {"Training and validation": counted(included - tested.scans, "scan"), "Test": _both(tested)}
-        return FlowDiagram(
-            _both(whole), left_out, counted(included, "scan"), {} if results.is_outside else ends
-        )
+        ends = {} if results.is_outside else ends
+        return FlowDiagram(_both(whole), left_out, counted(included, "scan"), ends)
     left_out += [f"{counted(tested.flow.patients_lost, 'patient')} had no scan left"] * bool(left_out)
     splits = {name: _both(split) for name, split in tested.flow.splits.items()}
     ends = {_SPLITS.get(name, name).capitalize(): both for name, both in splits.items() if name != "all"}

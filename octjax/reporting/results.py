@@ -1,5 +1,6 @@
 """A run's results, read from its files, and cut into those of each task on each cohort."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
@@ -9,18 +10,12 @@ import pandas as pd
 from octjax.evaluation.scoring.comparison import CLINICAL
 from octjax.evaluation.transfer import judge_saved_model
 from octjax.metrics import Metric
+from octjax.storage import summary as stored
 from octjax.storage.run import Run
-from octjax.storage.summary import (
-    INSIDE,
-    OUTSIDE,
-    SavedModel,
-    Summary,
-    TaskInCohort,
-    TaskSummary,
-    TransferVerdict,
-)
+from octjax.storage.summary import INSIDE, OUTSIDE, Summary
 from octjax.targets.base import Target
 from octjax.targets.kinds import find_metric, target_class
+from octjax.targets.segmentation import KINDS, Segmentation
 
 _OF_OUTLINES = {
     "mean_shape_mae": "MAE of the mean shape ({unit})",
@@ -46,12 +41,16 @@ class RunResults:
     def title(self) -> str:
         if self.summary.study:
             return "What would each site gain by joining?"
+        name = self.summary.tasks[0].name
         if self.summary.segmentation:
-            return (
-                f"{self.summary.tasks[0].name.replace('_', ' ').capitalize()}: {self.run.path.resolve().name}"
-            )
-        only = f": {self.summary.tasks[0].name}" * (len(self.tasks) == 1)
-        return ("Outside validation" if self.summary.validation else "Evaluation") + only
+            return f"{name.replace('_', ' ').capitalize()}: {self.run.path.resolve().name}"
+        kind = "Outside validation" if self.summary.validation else "Evaluation"
+        return f"{kind}: {name}" if len(self.tasks) == 1 else kind
+
+    @property
+    def outlines(self) -> type[Segmentation]:
+        """The kind of a segmentation: surfaces or masks."""
+        return KINDS[self.summary.tasks[0].kind]
 
     @property
     def logs(self) -> list[tuple[str, list[dict[str, Any]]]]:
@@ -80,7 +79,7 @@ class TaskResults:
     """One label's results on one cohort. Those of a single model are of the saved model of `encoder`."""
 
     run: RunResults
-    task: TaskSummary
+    task: stored.TaskSummary
     cohort: str
     encoder: str
 
@@ -98,7 +97,7 @@ class TaskResults:
         return self.title if self.title == "cross-validation" else f"the {self.title}"
 
     @property
-    def tested(self) -> TaskInCohort:
+    def tested(self) -> stored.TaskInCohort:
         return self.task.cohorts[self.cohort]
 
     @property
@@ -124,7 +123,7 @@ class TaskResults:
         return metric_title(metric, self.tested.unit)
 
     @property
-    def model(self) -> SavedModel:
+    def model(self) -> stored.SavedModel:
         return self.run.summary.models[self.cohort][self.task.name][self.encoder]
 
     def of(self, encoder: str) -> "TaskResults":
@@ -156,14 +155,12 @@ class TaskResults:
         return distinct_repeats(at_most_labels(self.rows))
 
     @cached_property
-    def verdicts(self) -> dict[str, TransferVerdict]:
+    def verdicts(self) -> dict[str, stored.TransferVerdict]:
         """Whether the ranking, threshold and so on have carried over to an outside cohort, by subject."""
         if not self.is_outside:
             return {}
-        model = self.cohort, self.task.name, self.encoder
-        judged = judge_saved_model(
-            self.run.summary, self.run.table("classes"), self.rows["note"].iloc[0], *model
-        )
+        summary, classes, note = self.run.summary, self.run.table("classes"), self.rows["note"].iloc[0]
+        judged = judge_saved_model(summary, classes, note, self.cohort, self.task.name, self.encoder)
         return {verdict.subject: verdict for verdict in judged}
 
     @property
@@ -176,9 +173,17 @@ class TaskResults:
         return by_task.get(self.task.name, {}).get(self.encoder)
 
 
+def is_tested_segmentation(run: Run) -> bool:
+    """Whether it trained surfaces or masks, and then had test scans to score."""
+    return run.info.kind == "segmentation" and (run.path / Run.SUMMARY).exists()
+
+
 @cache
 def metric_title(metric: str, unit: str) -> str:
-    return (_OF_OUTLINES.get(metric) or find_metric(metric).title).format(unit=unit).removesuffix(" ()")
+    """Names a metric for people. That of one class of a mask is written as in "dice:fluid"."""
+    plain, _, of_class = metric.partition(":")
+    title = (_OF_OUTLINES.get(plain) or find_metric(plain).title).format(unit=unit).removesuffix(" ()")
+    return f"{title}: {of_class}" if of_class else title
 
 
 def at_most_labels(rows: pd.DataFrame) -> pd.DataFrame:
@@ -191,10 +196,13 @@ def distinct_repeats(rows: pd.DataFrame) -> int:
     return int(rows["repeats"].where(rows["sd"] > 1e-4 * rows["value"].abs(), 1).max())
 
 
-def direction(metric: str, low: float, high: float) -> int:
-    """Returns 1 if the interval of a difference shows a gain, -1 if it shows a loss, and otherwise 0."""
-    sign = 1 if find_metric(metric).greater_is_better else -1
-    return sign if low > 0 else -sign if high < 0 else 0
+def directions(rows: pd.DataFrame, difference: Sequence[str]) -> pd.Series:
+    """Returns 1 where the interval of a difference shows a gain, -1 where it shows a loss, and otherwise 0.
+
+    `difference` names the columns of its value, its low end and its high end.
+    """
+    signs = [1 if find_metric(metric).greater_is_better else -1 for metric in rows["metric"]]
+    return (rows[difference[1]].gt(0).astype(int) - rows[difference[2]].lt(0)) * signs
 
 
 def cohort_title(cohort: str) -> str:

@@ -1,15 +1,16 @@
 """Pages that show scans or name patients, and so stand apart from the report: overlays and measurements."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from octjax.common.drawing import COLOURS, panels, picture
+from octjax.common.drawing import COLOURS, panels
 from octjax.common.files import write_whole
-from octjax.reporting.rendering import TEMPLATES
+from octjax.reporting.rendering import TEMPLATES, Drawn, Gallery
 from octjax.storage.run import Run
 from octjax.targets.segmentation import Segmentation
 from octjax.targets.segmentation.base import Overlay
@@ -17,54 +18,40 @@ from octjax.targets.segmentation.maps import MOST_SHOWN, RADII_UM, Volume
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 OVERLAYS = "overlays.html"
 _MOST_PANELS = 6
+_LEADING = ("volume_", "area_", "thickness_total_central_", "thickness_total_um", "thickness_total_px")
 
 
 def write_overlays(run: Run, overlays: Sequence[Overlay]) -> None:
     """Shows any such scans, with the truth beside what the model found."""
-    parts = [(one.title, [{"picture": _overlay(*one[2:]), "caption": one.caption}]) for one in overlays]
-    if parts:
+    if parts := [(one.title, Gallery().show(_overlay(one))) for one in overlays]:
         _write(run.path / OVERLAYS, "Overlays", "They are chosen by the model's score on each scan.", parts)
 
 
-@picture
-def _overlay(target: Segmentation, image: np.ndarray, drawn: dict[str, np.ndarray]) -> "Figure":
-    legend = {name: {"color": target.colour(n)} for n, name in enumerate(target.names)}
-    height = min(3.6 * image.shape[0] / image.shape[1], 6) + 0.3
-    figure, axes = panels(len(drawn) + 1, legend, width=3.6, height=height)
-    for one, (title, found) in zip(axes, [("scan", None), *drawn.items()], strict=True):
-        one.imshow(
-            image[..., 0] if image.shape[2] == 1 else image, "gray", vmin=0, vmax=255, interpolation="none"
-        )
-        one.autoscale(False)
-        one.set_title(title)
-        one.set_axis_off()
+def _overlay(one: Overlay) -> Iterator[Drawn]:
+    legend = {name: {"color": one.target.colour(n)} for n, name in enumerate(one.target.names)}
+    height = min(3.6 * one.image.shape[0] / one.image.shape[1], 6) + 0.3
+    figure, drawn = panels(len(one.drawn) + 1, legend, width=3.6, height=height)
+    for axes, (title, found) in zip(drawn, [("scan", None), *one.drawn.items()], strict=True):
+        axes.imshow(one.image, "gray", vmin=0, vmax=255)
+        axes.set(title=title, autoscale_on=False)
+        axes.set_axis_off()
         if found is not None:
-            target.plot(one, found)
-    return figure
+            one.target.plot(axes, found)
+    yield Drawn(figure, "overlay", one.caption)
 
 
 def write_measurements(
-    target: Segmentation,
-    volumes: Sequence[tuple[str, Volume]],
-    total: int,
-    visits: pd.DataFrame,
-    path: Path,
+    target: Segmentation, volumes: Sequence[tuple[str, Volume]], total: int, visits: pd.DataFrame, path: Path
 ) -> None:
     """Shows these of the `total` volumes' maps, by their captions, and the first eyes' courses."""
-    maps = [{"picture": _maps(target, volume), "caption": caption} for caption, volume in volumes]
-    eyes, plots = visits.groupby(["patient_id", "eye", "protocol"], dropna=False), []
-    changing = [name.removesuffix("_change") for name in visits if name.endswith("_change")]
-    leading = ("volume_", "area_", "thickness_total_central_", "thickness_total_um", "thickness_total_px")
-    for _, (key, eye) in zip(range(MOST_SHOWN), eyes, strict=False):
-        names = [x for start in leading for x in changing if x.startswith(start) and eye[x].notna().any()]
-        caption = ", ".join(part for part in key if isinstance(part, str))
-        plots += [{"picture": _course(eye, names[:_MOST_PANELS]), "caption": caption}] if names else []
+    eyes = visits.groupby(["patient_id", "eye", "protocol"], dropna=False)
+    maps = Gallery().show(_maps(target, volume, caption) for caption, volume in volumes)
+    courses = Gallery().show(_courses(islice(eyes, MOST_SHOWN)))
     parts = [(f"Maps of {len(maps):,} of {total:,} volumes", maps)]
-    parts += [(f"The course of {len(plots):,} of {eyes.ngroups:,} eyes", plots)]
+    parts += [(f"The course of {len(courses):,} of {eyes.ngroups:,} eyes", courses)]
     lead = (
         "Maps are seen as the fundus is, with superior at the top where that is known. The grid lies on the "
         "middle of the scan, which need not be the fovea. All figures are a model's, and no grader has "
@@ -73,22 +60,19 @@ def write_measurements(
     _write(path, "Measurements", lead, [part for part in parts if part[1]])
 
 
-@picture
-def _maps(target: Segmentation, volume: Volume) -> "Figure":
+def _maps(target: Segmentation, volume: Volume, caption: str) -> Drawn:
     layers = target.measure == "thickness"
     names = target.measured[: 1 if layers else _MOST_PANELS]
     figure, drawn = panels(len(names), width=5.2 if layers else 3.6, height=4.2 if layers else 3.0)
-    down, across = volume.maps.shape[1] * volume.slice_um / 2e3, volume.maps.shape[2] * volume.column_um / 2e3
+    y, x = volume.maps.shape[1] * volume.slice_um / 2e3, volume.maps.shape[2] * volume.column_um / 2e3
     sides = {"R": "temporal ← mm → nasal", "L": "nasal ← mm → temporal"}.get(volume.eye or "", "mm")
     for axes, name, values in zip(drawn, names, volume.maps, strict=False):
-        shown = axes.imshow(
-            values, "viridis", extent=(-across, across, -down, down), vmin=None if layers else 0
-        )
+        shown = axes.imshow(values, "viridis", extent=(-x, x, -y, y), vmin=None if layers else 0)
         figure.colorbar(shown, ax=axes, label="thickness (µm)")
         axes.set(title=name, xlabel=sides, ylabel="inferior ← mm → superior" if volume.upright else "mm")
         if layers and volume.macular:
             _grid(axes, volume)
-    return figure
+    return Drawn(figure, "maps", caption)
 
 
 def _grid(axes: "Axes", volume: Volume) -> None:
@@ -104,13 +88,16 @@ def _grid(axes: "Axes", volume: Volume) -> None:
         axes.text(place.real, place.imag, text, ha="center", va="center", bbox=box)
 
 
-@picture
-def _course(eye: pd.DataFrame, names: Sequence[str]) -> "Figure":
-    figure, drawn = panels(len(names), height=2.0)
-    for axes, name in zip(drawn, names, strict=True):
-        axes.plot(eye["days_since_first"], eye[name], marker="o", color=COLOURS[1])
-        axes.set(title=name, xlabel="days since the first visit")
-    return figure
+def _courses(eyes: Iterable[tuple[Any, pd.DataFrame]]) -> Iterator[Drawn]:
+    for key, eye in eyes:
+        changing = [name.removesuffix("_change") for name in eye.columns if name.endswith("_change")]
+        names = [x for start in _LEADING for x in changing if x.startswith(start) and eye[x].notna().any()]
+        if names := names[:_MOST_PANELS]:
+            figure, drawn = panels(len(names), height=2.0)
+            for axes, name in zip(drawn, names, strict=True):
+                axes.plot(eye["days_since_first"], eye[name], marker="o", color=COLOURS[1])
+                axes.set(title=name, xlabel="days since the first visit")
+            yield Drawn(figure, "course", ", ".join(part for part in key if isinstance(part, str)))
 
 
 def _write(path: Path, title: str, lead: str, parts: Sequence[tuple[str, list[dict[str, str]]]]) -> None:

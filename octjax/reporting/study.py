@@ -183,7 +183,7 @@ def vessel_maps(maps: dict[str, Any] | None) -> Iterator[Drawn]:
     figure, drawn = panels(len(classes) * len(samples), across=len(samples), width=1.4, height=1.15)
     for axes, (name, site) in zip(drawn, [(name, site) for name in classes for site in samples], strict=True):
         if png := samples[site][name]:
-            axes.imshow(decode_png(png), cmap="gray", vmin=0, vmax=255, interpolation="none")
+            axes.imshow(decode_png(png), cmap="gray", vmin=0, vmax=255)
         else:
             axes.text(0.5, 0.5, "none", ha="center", va="center", color="#777777")
         axes.set(

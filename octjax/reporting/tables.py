@@ -10,11 +10,13 @@ import pandas as pd
 from octjax.common.wording import with_interval
 from octjax.evaluation.scoring.scorer import DIFFERENCE
 from octjax.evaluation.scoring.subgroups import withheld
-from octjax.reporting.results import RunResults, TaskResults, at_most_labels, direction, metric_title
+from octjax.reporting.results import RunResults, TaskResults, at_most_labels, directions, metric_title
 from octjax.targets.kinds import find_metric
 
 FEW_LABELS = 100
 VERSUS = ["versus_difference", "versus_low", "versus_high"]
+POOLED_AUROC = "scope == 'pooled' and metric == 'auroc'"
+"""Selects a study's main rows."""
 TOO_SMALL, WITHHELD = "too small to judge", "withheld"
 MEANINGS = {
     "auroc": "How well it ranks, at any threshold: 0.5 is chance",
@@ -43,6 +45,7 @@ OUTLINES_EXPLAINED = {
     "area": "Dice is the mean over the scans that have the class. A false alarm is a scan without it in "
     "which any pixel was given to it. Dice over all pixels pools all scans, so large lesions weigh more.",
 }
+_BY_SUBGROUP = "sensitivity", "specificity", "accuracy"
 _READINGS = {1: "better", 0: "no clear difference", -1: "worse"}
 _CARRIED = {"failed": "no", "carried": "yes", "uncertain": "not settled", "unknown": "cannot be judged"}
 
@@ -72,10 +75,8 @@ def scores(cohorts: Sequence[TaskResults]) -> pd.DataFrame:
     if validation := first.run.summary.validation:
         per_scan = ", per scan" * (first.tested.scored.per != "scan")
         columns = {own_split(validation.inside.split) + per_scan: validation.inside.scores} | columns
-    order = dict.fromkeys(
-        [first.task.metric, "sensitivity", "specificity", "ppv", "npv", *first.model.scores]
-    )
-    metrics = [name for name in order if name in first.model.scores]
+    order = [first.task.metric, "sensitivity", "specificity", "ppv", "npv", *first.model.scores]
+    metrics = [name for name in dict.fromkeys(order) if name in first.model.scores]
     table = {
         title: [with_interval(*found[name]) if name in found else "not recorded" for name in metrics]
         for title, found in columns.items()
@@ -105,9 +106,7 @@ def classes(results: TaskResults) -> pd.DataFrame:
 
 def subgroups(results: TaskResults) -> pd.DataFrame:
     """Returns each group's scores, and its difference from the rest in the main metric."""
-    rows = _of_main_model(
-        results, "subgroups", [results.task.metric, "sensitivity", "specificity", "accuracy"]
-    )
+    rows = _of_main_model(results, "subgroups", [results.task.metric, *_BY_SUBGROUP])
     if rows.empty:
         return rows
     rows = rows.assign(group=rows["column"] + ": " + rows["group"])
@@ -126,11 +125,7 @@ def _subgroup_reading(rows: pd.DataFrame) -> str:
         return TOO_SMALL
     if rows["rest_too_small"].any():
         return f"the rest is {TOO_SMALL}"
-    ways = zip(
-        map(direction, rows["metric"], rows["difference_low"], rows["difference_high"]),
-        rows["title"],
-        strict=True,
-    )
+    ways = zip(directions(rows, DIFFERENCE), rows["title"], strict=True)
     return ", ".join(f"{_READINGS[way]} {title}" for way, title in ways if way) or _READINGS[0]
 
 
@@ -141,9 +136,8 @@ def _of_main_model(results: TaskResults, name: str, metrics: list[str]) -> pd.Da
 
 def decisions(inside: TaskResults, outside: TaskResults) -> pd.DataFrame:
     """Returns the operating point of each encoder's saved model, inside and outside, if there are several."""
-    metrics = (
-        ["sensitivity", "specificity"] if "sensitivity" in outside.model.scores else ["balanced_accuracy"]
-    )
+    binary = "sensitivity" in outside.model.scores
+    metrics = ["sensitivity", "specificity"] if binary else ["balanced_accuracy"]
     rows = {
         name: {
             f"{one.metric_title(metric)}, {side}": with_interval(*results.model.scores[metric])
@@ -159,40 +153,26 @@ def decisions(inside: TaskResults, outside: TaskResults) -> pd.DataFrame:
 
 def against_starts(results: TaskResults) -> pd.DataFrame:
     """Returns a row for each adapted encoder and number of labels."""
-    rows, title = results.image_rows.query("versus != ''"), results.metric.title
-    rows = rows.sort_values(["encoder", "labels"]).assign(start=rows["versus"])
-    return _paired(results, rows, rows[["start", "labels"]], f"the start's {title}", f"adapted {title}")
+    rows = results.image_rows.query("versus != ''").sort_values(["encoder", "labels"])
+    titles = f"the start's {results.metric.title}", f"adapted {results.metric.title}"
+    return _paired(results, rows, *titles, start=rows["versus"], labels=rows["labels"])
 
 
 def against_covariates(results: TaskResults) -> pd.DataFrame:
     """Returns a row for each model with clinical columns, and for the main model each headline metric."""
-    rows = results.rows.query("training == 'combined'")
-    of_main = rows["encoder"].eq(f"{results.encoder} + covariates") & rows["metric"].isin(
-        _headline_metrics(rows)
-    )
+    rows, main = results.rows.query("training == 'combined'"), f"{results.encoder} + covariates"
+    of_main = rows["encoder"].eq(main) & rows["metric"].isin(_headline_metrics(rows))
     rows = rows[rows["metric"].eq(results.task.metric) | of_main]
-    return _paired(
-        results, rows, rows["title"].to_frame("metric"), "clinical columns alone", "with the image"
-    )
+    return _paired(results, rows, "clinical columns alone", "with the image", metric=rows["title"])
 
 
-def _paired(
-    results: TaskResults, rows: pd.DataFrame, first: pd.DataFrame, before: str, after: str
-) -> pd.DataFrame:
+def _paired(results: TaskResults, rows: pd.DataFrame, before: str, after: str, **first: Any) -> pd.DataFrame:
     """Sets each row beside the model that its `versus` names. The table begins with the columns `first`."""
-    partners = (
-        rows[["versus", "labels", "metric"]].rename(columns={"versus": "encoder"}).merge(results.rows, "left")
-    )
-    cells = {
-        before: intervals(partners),
-        after: intervals(rows),
-        "paired difference": intervals(rows, VERSUS),
-    }
-    cells["reading"] = [
-        "" if math.isnan(low) else _READINGS[direction(metric, low, high)]
-        for metric, low, high in rows[["metric", *VERSUS[1:]]].itertuples(index=False)
-    ]
-    return first.assign(**cells).set_axis(list(rows["encoder"]))
+    partners = rows[["labels", "metric"]].assign(encoder=rows["versus"]).merge(results.rows, "left")
+    cells = first | {before: intervals(partners), after: intervals(rows)}
+    cells["paired difference"] = intervals(rows, VERSUS)
+    cells["reading"] = directions(rows, VERSUS).map(_READINGS).where(rows["versus_low"].notna(), "")
+    return pd.DataFrame(cells).set_axis(list(rows["encoder"]))
 
 
 def headline(results: TaskResults, clinical: bool = True) -> pd.DataFrame:
@@ -226,9 +206,7 @@ def few_and_most(rows: pd.DataFrame) -> list[int]:
 def against_baseline(results: TaskResults) -> pd.DataFrame:
     """Returns each encoder's paired difference at the most labels shared, and the labels that it needs."""
     rows, last = results.image_rows, at_most_labels(results.image_rows.dropna(subset="difference"))
-    gaps = [
-        f"{gap} at {n:,} labels" for gap, n in zip(intervals(last, DIFFERENCE), last["labels"], strict=True)
-    ]
+    gaps = list(map("{} at {:,} labels".format, intervals(last, DIFFERENCE), last["labels"]))
     table = pd.DataFrame({"paired difference": gaps}, list(last["encoder"]), dtype=str)
     if rows["labels"].nunique() > 1:
         most = rows.groupby("encoder", sort=False)["labels"].max()
@@ -240,9 +218,8 @@ def against_baseline(results: TaskResults) -> pd.DataFrame:
 
 
 def _labels_needed(row: Any, most: int) -> str:
-    value, low, high = (
-        f"over {most:,}" if math.isinf(n) else f"{n:,.0f}" for n in (row.labels, row.low, row.high)
-    )
+    counts = row.labels, row.low, row.high
+    value, low, high = (f"over {most:,}" if math.isinf(n) else f"{n:,.0f}" for n in counts)
     if math.isinf(row.labels):
         return f"not reached with {most:,} labels" + f" (could be as few as {low})" * math.isfinite(row.low)
     return f"{value} ({low} to {high})"

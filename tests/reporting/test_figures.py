@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from octjax.common.drawing import panels, picture
+from octjax.common.drawing import address, look, panels
 from octjax.reporting.rendering import Drawn, Gallery
 
 SITES = [f"the hospital number {number}" for number in range(8)]
@@ -12,17 +12,11 @@ SITES = [f"the hospital number {number}" for number in range(8)]
 
 def draw(places, labels, scale="linear"):
     """Returns the picture, and the labels of its x axis."""
-    drawn = []
-
-    @picture
-    def with_ticks():
+    with look():
         figure, [axes] = panels(1)
         axes.set(xscale=scale, xlim=(min(places) * 0.9, max(places) * 1.1))
         axes.set_xticks(places, labels)
-        drawn.append(axes)
-        return figure
-
-    return with_ticks(), drawn[0].get_xticklabels()
+        return address(figure), axes.get_xticklabels()
 
 
 @pytest.mark.parametrize(

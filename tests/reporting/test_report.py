@@ -1,6 +1,7 @@
 import base64
 import csv
 import re
+import shutil
 from dataclasses import replace
 from html.parser import HTMLParser
 from xml.etree import ElementTree
@@ -9,7 +10,6 @@ import pytest
 
 import octjax
 from octjax.common.wording import with_interval
-from octjax.errors import InputError
 from octjax.reporting.text import as_latex
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
@@ -79,12 +79,15 @@ def test_users_text_stays_text_everywhere(run):
     assert not re.search(r"(?<!\\)[%$_#]", latex)
 
 
-def test_several_evaluations_open_with_an_overview_and_show_their_encoders_once(run, tmp_path):
-    alone, both = Page(run.path / "report.html"), Page(octjax.report([run, run], tmp_path / "both.html"))
-    assert "At a glance" in both.text and "At a glance" not in alone.text
-    assert not both.tags & {"script", "b"}
-    for label, times in {"labelled scans": 2, "years between visits": 1, "effective rank": 1}.items():
-        counts = [sum(label in picture for picture in page.pictures) for page in (alone, both)]
+def test_the_command_replaces_a_report_with_an_overview_that_shows_encoders_once(run, tc_run, cli, tmp_path):
+    out = shutil.copy(run.path / "report.html", tmp_path / "all.html")
+    assert cli(f"report {run.path} {run.path} {tc_run.path} --out {out}").code == 0
+    alone, together = Page(run.path / "report.html"), Page(out)
+    assert "At a glance" in together.text and "At a glance" not in alone.text
+    assert "6 of 6" in together.text and not together.tags & {"script", "b"}
+    # The training run adds its own curves to those of the evaluations' encoders.
+    for label, times in {"labelled scans": 2, "years between visits": 1, "effective rank": 2}.items():
+        counts = [sum(label in picture for picture in page.pictures) for page in (alone, together)]
         assert counts[1] == times * counts[0], label
 
 
@@ -97,20 +100,12 @@ def test_numbers_have_the_digits_of_their_scale():
     assert with_interval(-0.5, -3.214, 2, "+") == "-0.50 (-3.21 to +2.00)"
 
 
-def test_the_command_draws_runs_from_their_files_and_spares_other_pages(run, tc_run, cli, tmp_path):
-    command = f"report {run.path} {tc_run.path} --out {tmp_path}/all.html"
-    assert cli(command).code == cli(command).code == 0
-    assert "6 of 6" in Page(tmp_path / "all.html").text
-    (tmp_path / "mine.html").write_text("<p>mine")
-    with pytest.raises(InputError, match="not written by octjax"):
-        octjax.report(run, tmp_path / "mine.html")
-    with pytest.raises(InputError, match="not a run"):
-        octjax.report(tmp_path, tmp_path / "none.html")
-
-
 def test_what_is_no_run_or_no_page_is_refused(tc_run, tmp_path):
     (folder := tmp_path / "folder.html").mkdir()
+    (mine := tmp_path / "mine.html").write_text("<p>mine")
     for runs, out, cause in [
+        (tc_run, mine, "not written by octjax"),
+        (tmp_path, tmp_path / "page.html", "is not a run"),
         ([], tmp_path / "page.html", "at least one run"),
         (tc_run.path / "metrics.jsonl", tmp_path / "page.html", "is not a run"),
         (tc_run, folder, "not written by octjax"),
