@@ -24,6 +24,7 @@ from octjax.metrics import Score
 from octjax.networks.pretrained.tensor_files import checksum
 from octjax.runtime.compiler import full_precision
 from octjax.statistics import Estimate
+from octjax.storage.migrations.model import as_fingerprinted
 from octjax.storage.outputs import check_output
 from octjax.storage.store import Store
 from octjax.storage.summary import InternalResults
@@ -240,7 +241,8 @@ class LabelModel(Model):
     @property
     def fingerprint(self) -> str:
         settings, arrays = self.pack()
-        text = json.dumps([self.digest, self.synthesis_days, settings["task"], settings["head"]])
+        task, head = (as_fingerprinted(settings[name]) for name in ("task", "head"))
+        text = json.dumps([self.digest, self.synthesis_days, task, head])
         return checksum({f"/{name}": array for name, array in arrays.items()}, text)[:32]
 
     def pack(self) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -113,3 +113,11 @@ def test_no_command_knows_of_any_kind_of_model(command):
     source = inspect.getsource(import_module(f"octjax.commands.{command}"))
     words = [".kind", *(word for kind in kinds for word in (kind.__name__, kind.__module__))]
     assert [word for word in words if word in source] == []
+
+
+def test_a_released_model_keeps_the_fingerprint_that_its_validations_recorded():
+    found = [model.fingerprint for model in load_models(FIXTURES / "second_release" / "model.safetensors")]
+    assert found == [
+        "572175303d3e9006c9b35a4516c59745",
+        "2e8d20962beda1bb11acdc05287d5565",
+    ]  # by that release

@@ -30,7 +30,7 @@ from octjax.evaluation.scoring.options import Units
 from octjax.evaluation.scoring.scoreboard import Entry, Fitted, Scoreboard
 from octjax.inference.encoder import Encoder
 from octjax.inference.feature_cache import FeatureCache
-from octjax.inference.labels import Head, LabelModel, synthesise
+from octjax.inference.labels import Head, LabelModel, Probe, synthesise
 from octjax.inference.model import preparation
 from octjax.inference.reference import Features, FeatureStatistics
 from octjax.storage.learnt_from import identities
@@ -38,6 +38,7 @@ from octjax.storage.store import Store
 from octjax.storage.summary import INSIDE, EncoderSummary, OverlapCheck
 from octjax.targets.base import Outputs
 from octjax.targets.calibration import Goal
+from octjax.targets.kinds import Labels
 from octjax.training.config.evaluation_spec import EvaluationSpec, Settings
 from octjax.training.tasks.subsets import Rows, Subset
 
@@ -230,10 +231,17 @@ class Evaluator:
         fitted = {}
         for (protocol, subset), probe in zip(plans, probes, strict=True):
             outputs = partial(inputs.outputs, probe)
-            validated = outputs(INSIDE, subset.validation)
-            head = Head.fit(probe, validated, protocol.labels, subset, self.stores[INSIDE], self.goal)
+            head = self._head(probe, outputs(INSIDE, subset.validation), protocol.labels, subset)
             fitted[subset] = Fitted(self._for_units(head, protocol, subset.validation, outputs), outputs)
         return fitted
+
+    def _head(self, probe: Probe, outputs: Outputs, labels: Labels, subset: Subset) -> Head:
+        """Calibrates and scores the probe, given its `outputs` for the subset's validation scans."""
+        rows, patients = subset.validation, self.stores[INSIDE].scans["patient_id"].to_numpy()
+        calibration = labels.target.calibrate(labels.targets[rows], outputs, patients[rows], self.goal)
+        counts = {"train_scans": len(subset.train), "train_patients": len(set(patients[subset.train]))}
+        counts["validation_scans"] = len(rows)
+        return Head(probe, calibration, labels.score(rows, outputs).value, subset.labels, counts)
 
     def _for_units(
         self, head: Head, protocol: Protocol, validation: Rows, outputs: Callable[[str, Rows], Outputs]

@@ -7,6 +7,10 @@ import numpy as np
 
 Tensors = dict[str, np.ndarray]
 _UNETS = {"segmenter", "outliner"}
+_LATER_FIELDS = {
+    *("codes", "last_free_label", "competing_label", "competing_status", "time_unit", "counted_from"),
+    *("event_times", "left_stage", "protocol", "competing", "mean_outputs"),
+}
 
 
 def is_format_1(old: Any) -> bool:
@@ -26,6 +30,13 @@ def from_format_1(old: Any, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
         encoders = [json.loads(metadata["octjax"]) for metadata in old["encoders"]]
         tensors = {name.removeprefix("task"): array for name, array in tensors.items()}
     return {"format_version": 2, "encoders": encoders, "models": models}, tensors
+
+
+def as_fingerprinted(settings: Any) -> Any:
+    """Leaves out the fields that tasks and calibrations have gained, as validations record a fingerprint."""
+    if not isinstance(settings, dict):
+        return settings
+    return {name: as_fingerprinted(value) for name, value in settings.items() if name not in _LATER_FIELDS}
 
 
 def _label_model(old: dict[str, Any], encoder: int | None = None, provenance: Any = ()) -> dict[str, Any]:
