@@ -12,7 +12,7 @@ import pytest
 from sklearn.metrics import confusion_matrix, mean_absolute_error, roc_auc_score
 
 import octjax
-from octjax.evaluation.model_file import Model
+from octjax.inference.files import PREDICTORS, read_models
 from octjax.reporting import patients, tables
 from octjax.reporting.answers import answers
 from octjax.reporting.methods import FOR_THE_AUTHORS, checklist, methods_paragraph
@@ -20,8 +20,6 @@ from octjax.reporting.results import RunResults
 from octjax.reporting.text import text_answer
 from octjax.storage.run import Run
 from octjax.targets.calibration import WEAK_SIGNAL
-from octjax.training.tasks.predictor import read_predictors
-from octjax.training.tasks.reference import Inside
 
 ODD = "<i>$\\frac$</i>"
 
@@ -213,9 +211,9 @@ def test_a_saved_model_has_its_reports_verdict_on_chance(clinic, evaluate_clinic
     run, _ = evaluate_clinic(
         replace(clinic, features=features), config={"subsets.seeds": 1}, label="ill", **asked
     )
-    [predictor], reported = read_predictors(run.path), RunResults(run).tasks[0][0].model
-    head = replace(predictor.head, calibration=replace(predictor.head.calibration, caution=WEAK_SIGNAL))
-    model = Model(None, replace(predictor, head=head, inside=Inside(**reported.inside.model_dump())), None)
+    [saved], reported = read_models(run.path / PREDICTORS), RunResults(run).tasks[0][0].model
+    head = replace(saved.head, calibration=replace(saved.head.calibration, caution=WEAK_SIGNAL))
+    model = replace(saved, head=head, internal=reported.inside)
     assert bool(model.caution) == bool(reported.caution) == (not strength)
     assert reported.caution.startswith(model.caution)
 
