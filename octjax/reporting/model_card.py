@@ -7,10 +7,8 @@ from pathlib import Path
 
 from octjax.common.wording import with_interval
 from octjax.inference.model import Model
-from octjax.reporting.answers import answers
 from octjax.reporting.rendering import TEMPLATES
-from octjax.reporting.results import RunResults, metric_title
-from octjax.storage.run import Run
+from octjax.reporting.results import metric_title
 
 MARK = "<!-- A model card, written by octjax"
 _AUTHORS = "\n## For the authors to fill in\n"
@@ -20,26 +18,15 @@ def model_card(models: Sequence[Model], file: Path, earlier: str = "") -> str:
     """Returns the card of a model file of any kind. It keeps the authors' section of an `earlier` card."""
     with file.open("rb") as opened:
         sha256 = hashlib.file_digest(opened, "sha256").hexdigest()
-    markdown = TEMPLATES.overlay(
-        autoescape=False, finalize=_plain, trim_blocks=True, keep_trailing_newline=True
-    )
-    words = {"metric_title": metric_title, "with_interval": with_interval, "reported": _reported}
-    card = markdown.get_template("model_card.md").render(words, models=models, sha256=sha256)
+    markdown = TEMPLATES.overlay(autoescape=False, finalize=_plain, trim_blocks=True)
+    template = markdown.get_template("model_card.md")
+    card = template.render(models=models, sha256=sha256, title_of=metric_title, interval=with_interval) + "\n"
     ours, heading, blank = card.partition(_AUTHORS)
     return ours + heading + (earlier.partition(_AUTHORS)[2] or blank)
 
 
 def is_model_card(path: Path) -> bool:
     return path.is_file() and path.read_bytes().startswith(MARK.encode())
-
-
-def _reported(model: Model) -> list[str]:
-    """Returns the paragraphs that open the report of a segmentation's own run, if it was tested there."""
-    for run in model.runs[:1]:
-        if run.info.kind == "segmentation" and (run.path / Run.SUMMARY).exists():
-            tested = RunResults(run)
-            return [answer.text for answer in answers(tested)] + tested.cautions
-    return []
 
 
 def _plain(value: object) -> str:
