@@ -18,6 +18,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
 from itertools import tee
+from operator import call
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -65,18 +66,15 @@ _DIGITS = 7
 Segment = Callable[[Iterable[np.ndarray]], Iterator[Segmented]]
 
 
-class _Scan(NamedTuple):
-    row: int
-    name: str
-    """Of its new files. It is numbered, as the sources' names may repeat."""
-    pixels: np.ndarray
-    scaled: np.ndarray
-
-
 class _Written(NamedTuple):
     files: dict[str, str]
     measures: dict[str, float]
     profile: np.ndarray | None = None
+
+
+_Write = Callable[[Segmented], _Written]
+_Begin = Callable[[int, str, np.ndarray], _Write | None]
+"""Takes a scan's row, its files' name and its pixels, which need not then be kept. None leaves a scan out."""
 
 
 def write_folder(
@@ -97,8 +95,8 @@ def write_folder(
         new = NewScans.open(request.source, defaults, request.options, folder.parent / "scratch")
         check_output_folder(out, new.folders)
         (folder / what).mkdir()
-        write = partial(_write_map, folder) if vessels else _outline_writer(target, new, folder)
-        written = _segment_each(target, segment, new, Options(**preparation | request.options), write)
+        begin = _map_writer(folder) if vessels else _outline_writer(target, new, folder)
+        written = _segment_each(target, segment, new, Options(**preparation | request.options), begin)
 
         scans = new.scans.loc[list(written)]
         files = pd.DataFrame([one.files for one in written.values()], scans.index)
@@ -115,36 +113,33 @@ def write_folder(
 
 
 def _segment_each(
-    target: Segmentation,
-    segment: Segment,
-    new: NewScans,
-    settings: Options,
-    write: Callable[[_Scan, Segmented], _Written],
+    target: Segmentation, segment: Segment, new: NewScans, settings: Options, begin: _Begin
 ) -> dict[int, _Written]:
-    """Writes the files of each scan that is not blank. Threads read and write while the network runs."""
+    """Writes the files of each scan. Threads read and write while the network runs."""
     paths, blank = new.usable["path"], []
+    # The files are numbered, as the sources' names may repeat.
     stems = (re.sub(r"[^A-Za-z0-9_-]+", "_", PurePosixPath(path).stem)[-80:] for path in paths)
     names = {row: f"{n:06}_{stem}" for n, (row, stem) in enumerate(zip(paths.index, stems, strict=True), 1)}
 
-    def read(row: int, pixels: np.ndarray, spacing_um: tuple[float, float]) -> _Scan:
-        return _Scan(row, names[row], pixels, scaled_uncropped(pixels, spacing_um, settings))
+    def read(row: int, pixels: np.ndarray, spacing_um: tuple[float, float]) -> tuple[int, Any, Any]:
+        if not (write := begin(row, names[row], pixels)):
+            return row, None, None
+        scaled, size = scaled_uncropped(pixels, spacing_um, settings), pixels.shape[:2]
+        return row, scaled, lambda found: (row, write(target.finish(found, scaled.shape[:2], size)))
 
-    def not_blank() -> Generator[_Scan, None, None]:
+    def not_blank() -> Generator[tuple[np.ndarray, Any], None, None]:
         with progress("Segmenting scans", len(paths)) as advance:
-            for scan in new.each(read):
-                if scan.pixels.min() < scan.pixels.max():
-                    yield scan
+            for row, scaled, finish in new.each(read):
+                if finish:
+                    yield scaled, finish
                 else:
-                    blank.append(paths[scan.row])
+                    blank.append(paths[row])
                 advance()
-
-    def finish(pair: tuple[_Scan, Segmented]) -> tuple[int, _Written]:
-        scan, found = pair
-        return scan.row, write(scan, target.finish(found, scan.scaled.shape[:2], scan.pixels.shape[:2]))
 
     with closing(not_blank()) as scans:  # after an error, no thread may go on writing to the folder
         behind, ahead = tee(scans)
-        written = dict(in_order(finish, zip(behind, segment(x.scaled for x in ahead), strict=True), THREADS))
+        pairs = zip(behind, segment(scaled for scaled, _ in ahead), strict=True)
+        written = dict(in_order(call, (partial(finish, found) for (_, finish), found in pairs), THREADS))
     if not written:
         raise InputError("Every scan is blank, so there is nothing to segment. Check --pixel-range.")
     if blank:
@@ -152,15 +147,16 @@ def _segment_each(
     return written
 
 
-def _write_map(folder: Path, scan: _Scan, found: Segmented) -> _Written:
-    Image.fromarray(found.confidence).save(folder / (path := f"{MAPS}/{scan.name}.png"), compress_level=3)
-    sync(folder / path)
-    return _Written({"path": path}, {VESSEL_FRACTION: round(float(found.values.mean()), 6)})
+def _map_writer(folder: Path) -> _Begin:
+    def write(path: str, found: Segmented) -> _Written:
+        Image.fromarray(found.confidence).save(folder / path, compress_level=3)
+        sync(folder / path)
+        return _Written({"path": path}, {VESSEL_FRACTION: round(float(found.values.mean()), 6)})
+
+    return lambda row, name, pixels: partial(write, f"{MAPS}/{name}.png")
 
 
-def _outline_writer(
-    target: Segmentation, new: NewScans, folder: Path
-) -> Callable[[_Scan, Segmented], _Written]:
+def _outline_writer(target: Segmentation, new: NewScans, folder: Path) -> _Begin:
     listed = new.usable.reindex(columns=["_file", "frame", "slice", *SPACING_ROLES])
     cells, scale_of = listed.to_dict("index"), dict(zip(listed.index, scales(listed), strict=True))
     if any(target.unit(scale)[0] == "pixels" for scale in scale_of.values()):
@@ -172,21 +168,25 @@ def _outline_writer(
         )
     (folder / CONFIDENCE).mkdir()
 
-    def write(scan: _Scan, found: Segmented) -> _Written:
-        (row, name, pixels, _), scale = scan, scale_of[scan.row]
+    def begin(row: int, name: str, pixels: np.ndarray) -> _Write | None:
+        if pixels.min() == pixels.max():
+            return None
         if not (path := _own_picture(cells[row], folder.parent)):
             (folder / COPIES).mkdir(exist_ok=True)
             picture = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
             picture.save(folder / (path := f"{COPIES}/{name}.png"))
+        return partial(write, row, name, path, _scanned_columns(pixels))
+
+    def write(row: int, name: str, path: str, scanned: np.ndarray, found: Segmented) -> _Written:
         target.write(found.values, folder / (outlines := f"{OUTLINES}/{name}{target.suffix}"))
         np.save(folder / CONFIDENCE / f"{name}.npy", found.confidence.astype(np.float16))
-        seen = target.within(found.values, _scanned_columns(pixels))
+        seen, scale = target.within(found.values, scanned), scale_of[row]
         headers = (measure_name(target.measure, x, target.unit(scale)[0]) for x in target.measured)
         measures = dict(zip(headers, target.measures(seen, scale).tolist(), strict=True))
         profile = target.profiles(seen).astype(np.float32) if pd.notna(cells[row]["slice"]) else None
         return _Written({"path": path, target.role: outlines}, measures, profile)
 
-    return write
+    return begin
 
 
 def _scanned_columns(pixels: np.ndarray) -> np.ndarray:
