@@ -74,6 +74,8 @@ class Segmentation:
     suffix: ClassVar[str]
     metric: ClassVar[Metric]
     """What `scan_scores` gives."""
+    chosen_by: ClassVar[str]
+    """The metric of `results` that chooses the best step."""
     measure: ClassVar[str]
     """What `profiles` and `measures` give."""
     mirrored: ClassVar[bool] = True
@@ -125,7 +127,7 @@ class Segmentation:
 
     def survey_scan(self, truth: np.ndarray, height: int) -> np.ndarray:
         """Returns what one scan adds to a survey. Its first row counts each of `names`."""
-        raise NotImplementedError
+        return self.present(truth)[None].astype(float)
 
     def present(self, truth: np.ndarray) -> np.ndarray:
         """Returns, for each of `names`, whether this scan has it."""
@@ -190,7 +192,10 @@ class Segmentation:
 
     def score(self, tally: Tally) -> Score:
         """Returns the one figure by which validation chooses."""
-        raise NotImplementedError
+        scans = len(tally["true"])
+        results = self.results(tally, np.arange(scans), np.ones((scans, 1)), "")
+        overall = next(one.draws[0] for one in results if one.metric == self.chosen_by)
+        return Score(self.chosen_by, float(overall), self.metric.greater_is_better)
 
     def scan_scores(self, tally: Tally) -> Float[np.ndarray, " scans"]:
         raise NotImplementedError

@@ -15,7 +15,7 @@ from PIL import Image, ImageColor
 from octjax.errors import InputError, warn
 from octjax.ingest.colours import IGNORED
 from octjax.ingest.resizing import Resizing
-from octjax.metrics import Metric, Score
+from octjax.metrics import Metric
 from octjax.statistics import share
 from octjax.storage.store import Store
 from octjax.targets.segmentation.base import (
@@ -52,6 +52,7 @@ class Masks(Segmentation):
 
     method, noun, array, role, suffix = "segmentation", "class", "masks", "mask_path", ".png"
     metric, measure, order = Metric("dice", "Dice"), "area", "As the classes 1, 2, ..."
+    chosen_by = "pooled_dice"  # over the pixels of all scans together, so that false alarms count
 
     @classmethod
     def declared(cls, store: Store, names: Sequence[str] | None, ignore_index: int | None) -> Self:
@@ -82,9 +83,6 @@ class Masks(Segmentation):
                 f"The masks of {store.path} have classes up to {highest}, but {self._named_by(who)}. If "
                 f"{highest} marks pixels to leave out, prepare the store with --mask-ignore {highest}."
             )
-
-    def survey_scan(self, truth: np.ndarray, height: int) -> np.ndarray:
-        return self.present(truth)[None].astype(float)
 
     def present(self, truth: np.ndarray) -> np.ndarray:
         return self._areas(self._classes(truth)) > 0
@@ -155,13 +153,8 @@ class Masks(Segmentation):
         masks = {"true": truth, "found": found, "overlap": np.where(truth == found, found, 0)}
         return {name: self._areas(mask) * pixel for name, mask in masks.items()}
 
-    def score(self, tally: Tally) -> Score:
-        """Dice over the pixels of all scans together, so that false alarms count."""
-        true, found, overlap = (tally[name].sum(axis=0) for name in ("true", "found", "overlap"))
-        return Score("pooled_dice", float(_mean(ratio(2 * overlap, (true + found) * (true > 0)), axis=0)))
-
     def scan_scores(self, tally: Tally) -> np.ndarray:
-        return _mean(self._dice(tally), axis=1)
+        return ratio(np.nansum(self._dice(tally), axis=1), (tally["true"] > 0).sum(axis=1))
 
     def results(self, tally: Tally, patients: np.ndarray, weights: Weights, unit: str) -> list[Result]:
         """Dice is the mean over the scans that have the class. Those that lack it may be false alarms."""
@@ -206,6 +199,7 @@ class Vessels(Masks):
     """Every class above 0 is one, with one logit. The confidence is a map: 255 × its probability."""
 
     mirrored, tiled, prior = False, True, (VESSEL_LOGIT,)
+    chosen_by = "dice"  # as every photograph has vessels
 
     @classmethod
     def declared(cls, store: Store, names: Sequence[str] | None, ignore_index: int | None) -> Self:
@@ -236,17 +230,9 @@ class Vessels(Masks):
         grey = Resizing(scaled, size, size).image(found.confidence)
         return Segmented((grey >= VESSEL_FROM).astype(np.uint8), grey)
 
-    def score(self, tally: Tally) -> Score:
-        """The mean Dice over photographs, as each has vessels."""
-        return self.metric.score(float(_mean(self.scan_scores(tally), axis=0)))
-
     def _classes(self, mask: np.ndarray) -> np.ndarray:
         return np.where(mask == IGNORED, mask, np.minimum(mask, 1))
 
 
 def _highest_class(masks: Iterable[np.ndarray], ignored: int | None) -> int:
     return max((int(mask.max(where=mask != ignored, initial=0)) for mask in masks), default=0)
-
-
-def _mean(values: np.ndarray, axis: int) -> np.ndarray:
-    return ratio(np.nansum(values, axis), (~np.isnan(values)).sum(axis))

@@ -15,7 +15,7 @@ from octjax.errors import InputError, warn
 from octjax.ingest.formats.array_files import kind_of
 from octjax.ingest.options import SCANNER_LAYERS
 from octjax.ingest.resizing import Resizing
-from octjax.metrics import Metric, Score
+from octjax.metrics import Metric
 from octjax.storage.store import Store
 from octjax.targets.segmentation.base import (
     Logits,
@@ -52,7 +52,7 @@ class Surfaces(Segmentation):
 
     method, noun, array, role, suffix = "layer_surfaces", "surface", "layers", "layers_path", ".npy"
     metric, measure = Metric("mae", "mean absolute error", greater_is_better=False), "thickness"
-    order = "From the top down"
+    order, chosen_by = "From the top down", "mae"
 
     @classmethod
     def declared(cls, store: Store, names: Sequence[str] | None) -> Self:
@@ -177,9 +177,6 @@ class Surfaces(Segmentation):
             "true": self.measures(truth, scale),
             "found": self.measures(np.where(scored, found, np.nan), scale),
         }
-
-    def score(self, tally: Tally) -> Score:
-        return self.metric.score(float(ratio(tally["mae"].sum(), tally["points"].sum())))
 
     def scan_scores(self, tally: Tally) -> np.ndarray:
         return ratio(tally["mae"].sum(axis=1), tally["points"].sum(axis=1))
