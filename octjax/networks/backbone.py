@@ -61,7 +61,7 @@ class Network(nn.Module):
 
 
 class Backbone(Network):
-    """A subclass in a file of `octjax/models/` must give `layouts` and write `forward_features`."""
+    """A subclass in a file of `octjax/networks/` must give `layouts` and write `forward_features`."""
 
     readout: int | None = None
     """If set, it gives this many features through a `Readout`, in place of its own pooling."""
@@ -125,3 +125,28 @@ class Backbone(Network):
     def resize_variables(self, variables: dict[str, Any], size: tuple[int, int]) -> dict[str, Any]:
         """Returns the variables with which to go on training at another size."""
         return variables
+
+
+class Adjustable(Backbone):
+    """A backbone whose layout can be changed, for pretrained networks that differ from every named one."""
+
+    changes: tuple[tuple[str, Any], ...] | None = None
+    """Pairs of a field of the layout, which is a named tuple, and the value to give it."""
+
+    @property
+    def layout(self) -> Any:
+        stock = self.layouts[self.architecture]
+        return stock._replace(width=self.width or stock.width, **dict(self.changes or ()))
+
+    @classmethod
+    def changed(cls, architecture: str, **settings: Any) -> Self:
+        """Returns the architecture with these settings, of which it records only those that differ."""
+        stock = cls.layouts[architecture]
+        changes = {name: value for name, value in settings.items() if value != getattr(stock, name)}
+        width = changes.pop("width", None)
+        return cls(architecture, width, changes=tuple(sorted(changes.items())) or None)
+
+    @nn.nowrap
+    def with_changes(self, **settings: Any) -> Self:
+        changed = self.changed(self.architecture, **dict(self.changes or ()) | settings)
+        return self.clone(changes=changed.changes)

@@ -13,8 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from octjax.networks.kernels import winograd
-from octjax.networks.kernels.convolution import convolve
-from octjax.networks.kernels.windows import Image, Window
+from octjax.networks.kernels.convolution import Image, Window, convolve
 from octjax.runtime.variants import Variants
 
 TRANSFORMED = "transformed"

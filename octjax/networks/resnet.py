@@ -7,8 +7,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from octjax.networks.adjustable import Adjustable
-from octjax.networks.backbone import FeatureMap, Images, Pooled
+from octjax.networks.backbone import Adjustable, FeatureMap, Images, Pooled
 from octjax.networks.batch_norm import BatchNorm
 from octjax.networks.kernels import folded, fused
 from octjax.networks.layers import conv, parameter_dtype, recomputed
@@ -87,7 +86,7 @@ class ResNet(Adjustable):
     @nn.compact
     def _stages(self, images: Images, groups: int) -> list[FeatureMap]:
         layout, layers = self.layout, recomputed(Block, self.remat)
-        width = self.width or layout.width
+        width = layout.width
         stem = conv(self, "conv1", width, *((4, 4) if layout.patch_stem else (7, 2)))
         norm = BatchNorm(self.dtype, groups, name="bn1")
         if folded.applies(self):

@@ -12,8 +12,7 @@ from jaxtyping import Array, Float
 
 from octjax.errors import InputError
 from octjax.networks import vit_parts
-from octjax.networks.adjustable import Adjustable
-from octjax.networks.backbone import FeatureMap, Images, Pooled
+from octjax.networks.backbone import Adjustable, FeatureMap, Images, Pooled
 from octjax.networks.kernels import flat
 from octjax.networks.kernels.attention import attend
 from octjax.networks.layers import parameter_dtype, recomputed
@@ -148,7 +147,7 @@ class ViT(Adjustable):
     @nn.nowrap
     def _tokens(self, images: Images, rows: int, columns: int) -> Tokens:
         """Returns the class token, any registers, and the patches of images resized to whole patches."""
-        layout, batch, width = self.layout, len(images), self.width or self.layout.width
+        layout, batch, width = self.layout, len(images), self.layout.width
         # The tokens between blocks are sums of many terms, so they stay at least float32.
         exact, patch = parameter_dtype(self.dtype), layout.patch
         images = jax.image.resize(images, (batch, rows * patch, columns * patch, images.shape[3]), "linear")
@@ -171,7 +170,7 @@ class ViT(Adjustable):
         layout = self.layout
         if not layout.rotary:
             return None
-        periods = layout.periods or rotary_periods((self.width or layout.width) // layout.heads)
+        periods = layout.periods or rotary_periods(layout.width // layout.heads)
         return rotary_angles((rows, columns), periods, 1 + layout.registers)
 
     @nn.nowrap
@@ -181,7 +180,7 @@ class ViT(Adjustable):
 
     @property
     def gains_by_cpu_bfloat16(self) -> bool:
-        return (self.width or self.layout.width) >= 384  # narrower ones are untimed
+        return self.layout.width >= 384  # narrower ones are untimed
 
     @property
     def size_multiple(self) -> int:

@@ -16,8 +16,8 @@ from octjax.inference.encoder import Encoder
 from octjax.networks import resnet, vit
 from octjax.networks.batch_norm import BatchNorm
 from octjax.networks.kernels import fused
+from octjax.networks.kernels.convolution import Window
 from octjax.networks.kernels.products import product
-from octjax.networks.kernels.windows import Window
 from octjax.networks.layers import Conv
 from octjax.runtime import accelerators
 from octjax.runtime.devices import DataMesh

@@ -12,8 +12,7 @@ from jaxtyping import Array
 
 from octjax.networks.batch_norm import BatchNorm
 from octjax.networks.kernels import winograd
-from octjax.networks.kernels.convolution import convolve
-from octjax.networks.kernels.windows import Image
+from octjax.networks.kernels.convolution import Image, convolve
 from octjax.networks.layers import TRANSFORMED, Conv, parameter_dtype, transformed
 from octjax.runtime.compiler import computed_once
 

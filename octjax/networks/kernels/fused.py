@@ -13,9 +13,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from octjax.networks.batch_norm import BatchNorm, PerGroup
-from octjax.networks.kernels.convolution import convolve
+from octjax.networks.kernels.convolution import Image, Window, convolve
 from octjax.networks.kernels.products import gram, product
-from octjax.networks.kernels.windows import Image, Window
 from octjax.networks.layers import Conv, parameter_dtype
 from octjax.runtime.compiler import computed_once, linear, once_on_cpu
 

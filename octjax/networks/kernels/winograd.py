@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from octjax.networks.kernels.convolution import Image, Window
 from octjax.networks.kernels.products import product
-from octjax.networks.kernels.windows import Image, Window
 from octjax.runtime.compiler import computed_once, linear
 
 # With these points for the polynomials, float32 results are off by about 1e-6 of their size.

@@ -39,8 +39,8 @@ class ResNets(Family):
         return Recognised(ResNet(nearest), size, tensors, None, recorded, likely, True, details)
 
     def pytorch_model(self, size: tuple[int, int]) -> str | None:
-        name, stock_width = self.network.architecture, self.network.width in (None, self.network.layout.width)
-        stock = name in TORCHVISION_RESNETS and stock_width
+        name = self.network.architecture
+        stock = name in TORCHVISION_RESNETS and self.network.layout.width == LAYOUTS[name].width
         return f"timm.create_model({name!r}, num_classes=0)" if stock else None
 
     def configs(self, preprocessing: Preprocessing) -> dict[str, Any]:
@@ -92,7 +92,7 @@ class TransformersResNets(Family):
         return "transformers.ResNetModel"
 
     def configs(self, preprocessing: Preprocessing) -> dict[str, Any]:
-        layout, width = self.network.layout, self.network.width or self.network.layout.width
+        layout, width = self.network.layout, self.network.layout.width
         widths = layout.widths or [width * 2**stage for stage in range(len(layout.blocks))]
         config = {key: values[0] for key, values in self.required.items()} | {
             "architectures": ["ResNetModel"],

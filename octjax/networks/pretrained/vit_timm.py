@@ -93,7 +93,7 @@ class TimmViTs(ViTFamily):
         }
         return (
             f"timm.models.VisionTransformer(img_size={tuple(size)}, patch_size={layout.patch}, "
-            f"embed_dim={network.width or layout.width}, depth={layout.blocks}, num_heads={layout.heads}, "
+            f"embed_dim={layout.width}, depth={layout.blocks}, num_heads={layout.heads}, "
             + "".join(f"{name}={value}, " for name, value in more.items() if value)
             + f"global_pool={'avg' if network.mean_pool else 'token'!r}, num_classes=0)"
         )

@@ -68,7 +68,7 @@ class TransformersFamily(ViTFamily):
         network = cls.measure(checkpoint._replace(tensors=tensors), cls.kind, **cls.settings(tensors) | known)
         details |= {key: config[key] for key in ("mlp_ratio", "rope_theta") if key in config}
         if details.get("rope_theta", 100) != 100:
-            features = (network.width or network.layout.width) // network.layout.heads
+            features = network.layout.width // network.layout.heads
             network = network.with_changes(periods=rotary_periods(features, details["rope_theta"]))
         details |= {"pooler": True} if has(tensors, r"^pooler\.") else {}
         recorded, plain = configs.read_transformers_scaling(checkpoint), cls.kind == "vit"
@@ -104,7 +104,7 @@ class TransformersFamily(ViTFamily):
         raise NotImplementedError
 
     def configs(self, preprocessing: Preprocessing) -> dict[str, Any]:
-        layout = self.network.layout._replace(width=self.network.width or self.network.layout.width)
+        layout = self.network.layout
         config = {key: getattr(layout, field) for key, field in _SETTINGS.items()} | self.config()
         if layout.grid:
             height, width = (patches * layout.patch for patches in layout.grid)
@@ -117,7 +117,7 @@ class TransformersFamily(ViTFamily):
         return f"transformers.{self.models[self.config()['model_type']]}"
 
     def hidden_features(self) -> int:
-        return round(self.network.layout.mlp_ratio * (self.network.width or self.network.layout.width))
+        return round(self.network.layout.mlp_ratio * self.network.layout.width)
 
 
 class TransformersViTs(TransformersFamily):
@@ -199,7 +199,7 @@ class TransformersDinov3(TransformersFamily):
         }
 
     def to_pytorch(self, variables: dict[str, Any]) -> Tensors:
-        none = np.zeros((1, 0, self.network.width or self.network.layout.width), np.float32)
+        none = np.zeros((1, 0, self.network.layout.width), np.float32)
         return {"embeddings.register_tokens": none} | super().to_pytorch(variables)
 
 
