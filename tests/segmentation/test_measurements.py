@@ -23,7 +23,7 @@ SLICES, HEIGHT, WIDTH = 13, 80, 25
 SPACINGS = {"spacing_y_um": 5.0, "spacing_x_um": 250.0}
 
 
-def measure(target, source, out, raster, size=(HEIGHT, WIDTH), **options):
+def measure(target, source, out, raster, size=(HEIGHT, WIDTH), draw=lambda *_: None, **options):
     """Writes what `predict` does, with a stand-in for the network: the tissue is what is bright."""
 
     def read(image):
@@ -33,7 +33,7 @@ def measure(target, source, out, raster, size=(HEIGHT, WIDTH), **options):
         top = bright.argmax(axis=0)
         return Segmented(np.array([top, top + bright.sum(axis=0)]) - 0.5, np.ones((2, len(top))))
 
-    request = Request(source, options, out, True, (), raster, write_measurements)
+    request = Request(source, options, out, True, (), raster, draw)
     return write_folder(target, {"size": size}, lambda images: map(read, images), request)
 
 
@@ -58,7 +58,8 @@ def predict(target, table, folder, raster, **options):
 def test_a_phantoms_thickness_sectors_and_course_are_those_worked_by_hand(tmp_path):
     visits = [("R", "2021-01-01", 0), ("R", "2021-03-02", 4), ("L", "2021-01-01", 0)]
     table = pd.concat([phantom(tmp_path, *visit) for visit in visits], ignore_index=True)
-    tables = predict(RETINA, table, tmp_path, Raster(500, "superior"))
+    tables = predict(RETINA, table, tmp_path, Raster(500, "superior"), draw=write_measurements)
+    assert "Maps of 3 of 3 volumes" in (tmp_path / "out/measurements.html").read_text("utf-8")
     assert list(tables["measurements"]["thickness_total_um"][:SLICES]) == list(range(170, 235, 5))
 
     # A quarter ring's centroid lies (4√2 / 3π) (R³ - r³) / (R² - r²) from the middle.
@@ -78,7 +79,9 @@ def test_a_phantoms_thickness_sectors_and_course_are_those_worked_by_hand(tmp_pa
 
 def test_a_lesions_area_and_volume_are_those_worked_by_hand(tmp_path):
     table = phantom(tmp_path, "R", "2021-01-01").assign(spacing_z_um=500)
-    tables = predict(Masks(("fluid",), (True,)), table, tmp_path, Raster(None, "superior"))
+    tables = predict(
+        Masks(("fluid",), (True,)), table, tmp_path, Raster(None, "superior"), draw=write_measurements
+    )
     assert tables["measurements"]["area_fluid_mm2"][6] == pytest.approx(0.2 * 6.25)
     assert tables["volumes"]["volume_fluid_mm3"][0] == pytest.approx(0.2 * 6.25 * 6.5)
 
