@@ -4,6 +4,7 @@
 with the same weights are paired, so their difference is the draws of a difference.
 """
 
+import math
 import zlib
 from typing import NamedTuple
 
@@ -107,11 +108,11 @@ def mean_over_repeats(draws: Float[np.ndarray, "repeats 1+resamples"], stream: l
 
 def estimate(draws: Draws) -> Estimate:
     """Returns the value with its 95% percentile interval, ignoring resamples where it is undefined."""
-    defined = draws[1:][~np.isnan(draws[1:])]
+    defined = np.sort(draws[1:][~np.isnan(draws[1:])])
     if np.isnan(draws[0]) or not len(defined):
         return Estimate(float(draws[0]), np.nan, np.nan)
-    # Without interpolation, since draws may be infinite.
-    low, high = np.quantile(defined, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], method="inverted_cdf")
+    # NumPy's "inverted_cdf" quantiles, but faster. Draws may be infinite, so none is interpolated.
+    low, high = (defined[math.ceil(len(defined) * q) - 1] for q in ((1 - LEVEL) / 2, (1 + LEVEL) / 2))
     # Nearly all resamples of a perfect score may fall short of it, but an interval holds its own value.
     return Estimate(float(draws[0]), float(min(low, draws[0])), float(max(high, draws[0])))
 

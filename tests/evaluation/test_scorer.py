@@ -12,6 +12,7 @@ import pytest
 from octjax.common.spreadsheets import read_csv
 from octjax.errors import InputError
 from octjax.evaluation.scoring.scorer import DIFFERENCE, Group, by_metric, mean_over, score, subtract
+from octjax.statistics import estimate
 from octjax.storage.run import Run
 from octjax.storage.summary import Summary
 
@@ -31,6 +32,13 @@ def test_a_group_is_scored_on_its_members_with_an_interval_over_patients_and_not
     assert table["value"].tolist() == pytest.approx([ERRORS.mean(), ERRORS[:60].mean(), np.nan], nan_ok=True)
     # A resample draws 25 of the 40 patients. One of 120 scans would give an interval half as wide.
     assert table["high"][0] - table["low"][0] == pytest.approx(2 * 1.96 * ERRORS.std() / 25**0.5, rel=0.1)
+
+
+def test_the_ends_of_an_interval_are_numpys_quantiles_for_any_number_of_resamples():
+    for count in (*range(1, 250), 1_000, 2_000, 10_000):
+        draws = np.random.default_rng(count).normal(size=count)
+        ends = np.quantile(draws, [(1 - 0.95) / 2, (1 + 0.95) / 2], method="inverted_cdf")
+        assert estimate(np.r_[np.median(draws), draws, np.nan])[1:] == tuple(ends)
 
 
 def test_a_difference_is_paired_and_is_blank_without_a_partner():

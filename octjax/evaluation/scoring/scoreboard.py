@@ -63,7 +63,8 @@ class Scoreboard:
     """By their path in the summary."""
     saved: dict[tuple[str, str, str], SavedModel] = field(default_factory=dict)
     """By cohort, task and encoder."""
-    _repeats: list[pd.DataFrame] = field(default_factory=list)
+    _repeats: list[tuple[dict[str, Any], pd.DataFrame]] = field(default_factory=list)
+    """Each model's columns and scores. They are joined at the end, as many wide tables are slow to make."""
     _parts: dict[str, list[pd.DataFrame]] = field(default_factory=lambda: {name: [] for name in _COLUMNS})
     _windows: dict[str, list[tuple[Task, pd.Series]]] = field(default_factory=dict)
     """Each encoder's risks of conversion within a window, for the inside test scans."""
@@ -107,8 +108,8 @@ class Scoreboard:
             "test_count": len(of_units.rows),
             "folds": test_set.fold_count,
         }
-        table = score_predictions(labels, of_units, [replace(test_set.all_units, columns=model | facts)])
-        self._repeats.append(table)
+        table = score_predictions(labels, of_units, [test_set.all_units])
+        self._repeats.append((model | facts, table))
 
         pooled = [one and one.for_pooled(scoring.pooled_as) for one in calibrations]
         plain, decisions = ([target.decisions(one) for one in side] for side in (calibrations, pooled))
@@ -180,7 +181,9 @@ class Scoreboard:
         if former := former_agreement(self.run.path):
             former.unlink()
         summary.write(self.run)
-        repeats, seed = pd.concat(self._repeats, ignore_index=True), self.test_sets[0].scoring.seed
+        models, scores = zip(*self._repeats, strict=True)
+        repeats = pd.DataFrame(models).join(pd.concat(dict(enumerate(scores))).droplevel(1))
+        repeats, seed = repeats.reset_index(drop=True), self.test_sets[0].scoring.seed
         tables = {name: self.table(name) for name in _COLUMNS} | compare(repeats, baseline, versus, seed)
         for name, table in tables.items():
             self.run.write_table(name, table)
