@@ -126,7 +126,7 @@ def describe(thing: object) -> list[str]:
     settings = {} if isinstance(thing, type) else vars(thing)
     lines = [f"{name} = {value!r}" for name, value in sorted(settings.items())]
     for cls in (thing if isinstance(thing, type) else type(thing)).__mro__[:-1]:
-        if cls.__module__ in ("octjax.networks.backbone", "octjax.networks.adjustable"):
+        if cls.__module__ == "octjax.networks.backbone":
             continue  # older records lack these interfaces
         lines.append(f"class {cls.__name__}")
         if cls.__module__.partition(".")[0] in ("octjax", "flax"):
