@@ -243,8 +243,13 @@ def test_an_evaluation_can_gain_encoders_but_is_not_replaced_by_another(store, f
     def evaluate(workdir=tmp_path / "run", label=SEX, **encoders):
         return octjax.evaluate(config(), store, workdir, encoders=encoders, label=label)
 
-    evaluate(a=features(1))
+    run = evaluate(a=features(1))
+    earlier = json.loads((run.path / "summary.json").read_text())
+    del earlier["format_version"]  # as in a run that wrote a table of agreement
+    (run.path / "summary.json").write_text(json.dumps(earlier))
+    (run.path / "agreement.csv").write_text("cohort,task,encoder,labels")
     run = evaluate(a=[features(1), features(3)], b=features(2))
+    assert not (run.path / "agreement.csv").exists()
     assert run.results.groupby("encoder")["runs"].max().to_dict() == {"a": 2, "b": 1}
     assert "a (2 runs)" in octjax.report(run, tmp_path / "report.html").read_text()
     (run.path / "predictions.csv").write_text(mine := "patient,my notes")

@@ -11,8 +11,10 @@ import pytest
 
 from octjax.common.spreadsheets import read_csv
 from octjax.errors import InputError
+from octjax.evaluation.leakage.used_labels import LabelsRecord
 from octjax.evaluation.scoring.scorer import DIFFERENCE, Group, by_metric, mean_over, score, subtract
 from octjax.statistics import estimate
+from octjax.storage.migrations.results import labels_from_format_1
 from octjax.storage.run import Run
 from octjax.storage.summary import Summary
 
@@ -75,3 +77,10 @@ def test_a_stored_agreement_table_joins_the_results_but_a_users_does_not(tmp_pat
     assert run.results["metric"].eq("r2").sum() == 1 and len(run.results) == len(stored) + 1
     Summary.read(run).write(run)
     assert len(run.results) == len(stored)
+
+
+def test_a_stored_forecasts_labels_are_read_by_the_protocol_that_it_had():
+    table = pd.read_parquet(FIXTURES / "second_release/evaluation" / Run.LABELS)
+    assert all("protocol" not in task for task in table.attrs["tasks"].values())
+    tasks = LabelsRecord(**labels_from_format_1(table.attrs)).tasks
+    assert tasks["conversion@time"].protocol == "emre"
