@@ -6,20 +6,14 @@ from pathlib import Path
 from octjax.common.files import Location, local_path, write_whole
 from octjax.errors import InputError
 from octjax.inference.encoder import Encoder
-from octjax.inference.export import (
-    PICKLE_SUFFIX,
-    export_encoder,
-    export_folder,
-    goes_in_a_folder,
-    holds_only_an_export,
-)
-from octjax.inference.files import is_export, save_models
+from octjax.inference.files import check_replaceable, save_models
 from octjax.inference.load import load_encoder, load_models
+from octjax.inference.pytorch import export_encoder
 from octjax.inference.sources import Source
 from octjax.ingest.staging import staged_folder
 from octjax.ingest.tfds_export import write_dataset
 from octjax.reporting.model_card import is_model_card, model_card
-from octjax.storage.outputs import check_output, check_output_folder
+from octjax.storage.outputs import check_output
 from octjax.storage.store import Store, is_store, open_store
 
 logger = logging.getLogger(__name__)
@@ -61,22 +55,8 @@ def export(
         with staged_folder(out, "dataset", _holds_only_a_dataset, overwrite) as folder:
             write_dataset(store, folder)
     else:
-        _export_encoder(source, out, overwrite)
+        export_encoder(load_encoder(source), out, [source, Source.parse(str(source)).place], overwrite)
     return out
-
-
-def _export_encoder(source: Location | Encoder, out: Path, overwrite: bool) -> None:
-    encoder, reads = load_encoder(source), [source, Source.parse(str(source)).place]
-    if goes_in_a_folder(encoder, out):
-        check_output_folder(out, reads)
-        with staged_folder(out, "pretrained model", holds_only_an_export, overwrite) as folder:
-            export_folder(encoder, folder)
-        return
-    if out.suffix != PICKLE_SUFFIX:
-        _check_weights_path(out, overwrite)
-    check_output(out, reads, overwrite)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    export_encoder(encoder, out)
 
 
 def _export_model(
@@ -86,7 +66,9 @@ def _export_model(
         raise InputError(
             "A model file holds an encoder and its head, so give a run of `train` or `evaluate`."
         )
-    _check_weights_path(out, overwrite)
+    if out.suffix != ".safetensors":
+        raise InputError(f"Weights go in one file, so --out must end in .safetensors, unlike {out}.")
+    check_replaceable(out, overwrite)
     if (card := out.with_suffix(".md")).exists() and not is_model_card(card):
         raise InputError(f"The model card would replace {card}, which is not one. Choose another --out.")
     for path in out, card:
@@ -103,12 +85,3 @@ def _holds_only_a_dataset(folder: Path) -> bool:
     described = {"dataset_info.json", "features.json", "metadata.json"}
     others = {file.name for file in folder.iterdir() if not file.match("octjax*.array_record-*")}
     return others == described and any(folder.glob("octjax*.array_record-*"))
-
-
-def _check_weights_path(out: Path, overwrite: bool) -> None:
-    if out.suffix != ".safetensors":
-        raise InputError(f"Weights go in one file, so --out must end in .safetensors, unlike {out}.")
-    if out.exists() and not is_export(out):
-        raise InputError(f"{out} exists and was not written by `octjax export`. Choose another --out.")
-    if out.exists() and not overwrite:
-        raise InputError(f"{out} holds an export already. Choose another --out, or pass --overwrite.")

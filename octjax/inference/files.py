@@ -123,6 +123,14 @@ def is_export(path: Path) -> bool:
     return "names" in about or (MODEL_KEY in read_metadata(path) and not about.get("steps"))
 
 
+def check_replaceable(out: Path, overwrite: bool) -> None:
+    """Lets an export replace only an earlier one."""
+    if out.exists() and not is_export(out):
+        raise InputError(f"{out} exists and was not written by `octjax export`. Choose another --out.")
+    if out.exists() and not overwrite:
+        raise InputError(f"{out} holds an export already. Choose another --out, or pass --overwrite.")
+
+
 def header(path: Path) -> dict[str, Any]:
     """Returns what a file says beside its weights, such as its `step`. It is empty if there is no file."""
     return _description(read_metadata(path))

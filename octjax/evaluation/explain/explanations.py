@@ -11,7 +11,6 @@ from jaxtyping import Float, Int
 from octjax.common.spreadsheets import as_text
 from octjax.errors import InputError, warn
 from octjax.evaluation.explain.activation_maps import ActivationMaps
-from octjax.evaluation.explain.neighbours import most_similar
 from octjax.evaluation.scoring.renaming import read_renamed, renames_by_task, their_classes, unmatched_warning
 from octjax.inference.labels import LabelModel
 from octjax.inference.reference import Features
@@ -19,6 +18,9 @@ from octjax.storage.store import Store
 from octjax.storage.task import Task
 
 SIMILAR, WORST = 3, 24
+BLOCK = 2**24
+"""The most similarities that are held at once."""
+KIN = ("patient_id", "group_id", "pixel_hash", "source_hash")
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,10 +65,26 @@ class LabelledScans:
         return truth
 
     def search(self, store: Store, features: Features, own_features: Features) -> "Similar":
-        labelled = self.rows
-        known = own_features[labelled], self.store.scans.iloc[labelled]
-        rows, similarities = most_similar(features, store.scans, *known, SIMILAR)
-        return Similar(self, np.where(rows < 0, -1, labelled[rows]), similarities)
+        """Finds its labelled scans that are most like each of the store's.
+
+        Similarity is the cosine between features, taken from the labelled scans' mean. A scan is never
+        matched with a copy of itself, or with its own patient or group, which are alike whatever the disease.
+        """
+        known = own_features[labelled := self.rows]
+        ours, theirs = (_unit(values - known.mean(axis=0)) for values in (features, known))
+        both = pd.concat([store.scans, self.store.scans.iloc[labelled]]).reindex(columns=KIN)
+        codes = [np.split(both[name].factorize()[0], [len(ours)]) for name in KIN]
+        rows, similarities = np.full((len(ours), SIMILAR), -1), np.full((len(ours), SIMILAR), np.nan)
+        for start in range(0, len(ours), step := max(BLOCK // len(theirs), 1)):
+            cosines = ours[block := slice(start, start + step)] @ theirs.T
+            for mine, others in codes:
+                cosines[(mine[block, None] == others) & (others >= 0)] = -np.inf
+            for rank in range(SIMILAR):
+                best = np.arange(len(cosines)), cosines.argmax(axis=1)
+                rows[block, rank], similarities[block, rank] = labelled[best[1]], cosines[best]
+                cosines[best] = -np.inf
+        found = np.isfinite(similarities)
+        return Similar(self, np.where(found, rows, -1), np.where(found, similarities, np.nan))
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,3 +145,7 @@ def worst_errors(table: pd.DataFrame, by_class: bool) -> Int[np.ndarray, " error
     errors = table.dropna(subset="error_rank").sort_values("error_rank")
     turns = errors.groupby("truth").cumcount() if by_class else errors["error_rank"]
     return turns.sort_values(kind="stable").index[:WORST].to_numpy()
+
+
+def _unit(features: Features) -> Features:
+    return features / np.linalg.norm(features, axis=1, keepdims=True).clip(np.finfo(np.float32).tiny)

@@ -3,8 +3,10 @@
 import base64
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,7 +15,8 @@ import safetensors.numpy
 from octjax.augment import LUMA
 from octjax.errors import InputError, warn
 from octjax.inference.encoder import Encoder
-from octjax.inference.files import ENCODER_KEY, READOUT_KEY, describe_encoder, is_export
+from octjax.inference.files import ENCODER_KEY, READOUT_KEY, check_replaceable, describe_encoder, is_export
+from octjax.ingest.staging import staged_folder
 from octjax.networks.pretrained.checkpoint import CONFIG, PREPROCESSOR_CONFIG, WEIGHTS
 from octjax.networks.pretrained.family import family_of
 from octjax.networks.pretrained.resnet import TORCHVISION_RESNETS
@@ -22,12 +25,38 @@ from octjax.networks.pretrained.tensor_files import (
     write_pickle,
     write_tensors,
 )
+from octjax.storage.outputs import check_output, check_output_folder
 
 logger = logging.getLogger(__name__)
 PICKLE_SUFFIX = ".pth"
 
 
-def export_encoder(encoder: Encoder, path: Path) -> None:
+def export_encoder(encoder: Encoder, out: Path, reads: Sequence[object], overwrite: bool) -> None:
+    """Writes the file or the folder that `out` names, unless that would replace what the command `reads`."""
+    if out.suffix in (".safetensors", PICKLE_SUFFIX):
+        if out.suffix == ".safetensors":
+            check_replaceable(out, overwrite)
+        elif out.exists():
+            raise InputError(f"{out} exists, and a pickle does not say who wrote it. Choose another --out.")
+        check_output(out, reads, overwrite)
+        out.parent.mkdir(parents=True, exist_ok=True)
+        _write_file(encoder, out)
+    elif out.suffix in PICKLE_SUFFIXES:
+        raise InputError(
+            f"A checkpoint's name ends in {PICKLE_SUFFIX} here, unlike {out}. Choose another --out."
+        )
+    elif configs := family_of(encoder.network, encoder.source).configs(encoder.preprocessing.for_channels(3)):
+        check_output_folder(out, reads)
+        with staged_folder(out, "pretrained model", _holds_only_an_export, overwrite) as folder:
+            _write_folder(encoder, configs, folder)
+    else:
+        raise InputError(
+            f"This encoder goes in one file, so --out must end in .safetensors or {PICKLE_SUFFIX}, unlike "
+            f"{out}. A folder is for one that came from Transformers, or from timm with its {CONFIG}."
+        )
+
+
+def _write_file(encoder: Encoder, path: Path) -> None:
     """Writes the network alone. It takes three channels, like the stock models, even if trained on grey.
 
     A safetensors file loads back into octjax as it was. A pickle has the prefix that the weights came under,
@@ -87,37 +116,18 @@ def export_encoder(encoder: Encoder, path: Path) -> None:
         logger.info("The forecaster is left out. To use `advance`, share the run's encoder.safetensors.")
 
 
-def goes_in_a_folder(encoder: Encoder, out: Path) -> bool:
-    """Whether `out` names a folder. It raises `InputError` if the encoder can go in no such place."""
-    if out.suffix == PICKLE_SUFFIX and out.exists():
-        raise InputError(f"{out} exists, and a pickle does not say who wrote it. Choose another --out.")
-    if out.suffix in (".safetensors", PICKLE_SUFFIX):
-        return False
-    if out.suffix in PICKLE_SUFFIXES:
-        raise InputError(
-            f"A checkpoint's name ends in {PICKLE_SUFFIX} here, unlike {out}. Choose another --out."
-        )
-    if not family_of(encoder.network, encoder.source).configs(encoder.preprocessing):
-        raise InputError(
-            f"This encoder goes in one file, so --out must end in .safetensors or {PICKLE_SUFFIX}, unlike "
-            f"{out}. A folder is for one that came from Transformers, or from timm with its {CONFIG}."
-        )
-    return True
-
-
-def export_folder(encoder: Encoder, folder: Path) -> None:
+def _write_folder(encoder: Encoder, configs: dict[str, Any], folder: Path) -> None:
     """Fills a folder that Transformers' `from_pretrained`, or timm's `local-dir:`, opens."""
-    export_encoder(encoder, folder / WEIGHTS)
-    preprocessing = encoder.preprocessing.for_channels(3)
-    for name, config in family_of(encoder.network, encoder.source).configs(preprocessing).items():
+    _write_file(encoder, folder / WEIGHTS)
+    for name, config in configs.items():
         (folder / name).write_text(json.dumps(config, indent=2) + "\n")
-    if preprocessing.crop != (1, 1):
+    if (crop := encoder.preprocessing.crop) != (1, 1):
         warn(
-            f"octjax embeds the central {preprocessing.crop} of a scan's height and width, which the "
+            f"octjax embeds the central {crop} of a scan's height and width, which the "
             "folder's config cannot say. For the same features, crop scans so before you resize them."
         )
 
 
-def holds_only_an_export(folder: Path) -> bool:
+def _holds_only_an_export(folder: Path) -> bool:
     names = {file.name for file in folder.iterdir()}
     return names <= {WEIGHTS, CONFIG, PREPROCESSOR_CONFIG} and is_export(folder / WEIGHTS)
