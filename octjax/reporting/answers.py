@@ -229,11 +229,12 @@ def _errors(results: TaskResults, subject: str = "The model", worse_first: bool 
 def _of_study(run: RunResults) -> str:
     gap = run.table("differences").query(f"{POOLED_AUROC} and training == 'central'").iloc[0]
     score = estimates(run.table("results").query(f"{POOLED_AUROC} and model == @gap.model"))["auroc"]
-    difference = _plainly(gap["difference"], gap["low"], gap["high"], "+")
+    model = "federated model" if gap["model"] == "federated" else f"model {quoted(gap['model'])}"
+    chance = (verdict := against_chance("auroc", score.low, score.high)) and f" That is {verdict}."
     return (
-        f"On all sites' {counted(gap['test_patients'], 'test patient')}, the federated model has an AUROC of "
-        f"{_with_level(score)}. It {_AGAINST_CENTRAL[gap['verdict']]} a model trained on all "
-        f"sites' scans in one place: the difference is {difference}."
+        f"On all sites' {counted(gap['test_patients'], 'test patient')}, the {model} has an AUROC of "
+        f"{_with_level(score)}.{chance} It {_AGAINST_CENTRAL[gap['verdict']]} a model trained on all sites' "
+        f"scans in one place: the difference is {_plainly(gap['difference'], gap['low'], gap['high'], '+')}."
     )
 
 

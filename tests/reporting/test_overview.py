@@ -8,6 +8,7 @@ import pytest
 
 from octjax.reporting.overview import findings
 from octjax.reporting.results import RunResults
+from octjax.reporting.text import text_answer
 from octjax.storage.run import Run
 from octjax.storage.run_record import FORMAT_VERSION
 from octjax.storage.summary import Summary
@@ -77,6 +78,7 @@ def test_a_studys_verdict_on_the_federated_model_is_turned_round_for_the_other(t
     pooled = {"scope": "pooled", "metric": "auroc", "model": "federated"}
     pooled |= {"positive_patients": 12, "negative_patients": 80}
     verdicts = {"central": "worse", "A alone": "better", "B alone": "level"}
+    gap = {"difference": -0.1, "low": -0.15, "high": -0.06, "test_patients": 92}
     study = {"labels": {"reference": "plus"}, "classes": ["no", "yes"], "ordered": True, "margin": 0.03}
     study |= {"excluded": {}, "origin": None, "maps": None}
     finding = write(
@@ -84,8 +86,13 @@ def test_a_studys_verdict_on_the_federated_model_is_turned_round_for_the_other(t
         {"kind": "study"},
         {"cohorts": {"test": REAL}, "leakage": [], "study": study},
         results=[ROW | pooled | {"model": name} for name in ("federated", *verdicts)],
-        differences=[pooled | {"versus": name, "verdict": verdict} for name, verdict in verdicts.items()],
+        differences=[pooled | gap | {"versus": x, "training": x, "verdict": verdicts[x]} for x in verdicts],
     )
     readings = ["", "ahead of federated", "behind federated", "equivalent to federated (within ±0.03)"]
     assert [score.reading for score in finding.scores] == readings
     assert finding.title.endswith("(as few as 12 test patients)")
+    assert text_answer(Run(tmp_path)) == (
+        "On all sites' 92 test patients, the federated model has an AUROC of 0.80 (95% interval 0.70 to "
+        "0.90). It is worse than a model trained on all sites' scans in one place: the difference is "
+        "-0.10 (-0.15 to -0.06)."
+    )
