@@ -187,7 +187,7 @@ def _main_score(results: TaskResults) -> str:
     sentences = [
         f"{opening} has {with_article(title)} of {_with_level(score)} {job}.",
         chance and f"That is {chance}.",
-        f"With only {counted(fewest, person)}{where}, the score is uncertain."
+        f"With only {counted(fewest, person)}{where}, the score is unsteady."
         * (fewest < FEWEST_TEST_PATIENTS),
     ]
     return paragraph(sentences)

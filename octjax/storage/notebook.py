@@ -11,7 +11,6 @@ import pandas as pd
 
 from octjax.common import drawing
 from octjax.common.spreadsheets import read_csv
-from octjax.storage.run_record import RunRecord
 
 SCANS_SHOWN, THUMBNAIL_PIXELS = 6, 150
 _PNG = "data:image/png;base64,"
@@ -25,7 +24,7 @@ def store_card(title: str, facts: Mapping[str, str], images: np.ndarray) -> str:
     return _card(title, facts, [_picture(_PNG + png, f"row {row:,}") for row, png in scans.items()])
 
 
-def card(
+def run_card(
     title: str, facts: dict[str, str], logged: list[dict[str, Any]], report: Path, table: Path, pairs: Path
 ) -> str:
     """Shows a run's finished report if it has one, and otherwise its training curves and its first views."""
@@ -47,20 +46,6 @@ def card(
         views = _PNG + base64.b64encode(pairs.read_bytes()).decode()
         parts.append(_picture(views, "The first views, as the model saw them"))
     return _card(title, facts, parts)
-
-
-def facts(record: RunRecord, step: int, federation: str) -> dict[str, str]:
-    shown = {"method": "federated study" if record.kind == "study" else str(record.method)}
-    if record.pairs:
-        shown["pairs"] = record.pairs["rule"]
-    for name, role in {"method": "objective", "pairs": "pairs"}.items():
-        if role in record.supplied:  # the record has the code of a user's own class
-            shown[name] = next(line for line in record.supplied[role] if line.startswith("class ")).split()[1]
-    if record.steps is not None:
-        shown |= {"network": record.encoder["architecture"], "steps": f"{step:,} of {record.steps:,}"}
-    if federation:
-        shown["federated"] = federation
-    return shown | {"cohort": record.store.cohort + ", simulated" * record.store.simulated}
 
 
 def _card(title: str, facts: Mapping[str, str], parts: list[str]) -> str:

@@ -166,5 +166,18 @@ class Run:
 
     def _repr_html_(self) -> str:
         files = (self.path / name for name in (self.REPORT, self.TABLE, self.PAIRS))
-        facts = notebook.facts(self.info, self.step, self.federation)
-        return notebook.card(f"Run {self.path}", facts, self.logged_rows(), *files)
+        return notebook.run_card(f"Run {self.path}", self._facts(), self.logged_rows(), *files)
+
+    def _facts(self) -> dict[str, str]:
+        record = self.info
+        facts = {"method": "federated study" if self.is_study else str(record.method)}
+        facts["pairs"] = record.pairs["rule"] if record.pairs else ""
+        for name, role in {"method": "objective", "pairs": "pairs"}.items():
+            if role in record.supplied:  # the record has the code of a user's own class
+                facts[name] = next(x for x in record.supplied[role] if x.startswith("class ")).split()[1]
+        if record.steps is not None:
+            facts["network"] = record.encoder["architecture"]
+            facts["steps"] = f"{self.step:,} of {record.steps:,}"
+        facts["federated"] = self.federation
+        facts["cohort"] = record.store.cohort + ", simulated" * record.store.simulated
+        return {name: text for name, text in facts.items() if text}
