@@ -19,9 +19,9 @@ import psutil
 
 import octjax
 from octjax import consortium
+from octjax.federation.network.hub import Link
 from octjax.federation.network.kits import COORDINATOR, Kit
 from octjax.federation.network.local import running
-from octjax.federation.network.wire import Link
 
 WARM_UP = 2  # rounds, in which everything is compiled
 

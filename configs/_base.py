@@ -45,6 +45,7 @@ def base(size: str, kind: str) -> ConfigDict:
         "skew_label": "",
         "alpha": 0.5,
         "sites": (),
+        "min_patients": placeholder(int),  # behind anything that a simulated site sends; unset is 5
         "fraction": 1.0,
         "local_steps": placeholder(int),
         "local_epochs": placeholder(int),

@@ -16,10 +16,9 @@ from safetensors.numpy import load_file
 
 import octjax
 from octjax.federation.network import coordinator, organiser
-from octjax.federation.network.hub import Hub
+from octjax.federation.network.hub import Hub, Link
 from octjax.federation.network.kits import COORDINATOR, ORGANISER, Kit
 from octjax.federation.network.site import Site
-from octjax.federation.network.wire import Link
 from octjax.storage.run import Run
 from octjax.training.config.resuming import spec_for
 
@@ -99,16 +98,16 @@ def test_a_forecast_keeps_its_protocol_once_its_record_is_written_again(folder, 
 
 def submit(kits, workdir):
     """Runs, or resumes, the consortium's job. The parties are threads, with no network between them."""
-    hub, stopped = Hub(Kit.open(kits / COORDINATOR), kits / COORDINATOR / "jobs"), threading.Event()
+    hub, stopped = Hub(Kit.open(kits / COORDINATOR)), threading.Event()
     config = octjax.load_config("supervised:smoke", {"federation.keep_optimizer": True})
-    job = organiser.make_job(writer.SITES, workdir, config, label="grade=plus")
-    (link := Link(partial(hub.answer, ORGANISER))).upload("job", job.to_bytes())
+    job = organiser.training_job(writer.SITES, workdir, config, label="grade=plus")
+    (link := Link(partial(hub.answer, ORGANISER))).ask("submit", content=job.to_bytes())
     for name in writer.SITES:
         site = Site(Kit.open(kits / name, "site"), partial(hub.answer, name))
         site.stopped = stopped
         threading.Thread(target=site.run, daemon=True).start()
     try:
-        state = coordinator._run_job(hub, hub.folder / job.name)
+        state = coordinator.run_job(hub, hub.folder / job.name)
     finally:
         stopped.set()
     assert state == "finished", hub.progress["notes"]

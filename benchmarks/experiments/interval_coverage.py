@@ -21,8 +21,8 @@ import pandas as pd
 
 from octjax.evaluation.scoring.scorer import Group
 from octjax.evaluation.scoring.subgroups import score_groups
-from octjax.federation.network.bins import make_bins
-from octjax.federation.network.testing import results_table
+from octjax.federation.core.aggregator import Aggregator
+from octjax.federation.network.site_scores import results_table
 from octjax.federation.study.scores import grading_scores
 from octjax.statistics import Estimate, estimate, labels_to_match, mean_over_repeats, patient_weights
 from octjax.storage.store import Store
@@ -35,6 +35,7 @@ from octjax.targets.segmentation.masks import Masks
 from octjax.targets.segmentation.surfaces import Surfaces
 from octjax.targets.survival.figures import by_risk_group
 from octjax.targets.survival.intervals import Times
+from octjax.training.tasks.base import ScanOutputs
 from octjax.training.tasks.subsets import deal_folds
 
 RESAMPLES, FOLDS, SEEDS, FEATURES, SHARED = 500, 5, 5, 16, 0.7
@@ -268,14 +269,13 @@ def from_bins(rng: np.random.Generator, trials: int, kind: str, count: int, sign
         replies = {}
         for site in range(2):
             rows = np.flatnonzero(data.patients % 2 == site)
-            bins = make_bins(data.labels, rows, made[0].outputs[rows], min_patients=5)
-            counts = {"scans": len(rows), "patients": len(set(data.patients[rows])), "left_out": 0}
-            replies[str(site)] = counts | {
-                "bins": bins,
-                "scores": {"auroc": {}},
-                "overlap": "",
-                "preparation": "",
+            found = ScanOutputs(data.labels.targets[rows], made[0].outputs[rows], data.patients[rows])
+            own = dict.fromkeys(Estimate._fields, np.nan) | {
+                "scans": len(rows),
+                "patients": len(set(found.patients)),
             }
+            table, facts = pd.DataFrame([{"metric": "auroc", **own}]), {"overlap": "", "preparation": ""}
+            replies[str(site)] = Aggregator().scores(table, (data.labels.target, found), left_out=0, **facts)
         pooled = results_table(data.labels.target, replies).iloc[-1]
         yield "auroc", Estimate(*pooled[["value", "low", "high"]]), truth["auroc"]
 

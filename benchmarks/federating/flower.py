@@ -19,8 +19,8 @@ from flwr.simulation import run_simulation
 from federating.job import Job, Stopwatch
 from federating.offline import RAY_ARGUMENTS
 from federating.study import TRAINING_SCANS, build_simulation, lanes
-from octjax.federation.core.base import FederationState
 from octjax.federation.core.messages import FitIns
+from octjax.federation.core.server import ServerState
 from octjax.federation.core.simulation import Simulation
 from octjax.training.objectives.base import Weights
 
@@ -72,26 +72,28 @@ class _AllOrNothing(FedAvg):
 
 def _train(job: Job, message: Message, context: Context) -> Message:
     simulation, first = _actor_state(job)
-    number, server = int(context.node_config["partition-id"]), simulation.server
+    number = int(context.node_config["partition-id"])
     client, round_ = simulation.clients[number], message.content["config"]["server-round"] - 1
     shared = jax.tree.structure(first.server[0]).unflatten(message.content["arrays"].to_numpy_ndarrays())
-    shared = jax.device_put(shared, simulation.mesh.devices[0])
+    shared = jax.device_put(shared, simulation.transport.mesh.devices[0])
 
     client.state = first.sites[number]  # in the study, a site keeps nothing between rounds
-    update, reported = client.fit(FitIns(shared, config := server.client_config(client.name, round_)))
-    metrics = MetricRecord({"num-examples": server.shares[client.name], "loss": reported.means["loss"]})
+    update, _, reported = client.fit(
+        FitIns(shared, config := simulation.client_config(client.name, round_, round_))
+    )
+    metrics = MetricRecord({"num-examples": simulation.shares[client.name], "loss": reported.means["loss"]})
     work = ConfigRecord({"images": config.steps * client.sampler.batch_size})  # FedAvg would average a metric
     content = RecordDict({"arrays": _as_record(update), "metrics": metrics, "work": work})
     return Message(content, reply_to=message)
 
 
 @cache
-def _actor_state(job: Job) -> tuple[Simulation, FederationState]:
+def _actor_state(job: Job) -> tuple[Simulation, ServerState]:
     """Once in each actor, and with it the compiled step."""
     return build_simulation(job, jax.devices(job.platform)[:1]), _first_state(job)
 
 
-def _first_state(job: Job) -> FederationState:
+def _first_state(job: Job) -> ServerState:
     return pickle.loads(job.first_state_file.read_bytes())
 
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from federating.job import Job, Stopwatch
 from federating.study import build_simulation, images_per_round, lanes
-from octjax.federation.core.base import FederationState
 from octjax.federation.core.loop import fit
+from octjax.federation.core.server import ServerState
 from octjax.federation.core.simulation import Simulation
 from octjax.storage.run import Run
 from octjax.training.loop import Callback, Loop
@@ -35,16 +35,16 @@ def measure(job: Job) -> dict[str, Any]:
 
 def _central(simulation: Simulation, run: Run, stopwatch: Stopwatch) -> float:
     """A round is as many steps as all sites take in one. The loop waits for the device once in each."""
-    window, steps = simulation.server.steps_before[1], simulation.server.steps_before[-1]
+    window, steps = simulation.steps_before[1], simulation.steps_before[-1]
 
     def lap(step: int, state: State) -> dict[str, float]:
         stopwatch.lap()
         return {}
 
     Loop(
-        replace(simulation.clients[0].training.trainer, steps=steps),
-        simulation.task.loader("train", simulation.mesh),
-        simulation.mesh,
+        replace(simulation.training.trainer, steps=steps),
+        simulation.task.loader("train", simulation.transport.mesh),
+        simulation.transport.mesh,
         log_every=window,
         checkpoint_every=steps,
         max_skipped_in_a_row=1,
@@ -58,16 +58,16 @@ def _federated(simulation: Simulation, run: Run, stopwatch: Stopwatch) -> float:
     losses = []
 
     class Timed(Simulation):
-        def round(self, state: FederationState, *hooks: Any, **named: Any) -> Any:
+        def round(self, state: ServerState, *hooks: Any, **named: Any) -> Any:
             state, metrics = super().round(state, *hooks, **named)
             jax.block_until_ready(state)
             stopwatch.lap()
             if state.round == self.config.rounds:
-                losses.extend(metrics[name].means["loss"] for name in self.server.shares)
+                losses.extend(metrics[name].means["loss"] for name in self.shares)
                 raise _Finished
             return state, metrics
 
     timed = Timed(*(getattr(simulation, field.name) for field in fields(simulation)))
     with suppress(_Finished):
-        fit(timed, run, checkpoint_every=simulation.server.steps_before[-1])
-    return float(np.average(losses, weights=list(simulation.server.shares.values())))
+        fit(timed, run, checkpoint_every=simulation.steps_before[-1])
+    return float(np.average(losses, weights=list(simulation.shares.values())))

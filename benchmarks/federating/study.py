@@ -11,8 +11,7 @@ import pandas as pd
 from ml_collections import ConfigDict
 
 from federating.job import Job
-from octjax.federation.core.planning import plan_simulation
-from octjax.federation.core.simulation import Simulation
+from octjax.federation.core.simulation import Simulation, plan_simulation
 from octjax.runtime.devices import DataMesh
 from octjax.storage.store import Store
 from octjax.storage.store_record import StoreRecord
@@ -55,11 +54,11 @@ def build_simulation(job: Job, devices: Sequence[jax.Device]) -> Simulation:
     )
     simulation = plan_simulation(plan_task(read_spec(config, "federate"), store), DataMesh(devices))
     clients = [replace(one, validation=one.validation[:0], evaluate_fn=None) for one in simulation.clients]
-    return replace(simulation, clients=clients)
+    return replace(simulation, transport=replace(simulation.transport, clients=clients))
 
 
 def images_per_round(simulation: Simulation) -> int:
-    return simulation.server.steps_before[1] * simulation.task.spec.batch_size
+    return simulation.steps_before[1] * simulation.task.spec.batch_size
 
 
 def _scan_table(grades: Sequence[str]) -> pd.DataFrame:

@@ -5,11 +5,13 @@ It is federation over a network, on NVIDIA FLARE. Only weights and aggregates le
 
 # Each function imports its own work, since a site must set its memory up before pandas is imported.
 
+import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from octjax.common.files import Location
+from octjax.common.files import Location, local_path
 from octjax.errors import InputError
 
 if TYPE_CHECKING:
@@ -17,6 +19,14 @@ if TYPE_CHECKING:
 
     from octjax.federation.network.organiser import Status
     from octjax.storage.run import Run
+
+logger = logging.getLogger(__name__)
+
+DEMO_LABEL = "stage=late:healthy,early,intermediate"
+DEMO_SIZES = {
+    "small": (450, (104, 128), {"steps": 300, "rounds": 10, "batch_size": 32}),
+    "smoke": (150, (32, 40), {}),
+}
 
 
 def init(sites: Sequence[str], address: str, out: Location) -> dict[str, Path]:
@@ -51,9 +61,9 @@ def serve(kit: Location) -> None:
     Args:
         kit (--kit DIR): The coordinator's folder from `init`.
     """
-    from octjax.federation.network import coordinator
+    from octjax.federation.network import coordinator, kits
 
-    coordinator.serve(kit)
+    coordinator.serve(kits.Kit.open(kit, kits.COORDINATOR))
 
 
 def run_serve(**arguments: Any) -> None:
@@ -89,9 +99,18 @@ def join(
         min_patients (--min-patients N): The fewest patients behind any score or bin that leaves, at first 5.
         rename_class (--rename-class [COLUMN:]THEIRS=OURS...): The store's class, then the consortium's.
     """
-    from octjax.federation.network import site
+    from octjax.evaluation.scoring.options import as_names
+    from octjax.evaluation.scoring.renaming import parse_renames
+    from octjax.federation.network import kits, site
 
-    site.join(kit, store, label=label, jobs=jobs, min_patients=min_patients, rename_class=rename_class)
+    site.join(
+        kits.Kit.open(kit, "site"),
+        store=store and str(local_path(store).absolute()),
+        labels=None if label is None else as_names(label),
+        jobs=None if jobs is None else as_names(jobs),
+        min_patients=min_patients,
+        rename_class=None if rename_class is None else parse_renames(rename_class),
+    )
 
 
 def run_join(**arguments: Any) -> None:
@@ -127,23 +146,29 @@ def submit(
     Returns:
         The run. After a test, it has only `results`. `ConnectionError` is raised if no coordinator answers.
     """
-    from octjax.federation.network import organiser
+    from octjax.federation.network import hub, kits, organiser
 
-    rules: dict[str, Any] = {
-        "quorum": quorum,
-        "timeout": timeout,
-        "allow_missing_classes": allow_missing_classes,
-    }
-    return organiser.submit(
-        kit, workdir, config=config, model=model, label=label, codes=codes, task=task, **rules
-    )
+    opened, folder = kits.Kit.open(kit, kits.ORGANISER), local_path(workdir)
+    if config is not None and model is None:
+        job = organiser.training_job(opened.sites, folder, config, label, codes)
+    elif model is not None and config is None and not codes:
+        job = organiser.scoring_job(opened.sites, folder, model, label, task)
+    else:
+        raise InputError(
+            "Give --config and any --codes to train across the sites, or --model to test one at each."
+        )
+    quorum = len(job.sites) // 2 + 1 if quorum is None else quorum
+    job = replace(job, quorum=quorum, timeout=timeout, allow_missing_classes=allow_missing_classes)
+    with opened.dial() as call:
+        return organiser.follow(hub.Link(call, timeout), job, folder)
 
 
 def stop(kit: Location) -> None:
     """Ends the job under way. Its finished rounds are kept, so the same `submit` goes on from them."""
-    from octjax.federation.network import organiser
+    from octjax.federation.network import hub, kits
 
-    organiser.stop(kit)
+    with kits.Kit.open(kit, kits.ORGANISER).dial() as call:
+        hub.Link(call).ask("stop")
 
 
 def run_submit(kit: Location, workdir: Location | None = None, end: bool = False, **arguments: Any) -> None:
@@ -173,9 +198,9 @@ def status(kit: Location) -> "Status":
     Returns:
         An object with `connected`, `absent`, `job`, `state`, `round`, `rounds` and `expires`.
     """
-    from octjax.federation.network import organiser
+    from octjax.federation.network import kits, organiser
 
-    return organiser.status(kit)
+    return organiser.status(kits.Kit.open(kit))
 
 
 def demo(workdir: Location = "octjax-consortium", size: str = "small") -> tuple["Run", "Run"]:
@@ -188,9 +213,37 @@ def demo(workdir: Location = "octjax-consortium", size: str = "small") -> tuple[
     Returns:
         The trained run, and that of its test.
     """
-    from octjax.federation.network import local
+    from octjax.commands.demo import claim_folder
+    from octjax.commands.prepare import prepare
+    from octjax.commands.simulate import simulate
+    from octjax.common.spreadsheets import read_csv
+    from octjax.federation.network.flare import flare
+    from octjax.federation.network.local import running
+    from octjax.storage.store import is_store
+    from octjax.training.config.loading import load_config
 
-    return local.demo(workdir, size)
+    flare("fuel.f3.message")  # refuses at once if the extra is missing
+    folder = claim_folder(local_path(workdir), f"consortium {size}")
+    patients, pixels, overrides = DEMO_SIZES[size]
+
+    logger.info(f"[1/4] Simulating {patients} patients at three hospitals, each with a store of its own")
+    if not (manifest := folder / "cohort" / "manifest.csv").exists():
+        simulate("oct", manifest.parent, patients=patients, size=pixels)
+    flags = {}
+    for site, scans in read_csv(manifest).groupby("site"):
+        if not is_store(store := folder / "stores" / str(site)):
+            own = manifest.with_stem(str(site))
+            scans[["path", "patient_id", "eye", "date", "simulated", "stage"]].to_csv(own, index=False)
+            prepare(own, store, size=pixels, split="50/25/25", stratify="stage")
+        flags[str(site)] = ["--data", store, "--label", "stage", "--min-patients", 3]
+
+    logger.info("[2/4] Making kits, and starting the coordinator and the three sites")
+    with running(folder, flags) as consortium:
+        logger.info("[3/4] Learning to tell late AMD from the earlier stages")
+        config = load_config(f"supervised:{size}", overrides)
+        run = submit(consortium.kit(), folder / "run", config=config, label=DEMO_LABEL)
+        logger.info("[4/4] Testing the model on each hospital's own test patients")
+        return run, submit(consortium.kit(), folder / "test", model=run)
 
 
 def run_demo(smoke: bool = False, **arguments: Any) -> None:

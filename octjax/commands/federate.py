@@ -8,34 +8,27 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from octjax.commands.score_outlines import score_test_patients
+from octjax.commands.train import score_test_patients
 from octjax.common.files import Location
+from octjax.common.wording import counted
 from octjax.data.pairs import PairRule
 from octjax.errors import InputError
 from octjax.evaluation.probes.monitor import monitor_for
 from octjax.federation.core.loop import fit
-from octjax.federation.core.planning import (
-    learns_from_validation,
-    plan_simulation,
-    warn_of_idle_devices,
-    warn_of_unvalidated,
-)
+from octjax.federation.core.simulation import plan_simulation, warn_of_idle_devices
 from octjax.federation.study.plan import StudyPlan
 from octjax.federation.study.training import run_study
 from octjax.reporting.page import write_report
-from octjax.reporting.study_tables import text_table
-from octjax.reporting.wording import counted
+from octjax.reporting.text import text_table
 from octjax.runtime.compilations import keep_compilations
 from octjax.runtime.devices import DataMesh
 from octjax.storage.resume import claim
 from octjax.storage.run import Run
 from octjax.storage.store import Store, open_store
 from octjax.training.config.resuming import spec_for
-from octjax.training.config.specs import StudySpec
 from octjax.training.objectives.base import Objective
 from octjax.training.tasks.planning import plan_task, with_codes
 from octjax.training.tasks.pretraining import supplied
-from octjax.training.tasks.supervised import SupervisedTask
 
 logger = logging.getLogger(__name__)
 
@@ -66,30 +59,29 @@ def federate(
     labels = list(filter(None, [label] if isinstance(label, str) else label))
     spec = with_codes(spec, "".join(labels[:1]), codes, Path(workdir))
     keep_compilations()
-    if isinstance(spec, StudySpec):
+    if spec.kind == "study":
         return run_study(StudyPlan.make(spec, store, labels, DataMesh()), Path(workdir), write_report)
     if len(labels) > 1:
         raise InputError("Only a study takes more than one --label.")
 
-    task = plan_task(spec, store, *labels)
-    simulation, monitor, model = plan_simulation(task, DataMesh()), monitor_for(task), task.model
-    rows = simulation.learnt_from(validation=learns_from_validation(task))
+    simulation = plan_simulation(plan_task(spec, store, *labels), mesh := DataMesh())
+    task, model, rows = simulation.task, simulation.task.model, simulation.learnt_from
+    monitor = monitor_for(task)
     record, seen = task.record(rows) | simulation.record(), task.initial.seen(store, rows)
     with claim(Path(workdir), record, store, seen, supplied(model, objective, pairs)) as run:
         logger.info(
             f"{type(model.objective).__name__} with {model.encoder.architecture}: {spec.rounds:,} rounds of "
-            f"{simulation.config.algorithm}, in {model.encoder.dtype} on {simulation.mesh}."
+            f"{simulation.config.algorithm}, in {model.encoder.dtype} on {mesh}."
         )
         for client in simulation.clients:
             steps = simulation.steps[client.name]
             logger.info(f"Site {client.name}, {counted(steps, 'step')} a round. {client.sampler.describe()}")
-        warn_of_unvalidated(simulation)
-        warn_of_idle_devices(simulation.mesh, len(simulation.server.chosen(0)), "A round")
+        simulation.warn_of_unvalidated()
+        warn_of_idle_devices(mesh, len(simulation.chosen(0)), "A round")
         fit(simulation, run, spec.checkpoint_every, monitor=monitor, profile=spec.profile)
-    if isinstance(task, SupervisedTask):
-        train = simulation.learnt_from(validation=False)
-        task.add_reference(run, train, np.setdiff1d(simulation.learnt_from(validation=True), train))
-    elif spec.kind == "segmentation":
+    train = np.concatenate([client.train for client in simulation.clients])
+    task.add_reference(run, train, np.setdiff1d(rows, train))
+    if spec.kind == "segmentation":
         score_test_patients(run, store)
     return run
 

@@ -15,7 +15,6 @@ from octjax.training.config.resuming import spec_for
 from octjax.training.loop import Callback
 from octjax.training.objectives.base import Objective
 from octjax.training.step import State
-from octjax.training.tasks.base import Position
 from octjax.training.tasks.central import Central
 from octjax.training.tasks.pretraining import PretrainingTask, supplied
 
@@ -34,7 +33,7 @@ def pretrain(
         The run.
     """
     spec, store = spec_for(Path(workdir), config, "pretrain", objective, pairs), open_store(store)
-    task, mesh, loader, steps = central = Central.plan(PretrainingTask.plan(spec, store))
+    task, mesh, loader, _ = central = Central.plan(PretrainingTask.plan(spec, store))
 
     callbacks = []
     if spec.validate_every:
@@ -52,7 +51,7 @@ def pretrain(
     with claim(Path(workdir), record, store, seen, supplied(task.model, objective, pairs)) as run:
 
         def save(step: int, state: State) -> None:
-            task.save(run, state.weights, Position(step, steps, [loader.sampler], [loader.rows]), None)
+            task.save(run, state.weights, central.position(step), None)
 
         central.fit(run, callbacks, on_checkpoint=save)
     return run

@@ -1,19 +1,25 @@
 """`octjax train`: fine-tunes an encoder on a label, or trains one from scratch."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from octjax.commands.score_outlines import score_test_patients
 from octjax.common.files import Location
+from octjax.common.hosts import leader_only
+from octjax.evaluation.scoring import segmentation
+from octjax.reporting.page import write_report
+from octjax.reporting.segmentation_pages import write_overlays
+from octjax.reporting.text import text_answer
 from octjax.storage.run import Run
 from octjax.storage.store import Store, open_store
 from octjax.training.config.resuming import spec_for
 from octjax.training.tasks.central import train_to_best
 from octjax.training.tasks.planning import plan_task, with_codes
-from octjax.training.tasks.supervised import SupervisedTask
+
+logger = logging.getLogger(__name__)
 
 
 def train(
@@ -36,11 +42,19 @@ def train(
     spec = with_codes(spec_for(Path(workdir), config, "train"), label, codes, Path(workdir))
     task = plan_task(spec, open_store(store), label)
     run = train_to_best(task, Path(workdir))
-    if isinstance(task, SupervisedTask):
-        task.add_reference(run, task.rows("train"), task.rows("val"))
-    elif task.spec.kind == "segmentation":
+    task.add_reference(run, task.rows("train"), task.rows("val"))
+    if task.spec.kind == "segmentation":
         score_test_patients(run, task.store)
     return run
+
+
+@leader_only
+def score_test_patients(run: Run, store: Store) -> None:
+    """Adds results, overlays and a report to a U-Net's finished run, if any test scan is graded."""
+    write_overlays(run, segmentation.score_test_patients(run, store))
+    if (run.path / Run.RESULTS).exists():
+        write_report(run)
+        logger.info(text_answer(run))
 
 
 def run_train(**arguments: Any) -> None:

@@ -16,6 +16,7 @@ from octjax.common.hosts import by_leader, gather
 from octjax.common.locks import locked
 from octjax.errors import InputError
 from octjax.storage.differences import check_same_run, describe
+from octjax.storage.learnt_from import IDENTITY
 from octjax.storage.migrations.run import check_names_are_free
 from octjax.storage.run import Run
 from octjax.storage.run_record import FORMAT_VERSION, as_recorded
@@ -37,18 +38,8 @@ def claim(
 
     `moved` has the new path of each of the old record's paths that has moved.
     """
-    record = {
-        **config,
-        "octjax": {
-            "format_version": FORMAT_VERSION,
-            "versions": {"octjax": __version__}
-            | {name: version(name) for name in ("jax", "flax", "optax", "orbax-checkpoint", "numpy")},
-            "store": {"fingerprint": store.fingerprint, "cohort": store.cohort, "simulated": store.simulated}
-            | {"changes": len(store.history)},
-            "supplied": {role: describe(thing) for role, thing in supplied.items()},
-        },
-    }
-    text = json.dumps(as_recorded(record), indent=2)
+    about = {"fingerprint": store.fingerprint, "cohort": store.cohort, "simulated": store.simulated}
+    text = _record(config, about | {"changes": len(store.history)}, supplied)
     if len(set(gather(hashlib.sha256(text.encode()).hexdigest()))) > 1:
         raise InputError(
             "The hosts differ in their config, store or versions. Give each the same command and files."
@@ -60,6 +51,24 @@ def claim(
             raise InputError(f"Some hosts cannot see {run.path}. Put the workdir on a shared file system.")
         yield run
         gather(None)  # so that no host goes on before the results are written
+
+
+def record_without_store(run: Run, config: dict[str, Any], fingerprint: str, simulated: bool) -> None:
+    """Records a consortium's run, which lists nobody, since only its sites know whom it learnt from."""
+    about = {"fingerprint": fingerprint, "cohort": "consortium", "simulated": simulated, "changes": 0}
+    run.path.mkdir(exist_ok=True)
+    _write(run.path, _record(config, about, {}), pd.DataFrame(columns=IDENTITY, dtype="str"))
+
+
+def _record(config: dict[str, Any], store: dict[str, Any], supplied: Mapping[str, object]) -> str:
+    libraries = {name: version(name) for name in ("jax", "flax", "optax", "orbax-checkpoint", "numpy")}
+    about = {
+        "format_version": FORMAT_VERSION,
+        "versions": {"octjax": __version__} | libraries,
+        "store": store,
+    }
+    about["supplied"] = {role: describe(thing) for role, thing in supplied.items()}
+    return json.dumps(as_recorded(config | {"octjax": about}), indent=2)
 
 
 def _take(
@@ -83,6 +92,10 @@ def _take(
                 f"{workdir} has lost its {Run.CHECKPOINTS}, so it cannot be resumed, and starting again "
                 "would replace its encoder. Choose another workdir."
             )
+    _write(workdir, record, seen)
+
+
+def _write(workdir: Path, record: str, seen: pd.DataFrame) -> None:
     write_whole(workdir / Run.RECORD, f"{record}\n".encode())
     with whole_file(workdir / Run.TRAINED_ON) as file:
         seen.to_parquet(file, index=False)

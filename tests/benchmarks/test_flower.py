@@ -9,7 +9,7 @@ import pytest
 
 import octjax
 from octjax.federation.core.client import Client
-from octjax.federation.core.planning import plan_simulation
+from octjax.federation.core.simulation import plan_simulation
 from octjax.runtime.devices import DataMesh
 from octjax.training.config.reading import read_spec
 from octjax.training.tasks.planning import plan_task

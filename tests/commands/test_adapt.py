@@ -13,20 +13,19 @@ from flax.traverse_util import flatten_dict
 import octjax
 from octjax.augment import Preprocessing
 from octjax.errors import OctjaxWarning
-from octjax.evaluation.candidate import Candidate
-from octjax.evaluation.starts import Starts
+from octjax.evaluation.candidates import Candidates
 from octjax.federation.core.sharing import shared_part
 from octjax.inference.encoder import Encoder
 from octjax.inference.feature_cache import FeatureCache
-from octjax.inference.load import run_of
-from octjax.inference.weights_file import save_encoder
+from octjax.inference.files import save_encoder
+from octjax.inference.load import load_model
+from octjax.inference.sources import Source
 from octjax.networks.vit import ViT
 from octjax.training.config.reading import read_spec
 from octjax.training.config.resuming import spec_for
 from octjax.training.config.specs import ReadoutSpec
 from octjax.training.objectives.base import Weights
 from octjax.training.tasks import pretraining
-from octjax.training.tasks.predictor import read_predictors
 from octjax.training.tasks.whitening import PairedStatistics, fit_whitening
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*collapsed")
@@ -121,7 +120,7 @@ def test_too_few_scans_keep_the_pooling_with_a_warning(run, store):
     spec = read_spec("adapt:smoke", "pretrain")
     encoder = octjax.load_encoder(run).with_readout(None)
     with pytest.warns(OctjaxWarning, match="needs 100 training scans, and there are 99"):
-        assert pretraining.with_fitted_readout(encoder, spec, store, [np.arange(99)]) is encoder
+        assert pretraining.with_fitted_readout(encoder, spec, store, np.arange(99)) is encoder
 
 
 @pytest.fixture(scope="module")
@@ -131,9 +130,16 @@ def statistics():
     return (scans + 5).astype(np.float32), differences.astype(np.float32)
 
 
+def whitening(sites, spec):
+    def scatter(matrix, mean):
+        return sum(site.scatter(matrix, mean) for site in sites)
+
+    return fit_whitening(sum(site.moments() for site in sites), scatter, spec, seed=0)
+
+
 def test_whitening_solves_the_generalised_eigenproblem(statistics):
     scans, differences = statistics
-    fitted = fit_whitening([PairedStatistics(*statistics)], ReadoutSpec(3, shrinkage=0.3), seed=0)
+    fitted = whitening([PairedStatistics(*statistics)], ReadoutSpec(3, shrinkage=0.3))
     standard, differences = (scans - scans.mean(0)) / scans.std(0), differences / scans.std(0)
     within = differences.T @ differences
     ratios, vectors = scipy.linalg.eigh(standard.T @ standard, within + 0.3 * within.trace() / 6 * np.eye(6))
@@ -145,13 +151,13 @@ def test_whitening_solves_the_generalised_eigenproblem(statistics):
 
 def test_sites_sums_give_the_pooled_whitening(statistics):
     sites = [PairedStatistics(*(x[part] for x in statistics)) for part in (slice(50), slice(50, None))]
-    pooled, summed = (fit_whitening(s, ReadoutSpec(2), 0) for s in ([PairedStatistics(*statistics)], sites))
+    pooled, summed = (whitening(s, ReadoutSpec(2)) for s in ([PairedStatistics(*statistics)], sites))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), pooled, summed)
 
 
 def test_a_constant_statistic_and_pairs_that_do_not_differ_give_finite_features(statistics):
     scans = np.column_stack([statistics[0], np.zeros(400, np.float32)])
-    fitted = fit_whitening([PairedStatistics(scans, 0 * scans)], ReadoutSpec(384), seed=0)
+    fitted = whitening([PairedStatistics(scans, 0 * scans)], ReadoutSpec(384))
     assert ((scans - fitted["mean"]) @ fitted["matrix"]).var(axis=0).mean() == pytest.approx(1, abs=1e-3)
 
 
@@ -190,16 +196,14 @@ def test_evaluate_embeds_nothing_again_and_has_the_start_at_the_same_size(
         )
         comparison = octjax.evaluate(probes, store, tmp_path / "probes", encoders={"mine": run}, label="age")
     full = octjax.pretrain(config(start_from=any_size, steps=0), store, tmp_path / "full")
-    given = [
-        Candidate.load(name, 0, source) for name, source in {"full": full, "mine": run, "twin": run}.items()
-    ]
-    assert Starts.find(given, None, "float32").versus == {
+    given = {"full": full, "mine": run, "twin": run}
+    assert Candidates.load(given, {}, read_spec(probes, "evaluate"), False).versus == {
         "full": "full-start",
         "mine": "mine-start",
         "twin": "mine-start",
     }
     found = octjax.predict(comparison, store, encoder="mine-start")["age predicted"]
-    [probe] = (one.head.probe for one in read_predictors(comparison.path) if one.encoder == "mine-start")
+    probe = load_model(comparison, "mine-start").head.probe
     np.testing.assert_allclose(found, probe(expected[1])[:, 0], rtol=1e-3)
 
 
@@ -211,7 +215,7 @@ def test_a_size_is_refused_where_the_encoder_cannot_take_it(start, any_size):
 
 
 def test_a_size_does_not_hide_the_run_behind_an_encoder(run):
-    assert run_of(f"16x40:{run.path}") == run
+    assert Source.parse(f"16x40:{run.path}").run == run
 
 
 def test_a_run_of_the_former_adapt_small_resumes_with_its_settings(run, tmp_path):

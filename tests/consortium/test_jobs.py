@@ -1,9 +1,8 @@
 """A coordinator and its sites as threads, with no network between them. `test_processes.py` adds FLARE."""
 
 import json
-import math
 import threading
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 
 import jax
@@ -13,24 +12,22 @@ import pytest
 from flax.serialization import msgpack_restore, msgpack_serialize
 
 import octjax
+from octjax.federation.core.aggregator import Aggregator
+from octjax.federation.core.client import Client
+from octjax.federation.core.messages import Refusal, to_bytes
 from octjax.federation.network import coordinator, hub, organiser
-from octjax.federation.network.agreement import agree, describe_store
-from octjax.federation.network.bins import make_bins, pool_bins
+from octjax.federation.network.agreement import agree
+from octjax.federation.network.hub import Link
 from octjax.federation.network.kits import ORGANISER, Kit
 from octjax.federation.network.rules import Rules
 from octjax.federation.network.site import Site
-from octjax.federation.network.site_jobs import SiteJob
-from octjax.federation.network.testing import results_table
-from octjax.federation.network.training import with_withheld_scans
-from octjax.federation.network.wire import Link, Refusal
-from octjax.inference.outliner_file import load_outliner
+from octjax.federation.network.site_jobs import SiteJob, survey
+from octjax.inference.load import load_model
 from octjax.runtime.devices import DataMesh
 from octjax.storage.roles import label_columns
 from octjax.storage.run import Run
 from octjax.storage.task import Task
-from octjax.targets.kinds import Labels
-from octjax.targets.labels.classification import Binary, Multiclass
-from octjax.training.tasks.predictor import read_predictors
+from octjax.training.tasks.base import Terms
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
 SITES = ("site0", "site1", "site2")
@@ -39,7 +36,7 @@ LABELS = ["sex", "stage", "age", "conversion_date", "follow_up_end"]
 
 class Threads:
     def __init__(self, folder, hospitals):
-        self.folder, self.hub = folder, hub.Hub(Kit(folder, "coordinator", None, SITES, {}), folder / "jobs")
+        self.folder, self.hub = folder, hub.Hub(Kit(folder, "coordinator", None, SITES, {}))
         self.link, self.sites = Link(partial(self.hub.answer, ORGANISER)), []
         for name in SITES:
             (folder / name).mkdir()
@@ -52,9 +49,10 @@ class Threads:
 
     def run(self, config=None, label="", model=None, **options):
         """Returns the coordinator's run. `state` and `notes` then have what the organiser would be told."""
-        job = replace(organiser.make_job(SITES, self.folder, config, model, label), **{"quorum": 2} | options)
-        self.link.upload("job", job.to_bytes())
-        self.hub.finish(coordinator._run_job(self.hub, self.folder / "jobs" / job.name))
+        make = organiser.scoring_job if model else organiser.training_job
+        job = replace(make(SITES, self.folder, model or config, label), **{"quorum": 2} | options)
+        self.link.ask("submit", content=job.to_bytes())
+        self.hub.finish(coordinator.run_job(self.hub, self.folder / "jobs" / job.name))
         now = self.link.ask("status")
         self.state, self.notes = now["state"], "\n".join(text for _, text in now["notes"])
         return Run(self.folder / "jobs" / job.name / "run")
@@ -66,6 +64,84 @@ def threads(hospitals, tmp_path, monkeypatch):
     yield (made := Threads(tmp_path, hospitals))
     for site in made.sites:
         site.stopped.set()
+
+
+@pytest.mark.parametrize(
+    ("label", "fewest", "changes"),
+    [
+        ("sex", 2, {"federation.algorithm": "fedbn", "federation.send": "best", "federation.result": "best"}),
+        ("stage=healthy,early", None, {}),
+    ],
+)
+def test_a_simulation_and_a_consortium_give_the_same_weights_calibration_and_threshold(
+    threads, hospitals, difference, tmp_path, label, fewest, changes
+):
+    """Without a minimum, both have their default."""
+    for site in SITES:
+        threads.allow(site, min_patients=fewest or Rules().min_patients)
+    run = threads.run(octjax.load_config("supervised:smoke", changes), label, allow_missing_classes=True)
+    assert threads.state == "finished", threads.notes
+    config = octjax.load_config("supervised:smoke", changes | {"federation.min_patients": fewest})
+    simulated = octjax.federate(config, hospitals["pooled"], tmp_path / "one", label=label)
+    ours, theirs = load_model(run).head, load_model(simulated).head
+    assert difference(run, simulated) == 0 and np.array_equal(ours.probe.weights, theirs.probe.weights)
+    assert (
+        asdict(ours.calibration) == asdict(theirs.calibration)
+        and "not calibrated" not in ours.calibration.caution
+    )
+    assert (ours.validation, ours.counts) == (theirs.validation, theirs.counts)
+    logs = (one.metrics.drop(columns="images_per_second") for one in (run, simulated))
+    pd.testing.assert_frame_equal(*logs)
+
+
+def test_nothing_reaches_a_transport_except_through_the_aggregator(threads, hospitals, tmp_path, monkeypatch):
+    released, carried = {}, []
+
+    def recording(name, method):
+        def record(*arguments, **keywords):
+            released[to_bytes(reply := method(*arguments, **keywords))] = name
+            return reply
+
+        return staticmethod(record) if name == "refusal" else record
+
+    replying = {"survey", "description", "sums", "update", "validation", "scores", "refusal"}
+    for name in replying:
+        monkeypatch.setattr(Aggregator, name, recording(name, getattr(Aggregator, name)))
+
+    def tapped(self, site, name, content, plain=hub.Hub._reply):
+        carried.append(content)
+        plain(self, site, name, content)
+
+    monkeypatch.setattr(hub.Hub, "_reply", tapped)
+    threads.run(model=threads.run("supervised:smoke", "sex").path)
+    threads.run("supervised:smoke", "hour")
+    assert {released.get(content) for content in carried} == replying
+
+    def answering(method):
+        return lambda *arguments: carried.append(to_bytes(reply := method(*arguments))) or reply
+
+    carried.clear()
+    for name in "answer", "fit":  # which are all that the transport in this process calls
+        monkeypatch.setattr(Client, name, answering(getattr(Client, name)))
+    octjax.federate("supervised:smoke", hospitals["pooled"], tmp_path / "one", label="sex")
+    assert {released.get(content) for content in carried} == {"description", "update", "validation"}
+
+
+def test_a_site_sends_the_spreads_of_its_bins_only_for_the_calibration(threads):
+    threads.run(octjax.load_config("supervised:smoke", {"rounds": 3}), "sex")
+    sent = map(json.loads, (threads.folder / "site0" / "sent.jsonl").read_text("utf-8").splitlines())
+    bins = [line["content"]["bins"] for line in sent if line["answers"] == "evaluate"]
+    assert [one["spreads"] is not None for one in bins] == [False, False, True]
+
+
+def test_simulated_sites_that_are_too_small_to_calibrate_say_so(hospitals, tmp_path):
+    config = octjax.load_config("supervised:smoke", {"federation.min_patients": 8})
+    with pytest.warns(
+        octjax.errors.OctjaxWarning, match="not calibrated.*lower config.federation.min_patients"
+    ):
+        run = octjax.federate(config, hospitals["pooled"], tmp_path, label="sex")
+    with pytest.warns(octjax.errors.OctjaxWarning, match="not calibrated"):
+        octjax.predict(run, hospitals["site0"])
 
 
 def test_a_measurement_is_learnt_as_in_simulation_and_evaluate_accepts_the_run(
@@ -82,7 +158,7 @@ def test_a_measurement_is_learnt_as_in_simulation_and_evaluate_accepts_the_run(
         octjax.federate(config, hospitals["pooled"], tmp_path / "one", label="age"),
     )
     assert threads.state == "finished" and difference(run, simulated) < 1e-5
-    [ours], [theirs] = read_predictors(run.path), read_predictors(simulated.path)
+    ours, theirs = load_model(run), load_model(simulated)
     assert ours.head.probe.bias == pytest.approx(theirs.head.probe.bias, rel=1e-5)
     assert ours.head.validation == pytest.approx(theirs.head.validation, rel=1e-5)
     assert ours.head.counts == theirs.head.counts and pd.read_parquet(run.path / Run.TRAINED_ON).empty
@@ -100,15 +176,9 @@ def test_a_measurement_is_learnt_as_in_simulation_and_evaluate_accepts_the_run(
 
 def test_adapting_with_a_readout_equals_the_simulation(threads, tc_run, hospitals, difference, tmp_path):
     config = octjax.load_config("adapt:smoke", {"start_from": str(tc_run.path), "rounds": 1})
-    with config.unlocked():  # A readout's views depend on the scan's row, which is another in each store.
-        del config.views
-        config.views = {"size": (16, 16), "aspect": (1.25, 1.25)}
     run, simulated = threads.run(config), octjax.federate(config, hospitals["pooled"], tmp_path / "one")
     assert threads.state == "finished", threads.notes
-    ours, theirs = (
-        octjax.load_encoder(one).embed(hospitals["pooled"].images[:64]) for one in (run, simulated)
-    )
-    assert octjax.load_encoder(run).readout and ours @ ours.T == pytest.approx(theirs @ theirs.T, abs=0.01)
+    assert octjax.load_encoder(run).readout and difference(run, simulated) == 0
 
 
 def test_each_site_tests_a_model_on_its_own_patients_and_refuses_those_trained_on(threads, hospitals):
@@ -118,10 +188,10 @@ def test_each_site_tests_a_model_on_its_own_patients_and_refuses_those_trained_o
     results = threads.run(model=run.path).results.query("metric == 'auroc'").set_index("site")
     predicted = octjax.predict(run, store := hospitals["site1"])[tested := store.scans["split"].eq("test")]
     risks, male = predicted["sex risk"].to_numpy(), store.scans["sex"][tested].eq("M").to_numpy()
-    if read_predictors(run.path)[0].head.calibration.slope:
+    if load_model(run).head.calibration.slope:
         assert results["value"]["site1"] == pytest.approx((risks[male, None] > risks[~male]).mean())
     assert results["scans"]["site1"] == tested.sum() and results["overlap"]["site1"] == "none found"
-    assert len({organiser.make_job(SITES, threads.folder, None, run.path).name for _ in range(8)}) == 1
+    assert len({organiser.scoring_job(SITES, threads.folder, run.path).name for _ in range(8)}) == 1
 
     (threads.folder / "site2" / "jobs" / run.path.parent.name / Run.TRAINED_ON).unlink()
     overlaps = threads.run(model=run.path).results.groupby("site")["overlap"].first()
@@ -193,13 +263,14 @@ def test_a_site_names_no_value_that_few_patients_share(hospitals):
     scans = store.scans.assign(bmi=np.where(number < 2, 20.5 + number, number % 2), ill=number % 2 == 0)
 
     def agreed(label):
-        offer = describe_store(replace(store, scans=scans), task := Task.parse(label), 5)
-        return offer, *agree({"north": offer}, task, allow_missing=False)
+        offer = survey(replace(store, scans=scans), Terms.of(store), task := Task.parse(label), Aggregator(5))
+        return offer, agree({"north": offer}, task, allow_missing=False).label
 
-    offer, terms, notes = agreed("bmi=1")
-    assert offer["classes"] == ["0", "1"] and terms["task"]["negative"] == ("0",)
-    assert f"Site north has {(number < 2).sum()} scans in classes with too few patients" in notes[0][1]
-    assert agreed("ill")[1]["task"]["positive"] == ("True",)
+    words = f"Site north has {(number < 2).sum()} scans in classes with too few patients"
+    with pytest.warns(octjax.errors.OctjaxWarning, match=words):
+        offer, task = agreed("bmi=1")
+    assert offer.classes == ("0", "1") and task.negative == ("0",)
+    assert agreed("ill")[1].positive == ("True",)
 
 
 def test_a_rename_touches_one_column(hospitals, tmp_path, monkeypatch):
@@ -215,11 +286,11 @@ def test_a_rename_touches_one_column(hospitals, tmp_path, monkeypatch):
 def test_the_final_calibration_waits_for_a_quorum_and_sites_see_a_changed_job(threads, monkeypatch):
     config = octjax.load_config("supervised:smoke", {"rounds": 1})
     with monkeypatch.context() as patch:
-        patch.setattr(SiteJob, "evaluate", lambda *_, **__: 1 / 0)
+        patch.setattr(Client, "evaluate", lambda *_, **__: 1 / 0)
         threads.run(config, "sex")
     assert threads.state == "failed" and "Only 0 of 3 sites took part in calibration" in threads.notes
     run = threads.run(config, "sex", timeout=77.0)
-    assert threads.state == "finished" and read_predictors(run.path)[0].head.counts["validation_scans"]
+    assert threads.state == "finished" and load_model(run).head.counts["validation_scans"]
     text = (threads.folder / "site0" / "jobs" / run.path.parent.name / "job.json").read_text()
     assert json.loads(text)["timeout"] == 77
 
@@ -245,16 +316,16 @@ def test_stores_of_different_sizes_are_named(threads, hospitals):
     ],
 )
 def test_a_job_that_names_code_or_a_file_is_refused(threads, change, words):
-    parts = msgpack_restore(organiser.make_job(SITES, threads.folder, "simclr_me:smoke").to_bytes())
+    parts = msgpack_restore(organiser.training_job(SITES, threads.folder, "simclr_me:smoke").to_bytes())
     values = json.loads(parts["json"])
     values |= change | {"config": values["config"] | change.get("config", {})}
     with pytest.raises(Refusal, match=words):
-        threads.link.upload("job", msgpack_serialize(parts | {"json": json.dumps(values)}))
+        threads.link.ask("submit", content=msgpack_serialize(parts | {"json": json.dumps(values)}))
     assert threads.link.ask("status")["state"] == "idle"
 
 
 def test_only_the_organiser_hands_in_jobs_and_only_sites_get_orders(threads):
-    for sender, verb in ("site0", "stop"), ("site0", "files"), (ORGANISER, "next"), ("stranger", "upload"):
+    for sender, verb in ("site0", "stop"), ("site0", "results"), (ORGANISER, "next"), ("stranger", "reply"):
         with pytest.raises(Refusal, match="does not allow"):
             Link(partial(threads.hub.answer, sender)).ask(verb)
 
@@ -267,17 +338,17 @@ def test_bad_updates_never_reach_the_model_and_a_run_below_its_quorum_resumes(
         lambda x: x[..., :1],
         lambda x: x * np.nan,
         lambda x: np.resize(x, 2**21),
-        lambda x: x.astype(float),
+        lambda x: np.asarray(x, float),
     ]
     fit, failing = SiteJob.fit, {"site1": 2}
 
-    def spoilt(self, message, rounds_used, on_step, spoil=None):
+    def spoilt(self, message, on_step):
         if failing.get(self.client.name) == message.config.round:
             raise OSError("zqxmarker")
-        reply = fit(self, message, rounds_used, on_step)
+        reply = fit(self, message, on_step)
         if self.client.name == "site2":
-            weights = jax.tree.map(spoil or spoilers[message.config.round], reply["result"].weights)
-            reply["result"] = reply["result"]._replace(weights=weights)
+            weights = jax.tree.map(spoilers[message.config.round], reply.weights)
+            reply = reply._replace(weights=weights)
         return reply
 
     monkeypatch.setattr(SiteJob, "fit", spoilt)
@@ -298,13 +369,13 @@ def test_bad_updates_never_reach_the_model_and_a_run_below_its_quorum_resumes(
 
 def test_a_slow_site_is_left_out_and_takes_part_again(threads, monkeypatch):
     threads.run(config := octjax.load_config("supervised:smoke", {"rounds": 3}), "sex")  # which compiles
-    fit, first = SiteJob.fit, organiser.make_job(SITES, threads.folder, config, None, "sex").name
+    fit, first = SiteJob.fit, organiser.training_job(SITES, threads.folder, config, "sex").name
 
-    def slow(self, message, rounds_used, on_step):
+    def slow(self, message, on_step):
         while (self.client.name, message.config.round) == ("site0", 1):
             threading.Event().wait(0.05)
             on_step()
-        return fit(self, message, rounds_used, on_step)
+        return fit(self, message, on_step)
 
     def exchange(self, orders, timeout, wait_for_all=False, plain=hub.Hub.exchange):
         late = orders["site0"].header["verb"] == "fit" and self.progress["round"] == 1
@@ -317,62 +388,6 @@ def test_a_slow_site_is_left_out_and_takes_part_again(threads, monkeypatch):
     assert list(run.metrics["site/site0/left_out"]) == [0, 1, 0]
 
 
-@pytest.mark.parametrize(("target", "classes"), [(Binary, 2), (Multiclass, 3)])
-def test_bins_hold_enough_patients_and_keep_the_auroc_and_the_calibration(target, classes):
-    rng, patients = np.random.default_rng(0), np.arange(1_200) // 3
-    truth = np.eye(classes, dtype=np.float32)[rng.integers(classes, size=400)[patients]][:, classes == 2 :]
-    outputs, rows = 1.5 * truth + rng.normal(size=truth.shape), np.arange(1_200)
-    labels = Labels(target(Task("x", classes=tuple("abc"))), truth, patients=patients)
-    sites = [make_bins(labels, part, outputs[part], 5) for part in np.split(rows, 2)]
-    assert (
-        min(site["patients"].min() for site in sites) == 5 and sum(x["scans"].sum() for x in sites) == 1_200
-    )
-    pooled = pool_bins(sites)
-    assert not set(pooled.outputs.ravel()) & set(outputs.ravel())
-    binned = Labels(labels.target, pooled.targets).score(rows, pooled.outputs).value
-    assert binned == pytest.approx(labels.score(rows, outputs).value, abs=0.002 if classes == 2 else 0.01)
-    assert math.isclose(
-        labels.target.calibrate(*pooled).slope, labels.target.calibrate(truth, outputs).slope, rel_tol=0.05
-    )
-
-    few = rows[(labels.codes(rows) == 0) | (patients < 6)]  # the other classes have under five patients
-    assert set(labels.target.codes(make_bins(labels, few, outputs[few], 5)["targets"])) == {0}
-
-
-def test_scans_too_rare_to_be_binned_still_count_in_the_calibration():
-    """Half the sites have four positive patients of 100, and withhold them. In all, 6% are positive."""
-    rng, sites = np.random.default_rng(0), np.split(np.arange(2_000), 20)
-    truth = np.concatenate([np.arange(100) < 4 * (1 + n % 2) for n in range(20)]).astype(np.float32)[:, None]
-    outputs = 1.5 * truth + rng.normal(size=truth.shape)
-    labels = Labels(target := Binary(Task("x")), truth, patients=np.arange(2_000))
-    replies = [{"bins": make_bins(labels, rows, outputs[rows], 5), "scans": 100} for rows in sites]
-    pooled = with_withheld_scans(target, replies)
-    assert (len(pooled.targets), pooled.targets.sum()) == (2_000, 120)
-    risks = target.columns(outputs, target.calibrate(*pooled), (8, 8), 0)["risk"]
-    assert risks.mean() == pytest.approx(0.06, rel=0.05)
-    assert with_withheld_scans(target, replies[::2]) is None
-
-
-def test_the_interval_of_all_sites_is_not_narrowed_by_a_patients_many_scans():
-    """Hanley and McNeil's standard error for the 200 patients, whose ten scans each are nearly alike."""
-    rng, patients = np.random.default_rng(0), np.arange(2_000) // 10
-    truth = (patients % 2).astype(np.float32)[:, None]
-    outputs = truth + rng.normal(size=(200, 1))[patients] + 0.2 * rng.normal(size=truth.shape)
-    labels, replies = Labels(Binary(Task("x")), truth, patients=patients), {}
-    for site, rows in enumerate(np.split(np.arange(2_000), 2)):
-        replies[str(site)] = {
-            "scans": 1_000,
-            "patients": 100,
-            "left_out": 0,
-            "overlap": "",
-            "preparation": "",
-        }
-        replies[str(site)] |= {"scores": {"auroc": {}}, "bins": make_bins(labels, rows, outputs[rows], 5)}
-    area, low, high = results_table(labels.target, replies)[["value", "low", "high"]].iloc[-1]
-    variance = area * (1 - area) + 99 * (area / (2 - area) + 2 * area**2 / (1 + area) - 2 * area**2)
-    assert 0.85 < (high - low) / (2 * 1.96 * np.sqrt(variance) / 100) < 1.3
-
-
 def test_surfaces_are_learnt_as_in_simulation_where_the_sites_allow_it(
     threads, hospitals, difference, tmp_path
 ):
@@ -383,6 +398,13 @@ def test_surfaces_are_learnt_as_in_simulation_where_the_sites_allow_it(
         threads.allow(site, labels=["layers"])
     run, simulated = threads.run(config), octjax.federate(config, hospitals["pooled"], tmp_path / "one")
     assert threads.state == "finished" and difference(run, simulated) < 1e-5
-    ours, theirs = load_outliner(run), load_outliner(simulated)
-    assert ours.facts == theirs.facts
-    assert np.array(ours.outlines.mean_shape) == pytest.approx(np.array(theirs.outlines.mean_shape), abs=2e-5)
+    ours, theirs = load_model(run), load_model(simulated)
+    assert (ours.counts, ours.target) == (theirs.counts, theirs.target)
+
+    results = threads.run(model=run.path).results.query("site == 'site1' and metric == 'mae'")
+    store = hospitals["site1"]
+    tally = ours.tally(store, ours.target.rows(store, "test"))
+    assert results["value"].iloc[0] == pytest.approx(tally["mae"].sum() / tally["points"].sum())
+    assert list(results["class"].iloc[1:]) == list(ours.target.names) and set(results["overlap"]) == {
+        "none found"
+    }

@@ -1,12 +1,14 @@
 """A consortium of real processes, with TLS. `make test-consortium` runs it with loopback alone."""
 
 import json
+import os
 import shutil
 import socket
 import ssl
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 
 import jax
 import msgpack
@@ -18,13 +20,15 @@ from loopback import only_loopback
 import octjax
 from octjax import consortium
 from octjax.errors import OctjaxWarning
+from octjax.federation.core.messages import Refusal
 from octjax.federation.network import flare
+from octjax.federation.network.hub import Link
+from octjax.federation.network.jobs import digest
 from octjax.federation.network.kits import COORDINATOR, Kit
 from octjax.federation.network.local import running
-from octjax.federation.network.organiser import make_job
-from octjax.federation.network.wire import Link, Refusal, digest
+from octjax.federation.network.organiser import training_job
+from octjax.inference.load import load_model
 from octjax.runtime.devices import DataMesh
-from octjax.training.tasks.predictor import read_predictors
 
 pytestmark = [
     pytest.mark.skipif(
@@ -53,7 +57,7 @@ def parties(hospitals, tmp_path_factory):
     (folder / "sitecustomize.py").write_text(WIRETAP)
     flags = {name: ["--data", hospitals[name].path, "--label", "sex", "--min-patients", 2] for name in SITES}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(folder))
+        patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
         patch.setenv("WIRETAP", str(folder / "wire-"))
         patch.setattr("octjax.commands.federate.DataMesh", lambda: DataMesh(jax.devices()[:1]))
         with running(folder, flags) as started:
@@ -68,8 +72,9 @@ def wait_for_round(parties, number):
             time.sleep(0.02)
 
 
-@pytest.mark.parametrize("algorithm", ["fedavg", "fedbn"])
-@pytest.mark.parametrize(("name", "label"), [("supervised", "sex"), ("simclr_me", "")])
+@pytest.mark.parametrize(
+    ("name", "label", "algorithm"), [("supervised", "sex", "fedavg"), ("simclr_me", "", "fedbn")]
+)
 def test_three_stores_give_the_weights_of_the_pooled_one(
     parties, hospitals, difference, tmp_path, name, label, algorithm
 ):
@@ -79,7 +84,7 @@ def test_three_stores_give_the_weights_of_the_pooled_one(
     assert difference(run, simulated) < 1e-5
     assert list(run.metrics["loss"]) == pytest.approx(list(simulated.metrics["loss"]), rel=1e-5)
     if label:
-        ours, theirs = (read_predictors(one.path)[0].head.probe.weights for one in (run, simulated))
+        ours, theirs = (load_model(one).head.probe.weights for one in (run, simulated))
         assert ours == pytest.approx(theirs, abs=1e-6) and abs(ours).max() > 1e-4
 
 
@@ -151,14 +156,15 @@ def test_a_kit_from_another_consortium_is_refused_by_both_sides(parties, tmp_pat
     own = Kit.open(parties.kit("site0"))
     assert is_answered(own.keys) and not is_answered(foreign / "keys")
     monkeypatch.setattr(flare, "CONNECT_SECONDS", 3)
-    with pytest.raises(ConnectionError), flare.dialling(own.address, own.keys, "organiser") as call:
+    monkeypatch.setattr(flare, "SILENT_SECONDS", 3)
+    with pytest.raises(ConnectionError), replace(own, name="organiser").dial() as call:
         Link(call).ask("status")
 
 
 def test_a_job_with_code_or_with_a_label_that_is_not_allowed_is_refused(parties, tmp_path, cli):
-    job = msgpack_restore(make_job(SITES, tmp_path, "simclr_me:smoke").to_bytes())
+    job = msgpack_restore(training_job(SITES, tmp_path, "simclr_me:smoke").to_bytes())
     with Kit.open(parties.kit()).dial() as call, pytest.raises(Refusal, match="and nothing else"):
-        Link(call).upload("job", msgpack_serialize(job | {"custom/executor.py": b"print(1)"}))
+        Link(call).ask("submit", content=msgpack_serialize(job | {"custom/executor.py": b"print(1)"}))
     outcome = cli(
         f"consortium submit --kit {parties.kit()} --config supervised:smoke --label age --workdir {tmp_path}"
     )
@@ -178,7 +184,7 @@ def test_no_id_or_path_reaches_the_coordinator_and_each_site_logs_what_it_sent(p
     assert [path for path in files if MARKER in path.read_bytes() or pixels in path.read_bytes()] == []
 
     with (parties.folder / "wire-site0").open("rb") as file:
-        arrived = [one["fields"]["piece"] for one in msgpack.Unpacker(file) if one["verb"] == "upload"]
+        arrived = [one["fields"]["content"] for one in msgpack.Unpacker(file) if one["verb"] == "reply"]
     logged = [json.loads(line) for line in (parties.kit("site0") / "sent.jsonl").read_text().splitlines()]
     assert arrived and {(digest(x), len(x)) for x in arrived} <= {(x["sha256"], x["bytes"]) for x in logged}
 

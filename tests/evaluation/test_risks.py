@@ -14,13 +14,14 @@ from scipy.special import logit
 
 from octjax import survival
 from octjax.errors import InputError
-from octjax.federation.network.bins import make_bins, pool_bins
+from octjax.federation.core.bins import make_bins, stand_ins
 from octjax.statistics import estimate, patient_weights
 from octjax.storage.task import Task
 from octjax.targets.base import Predictions
 from octjax.targets.calibration import Calibration, Goal
 from octjax.targets.kinds import read_labels, resolve
 from octjax.targets.survival import hazards
+from octjax.training.tasks.base import ScanOutputs
 
 benchmark = SimpleNamespace(
     **runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/experiments/risks.py"))
@@ -91,10 +92,10 @@ def test_a_consortiums_bins_give_the_risks_that_its_scans_would(label):
     labels, _, feature = cohort(label, Scenario((1, 13), growth=0.5, death=0.2), 3_000)
     outputs = head(labels, feature)
     outputs[:, 1:7] += np.linspace(0, 6, outputs[:, 1:7].shape[1])  # a hazard that rises
-    bins = make_bins(labels, np.arange(len(outputs)), outputs, min_patients=10)
+    bins = make_bins(labels.target, ScanOutputs(labels.targets, outputs, labels.patients), 10, spreads=False)
     exact, binned = (
         labels.target.calibrate(labels.targets, outputs),
-        labels.target.calibrate(*pool_bins([bins])),
+        labels.target.calibrate(*stand_ins([bins])),
     )
     assert binned.risks(outputs).mean(axis=0) == pytest.approx(exact.risks(outputs).mean(axis=0), rel=0.02)
 

@@ -10,22 +10,21 @@ from flax.traverse_util import flatten_dict
 import octjax
 from octjax.data.loader import Loader
 from octjax.errors import OctjaxWarning, TrainingError
-from octjax.federation.core import in_process
 from octjax.federation.core.client import Client
-from octjax.federation.core.in_process import Abandoned, InProcess, copy_on, queues
+from octjax.federation.core.in_process import InProcess, copy_on, queues
 from octjax.federation.core.local_training import LocalTraining
 from octjax.federation.core.loop import fit
-from octjax.federation.core.messages import FitIns, from_bytes, to_bytes
-from octjax.federation.core.planning import plan_simulation
-from octjax.federation.core.server import Server
+from octjax.federation.core.messages import FitIns
+from octjax.federation.core.server import Abandoned, Hooks
 from octjax.federation.core.sharing import shared_part, without
-from octjax.federation.core.simulation import Simulation
+from octjax.federation.core.simulation import Simulation, plan_simulation
 from octjax.federation.study.arms import ordinary_config
 from octjax.metrics import Score
 from octjax.runtime.devices import DataMesh
 from octjax.storage.run import Run
 from octjax.training.config.reading import read_spec
 from octjax.training.step import Trainer
+from octjax.training.tasks.base import Validation
 from octjax.training.tasks.planning import plan_task
 
 SGD = {"optimizer.name": "sgd", "optimizer.learning_rate": 0.1, "optimizer.weight_decay": 0.0}
@@ -37,8 +36,14 @@ def flat(tree):
 
 
 def plan(name, store, overrides, labels=()):
-    task = plan_task(read_spec(octjax.load_config(name, overrides), "federate"), store, *labels)
+    config = octjax.load_config(name, overrides | {"federation.min_patients": 1})
+    task = plan_task(read_spec(config, "federate"), store, *labels)
     return plan_simulation(task, DataMesh(jax.devices()[:1]))
+
+
+def changed(simulation, clients=None, mesh=None, **fields):
+    sites = InProcess(clients or simulation.clients, mesh or simulation.transport.mesh)
+    return replace(simulation, transport=sites, **fields)
 
 
 def configured(simulation, **changes):
@@ -46,7 +51,7 @@ def configured(simulation, **changes):
 
 
 def trainer_of(simulation):
-    return simulation.clients[0].training.trainer
+    return simulation.training.trainer
 
 
 def after_rounds(simulation, rounds=None):
@@ -101,8 +106,8 @@ def sent(monkeypatch):
 def test_one_site_is_central_training_with_its_schedules_and_moving_average(store, float64):
     overrides = SGD | {"rounds": 3, "federation.sites": "A", "optimizer.warmup": 0.4}
     simulation = plan("byol_me:smoke", store, overrides)
-    simulation = replace(simulation, clients=[site := replace(simulation.clients[0], seed=0)])
-    first, expected = central(trainer_of(simulation), site.loader(simulation.mesh.whole), 6)
+    simulation = changed(simulation, clients=[site := replace(simulation.clients[0], seed=0)])
+    first, expected = central(trainer_of(simulation), site.loader(simulation.transport.mesh.whole), 6)
     assert np.abs(expected - first).max() > 0.01
     np.testing.assert_allclose(flat(simulation.model(after_rounds(simulation))), expected, atol=1e-10)
 
@@ -112,8 +117,8 @@ def test_a_studys_central_model_is_ordinary_training_with_one_adam(store, float6
         "supervised:smoke", store, {"federation.sites": "A", "federation.local_steps": 2}, ["sex"]
     )
     site, config = replace(simulation.clients[0], seed=0), ordinary_config(simulation.config, 2, share=1.0)
-    simulation = replace(simulation, clients=[site], config=config)
-    _, expected = central(trainer_of(simulation), site.loader(simulation.mesh.whole), 8)
+    simulation = changed(simulation, clients=[site], config=config)
+    _, expected = central(trainer_of(simulation), site.loader(simulation.transport.mesh.whole), 8)
     np.testing.assert_allclose(flat(simulation.model(after_rounds(simulation))), expected, atol=1e-10)
     fresh = configured(simulation, keep_optimizer=False)
     assert np.abs(flat(fresh.model(after_rounds(fresh))) - expected).max() > 1e-5
@@ -132,7 +137,7 @@ def test_sites_that_take_one_full_batch_step_equal_pooled_training(store, float6
     }
     simulation = plan("supervised:smoke", replace(store, scans=scans), SGD | still | overrides, ["sex"])
     task = simulation.task
-    pooled = Loader(task.arrays, train[:24], task.sampler(train[:24]), 0, simulation.mesh.whole)
+    pooled = Loader(task.arrays, train[:24], task.sampler(train[:24]), 0, simulation.transport.mesh.whole)
     _, expected = central(trainer_of(simulation), pooled, 3)
     np.testing.assert_allclose(flat(simulation.model(after_rounds(simulation))), expected, atol=1e-10)
     equal = configured(simulation, weighting="equal")
@@ -141,12 +146,12 @@ def test_sites_that_take_one_full_batch_step_equal_pooled_training(store, float6
 
 @pytest.mark.parametrize("devices", [1, 4])
 def test_one_sites_scans_leave_the_others_updates_unchanged(three, sent, devices):
-    simulation = replace(three, mesh=DataMesh(jax.devices()[:devices]))
+    simulation = changed(three, mesh=DataMesh(jax.devices()[:devices]))
     after_rounds(simulation, 1)
     before, images = dict(sent), np.array(three.clients[0].arrays["images"])
     images[three.clients[1].train] ^= 255
     after_rounds(
-        replace(
+        changed(
             simulation, clients=[replace(s, arrays=s.arrays | {"images": images}) for s in three.clients]
         ),
         1,
@@ -157,7 +162,7 @@ def test_one_sites_scans_leave_the_others_updates_unchanged(three, sent, devices
 
 
 def test_1_and_4_devices_give_the_same_model(three):
-    one, four = (replace(three, mesh=DataMesh(jax.devices()[:count])) for count in (1, 4))
+    one, four = (changed(three, mesh=DataMesh(jax.devices()[:count])) for count in (1, 4))
     np.testing.assert_allclose(flat(after_rounds(four).server), flat(after_rounds(one).server), atol=1e-5)
 
 
@@ -175,16 +180,18 @@ def test_the_step_is_traced_once_for_sites_of_any_size(three, monkeypatch):
     traces, step = [], Trainer.step
     monkeypatch.setattr(Trainer, "step", lambda *arguments: traces.append(1) or step(*arguments))
     training = LocalTraining(three.task)
-    after_rounds(replace(three, clients=[replace(site, training=training) for site in three.clients]))
+    after_rounds(changed(three, clients=[replace(site, training=training) for site in three.clients]))
     assert len(set(three.steps.values())) > 1 and len(traces) == 1
 
 
 def test_sites_that_take_turns_do_not_pile_up_on_the_device(three):
     def peak_bytes(count):
         sites, held = [replace(three.clients[0], name=str(n)) for n in range(count)], []
-        simulation = replace(three, clients=sites, steps={site.name: 1 for site in sites})
+        simulation = changed(three, clients=sites, steps={site.name: 1 for site in sites})
         gc.collect()
-        simulation.round(simulation.init(), lambda: held.append(sum(x.nbytes for x in jax.live_arrays())))
+        simulation.round(
+            simulation.init(), Hooks(lambda: held.append(sum(x.nbytes for x in jax.live_arrays())))
+        )
         return max(held)
 
     assert peak_bytes(16) < peak_bytes(4) + flat(three.init().server).nbytes
@@ -203,15 +210,14 @@ def test_on_a_cpu_only_as_many_sites_step_at_once_as_fit_in_memory(three, monkey
         return step(*arguments)
 
     counted.lower, training._step, training._begin = step.lower, counted, three.clients[0].training._begin
-    training._init = three.clients[0].training._init
     clients = [replace(site, training=training) for site in three.clients]
-    after_rounds(replace(three, clients=clients, mesh=DataMesh(jax.devices())), 1)
+    after_rounds(changed(three, clients=clients, mesh=DataMesh(jax.devices())), 1)
     assert set(counts) == {1} and len(counts) == sum(three.steps.values())
 
 
 def test_fedprox_pulls_towards_the_rounds_first_weights(three):
     def params(steps, **changes):
-        simulation = replace(configured(three, **changes), clients=three.clients[:1], steps={"A": steps})
+        simulation = changed(configured(three, **changes), clients=three.clients[:1], steps={"A": steps})
         return flat(after_rounds(simulation, 1).server[0].params)
 
     # The pull is zero at the first step, and at the second is μ times the first's move.
@@ -237,7 +243,7 @@ def test_fedbn_keeps_norms_on_the_host_and_exports_their_mean(three):
 
 
 def test_a_lone_site_goes_on_from_the_norms_that_it_kept(three):
-    lone = replace(three, clients=three.clients[:1])
+    lone = changed(three, clients=three.clients[:1])
     fedbn = configured(lone, algorithm="fedbn")
     np.testing.assert_array_equal(flat(fedbn.model(after_rounds(fedbn))), flat(after_rounds(lone).server))
 
@@ -254,7 +260,7 @@ def test_an_objective_may_keep_a_network_at_its_site(three):
 
 def test_a_fraction_of_the_sites_is_drawn_anew_for_each_round(three, sent):
     simulation = configured(three, fraction=0.6, rounds=30)
-    drawn = [tuple(simulation.server.chosen(number)) for number in range(30)]
+    drawn = [tuple(simulation.chosen(number)) for number in range(30)]
     assert set(drawn) == {("A", "B"), ("A", "C"), ("B", "C")}
     after_rounds(simulation, 1)
     assert tuple(sorted(sent)) == drawn[0]
@@ -263,27 +269,27 @@ def test_a_fraction_of_the_sites_is_drawn_anew_for_each_round(three, sent):
 @pytest.mark.parametrize(("values", "epoch"), [([1, 3, 2], 2), ([3, 3, np.nan], 2), ([1, 2, 3], 3)])
 def test_a_site_sends_its_best_epoch(three, values, epoch):
     state, scores = three.init(), iter(values)
-    site = replace(three.clients[2], evaluate_fn=lambda _: Score("auroc", next(scores)))
-    epoch_steps = site.describe().epoch_steps
+    site = replace(three.clients[2], evaluate_fn=lambda _: Validation(Score("auroc", next(scores)), 1))
+    epoch_steps = three.transport.sites["C"].epoch_steps
 
     def work(epochs, send_best):
-        config = three.server.client_config("C", 0)._replace(steps=epochs * epoch_steps, send_best=send_best)
+        config = three.client_config("C", 0, 0)._replace(steps=epochs * epoch_steps, send_best=send_best)
         return replace(site, state=state.sites[0]).fit(
             FitIns(copy_on(jax.devices()[0], state.server[0]), config)
         )
 
-    update, metrics = work(3, send_best=True)
+    update, _, metrics = work(3, send_best=True)
     assert metrics.sent_step == epoch * epoch_steps
     np.testing.assert_array_equal(flat(update), flat(work(epoch, send_best=False).weights))
 
 
 def test_the_result_may_be_the_best_round(three, tmp_path, monkeypatch):
-    losses = iter([3.0, 1.0, 2.0])
+    losses = iter([3.0, 1.0, 2.0, 1.0])
     validate = Simulation.validate
     monkeypatch.setattr(
         Simulation,
         "validate",
-        lambda *given: validate(*given)._replace(score=Score("loss", next(losses), False)),
+        lambda *given, **more: validate(*given, **more)._replace(score=Score("loss", next(losses), False)),
     )
     found = fit(configured(three, rounds=3, result="best"), Run(tmp_path), checkpoint_every=1_000)
     np.testing.assert_array_equal(flat(found), flat(after_rounds(three, 2).server))
@@ -297,11 +303,11 @@ def test_a_site_whose_training_is_not_finite_is_named_and_left_out(three, tmp_pa
 
     a, b, c = three.clients
     with pytest.warns(OctjaxWarning, match="Site B's training was not finite in round [12]"):
-        found = fit(replace(three, clients=[a, spoilt(b), c]), run := Run(tmp_path), checkpoint_every=1_000)
-    np.testing.assert_array_equal(flat(found), flat(after_rounds(replace(three, clients=[a, c])).server))
+        found = fit(changed(three, clients=[a, spoilt(b), c]), run := Run(tmp_path), checkpoint_every=1_000)
+    np.testing.assert_array_equal(flat(found), flat(after_rounds(changed(three, clients=[a, c])).server))
     assert run.metrics["site/B/left_out"].all() and run.metrics["loss"].notna().all()
 
-    alone = replace(configured(three, rounds=5), clients=[spoilt(b)], steps={"B": 4})
+    alone = changed(configured(three, rounds=5), clients=[spoilt(b)], steps={"B": 4})
     np.testing.assert_array_equal(flat(after_rounds(alone, 1).server), flat(three.init().server))
     (tmp_path / "alone").mkdir()
     with pytest.raises(TrainingError, match=r"round 3, no site.*\(B\)"), pytest.warns(OctjaxWarning):
@@ -310,7 +316,7 @@ def test_a_site_whose_training_is_not_finite_is_named_and_left_out(three, tmp_pa
 
 def test_a_host_without_a_site_still_stops(three):
     with pytest.raises(Abandoned):
-        InProcess({}, three.mesh, stopping=lambda: True).evaluate(None)
+        InProcess([], three.transport.mesh)._side_by_side({}, lambda *_: None, Hooks(stopping=lambda: True))
 
 
 def test_weights_that_overflow_in_a_sites_last_step_are_left_out_too(three, monkeypatch):
@@ -324,8 +330,8 @@ def test_weights_that_overflow_in_a_sites_last_step_are_left_out_too(three, monk
 
     overflowing.lower = step.lower
     monkeypatch.setattr(training, "_step", overflowing)
-    simulation = replace(three, clients=three.clients[:2], steps=three.steps | {"B": 1})
-    state, counts = simulation.round(simulation.init(), lambda: None)
+    simulation = changed(three, clients=three.clients[:2], steps=three.steps | {"B": 1})
+    state, counts = simulation.round(simulation.init())
     assert [site.finite for site in counts.values()] == [True, False] and np.isfinite(
         flat(state.server)
     ).all()
@@ -334,44 +340,3 @@ def test_weights_that_overflow_in_a_sites_last_step_are_left_out_too(three, monk
 def test_devices_get_even_loads():
     loads = dict(zip("ABCDEFG", (25, 9, 2, 20, 7, 37, 45), strict=True))
     assert [sum(map(loads.get, line)) for line in queues(loads, 4)] == [45, 37, 32, 31]
-
-
-@pytest.mark.parametrize(
-    "changes",
-    [{"algorithm": "fedbn", "keep_optimizer": True}, {"algorithm": "fedprox", "mu": 0.1, "send": "best"}],
-)
-def test_messages_that_go_through_bytes_give_the_same_result(three, changes, tmp_path, monkeypatch):
-    def result(through_bytes):
-        (folder := tmp_path / str(through_bytes)).mkdir()
-        fit(replace(configured(three, **changes), through_bytes=through_bytes), run := Run(folder), 1_000)
-        files = [(folder / name).read_bytes() for name in (Run.ENCODER, "predictors.safetensors")]
-        return files, run.metrics.drop(columns="images_per_second").to_csv()
-
-    direct, encoded = result(False), []
-    monkeypatch.setattr(in_process, "to_bytes", lambda x: encoded.append(type(x).__name__) or to_bytes(x))
-    assert result(True) == direct
-    assert encoded.count("FitIns") == encoded.count("FitRes") == 3 * three.config.rounds
-
-
-def test_clients_with_stores_of_their_own_equal_the_pooled_simulation(store):
-    """The server is handed nothing but bytes."""
-    overrides = {"federation.algorithm": "fedbn", "federation.local_steps": 2, "validate_every": 1}
-    pooled, clients = plan("simclr_me:smoke", store, overrides), {}
-    for name, scans in store.scans.groupby("site"):
-        apart = replace(
-            store, scans=scans.reset_index(drop=True), images=store.images[scans.index], layers=None
-        )
-        task = plan_task(pooled.task.spec, apart)
-        clients[name] = Client.open(name, task, pooled.clients[0].training, pooled.seed)
-    sites = [from_bytes(to_bytes(client.describe())) for client in clients.values()]
-    server = Server(pooled.config, sites, pooled.steps, pooled.seed, pooled.mesh)
-    transport, state = (
-        InProcess(clients, pooled.mesh, through_bytes=True),
-        server.init(pooled.init().server[0]),
-    )
-    for _ in range(pooled.config.rounds):
-        state, _ = server.round(state, transport)
-    expected = after_rounds(pooled)
-    np.testing.assert_array_equal(flat(state.server), flat(expected.server))
-    model = pooled.model(expected)
-    assert server.evaluate(model, transport) == pooled.validate(model).score

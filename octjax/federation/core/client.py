@@ -1,4 +1,4 @@
-"""A client: one site's scans, random numbers and state. It answers `describe`, `fit` and `evaluate`."""
+"""A client: one site's scans, random numbers and state. A simulated site and a hospital run the same one."""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -6,49 +6,57 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
-import optax
-from flax import struct
+from flax.traverse_util import flatten_dict
 
 from octjax.data.loader import Loader
 from octjax.data.sampling import Sampler
+from octjax.federation.core.aggregator import Aggregator
 from octjax.federation.core.local_training import LocalTraining
 from octjax.federation.core.messages import (
     ClientMetrics,
+    DescribeIns,
+    EmbedIns,
     EvaluateIns,
     EvaluateRes,
     FitIns,
     FitRes,
+    Refusal,
+    Reply,
+    Request,
+    ScatterIns,
     SiteDescription,
+    SumsIns,
+    SumsRes,
 )
-from octjax.federation.core.sharing import only, without
-from octjax.metrics import Score
+from octjax.federation.core.server import ClientState
+from octjax.federation.core.sharing import only
 from octjax.training.diagnostics import feature_health
 from octjax.training.objectives.base import Weights
 from octjax.training.step import finite_means
-from octjax.training.tasks.base import TrainingTask
+from octjax.training.tasks.base import Sums, TrainingTask, Validation, gaps_of
 from octjax.training.tasks.selection import Best
 from octjax.training.tasks.subsets import Rows
-
-
-class ClientState(struct.PyTreeNode):
-    """What a site keeps between rounds, on the host. Checkpoints store these fields by name."""
-
-    weights: Weights  # those that are not shared
-    optimizer: optax.OptState | None  # None where each round starts a fresh one
-    rounds: np.ndarray  # in which its update was used
+from octjax.training.tasks.whitening import PairedStatistics
 
 
 @dataclass(eq=False)
 class Client:
+    """Each `Request` has a method, which returns what the `aggregator` makes of its findings."""
+
     name: str
     seed: int
+    task: TrainingTask
     training: LocalTraining
+    aggregator: Aggregator
     arrays: Mapping[str, np.ndarray]
     train: Rows
     sampler: Sampler
     validation: Rows
-    evaluate_fn: Callable[[Weights], Score] | None
+    evaluate_fn: Callable[[Weights], Validation] | None
+    monitor: Callable[[Weights], dict[str, float]] | None = None
     state: ClientState | None = None
+    """What the next round starts from. A transport sets it, and keeps what the round leaves here."""
+    _embedded: PairedStatistics | None = None
 
     @classmethod
     def open(
@@ -56,28 +64,45 @@ class Client:
         name: str,
         task: TrainingTask,
         training: LocalTraining,
+        aggregator: Aggregator,
         seed: int,
         held: np.ndarray | None = None,
-        validate: bool = True,
     ) -> "Client":
         """Takes the task's whole store, or the scans for which `held` is true. `seed` is the run's."""
         # From the site's name, so that its batches and views do not depend on which other sites there are.
         seed = int.from_bytes(hashlib.sha256(f"{seed}:{name}".encode()).digest()[:4]) >> 1
         train, validation = held_rows(task, np.ones(len(task.store), bool) if held is None else held)
-        evaluate_fn = task.evaluate_fn(validation, seed) if validate and len(validation) else None
-        validation = validation if evaluate_fn else validation[:0]
-        return cls(name, seed, training, task.arrays, train, task.sampler(train), validation, evaluate_fn)
+        wanted = learns_from_validation(task) or task.spec.validate_every
+        validates = wanted and aggregator.allows(len(set(task.patients[validation])))
+        evaluate_fn = task.evaluate_fn(validation, seed) if validates else None
+        scans = task.arrays, train, task.sampler(train), validation if evaluate_fn else validation[:0]
+        return cls(name, seed, task, training, aggregator, *scans, evaluate_fn)
 
-    def describe(self) -> SiteDescription:
-        sizes = int(self.sampler.epoch_size), self.sampler.batch_size
-        return SiteDescription(self.name, len(self.train), *sizes)
+    def answer(self, request: Request[Reply]) -> Reply:
+        return getattr(self, request.verb)(request)
 
-    def fit(self, message: FitIns, on_step: Callable[[], None] = lambda: None) -> FitRes:
+    def describe(self, request: DescribeIns) -> SiteDescription:
+        loader = self.loader()  # Only shapes matter, so no scan is read.
+        loader.arrays = {name: np.broadcast_to(x.dtype.type(0), x.shape) for name, x in self.arrays.items()}
+        return self.aggregator.description(
+            self.task.patients[self.train],
+            epoch_size=int(self.sampler.epoch_size),
+            batch_size=self.sampler.batch_size,
+            batch={
+                path: (x.dtype.name, x.shape) for path, x in flatten_dict(loader.batch(0), sep="/").items()
+            },
+            gaps_days=gaps_of(self.sampler) if "forecaster" in self.task.model.networks() else (),
+            validates=bool(self.evaluate_fn or self.monitor),
+        )
+
+    def sums(self, request: SumsIns) -> SumsRes:
+        return self.aggregator.sums(self.task.sums(self.train))
+
+    def fit(self, request: FitIns, on_step: Callable[[], None] = lambda: None) -> FitRes:
         """Trains on the device of the weights. Schedules, batches and views go on from earlier rounds."""
-        shared, config = jax.device_put(message.weights), message.config
-        if self.state is None:
-            self.state = self.first_state(self.first_weights(config.seed), shared, config.keep_optimizer)
-        kept, epoch_steps = self.state, self.describe().epoch_steps
+        shared, config, kept = jax.device_put(request.weights), request.config, self.state
+        assert kept is not None
+        epoch_steps = -(-self.sampler.epoch_size // self.sampler.batch_size)
         loader = self.loader(jax.tree.leaves(shared)[0].sharding)
 
         reports, best, chosen = [], Best(), None
@@ -86,7 +111,7 @@ class Client:
             reports.append((report.metrics, report.skipped_in_a_row))
             on_step()
             if config.send_best and self.evaluate_fn and (done % epoch_steps == 0 or done == config.steps):
-                score = self.evaluate_fn(state.weights)
+                score = self.evaluate_fn(state.weights).score
                 if best.beaten_by(score.signed, done):
                     best, chosen = Best(score.signed, done), (score, _copy(state.weights))
         sent_score, weights = chosen or (None, state.weights)
@@ -95,29 +120,42 @@ class Client:
         stalled = max(in_a_row for _, in_a_row in reports) >= min(config.max_skipped_in_a_row, config.steps)
         if finite := bool(_is_finite(weights)) and not stalled:
             optimizer = state.optimizer if config.keep_optimizer else None
-            self.state = jax.device_get(ClientState(only(weights, kept.weights), optimizer, kept.rounds + 1))
+            self.state = kept = jax.device_get(
+                ClientState(only(weights, kept.weights), optimizer, kept.rounds + 1)
+            )
         means = finite_means(reports) | feature_health(np.asarray(report.features))
         metrics = ClientMetrics(finite, int(state.skipped), means, best.step or config.steps, sent_score)
-        return FitRes(only(weights, shared), metrics)
+        return self.aggregator.update(only(weights, shared), kept.weights, metrics)
 
-    def evaluate(self, message: EvaluateIns) -> EvaluateRes:
-        score = self.evaluate_fn(jax.device_put(message.weights)) if self.evaluate_fn else None
-        return EvaluateRes(score, len(self.validation))
+    def evaluate(self, request: EvaluateIns) -> EvaluateRes:
+        weights = jax.device_put(request.weights)
+        found = self.evaluate_fn(weights) if self.evaluate_fn else None
+        figures = self.monitor(weights) if self.monitor else {}
+        return self.aggregator.validation(found, self.task.label_target, request.calibrating, figures)
+
+    def embed(self, request: EmbedIns) -> SumsRes:
+        self._embedded = found = self.task.embed(jax.device_put(request.weights), self.train, request.share)
+        return self.aggregator.sums(Sums(found.moments(), found.patients))
+
+    def scatter(self, request: ScatterIns) -> SumsRes:
+        if (found := self._embedded) is None:
+            raise Refusal("it was restarted while the readout was being fitted")
+        return self.aggregator.sums(Sums(found.scatter(request.matrix, request.mean), found.patients))
 
     def loader(self, sharding: jax.sharding.Sharding | None = None) -> Loader:
         sharding = sharding or jax.sharding.make_single_device_sharding(jax.local_devices()[0])
         return Loader(self.arrays, self.train, self.sampler, self.seed, sharding)
 
-    def first_weights(self, seed: int) -> Weights:
-        """Returns those of a central run with this seed. Only shapes matter, so no scan is read."""
-        loader = self.loader()
-        loader.arrays = {name: np.broadcast_to(x.dtype.type(0), x.shape) for name, x in self.arrays.items()}
-        return self.training.first_weights(seed, loader.batch(0))
+    @property
+    def learns_from(self) -> Rows:
+        return np.concatenate(
+            [self.train, self.validation[: None if learns_from_validation(self.task) else 0]]
+        )
 
-    def first_state(self, weights: Weights, shared: Weights, keep_optimizer: bool) -> ClientState:
-        direction = self.training.trainer.optimizer.direction()
-        optimizer = direction.init(weights.params) if keep_optimizer else None
-        return jax.device_get(ClientState(without(weights, shared), optimizer, np.zeros((), np.int32)))
+
+def learns_from_validation(task: TrainingTask) -> bool:
+    """Whether validation has a say in the model: in its calibration, or in which epoch or round it is."""
+    return task.label_target is not None or "best" in (task.spec.federated.send, task.spec.federated.result)
 
 
 def held_rows(task: TrainingTask, held: np.ndarray) -> list[Rows]:

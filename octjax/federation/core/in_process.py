@@ -1,11 +1,12 @@
 """Clients in this process. Each device takes its clients in turn, at its own pace, as they differ in size."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from threading import Event
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jaxtyping import Array
@@ -14,105 +15,95 @@ from octjax.common.hosts import gather
 from octjax.federation.core.averaging import RunningMean
 from octjax.federation.core.client import Client
 from octjax.federation.core.messages import (
-    ClientConfig,
     ClientMetrics,
-    EvaluateIns,
-    EvaluateRes,
+    DescribeIns,
     FitIns,
+    Reply,
+    Request,
+    SiteDescription,
     from_bytes,
     to_bytes,
 )
+from octjax.federation.core.server import Abandoned, ClientState, Hooks, Needs
 from octjax.runtime.devices import DataMesh
 from octjax.training.objectives.base import Weights
-
-Result = TypeVar("Result")
-
-
-class Abandoned(Exception):
-    """Ends a device's work once another's has failed, or the run is to stop."""
 
 
 @dataclass(frozen=True, eq=False)
 class InProcess:
-    """On several hosts, each opens every client, and runs those that fall to its devices."""
+    """A `Transport`. On several hosts, each opens every client, and runs those that fall to its devices."""
 
-    clients: Mapping[str, Client]
+    clients: Sequence[Client]
     mesh: DataMesh
-    on_step: Callable[[], None] = lambda: None
-    stopping: Callable[[], bool] = lambda: False
-    """Once it is true on any host, all raise `Abandoned`."""
-    through_bytes: bool = False
-    """Encodes and decodes every message, as a network would."""
+
+    @cached_property
+    def sites(self) -> dict[str, SiteDescription]:
+        return {client.name: client.answer(DescribeIns()) for client in self.clients}
+
+    def ask(self, requests: Mapping[str, Request[Reply]], purpose: str, needs: Needs) -> dict[str, Reply]:
+        replies = {}
+
+        def take_turns(clients: Iterator[Client], device: jax.Device, check: Callable[[], None]) -> None:
+            for client in clients:
+                replies[client.name] = to_bytes(client.answer(_delivered(requests[client.name], device)))
+
+        self._side_by_side({name: self.sites[name].train_scans for name in requests}, take_turns, Hooks())
+        replies = _from_all_hosts(replies)
+        return {name: from_bytes(request.reply_type(), replies[name]) for name, request in requests.items()}
 
     def fit(
-        self, weights: Weights, configs: Mapping[str, ClientConfig], shares: Mapping[str, float]
+        self,
+        requests: Mapping[str, FitIns],
+        states: dict[str, ClientState],
+        shares: Mapping[str, float],
+        hooks: Hooks,
     ) -> tuple[tuple[Weights, Array], dict[str, ClientMetrics]]:
-        metrics: dict[str, ClientMetrics] = {}
+        shared, news = next(iter(requests.values())).weights, {}
 
-        def take_turns(names: list[str], shared: Weights, check: Callable[[], None]) -> tuple[Weights, Any]:
+        def take_turns(clients: Iterator[Client], device: jax.Device, check: Callable[[], None]) -> Any:
             def stepped() -> None:
                 check()
-                self.on_step()
+                hooks.on_step()
 
-            updates = RunningMean(shared)
-            for name in names:
-                reply = self.clients[name].fit(self._deliver(FitIns(shared, configs[name]), shared), stepped)
-                update, metrics[name] = self._deliver(reply, shared)
-                if metrics[name].finite:
-                    updates.add(update, shares[name])
-            return updates.mean, jax.device_put(updates.weight, jax.tree.leaves(shared)[0].sharding)
+            updates = RunningMean(copy_on(device, shared))
+            for client in clients:
+                client.state = before = states[client.name]
+                reply = client.fit(_delivered(requests[client.name], device), stepped)
+                if reply.metrics.finite:
+                    updates.add(reply.weights, shares[client.name])
+                after = (client.state or before).replace(weights=reply.kept)
+                news[client.name] = [to_bytes(reply.metrics), jax.tree.leaves(after)]
+            return updates.mean, jax.device_put(updates.weight, jax.tree.leaves(updates.mean)[0].sharding)
 
-        means = self._side_by_side({name: configs[name].steps for name in configs}, weights, take_turns)
-        for _ in range(sum(config.steps for name, config in configs.items() if name not in metrics)):
-            self.on_step()  # the other hosts' steps
+        steps = {name: request.config.steps for name, request in requests.items()}
+        means, metrics = self._side_by_side(steps, take_turns, hooks), {}
+        for _ in range(sum(steps[name] for name in steps if name not in news)):
+            hooks.on_step()  # the other hosts' steps
         # Every host holds every client's state, so that any can take it next round, or after a restart.
-        news = {name: [to_bytes(x), jax.tree.leaves(self.clients[name].state)] for name, x in metrics.items()}
         for name, (encoded, leaves) in _from_all_hosts(news).items():
-            if name not in metrics:
-                metrics[name], client = from_bytes(encoded), self.clients[name]
-                client.state = jax.tree.unflatten(jax.tree.structure(client.state), leaves)
+            metrics[name] = from_bytes(ClientMetrics, encoded)
+            states[name] = jax.tree.unflatten(jax.tree.structure(states[name]), leaves)
         return _stacked(self.mesh, means), metrics
 
-    def evaluate(self, weights: Weights) -> list[EvaluateRes]:
-        def ask(client: Client, weights: Weights) -> bytes:
-            return to_bytes(client.evaluate(self._deliver(EvaluateIns(weights), weights)))
-
-        return list(map(from_bytes, self.at_each_site(ask, weights)))
-
-    def at_each_site(self, function: Callable[[Client, Weights], Result], weights: Weights) -> list[Result]:
-        """Calls the function for each client that validates, with the weights on that client's device."""
-        loads, found = {name: len(c.validation) for name, c in self.clients.items() if c.evaluate_fn}, {}
-
-        def take_turns(names: list[str], weights: Weights, check: Callable[[], None]) -> None:
-            for name in names:
-                check()
-                found[name] = function(self.clients[name], weights)
-
-        self._side_by_side(loads, weights, take_turns)
-        return list(map(_from_all_hosts(found).__getitem__, loads))
-
-    def _deliver(self, message: Any, beside: Weights) -> Any:
-        if not self.through_bytes:
-            return message
-        message = from_bytes(to_bytes(message))
-        return message._replace(weights=jax.device_put(message.weights, jax.tree.leaves(beside)[0].sharding))
-
-    def _side_by_side(
-        self, loads: Mapping[str, int], weights: Weights, work: Callable[..., Result]
-    ) -> list[Result]:
-        """Calls `work` for each device of this host, with its clients, its weights, and a check to call."""
-        mesh, stopped = self.mesh, Event()
+    def _side_by_side(self, loads: Mapping[str, int], work: Callable[..., Any], hooks: Hooks) -> list[Any]:
+        """Calls `work` for each device of this host, with its clients, the device, and a check to call."""
+        mesh, stopped, named = self.mesh, Event(), {client.name: client for client in self.clients}
 
         def check() -> None:
-            if stopped.is_set() or self.stopping():
+            if stopped.is_set() or hooks.stopping():
                 raise Abandoned
+
+        def in_turn(names: list[str]) -> Iterator[Client]:
+            for name in names:
+                check()
+                yield named[name]
 
         # The hosts' first devices come first, so that a few clients are spread over them all.
         hosts = [device.process_index for device in mesh.devices]
         order = sorted(range(len(hosts)), key=lambda number: hosts[:number].count(hosts[number]))
         lines = dict(zip((mesh.devices[number] for number in order), queues(loads, len(order)), strict=True))
         with ThreadPoolExecutor(len(mesh.local_devices)) as pool:
-            turns = [pool.submit(work, lines[on], copy_on(on, weights), check) for on in mesh.local_devices]
+            turns = [pool.submit(work, in_turn(lines[on]), on, check) for on in mesh.local_devices]
             try:
                 for turn in as_completed(turns):
                     with suppress(Abandoned):
@@ -120,7 +111,7 @@ class InProcess:
             finally:
                 stopped.set()
         # An idle host never checks.
-        if any(gather(self.stopping() or any(turn.exception() for turn in turns))):
+        if any(gather(hooks.stopping() or any(turn.exception() for turn in turns))):
             raise Abandoned
         return [turn.result() for turn in turns]
 
@@ -140,6 +131,12 @@ def copy_on(device: jax.Device, whole: Any) -> Any:
         return next(shard.data for shard in leaf.addressable_shards if shard.device == device)
 
     return jax.device_put(jax.tree.map(copy, whole), jax.sharding.make_single_device_sharding(device))
+
+
+def _delivered(request: Any, device: jax.Device) -> Any:
+    return (
+        replace(request, weights=copy_on(device, request.weights)) if "weights" in vars(request) else request
+    )
 
 
 def _from_all_hosts(by_name: dict[str, Any]) -> dict[str, Any]:

@@ -10,16 +10,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.traverse_util import unflatten_dict
 from jaxtyping import Array
 
 from octjax.data.loader import Loader
-from octjax.federation.core.messages import ClientConfig
-from octjax.federation.core.sharing import unite
+from octjax.federation.core.messages import ClientConfig, SiteDescription
+from octjax.federation.core.server import ClientState
+from octjax.federation.core.sharing import unite, without
 from octjax.runtime import cpu
 from octjax.runtime.variants import compiler_options
 from octjax.training.diagnostics import contact_sheet
+from octjax.training.learner import RawBatch
 from octjax.training.memory import describe_memory, step_bytes
-from octjax.training.model import RawBatch
 from octjax.training.objectives.base import Weights
 from octjax.training.step import Report, State, Trainer, seed_keys
 from octjax.training.tasks.base import TrainingTask
@@ -35,7 +37,7 @@ class LocalTraining:
         self.trainer = trainer = Trainer(model, task.spec.optimizer, steps=0)
         self._init = jax.jit(lambda seed, start, raw: trainer.starting_from(start).init(seed, raw).weights)
         self._views = jax.jit(lambda key, raw: trainer.model.augment(jax.random.fold_in(key, 0), raw).views)
-        self._begin = jax.jit(self._first_state)
+        self._begin = jax.jit(self._first_step_state)
         options = compiler_options(trainer.model.encoder.variants)
         self._step = jax.jit(self._one_step, donate_argnums=0, compiler_options=options)
         self._devices: set[Any] = set()
@@ -73,14 +75,23 @@ class LocalTraining:
                     self._room = Semaphore(fitting)
             self._devices.add(device)
 
-    def first_weights(self, seed: int, raw: RawBatch) -> Weights:
+    def first_weights(self, seed: int, site: SiteDescription) -> Weights:
+        """Returns those of a central run with this seed. Only the shapes of a site's batch matter."""
+        zeros = {path: np.zeros(shape, dtype) for path, (dtype, shape) in site.batch.items()}
+        raw = {"columns": {}} | unflatten_dict(zeros, sep="/")
         return self._init(np.uint32(seed), self.trainer.model.start, raw)
+
+    def first_state(self, weights: Weights, shared: Weights, keep_optimizer: bool) -> ClientState:
+        optimizer = self.trainer.optimizer.direction().init(weights.params) if keep_optimizer else None
+        return jax.device_get(ClientState(without(weights, shared), optimizer, np.zeros((), np.int32)))
 
     def first_views(self, loader: Loader) -> np.ndarray:
         made = self._views(seed_keys(np.uint32(loader.seed))[1], loader.batch(0))
         return contact_sheet(made, self.trainer.model.views)
 
-    def _first_state(self, shared: Weights, kept: Weights, optimizer: Any, seed: Array, step: Array) -> State:
+    def _first_step_state(
+        self, shared: Weights, kept: Weights, optimizer: Any, seed: Array, step: Array
+    ) -> State:
         weights, zero = unite(shared, kept), jnp.zeros_like(step)
         fresh = self.trainer.optimizer.direction().init(weights.params)
         state = State(step, zero, zero, seed_keys(seed)[1], weights, optimizer or fresh)

@@ -12,9 +12,9 @@ from flax import struct
 from octjax.common.hosts import gather, leads
 from octjax.common.progress import progress
 from octjax.errors import TrainingError, warn
-from octjax.federation.core.base import Federation, FederationState
-from octjax.federation.core.in_process import Abandoned
+from octjax.federation.core.federation import Federation
 from octjax.federation.core.messages import ClientMetrics
+from octjax.federation.core.server import Abandoned, Hooks, ServerState
 from octjax.storage.run import Run
 from octjax.training.checkpoints import Checkpoints
 from octjax.training.diagnostics import CollapseWatch
@@ -23,7 +23,7 @@ from octjax.training.memory import explaining_memory
 from octjax.training.objectives.base import Weights
 from octjax.training.profiling import Profile
 from octjax.training.stopping import Termination, exit_stopped
-from octjax.training.tasks.base import EvalOutputs
+from octjax.training.tasks.base import Validation
 from octjax.training.tasks.selection import Best
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 class Saved(struct.PyTreeNode):
     """Checkpoints store these fields by name."""
 
-    standing: FederationState
+    standing: ServerState
     best: Weights | None  # the model of the best round so far, where that is the result
     best_merit: np.ndarray  # its score, signed so that more is better
     wasted_steps: np.ndarray  # of the latest rounds in a row in which no site's training was finite
@@ -45,16 +45,18 @@ def fit(
     description: str = "Training",
     monitor: Callable[[Weights], dict[str, float]] | None = None,
     profile: bool = False,
+    only_last_model: bool = False,
 ) -> Weights:
     """Takes the rounds that the run still lacks, and returns its model.
 
     A step is any site's. A round is saved and monitored if it passes a multiple of `checkpoint_every`.
+    With `only_last_model`, earlier rounds save only checkpoints, so the sites calibrate only once.
     SIGTERM gives up the round under way, saves the one before, and exits.
     """
-    rounds, before, watch = federation.config.rounds, federation.server.steps_before, CollapseWatch()
+    rounds, before, watch = federation.config.rounds, federation.steps_before, CollapseWatch()
     with ExitStack() as stack:
         stack.enter_context(explaining_memory())
-        termination = stack.enter_context(Termination(federation.mesh))
+        termination = stack.enter_context(Termination(federation.transport.mesh))
         checkpoints = stack.enter_context(Checkpoints(run.path / Run.CHECKPOINTS))
         saved = _start(federation, checkpoints)
         if written := int(saved.standing.round):
@@ -70,27 +72,31 @@ def fit(
             advance()
             trace()
 
-        def save() -> None:
-            # The model comes first, so that a run whose last checkpoint exists has its model too.
-            federation.save(run, result, step := before[int(saved.standing.round)], found)
+        def save(with_model: bool) -> None:
+            step = before[int(saved.standing.round)]
+            if with_model:  # It comes first, so that a run whose last checkpoint exists has its model too.
+                federation.save(run, result, step, found)
             checkpoints.save(step, saved)
 
+        hooks = Hooks(stepped, lambda: termination.requested)
         result, found = saved.best or federation.model(saved.standing), None
         for number in range(written + 1, rounds + 1):
             advance(0, f"round {number}/{rounds}")
+            step = before[number]
+            saving = number == rounds or step // checkpoint_every > before[number - 1] // checkpoint_every
+            with_model = number == rounds or (saving and not only_last_model)
             try:
-                saved, model, validated, row = _take_round(federation, saved, stepped, termination)
+                saved, model, validated, row = _take_round(federation, saved, hooks, with_model)
             except Abandoned:
                 if number - 1 > written:
-                    save()
+                    save(not only_last_model)
                 break
             result = saved.best or model
-            found = validated if result is model else found
-            watch.check(step := before[number], row, examples=federation.task.spec.batch_size)
-            saving = number == rounds or step // checkpoint_every > before[number - 1] // checkpoint_every
+            found = validated if with_model and result is model else None
+            watch.check(step, row, examples=federation.task.spec.batch_size)
             log.write(step, row | (monitor(model) if monitor and saving else {}))
             if saving:
-                save()
+                save(with_model)
                 written = number
     if any(gather(termination.requested)):  # even after the last round, as a study would start its next model
         exit_stopped(f"after round {saved.standing.round}")
@@ -100,18 +106,18 @@ def fit(
 
 def _start(federation: Federation, checkpoints: Checkpoints) -> Saved:
     state = federation.init()
-    keeps_best = federation.config.result == "best" and federation.validates
+    keeps_best = federation.config.result == "best" and federation.validating
     best = federation.model(state) if keeps_best else None
     fresh = Saved(state, best, np.array(-np.inf, np.float32), np.zeros((), np.int32))
     return checkpoints.restore(fresh) or fresh
 
 
 def _take_round(
-    federation: Federation, saved: Saved, on_step: Callable[[], None], termination: Termination
-) -> tuple[Saved, Weights, EvalOutputs | None, dict[str, float]]:
+    federation: Federation, saved: Saved, hooks: Hooks, saving: bool
+) -> tuple[Saved, Weights, Validation | None, dict[str, float]]:
     """Returns the next state, the round's model, what validation made of that, and the log's row."""
     since, task = time.perf_counter(), federation.task
-    state, metrics = federation.round(saved.standing, on_step, lambda: termination.requested)
+    state, metrics = federation.round(saved.standing, hooks)
     number, steps = int(state.round), sum(federation.steps[name] for name in metrics)
     wasted = 0 if any(site.finite for site in metrics.values()) else saved.wasted_steps + steps
     if wasted >= federation.config.max_skipped_in_a_row:
@@ -121,9 +127,7 @@ def _take_round(
         )
     saved = saved.replace(standing=state, wasted_steps=np.array(wasted, np.int32))
     row = {"round": number} | _summarise(number, metrics, federation.steps)
-    row |= {
-        f"site/{name}/left_out": 1 for name in federation.server.chosen(number - 1) if name not in metrics
-    }
+    row |= {f"site/{name}/left_out": 1 for name in federation.chosen(number - 1) if name not in metrics}
     model = jax.block_until_ready(federation.model(state))
 
     images = steps * task.spec.batch_size * len(task.model.objective.view_rows)
@@ -131,7 +135,7 @@ def _take_round(
     shared_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(state.server[0]))
     row["bytes_sent"] = number * len(metrics) * 2 * shared_bytes  # so far, there and back
 
-    if found := federation.validate(model):
+    if found := federation.validate(model, saving):
         row |= {f"validation_{found.score.metric}": found.score.value, **(found.figures or {})}
         score = np.array(found.score.signed, np.float32)
         if saved.best and Best(saved.best_merit).beaten_by(score, number):
@@ -155,7 +159,11 @@ def _summarise(
             warn(f"Site {name}'s training was not finite in round {number}, so it is left out of that round.")
         elif site.skipped:
             warn(f"Site {name} skipped {site.skipped:,} steps that were not finite in round {number}.")
-        figures = {"loss": site.means["loss"], "left_out": int(not site.finite), "sent_step": site.sent_step}
+        figures = {
+            "loss": site.means.get("loss", np.nan),
+            "left_out": int(not site.finite),
+            "sent_step": site.sent_step,
+        }
         figures |= {f"validation_{site.score.metric}": site.score.value} if site.score else {}
         row |= {f"site/{name}/{key}": value for key, value in figures.items()}
     return row

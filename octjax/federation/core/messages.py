@@ -1,29 +1,65 @@
-"""All that passes between the server and a client: weights and plain numbers, none of them per scan."""
+"""All that passes between the coordinator and a site: weights and plain numbers, none of them per scan.
 
-from typing import Any, NamedTuple
+The coordinator sends a `Request`, and the site's `Aggregator` makes the reply that the request names.
+"""
 
+from dataclasses import dataclass, is_dataclass
+from functools import cache
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
+
+import jax
+import numpy as np
 from flax.serialization import msgpack_restore, msgpack_serialize
+from pydantic import ConfigDict, PositiveInt, TypeAdapter
 
+from octjax.errors import InputError
 from octjax.metrics import Score
 from octjax.training.objectives.base import Weights
 
+Reply = TypeVar("Reply")
+
+
+class Refusal(InputError):
+    """One party will not do what another asks. Its text is sent, so it names no patient and no path."""
+
+
+class SurveyRes(NamedTuple):
+    size: tuple[int, int]
+    channels: int
+    surfaces: int
+    preparation: dict[str, Any]
+    simulated: bool
+    names: tuple[str, ...] = ()  # of the surfaces or the masks' classes
+    kind: str = ""  # of the label
+    geometry: str = ""
+    classes: tuple[str, ...] = ()
+    numbered: bool = False  # whether the classes are numbers
+    rare_scans: int = 0  # in the classes that it does not name
+
 
 class SiteDescription(NamedTuple):
-    name: str
-    train_scans: int
-    epoch_size: int  # examples in one epoch
-    batch_size: int
+    train_scans: PositiveInt
+    train_patients: int
+    epoch_size: PositiveInt  # examples in one epoch
+    batch_size: PositiveInt
+    batch: dict[str, tuple[str, tuple[int, ...]]]  # each array's type and shape, by its path
+    gaps_days: tuple[float, ...]  # the shortest and the longest that a forecaster learns from
+    validates: bool
 
     @property
     def epoch_steps(self) -> int:
         return -(-self.epoch_size // self.batch_size)
 
 
+class SumsRes(NamedTuple):
+    total: np.ndarray
+
+
 class ClientConfig(NamedTuple):
     round: int  # from 0
     rounds: int
+    rounds_used: int  # in which the server took this client's update
     steps: int  # of this client, in each round
-    seed: int  # of the run's first weights
     mu: float  # FedProx's, or 0
     keep_optimizer: bool
     send_best: bool  # the local epoch that does best on validation, and not the last
@@ -38,47 +74,153 @@ class ClientMetrics(NamedTuple):
     score: Score | None  # of those weights, if validation chose them
 
 
-class FitIns(NamedTuple):
+class FitRes(NamedTuple):
+    weights: Weights
+    kept: Weights  # those that are not shared, whose mean completes the model
+    metrics: ClientMetrics
+
+
+class Bins(NamedTuple):
+    """Each row is of some scans of one class whose outputs are alike."""
+
+    scans: np.ndarray
+    patients: np.ndarray
+    targets: np.ndarray  # the scans' mean
+    outputs: np.ndarray
+    spreads: np.ndarray | None  # the outputs' standard deviation, as a vector along their widest direction
+
+
+class EvaluateRes(NamedTuple):
+    score: Score | None
+    scans: int
+    bins: Bins | None
+    figures: dict[str, float]  # more to log
+
+
+class ScoreRow(NamedTuple):
+    metric: str
+    value: float
+    low: float
+    high: float
+    scans: int
+    patients: int
+    name: str = ""  # of the surface or the masks' class, unless it is over all of them
+    unit: str = ""
+
+
+class ScoreRes(NamedTuple):
+    scores: list[ScoreRow]  # the main metric first
+    left_out: int
+    bins: Bins | None
+    overlap: str
+    preparation: str  # how the scans were prepared otherwise than the model's, if they were
+
+
+class Request(Generic[Reply]):
+    verb: ClassVar[str]
+    """The method that answers it."""
+
+    @classmethod
+    def reply_type(cls) -> type[Reply]:
+        return get_args(cls.__orig_bases__[0])[0]  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class SurveyIns(Request[SurveyRes]):
+    """Asks what the site's store holds, so that the sites can agree on one task."""
+
+    verb = "survey"
+
+
+@dataclass(frozen=True)
+class DescribeIns(Request[SiteDescription]):
+    verb = "describe"
+
+
+@dataclass(frozen=True)
+class SumsIns(Request[SumsRes]):
+    """Asks for the sums over the training scans to which the task is fitted."""
+
+    verb = "sums"
+
+
+@dataclass(frozen=True)
+class FitIns(Request[FitRes]):
+    verb = "fit"
     weights: Weights  # the shared ones; those that stay at the sites are None
     config: ClientConfig
 
 
-class FitRes(NamedTuple):
+@dataclass(frozen=True)
+class EvaluateIns(Request[EvaluateRes]):
+    verb = "evaluate"
     weights: Weights
-    metrics: ClientMetrics
+    calibrating: bool
 
 
-class EvaluateIns(NamedTuple):
+@dataclass(frozen=True)
+class EmbedIns(Request[SumsRes]):
+    """Has the site embed this share of its training scans for a readout, and asks for their moments."""
+
+    verb = "embed"
     weights: Weights
+    share: float
 
 
-class EvaluateRes(NamedTuple):
-    score: Score | None  # None where the site has too few validation scans
-    scans: int
+@dataclass(frozen=True)
+class ScatterIns(Request[SumsRes]):
+    """Asks for the `PairedStatistics.scatter` of the scans that the site has embedded."""
+
+    verb = "scatter"
+    matrix: np.ndarray
+    mean: np.ndarray | None
 
 
-_TUPLES = SiteDescription, ClientConfig, ClientMetrics, FitIns, FitRes, EvaluateIns, EvaluateRes, Score
-_TYPES: dict[str, Any] = {cls.__name__: cls for cls in (*_TUPLES, Weights)}
-_TYPE = "__type__"
+@dataclass(frozen=True)
+class ScoreIns(Request[ScoreRes]):
+    """Has the site score the job's model on its test patients."""
+
+    verb = "test"
+
+
+def printable(text: object) -> str:
+    """Keeps another party's words from steering a terminal."""
+    return "".join(letter if letter.isprintable() else " " for letter in str(text)[:2_000])
 
 
 def to_bytes(message: Any) -> bytes:
-    return msgpack_serialize(_plain(message), in_place=True)
+    return msgpack_serialize(as_plain(message), in_place=True)
 
 
-def from_bytes(encoded: bytes) -> Any:
-    """Builds only the types of this module, so a message can run no code."""
-    return _typed(msgpack_restore(encoded))
+def from_bytes(kind: type[Reply], encoded: bytes) -> Reply:
+    """Builds only the type that the receiver expects, and checks each field, so a message can run no code.
+
+    It raises `Refusal` if that is what was sent.
+    """
+    fields = as_plain(msgpack_restore(encoded))
+    if "refused" in fields:
+        raise Refusal(printable(fields["refused"]))
+    return typed(kind, fields)
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, (*_TUPLES, Weights)):
-        fields = vars(value) if isinstance(value, Weights) else value._asdict()
-        return {_TYPE: type(value).__name__, "fields": _plain(fields)}
-    return {name: _plain(inner) for name, inner in value.items()} if isinstance(value, dict) else value
+def typed(kind: Any, fields: Any) -> Any:
+    return _adapter(kind).validate_python([fields])[0]
 
 
-def _typed(value: Any) -> Any:
-    if isinstance(value, dict) and _TYPE in value:
-        return _TYPES[value[_TYPE]](**_typed(value["fields"]))
-    return {name: _typed(inner) for name, inner in value.items()} if isinstance(value, dict) else value
+def as_plain(value: Any) -> Any:
+    """Returns a message as dicts, lists, NumPy's arrays, numbers and printable text."""
+    if is_dataclass(value) or hasattr(value, "_asdict"):
+        value = vars(value) if is_dataclass(value) else value._asdict()
+    if isinstance(value, dict):
+        return {printable(name): as_plain(inner) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(as_plain, value))
+    if isinstance(value, jax.Array | np.generic):
+        return value.item() if isinstance(value, np.generic) else np.asarray(value)
+    return printable(value) if isinstance(value, str) else value
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter:
+    # Only within a list does a dataclass take these settings.
+    return TypeAdapter(list[kind], config=ConfigDict(arbitrary_types_allowed=True, extra="forbid"))

@@ -1,39 +1,82 @@
 """The server: it plans each round, and averages what the clients send. It holds no store, row or patient."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
 import numpy as np
+import optax
 from flax import struct
 from jaxtyping import Array
 
-from octjax.federation.core.messages import ClientConfig, ClientMetrics, EvaluateRes, SiteDescription
+from octjax.federation.core.messages import (
+    ClientConfig,
+    ClientMetrics,
+    FitIns,
+    Reply,
+    Request,
+    SiteDescription,
+)
 from octjax.federation.core.strategy import GlobalModel, Strategy
-from octjax.metrics import Score
 from octjax.runtime.devices import DataMesh
 from octjax.training.objectives.base import Weights
 
+Needs = Literal["none", "quorum", "all"]
+
+
+class Abandoned(Exception):
+    """Ends a round's work once some of it has failed, or the run is to stop."""
+
+
+class ClientState(struct.PyTreeNode):
+    """What a site keeps between rounds, on the host. Checkpoints store these fields by name."""
+
+    weights: Weights  # those that are not shared
+    optimizer: optax.OptState | None  # None where each round starts a fresh one, or the site alone has it
+    rounds: np.ndarray  # in which its update was used
+
+
+class ServerState(struct.PyTreeNode):
+    """All that a round starts from. Checkpoints store these fields by name."""
+
+    round: np.ndarray  # the number finished
+    server: GlobalModel  # on every device
+    sites: list[ClientState]
+
+
+class Hooks(NamedTuple):
+    on_step: Callable[[], None] = lambda: None
+    stopping: Callable[[], bool] = lambda: False
+    """Once it is true, the round raises `Abandoned`."""
+
 
 class Transport(Protocol):
-    """Carries messages to the clients, by their names, and brings back their replies."""
+    """Carries requests to the clients, by their names, and brings back their replies."""
+
+    @property
+    def sites(self) -> Mapping[str, SiteDescription]: ...
+
+    @property
+    def mesh(self) -> DataMesh:
+        """The devices on which the server holds its weights."""
+
+    def ask(self, requests: Mapping[str, Request[Reply]], purpose: str, needs: Needs) -> dict[str, Reply]:
+        """Returns the replies that came. It names the other sites, and fails if too few replied."""
 
     def fit(
-        self, weights: Weights, configs: Mapping[str, ClientConfig], shares: Mapping[str, float]
+        self,
+        requests: Mapping[str, FitIns],
+        states: dict[str, ClientState],
+        shares: Mapping[str, float],
+        hooks: Hooks,
     ) -> tuple[tuple[Weights, Array], dict[str, ClientMetrics]]:
-        """Returns a stack of the finite updates with their `shares`, and each client's metrics.
+        """Returns a stack of the finite updates with their `shares`, and the metrics of each that replied.
 
-        To save memory, an entry of the stack may be the weighted mean of several updates. A client that did
-        not answer has no metrics.
+        To save memory, an entry of the stack may be the weighted mean of several updates. The `states` of
+        the sites that trained are replaced.
         """
-
-
-class Evaluating(Protocol):
-    """A transport whose clients each give one score."""
-
-    def evaluate(self, weights: Weights) -> list[EvaluateRes]: ...
 
 
 @dataclass(frozen=True)
@@ -56,29 +99,23 @@ class ServerConfig:
         return max(round(self.fraction * sites), 1)
 
 
-class ServerState(struct.PyTreeNode):
-    """Checkpoints store these fields by name."""
-
-    round: np.ndarray  # the number finished
-    server: GlobalModel  # on every device
-
-
 @dataclass(frozen=True, eq=False)
 class Server:
+    transport: Transport
     config: ServerConfig
-    sites: Sequence[SiteDescription]
     steps: Mapping[str, int]
     """Each site's steps in one round."""
     seed: int
-    mesh: DataMesh
 
-    def init(self, shared: Weights) -> ServerState:
-        return ServerState(np.zeros((), np.int32), self.mesh.replicate(self._strategy.init(shared)))
+    def first_state(self, shared: Weights, kept: ClientState) -> ServerState:
+        model = self.transport.mesh.replicate(self._strategy.init(shared))
+        return ServerState(np.zeros((), np.int32), model, [kept] * len(self.transport.sites))
 
     def chosen(self, round_: int) -> list[str]:
-        count = self.config.per_round(len(self.sites))
-        drawn = np.random.default_rng([self.seed, round_]).choice(len(self.sites), count, replace=False)
-        return [self.sites[number].name for number in sorted(drawn)]
+        names = list(self.transport.sites)
+        count = self.config.per_round(len(names))
+        drawn = np.random.default_rng([self.seed, round_]).choice(len(names), count, replace=False)
+        return [names[number] for number in sorted(drawn)]
 
     @cached_property
     def steps_before(self) -> list[int]:
@@ -89,31 +126,30 @@ class Server:
     @cached_property
     def shares(self) -> dict[str, float]:
         """What each site counts for in an average."""
-        return {one.name: one.train_scans if self.config.weighting == "size" else 1.0 for one in self.sites}
+        by_size = self.config.weighting == "size"
+        return {name: site.train_scans if by_size else 1.0 for name, site in self.transport.sites.items()}
 
-    def client_config(self, name: str, round_: int) -> ClientConfig:
+    def client_config(self, name: str, round_: int, rounds_used: int) -> ClientConfig:
         config = self.config
         mu = config.mu if config.algorithm == "fedprox" else 0.0
         options = config.keep_optimizer, config.send == "best", config.max_skipped_in_a_row
-        return ClientConfig(round_, config.rounds, self.steps[name], self.seed, mu, *options)
+        return ClientConfig(round_, config.rounds, rounds_used, self.steps[name], mu, *options)
 
-    def round(self, state: ServerState, transport: Transport) -> tuple[ServerState, dict[str, ClientMetrics]]:
+    def round(
+        self, state: ServerState, hooks: Hooks | None = None
+    ) -> tuple[ServerState, dict[str, ClientMetrics]]:
         """Averages the chosen sites' updates that are finite. If none is, the weights stay as they were."""
         number, model = int(state.round), state.server
-        configs = {name: self.client_config(name, number) for name in self.chosen(number)}
-        updates, metrics = transport.fit(model[0], configs, self.shares)
+        states = dict(zip(self.transport.sites, state.sites, strict=True))
+        requests = {
+            name: FitIns(model[0], self.client_config(name, number, int(states[name].rounds)))
+            for name in self.chosen(number)
+        }
+        updates, metrics = self.transport.fit(requests, states, self.shares, hooks or Hooks())
         if any(reply.finite for reply in metrics.values()):
-            model = _compile(self._strategy, tuple(self.mesh.devices))(model, updates)
-        in_order = {name: metrics[name] for name in configs if name in metrics}
-        return ServerState(np.array(number + 1, np.int32), model), in_order
-
-    def evaluate(self, weights: Weights, transport: Evaluating) -> Score | None:
-        """Returns the mean of the sites' scores by their validation scans, if any site has a score."""
-        scored = [(reply.score, reply.scans) for reply in transport.evaluate(weights) if reply.score]
-        if len(names := {score.metric for score, _ in scored}) > 1:
-            raise ValueError(f"The sites score by different metrics, which have no mean: {sorted(names)}.")
-        values = [score.value for score, scans in scored for _ in range(scans)]
-        return scored[0][0]._replace(value=float(np.mean(values))) if scored else None
+            model = _compile(self._strategy, tuple(self.transport.mesh.devices))(model, updates)
+        after = ServerState(np.array(number + 1, np.int32), model, list(states.values()))
+        return after, {name: metrics[name] for name in requests if name in metrics}
 
     @property
     def _strategy(self) -> Strategy:
@@ -121,13 +157,13 @@ class Server:
 
 
 def share_steps(
-    sites: Sequence[SiteDescription], steps: int | None = None, epochs: float = 0, total: float = 0
+    sites: Mapping[str, SiteDescription], steps: int | None = None, epochs: float = 0, total: float = 0
 ) -> dict[str, int]:
     """Gives each site `steps` in a round, or else `epochs`, or else its share by size of `total` steps."""
-    examples = sum(site.epoch_size for site in sites)
+    examples = sum(site.epoch_size for site in sites.values())
     return {
-        site.name: max(round(steps or epochs * site.epoch_steps or total * site.epoch_size / examples), 1)
-        for site in sites
+        name: max(round(steps or epochs * site.epoch_steps or total * site.epoch_size / examples), 1)
+        for name, site in sites.items()
     }
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 from flax.traverse_util import flatten_dict
 
+from octjax.errors import InputError
 from octjax.networks import readout
 from octjax.training.objectives.base import Objective, Weights
 
@@ -19,7 +20,10 @@ def shared_part(weights: Weights, objective: Objective, local_norms: bool) -> We
         fixed = layer[1:] == (readout.NAME,)
         return fixed or not objective.shares(layer[0]) or (local_norms and layer in norms)
 
-    return jax.tree.map_with_path(lambda path, leaf: None if is_kept(path) else leaf, weights)
+    shared = jax.tree.map_with_path(lambda path, leaf: None if is_kept(path) else leaf, weights)
+    if not jax.tree.leaves(shared):
+        raise InputError("The objective's `shares` is false for every network, so nothing can be sent.")
+    return shared
 
 
 def only(weights: Weights, part: Weights) -> Weights:

@@ -1,84 +1,111 @@
-"""A server and its clients in one process, on a pooled store. What needs single scans is done here."""
+"""A federation whose sites are parts of one store, and whose clients run in this process."""
 
-from collections.abc import Callable, Mapping, Sequence
+import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+import jax
 import numpy as np
+import pandas as pd
 
-from octjax.federation.core.base import Federation, FederationState
-from octjax.federation.core.client import Client
+from octjax.errors import InputError, some, warn
+from octjax.federation.core.aggregator import MIN_PATIENTS, Aggregator, add_up
+from octjax.federation.core.client import Client, held_rows
+from octjax.federation.core.federation import Federation
 from octjax.federation.core.in_process import InProcess
-from octjax.federation.core.messages import ClientMetrics, SiteDescription
-from octjax.federation.core.server import ServerConfig
+from octjax.federation.core.local_training import LocalTraining
+from octjax.federation.core.partition import assign_sites
 from octjax.runtime.devices import DataMesh
-from octjax.storage.run import Run
 from octjax.training.log import Log
-from octjax.training.objectives.base import Weights
-from octjax.training.tasks.base import EvalOutputs, Position, TrainingTask
+from octjax.training.tasks.base import TrainingTask
 from octjax.training.tasks.subsets import Rows
-from octjax.training.tasks.supervised import SupervisedTask
 
 
 @dataclass(frozen=True, eq=False)
 class Simulation(Federation):
-    task: TrainingTask
-    clients: Sequence[Client]
-    config: ServerConfig
-    steps: Mapping[str, int]
-    seed: int
-    mesh: DataMesh
-    through_bytes: bool = False
+    transport: InProcess
+
+    holds_optimizers = True
+    small_site_advice = (
+        " To let simulated sites tell of fewer patients, lower config.federation.min_patients."
+    )
 
     @property
-    def descriptions(self) -> Sequence[SiteDescription]:
-        return [client.describe() for client in self.clients]
+    def clients(self) -> Sequence[Client]:
+        return self.transport.clients
 
     @property
-    def validates(self) -> bool:
-        return any(client.evaluate_fn for client in self.clients)
-
-    def transport(self, **hooks: Callable[[], Any]) -> InProcess:
-        clients = {client.name: client for client in self.clients}
-        return InProcess(clients, self.mesh, through_bytes=self.through_bytes, **hooks)
-
-    def init(self) -> FederationState:
-        weights = self.clients[0].first_weights(self.seed)
-        shared = self.shared_part(weights)
-        kept = self.clients[0].first_state(weights, shared, self.config.keep_optimizer)
-        return FederationState(**vars(self.server.init(shared)), sites=[kept] * len(self.clients))
-
-    def round(
-        self,
-        state: FederationState,
-        on_step: Callable[[], None] = lambda: None,
-        stopping: Callable[[], bool] = lambda: False,
-    ) -> tuple[FederationState, dict[str, ClientMetrics]]:
-        for client, kept in zip(self.clients, state.sites, strict=True):
-            client.state = kept
-        after, metrics = self.server.round(state, self.transport(on_step=on_step, stopping=stopping))
-        return state.replace(**vars(after), sites=[client.state for client in self.clients]), metrics
+    def learnt_from(self) -> Rows:
+        """The training scans, and then any validation scans on which the model is chosen or calibrated."""
+        parts = [np.split(client.learns_from, [len(client.train)]) for client in self.clients]
+        return np.concatenate([rows for split in zip(*parts, strict=True) for rows in split])
 
     def draw_pairs(self, log: Log) -> None:
-        log.pairs(self.clients[0].training.first_views(self.clients[0].loader()))
+        log.pairs(self.training.first_views(self.clients[0].loader()))
 
-    def validate(self, weights: Weights) -> EvalOutputs | None:
-        """Scores a labelled task on the pooled validation scans, and any other by the sites' mean score."""
-        if not isinstance(task := self.task, SupervisedTask):
-            score = self.server.evaluate(weights, self.transport())
-            return EvalOutputs(score) if score else None
-        by_site = self.transport().at_each_site(lambda client, x: task.outputs(x, client.validation), weights)
-        if not by_site:
-            return None
-        rows, outputs = np.concatenate([site.validation for site in self.clients]), np.concatenate(by_site)
-        return EvalOutputs(task.labels.site_score(rows, outputs), rows, outputs)
 
-    def save(self, run: Run, weights: Weights, step: int, found: EvalOutputs | None) -> None:
-        found = found or self.validate(weights) if isinstance(self.task, SupervisedTask) else None
-        samplers, rows = [site.sampler for site in self.clients], [site.train for site in self.clients]
-        self.task.save(run, weights, Position(step, self.server.steps_before[-1], samplers, rows), found)
+def plan_simulation(task: TrainingTask, mesh: DataMesh) -> Simulation:
+    spec = task.spec
+    site_of = assign_sites(spec, task.store, task.label_target.task.label if task.label_target else "")
+    held = {name: site_of.eq(name).to_numpy() for name in members(task, site_of)}
+    aggregator = Aggregator(spec.federated.min_patients or MIN_PATIENTS)
+    task = _fitted(task, held, aggregator)
+    clients = open_clients(task, training := LocalTraining(task), aggregator, held, spec.seed)
+    return Simulation.plan(InProcess(clients, mesh), task, training)
 
-    def learnt_from(self, validation: bool) -> Rows:
-        """A run whose model is chosen or calibrated on validation scans learns from those too."""
-        validated = [client.validation for client in self.clients if validation]
-        return np.concatenate([client.train for client in self.clients] + validated)
+
+def _fitted(task: TrainingTask, held: Mapping[str, np.ndarray], aggregator: Aggregator) -> TrainingTask:
+    """Fits the task to the sums that the sites send, and says where real sites would hold back."""
+    rows = {name: held_rows(task, scans)[0] for name, scans in held.items()}
+    sums = {name: task.sums(own) for name, own in rows.items()}
+    sent = {name: aggregator.sums(own) for name, own in sums.items()}
+    few = f"fewer than {aggregator.min_patients} training patients"
+    if small := [name for name, own in rows.items() if not aggregator.allows(len(set(task.patients[own])))]:
+        warn(f"With {few}, a real site would refuse to train. That is so at {some(small)}.")
+    if silent := [name for name in sent if not np.array_equal(sent[name].total, sums[name].total)]:
+        warn(
+            f"What {few} of a site have is left out of the sums to which the task is fitted. That is so at "
+            f"{some(silent)}.{Simulation.small_site_advice}"
+        )
+    return task.fitted(add_up(sent.values()))
+
+
+def members(task: TrainingTask, site_of: pd.Series) -> list[str]:
+    """Returns the sites that can train, in order: all of them, or those in `config.federation.sites`."""
+    names, wanted = sorted(site_of.unique()), list(map(str, task.spec.federated.sites or ()))
+    if unknown := [name for name in wanted if name not in names]:
+        raise InputError(f"config.federation.sites names {unknown[0]!r}, but the sites are {some(names)}.")
+    names = sorted(set(wanted)) or names
+    idle = sorted(set(names) - set(site_of.iloc[task.rows("train")]))
+    if idle == names:
+        raise InputError(f"There is no scan to train on at {some(idle)}. Prepare it with another --split.")
+    if idle:
+        warn(f"There is no scan to train on at {some(idle)}, so the other sites train without.")
+    return [name for name in names if name not in idle]
+
+
+def open_clients(
+    task: TrainingTask,
+    training: LocalTraining,
+    aggregator: Aggregator,
+    held: Mapping[str, np.ndarray],
+    seed: int,
+) -> list[Client]:
+    """`held` is true, by name, for each site's scans. An error names every site that makes no batch."""
+    clients, faults = [], []
+    for name, scans in held.items():
+        try:
+            clients.append(Client.open(name, task, training, aggregator, seed, scans))
+        except InputError as error:
+            faults.append(f"Site {name}: {error}")
+    if faults and (names := [client.name for client in clients]):
+        others = ",".join(names) if all(name.isalnum() for name in names) else shlex.quote(repr(names))
+        faults.append(f"Or train at the other sites alone, with --config.federation.sites={others}.")
+    if faults:
+        raise InputError("\n".join(faults))
+    return clients
+
+
+def warn_of_idle_devices(mesh: DataMesh, sites: int, what: str) -> None:
+    if sites < len(mesh.devices) and jax.default_backend() != "cpu":
+        warn(f"{what} leaves {len(mesh.devices) - sites} of {mesh} unused, as a site trains on one device.")

@@ -1,75 +1,80 @@
 """The coordinator's process. It runs one job at a time, and keeps each under jobs/ in its kit."""
 
-import json
 import logging
-import threading
 import traceback
 import warnings
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
+from flax.serialization import msgpack_restore
 
-from octjax.common.files import Location, write_whole
+from octjax.common.files import write_whole
 from octjax.common.locks import locked
-from octjax.common.spreadsheets import as_csv
+from octjax.common.wording import counted
 from octjax.errors import InputError, OctjaxWarning, TrainingError, warn
-from octjax.federation.core.in_process import Abandoned
+from octjax.federation.core.aggregator import add_up
+from octjax.federation.core.federation import Federation
+from octjax.federation.core.local_training import LocalTraining
 from octjax.federation.core.loop import fit
-from octjax.federation.core.messages import SiteDescription, from_bytes, to_bytes
-from octjax.federation.core.planning import learns_from_validation, local_steps, server_config
-from octjax.federation.network.agreement import agree, build_task, declared, empty_store
+from octjax.federation.core.messages import (
+    DescribeIns,
+    ScoreIns,
+    SiteDescription,
+    SumsIns,
+    SurveyIns,
+    to_bytes,
+    typed,
+)
+from octjax.federation.core.server import Abandoned
+from octjax.federation.network.agreement import agree
 from octjax.federation.network.flare import listening
 from octjax.federation.network.hub import Hub
 from octjax.federation.network.jobs import JOB_FILE, TEST, Job
-from octjax.federation.network.kits import COORDINATOR, Kit
-from octjax.federation.network.remote import Sites
-from octjax.federation.network.testing import read_model, results_table
-from octjax.federation.network.training import Consortium
-from octjax.inference.weights_file import is_saved
-from octjax.reporting.wording import counted
+from octjax.federation.network.kits import Kit
+from octjax.federation.network.remote import Remote
+from octjax.federation.network.site_scores import results_table
+from octjax.inference.files import is_saved
 from octjax.runtime.compilations import keep_compilations
-from octjax.runtime.devices import DataMesh
-from octjax.storage.learnt_from import identities
-from octjax.storage.resume import claim
+from octjax.storage.migrations.job import AGREEMENT_FORMAT, upgrade_agreement
+from octjax.storage.resume import record_without_store
 from octjax.storage.run import Run
-from octjax.storage.task import Task
-from octjax.training.tasks.predictor import digest
+from octjax.training.tasks.base import Terms
 
 logger = logging.getLogger(__name__)
 
 AGREED = "agreed.msgpack"
 
 
-def serve(kit: Location) -> None:
-    """Runs the coordinator until it is interrupted. It takes up any job that it had not finished."""
-    opened = Kit.open(kit, COORDINATOR)
-    with locked(opened.path / ".lock", opened.path, "This coordinator is running already."):
+class Agreement(NamedTuple):
+    """What is settled with every site before the first round. A job's folder stores these fields by name."""
+
+    terms: Terms
+    sites: dict[str, SiteDescription]
+    format_version: int = AGREEMENT_FORMAT
+
+
+def serve(kit: Kit) -> None:
+    with locked(kit.path / ".lock", kit.path, "This coordinator is running already."):
         keep_compilations()
-        hub = Hub(opened, opened.path / "jobs")
-        with listening(opened.address, opened.keys, hub.answer):
-            logger.info(f"Listening on port {opened.address.port}, for {', '.join(opened.sites)}.")
-            run_jobs(hub, threading.Event())
+        hub = Hub(kit)
+        with listening(kit.address, kit.keys, hub.answer):
+            logger.info(f"Listening on port {kit.address.port}, for {', '.join(kit.sites)}.")
+            while True:
+                if name := hub.next_job():
+                    hub.finish(run_job(hub, hub.folder / name))
 
 
-def run_jobs(hub: Hub, stopped: threading.Event) -> None:
-    while not stopped.is_set():
-        if name := hub.next_job():
-            hub.finish(_run_job(hub, hub.folder / name))
-
-
-def _run_job(hub: Hub, folder: Path) -> str:
+def run_job(hub: Hub, folder: Path) -> str:
     """Returns the state in which the job ends. What goes wrong is told to the organiser."""
     with warnings.catch_warnings():
         warnings.simplefilter("always", OctjaxWarning)
         warnings.showwarning = lambda message, *_, **__: hub.note("warning", str(message))
         hub.stopping = lambda: False
         try:
-            job = Job.from_bytes(content := (folder / JOB_FILE).read_bytes())
-            hub.offer(job.name, content)
+            job = Job.from_bytes((folder / JOB_FILE).read_bytes())
             hub.note("info", f"Job {job.name} ({job.kind}) for {', '.join(job.sites)}.")
-            (_test if job.kind == TEST else _train)(Sites(hub, job), folder)
+            (_test if job.kind == TEST else _train)(Remote(hub, job), Run(folder / "run"))
             return "finished" if hub.progress["state"] == "running" else "stopped"
         except Abandoned:
             if hub.stopping():
@@ -84,70 +89,54 @@ def _run_job(hub: Hub, folder: Path) -> str:
             return "failed"
 
 
-def _train(sites: Sites, folder: Path) -> None:
-    job, plans = sites.job, _agree(sites, folder)
-    assert sites.terms is not None
-    store = empty_store(sites.terms, job.name)
-    task = build_task(job, sites.terms, store, folder, targets=next(iter(plans.values()))["targets"])
-    spec, steps = task.spec, local_steps(task.spec, [plan["description"] for plan in plans.values()])
-    consortium = Consortium(
-        task, sites, plans, server_config(spec), steps, spec.seed, DataMesh(jax.devices()[:1])
-    )
-    for site in consortium.descriptions:
-        work = f"{counted(site.train_scans, 'scan')}, {counted(steps[site.name], 'step')} a round"
-        sites.hub.note("info", f"Site {site.name}: {work}.")
-    if learns_from_validation(task) and (
-        few := [name for name, plan in plans.items() if not plan["validates"]]
-    ):
-        warn(f"Validation leaves out {', '.join(few)}, with too few validation patients.")
+def _train(remote: Remote, run: Run) -> None:
+    job, hub, folder = remote.job, remote.hub, run.path.parent
+    if not (folder / AGREED).exists():  # A resumed job then needs only a quorum.
+        write_whole(folder / AGREED, to_bytes(_settle(remote)))
+    terms, sites, _ = typed(Agreement, upgrade_agreement(msgpack_restore((folder / AGREED).read_bytes())))
+    remote.terms, remote.sites = terms, {site: sites[site] for site in job.sites}
+    task = job.task(terms, folder)
+    federation = Federation.plan(remote, task, LocalTraining(task))
+    for site, steps in federation.steps.items():
+        hub.note(
+            "info",
+            f"Site {site}: {counted(sites[site].train_scans, 'scan')}, {counted(steps, 'step')} a round.",
+        )
+    federation.warn_of_unvalidated()
+
     start = "weights from the organiser" if job.weights else None
-    record: dict[str, Any] = spec.record() | consortium.record() | {"start_from": start}
-    if task.initial.encoder:
-        record |= {"start_digest": digest(task.initial.encoder), "start_path": start}
-    if "task" in sites.terms:
-        record["task"] = asdict(Task.recorded(sites.terms["task"]))
-    record["consortium"] = {
-        "job": job.name,
-        "lineage": job.lineage | {job.name: job.sites},
-        "unknown_past": job.unknown_past,
-    }
-    with claim(folder / "run", record, store, identities(store, []), {}) as run:
-        if is_saved(run.path / Run.ENCODER, record["steps"]):
-            warn(
-                "This job had finished, so its result is only fetched again. For a model of the sites' "
-                "present scans, choose a workdir of another name."
-            )
-        fit(consortium, run, checkpoint_every=1)
-    sites.hub.progress |= (
-        {"round": spec.rounds, "rounds": spec.rounds} if sites.hub.progress["state"] == "running" else {}
+    record: dict[str, Any] = task.spec.record() | federation.record() | {"start_from": start}
+    record |= (
+        {"start_digest": task.initial.encoder.digest, "start_path": start} if task.initial.encoder else {}
     )
+    record |= {"task": asdict(terms.label)} if terms.label else {}
+    past = {"lineage": job.lineage | {job.name: job.sites}, "unknown_past": job.unknown_past}
+    # The job's name is a digest of all that could make this another run.
+    record_without_store(run, record | {"consortium": {"job": job.name, **past}}, job.name, terms.simulated)
+    if is_saved(run.path / Run.ENCODER, record["steps"]):
+        warn(
+            "This job had finished, so its result is only fetched again. For a model of the sites' "
+            "present scans, choose a workdir of another name."
+        )
+    fit(federation, run, checkpoint_every=1, only_last_model=True)
+    hub.progress |= dict.fromkeys(("round", "rounds"), task.spec.rounds)
 
 
-def _agree(sites: Sites, folder: Path) -> dict[str, dict[str, Any]]:
-    """Settles the terms with every site, once, and returns their plans. A resumed job needs only a quorum."""
-    job, everyone = sites.job, sites.to_all()
-    if not (folder / AGREED).exists():
-        if absent := sorted(set(job.sites) - set(sites.hub.connected())):
-            sites.hub.note("info", f"Waiting up to {job.timeout:g} s for {', '.join(absent)} to join.")
-        offers = sites.ask("describe", everyone, of_all=True)[0]
-        sites.terms, notes = agree(offers, declared(job), job.allow_missing_classes)
-        for level, text in notes:
-            sites.hub.note(level, text)
-        plans = sites.ask("plan", everyone, _checked_plan, of_all=True)[0]
-        write_whole(folder / AGREED, to_bytes({"terms": json.dumps(sites.terms), "plans": plans}))
-    agreed = from_bytes((folder / AGREED).read_bytes())
-    sites.terms = json.loads(agreed["terms"])
-    return {site: agreed["plans"][site] for site in job.sites}
+def _settle(remote: Remote) -> Agreement:
+    job, hub = remote.job, remote.hub
+    if absent := sorted(set(job.sites) - set(hub.connected())):
+        hub.note("info", f"Waiting up to {job.timeout:g} s for {', '.join(absent)} to join.")
+    surveys = remote.ask_all(SurveyIns())
+    remote.terms = terms = agree(surveys, job.needs.label, job.allow_missing_classes)
+    if any(survey.classes for survey in surveys.values()):
+        found = "; ".join(f"{site} has {', '.join(survey.classes)}" for site, survey in surveys.items())
+        hub.note("info", f"Classes: {found}.")
+    sites = remote.ask_all(DescribeIns())  # No sum leaves any site until all have accepted the job.
+    return Agreement(replace(terms, sums=add_up(remote.ask_all(SumsIns()).values())), sites)
 
 
-def _checked_plan(site: str, plan: dict[str, Any]) -> dict[str, Any]:
-    if min(sizes := [int(size) for size in plan["description"][1:]]) < 1:
-        raise InputError("it has nothing to train on")
-    return plan | {"description": SiteDescription(site, *sizes)}
-
-
-def _test(sites: Sites, folder: Path) -> None:
-    target = read_model(sites.job, folder).target
-    replies = sites.ask_a_quorum("test", sites.to_all(), "the test")
-    (folder / "run").mkdir(exist_ok=True)
-    write_whole(folder / "run" / Run.RESULTS, as_csv(results_table(target, replies)))
+def _test(remote: Remote, run: Run) -> None:
+    model: Any = remote.job.model(run.path.parent)
+    replies = remote.ask(dict.fromkeys(remote.job.sites, ScoreIns()), "the test", "quorum")
+    run.path.mkdir(exist_ok=True)
+    run.write_table("results", results_table(model.target, replies))

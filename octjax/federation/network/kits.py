@@ -10,14 +10,14 @@ import re
 import shutil
 import tempfile
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
 from octjax.common.files import Location, local_path
 from octjax.errors import InputError
-from octjax.federation.network.flare import ROOT, SERVER, Address, Call, dialling, flare
+from octjax.federation.network.flare import ROOT, SERVER, Address, Line, flare
 from octjax.ingest.staging import staged_folder
 
 FILE, KEYS = "kit.json", "keys"
@@ -58,16 +58,12 @@ class Kit:
     def keys(self) -> Path:
         return self.path / KEYS
 
-    def dial(self) -> AbstractContextManager[Call]:
-        return dialling(self.address, self.keys, self.name)
+    def dial(self) -> closing[Line]:
+        return closing(Line(self.address, self.keys, self.name))
 
 
 def init(sites: Sequence[str], address: str, out: Location) -> dict[str, Path]:
-    """Makes a kit for each site, the coordinator and the organiser, and returns their folders by name.
-
-    `address` is the HOST:PORT at which the sites will reach the coordinator. The key that signs the
-    certificates is not kept, so nobody can be added later.
-    """
+    """Makes a kit for each party, and returns their folders by name."""
     sites, parsed = _checked_sites(sites), _checked_address(address)
     parties = [COORDINATOR, ORGANISER, *sites]
     with (

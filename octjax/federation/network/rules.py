@@ -4,17 +4,19 @@ import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from octjax.common.files import write_whole
-from octjax.common.ranges import is_count
+from octjax.common.ranges import TwoOrMore
 from octjax.common.spreadsheets import as_text
 from octjax.errors import InputError
-from octjax.federation.network.jobs import KINDS
-from octjax.federation.network.wire import Refusal
+from octjax.federation.core.aggregator import MIN_PATIENTS
+from octjax.federation.core.messages import Refusal
+from octjax.federation.network.jobs import Kind
 from octjax.storage.roles import label_columns
 from octjax.storage.store import Store, open_store
 from octjax.storage.task import label_column
+from octjax.training.config.parsing import parse
 
 FILE = "site.json"
 _ARRAYS = {"masks": "mask_path", "layers": "layers_path"}
@@ -25,8 +27,8 @@ class Rules:
     store: str = ""
     labels: list[str] = field(default_factory=list)
     """The columns that a job sees, and the arrays: "masks" and "layers"."""
-    jobs: list[str] = field(default_factory=lambda: list(KINDS))
-    min_patients: int = 5
+    jobs: list[Kind] = field(default_factory=lambda: list(get_args(Kind)))
+    min_patients: TwoOrMore = MIN_PATIENTS
     """No score and no bin leaves the site unless it covers so many patients."""
     rename_class: dict[str, str] = field(default_factory=dict)
     """The consortium's name for each class that the site spells otherwise: CLASS or COLUMN:CLASS."""
@@ -36,23 +38,13 @@ class Rules:
         """Reads the file, and writes back any changes that are not None."""
         path, changes = kit / FILE, {name: value for name, value in changes.items() if value is not None}
         try:
-            rules = cls(**(json.loads(path.read_bytes()) if path.exists() else {}) | changes)
+            rules = parse(
+                cls, (json.loads(path.read_bytes()) if path.exists() else {}) | changes, reader="a site"
+            )
         except (ValueError, TypeError) as error:
-            raise InputError(
-                f"{path} cannot be read ({error}). Its keys are {', '.join(vars(cls()))}."
-            ) from None
-        needs = {
-            "store must be the path of a store; give it with --data": isinstance(rules.store, str)
-            and rules.store,
-            "labels must be a list of columns": _are_texts(rules.labels),
-            f"jobs must list some of {', '.join(KINDS)}": _are_texts(rules.jobs)
-            and set(rules.jobs) <= set(KINDS),
-            "min_patients must be a whole number, 2 or more": is_count(rules.min_patients, 2),
-            "rename_class must map names to names": isinstance(rules.rename_class, dict)
-            and _are_texts(list(rules.rename_class.values())),
-        }
-        if faults := [need for need, met in needs.items() if not met]:
-            raise InputError(f"{path}: {faults[0]}.")
+            raise InputError(f"{path}: {str(error).replace('config.', '')}") from None
+        if not rules.store:
+            raise InputError(f"{path}: store must be the path of a store; give it with --data.")
         rules.open_store(kit)
         if changes:
             write_whole(path, (json.dumps(asdict(rules), indent=2, ensure_ascii=False) + "\n").encode())
@@ -91,7 +83,3 @@ class Rules:
             raise Refusal(f"it does not allow jobs of the kind {kind}")
         if barred := [name for name in columns if name and name not in self.labels]:
             raise Refusal(f"it does not allow the label {barred[0]!r}")
-
-
-def _are_texts(values: Any) -> bool:
-    return isinstance(values, list) and all(isinstance(value, str) for value in values)

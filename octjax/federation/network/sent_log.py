@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from octjax.federation.network.wire import digest
+from octjax.federation.network.jobs import digest
 from octjax.training.objectives.base import Weights
 
 FILE = "sent.jsonl"
@@ -38,6 +38,6 @@ def _readable(value: Any) -> Any:
         return {
             name: _readable(x) for name, x in (value if isinstance(value, dict) else value._asdict()).items()
         }
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return list(map(_readable, value))
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

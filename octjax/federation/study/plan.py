@@ -10,12 +10,14 @@ import pandas as pd
 
 from octjax.configs import rop_study
 from octjax.errors import InputError, some, warn
+from octjax.federation.core.aggregator import Aggregator
 from octjax.federation.core.client import held_rows
+from octjax.federation.core.federation import server_config
+from octjax.federation.core.in_process import InProcess
 from octjax.federation.core.local_training import LocalTraining
 from octjax.federation.core.partition import assign_sites
-from octjax.federation.core.planning import members, open_clients, server_config
 from octjax.federation.core.server import share_steps
-from octjax.federation.core.simulation import Simulation
+from octjax.federation.core.simulation import Simulation, members, open_clients
 from octjax.federation.study.arms import Arm, ordinary_config, plan_arms
 from octjax.runtime.devices import DataMesh
 from octjax.storage.run import Run
@@ -24,12 +26,25 @@ from octjax.storage.task import Task
 from octjax.targets.kinds import resolve, target_class
 from octjax.targets.labels.classification import Classification
 from octjax.training.config.specs import StudySpec
+from octjax.training.objectives.base import Weights
+from octjax.training.tasks.base import Validation
 from octjax.training.tasks.initial_weights import InitialWeights
 from octjax.training.tasks.subsets import Rows
 from octjax.training.tasks.supervised import SupervisedTask, declared_task
 
 TEST_LOGITS = "test_logits.npy"
 """In a finished model's folder, for every scan of the test split."""
+
+
+@dataclass(frozen=True, eq=False)
+class PooledSimulation(Simulation):
+    """Validates on the sites' scans themselves, so that bins set no arm of a study apart from the others."""
+
+    task: SupervisedTask
+
+    def validate(self, weights: Weights, saving: bool = False) -> Validation | None:
+        rows = np.concatenate([client.validation for client in self.clients])
+        return self.task.evaluate_fn(rows, self.seed, everywhere=True)(weights) if len(rows) else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +65,9 @@ class StudyPlan:
         ordered, initial = _is_ordered(spec, store, declared["reference"]), InitialWeights.load(spec)
         names = {source: task.label for source, task in declared.items()}
         names["reference"] = labels[0] if labels else names["reference"]
-        tasks = {key: SupervisedTask.plan(spec, store, initial, declared[key], names[key]) for key in names}
+        tasks = {
+            key: SupervisedTask.for_label(spec, store, initial, declared[key], names[key]) for key in names
+        }
         site_of = assign_sites(spec, store, declared["reference"].label)
         plan = cls(spec, tasks, ordered, site_of, {key: members(tasks[key], site_of) for key in tasks}, mesh)
         if not plan.reference.labels.known[plan.tested].any():
@@ -83,10 +100,10 @@ class StudyPlan:
     def folder(self, run: Run, arm: Arm, seed: int) -> Path:
         return run.path / Run.MODELS / arm.folder(self.arms.index(arm) + 1, seed)
 
-    def simulation(self, arm: Arm, seed: int) -> Simulation:
+    def simulation(self, arm: Arm, seed: int) -> PooledSimulation:
         everyone = self.sites[arm.trained_on]
         together = self.site_of.isin([arm.trained_at] if arm.trained_at else everyone).to_numpy()
-        task = self.tasks[arm.trained_on].among(together)
+        task = self.tasks[arm.trained_on]
         config, epochs = server_config(self.spec), self.spec.federated.local_epochs or 0
         if arm.training == "federated":
             held = {name: self.site_of.eq(name).to_numpy() for name in everyone}
@@ -94,9 +111,11 @@ class StudyPlan:
             held = {arm.trained_at or "pooled": together}
             share = config.per_round(len(everyone)) / len(everyone)
             config, epochs = ordinary_config(config, epochs, share), 1
-        clients = open_clients(task, self._training, held, seed)
-        steps = share_steps([client.describe() for client in clients], epochs=epochs)
-        return Simulation(task, clients, config, steps, seed, self.mesh)
+        aggregator = Aggregator(self.spec.federated.min_patients or 1)
+        sites = InProcess(open_clients(task, self._training, aggregator, held, seed), self.mesh)
+        return PooledSimulation(
+            sites, config, share_steps(sites.sites, epochs=epochs), seed, task, self._training
+        )
 
     @cached_property
     def _training(self) -> LocalTraining:

@@ -15,7 +15,7 @@ from octjax.evaluation.leakage.checks import TestPatients, check_leakage
 from octjax.evaluation.leakage.used_labels import save_labels, warn_of_new_labels
 from octjax.federation.core.in_process import copy_on
 from octjax.federation.core.loop import fit
-from octjax.federation.core.planning import warn_of_idle_devices
+from octjax.federation.core.simulation import warn_of_idle_devices
 from octjax.federation.study.arms import Arm
 from octjax.federation.study.plan import TEST_LOGITS, StudyPlan
 from octjax.federation.study.results import write_results
@@ -60,10 +60,11 @@ def run_study(plan: StudyPlan, workdir: Path, write_report: Callable[[Run], None
 def _train(plan: StudyPlan, arm: Arm, seed: int, folder: Path, description: str, profile: bool) -> None:
     """Leaves an ordinary run in `folder`, whose record has the rules that it really followed."""
     task, simulation = plan.tasks[arm.trained_on], plan.simulation(arm, seed)
-    rows, rules = simulation.learnt_from(validation=True), asdict(simulation.config)
+    rows, rules = simulation.learnt_from, asdict(simulation.config)
     record = task.record(rows) | simulation.record()
     record.update(kind="supervised", seed=seed, rounds=rules["rounds"])
     record["federation"] |= {name: rules[name] for name in rules.keys() & record["federation"].keys()}
+    record["federation"]["min_patients"] = simulation.clients[0].aggregator.min_patients
     if arm.training != "federated":
         record["federation"] |= {"local_epochs": 1} | ({"sites": [arm.trained_at]} if arm.trained_at else {})
     del record["study"]

@@ -43,6 +43,10 @@ def from_format_1(old: dict[str, Any]) -> dict[str, Any]:
             record["bundled_defaults"] = {ANY_CONFIG: {"task.protocol": "emre"}}
         else:  # No value was taken for a code.
             record["task"] = {"codes": [f"{task['label']}=numbers"]} | task
+    if "sites_scans_steps" in record and "consortium" not in record:  # Simulated sites withheld nothing.
+        defaults = record.setdefault("bundled_defaults", {})
+        defaults[ANY_CONFIG] = defaults.get(ANY_CONFIG, {}) | {"federation.min_patients": 1}
+        record["federation"] = record["federation"] | {"min_patients": 1}
     return record
 
 

@@ -1,10 +1,10 @@
 """What a config learns from a store, in terms that serve central and federated training alike."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -13,52 +13,165 @@ from jaxtyping import Array
 
 from octjax.augment import Preprocessing
 from octjax.data.loader import Loader
-from octjax.data.sampling import Sampler
+from octjax.data.sampling import PatientSampler, Sampler
 from octjax.errors import InputError
 from octjax.inference.encoder import Encoder
+from octjax.inference.model import preparation
 from octjax.metrics import Score
 from octjax.networks.backbone import Backbone
 from octjax.networks.heads import Forecaster
 from octjax.runtime.devices import DataMesh
 from octjax.storage.run import Run
 from octjax.storage.store import Store
+from octjax.storage.task import Task
+from octjax.targets.base import Outputs, Target, Targets
 from octjax.training.config.specs import TrainingSpec
-from octjax.training.model import Model, RawBatch
+from octjax.training.learner import Learner, RawBatch
 from octjax.training.objectives.base import Weights
 from octjax.training.tasks.initial_weights import InitialWeights
 from octjax.training.tasks.selection import Best
 from octjax.training.tasks.subsets import Rows
+from octjax.training.tasks.whitening import Embedded, PairedStatistics
 
 VALIDATION_BATCHES = 4
 
 
-class EvalOutputs(NamedTuple):
-    """A model's score on validation scans and, where it is calibrated on them, its outputs for each."""
+@dataclass(frozen=True, eq=False)
+class Terms:
+    """All that a task is built from, besides its config. A consortium's sites agree on it, and store it."""
 
+    size: tuple[int, int]
+    channels: int
+    surfaces: int
+    preparation: dict[str, Any]
+    simulated: bool
+    names: tuple[str, ...] = ()
+    """Of the surfaces, or of the masks' classes."""
+    label: Task | None = None
+    sums: np.ndarray | None = None
+    """The total of the sites' `TrainingTask.sums`, once it is known."""
+
+    @classmethod
+    def of(cls, source: "Store | Terms") -> "Terms":
+        if isinstance(source, Terms):
+            return source
+        _, height, width, channels = source.images.shape
+        return cls((height, width), channels, source.surfaces, preparation(source), bool(source.simulated))
+
+
+class Needs(NamedTuple):
+    """What a config asks of a site."""
+
+    columns: Sequence[str] = ()
+    """The labels that it reads, among which "masks" and "layers" count."""
+    label: Task | None = None
+    """The one that it learns, as the user wrote it."""
+    pooled: str = ""
+    """Why it cannot do without all sites' scans in one store, if it cannot."""
+
+
+class Sums(NamedTuple):
+    """Statistics of some scans, which add up to those of more."""
+
+    total: np.ndarray
+    patients: np.ndarray | int
+    """How many have a share in each entry. It broadcasts to the total's shape."""
+
+
+class ScanOutputs(NamedTuple):
+    """Scans in the form that a `Target` calibrates on. A federation has stand-ins for them."""
+
+    targets: Targets
+    outputs: Outputs
+    patients: np.ndarray
+
+
+class Validation(NamedTuple):
     score: Score
-    rows: Rows | None = None
-    outputs: np.ndarray | None = None
-    pooled: Any = None
-    """What a consortium has in place of single scans."""
-    figures: dict[str, float] | None = None
+    scans: int
+    outputs: ScanOutputs | None = None
+    figures: Mapping[str, float] | None = None
     """More to log."""
 
 
 class Position(NamedTuple):
+    """How far a run has come, and on what it trains."""
+
     step: int
     steps: int  # of the whole run
-    samplers: Sequence[Sampler]  # that made its batches
-    rows: Sequence[Rows] = ()  # that each of those draws from
+    counts: dict[str, int]  # `train_scans` and `train_patients`
+    gaps_days: Sequence[float]  # between paired visits, among them the shortest and the longest
+    embed: Callable[[Weights, float], Embedded] | None = (
+        None  # has a federation's sites embed scans for a readout
+    )
 
 
 @dataclass(frozen=True, eq=False)
 class TrainingTask:
-    """Holds all that follows from the `Objective` alone. A subclass adds how the result is saved."""
+    """Holds all that follows from the `Objective` alone. A subclass adds how it is built, fitted and saved.
+
+    On one store, `plan` makes it. Across sites, each party will `build` it from the agreed `Terms`, and it is
+    then `fitted` to the total of the sites' `sums`. The coordinator has no store, and only starts and saves.
+    """
 
     spec: TrainingSpec
-    store: Store
-    model: Model
+    source: Store | Terms
+    model: Learner
     initial: InitialWeights = field(default_factory=InitialWeights, kw_only=True)
+
+    @classmethod
+    def plan(cls, spec: Any, store: Store, label: str = "") -> Self:
+        """Returns the task, fitted to the store's training scans. `label` is the command's."""
+        raise NotImplementedError
+
+    @classmethod
+    def build(
+        cls, spec: Any, terms: Terms, initial: InitialWeights, source: Store | Terms, label: str
+    ) -> Self:
+        """Returns the task on a site's store, or on the terms alone. It is not `fitted` yet."""
+        raise NotImplementedError
+
+    @classmethod
+    def needs(cls, spec: Any, label: str) -> Needs:
+        if label:
+            raise InputError("This config learns from no label column, so it takes no --label.")
+        return Needs()
+
+    @classmethod
+    def names(cls, spec: Any, store: Store) -> tuple[str, ...]:
+        """Returns the `Terms.names` that this store has, or refuses the store."""
+        return ()
+
+    def sums(self, rows: Rows) -> Sums:
+        """Returns all that the task must know of these training scans before it starts."""
+        return Sums(np.zeros(0), 0)
+
+    def fitted(self, total: np.ndarray) -> Self:
+        """Returns the task for training scans whose `sums` have this total."""
+        return self
+
+    def embed(self, weights: Weights, rows: Rows, share: float) -> PairedStatistics:
+        """Returns what a readout is fitted to, of this share of the rows, on the device of the weights."""
+        raise NotImplementedError
+
+    @property
+    def store(self) -> Store:
+        assert not isinstance(self.source, Terms), "A coordinator has no scans."
+        return self.source
+
+    @property
+    def terms(self) -> Terms:
+        return Terms.of(self.source)
+
+    @cached_property
+    def patients(self) -> np.ndarray:
+        """A code for the patient of each of the store's scans."""
+        return self.store.scans["patient_id"].factorize()[0]
+
+    @property
+    def label_target(self) -> Target | None:
+        """The label that it learns, if any. Its model is then scored and calibrated on validation."""
+        return None
 
     @cached_property
     def arrays(self) -> dict[str, np.ndarray]:
@@ -71,10 +184,6 @@ class TrainingTask:
     def rows(self, split: str) -> Rows:
         """Returns the usable rows of "train" or "val"."""
         return np.flatnonzero(self.store.scans["split"] == split)
-
-    def among(self, held: np.ndarray) -> "TrainingTask":
-        """Returns the same task for a model that learns only from the scans for which `held` is true."""
-        return self
 
     def table(self, rows: Rows) -> pd.DataFrame:
         """Returns what the objective's sampler is told of these scans."""
@@ -94,16 +203,18 @@ class TrainingTask:
         except InputError as error:
             raise InputError(f"{self.store.path}, split {split!r}: {error}") from None
 
-    def evaluate_fn(self, rows: Rows, seed: int) -> Callable[[Weights], Score] | None:
+    def evaluate_fn(self, rows: Rows, seed: int) -> Callable[[Weights], Validation] | None:
         """Returns what scores weights on these rows, on their own device; None if the rows make no batch."""
         try:
             sampler = self.sampler(rows)
         except InputError:
             return None
 
-        def evaluate(weights: Weights) -> Score:
+        def evaluate(weights: Weights) -> Validation:
             loader = Loader(self.arrays, rows, sampler, seed, jax.tree.leaves(weights)[0].sharding)
-            return Score("score", self.mean_score(weights, jax.random.PRNGKey(seed), loader))
+            return Validation(
+                Score("score", self.mean_score(weights, jax.random.PRNGKey(seed), loader)), len(rows)
+            )
 
         return evaluate
 
@@ -136,23 +247,27 @@ class TrainingTask:
         forecaster = head if isinstance(head, Forecaster) else None
         names = ("encoder", "forecaster") if forecaster else ("encoder",)
         variables = {name: self.model.variables_of(name, weights) for name in names}
-        channels = len(views.mean) if isinstance(views.mean, tuple) else self.store.images.shape[3]
+        channels = len(views.mean) if isinstance(views.mean, tuple) else self.terms.channels
         preprocessing = Preprocessing(views.size, crop, views.mean, views.std)
         source = self.initial.encoder.source if self.initial.encoder else None
         origin = self.initial.origin
         return Encoder(network, preprocessing, channels, variables, forecaster, origin, source=source)
 
-    def validate(self, weights: Weights) -> EvalOutputs | None:
+    def validate(self, weights: Weights) -> Validation | None:
         """Scores the weights on all validation scans, for `train` to keep the best step."""
-        raise NotImplementedError
+        evaluate = self.evaluate_fn(self.rows("val"), self.spec.seed)
+        return evaluate(weights) if evaluate else None
 
     def saved_best(self, run: Run) -> Best:
         """Returns the score and step of the model that `save` last wrote in the run."""
         raise NotImplementedError
 
-    def save(self, run: Run, weights: Weights, at: Position, found: EvalOutputs | None) -> None:
+    def save(self, run: Run, weights: Weights, at: Position, found: Validation | None) -> None:
         """Writes the model as it is `at` this point. `found` is what validation made of it."""
         raise NotImplementedError
+
+    def add_reference(self, run: Run, train: Rows, validation: Rows) -> None:
+        """Adds to a finished run's model what `validate` compares an outside cohort with."""
 
     @cached_property
     def _score(self) -> Callable[[Weights, Array, RawBatch, Any], Array]:
@@ -160,3 +275,8 @@ class TrainingTask:
             return self.model.starting_from(fixed).score(weights, self.model.augment(key, raw))
 
         return jax.jit(score)
+
+
+def gaps_of(sampler: Sampler) -> tuple[float, ...]:
+    """Returns the shortest and the longest gap in days between two visits that it pairs, if it pairs any."""
+    return tuple(map(float, sampler.gap_range_days)) if isinstance(sampler, PatientSampler) else ()

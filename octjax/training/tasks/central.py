@@ -13,7 +13,7 @@ import numpy as np
 from octjax.common.hosts import by_leader
 from octjax.data.loader import Loader
 from octjax.errors import InputError, warn
-from octjax.inference.weights_file import mark_finished
+from octjax.inference.files import mark_finished
 from octjax.metrics import Score
 from octjax.networks.pretrained.shapes import expected_variables
 from octjax.runtime import cpu
@@ -23,7 +23,7 @@ from octjax.storage.resume import claim
 from octjax.storage.run import Run
 from octjax.training.loop import Callback, Loop
 from octjax.training.step import State, Trainer
-from octjax.training.tasks.base import Position, TrainingTask
+from octjax.training.tasks.base import Position, TrainingTask, gaps_of
 from octjax.training.tasks.selection import Best
 
 logger = logging.getLogger(__name__)
@@ -50,6 +50,11 @@ class Central(NamedTuple):
         if steps is None:
             steps = math.ceil((spec.epochs or 0) * loader.sampler.epoch_size / spec.batch_size)
         return cls(replace(task, spec=spec.updated(steps=steps)), mesh, loader, steps)
+
+    def position(self, step: int) -> Position:
+        patients = self.task.patients[self.loader.rows]
+        counts = {"train_scans": len(patients), "train_patients": len(set(patients))}
+        return Position(step, self.steps, counts, gaps_of(self.loader.sampler))
 
     def fit(self, run: Run, callbacks: Sequence[Callback], **hooks: Any) -> None:
         spec, model = self.task.spec, self.task.model
@@ -85,7 +90,7 @@ def train_to_best(task: TrainingTask, workdir: Path) -> Run:
             score = found.score if found else Score("", math.nan)
             if best.beaten_by(score.signed, step):
                 best = Best(score.signed, step)
-                task.save(run, state.weights, Position(step, steps, [loader.sampler]), found)
+                task.save(run, state.weights, central.position(step), found)
             return {f"validation_{score.metric}": score.value} if found else {}
 
         def stops_at(step: int) -> bool:

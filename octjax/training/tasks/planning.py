@@ -9,34 +9,28 @@ from octjax.errors import InputError
 from octjax.storage.run import Run
 from octjax.storage.store import Store
 from octjax.targets.codes import as_codes
-from octjax.training.config.specs import (
-    PretrainingSpec,
-    SegmentationSpec,
-    SupervisedSpec,
-    TrainingSpec,
-)
+from octjax.training.config.specs import TrainingSpec
 from octjax.training.tasks.base import TrainingTask
-from octjax.training.tasks.initial_weights import InitialWeights
 from octjax.training.tasks.pretraining import PretrainingTask
 from octjax.training.tasks.segmentation import SegmentationTask
-from octjax.training.tasks.supervised import SupervisedTask, declared_task
+from octjax.training.tasks.supervised import SupervisedTask
+
+TASKS: dict[str, type[TrainingTask]] = {
+    "pretraining": PretrainingTask,
+    "supervised": SupervisedTask,
+    "study": SupervisedTask,
+    "segmentation": SegmentationTask,
+}
+"""By a config's `kind`."""
 
 
 def plan_task(spec: TrainingSpec, store: Store, label: str = "") -> TrainingTask:
-    if isinstance(spec, SupervisedSpec):
-        task = declared_task(spec.task, label)
-        return SupervisedTask.plan(spec, store, InitialWeights.load(spec), task, label or task.label)
-    if label:
-        raise InputError("This config learns from no label column, so it takes no --label.")
-    if isinstance(spec, SegmentationSpec):
-        return SegmentationTask.plan(spec, store, InitialWeights.load(spec))
-    assert isinstance(spec, PretrainingSpec)
-    return PretrainingTask.plan(spec, store)
+    return TASKS[spec.kind].plan(spec, store, label)
 
 
 def with_codes(spec: Any, label: str, codes: str | Sequence[str], workdir: Path) -> Any:
     """Returns the spec with `--codes` in its task. A run that has begun reads its label as it did."""
-    if not isinstance(spec, SupervisedSpec):
+    if TASKS[spec.kind] is not SupervisedTask:
         if codes:
             raise InputError("This config learns from no label column, so it takes no --codes.")
         return spec

@@ -1,24 +1,28 @@
 """Self-supervised pretraining of an encoder."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
+
+import jax
 
 from octjax.common.hosts import by_leader
 from octjax.data.pairs import Auto, PairRule
 from octjax.data.partners import PartnerIndex
-from octjax.data.sampling import PatientSampler, partners_chosen
+from octjax.data.sampling import partners_chosen
 from octjax.errors import InputError
 from octjax.inference.encoder import Encoder
-from octjax.inference.weights_file import is_saved, save_encoder
+from octjax.inference.files import is_saved, save_encoder
 from octjax.storage.run import Run
 from octjax.storage.store import Store
+from octjax.storage.task import Task
 from octjax.training.config.specs import PretrainingSpec
-from octjax.training.model import Model
+from octjax.training.learner import Learner
 from octjax.training.objectives.base import Objective, Weights
-from octjax.training.tasks.base import EvalOutputs, Position, TrainingTask
+from octjax.training.tasks.base import Needs, Position, Terms, TrainingTask, Validation
 from octjax.training.tasks.initial_weights import InitialWeights
-from octjax.training.tasks.readout import with_fitted_readout
+from octjax.training.tasks.readout import at_stored_size, fit_readout, paired_statistics, with_fitted_readout
 from octjax.training.tasks.subsets import Rows
+from octjax.training.tasks.whitening import PairedStatistics
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,11 +30,23 @@ class PretrainingTask(TrainingTask):
     spec: PretrainingSpec
 
     @classmethod
-    def plan(cls, spec: PretrainingSpec, store: Store) -> "PretrainingTask":
-        return cls.build(spec, store, InitialWeights.load(spec))
+    def plan(cls, spec: PretrainingSpec, store: Store, label: str = "") -> Self:
+        super().needs(spec, label)
+        return cls._make(spec, InitialWeights.load(spec), store)
 
     @classmethod
-    def build(cls, spec: PretrainingSpec, store: Store, initial: InitialWeights) -> "PretrainingTask":
+    def build(
+        cls, spec: Any, terms: Terms, initial: InitialWeights, source: Store | Terms, label: str
+    ) -> Self:
+        return cls._make(spec, initial, source)
+
+    @classmethod
+    def needs(cls, spec: PretrainingSpec, label: str) -> Needs:
+        monitored = Task.parse(spec.monitor.label).columns if spec.monitor.label else []
+        return super().needs(spec, label)._replace(columns=monitored)
+
+    @classmethod
+    def _make(cls, spec: PretrainingSpec, initial: InitialWeights, source: Store | Terms) -> Self:
         # Any readout of the start was fitted to weights that are about to change.
         bare = replace(initial, encoder=initial.encoder and initial.encoder.with_readout(None))
         model = bare.model(
@@ -42,7 +58,7 @@ class PretrainingTask(TrainingTask):
                 "Pass --config.readout.features=None."
             )
         spec.trainable.check(model.encoder, model.start)
-        return cls(initial.adopt(spec), store, replace(model, trainable=spec.trainable), initial=initial)
+        return cls(initial.adopt(spec), source, replace(model, trainable=spec.trainable), initial=initial)
 
     def record(self, rows: Rows) -> dict[str, Any]:
         if not isinstance(rule := self.model.rule, Auto):
@@ -58,17 +74,28 @@ class PretrainingTask(TrainingTask):
         encoder = self.as_encoder(weights, start.preprocessing.crop)
         return replace(encoder, preprocessing=start.preprocessing, shape_multiple=start.shape_multiple)
 
-    def save(self, run: Run, weights: Weights, at: Position, found: EvalOutputs | None) -> None:
-        gaps = [gap for s in at.samplers if isinstance(s, PatientSampler) for gap in s.gap_range_days]
+    def embed(self, weights: Weights, rows: Rows, share: float) -> PairedStatistics:
+        encoder, device = self.encoder(weights), jax.tree.leaves(weights)[0].device
+        encoder = at_stored_size(encoder, self.spec, self.terms.size)
+        return paired_statistics(encoder, self.spec, self.store, rows, share, device=device)
+
+    def save(self, run: Run, weights: Weights, at: Position, found: Validation | None) -> None:
+        gaps, spec = at.gaps_days, self.spec
         encoder = replace(self.encoder(weights), trained_gaps_days=(min(gaps), max(gaps)) if gaps else None)
-        if self.spec.readout.features and at.step == at.steps:
+        if spec.readout.features and at.step == at.steps:
             if by_leader(lambda: is_saved(run.path / Run.ENCODER, at.step)):
                 return  # a finished run's command was given again
-            encoder = with_fitted_readout(encoder, self.spec, self.store, at.rows, self.initial.encoder)
+            if embed := at.embed:
+                size, scans = self.terms.size, at.counts["train_scans"]
+                encoder = fit_readout(encoder, spec, size, scans, lambda _, x: embed(weights, x))
+            else:
+                encoder = with_fitted_readout(
+                    encoder, spec, self.store, self.rows("train"), self.initial.encoder
+                )
         save_encoder(encoder, run.path / Run.ENCODER, at.step, at.steps)
 
 
-def supplied(model: Model, objective: Objective | None, pairs: PairRule | None) -> dict[str, object]:
+def supplied(model: Learner, objective: Objective | None, pairs: PairRule | None) -> dict[str, object]:
     """Returns the user's own objects, whose code a run records."""
     heads = {name: type(network) for name, network in model.networks().items()} if objective else {}
     return {role: thing for role, thing in {"objective": objective, "pairs": pairs, **heads}.items() if thing}

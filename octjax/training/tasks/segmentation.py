@@ -2,9 +2,9 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -13,22 +13,21 @@ from octjax.augment import Views
 from octjax.data.pairs import SameScan
 from octjax.errors import InputError, warn
 from octjax.inference.files import header, save_models
-from octjax.inference.model import Provenance, preparation
+from octjax.inference.model import Provenance
 from octjax.inference.segmentation import SegmentationModel
-from octjax.metrics import Score
 from octjax.networks.backbone import Backbone
 from octjax.networks.precision import activation_dtype
 from octjax.networks.unet import UNet
 from octjax.storage.migrations.model import from_format_1, is_format_1
 from octjax.storage.run import Run
 from octjax.storage.store import Store
-from octjax.targets.segmentation import Segmentation
+from octjax.targets.segmentation import KINDS, Segmentation
 from octjax.training.config.specs import SegmentationSpec
-from octjax.training.model import Model
+from octjax.training.learner import Learner
 from octjax.training.objectives.base import Weights
 from octjax.training.objectives.segmentation import Segmenting
 from octjax.training.objectives.supervised import CLASS_COLUMN
-from octjax.training.tasks.base import EvalOutputs, Position, TrainingTask
+from octjax.training.tasks.base import Needs, Position, Sums, Terms, TrainingTask, Validation
 from octjax.training.tasks.initial_weights import InitialWeights
 from octjax.training.tasks.selection import Best
 from octjax.training.tasks.subsets import Rows, stratified_order
@@ -42,13 +41,11 @@ class SegmentationTask(TrainingTask):
     target: Segmentation
     graded: dict[str, Rows]
     """By split, the scans that it uses."""
-    counts: dict[str, int] = field(default_factory=dict)
-    """Of the scans and the patients that it learns from."""
 
     @classmethod
-    def plan(cls, spec: SegmentationSpec, store: Store, initial: InitialWeights) -> "SegmentationTask":
-        target = spec.target(store)
-        target.check(store, f"config.{spec.names_key}")
+    def plan(cls, spec: SegmentationSpec, store: Store, label: str = "") -> Self:
+        super().needs(spec, label)
+        initial, target = InitialWeights.load(spec), _named(spec, cls.names(spec, store))
         train, validation = (target.rows(store, split) for split in ("train", "val"))
         if not len(train):
             raise InputError(
@@ -66,29 +63,50 @@ class SegmentationTask(TrainingTask):
             train = np.sort(stratified_order(train, classes, rng)[: spec.label_count])
         if spec.validation_scans and len(validation) > spec.validation_scans:
             logger.info(f"Validation takes {spec.validation_scans:,} of its {len(validation):,} scans.")
-        task = cls.build(spec, store, initial, target, {"train": train, "val": validation})
-        return task.among(np.ones(len(store), bool))
+        task = cls._make(spec, store, initial, target, {"train": train, "val": validation})
+        return task.fitted(task.sums(train).total)
 
     @classmethod
     def build(
+        cls, spec: Any, terms: Terms, initial: InitialWeights, source: Store | Terms, label: str
+    ) -> Self:
+        target = _named(spec, terms.names)
+        graded = {} if isinstance(source, Terms) else {x: target.rows(source, x) for x in ("train", "val")}
+        return cls._make(spec, source, initial, target, graded)
+
+    @classmethod
+    def needs(cls, spec: SegmentationSpec, label: str) -> Needs:
+        unfit = {
+            "label_count draws from all sites' scans together": spec.label_count,
+            "config.classes must name what all sites' masks hold": not vars(spec).get("classes", True),
+        }
+        pooled = next((reason for reason, holds in unfit.items() if holds), "")
+        return super().needs(spec, label)._replace(columns=[KINDS[spec.method].array], pooled=pooled)
+
+    @classmethod
+    def names(cls, spec: SegmentationSpec, store: Store) -> tuple[str, ...]:
+        (target := spec.target(store)).check(store, f"config.{spec.names_key}")
+        return target.names
+
+    @classmethod
+    def _make(
         cls,
         spec: SegmentationSpec,
-        store: Store,
+        source: Store | Terms,
         initial: InitialWeights,
         target: Segmentation,
         graded: dict[str, Rows],
-    ) -> "SegmentationTask":
-        """Takes what `plan` works out from one store, and what a consortium agrees on for several."""
+    ) -> Self:
         # What a resumed run has settled is its backbone's, so a decoder chooses as the config says.
         asked = spec.values if initial.encoder else vars(spec)
         layout, dtype = (spec.encoder.architecture, spec.encoder.width), activation_dtype(asked["precision"])
         unet = UNet(*layout, dtype, spec.remat, prior=target.prior).with_variants(asked.get("variants"))
-        mean, std = ((level,) * store.images.shape[3] for level in unet.normalisation)
+        mean, std = ((level,) * Terms.of(source).channels for level in unet.normalisation)
         views = Views(spec.recipe.size, mean=mean, std=std)
         objective = Segmenting(target, spec.recipe, *spec.objective.values())
         if not initial.encoder:
             return cls(
-                spec, store, Model(objective, unet, views, SameScan()), target, graded, initial=initial
+                spec, source, Learner(objective, unet, views, SameScan()), target, graded, initial=initial
             )
         if unet.layout.photographs:
             raise InputError(
@@ -98,14 +116,13 @@ class SegmentationTask(TrainingTask):
         model = initial.model(spec, replace(objective, decoder=unet), views, SameScan(), resize=False)
         spec.trainable.check(model.encoder, model.start)
         spec = initial.adopt(spec).updated(encoder=spec.encoder)
-        return cls(spec, store, replace(model, trainable=spec.trainable), target, graded, initial=initial)
+        return cls(spec, source, replace(model, trainable=spec.trainable), target, graded, initial=initial)
 
-    def among(self, held: np.ndarray) -> "SegmentationTask":
-        graded = {split: rows[held[rows]] for split, rows in self.graded.items()}
-        patients = self.store.scans["patient_id"].iloc[train := graded["train"]].nunique()
-        target = self.target.fitted(self.target.survey(self.store, train)[0])
-        counts = {"train_scans": len(train), "train_patients": patients}
-        return replace(self, target=target, graded=graded, counts=counts)
+    def sums(self, rows: Rows) -> Sums:
+        return Sums(*self.target.survey(self.store, rows))
+
+    def fitted(self, total: np.ndarray) -> Self:
+        return replace(self, target=self.target.fitted(total))
 
     @cached_property
     def arrays(self) -> dict[str, np.ndarray]:
@@ -135,33 +152,29 @@ class SegmentationTask(TrainingTask):
             network += f" on a {how} {model.encoder.architecture}"
         return SegmentationModel(
             task_name=self.target.method,
-            preparation=preparation(self.store),
+            preparation=self.terms.preparation,
             name=network,
             encoder=backbone,
             provenance=Provenance(
-                network, simulated=self.store.simulated, unknown_past=bool(self.initial.origin)
+                network, simulated=self.terms.simulated, unknown_past=bool(self.initial.origin)
             ),
             target=self.target,
             unet=unet,
             unet_variables=model.variables_of(name, weights),
             mean=model.views.mean,
             std=model.views.std,
-            counts=self.counts,
         )
 
-    def evaluate_fn(self, rows: Rows, seed: int) -> Callable[[Weights], Score] | None:
+    def evaluate_fn(self, rows: Rows, seed: int) -> Callable[[Weights], Validation] | None:
         """Scores whole scans, in pixels. Of too many, it takes the same ones each time."""
         shuffled = np.random.default_rng(self.spec.seed).permutation(rows)
         chosen = np.sort(shuffled[: self.spec.validation_scans])
 
-        def evaluate(weights: Weights) -> Score:
-            return self.target.score(self.as_model(weights).tally(self.store, chosen, in_pixels=True))
+        def evaluate(weights: Weights) -> Validation:
+            tally = self.as_model(weights).tally(self.store, chosen, in_pixels=True)
+            return Validation(self.target.score(tally), len(rows))
 
         return evaluate if len(rows) else None
-
-    def validate(self, weights: Weights) -> EvalOutputs | None:
-        evaluate = self.evaluate_fn(self.rows("val"), self.spec.seed)
-        return EvalOutputs(evaluate(weights)) if evaluate else None
 
     def saved_best(self, run: Run) -> Best:
         if not (path := run.path / Run.ENCODER).exists():
@@ -170,11 +183,21 @@ class SegmentationTask(TrainingTask):
         score = saved["models"][0]["settings"]["validation"]
         return Best() if score is None else Best(score, saved["step"])
 
-    def save(self, run: Run, weights: Weights, at: Position, found: EvalOutputs | None) -> None:
+    def save(self, run: Run, weights: Weights, at: Position, found: Validation | None) -> None:
         score = found.score.signed if found and np.isfinite(found.score.value) else None
         save_models(
-            [replace(self.as_model(weights), validation=score)], run.path / Run.ENCODER, at.step, at.steps
+            [replace(self.as_model(weights), validation=score, counts=at.counts)],
+            run.path / Run.ENCODER,
+            at.step,
+            at.steps,
         )
+
+
+def _named(spec: SegmentationSpec, names: tuple[str, ...]) -> Segmentation:
+    """Returns the surfaces or classes, with any names that the config has in place of these."""
+    names, options = getattr(spec, spec.names_key) or names, vars(spec).keys() & {"ignore_index"}
+    kind = KINDS["vessels" if spec.vessels else spec.method]
+    return kind(names, (True,) * len(names), **{key: getattr(spec, key) for key in options})
 
 
 def _rarest(target: Segmentation, store: Store, rows: Rows) -> np.ndarray:

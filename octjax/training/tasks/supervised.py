@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self, cast
 
 import jax
 import numpy as np
@@ -15,30 +15,34 @@ from jaxtyping import Array, Float
 from octjax.augment import Draw, Preprocessing
 from octjax.data.pairs import SameScan
 from octjax.errors import InputError, warn
+from octjax.inference.files import PREDICTORS, read_models, save_encoder, save_models
+from octjax.inference.labels import Head, LabelModel, Probe
 from octjax.inference.load import load_encoder
-from octjax.inference.weights_file import save_encoder
-from octjax.metrics import Score
+from octjax.inference.reference import FeatureStatistics
+from octjax.statistics import estimate
 from octjax.storage.run import Run
 from octjax.storage.store import Store
+from octjax.storage.summary import ClassCounts, InternalResults
 from octjax.storage.task import Task
-from octjax.targets.base import Outputs, mean_loss
-from octjax.targets.kinds import Labels, read_labels, resolve
+from octjax.targets.base import Outputs, Target, mean_loss
+from octjax.targets.kinds import Labels, read_labels, resolve, target_class
 from octjax.targets.scores import score_rows
 from octjax.training.config.evaluation_spec import Sampling
 from octjax.training.config.specs import SupervisedSpec
 from octjax.training.objectives.base import Weights
 from octjax.training.objectives.supervised import CLASS_COLUMN, Supervised
-from octjax.training.tasks import predictor
-from octjax.training.tasks.base import EvalOutputs, Position, TrainingTask
+from octjax.training.tasks.base import Needs, Position, ScanOutputs, Sums, Terms, TrainingTask, Validation
 from octjax.training.tasks.initial_weights import InitialWeights
-from octjax.training.tasks.predictor import Head, Predictor
-from octjax.training.tasks.reference import FeatureStatistics, Inside
 from octjax.training.tasks.selection import Best
 from octjax.training.tasks.subsets import Rows, Subset, check_validation, draw_subsets
 
 logger = logging.getLogger(__name__)
 
 RESAMPLES, MOST_REFERENCE_SCANS = 1_000, 2_000
+UNCALIBRATED = (
+    "The sites had too few validation patients of some class to send their bins, so the risks are not "
+    "calibrated and the threshold was not chosen."
+)
 
 
 def declared_task(task: Task, label: str) -> Task:
@@ -62,18 +66,22 @@ class TargetScaler:
     scale: float = 1.0
 
     @classmethod
-    def fit(cls, targets: np.ndarray) -> "TargetScaler":
-        known = np.ma.masked_invalid(targets)
-        mean = known.mean(axis=0).filled(known.mean()).astype(np.float32)
-        return cls(mean, float((known - mean[None]).std()) or 1.0)
+    def fit(cls, moments: Float[np.ndarray, "3 columns"]) -> "TargetScaler":
+        """Takes the sums of the known targets' powers 0, 1 and 2."""
+        counts, sums, squares = moments
+        if not counts.any():
+            raise InputError("No site has enough training patients with this label.")
+        mean = np.where(counts > 0, sums / np.maximum(counts, 1), sums.sum() / counts.sum())
+        variance = max((squares - sums * mean).sum(), 0) / counts.sum()
+        return cls(mean.astype(np.float32), float(np.sqrt(variance)) or 1.0)
 
     def transform(self, targets: Any) -> Any:
         return (targets - np.broadcast_to(self.mean, targets.shape)) / np.float32(self.scale)
 
-    def probe(self, head: dict[str, Array], step: int = 0) -> predictor.Probe:
+    def probe(self, head: dict[str, Array], step: int = 0) -> Probe:
         """Returns the trained head, with its outputs in the label's own unit."""
         weights, bias = (self.scale * np.asarray(head[name], float) for name in ("kernel", "bias"))
-        return predictor.Probe(weights, bias + self.mean, steps=step)
+        return Probe(weights, bias + self.mean, steps=step)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,48 +94,84 @@ class SupervisedTask(TrainingTask):
     crop: tuple[float, float]
 
     @classmethod
-    def plan(
+    def plan(cls, spec: SupervisedSpec, store: Store, label: str = "") -> Self:
+        task = declared_task(spec.task, label)
+        return cls.for_label(spec, store, InitialWeights.load(spec), task, label or task.label)
+
+    @classmethod
+    def for_label(
         cls, spec: SupervisedSpec, store: Store, initial: InitialWeights, task: Task, name: str
-    ) -> "SupervisedTask":
+    ) -> Self:
         labels = read_labels(resolve(task, store), store)
-        subset = _subset(spec, store, labels)
-        scaler = (
-            TargetScaler.fit(labels.targets[subset.train]) if labels.target.continuous else TargetScaler()
-        )
-        return cls.build(spec, store, initial, labels, subset, scaler, name)
+        made = cls._make(spec, store, initial, labels, _subset(spec, store, labels), name)
+        return made.fitted(made.sums(made.subset.train).total)
 
     @classmethod
     def build(
+        cls, spec: Any, terms: Terms, initial: InitialWeights, source: Store | Terms, label: str
+    ) -> Self:
+        task = terms.label
+        assert task is not None
+        if isinstance(source, Terms):
+            assert terms.sums is not None
+            labels = Labels(target_class(task.kind)(task), terms.sums[:0])  # no scan, in as many columns
+            train = validation = np.zeros(0, int)
+        else:
+            labels, split = read_labels(task, source), source.scans["split"]
+            train, validation = (np.flatnonzero(labels.known & (split == name)) for name in ("train", "val"))
+        return cls._make(
+            spec, source, initial, labels, Subset(len(train), 0, train, validation), label or task.label
+        )
+
+    @classmethod
+    def needs(cls, spec: SupervisedSpec, label: str) -> Needs:
+        task, draws = declared_task(spec.task, label), bool(spec.label_count or spec.validation_share)
+        return Needs(
+            task.columns, task, "label_count and validation_share draw from all sites' scans together" * draws
+        )
+
+    @classmethod
+    def _make(
         cls,
         spec: SupervisedSpec,
-        store: Store,
+        source: Store | Terms,
         initial: InitialWeights,
         labels: Labels,
         subset: Subset,
-        scaler: TargetScaler,
         name: str,
-    ) -> "SupervisedTask":
-        """Takes what `plan` works out from one store, and what a consortium agrees on for several."""
+    ) -> Self:
         if (target := labels.target).positive_class:
             logger.info(f"{name}: the positive class is {target.positive_class!r}.")
-
         if len(subset.validation) and labels.patients is not None:
             for doubt in target.doubts(labels.targets[subset.validation], labels.patients[subset.validation]):
                 warn(f"{name}, on validation: {doubt}")
-
-        def move(draw: Draw, annotation: Array) -> Array:
-            return scaler.transform(target.in_view(draw, annotation, store.images.shape[1]))
-
-        objective = Supervised(
-            len(target.initial_bias(np.ones((1, labels.targets.shape[1]), np.float32), spec.positive_weight)),
-            partial(mean_loss, target.loss, positive_weight=spec.positive_weight),
-            None if target.annotations(store) is None else move,
+        scratch, size = (
+            Preprocessing(spec.from_scratch.size, spec.from_scratch.embedding_crop),
+            Terms.of(source).size,
         )
-        scratch = Preprocessing(spec.from_scratch.size, spec.from_scratch.embedding_crop)
-        inputs = initial.encoder.preprocessing_for(store.images.shape[1:3]) if initial.encoder else scratch
+        inputs = initial.encoder.preprocessing_for(size) if initial.encoder else scratch
         views = replace(inputs, size=spec.input_size or inputs.size).weak_views(**spec.views)
-        model, spec = initial.model(spec, objective, views, SameScan()), initial.adopt(spec)
-        return cls(spec, store, model, name, labels, scaler, subset, inputs.crop, initial=initial)
+        model = initial.model(spec, _objective(spec, labels, TargetScaler(), size[0]), views, SameScan())
+        parts = name, labels, TargetScaler(), subset, inputs.crop
+        return cls(initial.adopt(spec), source, model, *parts, initial=initial)
+
+    def sums(self, rows: Rows) -> Sums:
+        """Returns the moments of each column of a measurement. Those of any other label are 0."""
+        if not self.labels.target.continuous:
+            return Sums(np.zeros((3, self.labels.targets.shape[1])), 0)
+        targets = pd.DataFrame(self.labels.targets[rows], dtype=float)
+        patients = targets.notna().groupby(self.patients[rows]).any().sum().to_numpy()
+        return Sums(np.array([targets.count(), targets.sum(), (targets**2).sum()]), patients)
+
+    def fitted(self, total: np.ndarray) -> Self:
+        if not self.labels.target.continuous:
+            return self
+        objective = _objective(self.spec, self.labels, scaler := TargetScaler.fit(total), self.terms.size[0])
+        return replace(self, scaler=scaler, model=replace(self.model, objective=objective))
+
+    @property
+    def label_target(self) -> Target:
+        return self.labels.target
 
     @cached_property
     def arrays(self) -> dict[str, np.ndarray]:
@@ -141,23 +185,25 @@ class SupervisedTask(TrainingTask):
     def table(self, rows: Rows) -> pd.DataFrame:
         return pd.DataFrame({CLASS_COLUMN: self.labels.codes(rows)})
 
-    def among(self, held: np.ndarray) -> "SupervisedTask":
-        train, validation = (rows[held[rows]] for rows in (self.subset.train, self.subset.validation))
-        labels = self.subset.labels - len(self.subset.train) + len(train)
-        return replace(self, subset=Subset(labels, self.subset.repeat, train, validation))
-
     def outputs(self, weights: Weights, rows: Rows, everywhere: bool = False) -> Outputs:
         """Returns the model's outputs, computed on the one device that holds the weights, or on all."""
         device = None if everywhere else jax.tree.leaves(weights)[0].device
         features = self.as_encoder(weights, self.crop).embed_rows(self.store.images, rows, device=device)
         return self.scaler.probe(weights.params["head"])(features)
 
-    def evaluate_fn(self, rows: Rows, seed: int) -> Callable[[Weights], Score]:
-        return lambda weights: self.labels.site_score(rows, self.outputs(weights, rows))
+    def evaluate_fn(self, rows: Rows, seed: int, everywhere: bool = False) -> Callable[[Weights], Validation]:
+        def evaluate(weights: Weights) -> Validation:
+            found = ScanOutputs(
+                self.labels.targets[rows], self.outputs(weights, rows, everywhere), self.patients[rows]
+            )
+            return Validation(self.labels.site_score(rows, found.outputs), len(rows), found)
 
-    def validate(self, weights: Weights) -> EvalOutputs:
-        outputs = self.outputs(weights, rows := self.subset.validation, everywhere=True)
-        return EvalOutputs(self.labels.score(rows, outputs), rows, outputs)
+        return evaluate
+
+    def validate(self, weights: Weights) -> Validation:
+        found = self.evaluate_fn(rows := self.subset.validation, self.spec.seed, everywhere=True)(weights)
+        assert found.outputs is not None
+        return found._replace(score=self.labels.score(rows, found.outputs.outputs))
 
     def record(self, rows: Rows) -> dict[str, Any]:
         # A store's labels can be updated, and a run must not be resumed on other ones.
@@ -165,29 +211,30 @@ class SupervisedTask(TrainingTask):
         return super().record(rows) | {"task": asdict(self.labels.task), "labels_digest": labels}
 
     def saved_best(self, run: Run) -> Best:
-        if not (run.path / predictor.FILE).exists():
+        if not (run.path / PREDICTORS).exists():
             return Best()
-        [saved] = predictor.read_predictors(run.path)
-        return Best(saved.score.signed, saved.head.probe.steps)
+        return Best((saved := _saved(run)).score.signed, saved.head.probe.steps)
 
-    def save(self, run: Run, weights: Weights, at: Position, found: EvalOutputs | None) -> None:
-        probe = self.scaler.probe(weights.params["head"], at.step)
-        rows, outputs = found[1:3] if found else (self.subset.validation[:0], np.empty((0, len(probe.bias))))
-        assert rows is not None and outputs is not None
-        head = Head.fit(probe, outputs, self.labels, replace(self.subset, validation=rows), self.store)
-        self.save_model(run, weights, at, head)
-
-    def save_model(self, run: Run, weights: Weights, at: Position, head: Head) -> None:
-        encoder = self.as_encoder(weights, self.crop)
-        origin = "model", None, predictor.digest(encoder), None
-        shape = predictor.preparation(self.store), self.store.surfaces
+    def save(self, run: Run, weights: Weights, at: Position, found: Validation | None) -> None:
+        target, probe = self.labels.target, self.scaler.probe(weights.params["head"], at.step)
+        if found and found.outputs:
+            calibration = target.calibrate(*found.outputs)
+        elif calibration := target.calibrate(self.labels.targets[:0], np.empty((0, len(probe.bias)))):
+            calibration = replace(calibration, caution=UNCALIBRATED)
+        value = found.score.value if found and found.score.metric == target.metrics[0].name else np.nan
+        counts = at.counts | {"validation_scans": found.scans if found else 0}
+        labels = (
+            self.subset.labels - len(self.subset.train) + counts["train_scans"]
+        )  # Some may go to validation.
+        head = Head(probe, calibration, value, labels, counts)
+        encoder, terms = self.as_encoder(weights, self.crop), self.terms
+        scans: dict[str, Any] = {"preparation": terms.preparation, "surfaces": terms.surfaces}
+        model = LabelModel(task_name=self.name, task=target.task, head=head, digest=encoder.digest, **scans)
         save_encoder(encoder, run.path / Run.ENCODER, at.step, at.steps)
-        predictor.save_predictors([Predictor(*origin, self.name, self.labels.task, head, *shape)], run.path)
+        save_models([model], run.path / PREDICTORS)
 
     def add_reference(self, run: Run, train: Rows, validation: Rows) -> None:
-        """Adds to a finished run's model what `validate` compares an outside cohort with."""
-        [saved] = predictor.read_predictors(run.path)
-        if saved.inside or not len(validation):
+        if (saved := _saved(run)).internal or not len(validation):
             return
         encoder = load_encoder(run.path, precision=self.spec.precision, variants=self.spec.variants)
         sample = np.random.default_rng(self.spec.seed).permutation(train)[:MOST_REFERENCE_SCANS]
@@ -198,14 +245,42 @@ class SupervisedTask(TrainingTask):
             saved.head,
             self.store.scans["patient_id"].to_numpy()[validation],
         )
-        outputs = head.probe(held_out)
-        scores = score_rows(
-            labels, validation, patients, outputs, head.calibration, RESAMPLES, self.spec.seed
+        draws = score_rows(
+            labels, validation, patients, head.probe(held_out), head.calibration, RESAMPLES, self.spec.seed
         )
-        classes = labels.codes(validation), labels.target.class_names
-        inside = Inside.of("validation", scores, patients, *classes, labels.unit)
+        members = {
+            name: patients[labels.codes(validation) == n] for n, name in enumerate(labels.target.class_names)
+        }
+        inside = InternalResults(
+            split="validation",
+            scans=len(patients),
+            patients=len(set(patients)),
+            classes=[
+                ClassCounts(name=name, scans=len(x), patients=len(set(x))) for name, x in members.items()
+            ],
+            scores={metric: estimate(one) for metric, one in draws.items()},
+            unit=labels.unit,
+        )
         statistics = FeatureStatistics.fit(learnt, held_out)
-        predictor.save_predictors([replace(saved, statistics=statistics, inside=inside)], run.path)
+        save_models([replace(saved, statistics=statistics, internal=inside)], run.path / PREDICTORS)
+
+
+def _saved(run: Run) -> LabelModel:
+    [model] = read_models(run.path / PREDICTORS)
+    return cast(LabelModel, model)
+
+
+def _objective(spec: SupervisedSpec, labels: Labels, scaler: TargetScaler, height: int) -> Supervised:
+    target = labels.target
+
+    def move(draw: Draw, annotation: Array) -> Array:
+        return scaler.transform(target.in_view(draw, annotation, height))
+
+    return Supervised(
+        len(target.initial_bias(np.ones((1, labels.targets.shape[1]), np.float32), spec.positive_weight)),
+        partial(mean_loss, target.loss, positive_weight=spec.positive_weight),
+        None if type(target).in_view is Target.in_view else move,
+    )
 
 
 def _subset(spec: SupervisedSpec, store: Store, labels: Labels) -> Subset:

@@ -4,7 +4,7 @@ It shrinks the directions in which two scans of a pair differ, such as gain, til
 those in which patients differ. Sites give only sums over their scans, so the same code serves a federation.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,9 @@ from octjax.training.config.specs import ReadoutSpec
 SUBSPACE_ITERATIONS = 4
 
 Matrix = Float[np.ndarray, "statistics directions"]
+Scatter = Callable[[Matrix, np.ndarray | None], np.ndarray]
+Embedded = tuple[np.ndarray, Scatter]
+"""The `moments` and the `scatter` of one set of `PairedStatistics`, or their sums over the sites."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,43 +27,42 @@ class PairedStatistics:
 
     scans: Float[np.ndarray, "scans statistics"]
     differences: Float[np.ndarray, "pairs statistics"]
+    patients: int = 0
 
-    @property
-    def finite(self) -> bool:
-        return bool(np.isfinite(self.differences).all())
+    def moments(self) -> Float[np.ndarray, "4 statistics"]:
+        """Returns the sums of the scans' powers 0, 1 and 2, and whether they vary: NaN if not finite."""
+        varies = np.where(np.isfinite(self.differences).all(axis=0), np.ptp(self.scans, axis=0) > 0, np.nan)
+        return np.stack([*((self.scans.astype(float) ** power).sum(axis=0) for power in range(3)), varies])
 
-    @property
-    def varies(self) -> bool:
-        return bool(np.ptp(self.scans, axis=0).any())
+    def scatter(self, matrix: Matrix, mean: np.ndarray | None) -> np.ndarray:
+        """Returns the scans' scatter about the `mean`, times the matrix.
 
-    def moments(self) -> Float[np.ndarray, "3 statistics"]:
-        """Returns the sums of the scans' powers 0, 1 and 2."""
-        return np.stack([(self.scans.astype(float) ** power).sum(axis=0) for power in range(3)])
-
-    def scatter_times(self, mean: np.ndarray, matrix: Matrix) -> Matrix:
+        Without a mean, it returns the scatter of the differences, in the matrix's directions.
+        """
+        if mean is None:
+            projected = (self.differences @ matrix.astype(np.float32)).astype(float)
+            return projected.T @ projected
         centred = self.scans - mean.astype(np.float32)
         return centred.T @ (centred @ matrix.astype(np.float32))
 
-    def scatter_of_differences(self, matrix: Matrix) -> Float[np.ndarray, "directions directions"]:
-        projected = (self.differences @ matrix.astype(np.float32)).astype(float)
-        return projected.T @ projected
 
-
-def fit_whitening(sites: Sequence[PairedStatistics], spec: ReadoutSpec, seed: int) -> dict[str, np.ndarray]:
+def fit_whitening(
+    moments: np.ndarray, scatter: Scatter, spec: ReadoutSpec, seed: int
+) -> dict[str, np.ndarray]:
     """Returns a readout's `mean` and `matrix`. Its features have a mean of 0, and a mean variance of 1.
 
     There are fewer than `spec.features` if the statistics, or the scans, span fewer directions.
     """
     assert spec.features
     rng = np.random.default_rng(seed)
-    counts, sums, squares = sum(site.moments() for site in sites)  # type: ignore[misc]
+    counts, sums, squares = moments[:3]
     count, mean = int(counts[0]), sums / counts
     variance = squares / count - mean**2
     # A dead unit of a ReLU network has no variance to standardise by.
     scale = (np.maximum(variance, 0) + 1e-4 * variance.mean())[:, None] ** -0.5
 
     def covariance_times(matrix: Matrix) -> Matrix:
-        return sum(site.scatter_times(mean, matrix).astype(float) for site in sites) / count  # type: ignore[return-value]
+        return scatter(matrix, mean).astype(float) / count
 
     # The leading principal components of the standardised statistics.
     basis = rng.normal(size=(len(mean), min(2 * spec.features, len(mean), count - 1)))
@@ -69,7 +71,7 @@ def fit_whitening(sites: Sequence[PairedStatistics], spec: ReadoutSpec, seed: in
         basis = scipy.linalg.qr(stretched, mode="economic")[0]
     basis = scale * basis
 
-    within, directions = np.linalg.eigh(sum(site.scatter_of_differences(basis) for site in sites))
+    within, directions = np.linalg.eigh(scatter(basis, None))
     # Views that change nothing, of scans without partners, leave no differences to whiten.
     white = basis @ directions / np.sqrt(within + (spec.shrinkage * within.mean() or 1))
     total, directions = (x[..., -spec.features :] for x in np.linalg.eigh(white.T @ covariance_times(white)))

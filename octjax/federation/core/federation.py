@@ -1,0 +1,128 @@
+"""A server with its task: it starts, validates and saves the model, whatever transport reaches the sites."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from octjax.errors import InputError, some, warn
+from octjax.federation.core.aggregator import add_up, pool_validation
+from octjax.federation.core.averaging import RunningMean
+from octjax.federation.core.local_training import LocalTraining
+from octjax.federation.core.messages import EmbedIns, EvaluateIns, ScatterIns
+from octjax.federation.core.server import Server, ServerConfig, ServerState, Transport, share_steps
+from octjax.federation.core.sharing import shared_part, unite
+from octjax.storage.run import Run
+from octjax.training.config.specs import TrainingSpec
+from octjax.training.log import Log
+from octjax.training.objectives.base import Weights
+from octjax.training.tasks.base import Position, TrainingTask, Validation
+from octjax.training.tasks.supervised import UNCALIBRATED
+from octjax.training.tasks.whitening import Embedded
+
+
+@dataclass(frozen=True, eq=False)
+class Federation(Server):
+    task: TrainingTask
+    training: LocalTraining
+
+    holds_optimizers: ClassVar[bool] = False
+    """Whether its checkpoints have the sites' optimisers, which real sites keep to themselves."""
+    small_site_advice: ClassVar[str] = ""
+
+    @classmethod
+    def plan(cls, transport: Transport, task: TrainingTask, training: LocalTraining) -> Self:
+        """Unless the config gives the sites' steps in a round, they share those of the central run."""
+        spec, work = task.spec, task.spec.federated
+        epochs = work.local_epochs or (spec.steps is None) * (spec.epochs or 0) / spec.rounds
+        if not (work.local_steps or epochs or spec.steps):
+            raise InputError("`octjax federate` needs config.steps or config.epochs to be at least 1.")
+        steps = share_steps(transport.sites, work.local_steps, epochs, (spec.steps or 0) / spec.rounds)
+        return cls(transport, server_config(spec), steps, spec.seed, task, training)
+
+    @property
+    def validating(self) -> list[str]:
+        return [name for name, site in self.transport.sites.items() if site.validates]
+
+    def init(self) -> ServerState:
+        weights = self.training.first_weights(self.seed, next(iter(self.transport.sites.values())))
+        shared = shared_part(weights, self.task.model.objective, self.config.algorithm == "fedbn")
+        kept = self.training.first_state(
+            weights, shared, self.config.keep_optimizer and self.holds_optimizers
+        )
+        return self.first_state(shared, kept)
+
+    def model(self, state: ServerState) -> Weights:
+        """Returns the global weights, with the weighted mean of those kept at the sites that have trained."""
+        kept = RunningMean(state.sites[0].weights)
+        for share, site in zip(self.shares.values(), state.sites, strict=True):
+            if site.rounds:
+                kept.add(site.weights, share)
+        return unite(state.server[0], self.transport.mesh.replicate(kept.mean))
+
+    def validate(self, weights: Weights, saving: bool = False) -> Validation | None:
+        """Returns what the sites make of the weights. For `saving` a label's model, that needs a quorum."""
+        target = self.task.label_target
+        calibrating = saving and target is not None
+        requests = dict.fromkeys(self.validating, EvaluateIns(weights, calibrating))
+        if calibrating:
+            replies = self.transport.ask(requests, "calibration", "quorum")
+        else:
+            replies = self.transport.ask(requests, "this round's validation", "none")
+        if self.config.result == "best" and len(replies) < len(requests):
+            warn("The choice of the best round thus compares scores of different patients.")
+        found = pool_validation(replies, target) if replies else None
+        if calibrating and target and target.class_names:
+            if not (found and found.outputs):
+                warn(UNCALIBRATED + self.small_site_advice)
+            elif unbinned := [name for name, reply in replies.items() if not reply.bins]:
+                warn(
+                    f"The calibration leaves out {some(unbinned)}, where no class has enough validation "
+                    f"patients.{self.small_site_advice}"
+                )
+        return found
+
+    def save(self, run: Run, weights: Weights, step: int, found: Validation | None) -> None:
+        """Writes the model as a central run would. Passing what `validate` `found` for saving saves work."""
+        found = (found or self.validate(weights, saving=True)) if self.task.label_target else None
+        sites = self.transport.sites.values()
+        counts = {key: sum(getattr(site, key) for site in sites) for key in ("train_scans", "train_patients")}
+        gaps = [gap for site in sites for gap in site.gaps_days]
+        self.task.save(run, weights, Position(step, self.steps_before[-1], counts, gaps, self._embed), found)
+
+    def record(self) -> dict[str, Any]:
+        """Returns what `config.json` adds to the task's record. `steps` are those of all sites together."""
+        sites = [[name, site.train_scans, self.steps[name]] for name, site in self.transport.sites.items()]
+        return {"steps": self.steps_before[-1], "sites_scans_steps": sites}
+
+    def warn_of_unvalidated(self) -> None:
+        names, config = [name for name in self.shares if name not in self.validating], self.config
+        wanted = (
+            self.task.label_target or self.task.spec.validate_every or "best" in (config.send, config.result)
+        )
+        if names and wanted:
+            warn(
+                f"Validation leaves out {some(names)}, with too few validation patients for it."
+                + " Such a site sends its last epoch." * (config.send == "best")
+                + " The result is the last round." * (config.result == "best" and not self.validating)
+                + self.small_site_advice
+            )
+
+    def draw_pairs(self, log: Log) -> None:
+        """Logs a picture of the first views, if any scans are at hand."""
+
+    def _embed(self, weights: Weights, share: float) -> Embedded:
+        requests = dict.fromkeys(self.transport.sites, EmbedIns(weights, share))
+        replies = self.transport.ask(requests, "the readout", "quorum")
+        return add_up(replies.values()), partial(self._scatter, list(replies))
+
+    def _scatter(self, sites: Iterable[str], matrix: np.ndarray, mean: np.ndarray | None) -> np.ndarray:
+        requests = dict.fromkeys(sites, ScatterIns(matrix, mean))
+        return add_up(self.transport.ask(requests, "the readout", "all").values())
+
+
+def server_config(spec: TrainingSpec) -> ServerConfig:
+    given = vars(spec) | vars(spec.federated)
+    return ServerConfig(**{field.name: given[field.name] for field in fields(ServerConfig)})

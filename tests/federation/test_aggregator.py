@@ -1,0 +1,101 @@
+"""What may leave a site, and what the coordinator makes of it."""
+
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from octjax.federation.core.aggregator import Aggregator, add_up, pool_validation
+from octjax.federation.core.bins import stand_ins
+from octjax.federation.core.messages import EvaluateRes, FitRes, from_bytes, to_bytes
+from octjax.federation.network.site_scores import results_table
+from octjax.metrics import Score
+from octjax.storage.task import Task
+from octjax.targets.kinds import Labels
+from octjax.targets.labels.classification import Binary, Multiclass
+from octjax.training.tasks.base import ScanOutputs, Sums, Validation
+
+FACTS = {"left_out": 0, "overlap": "", "preparation": ""}
+
+
+def replies(target, scans, sites, calibrating=True):
+    """What sites that have these rows send of their validation."""
+    found = [Validation(Score("auroc", 0.5), len(x), ScanOutputs(*(a[x] for a in scans))) for x in sites]
+    return {str(n): Aggregator(5).validation(one, target, calibrating, {}) for n, one in enumerate(found)}
+
+
+def scores(*rows):
+    return pd.DataFrame(rows, columns=["metric", "class", "scans", "patients"]).assign(value=1, low=0, high=1)
+
+
+def test_an_entry_of_a_sum_is_withheld_unless_enough_patients_share_it():
+    sites = Sums(np.array([[1.0, 2.0], [3.0, 4.0]]), np.array([5, 4])), Sums(np.full((2, 2), 10.0), 5)
+    assert add_up(map(Aggregator(5).sums, sites)).tolist() == [[11, 10], [13, 10]]
+
+
+@pytest.mark.parametrize(("target", "classes"), [(Binary, 2), (Multiclass, 3)])
+def test_bins_hold_enough_patients_and_keep_the_auroc_and_the_calibration(target, classes):
+    rng, patients = np.random.default_rng(0), np.arange(1_200) // 3
+    truth = np.eye(classes, dtype=np.float32)[rng.integers(classes, size=400)[patients]][:, classes == 2 :]
+    outputs, rows = 1.5 * truth + rng.normal(size=truth.shape), np.arange(1_200)
+    labels = Labels(target := target(Task("x", classes=tuple("abc"))), truth, patients=patients)
+    sent = replies(target, scans := (truth, outputs, patients), np.split(rows, 2))
+    bins, pooled = [reply.bins for reply in sent.values()], pool_validation(sent, target)
+    assert min(site.patients.min() for site in bins) == 5 and sum(x.scans.sum() for x in bins) == 1_200
+    assert not set(stand_ins(bins).outputs.ravel()) & set(outputs.ravel())
+    exact = labels.score(rows, outputs).value
+    assert pooled.score.value == pytest.approx(exact, abs=0.002 if classes == 2 else 0.01)
+    slopes = target.calibrate(*pooled.outputs).slope, target.calibrate(truth, outputs).slope
+    assert math.isclose(*slopes, rel_tol=0.05)
+
+    few = rows[(labels.codes(rows) == 0) | (patients < 6)]  # the other classes have under five patients
+    assert set(target.codes(replies(target, scans, [few])["0"].bins.targets)) == {0}
+
+
+def test_scans_too_rare_to_be_binned_still_count_in_the_calibration():
+    """Half the sites have four positive patients of 100, and withhold them. In all, 6% are positive."""
+    rng, sites, target = np.random.default_rng(0), np.split(np.arange(2_000), 20), Binary(Task("x"))
+    truth = np.concatenate([np.arange(100) < 4 * (1 + n % 2) for n in range(20)]).astype(np.float32)[:, None]
+    scans = truth, outputs, _ = truth, 1.5 * truth + rng.normal(size=truth.shape), np.arange(2_000)
+    pooled = pool_validation(replies(target, scans, sites), target).outputs
+    assert (len(pooled.targets), pooled.targets.sum()) == (2_000, 120)
+    assert target.calibrate(*pooled).risks(outputs).mean() == pytest.approx(0.06, rel=0.05)
+    assert pool_validation(replies(target, scans, sites[::2]), target).outputs is None
+    assert pool_validation(replies(target, scans, sites, calibrating=False), target).outputs is None
+
+
+def test_the_sites_scores_count_by_their_scans_and_only_in_one_metric():
+    found = [(Score("loss", 9.0, False), 50), (Score("auroc", 0.6), 10), (Score("auroc", 0.9), 20)]
+    sent = {str(n): EvaluateRes(score, scans, None, {}) for n, (score, scans) in enumerate(found)}
+    assert pool_validation(sent, Binary(Task("x"))).score == Score("auroc", pytest.approx(0.8))
+
+
+def test_a_class_of_few_patients_is_not_scored_nor_given_away_by_the_mean():
+    def sent(patients):
+        rows = [("dice", "", 9, 9), ("dice", "fluid", 9, 9), ("dice", "scar", patients, patients)]
+        reply = Aggregator(5).scores(scores(*rows, ("pooled_dice", "scar", 9, 9)), None, **FACTS)
+        return [row.name for row in reply.scores]
+
+    assert sent(5) == ["", "fluid", "scar", "scar"] and sent(4) == ["fluid"]
+
+
+def test_the_interval_of_all_sites_is_not_narrowed_by_a_patients_many_scans():
+    """Hanley and McNeil's standard error for the 200 patients, whose ten scans each are nearly alike."""
+    rng, patients, target = np.random.default_rng(0), np.arange(2_000) // 10, Binary(Task("x"))
+    truth = (patients % 2).astype(np.float32)[:, None]
+    outputs, sent = truth + rng.normal(size=(200, 1))[patients] + 0.2 * rng.normal(size=truth.shape), {}
+    for site, rows in enumerate(np.split(np.arange(2_000), 2)):
+        found = target, ScanOutputs(truth[rows], outputs[rows], patients[rows])
+        sent[str(site)] = Aggregator(5).scores(scores(("auroc", "", 1_000, 100)), found, **FACTS)
+    area, low, high = results_table(target, sent)[["value", "low", "high"]].iloc[-1]
+    variance = area * (1 - area) + 99 * (area / (2 - area) + 2 * area**2 / (1 + area) - 2 * area**2)
+    assert 0.85 < (high - low) / (2 * 1.96 * np.sqrt(variance) / 100) < 1.3
+
+
+def test_a_message_is_read_only_as_the_type_expected_and_cannot_steer_a_terminal():
+    sent = EvaluateRes(Score("\x1b[2Jauroc", 0.5), 3, None, {"a\nb": 1.0})
+    assert from_bytes(EvaluateRes, to_bytes(sent)) == (Score(" [2Jauroc", 0.5), 3, None, {"a b": 1.0})
+    for kind, message in (FitRes, sent), (EvaluateRes, sent._replace(scans="many")):
+        with pytest.raises(ValueError, match="validation error"):
+            from_bytes(kind, to_bytes(message))
