@@ -92,3 +92,8 @@ def is_annotated(scans: pd.DataFrame) -> pd.Series:
 def any_simulated(scans: pd.DataFrame) -> bool:
     """Whether any scan comes from `octjax simulate`, whose manifests say so in a column."""
     return "simulated" in scans and bool(scans["simulated"].eq(True).any())
+
+
+def named_columns(names: str | Sequence[str]) -> list[str]:
+    """Returns the store's names of the columns in a list, or in a text with commas."""
+    return [column_name(name) for name in (names.split(",") if isinstance(names, str) else names)]

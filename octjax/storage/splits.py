@@ -10,7 +10,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from octjax.errors import InputError
-from octjax.storage.roles import column_name, label_choices
+from octjax.storage.roles import label_choices, named_columns
 
 SPLITS = ("train", "val", "test")
 DEFAULT_SHARES = (70.0, 15.0, 15.0)
@@ -45,21 +45,11 @@ def join_groups(scans: pd.DataFrame) -> pd.Series:
 
 def components(keys: Sequence[pd.Series]) -> np.ndarray:
     """Returns a number for each row. Rows that share any key, even through other rows, get the same one."""
-    rows = np.arange(len(keys[0]))
-    first_rows = np.concatenate([_first_with_same_key(key) for key in keys])
+    rows = pd.Series(np.arange(len(keys[0])), keys[0].index)
+    # Each row is linked to the first with the same key, or to itself if its key is missing.
+    first_rows = np.concatenate([rows.groupby(key).transform("min").fillna(rows) for key in keys]).astype(int)
     links = coo_array((np.ones(len(first_rows)), (np.tile(rows, len(keys)), first_rows)), (len(rows),) * 2)
     return connected_components(links, directed=False)[1]
-
-
-def _first_with_same_key(key: pd.Series) -> np.ndarray:
-    """Returns, for each row, the first row with the same key, or the row itself if its key is missing."""
-    rows = pd.Series(np.arange(len(key)), key.index)
-    return rows.groupby(key).transform("min").fillna(rows).to_numpy(np.int64)
-
-
-def groups_in_several_splits(scans: pd.DataFrame) -> list[str]:
-    splits = scans.groupby("group_id")["split"].nunique()
-    return list(splits.index[splits > 1])
 
 
 def complete_splits(
@@ -76,10 +66,10 @@ def complete_splits(
     return splits.fillna(assign_splits(scans[splits.isna()], shares, names, seed))
 
 
-def stratified_by(stratify: str | Sequence[str], known: Sequence[str] | None = None) -> list[str]:
-    """Returns the columns that `--stratify` names. It refuses any that is not `known`, if that is given."""
-    names = [column_name(name) for name in (stratify.split(",") if isinstance(stratify, str) else stratify)]
-    if known is not None and (unknown := [name for name in names if name not in known]):
+def stratified_by(stratify: str | Sequence[str], known: Sequence[str]) -> list[str]:
+    """Returns the columns that `--stratify` names. It refuses any that is not `known`."""
+    names = named_columns(stratify)
+    if unknown := [name for name in names if name not in known]:
         raise InputError(f"--stratify names {unknown[0]!r}, but the columns are {', '.join(known)}.")
     return names
 
@@ -115,9 +105,7 @@ def deal_newcomers(
     placed = scans.dropna(subset="split").drop_duplicates(["patient_id", "split"])
     totals = np.zeros((len(levels), max(level.max() for level in levels) + 1, len(SPLITS)))
     for total, level in zip(totals, levels, strict=True):
-        np.add.at(
-            total, (level[placed["group_id"]].to_numpy(), pd.Index(SPLITS).get_indexer(placed["split"])), 1
-        )
+        np.add.at(total, (level[placed["group_id"]], pd.Index(SPLITS).get_indexer(placed["split"])), 1)
 
     waiting = waiting.iloc[np.argsort(_hashes(waiting.index, seed))]
     fractions, dealt = np.divide(shares, sum(shares)), []

@@ -12,7 +12,7 @@ from octjax.common.spreadsheets import as_text
 from octjax.errors import some
 from octjax.ingest.options import Options
 from octjax.storage.roles import TIME_ROLES, label_choices, label_columns, protocols
-from octjax.storage.splits import SPLITS, groups_in_several_splits, is_measurement
+from octjax.storage.splits import SPLITS, is_measurement
 
 MANY_SCANS_A_VISIT = MANY_VISITS = 5
 CONFOUNDED_FROM_V = 0.3
@@ -72,14 +72,11 @@ def duplicate_sets(scans: pd.DataFrame) -> list[list[str]]:
 
 
 def shared_splits(scans: pd.DataFrame) -> str | None:
-    groups = groups_in_several_splits(scans)
-    if not groups:
+    shared = scans[scans.groupby("group_id")["split"].transform("nunique") > 1]
+    if shared.empty:
         return None
-    splits = scans[scans["group_id"].isin(groups)].groupby("group_id")["split"].unique()
-    examples = [
-        f"{group!r} ({' and '.join(name for name in SPLITS if name in list(found))})"
-        for group, found in splits.items()
-    ]
+    found = shared.groupby("group_id")["split"].unique().items()
+    examples = [f"{group!r} ({' and '.join(sorted(splits, key=SPLITS.index))})" for group, splits in found]
     return (
         "The given splits share patients, or groups joined by group_id or identical pixels: "
         f"{some(examples)}. Test results would be too good. Split anew by patient with --split 70/15/15."

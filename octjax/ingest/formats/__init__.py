@@ -1,7 +1,7 @@
 """The file formats of scans. Each module has the same two functions:
 
-describe(path) -> list[Series]                    what the header says, without decoding pixels
-read(path, frames, pixel_range) -> arrays         those frames as uint8, height × width (× 3)
+describe(path, options) -> list[Series]           what the header says, without decoding pixels
+read(path, frames, options) -> arrays             those frames as uint8, height × width (× 3)
 """
 
 import os
@@ -74,18 +74,12 @@ def heidelberg_xml_pictures(files: Iterable[Path]) -> set[Path]:
 
 def describe(path: Path, options: Options) -> list[Series]:
     with reading(path):
-        if (reader := _reader(path) or pictures) is array_files:
-            return array_files.describe(path, options)
-        return zeiss.describe(path, options.cube_shape) if reader is zeiss else reader.describe(path)
+        return (_reader(path) or pictures).describe(path, options)
 
 
 def read(path: Path, frames: Sequence[int], options: Options) -> Iterator[np.ndarray]:
     with reading(path):
-        if (reader := _reader(path) or pictures) is array_files:
-            yield from array_files.read(path, frames, options)
-        else:
-            cube_shape = [options.cube_shape] if reader is zeiss else []
-            yield from reader.read(path, frames, options.pixel_range, *cube_shape)
+        yield from (_reader(path) or pictures).read(path, frames, options)
 
 
 def has_surfaces(path: Path) -> bool:

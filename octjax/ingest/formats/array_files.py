@@ -58,6 +58,11 @@ class Stored:
         """The shape, without its axes of length 1."""
         return tuple(side for side in self.shape if side != 1)
 
+    @property
+    def sides_um(self) -> list[float]:
+        """A voxel's size along each of the `sides`, as far as the file gives it."""
+        return [um for um, side in zip(self.voxel_um, self.shape, strict=False) if side > 1]
+
 
 def kind_of(path: Path) -> str | None:
     return KINDS.get(path.suffix.lower()) or KINDS.get("".join(path.suffixes[-2:]).lower())
@@ -218,7 +223,7 @@ def _nifti(path: Path) -> Iterator[Stored]:
 
 def describe(path: Path, options: Options) -> list[Series]:
     stored, axes = open_scan(path, options)
-    spacing_um, step_um, voxel_um = None, None, _voxel_um(stored, axes)
+    spacing_um, step_um, voxel_um = None, None, dict(zip(axes, stored.sides_um, strict=False))
     if PIXEL_UM[0] <= voxel_um.get("y", 0) <= PIXEL_UM[1]:
         spacing_um = round(voxel_um["y"], 4), round(voxel_um["x"], 4)
         # Where only the B-scans' own spacing is known, tools put the slices 1 mm apart.
@@ -269,13 +274,9 @@ def likely_axes(stored: Stored) -> str:
     """Follows the format's custom, unless the voxels' sizes or the shape plainly say otherwise."""
     sides = stored.sides
     if stored.kind == NIFTI:
-        grey = sum(side > 1 for side in stored.shape[:3])
-        voxel_um = [um for um, side in zip(stored.voxel_um, stored.shape, strict=False) if side > 1]
-        if (
-            grey == 3
-            and sorted(voxel_um)[1] < max(voxel_um)
-            and sides[np.argmax(voxel_um)] < 2 * min(sides[:3])
-        ):
+        grey, voxel_um = sum(side > 1 for side in stored.shape[:3]), stored.sides_um
+        one_coarsest = grey == 3 and sorted(voxel_um)[1] < max(voxel_um)
+        if one_coarsest and sides[np.argmax(voxel_um)] < 2 * min(sides[:3]):
             across: int | None = int(np.argmax(voxel_um))
         else:
             across = _slice_axis(sides[:3], usual=2) if grey == 3 else grey
@@ -289,10 +290,8 @@ def likely_axes(stored: Stored) -> str:
         return "yxcz" if stored.kind == MATLAB else "zyxc"
     if len(sides) == 3 and sides[2] in (3, 4) and min(sides[:2]) > 4:
         # MATLAB keeps colours where it keeps slices.
-        if re.search(r"(?i)images|imgs|vol|cube|scans", stored.name) or (stored.kind, sides[2]) == (
-            MATLAB,
-            4,
-        ):
+        named_as_several = re.search(r"(?i)images|imgs|vol|cube|scans", stored.name)
+        if named_as_several or (stored.kind == MATLAB and sides[2] == 4):
             return "yxz"
         return "yxc" if stored.kind == NUMPY else ""
     if len(sides) == 3:
@@ -307,18 +306,12 @@ def _slice_axis(sides: Sequence[int], usual: int) -> int | None:
     return 2 - usual if 2 * sides[2 - usual] <= sides[1] else None
 
 
-def _voxel_um(stored: Stored, axes: str) -> dict[str, float]:
-    voxel_um = [um for um, side in zip(stored.voxel_um, stored.shape, strict=False) if side > 1]
-    return dict(zip(axes, voxel_um, strict=False))
-
-
 def _check_upright(scan: np.ndarray, axes: str) -> None:
     """A B-scan's layers run across it. One that is turned is refused, as a doubtful one would be missed."""
     pixels = np.nan_to_num(scan.astype(np.float32))
     by_column, by_row = pixels.mean(axis=0).var(), pixels.mean(axis=1).var()
-    if min(scan.shape) >= SMALLEST_JUDGED and by_column > max(
-        BANDED_SHARE * pixels.var(), BANDED_RATIO * by_row
-    ):
+    banded = by_column > max(BANDED_SHARE * pixels.var(), BANDED_RATIO * by_row)
+    if banded and min(scan.shape) >= SMALLEST_JUDGED:
         turned = axes.translate(str.maketrans("yx", "xy"))
         raise InputError(
             f"seems to lie on its side, as its layers would run from top to bottom. Pass {_flag(turned)}, or "

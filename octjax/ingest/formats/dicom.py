@@ -9,7 +9,6 @@ import io
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +26,7 @@ from octjax.ingest.formats.series import (
     to_uint8,
 )
 from octjax.ingest.limits import check_image
+from octjax.ingest.options import Options
 
 # Words of the standard's names for classes.
 _SCANS = ("Ophthalmic Tomography Image", "Ophthalmic Photography", "Photographic Image")
@@ -64,15 +64,39 @@ def document_kind(path: Path) -> str | None:
     return "a maker's private class" if kind is None else None if _has_pictures(kind) else kind
 
 
-def describe(path: Path) -> list[Series]:
-    header = _header(path)
-    series, kind = read_tags(header, _frames(header)), _class_name(header)
-    if not kind or any(words in kind for words in _SCANS):
-        return [series]
-    return [replace(series, other_kind=kind, protocol=", ".join(filter(None, (series.protocol, kind))))]
+def describe(path: Path, options: Options) -> list[Series]:
+    kind = _class_name(header := _header(path))
+    other_kind = kind if kind and not any(words in kind for words in _SCANS) else None
+    sides = [text(header, "ImageLaterality"), text(header, "Laterality")]
+    sides.append(text(_in_groups(header, "FrameAnatomySequence"), "FrameLaterality"))
+    eye = next((EYES[side.upper()] for side in sides if side.upper() in EYES), None)
+    spacing = text(_in_groups(header, "PixelMeasuresSequence"), "PixelSpacing")
+    spacing = spacing or text(header, "PixelSpacing")
+    date, doubts = _date(header)
+    if eye is None and set(sides) - {"", "B", "U"}:  # Those letters are both eyes, and an unpaired organ.
+        doubts["eye"] = "the header's laterality is not L, R, OS or OD, so the eye is unknown"
+    if (spacing_um := _spacing_um(spacing)) is None and spacing:
+        doubts["spacing_y_um"] = "PixelSpacing is not two plausible sizes in mm, so the spacing is unknown"
+    modality, number, born = (text(header, tag) for tag in ("Modality", "InstanceNumber", "PatientBirthDate"))
+    series = Series(
+        frames=_frames(header),
+        patient_id=text(header, "PatientID") or None,
+        eye=eye,
+        date=date,
+        spacing_um=spacing_um,
+        modality=modality or None,
+        uid=(text(header, "SeriesInstanceUID") or None) if modality == "OPT" else None,
+        number=int(float(number)) if re.fullmatch(r"[-+]?\d{1,12}(\.0*)?", number) else None,
+        protocol=", ".join(filter(None, (_protocol(header), other_kind))) or None,
+        other_kind=other_kind,
+        birth=hashlib.sha256(born.encode()).hexdigest() if born else None,
+        doubts=doubts,
+        **_geometry(header, spacing_um),
+    )
+    return [series]
 
 
-def read(path: Path, frames: Sequence[int], pixel_range: PixelRange) -> Iterator[np.ndarray]:
+def read(path: Path, frames: Sequence[int], options: Options) -> Iterator[np.ndarray]:
     header = _header(path)
     for pixels in _decode(path, header, frames):
         if header.PhotometricInterpretation == "PALETTE COLOR":
@@ -82,7 +106,7 @@ def read(path: Path, frames: Sequence[int], pixel_range: PixelRange) -> Iterator
         if pixels.dtype.kind in "iu":
             black = -(2 ** (header.BitsStored - 1)) if pixels.dtype.kind == "i" else 0
             native = (black, black + 2**header.BitsStored - 1)
-        pixels = to_uint8(pixels, pixel_range, native)
+        pixels = to_uint8(pixels, options.pixel_range, native)
         yield 255 - pixels if header.PhotometricInterpretation == "MONOCHROME1" else pixels
 
 
@@ -178,34 +202,6 @@ def _has_pictures(kind: str) -> bool:
 
 def _frames(header: Any) -> int:
     return int(text(header, "NumberOfFrames") or 1) or 1
-
-
-def read_tags(header: Any, frames: int) -> Series:
-    sides = [text(header, "ImageLaterality"), text(header, "Laterality")]
-    sides.append(text(_in_groups(header, "FrameAnatomySequence"), "FrameLaterality"))
-    eye = next((EYES[side.upper()] for side in sides if side.upper() in EYES), None)
-    spacing = text(_in_groups(header, "PixelMeasuresSequence"), "PixelSpacing")
-    spacing = spacing or text(header, "PixelSpacing")
-    date, doubts = _date(header)
-    if eye is None and set(sides) - {"", "B", "U"}:  # Those letters are both eyes, and an unpaired organ.
-        doubts["eye"] = "the header's laterality is not L, R, OS or OD, so the eye is unknown"
-    if (spacing_um := _spacing_um(spacing)) is None and spacing:
-        doubts["spacing_y_um"] = "PixelSpacing is not two plausible sizes in mm, so the spacing is unknown"
-    modality, number, born = (text(header, tag) for tag in ("Modality", "InstanceNumber", "PatientBirthDate"))
-    return Series(
-        frames=frames,
-        patient_id=text(header, "PatientID") or None,
-        eye=eye,
-        date=date,
-        spacing_um=spacing_um,
-        modality=modality or None,
-        uid=(text(header, "SeriesInstanceUID") or None) if modality == "OPT" else None,
-        number=int(float(number)) if re.fullmatch(r"[-+]?\d{1,12}(\.0*)?", number) else None,
-        protocol=_protocol(header),
-        birth=hashlib.sha256(born.encode()).hexdigest() if born else None,
-        doubts=doubts,
-        **_geometry(header, spacing_um),
-    )
 
 
 def text(dataset: Any, tag: str) -> str:

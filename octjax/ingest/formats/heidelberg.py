@@ -14,8 +14,9 @@ import numpy as np
 from octjax.common.extras import require
 from octjax.errors import InputError
 from octjax.ingest.formats import pictures
-from octjax.ingest.formats.series import PixelRange, Series, read_date, read_geometry, spacing_from_mm
+from octjax.ingest.formats.series import Series, read_date, read_geometry, spacing_from_mm
 from octjax.ingest.limits import check_image
+from octjax.ingest.options import Options
 
 EYES = {"OD": "R", "OS": "L"}
 PATTERNS = {0: None, 1: "line", 2: "circle", 3: "volume", 4: "volume", 5: "radial"}
@@ -25,10 +26,14 @@ def _eyepy(module: str) -> Any:
     return require(f"eyepy.{module}", "heidelberg", "Reading Heidelberg files")
 
 
-def _date(*texts: str | None) -> tuple[datetime.date | None, dict[str, str]]:
-    """Returns the first of these dates that is not an anonymised export's placeholder."""
-    readings = [read_date(*datetime.datetime.fromisoformat(text).timetuple()[:3]) for text in texts if text]
-    return min(readings, key=lambda reading: reading[0] is None, default=(None, {}))
+def _series(frames: int, patient_id: str | None, dates: Sequence[str | None], **facts: Any) -> Series:
+    """Takes the first of the `dates` that is not an anonymised export's placeholder."""
+    readings = [read_date(*datetime.datetime.fromisoformat(text).timetuple()[:3]) for text in dates if text]
+    date, doubts = min(readings, key=lambda reading: reading[0] is None, default=(None, {}))
+    name = (patient_id or "").strip()
+    return Series(
+        frames, None if name.lower() in ("", "unknown") else name, date=date, doubts=doubts, **facts
+    )
 
 
 def _protocol(pattern: int | str | None, structure: str | None = None) -> str | None:
@@ -38,24 +43,17 @@ def _protocol(pattern: int | str | None, structure: str | None = None) -> str | 
     return ", ".join(part for part in parts if part not in ("", "retina")) or None
 
 
-def _patient(text: str | None) -> str | None:
-    text = (text or "").strip()
-    return None if text.lower() in ("", "unknown") else text
-
-
 class Vol:
     """A raw export: one volume of linear intensities, shown on HEYEX's logarithmic scale."""
 
     @staticmethod
-    def describe(path: Path) -> list[Series]:
+    def describe(path: Path, options: Options) -> list[Series]:
         parsed = Vol._parse(path)
-        date, doubts = _date(parsed.visit_date, parsed.exam_time)
-        spacing_um = spacing_from_mm(parsed.scale_y, parsed.scale_x)
-        eye = EYES.get(parsed.scan_position.strip())
-        patient_id, protocol = _patient(parsed.patient_id), _protocol(parsed.scan_pattern)
+        eye, protocol = EYES.get(parsed.scan_position.strip()), _protocol(parsed.scan_pattern)
         ends_mm = [(x.start_x, x.start_y, x.end_x, x.end_y) for x in parsed.bscans]
-        facts = parsed.n_bscans, patient_id, eye, date, spacing_um
-        return [Series(*facts, protocol=protocol, doubts=doubts, **read_geometry(ends_mm, 1000, protocol))]
+        facts = read_geometry(ends_mm, 1000, protocol) | {"eye": eye, "protocol": protocol}
+        facts["spacing_um"] = spacing_from_mm(parsed.scale_y, parsed.scale_x)
+        return [_series(parsed.n_bscans, parsed.patient_id, [parsed.visit_date, parsed.exam_time], **facts)]
 
     @staticmethod
     def surfaces(path: Path) -> list[dict[str, np.ndarray]]:
@@ -64,7 +62,7 @@ class Vol:
         return [{name: rows[place] for name, place in places.items() if place < len(rows)} for rows in found]
 
     @staticmethod
-    def read(path: Path, frames: Sequence[int], pixel_range: PixelRange) -> Iterator[np.ndarray]:
+    def read(path: Path, frames: Sequence[int], options: Options) -> Iterator[np.ndarray]:
         parsed = Vol._parse(path)
         for frame in frames:
             yield _eyepy("core.utils").from_vol_intensity(parsed.bscans[frame].data.copy())
@@ -82,7 +80,7 @@ class Xml:
     """An XML export: one series, with a picture beside it for each B-scan."""
 
     @staticmethod
-    def describe(path: Path) -> list[Series]:
+    def describe(path: Path, options: Options) -> list[Series]:
         reader = _eyepy("io.he").HeXmlReader(path)
         # eyepy joins the B-scans of all series, and calls any eye that is not R a left one.
         series = reader.xml_root[0].findall("./Patient/Study/Series")
@@ -92,12 +90,10 @@ class Xml:
         protocol = _protocol(series[0].findtext("Type"), series[0].findtext("ExaminedStructure"))
         values = reader.parsed_values
         check_image(values["size_y"] or 0, values["size_x"] or 0, values["n_bscans"])
-        spacing_um = spacing_from_mm(values["scale_y"], values["scale_x"])
-        frames, patient_id = values["n_bscans"], _patient(values["patient_id"])
-        date, doubts = _date(values["visit_date"])
         ends_mm = [(*x["start_pos"], *x["end_pos"]) for x in reader.bscan_meta]
-        facts = frames, patient_id, eye, date, spacing_um
-        return [Series(*facts, protocol=protocol, doubts=doubts, **read_geometry(ends_mm, 1000, protocol))]
+        facts = read_geometry(ends_mm, 1000, protocol) | {"eye": eye, "protocol": protocol}
+        facts["spacing_um"] = spacing_from_mm(values["scale_y"], values["scale_x"])
+        return [_series(values["n_bscans"], values["patient_id"], [values["visit_date"]], **facts)]
 
     @staticmethod
     def surfaces(path: Path) -> list[dict[str, np.ndarray]]:
@@ -108,17 +104,17 @@ class Xml:
         ]
 
     @staticmethod
-    def read(path: Path, frames: Sequence[int], pixel_range: PixelRange) -> Iterator[np.ndarray]:
+    def read(path: Path, frames: Sequence[int], options: Options) -> Iterator[np.ndarray]:
         bscans = _eyepy("io.he").HeXmlReader(path).bscan_meta
         for frame in frames:
-            yield from pictures.read(path.parent / bscans[frame]["scan_name"], [0], pixel_range)
+            yield from pictures.read(path.parent / bscans[frame]["scan_name"], [0], options)
 
 
 class E2e:
     """HEYEX's own container: any number of patients, visits and volumes. It holds no lateral spacing."""
 
     @staticmethod
-    def describe(path: Path) -> list[Series]:
+    def describe(path: Path, options: Options) -> list[Series]:
         kinds = _eyepy("io.he.e2e_format").TypesEnum
         found = []
         with _eyepy("io.he").HeE2eReader(path) as reader:
@@ -128,22 +124,24 @@ class E2e:
                 if len(bscans) < meta["n_bscans"]:
                     raise InputError(f"is truncated: it has {len(bscans)} of {meta['n_bscans']} B-scans.")
                 person, side = patient.folders.get(kinds.patient), series.folders.get(kinds.laterality)
-                patient_id = _patient(person[0].data.patient_id) if person else None
+                patient_id = person[0].data.patient_id if person else None
                 eye = EYES.get(side[0].data.laterality.name) if side else None
-                date, doubts = _date(meta["acquisitionTime"])
                 structure = series.folders.get(kinds.examined_structure)
                 protocol = _protocol(meta["scan_pattern"], *(structure[0].data.text[:1] if structure else ()))
                 # The format is not published, and the ends' unit and upward side are unknown.
                 ends = [(*x["start_pos"], *x["end_pos"]) for x in (each.get_meta() for each in bscans[:3])]
-                pattern = read_geometry(ends, None, protocol)["pattern"]
-                facts = len(bscans), patient_id, eye, date
-                found.append(Series(*facts, protocol=protocol, doubts=doubts, pattern=pattern))
+                facts = {
+                    "eye": eye,
+                    "protocol": protocol,
+                    "pattern": read_geometry(ends, None, protocol)["pattern"],
+                }
+                found.append(_series(len(bscans), patient_id, [meta["acquisitionTime"]], **facts))
         if not found:
             raise InputError("holds no B-scans, or is truncated. Export it again.")
         return found
 
     @staticmethod
-    def read(path: Path, frames: Sequence[int], pixel_range: PixelRange) -> Iterator[np.ndarray]:
+    def read(path: Path, frames: Sequence[int], options: Options) -> Iterator[np.ndarray]:
         with _eyepy("io.he").HeE2eReader(path) as reader:
             bscans = [bscan for _, _, volume in E2e._volumes(reader) for bscan in volume]
             for frame in frames:

@@ -16,6 +16,7 @@ from PIL.ExifTags import Base as Tag
 from octjax.errors import InputError
 from octjax.ingest.formats.series import FAINT_LEVELS, PixelRange, Series, to_uint8
 from octjax.ingest.limits import MAX_FRAMES, MAX_PIXELS, check_array, check_image
+from octjax.ingest.options import Options
 
 # Only these formats are opened, because Pillow starts external programs for some of the others.
 FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF", "PPM")
@@ -45,7 +46,7 @@ def open_picture(path: Path) -> Iterator[Image.Image]:
             yield picture
 
 
-def describe(path: Path) -> list[Series]:
+def describe(path: Path, options: Options) -> list[Series]:
     if shape := _wide_shape(path):
         return [Series(shape[0])]
     with open_picture(path) as picture:
@@ -60,7 +61,8 @@ def describe(path: Path) -> list[Series]:
     return [Series(1 if thumbnails else len(sizes))]
 
 
-def read(path: Path, frames: Sequence[int], pixel_range: PixelRange) -> Iterator[np.ndarray]:
+def read(path: Path, frames: Sequence[int], options: Options) -> Iterator[np.ndarray]:
+    pixel_range = options.pixel_range
     if shape := _wide_shape(path):
         import tifffile
 
@@ -71,7 +73,8 @@ def read(path: Path, frames: Sequence[int], pixel_range: PixelRange) -> Iterator
         deep, unlisted = _is_deep_colour(picture), unlisted_frames(picture)
         # A JPEG's further pictures are previews.
         paged = picture.format != "MPO" and (unlisted or getattr(picture, "is_animated", False))
-        if paged and path.suffix.lower() not in PAGED_SUFFIXES and (count := describe(path)[0].frames) > 1:
+        misnamed = paged and path.suffix.lower() not in PAGED_SUFFIXES
+        if misnamed and (count := describe(path, options)[0].frames) > 1:
             raise InputError(
                 f"holds {count:,} pictures. Save them as the pages of a .tif, or a file for each."
             )

@@ -52,6 +52,10 @@ class Series:
     first_slice: str | None = None
     """The side at which a raster starts: "superior" or "inferior"."""
 
+    def is_of(self, modality: str | None) -> bool:
+        """Whether --modality lets it through."""
+        return not modality or self.modality in (None, modality.upper())
+
 
 def read_date(year: int, month: int, day: int) -> tuple[datetime.date | None, dict[str, str]]:
     """Returns a header's date, or else None and the reason, as `Series.doubts` has it."""

@@ -13,8 +13,9 @@ import numpy as np
 
 from octjax.common.extras import require
 from octjax.errors import InputError
-from octjax.ingest.formats.series import PixelRange, Series, read_date, spacing_from_mm, to_uint8
+from octjax.ingest.formats.series import Series, read_date, spacing_from_mm, to_uint8
 from octjax.ingest.limits import check_image
+from octjax.ingest.options import Options
 from octjax.storage.volumes import OTHER, pattern_of
 
 JPEG, RAW, MOTION = b"@IMG_JPEG", b"@IMG_SCAN_03", b"@IMG_MOT_COMP_03"
@@ -43,7 +44,7 @@ class _Bscans(NamedTuple):
     frames: int
 
 
-def describe(path: Path) -> list[Series]:
+def describe(path: Path, options: Options) -> list[Series]:
     reader, bscans = _open(path)
     patient_id, doubts = _patient_id(reader)
     eye, *captured = _unpack(reader, _CAPTURE) or (None,)
@@ -66,14 +67,14 @@ def describe(path: Path) -> list[Series]:
     return [series]
 
 
-def read(path: Path, frames: Sequence[int], pixel_range: PixelRange) -> Iterator[np.ndarray]:
+def read(path: Path, frames: Sequence[int], options: Options) -> Iterator[np.ndarray]:
     reader, bscans = _open(path)
     if bscans.chunk == JPEG:
         volume = reader.read_oct_data_chunk()[0]
     else:  # Bare 16-bit pixels. oct-converter would load them all, and fails if the patient's sex is blank.
         volume = np.memmap(path, "<u2", "r", bscans.start, (bscans.frames, bscans.height, bscans.width))
     for frame in frames:
-        yield to_uint8(np.asarray(volume[frame]), pixel_range, native=(0, np.iinfo(volume[frame].dtype).max))
+        yield to_uint8(np.asarray(volume[frame]), options.pixel_range, (0, np.iinfo(volume[frame].dtype).max))
 
 
 def _patient_id(reader: Any) -> tuple[str | None, dict[str, str]]:

@@ -11,12 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from octjax.errors import InputError
-from octjax.ingest.formats.series import PixelRange, Series, read_date
+from octjax.ingest.formats.series import Series, read_date
 from octjax.ingest.limits import check_image
+from octjax.ingest.options import Options
 from octjax.storage.volumes import RASTER, pattern_of
-
-CubeShape = tuple[int, int] | None
-"""A-scans by B-scans, where the user has declared them."""
 
 DEPTH = 1024
 DEPTHS = (DEPTH, 1536, 2048, 3072)  # The others are tried only with a declared shape.
@@ -48,8 +46,8 @@ def is_named(path: Path) -> bool:
     return _NAME.match(path.name) is not None
 
 
-def describe(path: Path, cube_shape: CubeShape = None) -> list[Series]:
-    frames = len(_open(path, cube_shape))
+def describe(path: Path, options: Options) -> list[Series]:
+    frames = len(_open(path, options.cube_shape))
     name = _NAME_WITHOUT_SPACES.match(path.name) or _NAME.match(path.name)
     if name is None:
         doubts = {"patient_id": "lacks the name that Cirrus gave it, which alone tells the patient"}
@@ -66,15 +64,13 @@ def describe(path: Path, cube_shape: CubeShape = None) -> list[Series]:
     return [Series(*facts, protocol=protocol, doubts=doubts, pattern=pattern_of(RASTER, protocol))]
 
 
-def read(
-    path: Path, frames: Sequence[int], pixel_range: PixelRange, cube_shape: CubeShape = None
-) -> Iterator[np.ndarray]:
-    cube = _open(path, cube_shape)
+def read(path: Path, frames: Sequence[int], options: Options) -> Iterator[np.ndarray]:
+    cube = _open(path, options.cube_shape)
     for frame in frames:
         yield np.array(cube[frame, ::-1, ::-1])  # B-scans are stored from their last pixel to their first.
 
 
-def _open(path: Path, cube_shape: CubeShape) -> np.ndarray:
+def _open(path: Path, cube_shape: tuple[int, int] | None) -> np.ndarray:
     size, named = path.stat().st_size, _SHAPE.search(path.name)
     shapes = [(int(named[2]), DEPTH, int(named[1]))] if named else []
     if cube_shape:

@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice, zip_longest
-from typing import Any
+from itertools import chain, islice, repeat, zip_longest
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -60,6 +60,13 @@ class Table:
         errors = header in self.blanked and self.blanked[header].str.fullmatch(ERROR_VALUE).any()
         return bool(errors or header in self.unsaved or self.cells[header].notna().any())
 
+    def blanked_in(self, header: str) -> pd.Series:
+        cells = self.blanked.get(header, pd.Series(dtype="str")).rename(header)
+        # Its row may have been dropped as empty, or its column replaced by a field of the paths.
+        return (
+            cells[self.cells[header].isna().reindex(cells.index, fill_value=False)] if len(cells) else cells
+        )
+
     def headers(self) -> str:
         """Lists the headers for a message."""
         headers = [header[:60] for header in self.cells]
@@ -90,13 +97,13 @@ def tidy(
     columns: Sequence[list[str]],
     origins: list[str],
     known: Collection[str],
-    letters: Sequence[str] = (),
+    letters: Iterable[str] = (),
 ) -> Table:
     """Makes a table of columns of text. `known` has the names of the roles' headers, which may not repeat."""
     index = pd.Index(origins, dtype="str")
     cells: dict[str, pd.Series] = {}
     typed, blanked, unsaved = set(), {}, {}
-    distinct = distinct_headers(name, [header.strip(PADDING) for header in headers], known)
+    distinct = _distinct(name, [header.strip(PADDING) for header in headers], known)
     for written, header, column in zip(headers, distinct, columns, strict=True):
         # ="007" is how exports keep a spreadsheet from dropping zeros.
         text = pd.Series(column, index, "str").str.strip(PADDING).str.replace(r'^="(.*)"$', r"\1", regex=True)
@@ -123,8 +130,7 @@ def tidy(
     return Table(name, frame[filled], frozenset(typed), blanked, unsaved, lettered)
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     names: list[str]
     rows: range
     """The rows that it takes up, counted from 0."""
@@ -146,7 +152,13 @@ def find_header(rows: Iterable[Sequence[str]], known: Collection[str]) -> Header
 
     best = max(map(header_at, range(len(top))), key=lambda header: header.rank)
     above = top[best.rows.start - 1] if best.rows.start else []
-    return Header(_told_apart(best.names, above, known), best.rows, best.rank)
+    # Repeated names, such as the OD under "VA" and that under "IOP", get the names of their groups.
+    counts, grouped, group = Counter(map(column_name, best.names)), [], ""
+    for name, cell in zip(best.names, chain(above, repeat("")), strict=False):
+        group = cell.strip() or group
+        repeated = column_name(name) not in ("", *known) and counts[column_name(name)] > 1
+        grouped.append(f"{group} {name}".strip() if repeated else name)
+    return best._replace(names=grouped) if len(set(map(column_name, grouped))) > len(counts) else best
 
 
 def _levels(rows: Sequence[Sequence[str]], known: Collection[str]) -> list[Sequence[str]]:
@@ -183,38 +195,19 @@ def _joined(levels: Sequence[Sequence[str]]) -> list[str]:
     return names
 
 
-def _told_apart(names: list[str], above: Sequence[str], known: Collection[str]) -> list[str]:
-    """Gives repeated names, such as the OD under "VA" and that under "IOP", the names of their groups."""
-    counts = Counter(map(column_name, names))
-    grouped, group = [], ""
-    for name, cell in zip(names, [*above, *[""] * len(names)], strict=False):
-        group = cell.strip() or group
-        repeated = column_name(name) not in ("", *known) and counts[column_name(name)] > 1
-        grouped.append(f"{group} {name}".strip() if repeated else name)
-    return grouped if len(set(map(column_name, grouped))) > len(counts) else names
-
-
-def distinct_headers(table: str, headers: Sequence[str], known: Collection[str]) -> list[str]:
+def _distinct(table: str, headers: Sequence[str], known: Collection[str]) -> list[str]:
     """Numbers the headers that are blank or repeated. A role's header may not repeat."""
     headers = [header if column_name(header) else f"column {n}" for n, header in enumerate(headers, 1)]
-    taken = set(map(column_name, headers))
-    distinct: list[str] = []
-    first: dict[str, str] = {}
-    last_number: Counter[str] = Counter()
-    for header in headers:
-        name = column_name(header)
-        if name not in first:
-            first[name], last_number[name] = header, 1
-            distinct.append(header)
-            continue
-        if name in known:
-            raise InputError(
-                f'{table} has two columns of one name, "{first[name]}" and "{header}". Rename one.'
-            )
+    names, distinct, last_number = list(map(column_name, headers)), [], Counter[str]()
+    taken = set(names)
+    for name, header in zip(names, headers, strict=True):
+        if last_number[name] and name in known:
+            first = headers[names.index(name)]
+            raise InputError(f'{table} has two columns of one name, "{first}" and "{header}". Rename one.')
         last_number[name] += 1
-        while f"{name}_{last_number[name]}" in taken:
+        while last_number[name] > 1 and f"{name}_{last_number[name]}" in taken:
             last_number[name] += 1
-        distinct.append(f"{header} {last_number[name]}")
+        distinct.append(header if last_number[name] == 1 else f"{header} {last_number[name]}")
     if numbered := [column_name(new) for old, new in zip(headers, distinct, strict=True) if old != new]:
         logger.info(f"{table} repeats some headers, so the later ones are numbered: {some(numbered)}.")
     return distinct

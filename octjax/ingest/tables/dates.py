@@ -259,13 +259,13 @@ def without_time(cells: pd.Series) -> pd.Series:
     return cells
 
 
-def date_words(cells: pd.Series) -> pd.Series:
-    return spaced(without_time(cells))
-
-
 def spaced(cells: pd.Series) -> pd.Series:
     """Turns a date such as "Sat, April 3rd, 2021" into "April 3 2021"."""
     text = cells.str.replace(_WEEKDAY, "", regex=True)
     text = text.str.replace(r"(?i)(\d)(?:st|nd|rd|th)\b", r"\1", regex=True)
     text = text.str.replace(r"(?i)\bsept\b", "sep", regex=True)
     return text.str.replace(r"[-/.,_ 年月日]+", " ", regex=True).str.strip()
+
+
+def date_words(cells: pd.Series) -> pd.Series:
+    return spaced(without_time(cells))

@@ -8,10 +8,10 @@ import logging
 import lzma
 import re
 import zipfile
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import iterparse
@@ -42,7 +42,6 @@ ARCHIVES = (".zip", ".tar", ".tgz", ".7z", ".rar", ".zst", *DECOMPRESSORS)
 
 _SHEET = "http://schemas.openxmlformats.org/spreadsheetml/2006/main"
 _ROW, _FORMULA, _VALUE, _MERGE = (f"{{{_SHEET}}}{tag}" for tag in ("row", "f", "v", "mergeCell"))
-_MOST_COLUMNS = 16_384
 
 
 def read_table(source: Location, columns: Mapping[str, str], options: Options, problems: Problems) -> Table:
@@ -52,24 +51,22 @@ def read_table(source: Location, columns: Mapping[str, str], options: Options, p
     path = Path(file)
     if not path.is_file():
         raise InputError(f"{path} does not exist." if not path.exists() else f"{path} is not a table.")
-    suffix, known = path.suffix.lower(), _known(columns)
+    suffix, known = path.suffix.lower(), {*ROLES, *map(column_name, columns.values())}
     if suffix in ARCHIVES and not (suffix in DECOMPRESSORS and path.stem.lower().endswith(TEXT_TABLES)):
         raise InputError(f"{name} is an archive. Unpack it, and give the folder or the table that it holds.")
     check_table(name, size_bytes=path.stat().st_size)
     try:
         match suffix:
             case ".xlsx" | ".xlsm":
-                with open_sheet(name, path, title, known) as sheet:
-                    layout = sheet.merged, sheet.letters, sheet.hidden_rows
-                    return _from_rows(name, sheet.rows, known, options, problems, *layout)
+                return _read_sheet(name, path, title, known, options, problems)
             case ".parquet" | ".pq":
                 check_table(name, rows=pq.read_metadata(path).num_rows)
-                return from_frame(name, pd.read_parquet(path, dtype_backend="numpy_nullable"), columns)
+                return from_frame(name, pd.read_parquet(path, dtype_backend="numpy_nullable"), known)
             case ".xls" | ".xlsb" | ".ods" | ".numbers":
                 raise InputError(f"{name}: {path.suffix} files are not read. Save it as .xlsx or CSV.")
         text, encoding = decode_text(name, _read_within_limits(name, path), options.encoding)
         logger.info(f"Reading {name} as {encoding} text. If its words come out garbled, pass --encoding.")
-        table = _from_rows(name, _text_rows(name, text, options, known), known, options, problems)
+        table = _from_rows(name, _text_rows(name, text, options, known), known, options, problems, _Layout())
         return replace(table, encoding=encoding)
     except (InputError, MemoryError):
         raise
@@ -77,28 +74,23 @@ def read_table(source: Location, columns: Mapping[str, str], options: Options, p
         raise InputError(f"{name} cannot be read as a table ({error}). Save it again.") from error
 
 
-def from_frame(name: str, frame: pd.DataFrame, columns: Mapping[str, str] | None = None) -> Table:
+def from_frame(name: str, frame: pd.DataFrame, headers: Iterable[str] = ()) -> Table:
+    """`headers` are those that the user has given a role."""
     check_table(name, rows=len(frame))
     if any(frame.index.names):
         frame = frame.reset_index(allow_duplicates=True)
     texts = [[as_cell(cell) for cell in column.array] for _, column in frame.items()]
     origins = [f"{name}, row {number}" for number in range(1, len(frame) + 1)]
-    return tidy(name, list(map(str, frame.columns)), texts, origins, _known(columns or {}))
-
-
-def _known(columns: Mapping[str, str]) -> set[str]:
-    return {*ROLES, *map(column_name, columns.values())}
+    return tidy(name, list(map(str, frame.columns)), texts, origins, {*ROLES, *map(column_name, headers)})
 
 
 def _from_rows(
     name: str,
     rows: Iterator[list[str]],
-    known: Collection[str],
+    known: set[str],
     options: Options,
     problems: Problems,
-    merged: Sequence[Any] = (),
-    letters: Sequence[str] = (),
-    hidden_rows: Collection[int] = (),
+    sheet: _Layout,
 ) -> Table:
     top = list(islice(rows, HEADER_WITHIN_ROWS))
     header = find_header(top, known)
@@ -106,7 +98,7 @@ def _from_rows(
     if len(header.rows) > 1:
         logger.info(f"{name}: rows {start + 1} to {first} are read together as the header.")
 
-    body = _unmerged(chain(top[first:], rows), header, merged)
+    body = _unmerged(chain(top[first:], rows), header, sheet.merged)
     header_rows = top[start:first]
     columns: list[list[str]] = [[] for _ in range(width)]
     origins, hidden = [], []
@@ -114,7 +106,7 @@ def _from_rows(
         check_table(name, rows=number - first)
         if row in header_rows or not "".join(row).strip(PADDING):  # Pasted tables repeat their header.
             continue
-        if number in hidden_rows and options.hidden_rows != "read":
+        if number in sheet.hidden_rows and options.hidden_rows != "read":
             hidden.append(str(number))
             continue
         origins.append(f"{name}, row {number}")
@@ -128,14 +120,12 @@ def _from_rows(
             f"{name} has hidden rows ({len(hidden):,} in all: row {some(hidden)}). Pass --hidden-rows skip "
             "if they were meant to be left out, or --hidden-rows read if a filter was merely left on."
         )
-    return tidy(name, header.names, columns, origins, known, letters)
+    return tidy(name, header.names, columns, origins, known, sheet.letters)
 
 
 def _unmerged(body: Iterator[list[str]], header: Header, merged: Sequence[Any]) -> Iterator[list[str]]:
     """Repeats the value of each merged range of a sheet in all its rows, and in all its named columns."""
-    waiting = sorted(
-        (span for span in merged if span.min_row > header.rows.stop), key=lambda span: -span.min_row
-    )
+    waiting = sorted((x for x in merged if x.min_row > header.rows.stop), key=lambda span: -span.min_row)
     width = len(header.names)
     held: dict[int, tuple[int, str]] = {}  # By column: the last row of its range, and the value.
     for number, row in enumerate(body, header.rows.stop + 1):
@@ -181,9 +171,7 @@ def _text_rows(name: str, text: str, options: Options, known: Collection[str]) -
     reader, number, line, doubtful = rows(delimiter, strict=True), 0, 0, []
     try:
         for number, row in enumerate(reader, 1):  # noqa: B007
-            spanning = (
-                [cell for cell in row if "\n" in cell or "\r" in cell] if reader.line_num > line + 1 else []
-            )
+            spanning = [x for x in row if "\n" in x or "\r" in x] if reader.line_num > line + 1 else []
             if spanning and _swallows_rows(row, spanning, delimiter, separator, len(names)):
                 raise InputError(
                     f"{name}, line {line + 1}: a quotation mark opens a cell that runs on to line "
@@ -233,19 +221,6 @@ def _swallows_rows(
     return start not in ("", "a") and any(len(cells) > 1 and _form(cells[0]) == start for cells in later)
 
 
-def _form(cell: str) -> str:
-    """Returns the same text for cells such as left_1.png and right_23.png."""
-    return re.sub(r"\d+", "0", re.sub(r"[^\W\d_]+(?: [^\W\d_]+)*", "a", cell.strip()))
-
-
-@dataclass(frozen=True)
-class Sheet:
-    rows: Iterator[list[str]]
-    merged: list[Any]
-    letters: list[str]
-    hidden_rows: set[int]
-
-
 @dataclass(frozen=True)
 class _Layout:
     """What openpyxl leaves out when it streams a sheet. Loading it whole would take many times the memory."""
@@ -253,13 +228,15 @@ class _Layout:
     merged: list[Any] = field(default_factory=list)
     unsaved: set[str] = field(default_factory=set)
     hidden_rows: set[int] = field(default_factory=set)
+    letters: Iterable[str] = ()
 
 
-@contextmanager
-def open_sheet(name: str, path: Path, wanted: str, known: Collection[str]) -> Iterator[Sheet]:
-    """Opens the sheet called `wanted`, or else the one that has a table of scans."""
+def _read_sheet(
+    name: str, path: Path, wanted: str, known: set[str], options: Options, problems: Problems
+) -> Table:
+    """Reads the sheet called `wanted`, or else the one that has a table of scans, as Excel shows it."""
     import openpyxl  # It is slow to import.
-    from openpyxl.utils import get_column_letter
+    from openpyxl.worksheet.cell_range import CellRange
 
     with zipfile.ZipFile(path) as archive:
         check_table(name, size_bytes=sum(member.file_size for member in archive.infolist()))
@@ -267,7 +244,7 @@ def open_sheet(name: str, path: Path, wanted: str, known: Collection[str]) -> It
 
     with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as workbook:
         sheets = {sheet.title: sheet for sheet in workbook.worksheets}
-        ranks = {title: find_header(_rows(sheet), known).rank for title, sheet in sheets.items()}
+        ranks = {title: find_header(_sheet_rows(sheet), known).rank for title, sheet in sheets.items()}
         best = [title for title in sheets if ranks[title][0]] or [max(ranks, key=ranks.__getitem__)]
         if (wanted and wanted not in sheets) or (not wanted and len(best) > 1):
             raise InputError(f"{path} has the sheets {', '.join(sheets)}. Name one, like '{path}#{best[0]}'.")
@@ -276,50 +253,38 @@ def open_sheet(name: str, path: Path, wanted: str, known: Collection[str]) -> It
                 f"Reading the sheet {best[0]}, not {some(others)}. Name another like '{path}#{others[0]}'."
             )
 
-        sheet = sheets[wanted or best[0]]
-        layout = _layout(sheet, never_calculated=b'fullCalcOnLoad="1"' in settings)
-        letters = [get_column_letter(number) for number in range(1, _MOST_COLUMNS + 1)]
-        yield Sheet(_rows(sheet, layout.unsaved), layout.merged, letters, layout.hidden_rows)
-
-
-def _rows(sheet: Any, unsaved: Collection[str] = ()) -> Iterator[list[str]]:
-    sheet.reset_dimensions()  # Some programs write a wrong extent.
-    for row in sheet.iter_rows():
-        yield [
-            Unsaved(cell.coordinate)
-            if unsaved and getattr(cell, "coordinate", "") in unsaved
-            else _as_shown(cell)
-            for cell in row
-        ]
-
-
-def _as_shown(cell: Any) -> str:
-    """Returns a worksheet cell as text, with the leading zeros that a format such as 000 shows."""
-    text = as_cell(cell.value)
-    padded = text.isdigit() and re.fullmatch("0+", cell.number_format or "")
-    return text.zfill(len(cell.number_format)) if padded else text
-
-
-def _layout(sheet: Any, never_calculated: bool) -> _Layout:
-    from openpyxl.worksheet.cell_range import CellRange
-
-    layout, results, number = _Layout(), {}, 0
-    with sheet._get_source() as source:
-        for _, element in iterparse(source):
-            if element.tag == _MERGE:
-                layout.merged.append(CellRange(element.get("ref")))
-            elif element.tag == _ROW:
-                number = int(element.get("r", number + 1))
-                if element.get("hidden") in ("1", "true") or float(element.get("ht", 1)) == 0:
-                    layout.hidden_rows.add(number)
-                for cell in element:
+        sheet, results, number = sheets[wanted or best[0]], {}, 0
+        layout = _Layout(letters=map(openpyxl.utils.get_column_letter, count(1)))
+        with sheet._get_source() as source:
+            for _, element in iterparse(source):
+                if element.tag == _MERGE:
+                    layout.merged.append(CellRange(element.get("ref")))
+                elif element.tag == _ROW:
+                    number = int(element.get("r", number + 1))
+                    if element.get("hidden") in ("1", "true") or float(element.get("ht", 1)) == 0:
+                        layout.hidden_rows.add(number)
                     # A formula whose result is empty text has the type "str", and that is a saved value.
-                    if cell.find(_FORMULA) is not None:
+                    for cell in element.iterfind(f"*[{_FORMULA}]"):
                         results[cell.get("r", "")] = cell.findtext(_VALUE) or cell.get("t") == "str"
-                element.clear()
-    # XlsxWriter saves 0 for every formula, and asks Excel to calculate them on opening.
-    stand_ins = never_calculated and set(results.values()) == {"0"}
-    layout.unsaved.update(
-        address for address, result in results.items() if address and (stand_ins or not result)
-    )
-    return layout
+                    element.clear()
+        # XlsxWriter saves 0 for every formula, and asks Excel to calculate them on opening.
+        stand_ins = b'fullCalcOnLoad="1"' in settings and set(results.values()) == {"0"}
+        layout.unsaved.update(cell for cell, result in results.items() if cell and (stand_ins or not result))
+        return _from_rows(name, _sheet_rows(sheet, layout.unsaved), known, options, problems, layout)
+
+
+def _sheet_rows(sheet: Any, unsaved: Collection[str] = ()) -> Iterator[list[str]]:
+    def shown(cell: Any) -> str:
+        if unsaved and getattr(cell, "coordinate", "") in unsaved:
+            return Unsaved(cell.coordinate)
+        # A format such as 000 shows leading zeros.
+        padded = (text := as_cell(cell.value)).isdigit() and re.fullmatch("0+", cell.number_format or "")
+        return text.zfill(len(cell.number_format)) if padded else text
+
+    sheet.reset_dimensions()  # Some programs write a wrong extent.
+    return (list(map(shown, row)) for row in sheet.iter_rows())
+
+
+def _form(cell: str) -> str:
+    """Returns the same text for cells such as left_1.png and right_23.png."""
+    return re.sub(r"\d+", "0", re.sub(r"[^\W\d_]+(?: [^\W\d_]+)*", "a", cell.strip()))

@@ -4,9 +4,9 @@ import logging
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import pandas as pd
 
@@ -14,7 +14,6 @@ from octjax.common.files import Location, local_path
 from octjax.errors import InputError, some, warn
 from octjax.ingest import formats
 from octjax.ingest.checks.problems import Problems
-from octjax.ingest.formats import heidelberg_xml_pictures, is_scan, name_others
 from octjax.ingest.formats.array_files import kind_of
 from octjax.ingest.limits import check_table
 from octjax.ingest.options import Options
@@ -41,14 +40,13 @@ _FIELDS = {
 }
 
 
-@dataclass(frozen=True)
-class Opened:
+class Opened(NamedTuple):
     table: Table
     columns: Mapping[str, str]
     """The user's headers for roles. It is empty for a folder, whose columns octjax names."""
     locate: Callable[[str], Path]
     """Returns the path of the file that a cell names."""
-    cohort: str | None
+    cohort: str
 
 
 def as_store(source: Sources | Store, options: Collection[str] = ()) -> Store | None:
@@ -81,8 +79,8 @@ def open_source(source: Source, number: int, options: Options, problems: Problem
         return Path(options.root, cell.lstrip("/")) if options.root else Path(cell)
 
     if isinstance(source, pd.DataFrame):
-        table = from_frame(f"DataFrame {number}", source, options.columns)
-        return Opened(table, options.columns, under_root, cohort=None)
+        table = from_frame(f"DataFrame {number}", source, options.columns.values())
+        return Opened(table, options.columns, under_root, cohort="")
     if str(source).startswith(PREFIX):
         table, files, cohort = unpack_dataset(str(source), scratch / str(number))
         return Opened(table, options.columns, files.__getitem__, cohort)
@@ -93,12 +91,8 @@ def open_source(source: Source, number: int, options: Options, problems: Problem
     if path.is_dir() and (path / "manifest.csv").is_file() and not options.pattern:
         path = path / "manifest.csv"
     if path.is_dir():
-        return Opened(
-            list_folder(path, problems, by_class=options.patient_per_image and not options.pattern),
-            {},
-            path.joinpath,
-            path.resolve().name,
-        )
+        table = _list_folder(path, problems, by_class=options.patient_per_image and not options.pattern)
+        return Opened(table, {}, path.joinpath, path.resolve().name)
     folder = path.parent
     if path.is_file() and formats.has_reader(path):
         table = Table(str(path), pd.DataFrame({"path": [path.name]}, [str(path)]))
@@ -108,7 +102,7 @@ def open_source(source: Source, number: int, options: Options, problems: Problem
     return Opened(table, options.columns, locate, folder.resolve().name)
 
 
-def list_folder(folder: Path, problems: Problems, by_class: bool = False) -> Table:
+def _list_folder(folder: Path, problems: Problems, by_class: bool = False) -> Table:
     """Returns a row for each scan below `folder`. Paths like train/AMD/1.png give a split and a label too.
 
     With `by_class`, paths like AMD/1.png give a label. Without it, such folders may as well be patients.
@@ -116,13 +110,15 @@ def list_folder(folder: Path, problems: Problems, by_class: bool = False) -> Tab
     files: list[Path] = []
     others: list[Path] = []
     for file in _walk(folder):
-        (files if is_scan(file) else others).append(file)
+        (files if formats.is_scan(file) else others).append(file)
         check_table(str(folder), rows=len(files))
     # Beside other scans, arrays are their masks, surfaces or features.
     if 0 < len(arrays := [file for file in files if kind_of(file)]) < len(files):
         files, others = [file for file in files if not kind_of(file)], others + arrays
-    files = sorted(set(files) - heidelberg_xml_pictures(files))
-    what_they_are = name_others(others)
+    files, what_they_are = (
+        sorted(set(files) - formats.heidelberg_xml_pictures(files)),
+        formats.name_others(others),
+    )
     if others:
         names = some(sorted(_printable(str(file)) for file in others))
         logger.info(f"Passed over what is not a scan: {names}.{what_they_are}")
@@ -153,11 +149,7 @@ def _class_folders(folder: Path, paths: pd.Series) -> pd.Series | None:
     above = parts[0].fillna("").where(parts[1].notna())
     labels = parts[1].where(above.isin(above.mode()[:1]))
     names = sorted(labels.dropna().unique())
-    if (
-        len(names) < 2
-        or labels.count() <= len(paths) / 2
-        or {name.lower() for name in names} & set(SPLIT_NAMES)
-    ):
+    if len(names) < 2 or labels.count() <= len(paths) / 2 or labels.str.lower().isin(SPLIT_NAMES).any():
         return None
     logger.info(f"The folders of {folder} give each scan its label: {some(names)}.")
     if strays := list(paths[labels.isna()]):

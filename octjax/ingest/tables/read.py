@@ -17,11 +17,11 @@ from octjax.ingest.checks.cohort import refuse_doubtful_roles
 from octjax.ingest.checks.problems import Problems
 from octjax.ingest.options import Options
 from octjax.ingest.tables.cells import Table
-from octjax.ingest.tables.columns import Parsed, parse_table, with_bad_rows
+from octjax.ingest.tables.columns import ColumnParser, with_bad_rows
 from octjax.ingest.tables.labels import join_labels, read_records
 from octjax.ingest.tables.opening import Opened, Sources, add_path_fields, open_source, with_sites
 from octjax.ingest.tables.patients import one_spelling, refuse_ids_in_names, resolve_patients
-from octjax.ingest.tables.roles import check_headers, hints
+from octjax.ingest.tables.roles import assign_roles, check_headers, hints
 from octjax.ingest.tables.volumes import expand_files
 from octjax.storage.roles import BASE_ROLES, FILE_ROLES, NUMERIC_ROLES, is_annotated, label_columns
 from octjax.storage.volumes import check_source_spacing, with_places
@@ -37,9 +37,9 @@ class Listing:
 
     scans: pd.DataFrame
     time: str | None
-    """As in `Parsed`, or "mixed" where some sources have dates and others time since baseline."""
+    """The role that `day` came from, or "mixed" if some sources have dates and others time since baseline."""
     names: list[str]
-    cohort: str | None
+    cohort: str
     """The default name of the cohort, from the folders or datasets that hold the sources."""
     options: Options
     problems: Problems
@@ -63,26 +63,30 @@ class Listing:
 
 
 def read_sources(sources: Sources, options: Options, scratch: Path, need_paths: bool = True) -> Listing:
+    """`scratch` is a folder that lasts until the scans are decoded."""
     check_source_spacing(options.source_spacing_um)
     named, problems, began = with_sites(sources), Problems(), time.time()
     if not named:
         raise InputError("There is no source. Give a manifest, a folder or tfds:NAME.")
     if options.labels is None and (options.label_columns or options.keep_labels):
         raise InputError("--label-column and --keep-labels need --labels. For a manifest, use --column.")
-    all_opened = [
-        _with_path_fields(
-            open_source(source, number, options, problems, scratch), options, problems, need_paths
-        )
-        for number, (_, source) in enumerate(named, 1)
-    ]
-    check_headers([opened.table for opened in all_opened if opened.columns], options.columns, "--column")
+    opened = []
+    for number, (_, source) in enumerate(named, 1):
+        one = open_source(source, number, options, problems, scratch)
+        path_header = one.table.header(one.columns.get("path", "path")) or one.table.header("path")
+        if path_header is None and (need_paths or options.pattern):
+            raise _missing_column(one.table, "path")
+        if options.pattern and path_header:
+            one = one._replace(table=add_path_fields(one.table, path_header, options.pattern, problems))
+        opened.append(one)
+    check_headers([one.table for one in opened if one.columns], options.columns, "--column")
 
-    tables, names, cohorts = [], [], set()
-    for (site, _), opened in zip(named, all_opened, strict=True):
-        scans = _parse(opened, options, problems, need_paths)
+    tables = []
+    for (site, _), one in zip(named, opened, strict=True):
+        scans = _parse(one, options, problems, need_paths)
         if len(named) > 1:  # Two sources may well use the same relative paths.
             for role in set(FILE_ROLES) & set(scans):
-                scans[role] = f"{site or opened.table.name}:" + scans[role]
+                scans[role] = f"{site or one.table.name}:" + scans[role]
         if site is not None:
             original_site = {"site_original": scans["site"]} if scans["site"].notna().any() else {}
             scans = scans.assign(site=site, **original_site)
@@ -90,27 +94,23 @@ def read_sources(sources: Sources, options: Options, scratch: Path, need_paths: 
             refuse_ids_in_names(scans[scans["patient_id"].isna()], options)
             scans["patient_id"] = scans["patient_id"].fillna(scans["path"].fillna(scans["_origin"]))
         tables.append(scans)
-        names.append(opened.table.name)
-        cohorts |= {opened.cohort} if opened.cohort else set()
 
-    scans = with_places(resolve_patients(_stack(tables, options), options))
+    scans = pd.concat(tables, ignore_index=True)
+    for name in label_columns(scans) if len(tables) > 1 else ():
+        if (label := scans[name]).dtype == object:  # Its kind differs between the sources, or one lacks it.
+            textual = any(table[name].dtype == "str" for table in tables if name in table)
+            label = label.map(as_text, "ignore").astype("str") if textual else label.astype(float)
+        scans[name] = one_spelling(label, options.similar_ids)
+    scans = with_places(resolve_patients(scans, options))
     if need_paths:  # `inspect` stores nothing, so it goes on and warns.
         refuse_doubtful_roles(scans, options)
     if options.slices == "central":
-        scans = take_central(scans, problems)
-    return Listing(
-        scans, _common_time(scans), names, "+".join(sorted(cohorts)) or None, options, problems, began
+        scans = _take_central(scans, problems)
+    names, cohort = (
+        [one.table.name for one in opened],
+        "+".join(sorted({one.cohort for one in opened} - {""})),
     )
-
-
-def _with_path_fields(opened: Opened, options: Options, problems: Problems, need_paths: bool) -> Opened:
-    table = opened.table
-    path_header = table.header(opened.columns.get("path", "path")) or table.header("path")
-    if path_header is None and (need_paths or options.pattern):
-        raise _missing_column(table, "path")
-    if options.pattern and path_header:
-        table = add_path_fields(table, path_header, options.pattern, problems)
-    return replace(opened, table=table)
+    return Listing(scans, _common_time(scans), names, cohort, options, problems, began)
 
 
 def _parse(opened: Opened, options: Options, problems: Problems, need_paths: bool) -> pd.DataFrame:
@@ -118,34 +118,30 @@ def _parse(opened: Opened, options: Options, problems: Problems, need_paths: boo
     if options.split not in (None, "given") and (given := table.header(columns.pop("split", "split"))):
         table = replace(table, cells=table.cells.drop(columns=given))
 
-    required = ["path"] if need_paths else []
-    parsed = parse_table(table, columns, options, problems, required)
-    scans = parsed.rows.rename_axis("_origin").reset_index()
+    roles, labels = assign_roles(table, columns, "--column")
+    rows, time = ColumnParser(table, roles, options, problems).parse(labels, need_paths)
+    scans, required = rows.reset_index(names="_origin"), ["path"] if need_paths else []
     for role in BASE_ROLES:
         if role not in scans:
             scans[role] = pd.Series(index=scans.index, dtype="float" if role in NUMERIC_ROLES else "str")
     for role, column in FILE_COLUMNS.items():
         if role in scans:
             scans[column] = scans[role].map(lambda cell: str(opened.locate(cell)), "ignore").astype("str")
-    scans = expand_files(scans, options, problems, dated=parsed.time in (None, "date"))
+    scans = expand_files(scans, options, problems, dated=time in (None, "date"))
 
     # Where ids come from paths or headers, a row that failed there has been reported already.
-    expected = ~problems.spoil(scans["_origin"]) | ("patient_id" in parsed.rows and not options.pattern)
+    expected = ~problems.spoil(scans["_origin"]) | ("patient_id" in rows and not options.pattern)
     if not options.patient_per_image:
-        if "patient_id" not in parsed.rows and scans["patient_id"].isna().all() and expected.any():
+        if "patient_id" not in rows and scans["patient_id"].isna().all() and expected.any():
             raise _missing_column(table, "patient_id")
         required.append("patient_id")
     for role in required:
         for origin in scans.loc[scans[role].isna() & expected, "_origin"]:
             problems.add(origin, "is blank. Every scan needs one.", role)
-    _warn_of_eyes_and_times(table, parsed, scans)
-    return scans.assign(_time=parsed.time or "date")
-
-
-def _warn_of_eyes_and_times(table: Table, parsed: Parsed, scans: pd.DataFrame) -> None:
     missing = [role for role, column in (("eye", "eye"), ("time", "day")) if scans[column].isna().all()]
-    if advice := list(hints(parsed.labels.values(), missing)):
+    if advice := list(hints(labels.values(), missing)):
         warn(f"{table.name} gives no {' and no '.join(missing)}, so no visits pair. {some(advice, ' ')}")
+    return scans.assign(_time=time or "date")
 
 
 def _missing_column(table: Table, role: str) -> InputError:
@@ -154,18 +150,6 @@ def _missing_column(table: Table, role: str) -> InputError:
         f"{table.name} gives no {role}; it has {table.headers()}. "
         f"Name its column with --column {role}=HEADER{others if role == 'patient_id' else ''}."
     )
-
-
-def _stack(tables: list[pd.DataFrame], options: Options) -> pd.DataFrame:
-    scans = pd.concat(tables, ignore_index=True)
-    for name in label_columns(scans):
-        if scans[name].dtype == object:  # Its kind differs between the sources, or one of them lacks it.
-            textual = any(table[name].dtype == "str" for table in tables if name in table)
-            label = scans[name]
-            scans[name] = label.map(as_text, "ignore").astype("str") if textual else label.astype(float)
-        if len(tables) > 1:
-            scans[name] = one_spelling(scans[name], options.similar_ids)
-    return scans
 
 
 def _common_time(scans: pd.DataFrame) -> str | None:
@@ -182,7 +166,7 @@ def _common_time(scans: pd.DataFrame) -> str | None:
     return "mixed" if "date" in kinds else "day"
 
 
-def take_central(scans: pd.DataFrame, problems: Problems) -> pd.DataFrame:
+def _take_central(scans: pd.DataFrame, problems: Problems) -> pd.DataFrame:
     """Keeps each volume's middle slice (the later of two), which `_central` marks, and rows without a slice.
 
     Rows with masks or layers stay too, and so do bad rows, which are yet to be reported.

@@ -75,11 +75,7 @@ def check_headers(tables: Sequence[Table], columns: Mapping[str, str], flag: str
     """Refuses a mapped header that none of the tables has. A typing error would otherwise go unseen."""
     for role, header in columns.items():
         if not any(table.header(header) for table in tables):
-            has = (
-                f"{tables[0].name} has {tables[0].headers()}"
-                if tables
-                else "A folder or a scan has no headers"
-            )
+            has = next((f"{x.name} has {x.headers()}" for x in tables), "A folder or a scan has no headers")
             raise InputError(f'{mapping(flag, role, header)}: there is no column "{header}". {has}.')
 
 

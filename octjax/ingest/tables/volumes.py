@@ -6,8 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from octjax.common.progress import progress
-from octjax.common.threads import in_order
+from octjax.common.threads import with_progress
 from octjax.errors import InputError, some, warn
 from octjax.ingest import formats
 from octjax.ingest.checks.cohort import SEVERAL_PEOPLE, is_stand_in
@@ -41,16 +40,33 @@ def expand_files(scans: pd.DataFrame, options: Options, problems: Problems, date
     The header's date is used only if `dated`: it cannot be mixed with time since a baseline.
     """
     files = [file for file in scans["_file"].dropna().unique() if formats.has_header(Path(file))]
-    if options.scanner_layers and not any(formats.has_surfaces(Path(file)) for file in files):
+    traced = [file for file in files if options.scanner_layers and formats.has_surfaces(Path(file))]
+    if options.scanner_layers and not traced:
         warn("--scanner-layers finds nothing here: only Heidelberg's .vol and XML exports hold surfaces.")
     if not files:
         return scans
-    headers = keep_best_kind(_describe(files, options), options.modality)
+
+    def describe(file: str) -> list[Series] | InputError:
+        try:
+            return formats.describe(Path(file), options)
+        except formats.Unreadable as error:
+            return error
+
+    headers = dict(zip(files, with_progress("Reading headers", describe, files), strict=True))
+    headers = _keep_best_kind(headers, options.modality)
     found = [series for header in headers.values() if isinstance(header, list) for series in header]
-    _check_modalities(Counter(series.modality for series in found if series.modality), options.modality)
+    kinds = Counter(sorted(series.modality for series in found if series.modality))
+    if kinds and (options.modality.upper() not in kinds if options.modality else len(kinds) > 1):
+        raise InputError(
+            f"The DICOM files are {', '.join(f'{count:,} {kind}' for kind, count in kinds.items())} (OPT is "
+            f"OCT, OP a photograph or localiser). Choose with --modality {' or '.join(kinds)}."
+        )
     files_in_series = Counter(series.uid for series in found)
-    if options.scanner_layers:
-        scans = _with_scanner_layers(scans, files)
+    if traced:  # Each such file is its own `layers_path`, unless the table gives other tracings.
+        given = scans.reindex(columns=["layers_path", "_layers_file"]).astype("str")
+        own = scans["_file"].isin(traced) & given["layers_path"].isna()
+        scans["layers_path"] = given["layers_path"].mask(own, scans["path"])
+        scans["_layers_file"] = given["_layers_file"].mask(own, scans["_file"])
     scans = scans.assign(_whole=scans["slice"].isna())  # Such a row's mask or layers must be a stack.
 
     picks: list[dict[str, Any]] = []
@@ -74,40 +90,6 @@ def expand_files(scans: pd.DataFrame, options: Options, problems: Problems, date
     return scans.assign(**{name: picked[name] for name in kept})
 
 
-def _with_scanner_layers(scans: pd.DataFrame, files: list[str]) -> pd.DataFrame:
-    """Names each Heidelberg file as its own `layers_path`, unless the table gives other tracings."""
-    given = scans.reindex(columns=["layers_path", "_layers_file"]).astype("str")
-    own = (
-        scans["_file"].isin([x for x in files if formats.has_surfaces(Path(x))]) & given["layers_path"].isna()
-    )
-    columns = {"layers_path": "path", "_layers_file": "_file"}
-    return scans.assign(**{name: given[name].mask(own, scans[source]) for name, source in columns.items()})
-
-
-def _describe(files: list[str], options: Options) -> dict[str, list[Series] | InputError]:
-    def describe(file: str) -> list[Series] | InputError:
-        try:
-            return formats.describe(Path(file), options)
-        except formats.Unreadable as error:
-            return error
-
-    headers = {}
-    with progress("Reading headers", len(files)) as advance:
-        for file, found in zip(files, in_order(describe, files), strict=True):
-            headers[file] = found
-            advance()
-    return headers
-
-
-def _check_modalities(found: Counter[str], wanted: str | None) -> None:
-    listed = ", ".join(f"{count:,} {modality}" for modality, count in sorted(found.items()))
-    if found and (wanted.upper() not in found if wanted else len(found) > 1):
-        raise InputError(
-            f"The DICOM files are {listed} (OPT is OCT, OP a photograph or localiser). "
-            f"Choose with --modality {' or '.join(sorted(found))}."
-        )
-
-
 def _pick(
     found: list[Series] | InputError, position: float, options: Options, files_in_series: Counter[str | None]
 ) -> list[dict[str, Any]]:
@@ -115,9 +97,7 @@ def _pick(
     if isinstance(found, InputError):
         raise found
     picks, first = [], 0
-    for series in found:
-        if options.modality and series.modality not in (None, options.modality.upper()):
-            continue
+    for series in (one for one in found if one.is_of(options.modality)):
         central = series.frames > 1 and pd.isna(position) and options.slices == "central"
         if series.frames == 1:
             indices: Any = [0]
@@ -153,18 +133,15 @@ def _pick(
     return picks
 
 
-def keep_best_kind(headers: Headers, modality: str | None) -> Headers:
+def _keep_best_kind(headers: Headers, modality: str | None) -> Headers:
     """Empties the headers of en-face pictures, screen captures and the like, if the source has scans too."""
     pictures = {file: found[0] for file, found in headers.items() if isinstance(found, list)}
     kinds = {
-        file: series.other_kind
-        for file, series in pictures.items()
-        if (series.modality or series.other_kind)
-        and (not modality or series.modality in (None, modality.upper()))
+        file: x.other_kind
+        for file, x in pictures.items()
+        if (x.modality or x.other_kind) and x.is_of(modality)
     }
-    ranks = {
-        file: 0 if kind is None else 2 if "Secondary Capture" in kind else 1 for file, kind in kinds.items()
-    }
+    ranks = {file: 1 + ("Secondary Capture" in kind) if kind else 0 for file, kind in kinds.items()}
     best = min(ranks.values(), default=0)
 
     def counted(files: list[str]) -> str:
@@ -269,15 +246,13 @@ def _doubts(
     """Returns the origin, the path and the header's doubts for each file among these rows."""
     rows = rows & picked["_header"].notna()
     found: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
-    for origin, path, header in zip(
-        scans["_origin"][rows], scans["path"][rows], picked["_header"][rows], strict=True
-    ):
+    for origin, path, header in scans[["_origin", "path"]].join(picked["_header"])[rows].to_numpy():
         found[origin, path] |= header.doubts
     return [(origin, path, doubts) for (origin, path), doubts in found.items()]
 
 
 def _check_shared_ids(files: pd.DataFrame, alone: bool, options: Options) -> None:
-    """Looks for ids that an anonymiser may have given to many. `checks.py` knows the usual words."""
+    """Looks for ids that an anonymiser may have given to many. `checks/cohort.py` knows the usual words."""
     files = files[~files["patient_id"].map(is_stand_in).astype(bool)]
     ids = files["patient_id"]
     births = files["_header"].map(lambda header: header.birth).groupby(ids).nunique()

@@ -19,7 +19,7 @@ from octjax.ingest.options import Options
 from octjax.ingest.update import blocklist
 from octjax.storage import splits
 from octjax.storage.feature_files import cache_keys
-from octjax.storage.roles import label_choices
+from octjax.storage.roles import label_choices, named_columns
 from octjax.storage.store import RECORD_FILE, Store, open_store, read_record
 from octjax.storage.store_record import StoreRecord
 
@@ -75,7 +75,9 @@ class EarlierStore:
             table.assign(**{role: table["site"] + "/" + table[role] for role in self.names})
             for table in (self.scans, names)
         )
-        return EarlierStore(self.path, replace(self.record, shares=self.shares()), scans, names[[*self.names]])
+        return EarlierStore(
+            self.path, replace(self.record, shares=self.shares()), scans, names[[*self.names]]
+        )
 
     def match_patients(self, listed: pd.DataFrame, options: Options) -> pd.DataFrame:
         """Spells the listed ids as the store does. It refuses ids that may be other people's."""
@@ -83,7 +85,9 @@ class EarlierStore:
             **{role: as_spelt_in(self.names[role], listed[role], options.similar_ids) for role in self.names}
         )
         if options.patient_ids is None:
-            ours, theirs = (x[["patient_id", "site"]].dropna().drop_duplicates() for x in (self.scans, listed))
+            ours, theirs = (
+                x[["patient_id", "site"]].dropna().drop_duplicates() for x in (self.scans, listed)
+            )
             both = ours.merge(theirs, on="patient_id")
             if len(both := both[single_spaced(both["site_x"]) != single_spaced(both["site_y"])]):
                 examples = some([f"{id_!r} ({old!r} and {new!r})" for id_, old, new in both.to_numpy()])
@@ -122,7 +126,10 @@ class EarlierStore:
         for given in (split, self.record.shares, options.split):
             if given not in (None, "given"):
                 return splits.parse_shares(given)
-        if options.stratify or (splits.assign_splits(self.scans, seed=options.seed) == self.scans["split"]).all():
+        if (
+            options.stratify
+            or (splits.assign_splits(self.scans, seed=options.seed) == self.scans["split"]).all()
+        ):
             return splits.DEFAULT_SHARES
         patients = self.scans.groupby("split")["patient_id"].nunique()
         return tuple(float(patients.get(name, 0)) for name in splits.SPLITS)
@@ -130,7 +137,7 @@ class EarlierStore:
     def dealt_splits(self, scans: pd.DataFrame, options: Options) -> pd.Series:
         """Fills the blank splits of a table whose groups are joined."""
         known = ["site", "eye", *label_choices(scans)]
-        inherited = [name for name in splits.stratified_by(self.record.options.stratify) if name in known]
+        inherited = [name for name in named_columns(self.record.options.stratify) if name in known]
         stratify = splits.stratified_by(options.stratify, known) or inherited
         return splits.deal_newcomers(scans, self.shares(options.split), stratify, options.seed)
 
@@ -139,7 +146,9 @@ class EarlierStore:
 
         The `group_id` and `split` of `new` are as its source gave them.
         """
-        stored, rows = (table.reindex(columns=["path", *_TIES, "split"]).astype("str") for table in (self.scans, new))
+        stored, rows = (
+            table.reindex(columns=["path", *_TIES, "split"]).astype("str") for table in (self.scans, new)
+        )
         links = self.names.merge(stored[["patient_id", "split"]].drop_duplicates())
         known = pd.concat([stored, links], ignore_index=True)
         rows["group_id"] = rows["group_id"].fillna(rows["patient_id"])
@@ -182,7 +191,8 @@ class EarlierStore:
             f"These scans would join two splits of {self.path}, through a patient, a group or identical "
             f"pixels, and nobody may change split:\n{named}\nRemove or mend these rows, or withdraw a patient "
             "from one side."
-            + " With --split 70/15/15, the source's own splits are ignored." * bool(rows["split"].notna().any())
+            + " With --split 70/15/15, the source's own splits are ignored."
+            * bool(rows["split"].notna().any())
         )
 
 
@@ -192,7 +202,9 @@ def as_spelt_in(known: pd.Series, ids: pd.Series, similar_ids: str | None) -> pd
         return ids
     known = known.drop_duplicates()
     others = ids.dropna().drop_duplicates().loc[lambda found: ~found.isin(known)]
-    twins = blocklist.plain_ids(others).map(dict(zip(blocklist.plain_ids(known), known, strict=True))).dropna()
+    twins = (
+        blocklist.plain_ids(others).map(dict(zip(blocklist.plain_ids(known), known, strict=True))).dropna()
+    )
     spelling = dict(zip(others[twins.index], twins, strict=True))
     if spelling and similar_ids is None:
         examples = some([f"{new!r} and {old!r}" for new, old in spelling.items()], "; ")

@@ -9,7 +9,7 @@ from octjax.common.text import single_spaced
 from octjax.errors import InputError, some
 from octjax.ingest.options import Options
 from octjax.ingest.tables.columns import without_placeholders
-from octjax.ingest.tables.labels import join_labels, read_records
+from octjax.ingest.tables.labels import comparable, join_labels, read_records
 from octjax.ingest.tables.patients import one_spelling
 from octjax.ingest.update.blocklist import without_withdrawn_paths
 from octjax.ingest.update.settings import inherited
@@ -38,11 +38,8 @@ def label_changes(before: pd.DataFrame, after: pd.DataFrame) -> tuple[list[str],
     for name in label_columns(after):
         if name in before and before[name].equals(after[name]):
             continue
-        new = after[name]
-        old = before[name] if name in before else pd.Series(index=new.index, dtype=float)
+        old, new = comparable(before.reindex(columns=[name])[name], after[name])
         both = old.notna() & new.notna()
-        if (old.dtype == "str") != (new.dtype == "str"):
-            old, new = (label.map(as_text, "ignore") for label in (old, new))
         counts = {
             "corrected": (old[both].to_numpy(object) != new[both].to_numpy(object)).sum(),
             "filled in": (old.isna() & new.notna()).sum(),

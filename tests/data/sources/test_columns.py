@@ -7,15 +7,18 @@ from octjax import InputError
 from octjax.errors import OctjaxWarning
 from octjax.ingest.checks.problems import Problems
 from octjax.ingest.options import Options
-from octjax.ingest.tables.columns import parse_table
+from octjax.ingest.tables.columns import ColumnParser
 from octjax.ingest.tables.files import from_frame
+from octjax.ingest.tables.roles import assign_roles
 
 APRIL_3, MARCH_4, APRIL_25 = 18720, 18690, 18742  # Of 2021, in days since 1970.
 
 
 def parse(cells, **options):
     problems, options = Problems(), Options(**options)
-    rows = parse_table(from_frame("t.csv", pd.DataFrame(cells)), options.columns, options, problems).rows
+    table = from_frame("t.csv", pd.DataFrame(cells))
+    roles, labels = assign_roles(table, options.columns, "--column")
+    rows = ColumnParser(table, roles, options, problems).parse(labels)[0]
     problems.settle(rows.index, skip=False)
     return rows
 
