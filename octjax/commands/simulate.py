@@ -3,7 +3,6 @@
 import csv
 import math
 from collections.abc import Callable
-from contextlib import closing
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -12,22 +11,15 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from octjax.common.progress import progress
-from octjax.common.threads import in_order
+from octjax.common.threads import with_progress
 from octjax.errors import InputError
 from octjax.ingest.staging import staged_folder
-from octjax.simulation import (
-    DEFAULT_PATIENTS,
-    DEFAULT_SIZE,
-    KINDS,
-    SCENARIOS,
-    TRIAL_PATIENTS,
-    cohort,
-    rop_cohort,
-    trial,
-)
+from octjax.simulation import cohort, rop_cohort, trial
 from octjax.simulation.scanner import spacing_um
 
+DEFAULT_PATIENTS = {"oct": 500, "rop": rop_cohort.STUDY_INFANTS}
+DEFAULT_SIZE = {"oct": (208, 256), "rop": (240, 320)}
+SCENARIOS = ("clinic", "trial")  # of the OCT scans
 SIDE_LIMITS = (16, 2048)
 # Part of the work holds the GIL, so more threads would only wait for it.
 MOST_THREADS = 4
@@ -62,15 +54,24 @@ def simulate(
     Returns:
         The manifest's path.
     """
-    if kind not in KINDS:
-        raise InputError(f"There is no simulator for {kind!r}. Choose from: {', '.join(KINDS)}.")
+    if kind not in DEFAULT_SIZE:
+        raise InputError(f"There is no simulator for {kind!r}. Choose from: {', '.join(DEFAULT_SIZE)}.")
     if scenario is not None and (kind != "oct" or scenario not in SCENARIOS):
         raise InputError(f"{kind} has no scenario {scenario!r}. Only oct has any: {', '.join(SCENARIOS)}.")
     in_trial = scenario == "trial"
     if patients is None:
-        patients = TRIAL_PATIENTS if in_trial else DEFAULT_PATIENTS[kind]
+        patients = trial.PATIENTS if in_trial else DEFAULT_PATIENTS[kind]
     size = DEFAULT_SIZE[kind] if size is None else size
-    _check_arguments(kind, patients, seed, size)
+    for name, value, lowest in (("patients", patients, 1), ("seed", seed, 0)):
+        if not _is_whole(value, lowest):
+            raise InputError(f"{name} is {value!r}. Pass a whole number, {lowest} or more.")
+    if not (
+        isinstance(size, tuple | list) and len(size) == 2 and all(_is_whole(n, *SIDE_LIMITS) for n in size)
+    ):
+        raise InputError(
+            f"size is {size!r}. Pass rows and columns, each a whole number from {SIDE_LIMITS[0]} to "
+            f"{SIDE_LIMITS[1]}, such as {DEFAULT_SIZE[kind]}."
+        )
     write: Callable[..., list[dict[str, Any]]]
     if kind == "oct":
         write, subfolders = partial(_write_patient, in_trial=in_trial), ["images", "layers"]
@@ -82,12 +83,9 @@ def simulate(
     with staged_folder(out, "cohort") as folder:
         for name in subfolders:
             (folder / name).mkdir()
-        rows = []
-        written = in_order(partial(write, folder, seed=seed, size=size), range(patients), MOST_THREADS)
-        with closing(written), progress("Simulating patients", patients) as advance:
-            for patient_rows in written:
-                rows += patient_rows
-                advance()
+        write = partial(write, folder, seed=seed, size=size)
+        written = with_progress("Simulating patients", write, range(patients), most_threads=MOST_THREADS)
+        rows = [row for of_patient in written for row in of_patient]
         with (folder / "manifest.csv").open("w", newline="", encoding="utf-8") as file:
             manifest = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
             manifest.writeheader()
@@ -95,19 +93,8 @@ def simulate(
     return out / "manifest.csv"
 
 
-def _check_arguments(kind: str, patients: int, seed: int, size: tuple[int, int]) -> None:
-    def whole(value: Any, lowest: float, highest: float = np.inf) -> bool:
-        return isinstance(value, Integral) and not isinstance(value, bool) and lowest <= int(value) <= highest
-
-    if not whole(patients, 1):
-        raise InputError(f"patients is {patients!r}. Pass a whole number, 1 or more.")
-    if not whole(seed, 0):
-        raise InputError(f"seed is {seed!r}. Pass a whole number, 0 or more.")
-    if not (isinstance(size, tuple | list) and len(size) == 2 and all(whole(n, *SIDE_LIMITS) for n in size)):
-        raise InputError(
-            f"size is {size!r}. Pass rows and columns, each a whole number from {SIDE_LIMITS[0]} to "
-            f"{SIDE_LIMITS[1]}, such as {DEFAULT_SIZE[kind]}."
-        )
+def _is_whole(value: Any, lowest: float, highest: float = math.inf) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and lowest <= int(value) <= highest
 
 
 def _write_patient(

@@ -41,14 +41,15 @@ def in_order(
 
 
 def with_progress(
-    description: str, function: Callable[[Item], Result], items: Collection[Item], quiet: bool = False
+    description: str,
+    function: Callable[[Item], Result],
+    items: Collection[Item],
+    quiet: bool = False,
+    most_threads: int | None = None,
 ) -> list[Result]:
     """Returns the results of `in_order`, and shows how far it has come."""
-    results = []
-    with (
-        closing(in_order(function, items)) as found,
-        progress(description, len(items), quiet=quiet) as advance,
-    ):
+    results, found = [], in_order(function, items, most_threads)
+    with closing(found), progress(description, len(items), quiet=quiet) as advance:
         for result in found:
             results.append(result)
             advance()

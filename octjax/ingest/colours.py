@@ -2,21 +2,21 @@
 
 import math
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 from itertools import combinations
 
 from PIL import ImageColor
 
 from octjax.errors import InputError, some
+from octjax.storage.roles import IGNORED
 
 WHITE = "#ffffff"
-IGNORED = 255
-"""How a store holds the pixels that nobody graded."""
 LONE = -1
 """Stands for class 1 where it is a file's only colour, and the file gives it no number."""
 SAME_COLOUR_WITHIN = 32
 MOST_COMPARED = 300
+Colours = dict[tuple[int, str | None], str]
+"""The first mask with each class and colour. The colour is None where the class is a plain number."""
 _NAMES = ("black", "white", "gray", "red", "lime", "blue", "yellow", "cyan", "magenta", "maroon", "green")
 
 
@@ -67,59 +67,38 @@ def _as_colour(part: str) -> str:
     return hex_colour([int(part)] * 3) if part.isdecimal() and int(part) < 256 else part
 
 
-@dataclass
-class ColourCheck:
-    """A file is read by itself, so two files might give one colour different numbers."""
-
-    first_paths: dict[tuple[int, str | None], str] = field(default_factory=dict)
-    """By class and colour. The colour is None where the file holds the class as a plain number."""
-
-    @classmethod
-    def of(cls, classes: Iterable[tuple[int, str | None]]) -> "ColourCheck":
-        """Starts from the classes of a store's masks, so that added ones are held against them."""
-        return cls(dict.fromkeys(classes, "the store"))
-
-    @property
-    def classes(self) -> tuple[tuple[int, str | None], ...]:
-        """What a store keeps. It has no path, as that may name a patient."""
-        return tuple(self.first_paths)[:MOST_COMPARED]
-
-    def add(self, path: str, colours: Mapping[int, str | None]) -> None:
-        for pair in colours.items():
-            self.first_paths.setdefault(pair, path)
-
-    def settle(self) -> None:
-        """Raises if a class or a colour may mean two things."""
-        lone = {colour: path for (number, colour), path in self.first_paths.items() if number == LONE}
-        shown = [(abs(number), colour, path) for (number, colour), path in self.first_paths.items() if colour]
-        advice = "Name the colours of the classes 0, 1, 2, ... as in --mask-colours black,red,lime"
-        pairs = sorted(combinations(shown[:MOST_COMPARED], 2), key=lambda pair: pair[0][1] != pair[1][1])
-        for (number, colour, path), (other, its_colour, its_path) in pairs:
-            # A file's only colour may have been measured in a JPEG.
-            within = SAME_COLOUR_WITHIN if colour in lone and its_colour in lone else 0
-            same = math.dist(levels_of(colour), levels_of(its_colour)) <= within
-            if same and number != other:
-                raise InputError(
-                    f"The masks' colour {colour} is class {number} in {path!r}, but class {other} in "
-                    f"{its_path!r}. {advice}."
-                )
-            if number == other != 0 and not same:
-                raise InputError(
-                    f"Class {number} is {colour} in {path!r}, and also {its_colour} in {its_path!r}. "
-                    f"{advice}, or black,red+lime where two are one class."
-                )
-        numbers = {number: path for (number, _), path in self.first_paths.items() if number > 0}
-        unsure = [(colour, path) for colour, path in lone.items() if (1, colour) not in self.first_paths]
-        if unsure and max(numbers, default=0) > 1:
-            (only, path), numbered = unsure[0], numbers[max(numbers)]
-            if only == WHITE:
-                advice = f"If it marks pixels to leave out, pass --mask-ignore 255. If not: {advice}"
+def check_colours(first_paths: Colours) -> None:
+    """Raises if a class or a colour may mean two things, as it may when each file is read by itself."""
+    lone = {colour: path for (number, colour), path in first_paths.items() if number == LONE}
+    shown = [(abs(number), colour, path) for (number, colour), path in first_paths.items() if colour]
+    advice = "Name the colours of the classes 0, 1, 2, ... as in --mask-colours black,red,lime"
+    pairs = sorted(combinations(shown[:MOST_COMPARED], 2), key=lambda pair: pair[0][1] != pair[1][1])
+    for (number, colour, path), (other, its_colour, its_path) in pairs:
+        # A file's only colour may have been measured in a JPEG.
+        within = SAME_COLOUR_WITHIN if colour in lone and its_colour in lone else 0
+        same = math.dist(levels_of(colour), levels_of(its_colour)) <= within
+        if same and number != other:
             raise InputError(
-                f"{path!r} has only {only}, which would be class 1, but {numbered!r} has numbered "
-                f"classes. {advice}."
+                f"The masks' colour {colour} is class {number} in {path!r}, but class {other} in "
+                f"{its_path!r}. {advice}."
             )
-        if len(steps := sorted(set(numbers) - {IGNORED})) > 1 and math.gcd(*steps) >= 10:
+        if number == other != 0 and not same:
             raise InputError(
-                f"The masks' values are {some(list(map(str, steps)))}, which seem to be greys. To make them "
-                f"the classes 1, 2, ..., pass {colour_flag(['0', *map(str, steps)])}."
+                f"Class {number} is {colour} in {path!r}, and also {its_colour} in {its_path!r}. "
+                f"{advice}, or black,red+lime where two are one class."
             )
+    numbers = {number: path for (number, _), path in first_paths.items() if number > 0}
+    unsure = [(colour, path) for colour, path in lone.items() if (1, colour) not in first_paths]
+    if unsure and max(numbers, default=0) > 1:
+        (only, path), numbered = unsure[0], numbers[max(numbers)]
+        if only == WHITE:
+            advice = f"If it marks pixels to leave out, pass --mask-ignore 255. If not: {advice}"
+        raise InputError(
+            f"{path!r} has only {only}, which would be class 1, but {numbered!r} has numbered "
+            f"classes. {advice}."
+        )
+    if len(steps := sorted(set(numbers) - {IGNORED})) > 1 and math.gcd(*steps) >= 10:
+        raise InputError(
+            f"The masks' values are {some(list(map(str, steps)))}, which seem to be greys. To make them "
+            f"the classes 1, 2, ..., pass {colour_flag(['0', *map(str, steps)])}."
+        )

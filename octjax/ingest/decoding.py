@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, groupby
 from pathlib import Path
@@ -17,13 +17,14 @@ from octjax.common.progress import progress
 from octjax.common.threads import in_order
 from octjax.errors import InputError, some, warn
 from octjax.ingest import formats
-from octjax.ingest.annotations.reading import COLUMNS, Annotations, with_annotations
+from octjax.ingest.annotations.reading import COLUMNS, Annotations, Row, with_annotations
 from octjax.ingest.checks.problems import Problems
-from octjax.ingest.colours import IGNORED, ColourCheck
+from octjax.ingest.colours import Colours, check_colours
 from octjax.ingest.formats.array_files import kind_of
+from octjax.ingest.limits import MAX_PIXELS
 from octjax.ingest.options import SCANNER_LAYERS, Options
 from octjax.ingest.resizing import Resizing, remove_white_borders
-from octjax.storage.roles import FILE_ROLES, SPACING_ROLES
+from octjax.storage.roles import FILE_ROLES, IGNORED, SPACING_ROLES
 
 logger = logging.getLogger(__name__)
 
@@ -59,25 +60,24 @@ def decode_scans(
     options: Options,
     problems: Problems | None = None,
     keep: Callable[[Decoded], None] = lambda scan: None,
-    colours: ColourCheck | None = None,
+    colours: Colours | None = None,
 ) -> pd.DataFrame:
     """Passes each valid scan to `keep`, in order, and records the errors of the others in `problems`.
 
-    Returns the rows that were kept, with their two hashes and the spacing of the new pixels.
+    Returns the rows that were kept, with their two hashes and the spacing of the new pixels. The masks'
+    colours are held against any `colours`, and added to them.
     """
     if scans.empty:
         return scans.assign(pixel_hash="", source_hash="")
-    problems, colours = problems or Problems(), colours or ColourCheck()
+    problems, colours = problems or Problems(), {} if colours is None else colours
     scans, repeated = with_annotations(scans)
-    table = scans[~repeated].dropna(subset="_file").reindex(columns=_NEEDED)
+    table = scans[~repeated].dropna(subset="_file")
     bad_rows = set(scans.index[problems.spoil(scans["_origin"])])
-    rows = (dict(zip(("index", *_NEEDED), cells, strict=True)) for cells in table.itertuples(name=None))
-    by_file = (list(group) for _, group in groupby(rows, lambda row: row["_file"]))
 
     facts, blank, surfaces, left_out = {}, [], None, Counter[str]()
     decode = partial(_decode_file, options=options, drawn=Annotations(options))
     with progress("Reading scans", len(table)) as advance:
-        for row, scan in chain.from_iterable(in_order(decode, by_file)):
+        for row, scan in chain.from_iterable(in_order(decode, rows_by_file(table))):
             if isinstance(scan, str):
                 problems.add(row["_origin"], scan)
             elif scan.layers is not None and len(scan.layers) != (surfaces := surfaces or len(scan.layers)):
@@ -88,15 +88,28 @@ def decode_scans(
             elif row["index"] not in bad_rows:
                 keep(scan)
                 left_out.update(scan.left_out)
-                colours.add(row["mask_path"], scan.mask_colours)
+                for pair in scan.mask_colours.items():
+                    colours.setdefault(pair, row["mask_path"])
                 facts[row["index"]] = scan.facts
             advance()
 
-    colours.settle()
+    check_colours(colours)
     kept = pd.DataFrame(facts.values(), pd.Index(facts, dtype=int), list(_FACTS)).astype(_FACTS)
     scans = scans.loc[kept.index].assign(**kept)
     _warn(scans, blank, left_out, options)
     return scans
+
+
+def rows_by_file(scans: pd.DataFrame) -> Iterator[list[Row]]:
+    """Yields the rows that follow each other with one file, so that a volume is decoded once for them all."""
+    table = scans.reindex(columns=_NEEDED).itertuples(name=None)
+    rows = (dict(zip(("index", *_NEEDED), cells, strict=True)) for cells in table)
+    # A store's rows have no file, and go one by one.
+    return (list(x) for _, x in groupby(rows, lambda row: row["_file" if "_file" in scans else "index"]))
+
+
+def frames_of(rows: list[Row]) -> list[int]:
+    return [0 if pd.isna(row["frame"]) else int(row["frame"]) for row in rows]
 
 
 def _warn(kept: pd.DataFrame, blank: list[str], left_out: Counter[str], options: Options) -> None:
@@ -130,12 +143,10 @@ def _warn(kept: pd.DataFrame, blank: list[str], left_out: Counter[str], options:
         )
 
 
-def _decode_file(
-    rows: list[dict[str, Any]], options: Options, drawn: Annotations
-) -> list[tuple[dict[str, Any], Decoded | str]]:
+def _decode_file(rows: list[Row], options: Options, drawn: Annotations) -> list[tuple[Row, Decoded | str]]:
     """Decodes the rows of one file. Returns each row with its scan, or with an error message."""
     drawn = Annotations(options, shared=drawn)
-    frames = [0 if pd.isna(row["frame"]) else int(row["frame"]) for row in rows]
+    frames = frames_of(rows)
     try:
         # Resizing is inside too, as a damaged file may decode to pixels of a shape that no picture has.
         with formats.reading(file := Path(rows[0]["_file"])):
@@ -160,9 +171,7 @@ def _decode_file(
         return [(row, f"{row['path']!r} {error}") for row in rows]
 
 
-def _preprocess(
-    pixels: np.ndarray, row: dict[str, Any], options: Options, drawn: Annotations
-) -> Decoded | str:
+def _preprocess(pixels: np.ndarray, row: Row, options: Options, drawn: Annotations) -> Decoded | str:
     if pixels.shape[2:] not in ((), (3,)):
         raise InputError(f"has pixels of the shape {pixels.shape}. Export it as grey or RGB.")
     shape = pixels.shape[0], pixels.shape[1]
@@ -211,7 +220,13 @@ def resizing_for(shape: tuple[int, int], source_um: tuple[float, float], options
             "has no known pixel spacing. Add the columns spacing_y_um and spacing_x_um, "
             "or pass --source-spacing-um."
         )
-    return Resizing.to_spacing(shape, options.size, source_um, options.spacing_um)
+    height, width = (round(shape[axis] * source_um[axis] / options.spacing_um[axis]) for axis in (0, 1))
+    if min(height, width) < 2 or height * width > MAX_PIXELS:
+        raise InputError(
+            f"would have {height:,}×{width:,} pixels at that spacing; its own is {source_um[0]:g}×"
+            f"{source_um[1]:g}. Check that both are in µm."
+        )
+    return Resizing(shape, (height, width), options.size)
 
 
 def scaled_uncropped(pixels: np.ndarray, spacing_um: tuple[float, float], options: Options) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Reads a source's scans at their own size, for a model that writes a file for each."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ from octjax.common.threads import in_order
 from octjax.errors import InputError
 from octjax.ingest import formats
 from octjax.ingest.checks.problems import Problems
+from octjax.ingest.decoding import frames_of, rows_by_file
 from octjax.ingest.options import FOR_PREDICTING, Options
 from octjax.ingest.tables.opening import Sources, as_store
 from octjax.ingest.tables.read import read_sources
@@ -76,31 +77,25 @@ class NewScans:
 
     def each(self, work: Callable[[int, np.ndarray, tuple[float, float]], Made]) -> Iterator[Made]:
         """Yields `work(row, pixels, spacing_um)` of each scan in turn. It runs in threads, a little ahead."""
-        table = self.usable.reindex(columns=["_origin", "_file", "path", "frame", *SPACING_ROLES])
 
-        def of_file(rows: list[tuple[Any, ...]]) -> list[Made]:
-            made, frames = [], [0 if pd.isna(row[4]) else int(row[4]) for row in rows]
+        def of_file(rows: list[dict[str, Any]]) -> list[Made]:
             try:
-                pictures = (
-                    [self.store.images[row[0]] for row in rows]
-                    if self.store
-                    else formats.read(Path(rows[0][2]), frames, Options(**self.options))
-                )
-                for (row, *_, axial_um, lateral_um), pixels in zip(rows, pictures, strict=True):
-                    made.append(work(row, pixels, (axial_um, lateral_um)))
+                if self.store:
+                    pictures: Iterable[np.ndarray] = [self.store.images[rows[0]["index"]]]
+                else:
+                    pictures = formats.read(Path(rows[0]["_file"]), frames_of(rows), Options(**self.options))
+                pairs = zip(rows, pictures, strict=True)
+                return [
+                    work(x["index"], pixels, (x["spacing_y_um"], x["spacing_x_um"])) for x, pixels in pairs
+                ]
             except InputError as error:
                 if self.store:
-                    raise InputError(f"{self.store.path}: {rows[0][3]!r} {error}") from None
-                for origin in dict.fromkeys(row[1] for row in rows):
-                    self.problems.add(origin, f"{rows[0][3]!r} {error}")
+                    raise InputError(f"{self.store.path}: {rows[0]['path']!r} {error}") from None
+                for row in rows:
+                    self.problems.add(row["_origin"], f"{rows[0]['path']!r} {error}")
                 return []
-            return made
 
-        # A volume's file is decoded once for all its rows.
-        files = table["_file"].ne(table["_file"].shift()).cumsum()
-        rows = list(table.itertuples(name=None))
-        groups = ([rows[n] for n in places] for places in table.groupby(files).indices.values())
-        for made in in_order(of_file, groups, THREADS):
+        for made in in_order(of_file, rows_by_file(self.usable), THREADS):
             yield from made
         if not self.store:
             self.problems.settle(self.scans["_origin"], self.options["skip_bad"])

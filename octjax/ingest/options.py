@@ -48,6 +48,14 @@ class Options(StoreOptions):
             raise InputError(f"--tolerance-days cannot be {self.tolerance_days}. Give 0 or more days.")
         if self.split not in (None, "given"):
             parse_shares(self.split)
+        variables, axes = _names(self.variables, "--variables"), _names(self.volume_axes, "--volume-axes")
+        if not all(pair.startswith(("scan=", "mask=", "layers=")) for pair in variables or ()):
+            raise InputError(
+                f"--variables takes scan=NAME, mask=NAME or layers=NAME, not {self.variables!r}."
+            )
+        if axes and not {"rows", "columns"} <= set(axes) <= set(AXES):
+            fault = f"takes an array's axes in order, of {', '.join(AXES)}, not {self.volume_axes!r}"
+            raise InputError(f"--volume-axes {fault}.")
         colours = parse_colours(_listed(self.mask_colours or ()))
         vars(self).update(  # It is frozen.
             columns={_role(role): header for role, header in self.columns.items()},
@@ -56,8 +64,8 @@ class Options(StoreOptions):
             mask_colours=colours,
             mask_ignore=parse_ignored(self.mask_ignore, colours),
             mask_labels=_names(self.mask_labels, "--mask-labels"),
-            variables=_variables(self.variables),
-            volume_axes=_volume_axes(self.volume_axes),
+            variables=variables,
+            volume_axes=axes,
             scanner_layers=_scanner_layers(self.scanner_layers),
             accept=tuple(_listed(self.accept)),
         )
@@ -91,22 +99,6 @@ def _names(given: str | Sequence[str] | None, flag: str) -> tuple[str, ...] | No
     if "" in names or len(set(names)) < len(names) or len(names) > 254:
         raise InputError(f"{flag} takes different names, with commas between them, not {given!r}.")
     return names or None
-
-
-def _variables(given: str | Sequence[str] | None) -> tuple[str, ...] | None:
-    pairs = _names(given, "--variables")
-    if not all(pair.startswith(("scan=", "mask=", "layers=")) for pair in pairs or ()):
-        raise InputError(f"--variables takes scan=NAME, mask=NAME or layers=NAME, not {given!r}.")
-    return pairs
-
-
-def _volume_axes(given: str | Sequence[str] | None) -> tuple[str, ...] | None:
-    axes = _names(given, "--volume-axes")
-    if axes and not {"rows", "columns"} <= set(axes) <= set(AXES):
-        raise InputError(
-            f"--volume-axes takes an array's axes in order, of {', '.join(AXES)}, not {given!r}."
-        )
-    return axes
 
 
 def _scanner_layers(given: str | Sequence[str] | None) -> tuple[str, ...] | None:

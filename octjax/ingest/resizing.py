@@ -1,41 +1,21 @@
 """Resizes a scan to the store's size, together with its mask and layers."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 from scipy import ndimage
 
-from octjax.errors import InputError
-from octjax.ingest.limits import MAX_PIXELS
-
 WHITE = 250
 FRINGE_PIXELS = 2
 
 
-@dataclass(frozen=True)
-class Resizing:
+class Resizing(NamedTuple):
     """Scales `source` to `scaled`, then crops or pads about the centre to `size`, each (rows, columns)."""
 
     source: tuple[int, int]
     scaled: tuple[int, int]
     size: tuple[int, int]
-
-    @classmethod
-    def to_spacing(
-        cls,
-        source: tuple[int, int],
-        size: tuple[int, int],
-        source_um: tuple[float, float],
-        target_um: tuple[float, float],
-    ) -> "Resizing":
-        height, width = (round(source[axis] * source_um[axis] / target_um[axis]) for axis in (0, 1))
-        if min(height, width) < 2 or height * width > MAX_PIXELS:
-            raise InputError(
-                f"would have {height:,}×{width:,} pixels at that spacing; its own is {source_um[0]:g}×"
-                f"{source_um[1]:g}. Check that both are in µm."
-            )
-        return cls(source, (height, width), size)
 
     def image(self, pixels: np.ndarray) -> np.ndarray:
         # Pillow widens the filter as it reduces, so fine stripes do not alias.

@@ -12,10 +12,10 @@ from jaxtyping import Float, Int, UInt8
 from scipy.special import ndtri
 
 from octjax.errors import InputError
-from octjax.simulation import DEFAULT_PATIENTS
 from octjax.simulation.rop_camera import Camera, draw_view, vessel_map
 from octjax.simulation.rop_vessels import draw_fellow_trees
 
+STUDY_INFANTS = 867
 SIDES = ("R", "L")
 GESTATION_LIMITS_WEEKS, BIRTH_WEIGHT_LIMITS_G = (22.5, 34.0), (380, 2200)
 RECALL_WEEKS = {1: 0.45, 2: 0.5, 3: 0.05}  # The share of exams followed by each gap.
@@ -44,10 +44,6 @@ class Site:
     pre_plus_share: float
     pre_plus_calls: float  # The ratio of clinical pre-plus grades to reference ones.
 
-    @property
-    def camera(self) -> Camera:
-        return CAMERAS[self.name]
-
 
 SITES = (
     Site("A", 911, 27, 25, 0.67, (937, 321), (27.1, 2.3), 0.15, 0.85),
@@ -70,36 +66,6 @@ CAMERAS = {
 }
 
 
-def scaled_sites(infants: int) -> list[tuple[Site, int]]:
-    """Returns each site, with its counts scaled to a cohort of `infants`, and its number of infants.
-
-    The paper gives only the total of infants, so they are shared in proportion to the images.
-    """
-    if infants < len(SITES):
-        raise InputError(
-            f"patients is {infants!r}, too few for {len(SITES)} sites of at least one infant. "
-            f"Pass {len(SITES)} or more; the study had {DEFAULT_PATIENTS['rop']}."
-        )
-    images = np.array([site.images for site in SITES])
-    fair = infants * images / images.sum()
-    counts = np.maximum(fair.astype(int), 1)
-    while counts.sum() < infants:
-        counts[np.argmax(fair - counts)] += 1
-    while counts.sum() > infants:
-        counts[np.argmax(np.where(counts > 1, counts - fair, -np.inf))] -= 1
-    scale = infants / DEFAULT_PATIENTS["rop"]
-    return [(_scaled(site, scale, int(count)), int(count)) for site, count in zip(SITES, counts, strict=True)]
-
-
-def _scaled(site: Site, scale: float, infants: int) -> Site:
-    return replace(
-        site,
-        images=max(round(site.images * scale), 2 * infants),
-        plus=round(site.plus * scale),
-        clinical_plus=round(site.clinical_plus * scale),
-    )
-
-
 @dataclass(frozen=True)
 class Photograph:
     side: str
@@ -119,8 +85,27 @@ class Infant:
 
 
 def draw_infants(rng: np.random.Generator, infants: int) -> list[Infant]:
-    """Draws a whole cohort, one site after another."""
-    return [infant for site, count in scaled_sites(infants) for infant in _draw_site(rng, site, count)]
+    """Draws a whole cohort, one site after another, with the sites' counts scaled to so many `infants`.
+
+    The paper gives only the total of infants, so they are shared in proportion to the images.
+    """
+    if infants < len(SITES):
+        raise InputError(
+            f"patients is {infants!r}, too few for {len(SITES)} sites of at least one infant. "
+            f"Pass {len(SITES)} or more; the study had {STUDY_INFANTS}."
+        )
+    images = np.array([site.images for site in SITES])
+    fair = infants * images / images.sum()
+    counts = np.maximum(fair.astype(int), 1)
+    while counts.sum() < infants:
+        counts[np.argmax(fair - counts)] += 1
+    while counts.sum() > infants:
+        counts[np.argmax(np.where(counts > 1, counts - fair, -np.inf))] -= 1
+    scale, cohort = infants / STUDY_INFANTS, list[Infant]()
+    for site, count in zip(SITES, counts.tolist(), strict=True):
+        scaled = replace(site, plus=round(site.plus * scale), clinical_plus=round(site.clinical_plus * scale))
+        cohort += _draw_site(rng, replace(scaled, images=max(round(site.images * scale), 2 * count)), count)
+    return cohort
 
 
 def _draw_site(rng: np.random.Generator, site: Site, infants: int) -> Iterator[Infant]:
@@ -143,8 +128,9 @@ def _draw_site(rng: np.random.Generator, site: Site, infants: int) -> Iterator[I
     peak = np.exp(0.5 * risk[:, None] + 0.1 * rng.normal(size=(infants, 2)))
     illness = peak[infant, side] * (0.25 + course) * rng.lognormal(0, 0.06, site.images)
 
-    severity = severities(illness, infant, site)
-    reference, clinical = reference_grades(severity), clinical_grades(rng, severity, exam, site)
+    severity = _severities(illness, infant, site)
+    reference = np.digitize(severity, [1, 2])
+    clinical = _clinical_grades(rng, severity, reference, exam, site)
     photographs: list[list[Photograph]] = [[] for _ in range(infants)]
     for i in range(site.images):
         grades = GRADES[reference[i]], GRADES[clinical[i]]
@@ -169,11 +155,11 @@ def render(
     """Yields the vessel map of each of the infant's photographs."""
     trees = dict(zip(SIDES, draw_fellow_trees(rng), strict=True))
     for photograph in infant.photographs:
-        view = draw_view(rng, infant.site.camera, photograph.side)
+        view = draw_view(rng, CAMERAS[infant.site.name], photograph.side)
         yield vessel_map(rng, trees[photograph.side].at(photograph.severity), view, size)
 
 
-def severities(illness: Values, infant: Codes, site: Site) -> Values:
+def _severities(illness: Values, infant: Codes, site: Site) -> Values:
     """Maps `illness` to severity, keeping its order, so that the site has its count of each grade."""
     images = len(illness)
     rank = np.argsort(_worst_first(illness, infant, site.plus))
@@ -196,17 +182,14 @@ def _worst_first(illness: Values, infant: Codes, plus: int) -> Codes:
     return np.array(first + rest)
 
 
-def reference_grades(severity: Values) -> Codes:
-    return np.digitize(severity, [1, 2])
-
-
-def clinical_grades(rng: np.random.Generator, severity: Values, exam: Codes, site: Site) -> Codes:
+def _clinical_grades(
+    rng: np.random.Generator, severity: Values, reference: Codes, exam: Codes, site: Site
+) -> Codes:
     """Returns grades from a noisy reading of the severity, compared with the site's two thresholds.
 
     The thresholds give the site's counts of clinical grades. The noise, half of whose variance both eyes
     of an exam share, is scaled to give the site's kappa.
     """
-    reference = reference_grades(severity)
     pre_plus = round(site.pre_plus_calls * np.sum(reference == 1))
     counts = [len(severity) - pre_plus - site.clinical_plus, pre_plus, site.clinical_plus]
     ascending = np.repeat([0, 1, 2], counts)

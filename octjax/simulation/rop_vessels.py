@@ -43,32 +43,26 @@ class Vessel:
 
 
 @dataclass(frozen=True)
-class Traits:
-    """The traits in which infants' vessels differ at the same severity."""
+class Tree:
+    """An eye's vessels, and the traits in which they differ from other eyes' at the same severity."""
 
-    arcade_mm: float  # The arcades turn towards the fovea over this distance.
     calibre: float
     tortuosity_offset: float  # In grades.
     dilation_offset: float
-
-
-@dataclass(frozen=True)
-class Tree:
-    build: Traits
     vessels: list[Vessel]
 
     def at(self, severity: float) -> Segments:
         """The vessels at a severity from 0 to 3."""
-        tortuosity_mm = 0.025 + 0.062 * max(severity + self.build.tortuosity_offset, 0) ** 1.4
+        tortuosity_mm = 0.025 + 0.062 * max(severity + self.tortuosity_offset, 0) ** 1.4
         path, bends, width_mm, dilation = (
             np.concatenate([getattr(vessel, name) for vessel in self.vessels])
             for name in ("path", "bends", "width_mm", "dilation")
         )
         points = path + min(tortuosity_mm, 0.34) * bends
-        width_mm = width_mm * np.exp(dilation * (severity + self.build.dilation_offset - 0.5))
+        width_mm = width_mm * np.exp(dilation * (severity + self.dilation_offset - 0.5))
         tips = np.cumsum([len(vessel.path) for vessel in self.vessels]) - 1
         starts = np.delete(np.arange(len(points)), tips)
-        return Segments(points[starts], points[starts + 1], self.build.calibre * width_mm[starts])
+        return Segments(points[starts], points[starts + 1], self.calibre * width_mm[starts])
 
 
 def draw_fellow_trees(rng: np.random.Generator) -> list[Tree]:
@@ -77,16 +71,15 @@ def draw_fellow_trees(rng: np.random.Generator) -> list[Tree]:
     trees = []
     for _ in range(2):
         arcade, calibre, tortuosity, dilation = np.sqrt(0.8) * shared + np.sqrt(0.2) * rng.normal(size=4)
-        build = Traits(3.7 * np.exp(0.14 * arcade), np.exp(0.07 * calibre), 0.4 * tortuosity, 0.4 * dilation)
         vessels: list[Vessel] = []
         for half, (sector, degrees, apart, share) in product((1, -1), TRUNKS):
             # A quadrant's artery and vein run side by side, either of them nearer the fovea.
             middle = degrees + rng.uniform(-8, 8)
             directions = middle + rng.permutation([-1, 1]) * apart * rng.uniform(0.2, 0.8)
             for (kind, width_mm), direction in zip(TRUNK_WIDTH_MM.items(), directions, strict=True):
-                grower = _Grower(rng, vessels, kind, half, build.arcade_mm)
+                grower = _Grower(rng, vessels, kind, half, arcade_mm=3.7 * np.exp(0.14 * arcade))
                 grower.grow(0.2, direction, direction, sector, width_mm * share * rng.lognormal(0, 0.07))
-        trees.append(Tree(build, vessels))
+        trees.append(Tree(np.exp(0.07 * calibre), 0.4 * tortuosity, 0.4 * dilation, vessels))
     return trees
 
 
@@ -101,7 +94,7 @@ class _Grower:
     vessels: list[Vessel]
     kind: str
     half: int  # Below the fovea (1) or above it (-1).
-    arcade_mm: float
+    arcade_mm: float  # The arcades turn towards the fovea over this distance.
 
     def grow(
         self,

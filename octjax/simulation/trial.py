@@ -16,6 +16,7 @@ from octjax.simulation.disease import LARGE_DRUSE_UM, SPEED_LOG_DEVIATION, Cours
 from octjax.simulation.scanner import SITES, draw_acquisition, registered
 from octjax.storage.roles import DAYS_PER_YEAR
 
+PATIENTS = 1_200
 VISITS, VISIT_DAYS, VISIT_WINDOW_DAYS = 25, 30, 4
 ENROLMENT_DAYS = 365
 DROP_OUT, MISSED_VISIT = 0.005, 0.04  # Probabilities per visit.

@@ -35,15 +35,11 @@ class CheckedRows(np.memmap):
         return checked
 
     @property
-    def checksums(self) -> list[Any]:
-        return self._checksums.tolist()
-
-    @property
     def digest(self) -> str:
         """A digest of the rows' checksums, or nothing for a copy."""
         if self._unchecked is None:
             return ""
-        return hashlib.sha256(str(self.checksums).encode()).hexdigest()
+        return hashlib.sha256(str(self._checksums.tolist()).encode()).hexdigest()
 
     def __getitem__(self, key: Any) -> Any:
         plain = self.view(np.ndarray)
@@ -77,7 +73,7 @@ def row_checksum(row: np.ndarray) -> int:
 def row_checksums(array: np.ndarray) -> list[int]:
     """Returns the checksum of each row. It reads the rows only if the store has none, as in format 1."""
     if isinstance(array, CheckedRows) and array._intact is has_checksum:
-        return array.checksums
+        return array._checksums.tolist()
     return list(map(row_checksum, array))
 
 

@@ -27,6 +27,9 @@ _DERIVED = ("pixel_hash", "source_hash", "frame", "source_slice")
 NOT_LABELS = (*BASE_ROLES, *_DERIVED, "protocol", "mask_path", "layers_path", *SPACING_ROLES, *VOLUME_ROLES)
 """All the roles that a store may have, in the order of its columns."""
 
+IGNORED = 255
+"""How a store's masks hold the pixels that nobody graded."""
+
 NUMERIC_ROLES = ("day", "slice", "frame", *SPACING_ROLES)
 
 

@@ -17,8 +17,8 @@ import hashlib
 import io
 import json
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -48,16 +48,6 @@ CHANGE_FOLDER = ".change"
 FINGERPRINTED = ("pixel_hash", "patient_id", "eye", "day", "slice", "site", "group_id", "split")
 DTYPES = {"images": np.uint8, "masks": np.uint8, "layers": np.float32}
 SCANS_SHOWN, THUMBNAIL_PIXELS = 6, 150
-_SIGNS_OF_DAMAGE = (
-    OSError,
-    ValueError,
-    KeyError,
-    TypeError,
-    AttributeError,
-    EOFError,
-    SyntaxError,
-    TokenError,
-)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -215,27 +205,39 @@ def _version(path: Path) -> _Version:
     return _Version(False, read(path / HISTORY_FILE), read(path / RECORD_FILE))
 
 
-def read_record(path: Path) -> StoreRecord:
+def read_record(path: Path, version: _Version | None = None) -> StoreRecord:
     """Reads only the record, of a store that may be changing or too damaged to open."""
+    with _reading(path / RECORD_FILE):
+        stored = json.loads((version or _version(path)).record or b"")
+        if stored["format_version"] > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has store format {stored['format_version']}, but this octjax reads formats up to "
+                f"{FORMAT_VERSION}. Upgrade octjax to open it."
+            )
+        return (
+            record_from_format_1(stored) if stored["format_version"] == 1 else StoreRecord.from_dict(stored)
+        )
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    """Turns the errors of the libraries that read a store's file into a message that it is damaged."""
     try:
-        return _as_record(path, json.loads(_version(path).record or b""))
+        yield
     except (InputError, PermissionError):
         raise
-    except _SIGNS_OF_DAMAGE as error:
-        raise _damaged(path / RECORD_FILE, error) from error
-
-
-def _as_record(path: Path, stored: dict[str, Any]) -> StoreRecord:
-    if stored["format_version"] > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has store format {stored['format_version']}, but this octjax reads formats up to "
-            f"{FORMAT_VERSION}. Upgrade octjax to open it."
-        )
-    return record_from_format_1(stored) if stored["format_version"] == 1 else StoreRecord.from_dict(stored)
-
-
-def _damaged(file: Path, error: Exception) -> InputError:
-    return InputError(f"{file} is truncated or damaged ({error}). Copy the store again, or prepare it anew.")
+    except (
+        OSError,
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        EOFError,
+        SyntaxError,
+        TokenError,
+    ) as error:
+        remedy = "Copy the store again, or prepare it anew."
+        raise InputError(f"{file} is truncated or damaged ({error}). {remedy}") from error
 
 
 def _open(path: Path, version: _Version) -> Store:
@@ -245,53 +247,42 @@ def _open(path: Path, version: _Version) -> Store:
                 return reader(path / CHANGE_FOLDER / name)
         return reader(path / name)
 
-    def whole(name: str) -> io.BytesIO:
-        contents = read(Path.read_bytes, name)
-        if not old and file_hash(contents) != recorded.file_hashes[name]:
-            raise ValueError("it is not what octjax wrote; labels are changed with `prepare STORE --labels`")
-        return io.BytesIO(contents)
+    def table(reader: Callable[[io.BytesIO], Any], name: str) -> Any:
+        with _reading(path / name):
+            contents = read(Path.read_bytes, name)
+            if not old and file_hash(contents) != recorded.file_hashes[name]:
+                raise ValueError(
+                    "it is not what octjax wrote; labels are changed with `prepare STORE --labels`"
+                )
+            return reader(io.BytesIO(contents))
 
-    name = RECORD_FILE
-    try:
-        stored = json.loads(version.record or b"")
-        recorded = _as_record(path, stored)
-        old = recorded.format_version == 1
-        name = HISTORY_FILE
+    recorded, arrays = read_record(path, version), {}
+    old = recorded.format_version == 1
+    with _reading(path / HISTORY_FILE):
         history = [] if version.history is None else json.loads(version.history)
         changes = tuple(HistoryEntry(**entry) for entry in history)
-        name = SCANS_FILE
-        scans = pd.read_parquet(whole(name))
-        if fingerprint(scans) != recorded.fingerprint:
-            raise ValueError("its rows are not the ones that were prepared")
-        name = CHECKSUMS_FILE
-        checksums = None if old else np.load(whole(name))
-        arrays = {}
-        for kind, shape in recorded.shapes.items():
-            name = f"{kind}.npy"
-            array = read(partial(np.lib.format.open_memmap, mode="r"), name)
+    scans, checksums = table(pd.read_parquet, SCANS_FILE), None if old else table(np.load, CHECKSUMS_FILE)
+    for kind, shape in recorded.shapes.items():
+        with _reading(file := path / f"{kind}.npy"):
+            array = read(partial(np.lib.format.open_memmap, mode="r"), file.name)
             if version.moving and len(array) < shape[0]:  # Rows were appended, and the header is behind.
-                array = np.memmap(path / name, array.dtype, "r", array.offset, shape)
+                array = np.memmap(file, array.dtype, "r", array.offset, shape)
             if array.shape != shape:
                 raise ValueError(f"its shape is {array.shape}, not {shape}")
             if array.dtype != DTYPES[kind] or not array.flags.c_contiguous:
                 raise ValueError("its header is not what octjax wrote")
             if checksums is not None:
-                array = CheckedRows.of(array, path / name, checksums[kind], has_checksum)
+                array = CheckedRows.of(array, file, checksums[kind], has_checksum)
             elif kind == "images":
-                array = CheckedRows.of(array, path / name, scans["pixel_hash"].to_numpy(), has_pixel_hash)
+                array = CheckedRows.of(array, file, scans["pixel_hash"].to_numpy(), has_pixel_hash)
             arrays[kind] = array
+    with _reading(path / SCANS_FILE):
         if old:
-            name = RECORD_FILE
-            recorded, scans, origins = from_format_1(path, stored, scans)
+            recorded, scans, origins = from_format_1(path, json.loads(version.record or b""), scans)
         else:
-            name = ORIGINS_FILE
-            origins = pd.read_parquet(whole(name))
-        name = SCANS_FILE
-        if protocol_fingerprint(scans) != recorded.protocol_fingerprint:
+            origins = table(pd.read_parquet, ORIGINS_FILE)
+        expected = recorded.fingerprint, recorded.protocol_fingerprint
+        if (fingerprint(scans), protocol_fingerprint(scans)) != expected:
             raise ValueError("its rows are not the ones that were prepared")
-    except (InputError, PermissionError):
-        raise
-    except _SIGNS_OF_DAMAGE as error:
-        raise _damaged(path / name, error) from error
     images, masks, layers = arrays["images"], arrays.get("masks"), arrays.get("layers")
     return Store(path, scans, images, masks, layers, recorded, changes, origins)

@@ -6,8 +6,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from octjax.errors import InputError
-from octjax.storage.roles import SPACING_ROLES, source_slices
+from octjax.storage.roles import source_slices
 
 PLAUSIBLE_UM = {"spacing_y_um": (0.3, 250.0), "spacing_x_um": (0.3, 2_000.0), "spacing_z_um": (2.0, 3_000.0)}
 """A spacing in mm lies below these ranges. One in nm, a screen's, or a default of 1 mm lies above."""
@@ -32,14 +31,6 @@ def is_plausible(role: str, spacing_um: ArrayLike) -> np.ndarray:
     """Whether a scan of an eye can have this spacing. NaN is not plausible."""
     least, most = PLAUSIBLE_UM[role]
     return np.greater_equal(spacing_um, least) & np.less_equal(spacing_um, most)
-
-
-def check_source_spacing(spacing_um: tuple[float, float] | None) -> None:
-    if spacing_um and not all(map(is_plausible, SPACING_ROLES, spacing_um)):
-        raise InputError(
-            f"--source-spacing-um takes µm, like 3.9x11.7, and no scan has pixels of {spacing_um[0]:g}×"
-            f"{spacing_um[1]:g} µm. If those are mm, multiply them by 1,000."
-        )
 
 
 def pattern_of(*descriptions: object) -> str | None:

@@ -4,10 +4,10 @@ import pytest
 
 import octjax
 from octjax import survival
-from octjax.simulation import TRIAL_PATIENTS, trial
+from octjax.simulation import trial
 from octjax.simulation.disease import lesions
 
-PATIENTS = TRIAL_PATIENTS * 35 // 100  # as in a test split
+PATIENTS = trial.PATIENTS * 35 // 100  # as in a test split
 
 
 @pytest.fixture(scope="module")

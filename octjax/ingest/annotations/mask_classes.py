@@ -13,8 +13,9 @@ import numpy as np
 from scipy import ndimage
 
 from octjax.errors import InputError, some
-from octjax.ingest.colours import IGNORED, LONE, WHITE, colour_flag, hex_colour, levels_of
+from octjax.ingest.colours import LONE, WHITE, colour_flag, hex_colour, levels_of
 from octjax.ingest.options import Options
+from octjax.storage.roles import IGNORED
 
 MAX_MASK_CLASSES = 32
 """Higher values are greys rather than class numbers, unless most of the numbers below them occur too."""

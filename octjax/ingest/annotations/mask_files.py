@@ -15,12 +15,12 @@ from PIL import ExifTags, Image, ImageDraw, ImageOps, ImageSequence
 
 from octjax.errors import InputError
 from octjax.ingest.annotations.mask_classes import MAX_MASK_CLASSES, Page, has_class_numbers
-from octjax.ingest.colours import IGNORED
 from octjax.ingest.formats import array_files
 from octjax.ingest.formats.array_files import MATLAB, NIFTI, NUMPY, Stored, arranged, fitting_axes
 from octjax.ingest.formats.pictures import WHITE_IS_ZERO, open_picture
 from octjax.ingest.limits import MAX_FRAMES, check_array, check_image
 from octjax.ingest.options import Options
+from octjax.storage.roles import IGNORED
 
 MASK_NAMES = r".*(?:mask|label|seg|fluid|lesion|annot|truth).*|gt"
 _OTHER_FORMATS = {
@@ -39,8 +39,6 @@ class Fit(NamedTuple):
 
     shape: tuple[int, int]
     slices: int
-    whole: bool
-    """Whether the row names a volume, and no slice of it."""
     array_file: Path | None
     """The scan's file, if it is an array's too."""
 
@@ -235,7 +233,8 @@ def _page(picture: Any) -> Page:
         values, palette = np.asarray(picture), np.zeros((256, 3), np.uint8)
         listed = np.reshape(picture.getpalette(), (-1, 3))
         palette[: len(listed)] = listed
-        if not picture.has_transparency_data or not values[_opacity(picture) == 0].any():
+        clear = picture.has_transparency_data and np.asarray(picture.convert("RGBA"))[..., 3] == 0
+        if not values[clear].any():
             return Page(values, palette)
     elif picture.mode in ("1", "L") and not picture.has_transparency_data:
         values = np.asarray(picture.convert("L"))
@@ -244,10 +243,6 @@ def _page(picture: Any) -> Page:
     elif picture.mode[0] in "IF":
         return Page(np.asarray(picture))
     return Page(np.asarray(picture.convert("RGBA")), lossy=lossy)
-
-
-def _opacity(picture: Image.Image) -> np.ndarray:
-    return np.asarray(picture.convert("RGBA").getchannel("A"))
 
 
 def _refuse(sides: Sequence[int], fit: Fit) -> NoReturn:

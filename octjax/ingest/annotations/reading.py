@@ -2,8 +2,10 @@
 
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -15,17 +17,17 @@ from octjax.ingest import formats
 from octjax.ingest.annotations.layer_files import Traced, read_layers
 from octjax.ingest.annotations.mask_classes import Mask, classify
 from octjax.ingest.annotations.mask_files import Fit, all_labels, is_labelme, read_masks
-from octjax.ingest.colours import IGNORED
 from octjax.ingest.formats.array_files import kind_of
 from octjax.ingest.options import Options
-from octjax.storage.roles import label_columns, source_slices
+from octjax.storage.roles import IGNORED, label_columns, source_slices
 
 logger = logging.getLogger(__name__)
 
 FILES = {"mask_path": "_mask_file", "layers_path": "_layers_file"}
 COLUMNS = ["_whole", *(f"_{role}_{part}" for role in FILES for part in ("files", "page", "pages"))]
 """What `Annotations` reads in a row, beside its roles and files."""
-STACKS_KEPT = 4
+STACKS_KEPT = 8
+Row = dict[str, Any]
 
 
 def with_mask_labels(options: Options, scans: pd.DataFrame) -> Options:
@@ -54,13 +56,9 @@ def with_annotations(scans: pd.DataFrame) -> tuple[pd.DataFrame, pd.Series]:
         several = files.groupby(scan).transform("nunique") > 1
         given = scans.loc[several & files.notna()].groupby(scan)
         lists = {number: dict(zip(rows[role], rows[FILES[role]], strict=True)) for number, rows in given}
-        scans = scans.assign(
-            **{
-                f"_{role}_page": slices.rank(method="dense") - 1,
-                f"_{role}_pages": slices.transform("nunique"),
-                f"_{role}_files": scan.map(lists.get),
-            }
-        )
+        parts = {"page": slices.rank(method="dense") - 1, "pages": slices.transform("nunique")}
+        parts["files"] = scan.map(lists.get)
+        scans = scans.assign(**{f"_{role}_{part}": column for part, column in parts.items()})
         joined |= several
     if not joined.any():
         return scans, joined
@@ -81,16 +79,11 @@ class Annotations:
     def __init__(self, options: Options, shared: "Annotations | None" = None) -> None:
         """One that reads for a single scan's file keeps all its stacks. `shared` keeps the latest few."""
         self._options = options
-        readers = {"mask_path": read_masks, "layers_path": read_layers}
-        self._read: dict[str, Any] = {
-            role: cache(shared._read[role])
-            if shared
-            else lru_cache(STACKS_KEPT)(partial(read, options=options))
-            for role, read in readers.items()
-        }
+        latest = lru_cache(STACKS_KEPT)(lambda reader, file, fit: reader(Path(file), fit, options))
+        self._read: Any = cache(shared._read) if shared else latest
         self._frames = cache(lambda file: sum(one.frames for one in formats.describe(Path(file), options)))
 
-    def mask(self, row: dict[str, Any], shape: tuple[int, int]) -> Mask:
+    def mask(self, row: Row, shape: tuple[int, int]) -> Mask:
         files, labels = _files(row, "mask_path"), self._options.mask_labels
         if len(files) > 1 and not labels:
             raise InputError(
@@ -98,7 +91,15 @@ class Annotations:
                 "class, name the classes as those paths do, as in --mask-labels cyst,drusen. If they are "
                 "of several graders, list one."
             )
-        masks = {name: self._one_mask(row, name, file, shape) for name, file in files.items()}
+        masks = {}
+        for name, file in files.items():
+            with _naming(name, file):
+                page = self._page(row, "mask_path", file, shape)
+                if is_labelme(Path(file)):
+                    masks[name] = Mask(page.values, {})
+                else:
+                    mask = classify(page, self._options)
+                    masks[name] = _of_one_label(mask, name, row["path"], labels) if labels else mask
         if not labels:
             return masks[row["mask_path"]]
         # A later class covers an earlier one, and what any file leaves ungraded is ungraded.
@@ -107,53 +108,41 @@ class Annotations:
             raise InputError(f"{row['path']!r} has several masks of one class. List one grader's.")
         return Mask(np.max([mask.classes for mask in masks.values()], axis=0), {})
 
-    def layers(self, row: dict[str, Any], shape: tuple[int, int]) -> Traced:
+    def layers(self, row: Row, shape: tuple[int, int]) -> Traced:
         if len(files := _files(row, "layers_path")) > 1:
             raise InputError(
                 f"{row['path']!r} has several files of surfaces: {some(list(map(repr, files)))}. List one, "
                 "with all its surfaces."
             )
-        return self._page(row, "layers_path", row["layers_path"], row["_layers_file"], shape, lambda x: x)
+        with _naming(row["layers_path"], row["_layers_file"]):
+            return self._page(row, "layers_path", row["_layers_file"], shape)
 
-    def _one_mask(self, row: dict[str, Any], name: str, file: str, shape: tuple[int, int]) -> Mask:
-        def classes(page: Any) -> Mask:
-            if is_labelme(Path(file)):
-                return Mask(page.values, {})
-            mask = classify(page, self._options)
-            return _of_one_label(mask, name, row["path"], labels) if labels else mask
-
-        labels = self._options.mask_labels
-        return self._page(row, "mask_path", name, file, shape, classes)
-
-    def _page(
-        self, row: dict[str, Any], role: str, name: str, file: str, shape: tuple[int, int], finish: Any
-    ) -> Any:
-        if pd.notna(row["frame"]):
+    def _page(self, row: Row, role: str, file: str, shape: tuple[int, int]) -> Any:
+        page, slices = row[f"_{role}_page"], row[f"_{role}_pages"]
+        if in_volume := pd.notna(row["frame"]):
             page, slices = row["frame"], self._frames(row["_file"])
-        else:
-            page, slices = row[f"_{role}_page"], row[f"_{role}_pages"]
-        scan = Path(row["_file"])
-        fit = Fit(
-            shape,
-            int(slices) if slices > 1 else 1,
-            row["_whole"] == 1 and pd.notna(row["frame"]),
-            scan if kind_of(scan) else None,
-        )
-        try:
-            with formats.reading(Path(file)):
-                pages = self._read[role](Path(file), fit)
-                if len(pages) == 1 and fit.whole and fit.slices > 1:
-                    raise InputError(
-                        f"is of one B-scan, but {row['path']!r} has {fit.slices:,}. Say which, as `slice`."
-                    )
-                if len(pages) > 1 and pd.isna(page):
-                    raise InputError(f"is of {len(pages):,} B-scans. Say which this is, as `slice`.")
-                return finish(pages[int(page) if len(pages) > 1 else 0])
-        except formats.Unreadable as error:
-            raise InputError(f"{name!r} {error}") from error
+        array_file = Path(row["_file"]) if kind_of(Path(row["_file"])) else None
+        fit = Fit(shape, int(slices) if slices > 1 else 1, array_file)
+        pages = self._read(read_masks if role == "mask_path" else read_layers, file, fit)
+        if len(pages) == 1 and fit.slices > 1 and in_volume and row["_whole"] == 1:
+            raise InputError(
+                f"is of one B-scan, but {row['path']!r} has {fit.slices:,}. Say which, as `slice`."
+            )
+        if len(pages) > 1 and pd.isna(page):
+            raise InputError(f"is of {len(pages):,} B-scans. Say which this is, as `slice`.")
+        return pages[int(page) if len(pages) > 1 else 0]
 
 
-def _files(row: dict[str, Any], role: str) -> dict[str, str]:
+@contextmanager
+def _naming(name: str, file: str) -> Iterator[None]:
+    try:
+        with formats.reading(Path(file)):
+            yield
+    except formats.Unreadable as error:
+        raise InputError(f"{name!r} {error}") from error
+
+
+def _files(row: Row, role: str) -> dict[str, str]:
     several = row[f"_{role}_files"]
     return several if isinstance(several, dict) else {row[role]: row[FILES[role]]}
 

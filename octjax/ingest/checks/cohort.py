@@ -43,7 +43,7 @@ _NOT_CLASSES = re.compile(
 def cohort_warnings(scans: pd.DataFrame, time: str | None) -> list[str]:
     """Returns the warnings of all checks. `time` is the role that the time came from, such as "week"."""
     of_roles = (_splits, _stand_ins, _duplicates, _one_side, _slices, _protocols)
-    checks = (*of_roles, _spellings, _confounded, late_conversions)
+    checks = (*of_roles, _spellings, _confounded, _late_conversions)
     return [*_unpairable(scans, time), *(message for check in checks for message in check(scans))]
 
 
@@ -84,13 +84,28 @@ def shared_splits(scans: pd.DataFrame) -> str | None:
 
 
 def _splits(scans: pd.DataFrame) -> Iterator[str]:
+    """Warns of splits that share patients, and then once of all empty splits and scarce classes."""
     if message := shared_splits(scans):
         yield message
-    scarce = list(few_of_a_class(scans))
-    if empty := [name for name in SPLITS if name not in set(scans["split"])]:
-        scarce.insert(0, f"No scan is in {' or '.join(empty)}. An evaluation needs train, val and test.")
-    if scarce:
-        yield " ".join(scarce)
+    filled = [name for name in SPLITS if scans["split"].eq(name).any()]
+    scarce, sentences = [], []
+    for name in label_columns(scans) if len(filled) > 1 else ():
+        if _has_classes(scans[name], scans["patient_id"]):
+            patients = scans.groupby([name, "split"])["patient_id"].nunique().unstack(fill_value=0)
+            for value, counts in patients.reindex(columns=filled, fill_value=0).iterrows():
+                if len(few := counts[counts < FEW_PATIENTS]):
+                    places = " and ".join(f"{count or 'none'} in {split}" for split, count in few.items())
+                    scarce.append((few.min(), name, f'{as_text(value)!r} of "{name}" has {places}'))
+    if empty := [name for name in SPLITS if name not in filled]:
+        sentences.append(f"No scan is in {' or '.join(empty)}. An evaluation needs train, val and test.")
+    if scarce := sorted(scarce, key=lambda found: found[0]):
+        sentences.append(
+            f"A split has no or very few patients of a class: {some([text for *_, text in scarce], '; ')}. "
+            f"Scores for such a class will be missing or unsteady. Split with --stratify {scarce[0][1]}, "
+            "merge classes, or add patients."
+        )
+    if sentences:
+        yield " ".join(sentences)
 
 
 def _stand_ins(scans: pd.DataFrame) -> Iterator[str]:
@@ -203,27 +218,6 @@ def _confounded(scans: pd.DataFrame) -> Iterator[str]:
             )
 
 
-def few_of_a_class(scans: pd.DataFrame) -> Iterator[str]:
-    """Gives one warning for all labels, about the splits that are not empty."""
-    splits = [name for name in SPLITS if scans["split"].eq(name).any()]
-    scarce = []
-    for name in label_columns(scans) if len(splits) > 1 else ():
-        if not _has_classes(scans[name], scans["patient_id"]):
-            continue
-        patients = scans.groupby([name, "split"])["patient_id"].nunique().unstack(fill_value=0)
-        for value, counts in patients.reindex(columns=splits, fill_value=0).iterrows():
-            if len(few := counts[counts < FEW_PATIENTS]):
-                places = " and ".join(f"{count or 'none'} in {split}" for split, count in few.items())
-                scarce.append((few.min(), name, f'{as_text(value)!r} of "{name}" has {places}'))
-    if scarce:
-        scarce.sort(key=lambda found: found[0])
-        yield (
-            f"A split has no or very few patients of a class: {some([text for *_, text in scarce], '; ')}. "
-            f"Scores for such a class will be missing or unsteady. Split with --stratify {scarce[0][1]}, "
-            "merge classes, or add patients."
-        )
-
-
 def _has_classes(label: pd.Series, patients: pd.Series) -> bool:
     """Whether a column looks like something to classify, and not like a measurement, a time or an id."""
     if _NOT_CLASSES.search(str(label.name)) or not 2 <= label.nunique() <= MAX_CLASSES:
@@ -235,31 +229,23 @@ def _has_classes(label: pd.Series, patients: pd.Series) -> bool:
     return len(values) <= max(2, patients[label.notna()].nunique() / 2)
 
 
-def late_conversions(scans: pd.DataFrame) -> Iterator[str]:
-    """Compares the columns that are named like `conversion_date` and `follow_up_end`."""
+def _late_conversions(scans: pd.DataFrame) -> Iterator[str]:
+    """Compares columns named like `conversion_date` and `follow_up_end`, which any row of an eye may fill."""
     labels = label_columns(scans)
-    for conversion, follow_up in product(
-        filter(_CONVERSION.search, labels), filter(_FOLLOW_UP.search, labels)
-    ):
-        if message := late_conversion(scans, conversion, follow_up):
-            yield message
-
-
-def late_conversion(scans: pd.DataFrame, conversion: str, follow_up: str) -> str | None:
-    """Returns a warning if an eye converts after its follow-up ends. Any of its rows may give each time."""
-    times = pd.DataFrame({"converts": _as_times(scans[conversion]), "ends": _as_times(scans[follow_up])})
-    flags = [column.dropna().isin([0, 1]).all() for _, column in times.items() if column.dtype.kind == "f"]
-    if any(flags) or len(flags) == 1:
-        return None
-    eyes = times.groupby([scans["patient_id"], scans["eye"].fillna("unknown")]).max()
-    late = [f"eye {eye} of {patient!r}" for patient, eye in eyes.index[eyes["converts"] > eyes["ends"]]]
-    if not late:
-        return None
-    return (
-        f'In {len(late):,} of {eyes["converts"].count():,} eyes that convert, "{conversion}" lies after '
-        f'the end of follow-up, "{follow_up}": {some(late)}. They still count as converting. '
-        "Check both times."
-    )
+    for conversion, end in product(filter(_CONVERSION.search, labels), filter(_FOLLOW_UP.search, labels)):
+        times = pd.DataFrame({"converts": _as_times(scans[conversion]), "ends": _as_times(scans[end])})
+        flags = [
+            column.dropna().isin([0, 1]).all() for _, column in times.items() if column.dtype.kind == "f"
+        ]
+        if any(flags) or len(flags) == 1:
+            continue
+        eyes = times.groupby([scans["patient_id"], scans["eye"].fillna("unknown")]).max()
+        if late := [f"eye {eye} of {id_!r}" for id_, eye in eyes.index[eyes["converts"] > eyes["ends"]]]:
+            yield (
+                f'In {len(late):,} of {eyes["converts"].count():,} eyes that convert, "{conversion}" lies '
+                f'after the end of follow-up, "{end}": {some(late)}. They still count as converting. '
+                "Check both times."
+            )
 
 
 def _as_times(label: pd.Series) -> pd.Series:

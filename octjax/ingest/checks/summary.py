@@ -23,8 +23,7 @@ class Summary(dict[str, Any]):
     """A dict of plain numbers, lists and dicts, as `inspect --json` prints them. Its repr is a report."""
 
     def __repr__(self) -> str:
-        parts = _table("", _by_column(_parts(self)))
-        sections = [_overview(self), _pairs(self), parts, _protocols(self), *_labels(self)]
+        sections = [_overview(self), _pairs(self), _by_part("", self), _protocols(self), *_labels(self)]
         text = "\n\n".join(section for section in sections if section)
         # A terminal would obey an escape sequence in a label.
         return "".join(each if each.isprintable() or each == "\n" else "\ufffd" for each in text)
@@ -153,23 +152,22 @@ def _protocols(summary: Summary) -> str:
     return "\n".join(lines)
 
 
-def _parts(described: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    return {**described["by_split"], **{f"site {name}": row for name, row in described["by_site"].items()}}
-
-
-def _by_column(parts: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    return {key: {name: part[key] for name, part in parts.items()} for key in next(iter(parts.values()))}
+def _by_part(title: str, described: dict[str, Any], **first: dict[str, Any]) -> str:
+    """Returns a table with a column for each split and each site."""
+    parts = first | described["by_split"] | {f"site {name}": x for name, x in described["by_site"].items()}
+    return _table(title, {key: {name: x[key] for name, x in parts.items()} for key in parts["train"]})
 
 
 def _labels(summary: Summary) -> list[str]:
-    def varies(label: dict[str, Any]) -> bool:
-        return len(label["all"]) > 1 and max(label["all"].values()) > 1
-
-    shown = {name: label for name, label in summary["labels"].items() if varies(label)}
-    counts = {name: {"all": label["all"], **_parts(label)} for name, label in shown.items()}
-    tables = [_table(name, _by_column(parts)) for name, parts in counts.items()]
-    others = [name for name in summary["labels"] if name not in shown]
-    return [*tables, f"Other columns: {', '.join(others)}" if others else ""]
+    """Returns a table for each label that varies, and the names of the others."""
+    shown = {
+        name: x for name, x in summary["labels"].items() if len(x["all"]) > 1 and max(x["all"].values()) > 1
+    }
+    others = ", ".join(name for name in summary["labels"] if name not in shown)
+    return [
+        *(_by_part(name, x, all=x["all"]) for name, x in shown.items()),
+        others and f"Other columns: {others}",
+    ]
 
 
 def _table(title: str, rows: dict[str, dict[str, Any]]) -> str:

@@ -152,7 +152,10 @@ class Dates:
         elif days.isna().any():
             days = days.fillna(self._read_ordered(distinct[days.isna()]))
         converted, written = converted[~placeholders(converted)], days.drop(converted.index).dropna()
-        if _half_converted(converted, written := written[~placeholders(written)]):
+        # Excel in another locale converts only the dates that it can misread, and leaves the rest as text.
+        written, other = written[~placeholders(written)], swapped(converted)
+        misread = other.notna().all() and (other != converted).any()
+        if misread and len(written) and swapped(written).isna().all():
             fault = (
                 f'Column "{cells.name}" has text such as {distinct[written.index[0]]} where the day is above '
                 f"12, and dates such as {distinct[converted.index[0]]} where it is not. A spreadsheet that "
@@ -208,25 +211,12 @@ def _origin(declared_format: str) -> date | None:
 def _ambiguity(cells: pd.Series, readings: pd.Series) -> str:
     text = cells[readings.name]
     mark = next(character for character in text if not character.isdigit())
-    year = "%Y" if len(date_words(pd.Series([text]))[0].split()[2]) == 4 else "%y"
-    formats = {
-        "day first": ("%d", "%m", year),
-        "month first": ("%m", "%d", year),
-        "year first": ("%y", "%m", "%d"),
-    }
+    whole_year = len(date_words(pd.Series([text]))[0].split()[2]) == 4
     meanings = [f"{day.day} {day:%B %Y}" for day in pd.to_datetime(readings.drop_duplicates(), unit="D")]
-    choices = [mark.join(formats[order]) for order in readings.index]
+    choices = [_ORDERS[order][0 if whole_year else -1].replace(" ", mark) for order in readings.index]
     return (
         f'{readings.name}, column "{cells.name}": {text} could be {" or ".join(meanings)}, and no other row '
         f"decides it. Pass --date-format {' or '.join(choices)}."
-    )
-
-
-def _half_converted(converted: pd.Series, written: pd.Series) -> bool:
-    """Whether Excel in another locale seems to have converted only the dates that it could misread."""
-    other = swapped(converted)
-    return bool(
-        len(written) and swapped(written).isna().all() and other.notna().all() and (other != converted).any()
     )
 
 

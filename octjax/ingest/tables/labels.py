@@ -20,7 +20,7 @@ from octjax.ingest.checks.problems import Problems, shortened
 from octjax.ingest.options import Options
 from octjax.ingest.tables.columns import FAULTS, ColumnParser
 from octjax.ingest.tables.files import read_table
-from octjax.ingest.tables.patients import one_spelling, per_site_ids, unify_similar_ids
+from octjax.ingest.tables.patients import one_spelling, unified_ids
 from octjax.ingest.tables.roles import (
     BOTH_EYES,
     TIMES,
@@ -248,20 +248,14 @@ def _check_unused_columns(scans: pd.DataFrame, records: Records, options: Option
 
 def _patients(scans: pd.DataFrame, records: Records, options: Options) -> tuple[pd.Series, pd.Series]:
     """Returns the patient ids of the scans and of the records, with one spelling for each patient."""
-    of_scans, of_records = scans["patient_id"], records.rows["patient_id"]
+    of_scans = scans[["patient_id", "site"]].assign(_origin="a scan")
     if options.patient_ids == "per-site":
         if "site" not in records.rows:
             raise InputError(f"Patient ids are per site, so {records.name} needs a column named site.")
-        bare = [id_.removeprefix(f"{site}/") for site, id_ in zip(scans["site"], of_scans, strict=True)]
-        of_scans = pd.Series(bare, scans.index, "str")
-    ids = pd.concat([of_scans, of_records], ignore_index=True).rename("patient_id")
-    origins = pd.Series(["a scan"] * len(of_scans) + list(records.rows["_origin"]))
-    if options.patient_ids == "per-site":
-        sites = pd.concat([scans["site"], records.rows["site"]], ignore_index=True)
-        ids = per_site_ids(ids, sites, origins, options.similar_ids)
-    else:
-        ids = unify_similar_ids(ids, origins, options.similar_ids)
-    return ids[: len(of_scans)].set_axis(of_scans.index), ids[len(of_scans) :].set_axis(of_records.index)
+        of_scans["patient_id"] = [id_.removeprefix(f"{site}/") for id_, site, _ in of_scans.to_numpy()]
+    both = pd.concat([of_scans, records.rows.filter(of_scans.columns)], ignore_index=True)
+    ids = unified_ids(both, "patient_id", options)
+    return ids[: len(scans)].set_axis(scans.index), ids[len(scans) :].set_axis(records.rows.index)
 
 
 def _quoted(value: object) -> str:

@@ -36,7 +36,7 @@ _NO_ID = re.compile(
 """Dates, with any time of day, and sizes such as 512x496."""
 
 
-def unify_similar_ids(ids: pd.Series, origins: pd.Series, similar_ids: str | None) -> pd.Series:
+def _unify_similar(ids: pd.Series, origins: pd.Series, similar_ids: str | None) -> pd.Series:
     """Refuses, joins or keeps apart ids such as 007, 7 and 7.0, or ab1 and AB1."""
     if similar_ids == "different":
         return ids
@@ -69,23 +69,20 @@ def one_spelling(label: pd.Series, similar_ids: str | None, known: pd.Series | N
     return label.map(respelt).astype("str")
 
 
-def per_site_ids(ids: pd.Series, sites: pd.Series, origins: pd.Series, similar_ids: str | None) -> pd.Series:
-    """Returns ids such as "north/007". Ids that look alike are compared only within a site."""
-    unified = pd.concat(
-        unify_similar_ids(site_ids.rename(ids.name), origins, similar_ids)
-        for _, site_ids in ids.groupby(sites, dropna=False)
-    ).reindex(ids.index)
-    return (sites + "/" + unified).fillna(unified)
+def unified_ids(table: pd.DataFrame, role: str, options: Options) -> pd.Series:
+    """Returns one spelling of each id. Ids per site are like "north/007", and compared only within a site."""
+    ids, origins = table[role], table["_origin"]
+    if options.patient_ids != "per-site":
+        return _unify_similar(ids, origins, options.similar_ids)
+    by_site = ids.groupby(table["site"], dropna=False)
+    ids = pd.concat(_unify_similar(x.rename(role), origins, options.similar_ids) for _, x in by_site)
+    return (table["site"] + "/" + ids).fillna(ids).reindex(table.index)
 
 
 def resolve_patients(scans: pd.DataFrame, options: Options) -> pd.DataFrame:
     """Makes `patient_id` and `group_id` mean one patient and one group throughout the table."""
-    scans = scans.assign(site=unify_similar_ids(scans["site"], scans["_origin"], options.similar_ids))
-    for role in ("patient_id", "group_id"):
-        if options.patient_ids == "per-site":
-            scans[role] = per_site_ids(scans[role], scans["site"], scans["_origin"], options.similar_ids)
-        else:
-            scans[role] = unify_similar_ids(scans[role], scans["_origin"], options.similar_ids)
+    scans = scans.assign(site=_unify_similar(scans["site"], scans["_origin"], options.similar_ids))
+    scans = scans.assign(**{role: unified_ids(scans, role, options) for role in ("patient_id", "group_id")})
 
     sited = scans.dropna(subset=["patient_id", "site"]).drop_duplicates(["patient_id", "site"])
     shared = sited[sited.duplicated("patient_id", keep=False)].sort_values("patient_id", kind="stable")

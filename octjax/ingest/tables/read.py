@@ -23,8 +23,15 @@ from octjax.ingest.tables.opening import Opened, Sources, add_path_fields, open_
 from octjax.ingest.tables.patients import one_spelling, refuse_ids_in_names, resolve_patients
 from octjax.ingest.tables.roles import assign_roles, check_headers, hints
 from octjax.ingest.tables.volumes import expand_files
-from octjax.storage.roles import BASE_ROLES, FILE_ROLES, NUMERIC_ROLES, is_annotated, label_columns
-from octjax.storage.volumes import check_source_spacing, with_places
+from octjax.storage.roles import (
+    BASE_ROLES,
+    FILE_ROLES,
+    NUMERIC_ROLES,
+    SPACING_ROLES,
+    is_annotated,
+    label_columns,
+)
+from octjax.storage.volumes import is_plausible, with_places
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +71,11 @@ class Listing:
 
 def read_sources(sources: Sources, options: Options, scratch: Path, need_paths: bool = True) -> Listing:
     """`scratch` is a folder that lasts until the scans are decoded."""
-    check_source_spacing(options.source_spacing_um)
+    if (given_um := options.source_spacing_um) and not all(map(is_plausible, SPACING_ROLES, given_um)):
+        raise InputError(
+            f"--source-spacing-um takes µm, like 3.9x11.7, and no scan has pixels of {given_um[0]:g}×"
+            f"{given_um[1]:g} µm. If those are mm, multiply them by 1,000."
+        )
     named, problems, began = with_sites(sources), Problems(), time.time()
     if not named:
         raise InputError("There is no source. Give a manifest, a folder or tfds:NAME.")

@@ -17,7 +17,7 @@ from octjax.common.files import Location
 from octjax.errors import InputError, some, warn
 from octjax.ingest.annotations.reading import with_mask_labels
 from octjax.ingest.checks.cohort import cohort_warnings, shared_splits
-from octjax.ingest.colours import ColourCheck
+from octjax.ingest.colours import MOST_COMPARED, Colours
 from octjax.ingest.decoding import decode_scans
 from octjax.ingest.options import Options
 from octjax.ingest.staging import staged_folder
@@ -98,7 +98,7 @@ def make_store(
 
         options = with_mask_labels(options, listing.scans)
         with closing(StoreWriter(folder, options.channels)) as writer:
-            new = decode_scans(listing.scans, options, listing.problems, writer.add, colours := ColourCheck())
+            new = decode_scans(listing.scans, options, listing.problems, writer.add, colours := Colours())
             listing.settle()
             kept = pd.Series(True, new.index)
             for store in earlier:
@@ -157,7 +157,7 @@ def _with_scans(
     record: StoreRecord,
     listing: Listing,
     new: pd.DataFrame,
-    colours: ColourCheck,
+    colours: Colours,
     bad: pd.DataFrame,
     found: pd.DataFrame,
 ) -> StoreRecord:
@@ -174,7 +174,7 @@ def _with_scans(
         ),
         modalities=tuple(sorted({*record.modalities, *_modalities(new)})),
         skipped=tuple(dict.fromkeys([*record.skipped, *skipped])),
-        mask_classes=colours.classes,
+        mask_classes=tuple(colours)[:MOST_COMPARED],  # without the paths, which may name a patient
     )
 
 
@@ -197,7 +197,10 @@ def add_scans(path: Path, sources: Sources, given: Options, overwrite: bool) -> 
         listing.scans = in_stored_kinds(store, listing.scans)
         time = _joint_time(store, listing.scans[~listing.bad], listing.time)
 
-        matcher, colours = match.ScanMatcher(store, listing), ColourCheck.of(store.recorded.mask_classes)
+        matcher, colours = (
+            match.ScanMatcher(store, listing),
+            dict.fromkeys(store.recorded.mask_classes, "the store"),
+        )
         new, again, bad = _new_stored_and_bad(change, matcher, listing, colours)
         new = new[~blocklist.withdrawn_by_pixels(new, withdrawn, earlier.names)]
         new, again = (blocklist.without_withdrawn_paths(x, withdrawn, store.scans, new) for x in (new, again))
@@ -260,7 +263,7 @@ def add_scans(path: Path, sources: Sources, given: Options, overwrite: bool) -> 
 
 
 def _new_stored_and_bad(
-    change: Change, matcher: match.ScanMatcher, listing: Listing, colours: ColourCheck
+    change: Change, matcher: match.ScanMatcher, listing: Listing, colours: Colours
 ) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
     """Parts the listed scans into the new, the stored and the bad.
 

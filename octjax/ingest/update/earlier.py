@@ -112,8 +112,8 @@ class EarlierStore:
             logger.info(f"{known:,} of {ids.nunique():,} patients keep their split from {self.path}.")
         else:
             fault = (
-                f"No patient of the source was recognised in {self.path}, so none keeps a split. "
-                f"If they are the same people, give them its ids, such as {self.scans['patient_id'].iloc[0]!r}."
+                f"No patient of the source was recognised in {self.path}, so none keeps a split. If they "
+                f"are the same people, give them its ids, such as {self.scans['patient_id'].iloc[0]!r}."
             )
             options.stop_unless_accepted("new-patients", fault, "they are all new")
 
@@ -189,8 +189,8 @@ class EarlierStore:
         named = some(joining or others, between="\n")
         return InputError(
             f"These scans would join two splits of {self.path}, through a patient, a group or identical "
-            f"pixels, and nobody may change split:\n{named}\nRemove or mend these rows, or withdraw a patient "
-            "from one side."
+            f"pixels, and nobody may change split:\n{named}\nRemove or mend these rows, or withdraw a "
+            "patient from one side."
             + " With --split 70/15/15, the source's own splits are ignored."
             * bool(rows["split"].notna().any())
         )
