@@ -22,7 +22,7 @@ import pyarrow.parquet as pq
 
 from octjax.common.files import Location
 from octjax.common.text import PADDING
-from octjax.errors import InputError, some
+from octjax.errors import InputError, some, warn
 from octjax.ingest.checks.problems import Problems
 from octjax.ingest.limits import MAX_TABLE_BYTES, check_table
 from octjax.ingest.options import Options
@@ -33,15 +33,25 @@ logger = logging.getLogger(__name__)
 
 TEXT_TABLES = (".csv", ".tsv", ".tab", ".txt")
 
-ENCODINGS = (
-    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *(f"cp{page}" for page in (874, 932, 936, 949, 950, *range(1250, 1259))),
-)
+UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+CODE_PAGES = tuple(f"cp{page}" for page in (874, 932, 936, 949, 950, *range(1250, 1259)))
+CLEAR_LEAD = 0.004
+"""With less of a lead in chardet's confidence, which is low for a table, its choice is in doubt."""
 DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 ARCHIVES = (".zip", ".tar", ".tgz", ".7z", ".rar", ".zst", *DECOMPRESSORS)
 
 _SHEET = "http://schemas.openxmlformats.org/spreadsheetml/2006/main"
 _ROW, _FORMULA, _VALUE, _MERGE = (f"{{{_SHEET}}}{tag}" for tag in ("row", "f", "v", "mergeCell"))
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """What openpyxl leaves out when it streams a sheet. Loading it whole would take many times the memory."""
+
+    merged: list[Any] = field(default_factory=list)
+    unsaved: set[str] = field(default_factory=set)
+    hidden_rows: set[int] = field(default_factory=set)
+    letters: Iterable[str] = ()
 
 
 def read_table(source: Location, columns: Mapping[str, str], options: Options, problems: Problems) -> Table:
@@ -145,15 +155,36 @@ def _unmerged(body: Iterator[list[str]], header: Header, merged: Sequence[Any]) 
 
 def decode_text(name: str, data: bytes, encoding: str | None = None) -> tuple[str, str]:
     """Returns the text of a user's file, and its encoding, which is detected unless it is given."""
-    encoding = (
-        encoding or chardet.detect(data, include_encodings=ENCODINGS, max_bytes=MAX_TABLE_BYTES)["encoding"]
-    )
+    if encoding is None:
+        found = chardet.detect(data, include_encodings=UNICODE + CODE_PAGES, max_bytes=MAX_TABLE_BYTES)
+        encoding = found["encoding"]
+        if encoding and not encoding.lower().startswith(("ascii", "utf")):
+            encoding = _code_page(name, data)
     if encoding is None or "\0" in (text := data.decode(encoding)):
         raise InputError(
             f"{name} holds NUL bytes or control codes, unlike text. If it is an archive, unpack it; if it is "
             "a workbook, end its name in .xlsx; if it is text, name its encoding, like --encoding utf-16."
         )
     return text, encoding
+
+
+def _code_page(name: str, data: bytes) -> str:
+    """Shows chardet only the cells outside ASCII, as a table's paths and numbers would drown a few words."""
+    cells = b", ".join(cell for cell in dict.fromkeys(re.split(rb"[,;\t\r\n]", data)) if not cell.isascii())
+    found = chardet.detect_all(cells, True, include_encodings=CODE_PAGES, max_bytes=MAX_TABLE_BYTES)
+    close = [
+        x["encoding"] or "Windows-1252"
+        for x in found
+        if x["confidence"] > found[0]["confidence"] - CLEAR_LEAD
+    ]
+    close.sort(key=lambda page: page != "Windows-1252")  # In doubt, the commonest is taken.
+    readings: dict[str, str] = {}
+    for page in close:
+        readings.setdefault(cells.decode(page, "replace"), page)
+    if len(readings) > 1:
+        choices = [f"{text[:40]!r} (--encoding {page})" for text, page in readings.items()]
+        warn(f"{name} has too few words to tell its encoding. It is read as the first of {some(choices)}.")
+    return close[0]
 
 
 def _text_rows(name: str, text: str, options: Options, known: Collection[str]) -> Iterator[list[str]]:
@@ -219,16 +250,6 @@ def _swallows_rows(
     start = _form(row[0].partition(delimiter)[0])
     later = (separator.split(line) for cell in divided for line in cell.splitlines()[1:])
     return start not in ("", "a") and any(len(cells) > 1 and _form(cells[0]) == start for cells in later)
-
-
-@dataclass(frozen=True)
-class _Layout:
-    """What openpyxl leaves out when it streams a sheet. Loading it whole would take many times the memory."""
-
-    merged: list[Any] = field(default_factory=list)
-    unsaved: set[str] = field(default_factory=set)
-    hidden_rows: set[int] = field(default_factory=set)
-    letters: Iterable[str] = ()
 
 
 def _read_sheet(

@@ -12,6 +12,7 @@ import pytest
 
 import octjax
 from octjax import InputError
+from octjax.errors import OctjaxWarning
 from octjax.ingest.tables.files import decode_text
 
 
@@ -137,6 +138,26 @@ def test_a_windows_code_page_is_detected_and_printed(encoding, printed, words, c
 def test_a_header_in_micrometres_is_read_from_a_western_code_page():
     table = "patient_id,CST (µm)\r\n" + "".join(f"P{n},{250 + n}\r\n" for n in range(12))
     assert decode_text("a.csv", table.encode("cp1252"))[0] == table
+
+
+def among_paths(words, encoding):
+    cells = [*words, *["Bonn"] * 40]
+    rows = "".join(f"scans/{n}.png,P{n},L,2021-04-03,{cell}\r\n" for n, cell in enumerate(cells))
+    return f"path,patient_id,eye,date,site\r\n{rows}".encode(encoding)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("encoding", "word"), [("cp1252", "Köln"), ("cp1251", "сухая"), ("cp932", "正常"), ("cp949", "정상")]
+)
+def test_a_single_word_among_paths_and_dates_is_read(encoding, word):
+    assert word in decode_text("a.csv", among_paths([word] * 6, encoding))[0]
+
+
+@pytest.mark.parametrize("word", ["250 µm", "Genève"])
+def test_a_word_that_several_code_pages_fit_is_shown_in_each(word):
+    with pytest.warns(OctjaxWarning, match=rf"first of '{word}' \(--encoding Windows-1252\), '.*--encoding"):
+        assert word in decode_text("a.csv", among_paths([word] * 6, "cp1252"))[0]
 
 
 def test_a_letter_far_down_a_table_is_not_missed():
