@@ -16,7 +16,6 @@ from PIL import Image, ImageDraw
 import octjax
 from octjax.errors import InputError
 from octjax.targets.segmentation import Masks
-from octjax.training.tasks.outlined_scans import check_outlines
 
 SIZE = (32, 48)
 CLASSES = np.zeros(SIZE, np.uint8)
@@ -231,4 +230,4 @@ def test_labelmes_labels_keep_their_numbers_in_a_store_with_carried_splits(manif
 def test_a_model_whose_classes_have_other_numbers_than_the_stores_is_refused(manifest, prepare):
     store = prepare(manifest(labelme("a.json", ("drusen", "rectangle", [[2, 2], [9, 9]]))), size=SIZE)
     with pytest.raises(InputError, match="--mask-labels cyst,drusen"):
-        check_outlines(Masks(("cyst", "drusen"), (True, True)), store, store.masks, "the model")
+        Masks(("cyst", "drusen"), (True, True)).check(store, "the model")
