@@ -171,7 +171,8 @@ def decode_text(name: str, data: bytes, encoding: str | None = None) -> tuple[st
 def _code_page(name: str, data: bytes) -> str:
     """Shows chardet only the cells outside ASCII, as a table's paths and numbers would drown a few words."""
     cells = b", ".join(cell for cell in dict.fromkeys(re.split(rb"[,;\t\r\n]", data)) if not cell.isascii())
-    found = chardet.detect_all(cells, True, include_encodings=CODE_PAGES, max_bytes=MAX_TABLE_BYTES)
+    # The line's end is needed, or chardet would forgive half a character there.
+    found = chardet.detect_all(cells + b"\n", True, include_encodings=CODE_PAGES, max_bytes=MAX_TABLE_BYTES)
     close = [
         x["encoding"] or "Windows-1252"
         for x in found
