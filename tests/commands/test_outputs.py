@@ -104,7 +104,7 @@ def test_sigterm_leaves_no_pixels_in_the_temporary_folder(project, tmp_path, mon
         assert any(scratch.rglob("images.npy")) and signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL
         signal.raise_signal(signal.SIGTERM)
 
-    monkeypatch.setattr("octjax.commands.prepare.cohort_warnings", terminated)
+    monkeypatch.setattr("octjax.ingest.update.add.cohort_warnings", terminated)
     with pytest.raises(SystemExit, match="143"):
         octjax.predict(project / "supervised", project / "scans.csv")
     assert not any(scratch.iterdir()) and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL

@@ -11,8 +11,8 @@ import pytest
 import octjax
 from octjax import InputError
 from octjax.inference.feature_cache import FeatureCache
+from octjax.inference.files import PREDICTORS, read_models, save_models
 from octjax.networks.pretrained.tensor_files import read_tensors, write_tensors
-from octjax.training.tasks.predictor import read_predictors, save_predictors
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -128,16 +128,16 @@ def test_a_command_stops_at_damaged_scans(command, cli):
 
 
 def test_changed_weights_or_a_changed_threshold_are_noticed():
-    save_predictors(read_predictors(FIXTURES / "release_v1" / "federated"), Path())
+    save_models(read_models(FIXTURES / "release_v1" / "federated" / PREDICTORS), Path(PREDICTORS))
     whole = Path("predictors.safetensors").read_bytes()
     threshold = whole.index(b"threshold")
     digit = next(place for place in range(threshold, len(whole)) if chr(whole[place]).isdigit())
     for place in -1, digit:
         flip("predictors.safetensors", place)
         with pytest.raises(InputError, match="damaged or changed"):
-            read_predictors(Path())
+            read_models(Path(PREDICTORS))
         flip("predictors.safetensors", place)
-    assert read_predictors(Path())
+    assert read_models(Path(PREDICTORS))
 
 
 def test_a_changed_encoder_or_released_model_file_is_noticed():
