@@ -248,7 +248,7 @@ def _check_unused_columns(scans: pd.DataFrame, records: Records, options: Option
 
 def _patients(scans: pd.DataFrame, records: Records, options: Options) -> tuple[pd.Series, pd.Series]:
     """Returns the patient ids of the scans and of the records, with one spelling for each patient."""
-    of_scans = scans[["patient_id", "site"]].assign(_origin="a scan")
+    of_scans = scans.reindex(columns=["patient_id", "site"]).assign(_origin="a scan")
     if options.patient_ids == "per-site":
         if "site" not in records.rows:
             raise InputError(f"Patient ids are per site, so {records.name} needs a column named site.")
