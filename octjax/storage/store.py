@@ -28,10 +28,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from octjax.common import display
-from octjax.common.drawing import inline_png
 from octjax.common.files import local_path
 from octjax.errors import InputError
+from octjax.storage import notebook
 from octjax.storage.checked_rows import CheckedRows, has_checksum
 from octjax.storage.migrations.store import from_format_1, has_pixel_hash, record_from_format_1
 from octjax.storage.roles import any_simulated, label_columns, protocols
@@ -47,7 +46,6 @@ HISTORY_FILE = "history.json"
 CHANGE_FOLDER = ".change"
 FINGERPRINTED = ("pixel_hash", "patient_id", "eye", "day", "slice", "site", "group_id", "split")
 DTYPES = {"images": np.uint8, "masks": np.uint8, "layers": np.float32}
-SCANS_SHOWN, THUMBNAIL_PIXELS = 6, 150
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -117,10 +115,7 @@ class Store:
         return f"Store {self.path}" + "".join(f"\n  {name:<9}{text}" for name, text in self._facts().items())
 
     def _repr_html_(self) -> str:
-        rows = np.unique(np.linspace(0, len(self) - 1, SCANS_SHOWN).astype(int))
-        shown = {f"row {row:,}": inline_png(self.images[row], THUMBNAIL_PIXELS, enlarge=True) for row in rows}
-        scans = [display.png(encoded, caption) for caption, encoded in shown.items()]
-        return display.card(f"Store {self.path}", self._facts(), *scans)
+        return notebook.store_card(f"Store {self.path}", self._facts(), self.images)
 
     def _facts(self) -> dict[str, str]:
         splits, sites = self.scans["split"].value_counts(), self.scans["site"].value_counts().sort_index()
