@@ -30,8 +30,8 @@ from octjax.storage.store import Store
 from octjax.storage.summary import InternalResults
 from octjax.storage.task import Task
 from octjax.targets.base import Outputs, Target
-from octjax.targets.calibration import Calibration, Goal
-from octjax.targets.kinds import Labels, target_class
+from octjax.targets.calibration import Calibration
+from octjax.targets.kinds import target_class
 from octjax.targets.survival.conversion import crossings
 
 logger = logging.getLogger(__name__)
@@ -66,23 +66,6 @@ class Head:
     labels: int
     counts: dict[str, int]
 
-    @classmethod
-    def fit(
-        cls,
-        probe: Probe,
-        outputs: Outputs,
-        labels: Labels,
-        subset: Any,
-        store: Store,
-        goal: Goal | None = None,
-    ) -> "Head":
-        """Calibrates and scores the probe, given its `outputs` for the validation scans of a `Subset`."""
-        rows, patients = subset.validation, store.scans["patient_id"]
-        calibration = labels.target.calibrate(labels.targets[rows], outputs, patients.to_numpy()[rows], goal)
-        counts = {"train_scans": len(subset.train), "train_patients": patients.iloc[subset.train].nunique()}
-        counts["validation_scans"] = len(rows)
-        return cls(probe, calibration, labels.score(rows, outputs).value, subset.labels, counts)
-
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class LabelModel(Model):
@@ -96,7 +79,7 @@ class LabelModel(Model):
 
     kind, noun = "labels", "A model of a label"
     flags = (
-        *("--horizon", "--rename-class", "--grades", "--codes", "--encoder", "--task"),
+        *("--horizon", "--rename-class", "--grades", "--codes"),
         *("--subgroup", "--unit", "--pooling", "--config.outcome"),
     )
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from octjax.storage.summary import InternalResults as InternalResults
+from octjax.storage.summary import InternalResults
 from octjax.targets.base import Target
 from octjax.targets.calibration import WEAK_SIGNAL, Calibration
 
