@@ -39,15 +39,16 @@ def test_remat_gives_the_same_gradients_and_statistics(architecture, set_up):
 
 
 def test_remat_keeps_far_less_of_resnet50_for_the_backward_pass():
-    def kept_bytes(network):
-        images = jnp.zeros((64, 192, 192, 1))
-        variables = jax.eval_shape(network.init, jax.random.key(0), images)
+    images = jax.ShapeDtypeStruct((64, 192, 192, 1), "float32")
+    variables = jax.eval_shape(ResNet("resnet50").init, jax.random.key(0), images)
 
-        def residuals(variables):
+    def kept_bytes(network):
+        def residuals(variables, images):
             return jax.vjp(lambda own: network.apply(own, images, mutable="batch_stats")[0], variables)[1]
 
         return sum(
-            leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(jax.eval_shape(residuals, variables))
+            leaf.size * leaf.dtype.itemsize
+            for leaf in jax.tree.leaves(jax.eval_shape(residuals, variables, images))
         )
 
     assert kept_bytes(ResNet("resnet50", remat=True)) < kept_bytes(ResNet("resnet50")) / 3
@@ -69,7 +70,7 @@ def test_a_run_states_its_memory_is_traced_saves_on_sigterm_and_goes_on_with_rem
 
     monkeypatch.setattr(Log, "write", write_then_signal)
     with pytest.raises(SystemExit, match="143"):
-        cli(f"{command} --profile")
+        cli(f"{command} --profile --config.checkpoint_every=100")  # A checkpoint would swell the trace.
     err = capsys.readouterr().err
     assert "Stopped by SIGTERM at step 5" in err and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     assert 0 < float(re.search(r"The step needs ([\d.]+) MB on each device", err)[1]) < 10

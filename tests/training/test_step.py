@@ -21,6 +21,8 @@ def flat(tree):
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
 
 
+# One of each loss. SimCLR and BYOL are these under another rule, VICReg is in TINC, and AugSelf in ESSL.
+@pytest.mark.parametrize("method", ["simclr_me", "byol_me", "tc", "tinc", "essl", "equimod"])
 def test_loss_gradients_and_statistics_are_the_same_on_1_and_4_devices(method, set_up):
     with jax.enable_x64():
         trainer, state, raw = set_up(f"{method}:smoke", "float64")

@@ -343,13 +343,6 @@ class MasksSpec(SegmentationSpec):
             raise InputError("config.vessels learns one class. For several, use --config segmentation.")
 
 
-OutlineSpec = SegmentationSpec
-
-
-class VesselSpec(MasksSpec):
-    """An earlier name, which no config has."""
-
-
 @dataclass(frozen=True)
 class FromScratch:
     size: Size
