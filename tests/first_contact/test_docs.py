@@ -10,7 +10,10 @@ later turns of a loop, and for the demo and a consortium, which have tests of th
 import os
 import re
 import shlex
+import shutil
 import string
+import subprocess
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -288,3 +291,28 @@ done
         ("report x_1", None),
         *((f"report {name}", "report x_1") for name in ("x_2", "y_1", "y_2")),
     ]
+
+
+def test_the_architectures_examples_work_once_they_are_put_in_their_places(tmp_path):
+    package = shutil.copytree(ROOT / "octjax", tmp_path / "octjax", ignore=shutil.ignore_patterns("configs"))
+    shutil.copytree(ROOT / "configs", package / "configs")
+    page = (ROOT / "docs" / "architecture.md").read_text("utf-8")
+    for path, source in re.findall(r"```py\n# (?:octjax/)?(\S+)\n(.*?)```", page, re.DOTALL):
+        (package / path).write_text(source, "utf-8")
+    (tmp_path / "scans").mkdir()
+    for number, volume in enumerate(np.random.default_rng(0).integers(0, 256, (30, 1, 496, 512), np.uint8)):
+        (volume // (1 + number % 4)).tofile(tmp_path / "scans" / f"p{number}-{number % 4}.raw")
+    script = """
+import octjax
+from octjax.ingest.formats import _BY_SUFFIX, raw
+
+_BY_SUFFIX[".raw"] = raw
+store = octjax.prepare("scans", "store", (32, 40), pattern="{patient_id}-{lesions}")
+octjax.pretrain(octjax.load_config("barlow:smoke", {"encoder.architecture": "patches8"}), store, "run")
+octjax.export("run", "encoder.safetensors")
+counting = {"start_from": "run", "task.kind": "count", "task.label": "lesions"}
+octjax.train(octjax.load_config("supervised:smoke", counting), store, "counted")
+assert (octjax.predict("counted", store)["lesions count"] > 0).sum() == 30
+"""
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
