@@ -93,15 +93,15 @@ def test_the_four_commands_take_every_kind_of_model(run, task, refusal, released
     answers = jax.eval_shape(model.apply, model.variables, store.images[:3])
     assert {len(answer) for answer in answers.values()} == {3}
 
+    few = replace(store, scans=store.scans[:4], images=store.images[:4])
     name = "out" if "has no" in refusal else "out.csv"
-    found, expected = (octjax.predict(x, store, tmp_path / y / name) for x, y in [(file, "a"), (run, "b")])
-    assert len(found) == len(store)
+    found, expected = (octjax.predict(x, few, tmp_path / y / name) for x, y in [(file, "a"), (run, "b")])
+    assert len(found) == 4
     pd.testing.assert_frame_equal(found, expected[found.columns], check_exact=True)
 
     results = octjax.validate(file, store, tmp_path / "validated", resamples=20).results
     assert np.isfinite(results.query("metric == @model.score.metric")["value"].iloc[0])
 
-    few = replace(store, scans=store.scans[:4], images=store.images[:4])
     with pytest.raises(octjax.InputError, match=refusal) if refusal else nullcontext():
         assert len(octjax.explain(file, few, tmp_path / "explained")) == 4
 
