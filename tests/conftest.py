@@ -89,7 +89,7 @@ def method(request):
 
 
 @pytest.fixture(scope="session")
-def build_model():
+def build_model(store):
     """Builds a pretraining config's model, in any precision."""
     import numpy as np
 
@@ -97,7 +97,7 @@ def build_model():
     from octjax.training.tasks.pretraining import PretrainingTask
 
     def build(config, dtype="float32"):
-        model = PretrainingTask.plan(read_spec(config, "pretrain"), None).model
+        model = PretrainingTask.plan(read_spec(config, "pretrain"), store).model
         return replace(
             model, encoder=model.encoder.clone(dtype=np.dtype(dtype)).with_variants(config.variants)
         )
