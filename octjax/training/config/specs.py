@@ -117,7 +117,8 @@ class FederationSpec:
     result: Literal["last", "best"]
     """The run keeps its `last` round, or the `best` on all sites' validation scans."""
     algorithm: Literal["fedavg", "fedprox", "fedavgm", "fedadam", "fedbn"]
-    """`fedavg`, `fedprox`, `fedavgm`, `fedadam` or `fedbn`."""
+    """`fedavg` takes the sites' mean, and `fedprox` also pulls each site towards the global model. `fedavgm`
+    and `fedadam` step with momentum or Adam. `fedbn` keeps norm layers at their site, but saves a mean."""
     weighting: Literal["size", "equal"]
     """Sites count by their `size` in training scans, or are `equal`."""
     mu: NonNegative
