@@ -48,7 +48,7 @@ class Task:
     grades: Names | None = None
     """Those classes from the mildest to the worst, if they have an order. Numbers need not be listed."""
     codes: Names | None = None
-    """What `--codes` says of columns, such as "letters=999". `targets/codes.py` reads it."""
+    """What `--codes` says of columns, such as "letters=999"."""
     width_share: Share = 0.75
     """The central share of the width over which layers are predicted: 192 of 256 in Holland et al."""
     window_days: Positive | None = None
@@ -74,11 +74,11 @@ class Task:
     counted_from: str | None = None
     """Where durations start: "first_scan", "each_scan", "zero" or a column."""
     event_times: str | None = None
-    """Unset, events lie between the scans' visits if those cover the follow-up, and are otherwise exact."""
+    """`visits` or `exact`. Unset, events lie between the scans' visits if those cover the follow-up."""
     left_stage: str | None = None
     """`event`, `censored` or `free`, for an eye that leaves the classes at risk with no event's time."""
     protocol: str | None = None
-    """Emre et al. take times as exact, and fit a window without the scans that are `censored`."""
+    """`emre` takes times as exact, and fits a window without the scans that are `censored`."""
 
     def __post_init__(self) -> None:
         for name in (
