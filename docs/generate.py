@@ -19,6 +19,7 @@ import octjax
 import octjax.configs
 from octjax.augment import Views
 from octjax.commands.flags import COMMANDS, declaration
+from octjax.common.wording import listed
 from octjax.data.pairs import named_rule
 from octjax.inference.encoder import Encoder
 from octjax.runtime.variants import VARIANTS
@@ -102,7 +103,7 @@ def link(command):
 def commands():
     yield "# Commands\n"
     yield "`octjax COMMAND --help` prints the same. The commands have twins in [Python](python.md).\n"
-    listed = {}
+    first_use = {}
     for command in COMMANDS:
         declared, groups, shared = declaration(command), defaultdict(str), defaultdict(list)
         flags = [x for x in declared.options if x.usage or not x.python]
@@ -113,7 +114,7 @@ def commands():
             groups[option.group] += flag(option)
         yield groups.pop("Args", "")
         for title, items in groups.items():
-            if (first := listed.setdefault(items, command)) == command:
+            if (first := first_use.setdefault(items, command)) == command:
                 yield f"**{title}**\n\n{items}"
             else:
                 shared[first].append(f"“{title}”")
@@ -170,6 +171,14 @@ def keys(hint, section="", **known):
         yield from keys(inner, {"tasks": "task", "outcome": "task"}.get(name, name))
 
 
+def scope(names, kinds):
+    """Names some configs, by their kind where they are all of that kind."""
+    whole = sorted(kind for kind, own in kinds.items() if own <= names)
+    rest = sorted(names.difference(*(kinds[kind] for kind in whole)))
+    parts = [f"{listed(whole)} configs"] * bool(whole) + [listed([f"`{x}`" for x in rest])] * bool(rest)
+    return "every config" if len(whole) == len(kinds) else ", and ".join(parts)
+
+
 def configs():
     yield "# Configs\n"
     yield (
@@ -178,28 +187,27 @@ def configs():
         "`--config.optimizer.learning_rate=1e-3`. A list is `A,B`, and `None` unsets a key. An unknown key, "
         "or a value of the wrong type, is an error.\n\n## Bundled configs\n"
     )
-    sections, items = defaultdict(lambda: defaultdict(dict)), ""
+    bundled, sections, kinds = defaultdict(str), defaultdict(dict), defaultdict(set)
     for name in [x.name for x in pkgutil.iter_modules(octjax.configs.__path__) if x.name[0] != "_"]:
         config = octjax.load_config(name)
         spec = read_spec(config, SPECS[config.kind].command)
-        summary = inspect.getdoc(getattr(octjax.configs, name)).partition("\n")[0]
-        items += item(name, summary and f"{summary} It is for `{spec.command}`.")
-        known = {}
+        kinds[spec.kind].add(name)
+        summary = (inspect.getdoc(getattr(octjax.configs, name)) or "").partition("\n")[0]
+        bundled[spec.command] += item(name, summary)
+        known = {"views": type(spec.recipe)} if hasattr(spec, "recipe") else {}
         if hasattr(spec, "pairs"):  # These sections depend on the method.
             known = {"objective": type(spec.objective), "pairs": named_rule}
             known["sampler"] = Keys(spec.objective.sampler_keys)
-        if hasattr(spec, "recipe"):
-            known = {"views": type(spec.recipe)}
         for section, key, text in keys(type(spec), **known):
-            sections[section][key].setdefault(text, {})[name] = None
-    yield items
-    for section, own in sorted(sections.items()):
+            sections[section].setdefault(item(key, text), set()).add(name)
+    for command, items in bundled.items():
+        yield f"**For `{command}`**\n\n{items}"
+    for section, items in sorted(sections.items()):
         yield f"## {section or 'Top-level keys'}\n"
-        yield "".join(
-            item(key, text and text + f" (In `{'`, `'.join(names)}`.)" * (len(texts) > 1))
-            for key, texts in own.items()
-            for text, names in texts.items()
-        )
+        groups = defaultdict(str)
+        for text, names in sorted(items.items(), key=lambda x: -len(x[1])):
+            groups[scope(names, kinds)] += text
+        yield from (f"**In {title}**\n\n" * (len(groups) > 1) + text for title, text in groups.items())
     yield "## Variants\n\nThe key `variants` takes any of these.\n"
     yield "".join(item(name, text) for name, text in VARIANTS.items())
 
