@@ -145,15 +145,6 @@ class SegmentationModel(Model):
         return super().describe() | self.counts | {"network": self.provenance.training, "parts": parts}
 
     @property
-    def outlines(self) -> Segmentation:
-        return self.target
-
-    @property
-    def facts(self) -> dict[str, Any]:
-        past = {name: getattr(self.provenance, name) for name in ("simulated", "unknown_past")}
-        return {"network": self.provenance.training, **past, **self.counts}
-
-    @property
     def _function(self) -> Callable[..., tuple[Array, Array]]:
         return _segmenting(self.target, self.unet, self.encoder and self.encoder.network, self.mean, self.std)
 

@@ -53,13 +53,9 @@ from octjax.targets.segmentation.masks import VESSEL_FRACTION
 
 logger = logging.getLogger(__name__)
 
-MANIFEST, SCANS_TABLE, VOLUMES_TABLE, VISITS_TABLE = (
-    "manifest.csv",
-    "measurements.csv",
-    "volumes.csv",
-    "visits.csv",
-)
-PAGE, CONFIDENCE, OUTLINES, COPIES, MAPS = "measurements.html", "confidence", "outlines", "scans", "maps"
+MANIFEST, PAGE = "manifest.csv", "measurements.html"
+SCANS_TABLE, VOLUMES_TABLE, VISITS_TABLE = "measurements.csv", "volumes.csv", "visits.csv"
+CONFIDENCE, OUTLINES, COPIES, MAPS = "confidence", "outlines", "scans", "maps"
 _KEPT = ("patient_id", "eye", "day", "slice", "protocol", "site", "group_id", "split", *SPACING_ROLES)
 _PICTURES = (".png", ".jpg", ".jpeg", ".bmp")
 _DIGITS = 7
