@@ -13,10 +13,10 @@ from jaxtyping import Array
 from PIL import Image, ImageColor
 
 from octjax.errors import InputError, warn
-from octjax.ingest.colours import IGNORED
 from octjax.ingest.resizing import Resizing
 from octjax.metrics import Metric
 from octjax.statistics import share
+from octjax.storage.roles import IGNORED
 from octjax.storage.store import Store
 from octjax.targets.segmentation.base import (
     Logits,

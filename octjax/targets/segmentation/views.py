@@ -43,7 +43,7 @@ class ColumnViews:
     """
 
     size: Size
-    """A scan that is smaller is taken whole."""
+    """The height and width of a window, at the store's scale. A scan that is smaller is taken whole."""
     shift: Fraction = 0.0
     """The largest move up or down, as a share of the window's height."""
     tilt: NonNegative = 0.0
