@@ -179,7 +179,6 @@ def test_a_config_must_name_its_kind():
         read_spec(config, "pretrain")
 
 
-@pytest.mark.slow
 def test_a_users_key_is_recorded_in_custom_and_may_move_there(tc_run, store, tmp_path):
     record = shutil.copytree(tc_run.path, tmp_path / "run") / "config.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"note": 1}))
