@@ -11,7 +11,7 @@ from octjax.inference.load import load_encoder, load_models
 from octjax.inference.pytorch import export_encoder
 from octjax.inference.sources import Source
 from octjax.ingest.staging import staged_folder
-from octjax.ingest.tfds_export import write_dataset
+from octjax.ingest.tables.tfds import write_dataset
 from octjax.reporting.model_card import is_model_card, model_card
 from octjax.storage.outputs import check_output
 from octjax.storage.store import Store, is_store, open_store

@@ -17,9 +17,9 @@ from octjax.common.progress import progress
 from octjax.common.threads import in_order
 from octjax.errors import InputError, some, warn
 from octjax.ingest import formats
+from octjax.ingest.annotations.colours import Colours, check_colours
 from octjax.ingest.annotations.reading import COLUMNS, Annotations, Row, with_annotations
 from octjax.ingest.checks.problems import Problems
-from octjax.ingest.colours import Colours, check_colours
 from octjax.ingest.formats.array_files import kind_of
 from octjax.ingest.limits import MAX_PIXELS
 from octjax.ingest.options import SCANNER_LAYERS, Options

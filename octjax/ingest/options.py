@@ -7,7 +7,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from octjax.common.files import local_path
 from octjax.errors import InputError
-from octjax.ingest.colours import parse_colours, parse_ignored
+from octjax.ingest.annotations.colours import parse_colours, parse_ignored
 from octjax.ingest.limits import MAX_PIXELS
 from octjax.storage.options import StoreOptions
 from octjax.storage.roles import DAYS_PER_UNIT, ROLES

@@ -13,7 +13,7 @@ import numpy as np
 from scipy import ndimage
 
 from octjax.errors import InputError, some
-from octjax.ingest.colours import LONE, WHITE, colour_flag, hex_colour, levels_of
+from octjax.ingest.annotations.colours import LONE, WHITE, colour_flag, hex_colour, levels_of
 from octjax.ingest.options import Options
 from octjax.storage.roles import IGNORED
 

@@ -15,9 +15,9 @@ import pandas as pd
 
 from octjax.common.files import Location
 from octjax.errors import InputError, some, warn
+from octjax.ingest.annotations.colours import MOST_COMPARED, Colours
 from octjax.ingest.annotations.reading import with_mask_labels
 from octjax.ingest.checks.cohort import cohort_warnings, shared_splits
-from octjax.ingest.colours import MOST_COMPARED, Colours
 from octjax.ingest.decoding import decode_scans
 from octjax.ingest.options import Options
 from octjax.ingest.staging import staged_folder
