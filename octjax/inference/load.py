@@ -80,7 +80,7 @@ def load_models(
         raise InputError(f"{path} does not exist. Give a run of `train` or `evaluate`, or a model file.")
     if path.is_file():
         models = _choose(read_models(path, precision), encoder, task)
-        if any(model.digest and not model.encoder for model in models):
+        if any((model.source or model.digest) and not model.encoder for model in models):
             raise InputError(f"{path} holds a run's heads, without their encoders. Give the run itself.")
         return models
     if (kind := (run := Run(path)).info.kind) in _WITHOUT_A_HEAD:
@@ -218,9 +218,7 @@ def _training(model: "LabelModel", run: Run | None) -> str:
 def _as_tested(model: Model, summary: Summary) -> Model:
     """Adds an evaluation's results on its test patients, and what it said of overlap with them."""
     saved = summary.models.get(INSIDE, {}).get(model.task_name, {}).get(model.name)
-    names = model.name, model.name.removesuffix("-syn"), "The probes", "The models"
-    # The other checks name outside cohorts, which a model file must not.
-    checks = [one for one in summary.leakage if one.whose == "the test patients" and one.who in names]
-    cautions = [one.caution for one in checks if one.status in ("found", "doubt")]
+    name = model.name if cast("LabelModel", model).synthesis_days is None else model.name.removesuffix("-syn")
+    cautions = list(dict.fromkeys(x for one in summary.encoders if one.name == name for x in one.cautions))
     internal = (saved and saved.inside) or model.internal
     return replace(model, internal=internal, provenance=replace(model.provenance, cautions=cautions))

@@ -150,6 +150,8 @@ class EncoderSummary(BaseModel):
     kind: str
     network: str
     overlap: str
+    cautions: list[str] = []
+    """Of overlap with the inside test patients. Model files repeat them, so they name no outside cohort."""
     log: list[dict[str, Any]] = []
 
 

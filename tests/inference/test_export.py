@@ -14,6 +14,7 @@ from sklearn.metrics import recall_score, roc_auc_score
 import octjax
 from octjax.inference import files
 from octjax.inference.load import load_model
+from octjax.storage.learnt_from import identities
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -43,21 +44,31 @@ def test_neither_the_file_nor_its_card_names_a_patient_a_site_a_scan_or_a_path(e
         assert not [secret for secret in secrets if secret.encode() in content]
 
 
-def test_a_doubt_about_an_outside_cohort_does_not_bring_its_name_along(evaluation, tmp_path):
-    run = shutil.copytree(evaluation, tmp_path / "run")
-    summary = json.loads((run / "summary.json").read_text())
-    doubt = {"who": "The probes", "status": "doubt", "compared": ""}
-    summary["leakage"] += [
-        doubt | {"whose": "the patients of the outside cohort vienna", "caution": "Doubt in vienna."},
-        doubt | {"whose": "the test patients", "caution": "Doubt at home."},
-    ]
-    (run / "summary.json").write_text(json.dumps(summary))
+def test_an_overlap_at_home_goes_with_the_model_but_an_outside_cohorts_name_does_not(home, release, tmp_path):
+    run, encoder = tmp_path / "run", release / "tc"
+    identities(home, slice(None)).to_parquet(encoder / "trained_on.parquet")
+    settings = {"subsets.sizes": (), "subsets.seeds": 1, "allow_overlap": True}
+    config = octjax.load_config("label_efficiency:smoke", settings)
+    octjax.evaluate(config, home, run, encoders={"ours": encoder}, label="glow", test_store={"vienna": home})
+    assert "learnt from 90 of the patients of the outside cohort vienna" in (run / "summary.json").read_text()
     file = octjax.export(run, tmp_path / "model.safetensors", model=True)
-    assert b"vienna" not in file.read_bytes() and "Doubt at home." in file.with_suffix(".md").read_text(
-        "utf-8"
-    )
+    card = file.with_suffix(".md").read_text("utf-8")
+    assert "ours learnt from 30 of the test patients" in card
+    assert b"vienna" not in file.read_bytes() and "vienna" not in card
     with pytest.raises(octjax.InputError, match="is a model file, not an encoder"):
         octjax.load_encoder(file)
+
+
+def test_a_released_evaluations_doubts_at_home_go_with_its_model(release):
+    summary = json.loads((path := release / "evaluation" / "summary.json").read_text())
+    doubt = {"who": "The probes", "whose": "the test patients", "status": "doubt", "compared": ""}
+    summary["leakage"] = [
+        doubt | {"whose": "the patients of the outside cohort vienna", "caution": "In vienna."},
+        doubt | {"who": "own", "caution": "Of another encoder."},
+        doubt | {"caution": "At home."},
+    ]
+    path.write_text(json.dumps(summary))
+    assert load_model(path.parent, "tc", "age").provenance.cautions == ["At home."]
 
 
 def test_the_card_has_the_files_digest_and_its_results_on_the_test_patients(model, home):

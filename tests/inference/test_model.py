@@ -12,12 +12,15 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 import octjax
 from octjax.common.registry import implementations
+from octjax.inference.files import read_models, save_models
 from octjax.inference.labels import Probe
 from octjax.inference.load import load_model, load_models
 from octjax.inference.model import Model
+from octjax.targets.segmentation.base import Segmented
 from octjax.targets.survival.hazards import OUTPUTS
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
@@ -67,9 +70,31 @@ def test_a_forecaster_a_span_and_a_competing_event_are_traced_too(released):
     assert_traced_as_predicted(replace(model, head=head), store)
 
 
-def test_a_runs_heads_are_not_taken_for_a_model_file(released):
-    with pytest.raises(octjax.InputError, match="without their encoders"):
-        load_model(released / "second_release" / "time" / "predictors.safetensors")
+@pytest.mark.parametrize("run", ["second_release/surfaces", "release_v1/unet"])
+def test_a_traced_segmentation_gives_what_predict_writes(run, released, tmp_path):
+    model, store = load_model(released / run), octjax.open_store((released / run).parent / "store")
+    few = replace(store, scans=store.scans[:4], images=store.images[:4])
+    traced = jax.device_get(jax.jit(model.apply)(model.variables, few.images))
+    manifest, size = octjax.predict(released / run, few, tmp_path / "out"), few.images.shape[1:3]
+    assert len(manifest) == 4
+    for row, files in manifest.iterrows():
+        answer = Segmented(traced[model.target.array][row], traced["confidence"][row])
+        found = model.target.finish(answer, size, size)
+        if run.endswith("surfaces"):
+            written = np.load(tmp_path / "out" / files[model.target.role])
+            np.testing.assert_allclose(found.values, written, atol=1e-3)
+        else:  # A map has 256 levels, and a probability may be rounded to either neighbour.
+            written = np.asarray(Image.open(tmp_path / "out" / files["path"]), float)
+            np.testing.assert_allclose(found.confidence, written, atol=1)
+
+
+def test_a_runs_heads_are_not_taken_for_a_model_file(released, tmp_path):
+    heads = released / "second_release" / "time" / "predictors.safetensors"
+    of_features = replace(read_models(heads)[0], source="features.npz", digest=None)
+    save_models([of_features], tmp_path / heads.name)
+    for file in heads, tmp_path / heads.name:
+        with pytest.raises(octjax.InputError, match="without their encoders"):
+            load_model(file)
 
 
 KINDS = {  # a run, the task that is chosen from it, and what `explain` says if it has no maps

@@ -66,14 +66,15 @@ def check_evaluation(
         for cohort, other in list(stores.items())[1:]
     ]
     checks = [replace(inside, rows=fold.test).check(PROBES, identities(store, fold.others)) for fold in folds]
-    checks += [one.check(PROBES, learnt) for one in [inside] * (not folds) + outside]
-    encoders = []
+    of_probes = checks or [inside.check(PROBES, learnt)]
+    checks, encoders = of_probes + [one.check(PROBES, learnt) for one in outside], []
     for one in candidates:
         published = one.source.place.startswith("hf:")
         caution = _ALL_ARE_TESTED.format(one.name) if folds and not published else ""
         past = one.name, list(filter(None, [one.source.run])), one.source.has_unknown_past(one.encoder)
         own = [] if one.source.untrained else check_leakage(*past, inside, *outside, if_unlisted=caution)
-        encoders.append(EncoderSummary.model_validate(one.describe() | {"overlap": in_short(own)}))
+        grave = [check.caution for check in of_probes + own[:1] if check.status in ("found", "doubt")]
+        encoders.append(EncoderSummary(**one.describe(), overlap=in_short(own), cautions=grave))
         checks += own
     return list(dict.fromkeys(checks)), encoders
 

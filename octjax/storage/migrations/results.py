@@ -32,10 +32,16 @@ def summary_from_format_1(old: dict[str, Any], folder: Path) -> dict[str, Any]:
     if "leakage" not in old:
         found = filter(None, old.get("overlaps") or [old.get("overlap")])
         checks = [*(("found", text) for text in found), ("unchecked", _NOT_RECORDED)]
-        new["leakage"] = [("The models", "the test patients", x, "Not recorded.", y) for x, y in checks]
+        unknown = {"who": "The models", "whose": "the test patients", "compared": "Not recorded."}
+        new["leakage"] = [unknown | {"status": status, "caution": text} for status, text in checks]
         for encoder in old.get("encoders", ()):  # It said "checked" even where nothing could have matched.
             if encoder["overlap"].startswith("checked"):
                 encoder["overlap"] = encoder["overlap"].replace("checked", "compared as said above", 1)
+    inside = [one for one in new["leakage"] if one["whose"] == "the test patients"]
+    grave = [one for one in inside if one["status"] in ("found", "doubt")]
+    for encoder in old.get("encoders", ()):
+        names = encoder["name"], "The probes", "The models"
+        encoder["cautions"] = [one["caution"] for one in grave if one["who"] in names]
     for tested in (one for task in old.get("tasks", ()) for one in task["cohorts"].values()):
         classes = [one | {"count": one["scans"]} for one in tested["classes"]]
         scored = tested.get("scored", {"count": tested["scans"], "classes": classes})
