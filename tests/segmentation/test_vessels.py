@@ -84,6 +84,10 @@ def test_the_losses_are_those_worked_by_hand():
     )
 
 
+def test_sites_too_small_to_send_their_sums_still_learn_vessels():
+    assert Vessels(("vessel",), (True,)).fitted(np.zeros((1, 1))).learnt == (True,)
+
+
 def test_the_mask_moves_with_the_image(masked):
     config = octjax.load_config("vessel_unet:smoke", {"views.jitter_probability": 0.0})
     model = plan_task(read_spec(config, "train"), masked).model
@@ -109,6 +113,7 @@ def test_two_sites_learn_them_together(masked, tmp_path, monkeypatch):
     # Each device would compile for itself, and the tests of rounds compare one with four.
     monkeypatch.setattr("octjax.commands.federate.DataMesh", lambda: DataMesh(jax.devices()[:1]))
     made_up = {"federation.partition": "iid", "federation.shares": "1,1", "rounds": 8, "steps": 80}
+    made_up["federation.min_patients"] = 1
     run = octjax.federate(octjax.load_config("vessel_unet:smoke", LEARNS | made_up), masked, tmp_path / "run")
     maps = octjax.predict(run, masked, tmp_path / "maps")
     assert overlap(tmp_path / "maps" / maps["path"][9], photograph(9)[1]) > 0.85

@@ -203,17 +203,22 @@ class Vessels(Masks):
 
     @classmethod
     def declared(cls, store: Store, names: Sequence[str] | None, ignore_index: int | None) -> Self:
-        highest = _highest_class(cls.truth(store), None) if len(store) else 1
+        masks, train = cls.truth(store), np.flatnonzero(store.scans["split"] == "train")
+        highest = _highest_class(masks, None)
         if highest == IGNORED:
             raise InputError(
                 f"The masks of {store.path} have ungraded pixels, which the vessel U-Net cannot leave out. "
                 "Train with --config segmentation."
             )
-        if highest == 0:
-            raise InputError(f"Every mask of {store.path} is empty. Draw vessels white on black.")
+        if len(train) and not any(masks[row].any() for row in train):
+            raise InputError(f"Every training mask of {store.path} is empty. Draw vessels white on black.")
         if highest > 1:
             warn(f"The masks have classes up to {highest}. The U-Net learns all above 0 as one: vessel.")
         return super().declared(store, names, ignore_index)
+
+    def fitted(self, surveyed: np.ndarray) -> Self:
+        """Its one class is always learnt, even by sites that are too small to send their sums."""
+        return self
 
     def losses(self, logits: Logits, truth: Array) -> tuple[Array, Array]:
         """`truth` is the share of vessel in each pixel. The second is 1 - soft Dice over the whole batch."""
