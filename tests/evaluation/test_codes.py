@@ -11,10 +11,10 @@ import octjax
 from octjax.common.spreadsheets import read_csv
 from octjax.errors import InputError
 from octjax.evaluation.choices import resolve_tasks
+from octjax.evaluation.explain.explanations import LabelledScans
 from octjax.evaluation.scoring.options import Units
-from octjax.evaluation.scoring.renaming import read_renamed
 from octjax.storage.task import Task
-from octjax.targets.kinds import read_labels
+from octjax.targets.kinds import read_labels, target_class
 from octjax.training.config.reading import read_spec
 from octjax.training.tasks.planning import with_codes
 
@@ -141,7 +141,8 @@ def test_every_scan_that_lists_a_finding_has_it(clinic):
     with pytest.raises(InputError, match=r"would be two classes.*--label findings=CLASS"):
         read(clinic, "findings", values)
     task, outside = read(clinic, "findings=IRF", values).task, np.resize(["ERM|IRF", "SRF,PED"], 1000)
-    assert read_renamed(task, clinic.changed(findings=outside).store, {}).targets[:2, 0].tolist() == [1, 0]
+    found = LabelledScans.read(task, clinic.changed(findings=outside).store, {}).values
+    assert [found[0], found[1]] == list(reversed(target_class(task.kind)(task).class_names))
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,12 @@ from jaxtyping import Float, Int
 from octjax.common.spreadsheets import as_text
 from octjax.errors import InputError, warn
 from octjax.evaluation.explain.activation_maps import ActivationMaps
-from octjax.evaluation.scoring.renaming import read_renamed, renames_by_task, their_classes, unmatched_warning
+from octjax.evaluation.scoring.renaming import renamed, renames_by_task, their_classes, unmatched_warning
 from octjax.inference.labels import LabelModel
 from octjax.inference.reference import Features
 from octjax.storage.store import Store
 from octjax.storage.task import Task
+from octjax.targets.kinds import read_labels
 
 SIMILAR, WORST = 3, 24
 BLOCK = 2**24
@@ -37,7 +38,7 @@ class LabelledScans:
     def read(cls, task: Task, store: Store, renames: Mapping[str, str]) -> Self:
         """Warns of classes that the model does not know, whose scans count as unlabelled."""
         own_renames = renames_by_task({"": task}, [store], renames)[""]
-        labels = read_renamed(task, store, renames)
+        labels = read_labels(task, renamed(store, task, own_renames))
         known, names = np.flatnonzero(labels.known), labels.target.class_names
         known = known[labels.target.is_certain(labels.targets[known])]
         values = pd.Series(np.array(names)[labels.codes(known)] if names else labels.targets[known, 0], known)

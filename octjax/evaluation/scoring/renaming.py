@@ -9,7 +9,7 @@ from octjax.storage.store import Store
 from octjax.storage.summary import OutsideClass
 from octjax.storage.task import Task, classes_present, label_column
 from octjax.targets.base import Target
-from octjax.targets.kinds import Labels, read_labels, target_class
+from octjax.targets.kinds import target_class
 from octjax.targets.labels.class_names import findings, having
 
 Renames = Mapping[str, str]
@@ -72,11 +72,6 @@ def _lists(task: Task, stores: Sequence[Store]) -> dict[str, str]:
         elif len(findings(value)) > 1 and findings(value) <= cleared:
             found[value] = task.negative[0]
     return dict(sorted(found.items()))
-
-
-def read_renamed(task: Task, store: Store, renames: Renames) -> Labels:
-    """Reads a resolved task's labels from an outside store, with what the user gave as --rename-class."""
-    return read_labels(task, renamed(store, task, renames_by_task({"": task}, [store], renames)[""]))
 
 
 def renamed(store: Store, task: Task, renames: Renames) -> Store:
