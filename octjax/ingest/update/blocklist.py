@@ -104,7 +104,8 @@ def with_slow_digests(store: Store) -> Store:
     # The fingerprints cover such a group's name, and so would give the id away too.
     scans = store.scans.assign(group_id=store.scans["group_id"].replace(names))
     changes = tuple(replace(change, fingerprint_before="") for change in store.changes)
-    return replace(store, scans=scans, recorded=replace(record, fingerprint=fingerprint(scans)), changes=changes)
+    record = replace(record, fingerprint=fingerprint(scans))
+    return replace(store, scans=scans, recorded=record, changes=changes)
 
 
 def look_up(ids: pd.Series, withdrawn: Withdrawn) -> tuple[pd.Series, pd.Series]:

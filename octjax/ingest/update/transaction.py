@@ -47,6 +47,11 @@ class _GrowingArray:
         self._file: BinaryIO | None = None
         self._waiting = 0  # blank rows that are not yet written
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """It is empty while there is no file."""
+        return () if self.blank is None else (len(self.checksums), *self.blank.shape)
+
     def extend(self, rows: Iterable[np.ndarray | None]) -> None:
         """Appends rows. None is written as zeros, or as NaN in an array of floats."""
         for row in rows:
@@ -64,7 +69,7 @@ class _GrowingArray:
         if self._file is not None and self.blank is not None and not self._file.closed:
             with self._file:
                 self._file.seek(0)
-                self._file.write(_header(self.blank.dtype, (len(self.checksums), *self.blank.shape)))
+                self._file.write(_header(self.blank.dtype, self.shape))
 
     def take_back(self) -> Iterator[np.ndarray]:
         """Yields the rows that were written, from a file that makes way for another and is then deleted."""
@@ -102,7 +107,7 @@ class StoreWriter:
 
     def finish(self, scans: pd.DataFrame, origins: pd.DataFrame, record: StoreRecord) -> None:
         self.close()
-        shapes = {kind: (len(scans), *x.blank.shape) for kind, x in self._arrays.items() if x.blank is not None}
+        shapes = {kind: array.shape for kind, array in self._arrays.items() if array.shape}
         checksums = {kind: self._arrays[kind].checksums for kind in shapes}
         _write_tables(self._folder, scans, origins, checksums, replace(record, shapes=shapes))
 
@@ -133,6 +138,7 @@ def _write_tables(
     (folder / files.CHECKSUMS_FILE).write_bytes(contents.getvalue())
     spacings_um = scans.reindex(columns=SPACING_ROLES).to_numpy(float)
     middle = np.median(spacings_um, axis=0)
+    shared = np.allclose(spacings_um, middle, rtol=SPACING_AGREES_WITHIN)
     record = replace(
         record,
         format_version=FORMAT_VERSION,
@@ -140,7 +146,7 @@ def _write_tables(
         fingerprint=files.fingerprint(scans),
         protocol_fingerprint=files.protocol_fingerprint(scans),
         file_hashes={name: files.file_hash((folder / name).read_bytes()) for name in files.TABLE_FILES},
-        spacing_um=tuple(middle.tolist()) if np.allclose(spacings_um, middle, SPACING_AGREES_WITHIN) else None,
+        spacing_um=tuple(middle.tolist()) if shared else None,
     )
     (folder / files.RECORD_FILE).write_text(record.as_json(), encoding="utf-8")
 
@@ -174,8 +180,8 @@ class Change:
         self._shapes.pop(kind, None)
         with closing(_GrowingArray(self._folder / f"{kind}.npy")) as array:
             array.extend(rows)
-        if array.blank is not None:
-            self._shapes[kind], self._written[kind] = (len(array.checksums), *array.blank.shape), array.checksums
+        if array.shape:
+            self._shapes[kind], self._written[kind] = array.shape, array.checksums
 
     def append(self, kind: str, rows: Iterable[np.ndarray]) -> None:
         old, file = getattr(self.store, kind), self.store.path / f"{kind}.npy"
@@ -194,12 +200,13 @@ class Change:
         """Makes the change. `labels` names those that change, and the keywords are fields of the store."""
         store = replace(self.store, **changed)
         sums = {kind: self._written.get(kind) or row_checksums(getattr(store, kind)) for kind in self._shapes}
-        _write_tables(self._folder, store.scans, store.origins, sums, replace(store.recorded, shapes=self._shapes))
+        record = replace(store.recorded, shapes=self._shapes)
+        _write_tables(self._folder, store.scans, store.origins, sums, record)
         for file in filter(Path.is_file, self._folder.iterdir()):
             sync(file)
             like = store.path / file.name
             shutil.copymode(like if like.exists() else like.with_name(files.SCANS_FILE), file)
-        entry = HistoryEntry(datetime.date.today().isoformat(), sentence, self.store.fingerprint, list(labels))
+        entry = HistoryEntry(str(datetime.date.today()), sentence, self.store.fingerprint, list(labels))
         text = json.dumps([*store.history, asdict(entry)], indent=2) + "\n"
         write_whole(self._folder / files.HISTORY_FILE, text.encode())
 
