@@ -62,7 +62,7 @@ def _federated(simulation: Simulation, run: Run, stopwatch: Stopwatch) -> float:
             state, metrics = super().round(state, *hooks, **named)
             jax.block_until_ready(state)
             stopwatch.lap()
-            if state.round == self.config.rounds:
+            if state.round == self.spec.rounds:
                 losses.extend(metrics[name].means["loss"] for name in self.shares)
                 raise _Finished
             return state, metrics

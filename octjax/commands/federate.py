@@ -71,7 +71,7 @@ def federate(
     with claim(Path(workdir), record, store, seen, supplied(model, objective, pairs)) as run:
         logger.info(
             f"{type(model.objective).__name__} with {model.encoder.architecture}: {spec.rounds:,} rounds of "
-            f"{simulation.config.algorithm}, in {model.encoder.dtype} on {mesh}."
+            f"{simulation.rules.algorithm}, in {model.encoder.dtype} on {mesh}."
         )
         for client in simulation.clients:
             steps = simulation.steps[client.name]

@@ -18,7 +18,7 @@ from octjax.federation.core.messages import FitIns
 from octjax.federation.core.server import Abandoned, Hooks
 from octjax.federation.core.sharing import shared_part, without
 from octjax.federation.core.simulation import Simulation, plan_simulation
-from octjax.federation.study.arms import ordinary_config
+from octjax.federation.study.arms import as_ordinary
 from octjax.metrics import Score
 from octjax.runtime.devices import DataMesh
 from octjax.storage.run import Run
@@ -46,8 +46,11 @@ def changed(simulation, clients=None, mesh=None, **fields):
     return replace(simulation, transport=sites, **fields)
 
 
-def configured(simulation, **changes):
-    return replace(simulation, config=replace(simulation.config, **changes))
+def configured(simulation, rounds=None, **changes):
+    rules = replace(simulation.rules, **changes)
+    return replace(
+        simulation, spec=simulation.spec.updated(rounds=rounds or simulation.spec.rounds, federation=rules)
+    )
 
 
 def trainer_of(simulation):
@@ -56,7 +59,7 @@ def trainer_of(simulation):
 
 def after_rounds(simulation, rounds=None):
     state = simulation.init()
-    for _ in range(rounds or simulation.config.rounds):
+    for _ in range(rounds or simulation.spec.rounds):
         state, _ = simulation.round(state)
     return state
 
@@ -116,8 +119,8 @@ def test_a_studys_central_model_is_ordinary_training_with_one_adam(store, float6
     simulation = plan(
         "supervised:smoke", store, {"federation.sites": "A", "federation.local_steps": 2}, ["sex"]
     )
-    site, config = replace(simulation.clients[0], seed=0), ordinary_config(simulation.config, 2, share=1.0)
-    simulation = changed(simulation, clients=[site], config=config)
+    site, spec = replace(simulation.clients[0], seed=0), configured(simulation, local_epochs=2).spec
+    simulation = changed(simulation, clients=[site], spec=as_ordinary(spec, sites=1))
     _, expected = central(trainer_of(simulation), site.loader(simulation.transport.mesh.whole), 8)
     np.testing.assert_allclose(flat(simulation.model(after_rounds(simulation))), expected, atol=1e-10)
     fresh = configured(simulation, keep_optimizer=False)
@@ -324,7 +327,7 @@ def test_weights_that_overflow_in_a_sites_last_step_are_left_out_too(three, monk
 
     def overflowing(state, batch, steps, *rest):
         state, report = step(state, batch, steps, *rest)
-        if steps == three.config.rounds:
+        if steps == three.spec.rounds:
             state.weights.params["head"]["bias"] += np.inf
         return state, report
 

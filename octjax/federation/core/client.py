@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -60,18 +61,12 @@ class Client:
 
     @classmethod
     def open(
-        cls,
-        name: str,
-        task: TrainingTask,
-        training: LocalTraining,
-        aggregator: Aggregator,
-        seed: int,
-        held: np.ndarray | None = None,
+        cls, name: str, task: TrainingTask, training: LocalTraining, aggregator: Aggregator, held: Any = True
     ) -> "Client":
-        """Takes the task's whole store, or the scans for which `held` is true. `seed` is the run's."""
+        """Takes the scans of the task's store for which `held` is true."""
         # From the site's name, so that its batches and views do not depend on which other sites there are.
-        seed = int.from_bytes(hashlib.sha256(f"{seed}:{name}".encode()).digest()[:4]) >> 1
-        train, validation = held_rows(task, np.ones(len(task.store), bool) if held is None else held)
+        seed = int.from_bytes(hashlib.sha256(f"{task.spec.seed}:{name}".encode()).digest()[:4]) >> 1
+        train, validation = held_rows(task, np.broadcast_to(held, len(task.store)))
         wanted = learns_from_validation(task) or task.spec.validate_every
         validates = wanted and aggregator.allows(len(set(task.patients[validation])))
         evaluate_fn = task.evaluate_fn(validation, seed) if validates else None

@@ -1,7 +1,7 @@
 """A server with its task: it starts, validates and saves the model, whatever transport reaches the sites."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -12,10 +12,9 @@ from octjax.federation.core.aggregator import add_up, pool_validation
 from octjax.federation.core.averaging import RunningMean
 from octjax.federation.core.local_training import LocalTraining
 from octjax.federation.core.messages import EmbedIns, EvaluateIns, ScatterIns
-from octjax.federation.core.server import Server, ServerConfig, ServerState, Transport, share_steps
+from octjax.federation.core.server import Server, ServerState, Transport
 from octjax.federation.core.sharing import shared_part, unite
 from octjax.storage.run import Run
-from octjax.training.config.specs import TrainingSpec
 from octjax.training.log import Log
 from octjax.training.objectives.base import Weights
 from octjax.training.tasks.base import Position, TrainingTask, Validation
@@ -39,19 +38,20 @@ class Federation(Server):
         epochs = work.local_epochs or (spec.steps is None) * (spec.epochs or 0) / spec.rounds
         if not (work.local_steps or epochs or spec.steps):
             raise InputError("`octjax federate` needs config.steps or config.epochs to be at least 1.")
-        steps = share_steps(transport.sites, work.local_steps, epochs, (spec.steps or 0) / spec.rounds)
-        return cls(transport, server_config(spec), steps, spec.seed, task, training)
+        examples, steps = sum(site.epoch_size for site in transport.sites.values()), {}
+        for name, site in transport.sites.items():
+            share = (spec.steps or 0) / spec.rounds * site.epoch_size / examples
+            steps[name] = max(round(work.local_steps or epochs * site.epoch_steps or share), 1)
+        return cls(transport, spec, steps, task, training)
 
     @property
     def validating(self) -> list[str]:
         return [name for name, site in self.transport.sites.items() if site.validates]
 
     def init(self) -> ServerState:
-        weights = self.training.first_weights(self.seed, next(iter(self.transport.sites.values())))
-        shared = shared_part(weights, self.task.model.objective, self.config.algorithm == "fedbn")
-        kept = self.training.first_state(
-            weights, shared, self.config.keep_optimizer and self.holds_optimizers
-        )
+        weights = self.training.first_weights(self.spec.seed, next(iter(self.transport.sites.values())))
+        shared = shared_part(weights, self.task.model.objective, self.rules.algorithm == "fedbn")
+        kept = self.training.first_state(weights, shared, self.rules.keep_optimizer and self.holds_optimizers)
         return self.first_state(shared, kept)
 
     def model(self, state: ServerState) -> Weights:
@@ -68,10 +68,10 @@ class Federation(Server):
         calibrating = saving and target is not None
         requests = dict.fromkeys(self.validating, EvaluateIns(weights, calibrating))
         if calibrating:
-            replies = self.transport.ask(requests, "calibration", "quorum")
+            replies = self.transport.ask(requests, "calibration", "the job's")
         else:
             replies = self.transport.ask(requests, "this round's validation", "none")
-        if self.config.result == "best" and len(replies) < len(requests):
+        if self.rules.result == "best" and len(replies) < len(requests):
             warn("The choice of the best round thus compares scores of different patients.")
         found = pool_validation(replies, target) if replies else None
         if calibrating and target and target.class_names:
@@ -98,15 +98,13 @@ class Federation(Server):
         return {"steps": self.steps_before[-1], "sites_scans_steps": sites}
 
     def warn_of_unvalidated(self) -> None:
-        names, config = [name for name in self.shares if name not in self.validating], self.config
-        wanted = (
-            self.task.label_target or self.task.spec.validate_every or "best" in (config.send, config.result)
-        )
+        names, rules = [name for name in self.shares if name not in self.validating], self.rules
+        wanted = self.task.label_target or self.spec.validate_every or "best" in (rules.send, rules.result)
         if names and wanted:
             warn(
                 f"Validation leaves out {some(names)}, with too few validation patients for it."
-                + " Such a site sends its last epoch." * (config.send == "best")
-                + " The result is the last round." * (config.result == "best" and not self.validating)
+                + " Such a site sends its last epoch." * (rules.send == "best")
+                + " The result is the last round." * (rules.result == "best" and not self.validating)
                 + self.small_site_advice
             )
 
@@ -115,14 +113,9 @@ class Federation(Server):
 
     def _embed(self, weights: Weights, share: float) -> Embedded:
         requests = dict.fromkeys(self.transport.sites, EmbedIns(weights, share))
-        replies = self.transport.ask(requests, "the readout", "quorum")
+        replies = self.transport.ask(requests, "the readout", "the job's")
         return add_up(replies.values()), partial(self._scatter, list(replies))
 
     def _scatter(self, sites: Iterable[str], matrix: np.ndarray, mean: np.ndarray | None) -> np.ndarray:
         requests = dict.fromkeys(sites, ScatterIns(matrix, mean))
         return add_up(self.transport.ask(requests, "the readout", "all").values())
-
-
-def server_config(spec: TrainingSpec) -> ServerConfig:
-    given = vars(spec) | vars(spec.federated)
-    return ServerConfig(**{field.name: given[field.name] for field in fields(ServerConfig)})

@@ -24,7 +24,7 @@ from octjax.federation.core.messages import (
     from_bytes,
     to_bytes,
 )
-from octjax.federation.core.server import Abandoned, ClientState, Hooks, Needs
+from octjax.federation.core.server import Abandoned, ClientState, Hooks, Quorum
 from octjax.runtime.devices import DataMesh
 from octjax.training.objectives.base import Weights
 
@@ -40,7 +40,7 @@ class InProcess:
     def sites(self) -> dict[str, SiteDescription]:
         return {client.name: client.answer(DescribeIns()) for client in self.clients}
 
-    def ask(self, requests: Mapping[str, Request[Reply]], purpose: str, needs: Needs) -> dict[str, Reply]:
+    def ask(self, requests: Mapping[str, Request[Reply]], purpose: str, quorum: Quorum) -> dict[str, Reply]:
         replies = {}
 
         def take_turns(clients: Iterator[Client], device: jax.Device, check: Callable[[], None]) -> None:

@@ -53,7 +53,7 @@ def fit(
     With `only_last_model`, earlier rounds save only checkpoints, so the sites calibrate only once.
     SIGTERM gives up the round under way, saves the one before, and exits.
     """
-    rounds, before, watch = federation.config.rounds, federation.steps_before, CollapseWatch()
+    rounds, before, watch = federation.spec.rounds, federation.steps_before, CollapseWatch()
     with ExitStack() as stack:
         stack.enter_context(explaining_memory())
         termination = stack.enter_context(Termination(federation.transport.mesh))
@@ -93,7 +93,7 @@ def fit(
                 break
             result = saved.best or model
             found = validated if with_model and result is model else None
-            watch.check(step, row, examples=federation.task.spec.batch_size)
+            watch.check(step, row, examples=federation.spec.batch_size)
             log.write(step, row | (monitor(model) if monitor and saving else {}))
             if saving:
                 save(with_model)
@@ -106,7 +106,7 @@ def fit(
 
 def _start(federation: Federation, checkpoints: Checkpoints) -> Saved:
     state = federation.init()
-    keeps_best = federation.config.result == "best" and federation.validating
+    keeps_best = federation.rules.result == "best" and federation.validating
     best = federation.model(state) if keeps_best else None
     fresh = Saved(state, best, np.array(-np.inf, np.float32), np.zeros((), np.int32))
     return checkpoints.restore(fresh) or fresh
@@ -120,7 +120,7 @@ def _take_round(
     state, metrics = federation.round(saved.standing, hooks)
     number, steps = int(state.round), sum(federation.steps[name] for name in metrics)
     wasted = 0 if any(site.finite for site in metrics.values()) else saved.wasted_steps + steps
-    if wasted >= federation.config.max_skipped_in_a_row:
+    if wasted >= federation.spec.max_skipped_in_a_row:
         raise TrainingError(
             f"In round {number}, no site's training stayed finite ({', '.join(metrics)}). Start again with a "
             "lower learning rate, or with --config.precision=float32."

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -23,7 +23,10 @@ from octjax.federation.core.strategy import GlobalModel, Strategy
 from octjax.runtime.devices import DataMesh
 from octjax.training.objectives.base import Weights
 
-Needs = Literal["none", "quorum", "all"]
+if TYPE_CHECKING:
+    from octjax.training.config.specs import FederationSpec, TrainingSpec
+
+Quorum = Literal["none", "the job's", "all"]
 
 
 class Abandoned(Exception):
@@ -62,7 +65,7 @@ class Transport(Protocol):
     def mesh(self) -> DataMesh:
         """The devices on which the server holds its weights."""
 
-    def ask(self, requests: Mapping[str, Request[Reply]], purpose: str, needs: Needs) -> dict[str, Reply]:
+    def ask(self, requests: Mapping[str, Request[Reply]], purpose: str, quorum: Quorum) -> dict[str, Reply]:
         """Returns the replies that came. It names the other sites, and fails if too few replied."""
 
     def fit(
@@ -79,33 +82,16 @@ class Transport(Protocol):
         """
 
 
-@dataclass(frozen=True)
-class ServerConfig:
-    """A config's `rounds`, and the fields of its `federation` that govern them."""
-
-    rounds: int
-    fraction: float = 1.0
-    keep_optimizer: bool = False
-    send: str = "last"
-    result: str = "last"
-    algorithm: str = "fedavg"
-    weighting: str = "size"
-    mu: float = 0.0
-    server_learning_rate: float | None = None
-    server_momentum: float = 0.0
-    max_skipped_in_a_row: int = 10
-
-    def per_round(self, sites: int) -> int:
-        return max(round(self.fraction * sites), 1)
-
-
 @dataclass(frozen=True, eq=False)
 class Server:
     transport: Transport
-    config: ServerConfig
+    spec: "TrainingSpec"
     steps: Mapping[str, int]
     """Each site's steps in one round."""
-    seed: int
+
+    @property
+    def rules(self) -> "FederationSpec":
+        return self.spec.federated
 
     def first_state(self, shared: Weights, kept: ClientState) -> ServerState:
         model = self.transport.mesh.replicate(self._strategy.init(shared))
@@ -113,27 +99,27 @@ class Server:
 
     def chosen(self, round_: int) -> list[str]:
         names = list(self.transport.sites)
-        count = self.config.per_round(len(names))
-        drawn = np.random.default_rng([self.seed, round_]).choice(len(names), count, replace=False)
+        count = sites_per_round(self.rules.fraction, len(names))
+        drawn = np.random.default_rng([self.spec.seed, round_]).choice(len(names), count, replace=False)
         return [names[number] for number in sorted(drawn)]
 
     @cached_property
     def steps_before(self) -> list[int]:
         """All sites' steps before each round, and last in the whole run."""
-        each = [sum(map(self.steps.__getitem__, self.chosen(round_))) for round_ in range(self.config.rounds)]
+        each = [sum(map(self.steps.__getitem__, self.chosen(round_))) for round_ in range(self.spec.rounds)]
         return np.cumsum([0, *each]).tolist()
 
     @cached_property
     def shares(self) -> dict[str, float]:
         """What each site counts for in an average."""
-        by_size = self.config.weighting == "size"
+        by_size = self.rules.weighting == "size"
         return {name: site.train_scans if by_size else 1.0 for name, site in self.transport.sites.items()}
 
     def client_config(self, name: str, round_: int, rounds_used: int) -> ClientConfig:
-        config = self.config
-        mu = config.mu if config.algorithm == "fedprox" else 0.0
-        options = config.keep_optimizer, config.send == "best", config.max_skipped_in_a_row
-        return ClientConfig(round_, config.rounds, rounds_used, self.steps[name], mu, *options)
+        spec, rules = self.spec, self.rules
+        mu = rules.mu if rules.algorithm == "fedprox" else 0.0
+        options = rules.keep_optimizer, rules.send == "best", spec.max_skipped_in_a_row
+        return ClientConfig(round_, spec.rounds, rounds_used, self.steps[name], mu, *options)
 
     def round(
         self, state: ServerState, hooks: Hooks | None = None
@@ -153,18 +139,11 @@ class Server:
 
     @property
     def _strategy(self) -> Strategy:
-        return Strategy(self.config.algorithm, self.config.server_learning_rate, self.config.server_momentum)
+        return Strategy(self.rules.algorithm, self.rules.server_learning_rate, self.rules.server_momentum)
 
 
-def share_steps(
-    sites: Mapping[str, SiteDescription], steps: int | None = None, epochs: float = 0, total: float = 0
-) -> dict[str, int]:
-    """Gives each site `steps` in a round, or else `epochs`, or else its share by size of `total` steps."""
-    examples = sum(site.epoch_size for site in sites.values())
-    return {
-        name: max(round(steps or epochs * site.epoch_steps or total * site.epoch_size / examples), 1)
-        for name, site in sites.items()
-    }
+def sites_per_round(fraction: float, sites: int) -> int:
+    return max(round(fraction * sites), 1)
 
 
 @lru_cache(maxsize=8)

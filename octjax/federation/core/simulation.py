@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import jax
 import numpy as np
@@ -26,9 +27,25 @@ class Simulation(Federation):
     transport: InProcess
 
     holds_optimizers = True
-    small_site_advice = (
-        " To let simulated sites tell of fewer patients, lower config.federation.min_patients."
-    )
+    small_site_advice = " To simulate sites with a laxer rule, lower config.federation.min_patients."
+
+    @classmethod
+    def open(
+        cls, task: TrainingTask, training: LocalTraining, held: Mapping[str, np.ndarray], mesh: DataMesh
+    ) -> Self:
+        """`held` is true, by name, for each site's scans. An error names every site that makes no batch."""
+        clients, faults = [], []
+        for name, scans in held.items():
+            try:
+                clients.append(Client.open(name, task, training, _aggregator(task), scans))
+            except InputError as error:
+                faults.append(f"Site {name}: {error}")
+        if faults and (names := [client.name for client in clients]):
+            others = ",".join(names) if all(name.isalnum() for name in names) else shlex.quote(repr(names))
+            faults.append(f"Or train at the other sites alone, with --config.federation.sites={others}.")
+        if faults:
+            raise InputError("\n".join(faults))
+        return cls.plan(InProcess(clients, mesh), task, training)
 
     @property
     def clients(self) -> Sequence[Client]:
@@ -48,24 +65,22 @@ def plan_simulation(task: TrainingTask, mesh: DataMesh) -> Simulation:
     spec = task.spec
     site_of = assign_sites(spec, task.store, task.label_target.task.label if task.label_target else "")
     held = {name: site_of.eq(name).to_numpy() for name in members(task, site_of)}
-    aggregator = Aggregator(spec.federated.min_patients or MIN_PATIENTS)
-    task = _fitted(task, held, aggregator)
-    clients = open_clients(task, training := LocalTraining(task), aggregator, held, spec.seed)
-    return Simulation.plan(InProcess(clients, mesh), task, training)
+    task = _fitted(task, held)
+    return Simulation.open(task, LocalTraining(task), held, mesh)
 
 
-def _fitted(task: TrainingTask, held: Mapping[str, np.ndarray], aggregator: Aggregator) -> TrainingTask:
+def _fitted(task: TrainingTask, held: Mapping[str, np.ndarray]) -> TrainingTask:
     """Fits the task to the sums that the sites send, and says where real sites would hold back."""
     rows = {name: held_rows(task, scans)[0] for name, scans in held.items()}
-    sums = {name: task.sums(own) for name, own in rows.items()}
+    aggregator, sums = _aggregator(task), {name: task.sums(own) for name, own in rows.items()}
     sent = {name: aggregator.sums(own) for name, own in sums.items()}
     few = f"fewer than {aggregator.min_patients} training patients"
     if small := [name for name, own in rows.items() if not aggregator.allows(len(set(task.patients[own])))]:
-        warn(f"With {few}, a real site would refuse to train. That is so at {some(small)}.")
+        warn(f"A real site would refuse to train with {few}, as at {some(small)}.")
     if silent := [name for name in sent if not np.array_equal(sent[name].total, sums[name].total)]:
         warn(
-            f"What {few} of a site have is left out of the sums to which the task is fitted. That is so at "
-            f"{some(silent)}.{Simulation.small_site_advice}"
+            f"The sums from {some(silent)} leave out any class, surface or measurement that {few} have "
+            f"there.{Simulation.small_site_advice}"
         )
     return task.fitted(add_up(sent.values()))
 
@@ -84,26 +99,8 @@ def members(task: TrainingTask, site_of: pd.Series) -> list[str]:
     return [name for name in names if name not in idle]
 
 
-def open_clients(
-    task: TrainingTask,
-    training: LocalTraining,
-    aggregator: Aggregator,
-    held: Mapping[str, np.ndarray],
-    seed: int,
-) -> list[Client]:
-    """`held` is true, by name, for each site's scans. An error names every site that makes no batch."""
-    clients, faults = [], []
-    for name, scans in held.items():
-        try:
-            clients.append(Client.open(name, task, training, aggregator, seed, scans))
-        except InputError as error:
-            faults.append(f"Site {name}: {error}")
-    if faults and (names := [client.name for client in clients]):
-        others = ",".join(names) if all(name.isalnum() for name in names) else shlex.quote(repr(names))
-        faults.append(f"Or train at the other sites alone, with --config.federation.sites={others}.")
-    if faults:
-        raise InputError("\n".join(faults))
-    return clients
+def _aggregator(task: TrainingTask) -> Aggregator:
+    return Aggregator(task.spec.federated.min_patients or MIN_PATIENTS)
 
 
 def warn_of_idle_devices(mesh: DataMesh, sites: int, what: str) -> None:

@@ -98,17 +98,14 @@ def _train(remote: Remote, run: Run) -> None:
     task = job.task(terms, folder)
     federation = Federation.plan(remote, task, LocalTraining(task))
     for site, steps in federation.steps.items():
-        hub.note(
-            "info",
-            f"Site {site}: {counted(sites[site].train_scans, 'scan')}, {counted(steps, 'step')} a round.",
-        )
+        work = f"{counted(sites[site].train_scans, 'scan')}, {counted(steps, 'step')} a round"
+        hub.note("info", f"Site {site}: {work}.")
     federation.warn_of_unvalidated()
 
     start = "weights from the organiser" if job.weights else None
     record: dict[str, Any] = task.spec.record() | federation.record() | {"start_from": start}
-    record |= (
-        {"start_digest": task.initial.encoder.digest, "start_path": start} if task.initial.encoder else {}
-    )
+    if encoder := task.initial.encoder:
+        record |= {"start_digest": encoder.digest, "start_path": start}
     record |= {"task": asdict(terms.label)} if terms.label else {}
     past = {"lineage": job.lineage | {job.name: job.sites}, "unknown_past": job.unknown_past}
     # The job's name is a digest of all that could make this another run.
@@ -137,6 +134,6 @@ def _settle(remote: Remote) -> Agreement:
 
 def _test(remote: Remote, run: Run) -> None:
     model: Any = remote.job.model(run.path.parent)
-    replies = remote.ask(dict.fromkeys(remote.job.sites, ScoreIns()), "the test", "quorum")
+    replies = remote.ask(dict.fromkeys(remote.job.sites, ScoreIns()), "the test", "the job's")
     run.path.mkdir(exist_ok=True)
     run.write_table("results", results_table(model.target, replies))

@@ -114,7 +114,7 @@ class Job:
         """Returns the agreed task, on a site's store or, for the coordinator, on none."""
         encoder = load_encoder(self._file(folder), precision=self.spec.precision) if self.weights else None
         initial = InitialWeights(encoder, None, encoder.origin if encoder else None)
-        task = self.task_class.build(self.spec, terms, initial, terms if store is None else store, self.label)
+        task = self.task_class.build(self.spec, terms, initial, store, self.label)
         return task if terms.sums is None else task.fitted(terms.sums)
 
     def model(self, folder: Path) -> Model:

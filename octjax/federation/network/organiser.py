@@ -18,6 +18,7 @@ from octjax.federation.network.hub import Link
 from octjax.federation.network.jobs import FETCHED, Job
 from octjax.federation.network.kits import Kit
 from octjax.inference.files import save_encoder, save_models
+from octjax.inference.labels import LabelModel
 from octjax.inference.load import load_model
 from octjax.ingest.staging import temporary_folder
 from octjax.storage.migrations.run import former_defaults
@@ -39,6 +40,10 @@ def scoring_job(
 ) -> Job:
     """Reads the model here, so that the job names no file."""
     fixed = load_model(model, None, task, label)
+    if isinstance(fixed, LabelModel):
+        fixed.task_in(label)  # A site would only say that it failed.
+    elif label:
+        raise InputError(f"{fixed.noun} is scored on each site's own surfaces or masks. Leave out --label.")
     weights = _as_bytes(lambda file: save_models([fixed], file))
     return Job(workdir.resolve().name, list(sites), {}, label, *_past(fixed.runs or [None]), weights=weights)
 

@@ -22,7 +22,7 @@ from octjax.federation.core.messages import (
     from_bytes,
     to_bytes,
 )
-from octjax.federation.core.server import ClientState, Hooks, Needs
+from octjax.federation.core.server import ClientState, Hooks, Quorum
 from octjax.federation.network.hub import Hub, Order
 from octjax.federation.network.jobs import Job, digest
 from octjax.runtime.devices import DataMesh
@@ -53,16 +53,16 @@ class Remote:
         return replies
 
     def ask(
-        self, requests: Mapping[str, Request[Reply]], purpose: str, needs: Needs, **options: Any
+        self, requests: Mapping[str, Request[Reply]], purpose: str, quorum: Quorum, **options: Any
     ) -> dict[str, Reply]:
         replies, faults = self._exchange(requests, **options)
         for site, why in faults.items():
             warn(f"Site {site} is left out of {purpose}: {why}.")
-        quorum = {"none": 0, "quorum": min(self.job.quorum, len(requests)), "all": len(requests)}[needs]
-        if len(replies) < quorum:
+        fewest = {"none": 0, "the job's": min(self.job.quorum, len(requests)), "all": len(requests)}[quorum]
+        if len(replies) < fewest:
             raise TrainingError(
                 f"Only {len(replies)} of {len(requests)} sites took part in {purpose}, and the quorum is "
-                f"{quorum}. The same command goes on from the last finished round."
+                f"{fewest}. The same command goes on from the last finished round."
             )
         return replies
 
@@ -86,7 +86,7 @@ class Remote:
         self.hub.progress |= {"round": first.config.round, "rounds": first.config.rounds}
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(kept))
         metrics: Any = self.ask(
-            requests, f"round {first.config.round + 1}", "quorum", read=take, more_bytes=size
+            requests, f"round {first.config.round + 1}", "the job's", read=take, more_bytes=size
         )
         for _ in range(sum(request.config.steps for request in requests.values())):
             hooks.on_step()

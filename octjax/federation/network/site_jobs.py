@@ -52,7 +52,7 @@ class SiteJob:
         if self.job.kind == TEST:
             return score_at_site(self.name, self.job, self.store, self.rules, self.aggregator, self.folder)
         if self.terms is None:
-            terms = replace(Terms.of(self.store), names=self.job.task_class.names(self.job.spec, self.store))
+            terms = Terms.of(self.store, names=self.job.task_class.names(self.job.spec, self.store))
             return survey(self.store, terms, self.job.needs.label, self.aggregator)
         return self.fit(request, on_step) if isinstance(request, FitIns) else self.client.answer(request)
 
@@ -62,7 +62,7 @@ class SiteJob:
         task = self.job.task(self.terms, self.folder, self.store)
         train, validation = (len(set(task.patients[task.rows(split)])) for split in ("train", "val"))
         self.aggregator.check_training(train)
-        client = Client.open(self.name, task, LocalTraining(task), self.aggregator, task.spec.seed)
+        client = Client.open(self.name, task, LocalTraining(task), self.aggregator)
         client.monitor = monitor_for(task) if self.aggregator.allows(validation) else None
         labels = digests_of_format_1(task.record(client.learns_from))
         self._data = digest(json.dumps([self.store.fingerprint, labels]).encode()).encode()

@@ -66,15 +66,14 @@ def _labels(model: LabelModel, label: str, store: Store, rules: Rules, aggregato
     check_geometry(labels, model.preparation["size"], model.surfaces, store, "The model")
     rows = np.flatnonzero(labels.known & store.scans["split"].eq("test"))
     rows = rows[aggregator.scorable(labels.codes(rows), everyone[rows], len(model.target.class_names))]
-    found = ScanOutputs(
-        labels.targets[rows], model.outputs(store, rows), pd.factorize(everyone[rows], sort=True)[0]
-    )
+    patients = pd.factorize(everyone[rows], sort=True)[0]
+    found = ScanOutputs(labels.targets[rows], model.outputs(store, rows), patients)
     if not np.isfinite(found.outputs).all():
         raise Refusal("the model's outputs are not finite there")
     calibrations, folds = [model.head.calibration], np.zeros(len(rows), int)
-    predictions = Predictions.make(rows, found.patients, found.targets, found.outputs, folds, calibrations)
-    table = score_predictions(labels, predictions, [Group.of(found.patients, RESAMPLES, 0)])
-    table = table.assign(scans=len(rows), patients=len(set(found.patients)))
+    predictions = Predictions.make(rows, patients, found.targets, found.outputs, folds, calibrations)
+    table = score_predictions(labels, predictions, [Group.of(patients, RESAMPLES, 0)])
+    table = table.assign(scans=len(rows), patients=len(set(patients)))
     return Scored(rows, table, (labels.target, found) if labels.target.predicts_classes else None)
 
 
@@ -96,9 +95,8 @@ def results_table(target: Any, replies: Mapping[str, ScoreRes]) -> pd.DataFrame:
     tables = []
     for site, reply in replies.items():
         table = pd.DataFrame(reply.scores).assign(site=site, left_out=reply.left_out, overlap=reply.overlap)
-        tables.append(
-            table.assign(from_bins=_from_bins(target, [reply.bins], 0)["value"] if reply.bins else np.nan)
-        )
+        table["from_bins"] = _from_bins(target, [reply.bins], 0)["value"] if reply.bins else np.nan
+        tables.append(table)
         if reply.left_out:
             warn(
                 f"Site {site} left out {reply.left_out:,} of its test scans, which have no label, a class "
@@ -111,10 +109,8 @@ def results_table(target: Any, replies: Mapping[str, ScoreRes]) -> pd.DataFrame:
         pooled, ends = _from_bins(target, bins, RESAMPLES), ["low", "high"]
         # A patient with scans in several bins is resampled as several. At worst their scans err alike,
         # which multiplies the variance by their number.
-        repeats, value = (
-            max(sum(one.patients.sum() for one in bins) / totals["patients"], 1),
-            pooled["value"][0],
-        )
+        repeats = max(sum(one.patients.sum() for one in bins) / totals["patients"], 1)
+        value = pooled["value"][0]
         pooled[ends] = (value + (pooled[ends] - value) * np.sqrt(repeats)).clip(0, 1)
         tables.append(pooled.assign(site=ALL_SITES, **totals))
     table = pd.concat(tables, ignore_index=True).rename(columns={"name": "class"})
@@ -141,15 +137,10 @@ def _overlap(site: str, job: Job, store: Store, rows: np.ndarray, jobs: Path) ->
     except InputError as error:
         warn(str(error))
         raise Refusal("some of its test patients were trained on, so their scores would flatter") from None
-    lost = [
-        name
-        for name, sites in job.lineage.items()
-        if site in sites and not (jobs / name / Run.TRAINED_ON).exists()
-    ]
+    own = [name for name, sites in job.lineage.items() if site in sites]
+    lost = [name for name in own if not (jobs / name / Run.TRAINED_ON).exists()]
     if lost:
         warn(f"{jobs / lost[0]} has lost its list of the patients whom that job learnt from.")
     if lost or status != "checked":
         return {"doubt": "in doubt"}.get(status, "could not be checked")
-    return (
-        "none found; unchecked for weights from outside the consortium" if job.unknown_past else "none found"
-    )
+    return "none found" + "; unchecked for weights from outside the consortium" * job.unknown_past

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from octjax.federation.core.server import ServerConfig
+from octjax.federation.core.server import sites_per_round
+from octjax.training.config.specs import SupervisedSpec
 
 
 class Arm(NamedTuple):
@@ -29,12 +31,16 @@ def plan_arms(labels: Sequence[str], sites: Sequence[str]) -> list[Arm]:
     return pooled + [Arm(f"{site} alone", "local", labels[-1], site) for site in sites]
 
 
-def ordinary_config(federated: ServerConfig, local_epochs: int, share: float) -> ServerConfig:
+def as_ordinary(spec: SupervisedSpec, sites: int, only: str = "") -> SupervisedSpec:
     """Returns ordinary training as rounds of one epoch, with one optimiser and the best epoch as result.
 
-    It has as many epochs as a federation in which this `share` of the sites takes part in each round.
+    It has as many epochs as a federation of so many `sites`. It trains at all of them, or `only` at one.
     """
-    epochs = max(round(federated.rounds * local_epochs * share), 1)
-    return ServerConfig(
-        epochs, keep_optimizer=True, result="best", max_skipped_in_a_row=federated.max_skipped_in_a_row
+    rules, share = spec.federated, sites_per_round(spec.federated.fraction, sites) / sites
+    epochs = max(round(spec.rounds * (rules.local_epochs or 0) * share), 1)
+    plain: dict[str, Any] = {"algorithm": "fedavg", "weighting": "size", "fraction": 1.0, "send": "last"}
+    plain |= {"mu": 0.0, "server_learning_rate": None, "server_momentum": 0.0}
+    plain |= {"local_epochs": 1, "keep_optimizer": True, "result": "best"}
+    return spec.updated(
+        rounds=epochs, federation=replace(rules, sites=(only,) if only else rules.sites, **plain)
     )

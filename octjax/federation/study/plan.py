@@ -10,15 +10,11 @@ import pandas as pd
 
 from octjax.configs import rop_study
 from octjax.errors import InputError, some, warn
-from octjax.federation.core.aggregator import Aggregator
 from octjax.federation.core.client import held_rows
-from octjax.federation.core.federation import server_config
-from octjax.federation.core.in_process import InProcess
 from octjax.federation.core.local_training import LocalTraining
 from octjax.federation.core.partition import assign_sites
-from octjax.federation.core.server import share_steps
-from octjax.federation.core.simulation import Simulation, members, open_clients
-from octjax.federation.study.arms import Arm, ordinary_config, plan_arms
+from octjax.federation.core.simulation import Simulation, members
+from octjax.federation.study.arms import Arm, as_ordinary, plan_arms
 from octjax.runtime.devices import DataMesh
 from octjax.storage.run import Run
 from octjax.storage.store import Store
@@ -44,7 +40,7 @@ class PooledSimulation(Simulation):
 
     def validate(self, weights: Weights, saving: bool = False) -> Validation | None:
         rows = np.concatenate([client.validation for client in self.clients])
-        return self.task.evaluate_fn(rows, self.seed, everywhere=True)(weights) if len(rows) else None
+        return self.task.evaluate_fn(rows, self.spec.seed, everywhere=True)(weights) if len(rows) else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +61,7 @@ class StudyPlan:
         ordered, initial = _is_ordered(spec, store, declared["reference"]), InitialWeights.load(spec)
         names = {source: task.label for source, task in declared.items()}
         names["reference"] = labels[0] if labels else names["reference"]
-        tasks = {
-            key: SupervisedTask.for_label(spec, store, initial, declared[key], names[key]) for key in names
-        }
+        tasks = {key: SupervisedTask.plan(spec, store, names[key], initial, declared[key]) for key in names}
         site_of = assign_sites(spec, store, declared["reference"].label)
         plan = cls(spec, tasks, ordered, site_of, {key: members(tasks[key], site_of) for key in tasks}, mesh)
         if not plan.reference.labels.known[plan.tested].any():
@@ -101,21 +95,14 @@ class StudyPlan:
         return run.path / Run.MODELS / arm.folder(self.arms.index(arm) + 1, seed)
 
     def simulation(self, arm: Arm, seed: int) -> PooledSimulation:
-        everyone = self.sites[arm.trained_on]
-        together = self.site_of.isin([arm.trained_at] if arm.trained_at else everyone).to_numpy()
-        task = self.tasks[arm.trained_on]
-        config, epochs = server_config(self.spec), self.spec.federated.local_epochs or 0
-        if arm.training == "federated":
-            held = {name: self.site_of.eq(name).to_numpy() for name in everyone}
-        else:
-            held = {arm.trained_at or "pooled": together}
-            share = config.per_round(len(everyone)) / len(everyone)
-            config, epochs = ordinary_config(config, epochs, share), 1
-        aggregator = Aggregator(self.spec.federated.min_patients or 1)
-        sites = InProcess(open_clients(task, self._training, aggregator, held, seed), self.mesh)
-        return PooledSimulation(
-            sites, config, share_steps(sites.sites, epochs=epochs), seed, task, self._training
-        )
+        task, everyone, rules = self.tasks[arm.trained_on], self.sites[arm.trained_on], self.spec.federated
+        spec = task.spec.updated(seed=seed, federation=replace(rules, min_patients=rules.min_patients or 1))
+        sites = {name: [name] for name in everyone}
+        if arm.training != "federated":
+            sites = {arm.trained_at: [arm.trained_at]} if arm.trained_at else {"pooled": everyone}
+            spec = as_ordinary(spec, len(everyone), arm.trained_at)
+        held = {name: self.site_of.isin(own).to_numpy() for name, own in sites.items()}
+        return PooledSimulation.open(replace(task, spec=spec), self._training, held, self.mesh)
 
     @cached_property
     def _training(self) -> LocalTraining:

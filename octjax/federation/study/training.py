@@ -3,7 +3,6 @@
 import logging
 import shutil
 from collections.abc import Callable
-from dataclasses import asdict
 from itertools import product
 from pathlib import Path
 
@@ -59,14 +58,9 @@ def run_study(plan: StudyPlan, workdir: Path, write_report: Callable[[Run], None
 
 def _train(plan: StudyPlan, arm: Arm, seed: int, folder: Path, description: str, profile: bool) -> None:
     """Leaves an ordinary run in `folder`, whose record has the rules that it really followed."""
-    task, simulation = plan.tasks[arm.trained_on], plan.simulation(arm, seed)
-    rows, rules = simulation.learnt_from, asdict(simulation.config)
-    record = task.record(rows) | simulation.record()
-    record.update(kind="supervised", seed=seed, rounds=rules["rounds"])
-    record["federation"] |= {name: rules[name] for name in rules.keys() & record["federation"].keys()}
-    record["federation"]["min_patients"] = simulation.clients[0].aggregator.min_patients
-    if arm.training != "federated":
-        record["federation"] |= {"local_epochs": 1} | ({"sites": [arm.trained_at]} if arm.trained_at else {})
+    simulation = plan.simulation(arm, seed)
+    task, rows = simulation.task, simulation.learnt_from
+    record = task.record(rows) | simulation.record() | {"kind": "supervised"}
     del record["study"]
     with claim(folder, record, task.store, task.initial.seen(task.store, rows, check=False), {}) as run:
         weights = fit(simulation, run, plan.spec.checkpoint_every, description, profile=profile)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -25,6 +25,7 @@ from octjax.storage.run import Run
 from octjax.storage.store import Store
 from octjax.storage.task import Task
 from octjax.targets.base import Outputs, Target, Targets
+from octjax.targets.kinds import resolve
 from octjax.training.config.specs import TrainingSpec
 from octjax.training.learner import Learner, RawBatch
 from octjax.training.objectives.base import Weights
@@ -52,11 +53,9 @@ class Terms:
     """The total of the sites' `TrainingTask.sums`, once it is known."""
 
     @classmethod
-    def of(cls, source: "Store | Terms") -> "Terms":
-        if isinstance(source, Terms):
-            return source
-        _, height, width, channels = source.images.shape
-        return cls((height, width), channels, source.surfaces, preparation(source), bool(source.simulated))
+    def of(cls, store: Store, **more: Any) -> "Terms":
+        _, height, width, channels = store.images.shape
+        return cls((height, width), channels, store.surfaces, preparation(store), store.simulated, **more)
 
 
 class Needs(NamedTuple):
@@ -110,25 +109,37 @@ class Position(NamedTuple):
 class TrainingTask:
     """Holds all that follows from the `Objective` alone. A subclass adds how it is built, fitted and saved.
 
-    On one store, `plan` makes it. Across sites, each party will `build` it from the agreed `Terms`, and it is
-    then `fitted` to the total of the sites' `sums`. The coordinator has no store, and only starts and saves.
+    A task is built from `Terms`, and then `fitted` to the total of its sites' `sums`. `plan` does both for
+    one store. A coordinator's task has no store, and only starts and saves the model.
     """
 
     spec: TrainingSpec
-    source: Store | Terms
+    terms: Terms
+    initial: InitialWeights
+    own_store: Store | None
+    splits: Mapping[str, Rows]
+    """The rows that it uses of "train" and of "val"."""
     model: Learner
-    initial: InitialWeights = field(default_factory=InitialWeights, kw_only=True)
 
     @classmethod
-    def plan(cls, spec: Any, store: Store, label: str = "") -> Self:
-        """Returns the task, fitted to the store's training scans. `label` is the command's."""
-        raise NotImplementedError
-
-    @classmethod
-    def build(
-        cls, spec: Any, terms: Terms, initial: InitialWeights, source: Store | Terms, label: str
+    def plan(
+        cls,
+        spec: Any,
+        store: Store,
+        label: str = "",
+        initial: InitialWeights | None = None,
+        task: Task | None = None,
     ) -> Self:
-        """Returns the task on a site's store, or on the terms alone. It is not `fitted` yet."""
+        """Returns the task for one store. By default, `initial` and `task` follow from the config."""
+        initial, task = initial or InitialWeights.load(spec), task or cls.needs(spec, label).label
+        terms = Terms.of(store, names=cls.names(spec, store), label=task and resolve(task, store))
+        built = cls.build(spec, terms, initial, store, label)
+        built = replace(built, splits=built.pooled_splits())
+        return built.fitted(built.sums(built.rows("train")).total)
+
+    @classmethod
+    def build(cls, spec: Any, terms: Terms, initial: InitialWeights, store: Store | None, label: str) -> Self:
+        """Returns the task before it is `fitted`. `label` is the command's."""
         raise NotImplementedError
 
     @classmethod
@@ -141,6 +152,10 @@ class TrainingTask:
     def names(cls, spec: Any, store: Store) -> tuple[str, ...]:
         """Returns the `Terms.names` that this store has, or refuses the store."""
         return ()
+
+    def pooled_splits(self) -> Mapping[str, Rows]:
+        """Returns the rows to use where one store has all scans. It refuses any that cannot teach it."""
+        return self.splits
 
     def sums(self, rows: Rows) -> Sums:
         """Returns all that the task must know of these training scans before it starts."""
@@ -156,12 +171,8 @@ class TrainingTask:
 
     @property
     def store(self) -> Store:
-        assert not isinstance(self.source, Terms), "A coordinator has no scans."
-        return self.source
-
-    @property
-    def terms(self) -> Terms:
-        return Terms.of(self.source)
+        assert self.own_store is not None, "A coordinator has no scans."
+        return self.own_store
 
     @cached_property
     def patients(self) -> np.ndarray:
@@ -182,8 +193,7 @@ class TrainingTask:
         return arrays
 
     def rows(self, split: str) -> Rows:
-        """Returns the usable rows of "train" or "val"."""
-        return np.flatnonzero(self.store.scans["split"] == split)
+        return self.splits[split]
 
     def table(self, rows: Rows) -> pd.DataFrame:
         """Returns what the objective's sampler is told of these scans."""
@@ -275,6 +285,14 @@ class TrainingTask:
             return self.model.starting_from(fixed).score(weights, self.model.augment(key, raw))
 
         return jax.jit(score)
+
+
+def split_rows(store: Store | None, usable: np.ndarray | bool = True) -> dict[str, Rows]:
+    return (
+        {}
+        if store is None
+        else {x: np.flatnonzero(usable & store.scans["split"].eq(x)) for x in ("train", "val")}
+    )
 
 
 def gaps_of(sampler: Sampler) -> tuple[float, ...]:

@@ -18,7 +18,7 @@ from octjax.storage.task import Task
 from octjax.training.config.specs import PretrainingSpec
 from octjax.training.learner import Learner
 from octjax.training.objectives.base import Objective, Weights
-from octjax.training.tasks.base import Needs, Position, Terms, TrainingTask, Validation
+from octjax.training.tasks.base import Needs, Position, Terms, TrainingTask, Validation, split_rows
 from octjax.training.tasks.initial_weights import InitialWeights
 from octjax.training.tasks.readout import at_stored_size, fit_readout, paired_statistics, with_fitted_readout
 from octjax.training.tasks.subsets import Rows
@@ -30,23 +30,12 @@ class PretrainingTask(TrainingTask):
     spec: PretrainingSpec
 
     @classmethod
-    def plan(cls, spec: PretrainingSpec, store: Store, label: str = "") -> Self:
-        super().needs(spec, label)
-        return cls._make(spec, InitialWeights.load(spec), store)
-
-    @classmethod
-    def build(
-        cls, spec: Any, terms: Terms, initial: InitialWeights, source: Store | Terms, label: str
-    ) -> Self:
-        return cls._make(spec, initial, source)
-
-    @classmethod
     def needs(cls, spec: PretrainingSpec, label: str) -> Needs:
         monitored = Task.parse(spec.monitor.label).columns if spec.monitor.label else []
         return super().needs(spec, label)._replace(columns=monitored)
 
     @classmethod
-    def _make(cls, spec: PretrainingSpec, initial: InitialWeights, source: Store | Terms) -> Self:
+    def build(cls, spec: Any, terms: Terms, initial: InitialWeights, store: Store | None, label: str) -> Self:
         # Any readout of the start was fitted to weights that are about to change.
         bare = replace(initial, encoder=initial.encoder and initial.encoder.with_readout(None))
         model = bare.model(
@@ -58,7 +47,8 @@ class PretrainingTask(TrainingTask):
                 "Pass --config.readout.features=None."
             )
         spec.trainable.check(model.encoder, model.start)
-        return cls(initial.adopt(spec), source, replace(model, trainable=spec.trainable), initial=initial)
+        model = replace(model, trainable=spec.trainable)
+        return cls(initial.adopt(spec), terms, initial, store, split_rows(store), model)
 
     def record(self, rows: Rows) -> dict[str, Any]:
         if not isinstance(rule := self.model.rule, Auto):

@@ -39,40 +39,6 @@ logger = logging.getLogger(__name__)
 class SegmentationTask(TrainingTask):
     spec: SegmentationSpec
     target: Segmentation
-    graded: dict[str, Rows]
-    """By split, the scans that it uses."""
-
-    @classmethod
-    def plan(cls, spec: SegmentationSpec, store: Store, label: str = "") -> Self:
-        super().needs(spec, label)
-        initial, target = InitialWeights.load(spec), _named(spec, cls.names(spec, store))
-        train, validation = (target.rows(store, split) for split in ("train", "val"))
-        if not len(train):
-            raise InputError(
-                f"No training scan of {store.path} has {target.array}. Prepare it with another --split."
-            )
-        if spec.vessels and min(size := store.images.shape[1:3]) < 2 * min(spec.recipe.size):
-            warn(
-                f"The photographs are stored at {size[0]}×{size[1]}, where thin vessels are lost. Prepare "
-                "them with a --size such as 640x640."
-            )
-        if spec.label_count and spec.label_count > len(train):
-            warn(f"config.label_count is {spec.label_count:,}, but only {len(train):,} scans can be used.")
-        elif spec.label_count:
-            rng, classes = np.random.default_rng(spec.seed), _rarest(target, store, train)
-            train = np.sort(stratified_order(train, classes, rng)[: spec.label_count])
-        if spec.validation_scans and len(validation) > spec.validation_scans:
-            logger.info(f"Validation takes {spec.validation_scans:,} of its {len(validation):,} scans.")
-        task = cls._make(spec, store, initial, target, {"train": train, "val": validation})
-        return task.fitted(task.sums(train).total)
-
-    @classmethod
-    def build(
-        cls, spec: Any, terms: Terms, initial: InitialWeights, source: Store | Terms, label: str
-    ) -> Self:
-        target = _named(spec, terms.names)
-        graded = {} if isinstance(source, Terms) else {x: target.rows(source, x) for x in ("train", "val")}
-        return cls._make(spec, source, initial, target, graded)
 
     @classmethod
     def needs(cls, spec: SegmentationSpec, label: str) -> Needs:
@@ -89,24 +55,21 @@ class SegmentationTask(TrainingTask):
         return target.names
 
     @classmethod
-    def _make(
-        cls,
-        spec: SegmentationSpec,
-        source: Store | Terms,
-        initial: InitialWeights,
-        target: Segmentation,
-        graded: dict[str, Rows],
-    ) -> Self:
+    def build(cls, spec: Any, terms: Terms, initial: InitialWeights, store: Store | None, label: str) -> Self:
+        names, options = getattr(spec, spec.names_key) or terms.names, vars(spec).keys() & {"ignore_index"}
+        kind = KINDS["vessels" if spec.vessels else spec.method]
+        target = kind(names, (True,) * len(names), **{key: getattr(spec, key) for key in options})
+        splits = {} if store is None else {split: target.rows(store, split) for split in ("train", "val")}
         # What a resumed run has settled is its backbone's, so a decoder chooses as the config says.
         asked = spec.values if initial.encoder else vars(spec)
         layout, dtype = (spec.encoder.architecture, spec.encoder.width), activation_dtype(asked["precision"])
         unet = UNet(*layout, dtype, spec.remat, prior=target.prior).with_variants(asked.get("variants"))
-        mean, std = ((level,) * Terms.of(source).channels for level in unet.normalisation)
+        mean, std = ((level,) * terms.channels for level in unet.normalisation)
         views = Views(spec.recipe.size, mean=mean, std=std)
         objective = Segmenting(target, spec.recipe, *spec.objective.values())
         if not initial.encoder:
             return cls(
-                spec, source, Learner(objective, unet, views, SameScan()), target, graded, initial=initial
+                spec, terms, initial, store, splits, Learner(objective, unet, views, SameScan()), target
             )
         if unet.layout.photographs:
             raise InputError(
@@ -116,7 +79,27 @@ class SegmentationTask(TrainingTask):
         model = initial.model(spec, replace(objective, decoder=unet), views, SameScan(), resize=False)
         spec.trainable.check(model.encoder, model.start)
         spec = initial.adopt(spec).updated(encoder=spec.encoder)
-        return cls(spec, source, replace(model, trainable=spec.trainable), target, graded, initial=initial)
+        return cls(spec, terms, initial, store, splits, replace(model, trainable=spec.trainable), target)
+
+    def pooled_splits(self) -> dict[str, Rows]:
+        spec, store, train, validation = self.spec, self.store, self.rows("train"), self.rows("val")
+        if not len(train):
+            raise InputError(
+                f"No training scan of {store.path} has {self.target.array}. Prepare it with another --split."
+            )
+        if spec.vessels and min(size := self.terms.size) < 2 * min(spec.recipe.size):
+            warn(
+                f"The photographs are stored at {size[0]}×{size[1]}, where thin vessels are lost. Prepare "
+                "them with a --size such as 640x640."
+            )
+        if spec.label_count and spec.label_count > len(train):
+            warn(f"config.label_count is {spec.label_count:,}, but only {len(train):,} scans can be used.")
+        elif spec.label_count:
+            rng, classes = np.random.default_rng(spec.seed), _rarest(self.target, store, train)
+            train = np.sort(stratified_order(train, classes, rng)[: spec.label_count])
+        if spec.validation_scans and len(validation) > spec.validation_scans:
+            logger.info(f"Validation takes {spec.validation_scans:,} of its {len(validation):,} scans.")
+        return {"train": train, "val": validation}
 
     def sums(self, rows: Rows) -> Sums:
         return Sums(*self.target.survey(self.store, rows))
@@ -127,9 +110,6 @@ class SegmentationTask(TrainingTask):
     @cached_property
     def arrays(self) -> dict[str, np.ndarray]:
         return {"images": self.store.images, "targets": self.target.truth(self.store)}
-
-    def rows(self, split: str) -> Rows:
-        return self.graded[split]
 
     def table(self, rows: Rows) -> pd.DataFrame:
         return pd.DataFrame({CLASS_COLUMN: _rarest(self.target, self.store, rows)})
@@ -191,13 +171,6 @@ class SegmentationTask(TrainingTask):
             at.step,
             at.steps,
         )
-
-
-def _named(spec: SegmentationSpec, names: tuple[str, ...]) -> Segmentation:
-    """Returns the surfaces or classes, with any names that the config has in place of these."""
-    names, options = getattr(spec, spec.names_key) or names, vars(spec).keys() & {"ignore_index"}
-    kind = KINDS["vessels" if spec.vessels else spec.method]
-    return kind(names, (True,) * len(names), **{key: getattr(spec, key) for key in options})
 
 
 def _rarest(target: Segmentation, store: Store, rows: Rows) -> np.ndarray:

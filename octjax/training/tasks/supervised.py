@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Self, cast
 
@@ -25,16 +25,25 @@ from octjax.storage.store import Store
 from octjax.storage.summary import ClassCounts, InternalResults
 from octjax.storage.task import Task
 from octjax.targets.base import Outputs, Target, mean_loss
-from octjax.targets.kinds import Labels, read_labels, resolve, target_class
+from octjax.targets.kinds import Labels, read_labels, target_class
 from octjax.targets.scores import score_rows
 from octjax.training.config.evaluation_spec import Sampling
 from octjax.training.config.specs import SupervisedSpec
 from octjax.training.objectives.base import Weights
 from octjax.training.objectives.supervised import CLASS_COLUMN, Supervised
-from octjax.training.tasks.base import Needs, Position, ScanOutputs, Sums, Terms, TrainingTask, Validation
+from octjax.training.tasks.base import (
+    Needs,
+    Position,
+    ScanOutputs,
+    Sums,
+    Terms,
+    TrainingTask,
+    Validation,
+    split_rows,
+)
 from octjax.training.tasks.initial_weights import InitialWeights
 from octjax.training.tasks.selection import Best
-from octjax.training.tasks.subsets import Rows, Subset, check_validation, draw_subsets
+from octjax.training.tasks.subsets import Rows, check_validation, draw_subsets
 
 logger = logging.getLogger(__name__)
 
@@ -89,71 +98,53 @@ class SupervisedTask(TrainingTask):
     spec: SupervisedSpec
     name: str
     labels: Labels
-    scaler: TargetScaler
-    subset: Subset
     crop: tuple[float, float]
-
-    @classmethod
-    def plan(cls, spec: SupervisedSpec, store: Store, label: str = "") -> Self:
-        task = declared_task(spec.task, label)
-        return cls.for_label(spec, store, InitialWeights.load(spec), task, label or task.label)
-
-    @classmethod
-    def for_label(
-        cls, spec: SupervisedSpec, store: Store, initial: InitialWeights, task: Task, name: str
-    ) -> Self:
-        labels = read_labels(resolve(task, store), store)
-        made = cls._make(spec, store, initial, labels, _subset(spec, store, labels), name)
-        return made.fitted(made.sums(made.subset.train).total)
-
-    @classmethod
-    def build(
-        cls, spec: Any, terms: Terms, initial: InitialWeights, source: Store | Terms, label: str
-    ) -> Self:
-        task = terms.label
-        assert task is not None
-        if isinstance(source, Terms):
-            assert terms.sums is not None
-            labels = Labels(target_class(task.kind)(task), terms.sums[:0])  # no scan, in as many columns
-            train = validation = np.zeros(0, int)
-        else:
-            labels, split = read_labels(task, source), source.scans["split"]
-            train, validation = (np.flatnonzero(labels.known & (split == name)) for name in ("train", "val"))
-        return cls._make(
-            spec, source, initial, labels, Subset(len(train), 0, train, validation), label or task.label
-        )
+    scaler: TargetScaler = field(default_factory=TargetScaler)
 
     @classmethod
     def needs(cls, spec: SupervisedSpec, label: str) -> Needs:
-        task, draws = declared_task(spec.task, label), bool(spec.label_count or spec.validation_share)
+        task, reason = (
+            declared_task(spec.task, label),
+            "label_count and validation_share draw from all sites' scans",
+        )
         return Needs(
-            task.columns, task, "label_count and validation_share draw from all sites' scans together" * draws
+            task.columns, task, f"{reason} together" * bool(spec.label_count or spec.validation_share)
         )
 
     @classmethod
-    def _make(
-        cls,
-        spec: SupervisedSpec,
-        source: Store | Terms,
-        initial: InitialWeights,
-        labels: Labels,
-        subset: Subset,
-        name: str,
-    ) -> Self:
-        if (target := labels.target).positive_class:
-            logger.info(f"{name}: the positive class is {target.positive_class!r}.")
-        if len(subset.validation) and labels.patients is not None:
-            for doubt in target.doubts(labels.targets[subset.validation], labels.patients[subset.validation]):
-                warn(f"{name}, on validation: {doubt}")
-        scratch, size = (
-            Preprocessing(spec.from_scratch.size, spec.from_scratch.embedding_crop),
-            Terms.of(source).size,
+    def build(cls, spec: Any, terms: Terms, initial: InitialWeights, store: Store | None, label: str) -> Self:
+        assert terms.label is not None
+        name, target = label or terms.label.label, target_class(terms.label.kind)(terms.label)
+        # Without a store there is no scan, in as many columns as the sums have.
+        labels = (
+            Labels(target, np.array(terms.sums)[:0]) if store is None else read_labels(terms.label, store)
         )
-        inputs = initial.encoder.preprocessing_for(size) if initial.encoder else scratch
+        if target.positive_class:
+            logger.info(f"{name}: the positive class is {target.positive_class!r}.")
+        scratch = Preprocessing(spec.from_scratch.size, spec.from_scratch.embedding_crop)
+        inputs = initial.encoder.preprocessing_for(terms.size) if initial.encoder else scratch
         views = replace(inputs, size=spec.input_size or inputs.size).weak_views(**spec.views)
-        model = initial.model(spec, _objective(spec, labels, TargetScaler(), size[0]), views, SameScan())
-        parts = name, labels, TargetScaler(), subset, inputs.crop
-        return cls(initial.adopt(spec), source, model, *parts, initial=initial)
+        model = initial.model(
+            spec, _objective(spec, labels, TargetScaler(), terms.size[0]), views, SameScan()
+        )
+        splits = split_rows(store, labels.known)
+        return cls(initial.adopt(spec), terms, initial, store, splits, model, name, labels, inputs.crop)
+
+    def pooled_splits(self) -> dict[str, Rows]:
+        """Returns the very scans that `evaluate` gives a probe with this seed and number of labels."""
+        spec, labels, sizes = (
+            self.spec,
+            self.labels,
+            (self.spec.label_count,) if self.spec.label_count else (),
+        )
+        sampling = Sampling(sizes, len(self.store), seeds=1, folds=0, validation_share=spec.validation_share)
+        try:
+            check_validation(labels, subsets := draw_subsets(labels, self.store.scans, sampling, spec.seed))
+        except InputError as error:
+            raise InputError(f"Task {labels.task.label}: {error}") from None
+        for doubt in labels.target.doubts(labels.targets[rows := subsets[0].validation], self.patients[rows]):
+            warn(f"{self.name}, on validation: {doubt}")
+        return {"train": subsets[0].train, "val": rows}
 
     def sums(self, rows: Rows) -> Sums:
         """Returns the moments of each column of a measurement. Those of any other label are 0."""
@@ -179,9 +170,6 @@ class SupervisedTask(TrainingTask):
         targets = self.scaler.transform(self.labels.targets) if annotations is None else annotations
         return {"images": self.store.images, "targets": targets}
 
-    def rows(self, split: str) -> Rows:
-        return self.subset.train if split == "train" else self.subset.validation
-
     def table(self, rows: Rows) -> pd.DataFrame:
         return pd.DataFrame({CLASS_COLUMN: self.labels.codes(rows)})
 
@@ -193,15 +181,14 @@ class SupervisedTask(TrainingTask):
 
     def evaluate_fn(self, rows: Rows, seed: int, everywhere: bool = False) -> Callable[[Weights], Validation]:
         def evaluate(weights: Weights) -> Validation:
-            found = ScanOutputs(
-                self.labels.targets[rows], self.outputs(weights, rows, everywhere), self.patients[rows]
-            )
-            return Validation(self.labels.site_score(rows, found.outputs), len(rows), found)
+            outputs = self.outputs(weights, rows, everywhere)
+            found = ScanOutputs(self.labels.targets[rows], outputs, self.patients[rows])
+            return Validation(self.labels.site_score(rows, outputs), len(rows), found)
 
         return evaluate
 
     def validate(self, weights: Weights) -> Validation:
-        found = self.evaluate_fn(rows := self.subset.validation, self.spec.seed, everywhere=True)(weights)
+        found = self.evaluate_fn(rows := self.rows("val"), self.spec.seed, everywhere=True)(weights)
         assert found.outputs is not None
         return found._replace(score=self.labels.score(rows, found.outputs.outputs))
 
@@ -223,9 +210,7 @@ class SupervisedTask(TrainingTask):
             calibration = replace(calibration, caution=UNCALIBRATED)
         value = found.score.value if found and found.score.metric == target.metrics[0].name else np.nan
         counts = at.counts | {"validation_scans": found.scans if found else 0}
-        labels = (
-            self.subset.labels - len(self.subset.train) + counts["train_scans"]
-        )  # Some may go to validation.
+        labels = counts["train_scans"] + counts["validation_scans"] * bool(self.spec.validation_share)
         head = Head(probe, calibration, value, labels, counts)
         encoder, terms = self.as_encoder(weights, self.crop), self.terms
         scans: dict[str, Any] = {"preparation": terms.preparation, "surfaces": terms.surfaces}
@@ -239,25 +224,18 @@ class SupervisedTask(TrainingTask):
         encoder = load_encoder(run.path, precision=self.spec.precision, variants=self.spec.variants)
         sample = np.random.default_rng(self.spec.seed).permutation(train)[:MOST_REFERENCE_SCANS]
         features = encoder.embed_rows(self.store.images, np.concatenate([np.sort(sample), validation]))
-        learnt, held_out = np.split(features, [len(sample)])
-        labels, head, patients = (
-            self.labels,
-            saved.head,
-            self.store.scans["patient_id"].to_numpy()[validation],
-        )
-        draws = score_rows(
-            labels, validation, patients, head.probe(held_out), head.calibration, RESAMPLES, self.spec.seed
-        )
-        members = {
-            name: patients[labels.codes(validation) == n] for n, name in enumerate(labels.target.class_names)
-        }
+        labels, head, (learnt, held_out) = self.labels, saved.head, np.split(features, [len(sample)])
+        patients, outputs = self.store.scans["patient_id"].to_numpy()[validation], head.probe(held_out)
+        draws = score_rows(labels, validation, patients, outputs, head.calibration, RESAMPLES, self.spec.seed)
+        classes = []
+        for code, name in enumerate(labels.target.class_names):
+            own = patients[labels.codes(validation) == code]
+            classes.append(ClassCounts(name=name, scans=len(own), patients=len(set(own))))
         inside = InternalResults(
             split="validation",
             scans=len(patients),
             patients=len(set(patients)),
-            classes=[
-                ClassCounts(name=name, scans=len(x), patients=len(set(x))) for name, x in members.items()
-            ],
+            classes=classes,
             scores={metric: estimate(one) for metric, one in draws.items()},
             unit=labels.unit,
         )
@@ -281,14 +259,3 @@ def _objective(spec: SupervisedSpec, labels: Labels, scaler: TargetScaler, heigh
         partial(mean_loss, target.loss, positive_weight=spec.positive_weight),
         None if type(target).in_view is Target.in_view else move,
     )
-
-
-def _subset(spec: SupervisedSpec, store: Store, labels: Labels) -> Subset:
-    """Returns the very scans that `evaluate` gives a probe with this seed and number of labels."""
-    sizes = (spec.label_count,) if spec.label_count else ()
-    sampling = Sampling(sizes, len(store), seeds=1, folds=0, validation_share=spec.validation_share)
-    try:
-        check_validation(labels, subsets := draw_subsets(labels, store.scans, sampling, spec.seed))
-        return subsets[0]
-    except InputError as error:
-        raise InputError(f"Task {labels.task.label}: {error}") from None
