@@ -68,7 +68,6 @@ def tables(run):
     return {path.name: path.read_bytes() for path in run.path.glob("*.csv")}
 
 
-@pytest.mark.slow
 def test_a_study_runs_on_awkward_sites_and_counts_them(study, maps):
     sites, scans = read_csv(study.path / "sites.csv").set_index("site"), maps.scans
     assert sites["positive_reference"]["A"] == (scans["reference"][scans["site"] == "A"] == "plus").sum()
@@ -122,7 +121,6 @@ def test_the_report_has_every_part_and_names_no_patient(study, maps, tmp_path):
     assert f"\r\n'{ODD_NAME}," in (study.path / "sites.csv").read_bytes().decode()
 
 
-@pytest.mark.slow
 def test_a_study_killed_and_resumed_on_a_shuffled_manifest_has_the_same_results(
     study, manifest, tmp_path, start_process
 ):
@@ -163,7 +161,6 @@ def test_a_study_runs_on_any_label_with_made_up_sites(store, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["byol_me", "tc"])
-@pytest.mark.slow
 def test_a_pretraining_run_resumes_exactly_and_is_an_encoder(method, store, tmp_path, monkeypatch):
     algorithm = {"byol_me": "fedbn", "tc": "fedadam"}[method]
     overrides = {
@@ -205,7 +202,7 @@ def test_a_users_objective_federates_and_is_validated(store, tmp_path):
         def loss(self, net, batch):
             return octjax.losses.vicreg(*(net.projector(net.encoder(view)) for view in batch.views)), {}
 
-    config = octjax.load_config("simclr:smoke", {"federation.send": "best"})
+    config = octjax.load_config("simclr:smoke", {"federation.send": "best", "federation.min_patients": 1})
     metrics = octjax.federate(config, store, tmp_path, objective=Agree()).metrics
     assert metrics[["validation_score", "site/A/validation_score"]].lt(0).all(axis=None)
     # The encoder, the head's 8 × 4 + 4, and the statistics, as float32: to three sites and back.
@@ -214,7 +211,8 @@ def test_a_users_objective_federates_and_is_validated(store, tmp_path):
 
 
 def test_a_federated_regressor_is_a_row_of_a_comparison(store, tmp_path):
-    run = octjax.federate("supervised:smoke", store, tmp_path / "run", label="age")
+    config = octjax.load_config("supervised:smoke", {"federation.min_patients": 1})
+    run = octjax.federate(config, store, tmp_path / "run", label="age")
     errors = abs(octjax.predict(run, store)["age predicted"] - store.scans["age"]).groupby(
         store.scans["split"]
     )
