@@ -39,7 +39,6 @@ class Metric(NamedTuple):
     title: str  # for people; it may hold {unit}
     greater_is_better: bool = True
     headline: bool = True  # whether the table that compares encoders shows it
-    table: str = "results"  # the CSV file that has it
 
     def score(self, value: float) -> Score:
         return Score(self.name, float(value), self.greater_is_better)

@@ -29,7 +29,7 @@ from octjax.storage.outputs import check_output
 from octjax.storage.store import Store
 from octjax.storage.summary import InternalResults
 from octjax.storage.task import Task
-from octjax.targets.base import Outputs, Target
+from octjax.targets.base import Fit, Outputs, Target
 from octjax.targets.calibration import Calibration
 from octjax.targets.kinds import target_class
 from octjax.targets.survival.conversion import crossings
@@ -130,9 +130,8 @@ class LabelModel(Model):
 
     def columns(self, inputs: Features, horizons_days: Sequence[float] = ()) -> dict[str, np.ndarray]:
         """Returns the answers as `predict` writes them."""
-        answer = self.head.probe(inputs), self.head.calibration
-        columns = self.target.columns(*answer, self.preparation["size"], self.surfaces)
-        return columns | (self.target.columns_at(*answer, horizons_days) if horizons_days else {})
+        fit = Fit(self.head.calibration, self.preparation["size"], self.surfaces, horizons_days)
+        return self.target.columns(self.head.probe(inputs), fit)
 
     @classmethod
     def predict(cls, models: Sequence[Self], request: Request) -> pd.DataFrame:

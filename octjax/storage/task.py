@@ -103,12 +103,6 @@ class Task:
                 raise InputError(f"A task's {name} is unset or one of {', '.join(choices)}, not {value!r}.")
 
     @classmethod
-    def recorded(cls, fields: Mapping[str, Any]) -> "Task":
-        """Returns a task that a run recorded. A forecast that lacks the key `protocol` had Emre's."""
-        task = cls(**fields)
-        return replace(task, protocol="emre") if task.is_forecast and "protocol" not in fields else task
-
-    @classmethod
     def parse(cls, text: str) -> "Task":
         """Reads a `--label`: `COLUMN`, `COLUMN=A,B:C,D` with either side left open, `COLUMN@DAYS`, or
         `COLUMN@time` with any `:DAYS,DAYS`. Before the @, a status may have `=EVENT:CENSORED:COMPETING`."""
@@ -151,6 +145,20 @@ class Task:
     @property
     def is_forecast(self) -> bool:
         return self.kind == "time" or self.window_days is not None
+
+    @property
+    def class_column(self) -> str:
+        """The column whose values another cohort may spell otherwise."""
+        return self.at_risk_label if self.is_forecast else self.label
+
+    @property
+    def source_classes(self) -> dict[str, str]:
+        """The values of that column that a resolved task knows, each with the class that it counts as."""
+        if self.kind == "binary":
+            return {value: ", ".join(side) for side in (self.negative, self.positive) for value in side}
+        return {
+            x: x for x in (self.at_risk if self.is_forecast else self.classes * (self.kind == "multiclass"))
+        }
 
     @property
     def competes(self) -> bool:

@@ -10,7 +10,7 @@ import pandas as pd
 from jaxtyping import Array, Float, Int
 
 from octjax.augment import Draw
-from octjax.metrics import Metric, Score, Weights
+from octjax.metrics import Metric, Weights
 from octjax.statistics import Draws
 from octjax.storage.store import Store
 from octjax.storage.task import Task
@@ -25,6 +25,39 @@ Loss = Callable[[Array, Array, float], Array]
 
 UNITS = ("scan", "visit", "eye", "patient")
 POOLINGS = ("mean", "max")
+
+
+Pool = Callable[[np.ndarray, Int[np.ndarray, " scans"]], np.ndarray]
+"""Takes a row for each scan and each scan's unit, and gives a row for each unit."""
+
+
+class Fit(NamedTuple):
+    """What a model's columns depend on, besides its outputs."""
+
+    calibration: Calibration | None
+    size: tuple[int, ...]
+    surfaces: int
+    """With `size`, those of the scans that it learnt from."""
+    horizons_days: Sequence[float] = ()
+    """What `predict --horizon` asks for."""
+
+
+class Pooling(NamedTuple):
+    """How the scans of a visit, an eye or a patient get one result."""
+
+    units: tuple[str, ...]
+    """What may get one result."""
+    targets: Pool
+    """Gives each unit's truth, or NaN where its scans leave that open."""
+    outputs: Pool
+    rule: str
+    """Says what those two do, as it continues "Each eye's"."""
+    ordered: bool = True
+    """False if nothing says which class a unit has when its scans differ."""
+
+
+def by_unit(how: str) -> Pool:
+    return lambda values, units: pd.DataFrame(values).groupby(units).agg(how).to_numpy()
 
 
 class Predictions(NamedTuple):
@@ -66,7 +99,7 @@ class Predictions(NamedTuple):
 
 @dataclass(frozen=True)
 class Target:
-    """A kind of label. A subclass in a file of `octjax/targets/` is chosen by its `kind`.
+    """A kind of label. A subclass in a file of `labels/` or `survival/` is chosen by its `kind`.
 
     It must write `read`, `loss`, `main_score` and `columns`. The other methods have defaults.
     """
@@ -83,8 +116,8 @@ class Target:
     note: ClassVar[str] = ""
     """A sentence for the report, on how to read the results."""
     calibration_class: ClassVar[type[Calibration]] = Calibration
-    units: ClassVar[tuple[str, ...]] = ("scan",)
-    """What may get one result. For any but "scan", it must write `pool_targets` and `pooling_rule`."""
+
+    # Reading a store.
 
     @classmethod
     def resolve(cls, task: Task, store: Store) -> Task:
@@ -103,17 +136,7 @@ class Target:
     @property
     def positive_class(self) -> str | None:
         """Of two classes, the one whose risk is predicted."""
-        return self.class_names[1] if len(self.class_names) == 2 else None
-
-    @property
-    def class_column(self) -> str:
-        """The column whose values another cohort may spell otherwise."""
-        return self.task.label
-
-    @property
-    def source_classes(self) -> dict[str, str]:
-        """The values of that column that the task knows, each with the class that it counts as."""
-        return {}
+        return self.class_names[1] if self.predicts_classes and len(self.class_names) == 2 else None
 
     @property
     def definition(self) -> str:
@@ -128,17 +151,15 @@ class Target:
         """Returns which scans surely have the class of their code, unlike one that was lost to follow-up."""
         return np.ones(len(targets), bool)
 
-    def can_score(self, codes: Int[np.ndarray, " scans"]) -> bool:
-        """Whether scans of these classes are enough to learn from, and to give the main metric."""
-        return not self.class_names or len(np.unique(codes)) > 1
-
-    def doubts(self, targets: Targets, patients: Int[np.ndarray, " scans"]) -> list[str]:
-        """Returns a warning for each score that these test scans cannot give."""
-        return []
-
     def unit(self, store: Store) -> tuple[str, float]:
         """Returns the unit of the main metric, and the factor that converts the targets' unit to it."""
         return "", 1.0
+
+    def geometry(self, size: tuple[int, ...], surfaces: int) -> str:
+        """Describes what must be the same in the scans that a model learns from and is tested on."""
+        return ""
+
+    # Learning.
 
     def initial_bias(self, targets: Targets, positive_weight: float) -> Float[np.ndarray, " outputs"]:
         """Returns the bias that a probe starts from. Its length is the size of any head."""
@@ -149,31 +170,19 @@ class Target:
         """Returns a loss for each target, or one for each scan. `mean_loss` leaves out the unknown ones."""
         raise NotImplementedError
 
-    def main_score(self, targets: Targets, outputs: Outputs, weights: Weights) -> Draws:
-        """Returns the main metric under each weighting of the scans, in the targets' own unit."""
-        raise NotImplementedError
-
-    def main_score_by_patient(
-        self, targets: Targets, outputs: Outputs, weights: Weights, patients: Int[np.ndarray, " scans"]
-    ) -> Draws:
-        """Takes the place of `main_score` for a metric that must know whose each scan is."""
-        return self.main_score(targets, outputs, weights)
-
     def for_least_squares(self, targets: Targets) -> Targets:
         """Returns what a ridge regression should fit, for its predictions to serve as outputs."""
         return targets
 
-    def scores(self, predictions: Predictions, weights: Weights) -> dict[str, Draws]:
-        """Returns each of its `metrics` under each weighting, with the main one first."""
-        return {self.metrics[0].name: self.main_score(predictions.targets, predictions.outputs, weights)}
-
-    def class_scores(self, predictions: Predictions, weights: Weights) -> dict[str, dict[str, Draws]]:
-        """Returns the metrics of each class against the rest, where they say more than `scores` does."""
-        return {}
-
-    def fallback_score(self, targets: Targets, outputs: Outputs) -> Score | None:
-        """Returns what a site validates by if its scans leave the main metric undefined, and else None."""
+    def annotations(self, store: Store) -> np.ndarray | None:
+        """Returns the store's array from which the targets come, if they move with the image."""
         return None
+
+    def in_view(self, draw: Draw, annotation: Array, height: int) -> Float[Array, " columns"]:
+        """Returns the targets of a random view, given the scan's annotation."""
+        raise NotImplementedError
+
+    # Answering.
 
     def calibrate(
         self, targets: Targets, outputs: Outputs, patients: np.ndarray | None = None, goal: Goal | None = None
@@ -183,43 +192,47 @@ class Target:
 
     def decisions(self, calibration: Calibration | None) -> dict[str, Any]:
         """Returns the threshold as a risk, the rule behind it, and any caution about the model."""
-        return {"threshold": None, "rule": "", "no_signal": False, "caution": ""}
+        nothing = {"threshold": None, "rule": "", "no_signal": False, "caution": ""}
+        return calibration.describe(binary=self.positive_class is not None) if calibration else nothing
 
     def for_bins(self, targets: Targets, outputs: Outputs) -> tuple[np.ndarray, Targets, Outputs]:
         """Returns scans, by their place, with targets and outputs whose means can be calibrated instead."""
         return np.arange(len(targets)), targets, outputs
 
-    def pool_targets(self, targets: Targets, units: Int[np.ndarray, " scans"]) -> Targets:
-        """Returns the truth of each unit, given each scan's unit. It is NaN where the scans leave it open."""
+    def pooling(self, how: str = "mean") -> Pooling:
+        """Returns how scans are pooled into units, by one of `POOLINGS`. By default, none can be."""
+        return Pooling(("scan",), by_unit("first"), by_unit(how), "")
+
+    def columns(self, outputs: Outputs, fit: Fit) -> dict[str, np.ndarray]:
+        """Returns the columns that `predict` writes."""
         raise NotImplementedError
 
-    def pool_outputs(self, outputs: Outputs, units: Int[np.ndarray, " scans"], pooling: str) -> Outputs:
-        return pd.DataFrame(outputs).groupby(units).agg(pooling).to_numpy()
+    # Scoring.
 
-    def pooling_rule(self, pooling: str) -> str:
-        """Says what `pool_targets` and `pool_outputs` do, as it continues "Each eye's"."""
+    def can_score(self, codes: Int[np.ndarray, " scans"]) -> bool:
+        """Whether scans of these classes are enough to learn from, and to give the main metric."""
+        return not self.class_names or len(np.unique(codes)) > 1
+
+    def doubts(self, targets: Targets, patients: Int[np.ndarray, " scans"]) -> list[str]:
+        """Returns a warning for each score that these test scans cannot give."""
+        return []
+
+    def main_score(self, targets: Targets, outputs: Outputs, weights: Weights, patients: np.ndarray) -> Draws:
+        """Returns the main metric under each weighting of the scans, in the targets' own unit."""
         raise NotImplementedError
 
-    def columns(
-        self, outputs: Outputs, calibration: Calibration | None, size: tuple[int, int], surfaces: int
-    ) -> dict[str, np.ndarray]:
-        """Returns the columns that `predict` writes. `size` and `surfaces` are the training scans'."""
-        raise NotImplementedError
+    def scores(self, predictions: Predictions, weights: Weights) -> dict[str, Draws]:
+        """Returns each of its `metrics` under each weighting, with the main one first."""
+        main = self.main_score(predictions.targets, predictions.outputs, weights, predictions.patients)
+        return {self.metrics[0].name: main}
 
-    def columns_at(
-        self, outputs: Outputs, calibration: Calibration | None, days: Sequence[float]
-    ) -> dict[str, np.ndarray]:
-        """Returns the columns that `predict --horizon` adds, if it predicts over time."""
+    def class_scores(self, predictions: Predictions, weights: Weights) -> dict[str, dict[str, Draws]]:
+        """Returns the metrics of each class against the rest, where they say more than `scores` does."""
         return {}
 
-    @property
-    def prediction_names(self) -> dict[str, type]:
-        """The columns that it gives `predictions.csv`, each as `str` or `float`."""
-        return {"truth": float, "predicted": float}
-
     def prediction_columns(self, predictions: Predictions, store: Store) -> dict[str, Any]:
-        """Returns those columns, from which its metrics can be computed again."""
-        predicted = self.columns(predictions.outputs, None, store.images.shape[1:3], store.surfaces)
+        """Returns its columns of `predictions.csv`, from which its metrics can be computed again."""
+        predicted = self.columns(predictions.outputs, Fit(None, store.images.shape[1:3], store.surfaces))
         return {"truth": predictions.targets[:, 0], "predicted": predicted.get("predicted")}
 
     def figures(self, predictions: Predictions) -> dict[str, Any]:
@@ -229,18 +242,6 @@ class Target:
     def examples(self, predictions: Predictions, store: Store, encoder: str) -> dict[tuple[str, ...], Any]:
         """Returns the numbers behind a figure of single test scans, by their path under the task's name."""
         return {}
-
-    def geometry(self, size: tuple[int, ...], surfaces: int) -> str:
-        """Describes what must be the same in the scans that a model learns from and is tested on."""
-        return ""
-
-    def annotations(self, store: Store) -> np.ndarray | None:
-        """Returns the store's array from which the targets come, if they move with the image."""
-        return None
-
-    def in_view(self, draw: Draw, annotation: Array, height: int) -> Float[Array, " columns"]:
-        """Returns the targets of a random view, given the scan's annotation."""
-        raise NotImplementedError
 
 
 def mean_loss(loss: Loss, outputs: Array, targets: Array, positive_weight: float) -> Float[Array, ""]:

@@ -14,6 +14,7 @@ from octjax.storage.store import Store
 from octjax.storage.task import Task, label_column
 from octjax.targets.base import Outputs, Predictions, Target, Targets
 from octjax.targets.codes import check_codes, check_times, decoded
+from octjax.targets.labels.classification import without_a_class
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,10 +44,7 @@ class Labels:
     def weighted_scores(self, rows: np.ndarray, outputs: Outputs, weights: Weights) -> Draws:
         """Returns the main metric, in `unit`, under each weighting of these rows."""
         patients = np.arange(len(outputs)) if self.patients is None else self.patients[rows]
-        return (
-            self.target.main_score_by_patient(self.targets[rows], outputs, weights, patients)
-            * self.unit_factor
-        )
+        return self.target.main_score(self.targets[rows], outputs, weights, patients) * self.unit_factor
 
     def take(self, rows: np.ndarray) -> "Labels":
         patients = None if self.patients is None else self.patients[rows]
@@ -63,7 +61,9 @@ class Labels:
 
     def site_score(self, rows: np.ndarray, outputs: Outputs) -> Score:
         """Scores a site's validation scans, which may lack a class. Outputs that are not finite score NaN."""
-        score = self.target.fallback_score(self.targets[rows], outputs) or self.score(rows, outputs)
+        codes, target = self.codes(rows), self.target
+        lacks = target.predicts_classes and len(np.unique(codes)) < len(target.class_names)
+        score = without_a_class(codes, outputs) if lacks else self.score(rows, outputs)
         return score if np.isfinite(outputs).all() else score._replace(value=np.nan)
 
 

@@ -163,7 +163,7 @@ def test_an_eye_with_one_diseased_scan_is_diseased(clinic, label, ill, well, pos
     units, target = Units.gather(store.scans, labels, np.arange(1000), "eye"), labels.target
     assert target.positive_class == positive
     assert [target.class_names[code] for code in target.codes(units.targets)] == [ill, well] * 250
-    np.testing.assert_array_equal(target.pool_outputs(labels.targets, units.index, "max"), units.targets)
+    np.testing.assert_array_equal(target.pooling("max").outputs(labels.targets, units.index), units.targets)
 
 
 def test_a_normal_slice_gives_way_to_any_one_disease(clinic):

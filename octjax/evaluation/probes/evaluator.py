@@ -254,7 +254,7 @@ class Evaluator:
         units = Units.gather(scans := self.stores[INSIDE].scans, protocol.labels, validation, scoring.unit)
         if not target.can_score(target.codes(units.targets)):
             return head  # the report then says that its threshold is that of single scans
-        pooled = target.pool_outputs(outputs(INSIDE, units.rows), units.index, scoring.pooling)
+        pooled = target.pooling(scoring.pooling).outputs(outputs(INSIDE, units.rows), units.index)
         patients = scans["patient_id"].iloc[units.rows[units.first]].to_numpy()
         calibration = target.calibrate(units.targets, pooled, patients, self.goal)
         assert calibration is not None

@@ -26,7 +26,7 @@ class PredictionsFile:
         names = _MODEL + [name for columns in self._of_scans.values() for name in columns]
         for test_set in self._of_scans:
             target = test_set.labels.target
-            own = [*target.prediction_names, *["threshold"] * bool(target.positive_class)]
+            own = [*_names(test_set), *["threshold"] * bool(target.positive_class)]
             names += [prefix + name for prefix in _prefixes(test_set) for name in own]
         self._names = list(dict.fromkeys(names))
         pyarrow.csv.write_csv(pa.table({inert(name): pa.nulls(0) for name in self._names}), file)
@@ -49,6 +49,14 @@ class PredictionsFile:
             columns |= {name: x.take(test_set.units.index) if prefix else x for name, x in arrays.items()}
         table = pa.table({name: columns.get(name, pa.nulls(count)) for name in self._names})
         pyarrow.csv.write_csv(table, self._file, pyarrow.csv.WriteOptions(include_header=False))
+
+
+def _names(test_set: TestSet) -> list[str]:
+    """Returns the columns of its kind of label, by asking for those of no scan."""
+    target, targets, none = test_set.labels.target, test_set.labels.targets, np.zeros(0, int)
+    outputs = np.zeros((0, len(target.initial_bias(targets[test_set.rows], 1.0))))
+    empty = Predictions.make(none, none, targets[:0], outputs, none, [target.calibrate(targets[:0], outputs)])
+    return list(target.prediction_columns(empty, test_set.store))
 
 
 def _prefixes(test_set: TestSet) -> list[str]:

@@ -46,7 +46,7 @@ def renames_by_task(
             hint = f"Choose from {some(known)}" if known else "It has no classes"
             raise InputError(f"{flag}: {ours!r} is no class of the model. {hint}.")
         present = {
-            name: [x for store in stores for x in classes_present(store, targets[name].class_column, ())]
+            name: [x for store in stores for x in classes_present(store, targets[name].task.class_column, ())]
             for name in knowing
         }
         if not (matching := [name for name in knowing if theirs in present[name]]):
@@ -78,16 +78,16 @@ def renamed(store: Store, task: Task, renames: Renames) -> Store:
     """Returns the store with the task's column in the task's own spelling."""
     if not renames:
         return store
-    name = target_class(task.kind)(task).class_column
+    name = task.class_column
     column = label_column(store, name).map(lambda x: renames.get(as_text(x), as_text(x)), "ignore")
     return replace(store, scans=store.scans.assign(**{name: column}))
 
 
 def their_classes(target: Target, store: Store, renames: Renames) -> list[OutsideClass]:
     """Returns each class of an outside store, with the one that it counts as."""
-    if not (known := target.source_classes):
+    if not (known := target.task.source_classes):
         return []
-    column = label_column(store, target.class_column).map(as_text, "ignore")
+    column = label_column(store, target.task.class_column).map(as_text, "ignore")
     groups = {str(name): patients for name, patients in store.scans["patient_id"].groupby(column)}
     return [
         OutsideClass(theirs=name, ours=known.get(renames.get(name, name)), scans=len(x), patients=x.nunique())
@@ -103,16 +103,17 @@ def unmatched_warning(target: Target, classes: Sequence[OutsideClass]) -> str:
     if target.task.is_forecast:
         return (
             f"Scans that are not at risk are left out: {counts}. Only if one of those means "
-            f"{some(list(target.source_classes))}, match it with --rename-class THEIRS=OURS."
+            f"{some(list(target.task.source_classes))}, match it with --rename-class THEIRS=OURS."
         )
     return (
         f"{sum(one.scans for one in unmatched):,} of {sum(one.scans for one in classes):,} labelled "
         f"scans are left out, as the model lacks their classes: {counts}. Its own are "
-        f"{some(list(target.source_classes))}. Match any that mean the same with --rename-class THEIRS=OURS."
+        f"{some(list(target.task.source_classes))}. Match any that mean the same with "
+        "--rename-class THEIRS=OURS."
     )
 
 
 def _spellings(target: Target) -> dict[str, str]:
     """Returns the value that each way of naming a class stands for. A side's name stands for its first."""
-    ours = target.source_classes
+    ours = target.task.source_classes
     return {name: value for value, name in reversed(ours.items())} | {value: value for value in ours}

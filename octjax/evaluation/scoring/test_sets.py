@@ -21,7 +21,6 @@ from octjax.targets.base import Outputs, Predictions
 from octjax.targets.calibration import Calibration
 from octjax.targets.codes import check_codes
 from octjax.targets.kinds import Labels, check_label, read_labels
-from octjax.targets.labels.classification import Classification
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +45,7 @@ class TestSet:
         cls, name: str, cohort: str, store: Store, labels: Labels, rows: np.ndarray, scoring: Scoring
     ) -> "TestSet":
         """Gathers these labelled rows into units and subgroups."""
-        if scoring.unit not in (allowed := labels.target.units):
+        if scoring.unit not in (allowed := labels.target.pooling().units):
             raise InputError(
                 f"It cannot be scored for each {scoring.unit}. Its --unit is {' or '.join(allowed)}."
             )
@@ -156,12 +155,12 @@ class TestSet:
         """Refuses to guess which class wins where a unit's scans differ, or whose score is the highest."""
         target, mixed = self.labels.target, self.units.mixed
         by_highest = self.scoring.pooling == "max" and len(target.class_names) == 2
-        if isinstance(target, Classification) and not target.has_order and (mixed or by_highest):
+        if not target.pooling().ordered and (mixed or by_highest):
             count = f"{mixed:,} of {len(self.units.targets):,} {self.scoring.unit}s"
             why = f"In {count}, the scans differ in their class"
             raise InputError(
                 f"{why if mixed else '--pooling max takes the scan that looks worst'}, and nothing says "
-                f"which of {some(list(target.source_classes))} is the worse. Give their order with "
+                f"which of {some(list(target.task.source_classes))} is the worse. Give their order with "
                 "--grades MILDEST,...,WORST."
             )
 
@@ -174,7 +173,7 @@ class TestSet:
         of_scans = Predictions.make(rows, patients, targets, outputs, folds, calibrations)
         if scoring.unit == "scan":
             return of_scans, of_scans
-        pooled, first = self.labels.target.pool_outputs(outputs, units.index, scoring.pooling), units.first
+        pooled, first = self.labels.target.pooling(scoring.pooling).outputs(outputs, units.index), units.first
         for_units = [one and one.for_pooled(scoring.pooled_as) for one in calibrations]
         of_units = Predictions.make(
             rows[first], patients[first], units.targets, pooled, folds[first], for_units

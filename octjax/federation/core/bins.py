@@ -23,7 +23,7 @@ def make_bins(target: Target, found: ScanOutputs, min_patients: int, spreads: bo
     scans, targets, outputs = target.for_bins(found.targets, found.outputs)
     patients, codes = found.patients[scans], target.codes(targets)
     # Pooling each scan with itself drops what no risk depends on.
-    outputs = target.pool_outputs(outputs, np.arange(len(scans)), "mean")
+    outputs = target.pooling().outputs(outputs, np.arange(len(scans)))
     bins: list[np.ndarray] = []
     for members in (np.flatnonzero(codes == code) for code in np.unique(codes)):
         if len(set(patients[members])) >= min_patients:

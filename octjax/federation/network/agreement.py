@@ -48,7 +48,7 @@ def agree(surveys: Mapping[str, SurveyRes], label: Task | None, allow_missing: b
 
 def class_column(target: Target) -> str:
     """Returns the column whose classes the sites must spell alike, if there is one."""
-    return target.class_column if target.source_classes or target.predicts_classes else ""
+    return target.task.class_column if target.task.source_classes or target.predicts_classes else ""
 
 
 def _differences(surveys: Mapping[str, SurveyRes], key: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from octjax.storage.migrations.run import vessels_as_segmentation
+from octjax.storage.migrations.run import upgrade_task, vessels_as_segmentation
 from octjax.storage.task import FOLLOW_UP_KEYS, Task
 
 AGREEMENT_FORMAT = 2
@@ -54,7 +54,7 @@ def upgrade_agreement(stored: Any) -> dict[str, Any]:
     if "task" in old:
         mean, scale = old.get("scaler", ([0] * plan["targets"], 1))
         moments = np.array([np.ones(len(mean)), mean, np.square(mean) + scale**2])
-        terms |= {"label": Task.recorded(old["task"]), "sums": moments}
+        terms |= {"label": Task(**upgrade_task(old["task"])), "sums": moments}
     return {"terms": terms, "sites": sites}
 
 

@@ -87,5 +87,10 @@ def _tested(record: dict[str, Any]) -> dict[str, Any]:
     return _EVALUATION | record if record["kind"] == "evaluation" else record
 
 
+def upgrade_task(task: dict[str, Any]) -> dict[str, Any]:
+    """A forecast that names no protocol had Emre's."""
+    return task | {"protocol": "emre"} if _had_emres_protocol(task) else task
+
+
 def _had_emres_protocol(task: dict[str, Any]) -> bool:
     return "protocol" not in task and (task["kind"] == "time" or task["window_days"] is not None)

@@ -19,7 +19,7 @@ from octjax.metrics import Metric, Score, Weights
 from octjax.statistics import Draws, share, with_a_guess
 from octjax.storage.store import Store
 from octjax.storage.task import Task, classes_present, label_column
-from octjax.targets.base import UNITS, Outputs, Predictions, Target, Targets
+from octjax.targets.base import UNITS, Fit, Outputs, Pooling, Predictions, Target, Targets, by_unit
 from octjax.targets.calibration import Calibration, Goal, calibrate
 from octjax.targets.codes import CLASSES, NUMBERS, is_named_for_codes, means_missing, said_of
 from octjax.targets.labels import class_figures, class_scores
@@ -37,13 +37,7 @@ class Classification(Target):
         Metric("balanced_accuracy", "balanced accuracy"),
         Metric("brier", "Brier score", greater_is_better=False, headline=False),
     )
-    units: ClassVar[tuple[str, ...]] = UNITS
     predicts_classes = True
-
-    @property
-    def has_order(self) -> bool:
-        """Whether it is known what becomes of a unit whose scans differ."""
-        raise NotImplementedError
 
     @classmethod
     def resolve(cls, task: Task, store: Store) -> Task:
@@ -88,7 +82,7 @@ class Classification(Target):
         targets = np.where(member.any(axis=1, keepdims=True), member, np.nan).astype(np.float32)
         return targets, {reason: int(scans.sum()) for reason, scans in excluded.items()}
 
-    def main_score(self, targets: Targets, outputs: Outputs, weights: Weights) -> Draws:
+    def main_score(self, targets: Targets, outputs: Outputs, weights: Weights, patients: np.ndarray) -> Draws:
         return class_scores.over_classes(metrics.auroc, self.codes(targets), outputs, weights)
 
     def scores(self, predictions: Predictions, weights: Weights) -> dict[str, Draws]:
@@ -101,29 +95,13 @@ class Classification(Target):
             "brier": with_a_guess(brier, guess, predictions.patients, weights),
         }
 
-    def fallback_score(self, targets: Targets, outputs: Outputs) -> Score | None:
-        """Where a class is missing, returns the AUROC of all other classes against the first, which counts
-        as normal. Where a side of that is missing too, returns the cross-entropy (Lu et al.)."""
-        codes, logs = self.codes(targets), log_probabilities(outputs)
-        if len(np.unique(codes)) == len(self.class_names):
-            return None
-        if 0 < np.count_nonzero(codes) < len(codes):
-            abnormal = metrics.auroc(codes > 0, -logs[:, 0], np.ones((len(codes), 1)))
-            return Score("abnormal_auroc", float(abnormal[0]))
-        return Score("loss", float(-logs[np.arange(len(codes)), codes].mean()), greater_is_better=False)
-
     def calibrate(
         self, targets: Targets, outputs: Outputs, patients: np.ndarray | None = None, goal: Goal | None = None
     ) -> Calibration:
         return calibrate(targets, outputs, patients, goal)
 
-    def decisions(self, calibration: Calibration | None) -> dict[str, Any]:
-        assert calibration is not None
-        return calibration.describe(binary=self.positive_class is not None)
-
-    def columns(
-        self, outputs: Outputs, calibration: Calibration | None, size: tuple[int, int], surfaces: int
-    ) -> dict[str, np.ndarray]:
+    def columns(self, outputs: Outputs, fit: Fit) -> dict[str, np.ndarray]:
+        calibration = fit.calibration
         assert calibration is not None
         columns = {"predicted": np.array(self.class_names)[calibration.decide(outputs)]}
         risks, positive = calibration.risks(outputs).T, self.positive_class
@@ -139,7 +117,9 @@ class Classification(Target):
             *predictions.risks.T,
             *predictions.outputs.T,
         )
-        return dict(zip(self.prediction_names, values, strict=True))
+        classes = [""] if self.positive_class else [f" of {name}" for name in names]
+        numbers = [what + name for what in ("risk", "logit") for name in classes]
+        return dict(zip(["truth", "predicted", *numbers], values, strict=True))
 
     def figures(self, predictions: Predictions) -> dict[str, Any]:
         codes = self.codes(predictions.targets)
@@ -165,15 +145,6 @@ class Binary(Classification):
     def class_names(self) -> tuple[str, ...]:
         return ", ".join(self.task.negative), ", ".join(self.task.positive)
 
-    @property
-    def source_classes(self) -> dict[str, str]:
-        sides = zip((self.task.negative, self.task.positive), self.class_names, strict=True)
-        return {value: name for side, name in sides for value in side}
-
-    @property
-    def prediction_names(self) -> dict[str, type]:
-        return {"truth": str, "predicted": str, "risk": float, "logit": float}
-
     def read(self, store: Store) -> tuple[Targets, dict[str, int]]:
         targets, excluded = self.one_hot(store, [self.task.negative, self.task.positive])
         return targets[:, 1:], excluded
@@ -198,29 +169,16 @@ class Binary(Classification):
         decision = class_figures.decision_curve(predictions.targets[:, 0] == 1, predictions.risks[:, 0])
         return super().figures(predictions) | {"decision": decision}
 
-    @property
-    def worse(self) -> int | None:
-        """The code of the class that a unit has if any of its scans has, or None if the task does not say."""
+    def pooling(self, how: str = "mean") -> Pooling:
         task = self.task
-        if task.grades:
-            return int(task.grades[-1] in task.positive)
         normal = [is_normal(side, task.label) for side in (task.negative, task.positive)]
-        return 1 if task.is_forecast else normal.index(False) if sum(normal) == 1 else None
-
-    @property
-    def has_order(self) -> bool:
-        return self.worse is not None
-
-    def pool_targets(self, targets: Targets, units: Int[np.ndarray, " scans"]) -> Targets:
-        return pd.DataFrame(targets).groupby(units).agg("min" if self.worse == 0 else "max").to_numpy()
-
-    def pool_outputs(self, outputs: Outputs, units: Int[np.ndarray, " scans"], pooling: str) -> Outputs:
-        return super().pool_outputs(outputs, units, "min" if (pooling, self.worse) == ("max", 0) else pooling)
-
-    def pooling_rule(self, pooling: str) -> str:
-        extreme, side = ("lowest", "negative") if self.worse == 0 else ("highest", "positive")
-        score = "mean" if pooling == "mean" else extreme
-        return f"score is the {score} of its scans' logits. Its truth is {side} if any scan's label is."
+        # The code of the class that a unit has if any of its scans has, or None if the task does not say.
+        worse = 1 if task.is_forecast else normal.index(False) if sum(normal) == 1 else None
+        worse = int(task.grades[-1] in task.positive) if task.grades else worse
+        worst, extreme, side = ("min", "lowest", "negative") if worse == 0 else ("max", "highest", "positive")
+        how, score = ("mean", "mean") if how == "mean" else (worst, extreme)
+        rule = f"score is the {score} of its scans' logits. Its truth is {side} if any scan's label is."
+        return Pooling(UNITS, by_unit(worst), by_unit(how), rule, worse is not None)
 
 
 class Multiclass(Classification):
@@ -241,10 +199,6 @@ class Multiclass(Classification):
         return self.task.classes
 
     @property
-    def source_classes(self) -> dict[str, str]:
-        return {name: name for name in self.task.classes}
-
-    @property
     def ranks(self) -> Int[np.ndarray, " classes"] | None:
         """Each class's place among the grades, or None if the classes are in no order."""
         if self.task.grades:
@@ -252,18 +206,6 @@ class Multiclass(Classification):
         numbers = pd.to_numeric(pd.Series(self.task.classes), errors="coerce").to_numpy(float)
         unordered = np.isnan(numbers).any() or CLASSES in said_of(self.task.label, self.task.codes)
         return None if unordered else numbers.argsort().argsort()
-
-    @property
-    def has_order(self) -> bool:
-        """Numbers in a column such as `diagnosis` may be grades, or may be codes."""
-        numbered = self.ranks is not None and not self.task.grades
-        told = NUMBERS in said_of(self.task.label, self.task.codes)
-        return told or not (numbered and is_named_for_codes(self.task.label))
-
-    @property
-    def prediction_names(self) -> dict[str, type]:
-        numbers = [f"{what} of {name}" for what in ("risk", "logit") for name in self.class_names]
-        return {"truth": str, "predicted": str} | dict.fromkeys(numbers, float)
 
     def read(self, store: Store) -> tuple[Targets, dict[str, int]]:
         return self.one_hot(store, [(name,) for name in self.task.classes])
@@ -296,22 +238,28 @@ class Multiclass(Classification):
             for code, name in enumerate(self.class_names)
         }
 
-    def pool_targets(self, targets: Targets, units: Int[np.ndarray, " scans"]) -> Targets:
-        present = pd.DataFrame(targets).groupby(units).max().to_numpy()
+    def pooling(self, how: str = "mean") -> Pooling:
+        agreed = "the class on which their labels agree, with a normal one giving way to any other"
+        score, truth = (
+            "mean" if how == "mean" else "highest",
+            agreed if self.ranks is None else "their worst grade",
+        )
+        rule = f"score for a class is the {score} of its scans' log-probabilities. Its truth is {truth}."
+        # Numbers in a column such as `diagnosis` may be grades, or may be codes.
+        numbered = self.ranks is not None and not self.task.grades
+        doubtful = numbered and is_named_for_codes(self.task.label)
+        ordered = not doubtful or NUMBERS in said_of(self.task.label, self.task.codes)
+        return Pooling(
+            UNITS, self._truth, lambda x, units: by_unit(how)(log_softmax(x, axis=1), units), rule, ordered
+        )
+
+    def _truth(self, targets: Targets, units: Int[np.ndarray, " scans"]) -> Targets:
+        present = by_unit("max")(targets, units)
         if (ranks := self.ranks) is None:
             normal = np.array([is_normal([name], self.task.label) for name in self.class_names])
             present = np.where(normal & present[:, ~normal].any(axis=1, keepdims=True), 0, present)
             return np.where(present.sum(axis=1, keepdims=True) == 1, present, np.nan)
         return np.eye(len(ranks), dtype=targets.dtype)[(present * (ranks + 1)).argmax(axis=1)]
-
-    def pool_outputs(self, outputs: Outputs, units: Int[np.ndarray, " scans"], pooling: str) -> Outputs:
-        return super().pool_outputs(log_softmax(outputs, axis=1), units, pooling)
-
-    def pooling_rule(self, pooling: str) -> str:
-        score = {"mean": "mean", "max": "highest"}[pooling]
-        agreed = "the class on which their labels agree, with a normal one giving way to any other"
-        truth = agreed if self.ranks is None else "their worst grade"
-        return f"score for a class is the {score} of its scans' log-probabilities. Its truth is {truth}."
 
 
 def _sides(task: Task, present: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -344,6 +292,20 @@ def _check_names(task: Task, store: Store, present: tuple[str, ...]) -> None:
         )
 
 
-def log_probabilities(logits: Outputs) -> Float[np.ndarray, "scans classes"]:
+def without_a_class(codes: class_scores.Codes, logits: Outputs) -> Score:
+    """Returns what a site validates by if it lacks a class (Lu et al.).
+
+    That is the AUROC of all other classes against the first, which counts as normal. Where a side of that is
+    missing too, it is the cross-entropy.
+    """
+    logs = log_probabilities(logits)
+    if 0 < np.count_nonzero(codes) < len(codes):
+        return Score(
+            "abnormal_auroc", float(metrics.auroc(codes > 0, -logs[:, 0], np.ones((len(codes), 1)))[0])
+        )
+    return Score("loss", float(-logs[np.arange(len(codes)), codes].mean()), greater_is_better=False)
+
+
+def log_probabilities(logits: Outputs) -> Outputs:
     """Returns a column for each class, also where two classes have one logit."""
     return log_softmax(np.hstack([0 * logits, logits]) if logits.shape[1] == 1 else logits, axis=1)

@@ -12,8 +12,7 @@ from octjax.common.drawing import as_json_list, inline_png
 from octjax.errors import InputError
 from octjax.storage.store import Store
 from octjax.storage.volumes import is_plausible
-from octjax.targets.base import Outputs, Predictions, Targets
-from octjax.targets.calibration import Calibration
+from octjax.targets.base import Fit, Outputs, Predictions, Targets
 from octjax.targets.labels.regression import Measured
 
 EXAMPLES = 3
@@ -42,16 +41,10 @@ class Layers(Measured):
     def geometry(self, size: tuple[int, ...], surfaces: int) -> str:
         return f"{surfaces} surfaces on scans of {size[0]}×{size[1]}"
 
-    def columns(
-        self, outputs: Outputs, calibration: Calibration | None, size: tuple[int, int], surfaces: int
-    ) -> dict[str, np.ndarray]:
-        width = outputs.shape[1] // surfaces
-        margin = (size[1] - width) // 2
+    def columns(self, outputs: Outputs, fit: Fit) -> dict[str, np.ndarray]:
+        width = outputs.shape[1] // fit.surfaces
+        margin = (fit.size[1] - width) // 2
         return {f"surface {n // width} column {margin + n % width}": rows for n, rows in enumerate(outputs.T)}
-
-    @property
-    def prediction_names(self) -> dict[str, type]:
-        return {"error": float, "points": float}
 
     def prediction_columns(self, predictions: Predictions, store: Store) -> dict[str, Any]:
         """A scan has thousands of points, so it gets their number and their mean absolute error."""

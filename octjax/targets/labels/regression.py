@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from octjax import metrics
 from octjax.errors import InputError
@@ -12,8 +12,7 @@ from octjax.metrics import Metric, Weights
 from octjax.statistics import Draws
 from octjax.storage.store import Store
 from octjax.storage.task import label_column
-from octjax.targets.base import UNITS, Outputs, Predictions, Target, Targets
-from octjax.targets.calibration import Calibration
+from octjax.targets.base import UNITS, Fit, Outputs, Pooling, Predictions, Target, Targets, by_unit
 
 AGREEMENT_CELLS = 40
 """A Bland-Altman plot is counted in so many cells a side, so that its size does not grow with the cohort."""
@@ -40,21 +39,19 @@ class Measured(Target):
     def loss(outputs: Array, targets: Array, positive_weight: float) -> Array:
         return (outputs - targets) ** 2
 
-    def main_score(self, targets: Targets, outputs: Outputs, weights: Weights) -> Draws:
+    def main_score(self, targets: Targets, outputs: Outputs, weights: Weights, patients: np.ndarray) -> Draws:
         return metrics.mean_absolute_error(targets, outputs, weights)
 
 
 class Regression(Measured):
     kind = "regression"
-    # Programs rely on `results.csv` having one row for each model of a measurement.
     metrics = (
         *Measured.metrics,
-        Metric("r2", "R²", headline=False, table="agreement"),
-        Metric("bias", "bias ({unit})", headline=False, table="agreement"),
-        Metric("lower_limit", "lower limit of agreement ({unit})", headline=False, table="agreement"),
-        Metric("upper_limit", "upper limit of agreement ({unit})", headline=False, table="agreement"),
+        Metric("r2", "R²", headline=False),
+        Metric("bias", "bias ({unit})", headline=False),
+        Metric("lower_limit", "lower limit of agreement ({unit})", headline=False),
+        Metric("upper_limit", "upper limit of agreement ({unit})", headline=False),
     )
-    units = UNITS
 
     def read(self, store: Store) -> tuple[Targets, dict[str, int]]:
         column = label_column(store, self.task.label)
@@ -77,19 +74,13 @@ class Regression(Measured):
             r2[1:] = (r2[1:] + max(r2[0] - np.nanmedian(r2[1:]), 0)).clip(max=1)
         return super().scores(predictions, weights) | {"r2": r2} | dict(limits)
 
-    def pool_targets(self, targets: Targets, units: Int[np.ndarray, " scans"]) -> Targets:
-        return pd.DataFrame(targets).groupby(units).mean().to_numpy()
+    def pooling(self, how: str = "mean") -> Pooling:
+        """The truth is a mean, so the prediction is always one too."""
+        return Pooling(
+            UNITS, by_unit("mean"), by_unit("mean"), "prediction and truth are the means of its scans'."
+        )
 
-    def pool_outputs(self, outputs: Outputs, units: Int[np.ndarray, " scans"], pooling: str) -> Outputs:
-        """The truth is a mean, so the prediction is one too, whatever the `pooling`."""
-        return super().pool_outputs(outputs, units, "mean")
-
-    def pooling_rule(self, pooling: str) -> str:
-        return "prediction and truth are the means of its scans'."
-
-    def columns(
-        self, outputs: Outputs, calibration: Calibration | None, size: tuple[int, int], surfaces: int
-    ) -> dict[str, np.ndarray]:
+    def columns(self, outputs: Outputs, fit: Fit) -> dict[str, np.ndarray]:
         return {"predicted": outputs[:, 0]}
 
     def figures(self, predictions: Predictions) -> dict[str, Any]:

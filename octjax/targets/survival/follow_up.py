@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ from jaxtyping import Int
 from octjax.errors import InputError, some, warn
 from octjax.storage.store import Store
 from octjax.storage.task import Task, classes_present, label_column
-from octjax.targets.base import Target, Targets
+from octjax.targets.base import Pooling, Target, Targets, by_unit
 from octjax.targets.survival.event_columns import EventTable, flag, needed_column, texts
 from octjax.targets.survival.intervals import Times
 from octjax.targets.survival.visits import Visits
@@ -99,9 +99,6 @@ class FollowUp:
 class Forecast(Target):
     """A label that is the time of an eye's event, such as conversion to late AMD."""
 
-    # Over an eye's visits, later scans would help to forecast from earlier ones.
-    units: ClassVar[tuple[str, ...]] = ("scan", "visit")
-
     @classmethod
     def resolve(cls, task: Task, store: Store) -> Task:
         label_column(store, task.label)
@@ -115,14 +112,6 @@ class Forecast(Target):
     @property
     def horizons(self) -> tuple[float, ...]:
         return (float(max(round(self.task.window_days or 0), 1)),)
-
-    @property
-    def class_column(self) -> str:
-        return self.task.at_risk_label
-
-    @property
-    def source_classes(self) -> dict[str, str]:
-        return {name: name for name in self.task.at_risk}
 
     @property
     def at_risk_clause(self) -> str:
@@ -170,8 +159,9 @@ class Forecast(Target):
         """Returns which scans have an event that came, or may have come, by that day."""
         return (times.event == 1) & ((times.free < day) | (times.days <= day))
 
-    def pool_targets(self, targets: Targets, units: Int[np.ndarray, " scans"]) -> Targets:
-        return pd.DataFrame(targets).groupby(units).first().to_numpy()
+    def pooling(self, how: str = "mean") -> Pooling:
+        """It pools only a visit, as an eye's later scans would help to forecast from its earlier ones."""
+        return super().pooling(how)._replace(units=("scan", "visit"), targets=by_unit("first"))
 
 
 def _after_it_was_lost(competing: pd.Series, end: pd.Series, visits: Visits) -> pd.Series:

@@ -1,6 +1,6 @@
 """The time to an event, with censoring: `COLUMN@time`. Its targets are the columns of `Times`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -14,7 +14,7 @@ from octjax.statistics import Draws, with_a_guess
 from octjax.storage.roles import DAYS_PER_YEAR
 from octjax.storage.store import Store
 from octjax.storage.task import Task
-from octjax.targets.base import Outputs, Predictions, Targets
+from octjax.targets.base import Fit, Outputs, Pooling, Predictions, Targets, by_unit
 from octjax.targets.calibration import Calibration, Goal
 from octjax.targets.labels import class_scores
 from octjax.targets.survival import figures as survival_figures
@@ -56,10 +56,6 @@ class TimeToEvent(Forecast):
         return "no event" if self.task.competes else "censored", "event"
 
     @property
-    def positive_class(self) -> None:
-        return None
-
-    @property
     def definition(self) -> str:
         return (
             f"The outcome is the time from a scan to its eye's {self.task.label}, censored at "
@@ -94,7 +90,7 @@ class TimeToEvent(Forecast):
     def for_least_squares(self, targets: Targets) -> Targets:
         return hazards.residuals(targets)[:, None]
 
-    def main_score_by_patient(
+    def main_score(
         self, targets: Targets, outputs: Outputs, weights: Weights, patients: Int[np.ndarray, " scans"]
     ) -> Draws:
         times, score = Times.of(targets), hazards.ranking(outputs, self.horizons[-1])
@@ -111,7 +107,7 @@ class TimeToEvent(Forecast):
             return np.ma.masked_invalid(by_fold).mean(axis=0).filled(np.nan)
 
         def c_index(rows: np.ndarray) -> Draws:
-            return self.main_score_by_patient(targets[rows], outputs[rows], weights[rows], patients[rows])
+            return self.main_score(targets[rows], outputs[rows], weights[rows], patients[rows])
 
         def auroc(rows: np.ndarray, risk: np.ndarray, day: float) -> Draws:
             # A model that validation found no signal in gives one risk, but its outputs still rank.
@@ -140,42 +136,28 @@ class TimeToEvent(Forecast):
     ) -> Calibration:
         return hazards.calibrate_hazards(targets, outputs, self.horizons, patients)
 
-    def decisions(self, calibration: Calibration | None) -> dict[str, Any]:
-        assert calibration is not None
-        return calibration.describe(binary=False)
-
     def for_bins(self, targets: Targets, outputs: Outputs) -> tuple[np.ndarray, Targets, Outputs]:
         return np.arange(len(targets)), *hazards.steadied(targets, outputs, self.horizons[-1])
 
-    def pool_outputs(self, outputs: Outputs, units: Int[np.ndarray, " scans"], pooling: str) -> Outputs:
-        pool = super().pool_outputs
-        return hazards.as_outputs([pool(logs, units, pooling) for logs in hazards.log_hazards(outputs)])
+    def pooling(self, how: str = "mean") -> Pooling:
+        def pool(outputs: Outputs, units: np.ndarray) -> Outputs:
+            return hazards.as_outputs([by_unit(how)(logs, units) for logs in hazards.log_hazards(outputs)])
 
-    def pooling_rule(self, pooling: str) -> str:
-        return f"log hazards are the {'mean' if pooling == 'mean' else 'highest'} of its scans'."
+        rule = f"log hazards are the {'mean' if how == 'mean' else 'highest'} of its scans'."
+        return super().pooling(how)._replace(outputs=pool, rule=rule)
 
-    def columns(
-        self, outputs: Outputs, calibration: Calibration | None, size: tuple[int, int], surfaces: int
-    ) -> dict[str, np.ndarray]:
-        risks = self.columns_at(outputs, calibration, self.horizons)
-        return {"risk": risks[_risk_by(self.horizons[-1])]} | risks
-
-    def columns_at(
-        self, outputs: Outputs, calibration: Calibration | None, days: Sequence[float]
-    ) -> dict[str, np.ndarray]:
+    def columns(self, outputs: Outputs, fit: Fit) -> dict[str, np.ndarray]:
+        calibration = fit.calibration
+        columns: dict[str, np.ndarray] = {}
         assert isinstance(calibration, HazardCalibration)
-        if max(days) > calibration.followed_days:
-            warn(
-                f"No validation scan was followed for over {calibration.followed_days:g} days, so the risk "
-                f"by {max(days):g} days is extrapolated."
-            )
-        return dict(zip(map(_risk_by, days), calibration.risks_by(outputs, days).T, strict=True))
-
-    @property
-    def prediction_names(self) -> dict[str, type]:
-        return {"truth": str, "days": float, "days free": float, "risk": float} | dict.fromkeys(
-            map(_risk_by, self.horizons), float
-        )
+        for days in filter(len, [self.horizons, fit.horizons_days]):
+            if max(days) > calibration.followed_days:
+                warn(
+                    f"No validation scan was followed for over {calibration.followed_days:g} days, so the "
+                    f"risk by {max(days):g} days is extrapolated."
+                )
+            columns |= dict(zip(map(_risk_by, days), calibration.risks_by(outputs, days).T, strict=True))
+        return {"risk": columns[_risk_by(self.horizons[-1])]} | columns
 
     def prediction_columns(self, predictions: Predictions, store: Store) -> dict[str, Any]:
         times = Times.of(predictions.targets)

@@ -18,7 +18,7 @@ from octjax.metrics import Weights
 from octjax.statistics import Draws
 from octjax.storage.store import Store
 from octjax.survival import CENSORED
-from octjax.targets.base import Outputs, Predictions, Targets
+from octjax.targets.base import Outputs, Pooling, Predictions, Targets
 from octjax.targets.calibration import Calibration, Goal, calibrate
 from octjax.targets.survival.conversion import Conversion
 from octjax.targets.survival.follow_up import FollowUp, Forecast
@@ -89,7 +89,7 @@ class Window(Conversion):
         free, span, event = targets[:, -3:].T
         return (event - (free + span / 2) * event.sum() / (free + span / 2).sum())[:, None]
 
-    def main_score(self, targets: Targets, outputs: Outputs, weights: Weights) -> Draws:
+    def main_score(self, targets: Targets, outputs: Outputs, weights: Weights, patients: np.ndarray) -> Draws:
         scans, case, weighted = self._known(targets, outputs[:, 0], weights)
         return metrics.auroc(case, outputs[scans, 0], weighted)
 
@@ -118,20 +118,14 @@ class Window(Conversion):
             outputs[scans],
         )
 
-    @property
-    def prediction_names(self) -> dict[str, type]:
-        return super().prediction_names | {"status": str, "days": float, "days free": float}
-
     def prediction_columns(self, predictions: Predictions, store: Store) -> dict[str, Any]:
         names, times = np.array(self.class_names), Times.of(predictions.targets)
         truth = np.where(
             self.is_certain(predictions.targets), names[self.codes(predictions.targets)], "unknown"
         )
         status = np.array(["censored", "event", "competing"])[times.status]
-        decided = names[predictions.decisions], predictions.risks[:, 0], predictions.outputs[:, 0]
-        return dict(
-            zip(self.prediction_names, (truth, *decided, status, times.days, times.free), strict=True)
-        )
+        columns = {"truth": truth, "status": status, "days": times.days, "days free": times.free}
+        return super().prediction_columns(predictions, store) | columns
 
     def figures(self, predictions: Predictions) -> dict[str, Any]:
         scans, case = self._drawn(predictions.targets, _logits(predictions), most_bands=1)  # as in the scores
@@ -139,8 +133,9 @@ class Window(Conversion):
         followed = Times.of(predictions.targets).days.max() >= self.horizons[0]
         return Conversion(self.task).figures(drawn) if followed else {}
 
-    def pooling_rule(self, pooling: str) -> str:
-        return f"score is the {'mean' if pooling == 'mean' else 'highest'} of its scans' logits."
+    def pooling(self, how: str = "mean") -> Pooling:
+        rule = f"score is the {'mean' if how == 'mean' else 'highest'} of its scans' logits."
+        return super().pooling(how)._replace(rule=rule)
 
     def _known(
         self, targets: Targets, logits: np.ndarray, weights: Weights

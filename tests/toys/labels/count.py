@@ -20,8 +20,8 @@ class Count(Target):
     def loss(outputs, targets, positive_weight):
         return jnp.exp(outputs) - targets * outputs
 
-    def main_score(self, targets, outputs, weights):
+    def main_score(self, targets, outputs, weights, patients):
         return mean_absolute_error(targets, np.exp(outputs), weights)
 
-    def columns(self, outputs, calibration, size, surfaces):
+    def columns(self, outputs, fit):
         return {"count": np.exp(outputs[:, 0])}
