@@ -1,13 +1,16 @@
 """What a model met and scored where it was made, and whether that beats chance. Nothing is per scan."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float
 
-from octjax.storage.summary import InternalResults
-from octjax.targets.base import Target
+from octjax.statistics import Draws, Estimate, estimate
+from octjax.storage.summary import ClassCounts, InternalResults
+from octjax.targets.base import Predictions, Target
 from octjax.targets.calibration import WEAK_SIGNAL, Calibration
+from octjax.targets.kinds import Labels
 
 Features = Float[np.ndarray, "scans features"]
 PERCENTILES = tuple(range(5, 100, 5))
@@ -50,6 +53,28 @@ class FeatureStatistics:
     def distances(self, features: Features) -> Float[np.ndarray, " scans"]:
         """Returns the root mean square of each scan's z-scores, which is about 1 for a training scan."""
         return np.sqrt(np.square((features - self.mean) / self.std).mean(axis=1, dtype=float))
+
+
+def internal_results(
+    split: str,
+    labels: Labels,
+    scans: Predictions,
+    scores: Mapping[str, Estimate],
+    by_class: Mapping[str, Mapping[str, Draws]] = {},
+) -> InternalResults:
+    """Returns a model's results for single scans, which `validate` sets beside those of another cohort."""
+    codes, patients = labels.codes(scans.rows), scans.patients
+    classes = [
+        ClassCounts(
+            name=name,
+            scans=np.sum(codes == code),
+            patients=len(set(patients[codes == code])),
+            sensitivity=estimate(by_class[name]["sensitivity"]) if name in by_class else None,
+        )
+        for code, name in enumerate(labels.target.class_names)
+    ]
+    counts = {"scans": len(patients), "patients": len(set(patients))}
+    return InternalResults(split=split, classes=classes, scores=dict(scores), unit=labels.unit, **counts)
 
 
 def against_chance(metric: str, low: float, high: float) -> str:

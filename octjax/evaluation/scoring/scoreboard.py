@@ -18,11 +18,11 @@ from octjax.evaluation.scoring.scorer import DIFFERENCE, by_metric, estimates, s
 from octjax.evaluation.scoring.subgroups import FEWEST_IN_A_CLASS, score_groups
 from octjax.evaluation.scoring.test_sets import TestSet
 from octjax.inference.labels import Head
-from octjax.inference.reference import caution_of
-from octjax.statistics import Estimate, estimate
+from octjax.inference.reference import caution_of, internal_results
+from octjax.statistics import Estimate
 from octjax.storage.migrations.results import former_agreement
 from octjax.storage.run import Run
-from octjax.storage.summary import INSIDE, ClassCounts, InternalResults, SavedModel, Summary, TaskSummary
+from octjax.storage.summary import INSIDE, InternalResults, SavedModel, Summary, TaskSummary
 from octjax.storage.task import Task
 from octjax.targets.base import Outputs, Predictions
 from octjax.targets.survival.conversion import crossings
@@ -214,27 +214,12 @@ class Scoreboard:
 def _internal_results(
     test_set: TestSet, of_scans: Predictions, of_units: dict[str, Estimate]
 ) -> InternalResults:
-    """Returns the results for single scans, which `validate` sets beside those of another cohort."""
-    labels, patients, pooled = test_set.labels, test_set.patients, test_set.scoring.unit != "scan"
-    group, codes = test_set.all_scans if pooled else test_set.all_units, labels.codes(test_set.rows)
+    labels, pooled = test_set.labels, test_set.scoring.unit != "scan"
+    group = test_set.all_scans if pooled else test_set.all_units
+    scores = estimates(score_predictions(labels, of_scans, [group])) if pooled else of_units
+    split = "cross-validation" if test_set.fold_count else "test"
     by_class = labels.target.class_scores(of_scans, group.weights)
-    classes = [
-        ClassCounts(
-            name=name,
-            scans=np.sum(codes == code),
-            patients=len(set(patients[codes == code])),
-            sensitivity=estimate(by_class[name]["sensitivity"]) if name in by_class else None,
-        )
-        for code, name in enumerate(labels.target.class_names)
-    ]
-    return InternalResults(
-        split="cross-validation" if test_set.fold_count else "test",
-        scans=len(patients),
-        patients=len(set(patients)),
-        classes=classes,
-        scores=estimates(score_predictions(labels, of_scans, [group])) if pooled else of_units,
-        unit=labels.unit,
-    )
+    return internal_results(split, labels, of_scans, scores, by_class)
 
 
 def _over_folds(decisions: Sequence[dict[str, Any]]) -> dict[str, Any]:
