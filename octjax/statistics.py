@@ -25,6 +25,9 @@ class Estimate(NamedTuple):
     low: float
     high: float
 
+    def __neg__(self) -> "Estimate":
+        return Estimate(0 - self.value, 0 - self.high, 0 - self.low)  # 0 - 0.0 is not printed as "-0.00".
+
 
 def patient_weights(
     patients: Shaped[np.ndarray, " scans"], resamples: int, seed: int, folds: int = 1, fewest: int = 0

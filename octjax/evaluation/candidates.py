@@ -3,12 +3,12 @@
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, cast
 
 from octjax.common.files import Location
 from octjax.errors import InputError
-from octjax.evaluation.baselines import find_start, is_adapted
 from octjax.evaluation.probes.inputs import COVARIATES, combined_name
 from octjax.evaluation.probes.protocol import Protocol
 from octjax.evaluation.scoring.test_sets import check_geometry
@@ -18,6 +18,7 @@ from octjax.inference.labels import LabelModel
 from octjax.inference.load import load_encoder, load_model
 from octjax.inference.sources import Source
 from octjax.storage.run import Run
+from octjax.storage.run_record import RunRecord
 from octjax.training.config.evaluation_spec import EvaluationSpec
 
 Given = str | os.PathLike[str] | Encoder
@@ -121,7 +122,7 @@ class Candidates:
             digests = {record.start_digest if record else None for record in records}
             if not any(digests) or any(record and record.kind == "supervised" for record in records):
                 continue
-            wanted = any(map(is_adapted, filter(None, records))) if with_starts is None else with_starts
+            wanted = any(map(_is_adapted, filter(None, records))) if with_starts is None else with_starts
             alone = [other[0] for other in groups if len(other) == 1 and other is not group]
             # A start that was added for another run may have another size than this one needs.
             same = [one for one in (alone if wanted else alone + added) if {one.digest} == digests]
@@ -130,7 +131,7 @@ class Candidates:
                     if len(digests) > 1:
                         raise InputError("as its runs had different ones.")
                     start = Candidate(
-                        f"{first.name}-start", *find_start(first.source, first.encoder, precision)
+                        f"{first.name}-start", *_find_start(first.source, first.encoder, precision)
                     )
                 except InputError as why:
                     self.notes.append(f"{first.name} is not compared with its start, {why}")
@@ -179,6 +180,42 @@ class Candidates:
             for member, was in members.items()
         ]
         return {was: now for was, now in paths if was and now and was != now and is_same(was, now)}
+
+
+def _is_adapted(record: RunRecord) -> bool:
+    """Whether a run used a setting of `adapt`. The start of any other would be a row that nobody expects."""
+    return bool(
+        (record.readout and record.readout["features"])
+        or (record.trainable and any(value is not None for value in record.trainable.values()))
+        or (record.pairs and record.pairs["rule"] == "auto")
+    )
+
+
+def _find_start(source: Source, adapted: Encoder | None, precision: str) -> tuple[Source, Encoder]:
+    """Finds the encoder that an adapted one started from, which is its baseline.
+
+    It raises `InputError` if that is lost, in words that continue "… is not compared with its start,".
+    """
+    run = source.run
+    assert run and adapted
+    record, why = run.info, "cannot be loaded from where it was"
+    recorded = Source.parse(record.start_path)
+    # It may have moved with the run, or be relative to a folder above it.
+    nearby = [folder / record.start_path for folder in run.path.resolve().parents]
+    for place in dict.fromkeys(
+        recorded.places(run) + [recorded.at(path) for path in nearby if path.exists()]
+    ):
+        with suppress(InputError):
+            if (start := load_encoder(str(place), precision=precision)).digest == record.start_digest:
+                limited = adapted.readout and record.readout and record.readout["largest_size"]
+                if (sized := start.beside(adapted, bool(limited))) is not start:
+                    place = place._replace(size=sized.preprocessing.size)
+                return place, sized
+            why = "has changed since"
+    raise InputError(
+        f"which {why}. Its run's config.json names it as start_from. If you have a copy, give that as "
+        "another --encoder."
+    )
 
 
 def _best_on_validation(groups: Sequence[list[Candidate]]) -> list[Candidate]:

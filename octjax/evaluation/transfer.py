@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from octjax.common.wording import with_interval
 from octjax.evaluation.scoring.scorer import estimates
 from octjax.metrics import Metric
 from octjax.statistics import Estimate
@@ -68,11 +69,8 @@ def judge_saved_model(
         counts = tested.model_dump(include={"scans", "patients", "unit"})
         return InternalResults(split=split, classes=units, scores=scores, **counts), by_class
 
-    fixed, per, (outside, by_class) = (
-        summary.validation,
-        described.cohorts[cohort].scored.per,
-        results(cohort),
-    )
+    fixed, per = summary.validation, described.cohorts[cohort].scored.per
+    outside, by_class = results(cohort)
     inside = fixed.inside if fixed else results(INSIDE)[0]
     verdicts = judge(find_metric(described.metric), inside, outside, by_class, note, per)
     if fixed and per != "scan":
@@ -114,7 +112,7 @@ class _Pair:
             subject, status = "ranking", judge_fall(before, after, SCORE_MARGIN)
         else:
             margin = ERROR_MARGIN * before.value
-            subject, status = "error", judge_fall(_negated(before), _negated(after), margin)
+            subject, status = "error", judge_fall(-before, -after, margin)
         title = metric.title.format(unit=self.outside.unit)
         if self.inside.unit != self.outside.unit:
             text = f"The {title} is {_text(after)} here, and the inside figure may be in another unit."
@@ -255,11 +253,5 @@ def _worst(statuses: Iterable[Any]) -> TransferStatus:
     return min(statuses, key=list(_OPENINGS).index)
 
 
-def _negated(found: Estimate) -> Estimate:
-    return Estimate(-found.value, -found.high, -found.low)
-
-
 def _text(found: Estimate) -> str:
-    if math.isnan(found.value):
-        return "undefined"
-    return f"{found.value:.2f}" + f" ({found.low:.2f} to {found.high:.2f})" * (not math.isnan(found.low))
+    return with_interval(*found, decimals=2)

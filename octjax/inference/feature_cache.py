@@ -12,17 +12,15 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
 from octjax.augment import Views
 from octjax.common.files import whole_file
 from octjax.errors import warn
 from octjax.inference.encoder import Encoder
+from octjax.inference.reference import Features
 from octjax.storage.checked_rows import CheckedRows
 from octjax.storage.feature_files import cache_key, default_folder, withdrawn_since
 from octjax.storage.store import Store
-
-Features = Float[np.ndarray, "scans features"]
 
 
 class FeatureCache:

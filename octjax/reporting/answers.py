@@ -87,7 +87,7 @@ def _by_choosing_it(results: TaskResults) -> str:
     for row in rows.to_dict("records"):
         rival, gap = row["baseline"], Estimate(*(row[name] for name in DIFFERENCE))
         if rival == results.encoder:
-            rival, gap = row["encoder"], _negated(gap)
+            rival, gap = row["encoder"], -gap
         cause = f"Using {quoted(results.encoder)} in place of {quoted(rival)}"
         return _change(cause, results, row["labels"], gap, _over_repeats(results))
     return ""
@@ -99,7 +99,7 @@ def _change(cause: str, results: TaskResults, labels: int, gap: Estimate, remark
     if not (gap.low > 0 or gap.high < 0):
         difference = _plainly(*gap, sign="+").replace(" (", ", 95% interval ").removesuffix(")")
         return f"{cause} made no clear difference to the {title} {when} ({difference})."
-    verb, size = ("raised", gap) if gap.low > 0 else ("lowered", _negated(gap))
+    verb, size = ("raised", gap) if gap.low > 0 else ("lowered", -gap)
     return f"{cause} {verb} the {title} by {_plainly(*size).replace(' (', f' {when} (95% interval ')}."
 
 
@@ -271,7 +271,3 @@ def _spelt_out(results: TaskResults) -> str:
 
 def _over_repeats(results: TaskResults) -> str:
     return f", averaged over {results.repeats} repeats" * (results.repeats > 1)
-
-
-def _negated(gap: Estimate) -> Estimate:
-    return Estimate(0 - gap.value, 0 - gap.high, 0 - gap.low)  # 0 - 0.0 is not printed as "-0.00".

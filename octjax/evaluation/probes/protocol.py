@@ -69,13 +69,10 @@ class Protocol:
             test_sets = {INSIDE: replace(own, folds=_fold_numbers(deals, own.rows)) if deals else own}
             for cohort, other in stores.items():
                 check_geometry(labels, store.images.shape[1:3], store.surfaces, other, "Each probe")
-                present = replace(
-                    scoring, subgroups=tuple(x for x in scoring.subgroups if column_of(x) in other.scans)
-                )
-                tested = TestSet.outside(name, cohort, other, task, present, renames or {})
-                test_sets[cohort] = replace(
-                    tested, scoring=scoring
-                )  # so that it tells of those that it lacks
+                present = tuple(x for x in scoring.subgroups if column_of(x) in other.scans)
+                narrowed = replace(scoring, subgroups=present)
+                tested = TestSet.outside(name, cohort, other, task, narrowed, renames or {})
+                test_sets[cohort] = replace(tested, scoring=scoring)  # so that it tells of those it lacks
             for one in () if named else test_sets.values():
                 one.check_order()
         return cls(name, labels, subsets, test_sets, deals)
