@@ -11,7 +11,7 @@ import importlib
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
-from octjax.errors import InputError
+from octjax.errors import BadConfig
 
 TIME_AWARE = (
     "tc",
@@ -25,7 +25,7 @@ METHODS = ("simclr", "byol", "vicreg", *TIME_AWARE)
 
 def get_config(size: str = "paper", method: str = "simclr") -> ConfigDict:
     if method not in METHODS:
-        raise InputError(f"config.method is one of {', '.join(METHODS)}, not {method!r}.")
+        raise BadConfig(f"config.method is one of {', '.join(METHODS)}, not {method!r}.")
     config = importlib.import_module(f"octjax.configs.{method}").get_config(size)
     if method == "simclr":
         config.objective.temperature = 0.2

@@ -8,13 +8,29 @@ EXAMPLES = 5
 class _Coded(Exception):
     """Its `code` names the cause, such as "ambiguous-date", and stays the same when the words change."""
 
-    def __init__(self, message: str, code: str = "other") -> None:
+    code = "other"
+
+    def __init__(self, message: str, code: str = "") -> None:
         super().__init__(message)
-        self.code = code
+        self.code = code or self.code
 
 
 class InputError(_Coded, ValueError):
     """Bad input. The message names the cause and the remedy; the command line prints it and exits 2."""
+
+
+class BadOption(InputError):
+    code = "bad-option"
+
+
+class BadConfig(InputError):
+    code = "bad-config"
+
+
+class BadFile(InputError):
+    """An error in one file of a source. Its message may continue a sentence that starts with the name."""
+
+    code = "bad-file"
 
 
 class TrainingError(_Coded, RuntimeError):
@@ -25,7 +41,7 @@ class OctjaxWarning(_Coded, UserWarning):
     """Something that may spoil a result but does not stop the work."""
 
 
-def warn(message: str, code: str = "other") -> None:
+def warn(message: str, code: str = "") -> None:
     warnings.warn(OctjaxWarning(message, code), stacklevel=3)
 
 

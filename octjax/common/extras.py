@@ -10,6 +10,8 @@ from octjax.errors import InputError
 class MissingExtra(InputError):
     """An optional dependency is missing. It stops the work at once, as skipping one file would not help."""
 
+    code = "missing-extra"
+
 
 def require(module: str, extra: str, purpose: str) -> Any:
     try:

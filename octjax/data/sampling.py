@@ -73,7 +73,8 @@ class PatientSampler:
             raise InputError(
                 f"A batch holds one pair per patient, but batch_size is {batch_size} and only "
                 f"{len(self._pairs)} of {len(pairs)} patients have a pair under {rule}. "
-                f"Pass --config.batch_size={len(self._pairs)} or less, or widen the gaps in config.pairs."
+                f"Pass --config.batch_size={len(self._pairs)} or less, or widen the gaps in config.pairs.",
+                "batch-size",
             )
         self.batch_size, self.columns = batch_size, self._index.columns
         self.epoch_size = pairs_per_epoch * len(self._pairs)
@@ -137,6 +138,7 @@ def _checked_index(scans: pd.DataFrame, rule: PairRule, drop_unpaired: bool) -> 
         )
         raise InputError(
             f"None of the {len(scans):,} scans has a partner under {rule}. `octjax inspect` counts the pairs "
-            f"in a store; change the gaps or the rule in config.pairs.{apart}"
+            f"in a store; change the gaps or the rule in config.pairs.{apart}",
+            "no-partner",
         )
     return index

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from octjax.common.files import Location
 from octjax.common.spreadsheets import as_text
-from octjax.errors import InputError
+from octjax.errors import BadConfig, InputError
 from octjax.evaluation.probes.protocol import naming_task
 from octjax.storage.store import Store, open_store
 from octjax.storage.summary import INSIDE, OUTSIDE
@@ -32,7 +32,8 @@ def open_cohorts(store: Store | Location, test_stores: TestStores | None) -> dic
     if len({INSIDE, *names}) <= len(names):
         raise InputError(
             f"The outside cohorts need names that differ, and are not {INSIDE!r}, unlike {', '.join(names)}. "
-            "Give each store once, in a folder with a name of its own."
+            "Give each store once, in a folder with a name of its own.",
+            "same-name",
         )
     return {INSIDE: open_store(store), **dict(zip(names, outside, strict=True))}
 
@@ -46,9 +47,11 @@ def choose_tasks(spec: EvaluationSpec, labels: str | Sequence[str]) -> dict[str,
             for text, task in tasks.items()
         }
     if not spec.tasks:
-        raise InputError("This config has no tasks. Name a label column with --label COLUMN.")
+        raise InputError(
+            "This config has no tasks. Name a label column with --label COLUMN.", "missing-option"
+        )
     if unknown := [name for name in spec.only or () if name not in spec.tasks]:
-        raise InputError(f"config.only names {unknown[0]!r}, but the tasks are {', '.join(spec.tasks)}.")
+        raise BadConfig(f"config.only names {unknown[0]!r}, but the tasks are {', '.join(spec.tasks)}.")
     return {name: spec.tasks[name] for name in spec.only or spec.tasks}
 
 
@@ -76,6 +79,7 @@ def with_grades(tasks: Mapping[str, Task], grades: str | Sequence[str]) -> dict[
         known = "; ".join(f"{name} has {', '.join(values)}" for name, values in classes.items() if values)
         raise InputError(
             f"--grades {','.join(order)} must name each class of a task once, from the mildest to the worst, "
-            f"but {known or 'no task has classes'}."
+            f"but {known or 'no task has classes'}.",
+            "grade-order",
         )
     return {**tasks, **{name: replace(tasks[name], grades=order) for name in graded}}

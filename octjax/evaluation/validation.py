@@ -87,7 +87,7 @@ def _plan_for_labels(
             test_set.check_order()
     check_geometry(test_set.labels, model.preparation["size"], model.surfaces, store, "The model")
     for message in test_set.cautions:
-        warn(message)
+        warn(message, "test-set")
 
     def write(run: Run, leakage: list[OverlapCheck], preparation: str) -> list[Overlay]:
         warn_of_new_labels(run, {OUTSIDE: store})
@@ -105,7 +105,9 @@ def _score(
     """Writes the tables, and a summary that sets the results here beside the model's own and judges them."""
     features = model.inputs(FeatureCache(test_set.store, None).plain(model.backbone))
     if not np.isfinite(features).all():
-        raise InputError(f"Some features of {model.name} are NaN or infinite, so it cannot be tested.")
+        raise InputError(
+            f"Some features of {model.name} are NaN or infinite, so it cannot be tested.", "not-finite"
+        )
     own, unit = model.results, test_set.labels.unit
     if unit == test_set.labels.task.label:  # A measurement's unit is its column's name, which may differ.
         own = own.model_copy(update={"unit": unit})
@@ -124,7 +126,7 @@ def _score(
         board.write(summary, model.name, {})
     for verdict in fixed.verdicts:
         if verdict.status == "failed":
-            warn(verdict.text)
+            warn(verdict.text, "weak-result")
 
 
 def _feature_shift(statistics: FeatureStatistics, features: Features, test_set: TestSet) -> FeatureShift:

@@ -181,26 +181,32 @@ class Encoder:
         A gap outside the range that the run was trained on is extrapolated, with a warning.
         """
         if self.forecaster is None:
-            raise InputError("This encoder cannot move features in time. Pretrain with the config `tc`.")
+            raise InputError(
+                "This encoder cannot move features in time. Pretrain with the config `tc`.", "no-forecaster"
+            )
         features, days = np.asarray(features, np.float32), np.asarray(days)
         if features.ndim != 2 or features.shape[1] != self.feature_count:
-            raise InputError(f"advance takes scans × {self.feature_count} features, not {features.shape}.")
+            raise InputError(
+                f"advance takes scans × {self.feature_count} features, not {features.shape}.", "bad-array"
+            )
         if days.dtype.kind == "m":
             days = days / np.timedelta64(1, "D")
         if days.shape not in ((), features.shape[:1]):
             raise InputError(
-                f"days must be one gap or one for each of {len(features)} rows, not {days.shape}."
+                f"days must be one gap or one for each of {len(features)} rows, not {days.shape}.", "bad-days"
             )
         if days.dtype.kind not in "iuf" or not (np.isfinite(days) & (days >= 0)).all():
             raise InputError(
-                f"days must be finite numbers, 0 or more, not {np.array2string(days, threshold=8)}."
+                f"days must be finite numbers, 0 or more, not {np.array2string(days, threshold=8)}.",
+                "bad-days",
             )
         days = np.broadcast_to(days.astype(np.float32), len(features))
         shortest, longest = self.gap_range_days
         if (outside := days[(days < shortest) | (days > longest)]).size:
             warn(
                 f"{outside.size:,} of {days.size:,} gaps, such as {outside[0]:g} days, lie outside the "
-                f"{shortest:g} to {longest:g} days that this encoder was trained on. They are extrapolated."
+                f"{shortest:g} to {longest:g} days that this encoder was trained on. They are extrapolated.",
+                "extrapolated",
             )
         with full_precision(self.forecaster.dtype):
             return np.array(self._advance(features, days))
@@ -229,7 +235,8 @@ class Encoder:
         if images.dtype != np.uint8 or images.ndim != 4 or images.shape[3] not in (1, 3):
             raise InputError(
                 "embed takes uint8 pixels shaped scans × height × width × channels (1 or 3), "
-                f"not {images.dtype} shaped {images.shape}."
+                f"not {images.dtype} shaped {images.shape}.",
+                "bad-pixels",
             )
         rows, mesh = np.arange(len(images)) if rows is None else rows, DataMesh(device and [device])
         prepare = views or self.preprocessing_for(images.shape[1:3]).for_channels(self.channels)

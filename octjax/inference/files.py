@@ -90,7 +90,8 @@ def read_models(path: Path, precision: str = "float32") -> list[Model]:
     if not holds_models(read_metadata(path)):
         raise InputError(
             f"{path} is not a model file, or is damaged. Give a run of `train` or `evaluate`, or the file "
-            "that `octjax export RUN --model` writes. An encoder alone has no head to predict with."
+            "that `octjax export RUN --model` writes. An encoder alone has no head to predict with.",
+            "damaged-model",
         )
     file, dtype = read_tensors(path), activation_dtype(precision)
     kinds = {kind.kind: kind for kind in implementations("octjax.inference", Model)}
@@ -126,9 +127,13 @@ def is_export(path: Path) -> bool:
 def check_replaceable(out: Path, overwrite: bool) -> None:
     """Lets an export replace only an earlier one."""
     if out.exists() and not is_export(out):
-        raise InputError(f"{out} exists and was not written by `octjax export`. Choose another --out.")
+        raise InputError(
+            f"{out} exists and was not written by `octjax export`. Choose another --out.", "out-taken"
+        )
     if out.exists() and not overwrite:
-        raise InputError(f"{out} holds an export already. Choose another --out, or pass --overwrite.")
+        raise InputError(
+            f"{out} holds an export already. Choose another --out, or pass --overwrite.", "out-exists"
+        )
 
 
 def header(path: Path) -> dict[str, Any]:
@@ -177,10 +182,11 @@ def _check(path: Path, about: dict[str, Any], what: str, newest: int) -> None:
     if (version := about["format_version"]) > newest:
         raise InputError(
             f"{path} has {what} format {version}, but this octjax reads formats up to {newest}. Upgrade "
-            "octjax to open it."
+            "octjax to open it.",
+            "later-format",
         )
     if (step := about.get("step")) != (steps := about.get("steps")):
-        warn(f"{path} is from step {step:,} of an unfinished run of {steps:,}.")
+        warn(f"{path} is from step {step:,} of an unfinished run of {steps:,}.", "unfinished-run")
 
 
 @contextmanager
@@ -190,7 +196,8 @@ def _refusing_damage(path: Path) -> Iterator[None]:
     except (json.JSONDecodeError, binascii.Error, safetensors.SafetensorError, KeyError, TypeError) as error:
         raise InputError(
             f"{path} is damaged, or is from a later octjax: its description cannot be read ({error}). "
-            "Restore it from a copy, or upgrade octjax."
+            "Restore it from a copy, or upgrade octjax.",
+            "damaged-model",
         ) from error
 
 

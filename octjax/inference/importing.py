@@ -51,12 +51,14 @@ def import_encoder(file: TensorFile, layout: str | None, dtype: DTypeLike) -> En
             name += " (assumed)"
             warn(
                 f"{file.path} does not say how its pixels were scaled. Its names suggest the layout "
-                f"{chosen}, which is assumed. To settle it, put one of these before the file: {_CHOICES}."
+                f"{chosen}, which is assumed. To settle it, put one of these before the file: {_CHOICES}.",
+                "pixel-scaling",
             )
     else:
         raise InputError(
             f"{file.path} does not say how its pixels were scaled, and ViTs differ in that. Put one of these "
-            f"before it: {_CHOICES}. Or keep timm's {CONFIG} beside its {WEIGHTS}."
+            f"before it: {_CHOICES}. Or keep timm's {CONFIG} beside its {WEIGHTS}.",
+            "pixel-scaling",
         )
     if grey:  # A single level also turns colour scans grey.
         mean, std = ((float(np.mean(levels)),) for levels in (mean, std))
@@ -80,11 +82,13 @@ def _recognise(checkpoint: Checkpoint, layout: str | None) -> tuple[type[Family]
             raise
         except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
             raise InputError(
-                f"{checkpoint.path} or a config beside it is damaged ({error!r}). Download them again."
+                f"{checkpoint.path} or a config beside it is damaged ({error!r}). Download them again.",
+                "damaged-weights",
             ) from error
     raise InputError(
         f"{checkpoint.path} holds neither a ResNet nor a ViT under the names of Transformers, timm, "
-        f"torchvision or DINO's authors. Its names begin: {', '.join(list(checkpoint.tensors)[:3])}."
+        f"torchvision or DINO's authors. Its names begin: {', '.join(list(checkpoint.tensors)[:3])}.",
+        "unsupported-weights",
     )
 
 

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from octjax.common.files import write_whole
 from octjax.common.spreadsheets import as_csv
 from octjax.common.wording import risk_text
-from octjax.errors import InputError, warn
+from octjax.errors import BadOption, InputError, warn
 from octjax.inference.encoder import Encoder
 from octjax.inference.model import Model, Request
 from octjax.inference.reference import Features, FeatureStatistics, caution_of
@@ -138,10 +138,12 @@ class LabelModel(Model):
         """Returns a row for each scan, with the columns of every task. An encoder embeds only once."""
         if out := request.out:
             if out.suffix != ".csv":
-                raise InputError(f"Predictions go in a table, so --out must end in .csv, unlike {out}.")
+                raise InputError(
+                    f"Predictions go in a table, so --out must end in .csv, unlike {out}.", "out-suffix"
+                )
             check_output(out, [request.source, request.options.get("labels")], request.overwrite)
         if request.horizons_days and not any(model.task.horizons_days for model in models):
-            raise InputError(
+            raise BadOption(
                 "--horizon needs a model of the time to an event. Fit one with --label COLUMN@time."
             )
         with scans_for(models[0], request.source, request.options) as store:
@@ -153,7 +155,7 @@ class LabelModel(Model):
             columns |= {f"{model.task_name} {column}": values for column, values in answers.items()}
         table, windows = pd.DataFrame(columns), [model for model in models if model.task.window_days]
         for text in crossings([(model.task, table[f"{model.task_name} risk"]) for model in windows]):
-            warn(text)
+            warn(text, "crossed-risks")
         if out:
             out.parent.mkdir(parents=True, exist_ok=True)
             write_whole(out, as_csv(table))
@@ -166,7 +168,7 @@ class LabelModel(Model):
         if threshold is not None:
             logger.info(f"{name}: a scan is called positive at a risk of {risk_text(threshold)} or more.")
         if self.caution:
-            warn(f"{name}: {self.caution}")
+            warn(f"{name}: {self.caution}", "model-caution")
 
     def task_in(self, label: str) -> Task:
         """Returns its task, read from the column `label` if one is given."""
@@ -178,7 +180,7 @@ class LabelModel(Model):
             if given.horizons_days in (None, own.horizons_days):
                 return replace(own, label=given.label, **codes)
         if "=" in label or "@" in label:
-            raise InputError(
+            raise BadOption(
                 f"The model's task, {self.task_name}, is fixed, so --label takes a column's name alone, "
                 f"unlike {label}. Match that column's classes to the model's with --rename-class THEIRS=OURS."
             )
@@ -193,12 +195,14 @@ class LabelModel(Model):
         if self.synthesis_days is not None:
             raise InputError(
                 f"{self.name} passes its features through a forecaster, which is not linear, so it has no "
-                "exact map. Choose the plain encoder with --encoder."
+                "exact map. Choose the plain encoder with --encoder.",
+                "no-map",
             )
         if (outputs := len(self.head.probe.bias)) != len(self.output_names):
             raise InputError(
                 f"The task {self.task_name} gives {outputs:,} numbers for a scan, and a map explains one. "
-                "Choose a task with classes or a single measurement."
+                "Choose a task with classes or a single measurement.",
+                "no-map",
             )
         return self
 

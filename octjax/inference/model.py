@@ -11,7 +11,7 @@ from flax.traverse_util import flatten_dict
 from jax.typing import DTypeLike
 from jaxtyping import Array, UInt8
 
-from octjax.errors import InputError, warn
+from octjax.errors import BadOption, InputError, warn
 from octjax.inference.encoder import Encoder
 from octjax.metrics import Score
 from octjax.networks.pretrained.tensor_files import checksum
@@ -123,7 +123,7 @@ class Model:
 
     def with_heat_maps(self) -> Any:
         """Returns the model as `explain` takes it, or refuses if it has no heat maps."""
-        raise InputError(f"{self.noun} has no heat maps. `predict` and `validate` take it.")
+        raise InputError(f"{self.noun} has no heat maps. `predict` and `validate` take it.", "no-map")
 
     def describe(self) -> dict[str, Any]:
         """Returns what a report or a model card says of it."""
@@ -133,7 +133,7 @@ class Model:
     def check_flags(self, given: Mapping[str, Any]) -> None:
         """Refuses any flag that has a value and that this kind of model cannot take."""
         if unused := ", ".join(flag for flag, value in given.items() if value and flag not in self.flags):
-            raise InputError(f"{self.noun} has no use for some flags. Leave out {unused}.")
+            raise BadOption(f"{self.noun} has no use for some flags. Leave out {unused}.")
 
     def warn_of_preparation(self, store: Store) -> str:
         """Warns if the store's scans were prepared unlike the training scans. Returns the warning or ""."""
@@ -142,7 +142,7 @@ class Model:
         if not differing:
             return ""
         text = f"The model learnt from scans prepared with {', '.join(differing)}, unlike these."
-        warn(text := f"{text} It may do worse on them.")
+        warn(text := f"{text} It may do worse on them.", "other-preparation")
         return text
 
 

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from octjax.augment import Levels, normalise
-from octjax.errors import InputError
+from octjax.errors import BadFile, InputError
 from octjax.inference.batches import InBatches
 from octjax.inference.model import Model, Request
 from octjax.inference.segmented_folder import write_folder
@@ -80,7 +80,7 @@ class SegmentationModel(Model):
             try:
                 return scaled_uncropped(store.images[row], tuple(spacing_um), settings)
             except InputError as error:
-                raise InputError(f"{store.path}: {store.scans['path'][row]!r} {error}") from None
+                raise BadFile(f"{store.path}: {store.scans['path'][row]!r} {error}") from None
 
         images, ahead = tee(map(scaled, rows, spacings_um.to_numpy(float)[rows]))
         for image, found in zip(images, self.segment(ahead), strict=True):

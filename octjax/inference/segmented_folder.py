@@ -30,7 +30,7 @@ from octjax.common.files import sync
 from octjax.common.progress import progress
 from octjax.common.spreadsheets import as_csv
 from octjax.common.threads import in_order
-from octjax.errors import InputError, some, warn
+from octjax.errors import BadOption, InputError, some, warn
 from octjax.inference.model import Request
 from octjax.ingest.decoding import scaled_uncropped
 from octjax.ingest.new_scans import THREADS, NewScans
@@ -79,9 +79,9 @@ def write_folder(
     """Writes the folder `request.out`, whole or not at all, and returns its manifest."""
     out, vessels = request.out, isinstance(target, Vessels)
     if out is None or out.suffix == ".csv":
-        raise InputError("This model writes a file for each scan, so give a folder as --out.")
+        raise InputError("This model writes a file for each scan, so give a folder as --out.", "out-suffix")
     if vessels and request.raster != Raster():
-        raise InputError("A vessel U-Net measures no volumes. Leave out the flags that describe a raster.")
+        raise BadOption("A vessel U-Net measures no volumes. Leave out the flags that describe a raster.")
     what, source, is_ours = (
         ("maps", "photograph", _only_maps) if vessels else (OUTLINES, "source", _only_outlines)
     )
@@ -137,9 +137,11 @@ def _segment_each(
         pairs = zip(behind, segment(scaled for scaled, _ in ahead), strict=True)
         written = dict(in_order(call, (partial(finish, found) for (_, finish), found in pairs), THREADS))
     if not written:
-        raise InputError("Every scan is blank, so there is nothing to segment. Check --pixel-range.")
+        raise InputError(
+            "Every scan is blank, so there is nothing to segment. Check --pixel-range.", "blank-scans"
+        )
     if blank:
-        warn(f"Left out {len(blank):,} blank scans: {some(list(dict.fromkeys(blank)))}.")
+        warn(f"Left out {len(blank):,} blank scans: {some(list(dict.fromkeys(blank)))}.", "blank-scans")
     return written
 
 
@@ -160,7 +162,8 @@ def _outline_writer(target: Segmentation, new: NewScans, folder: Path) -> _Begin
         warn(
             f"The spacing of {(~known).sum():,} of {len(listed):,} scans is unknown or not in µm, so all "
             "measurements are in each scan's own pixels. Add the columns spacing_y_um and spacing_x_um, or "
-            "pass --source-spacing-um."
+            "pass --source-spacing-um.",
+            "no-spacing",
         )
     (folder / CONFIDENCE).mkdir()
 
@@ -260,7 +263,8 @@ def _say_how_to_prepare(manifest: pd.DataFrame, options: Mapping[str, Any], out:
         flags.append("--patient-per-image")
         warn(
             "Some scans have no patient_id, which `octjax prepare` needs to keep a patient in one split. Add "
-            "the ids to the manifest, or pass it --patient-per-image."
+            "the ids to the manifest, or pass it --patient-per-image.",
+            "no-patient-id",
         )
     command = ["octjax prepare", shlex.quote(str(out / MANIFEST)), "--out STORE --size HxW", *flags]
     logger.info(f"To learn from the {len(manifest):,} {what}: {' '.join(command)}")

@@ -32,7 +32,7 @@ def render(runs: Sequence[Run], compare_labels: bool = False, save_figures: bool
     for number, run in enumerate(scored, 1):
         labels = [] if run.summary.segmentation else label_statuses(run.run, compare_labels)
         for status in (changed := [status for status in labels if status.changed]):
-            warn(f"{run.run.path}: {status.text}")
+            warn(f"{run.run.path}: {status.text}", "changed-labels")
         if has_overview:
             remark = " (labels have since changed)" * bool(changed)
             overview += [(number, title + remark, scores) for title, scores in findings(run)]

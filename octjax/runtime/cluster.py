@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 
-from octjax.errors import InputError, warn
+from octjax.errors import BadOption, InputError, warn
 
 _SLURM = ("SLURM_JOB_ID", "SLURM_STEP_NODELIST", "SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID")
 
@@ -25,7 +25,9 @@ def connect(
         _check_explicit(coordinator, processes, process_id)
     if cluster == "slurm":
         if missing := [name for name in _SLURM if name not in os.environ]:
-            raise InputError(f"--distributed slurm needs {missing[0]}, which is not set. Start it with srun.")
+            raise InputError(
+                f"--distributed slurm needs {missing[0]}, which is not set. Start it with srun.", "cluster"
+            )
         gpus = gpus or slurm_gpus(os.environ, _visible_gpus()) or None
     # JAX's preemption service would swallow SIGTERM outside training, where there is nothing to save.
     jax.config.update("jax_enable_preemption_service", False)
@@ -43,7 +45,8 @@ def connect(
     except ValueError as error:
         raise InputError(
             f"--distributed {cluster} found no cluster that fits ({error}). Run it on every host of one, "
-            "or give --coordinator, --num-processes and --process-id instead."
+            "or give --coordinator, --num-processes and --process-id instead.",
+            "cluster",
         ) from error
 
 
@@ -61,12 +64,13 @@ def slurm_gpus(environment: Mapping[str, str], visible: int) -> list[int]:
     each, unused = (requested, 0) if 0 < requested * tasks <= visible else divmod(visible, tasks)
     if not each:
         raise InputError(
-            f"This node has {tasks} tasks for {visible} GPUs. Start one task a node, or one a GPU."
+            f"This node has {tasks} tasks for {visible} GPUs. Start one task a node, or one a GPU.", "cluster"
         )
     if unused:
         warn(
             f"{unused} of this node's {visible} GPUs are unused, as its {tasks} tasks cannot share them "
-            "equally. Start one task a node, or one a GPU."
+            "equally. Start one task a node, or one a GPU.",
+            "idle-devices",
         )
     first = each * int(environment["SLURM_LOCALID"])
     return list(range(first, first + each))
@@ -75,9 +79,15 @@ def slurm_gpus(environment: Mapping[str, str], visible: int) -> list[int]:
 def warn_of_unused_gpus() -> None:
     """Warns a process that runs alone if SLURM started other tasks, or if JAX does not use the GPUs."""
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        warn("SLURM started several tasks, and each is working alone. Join them with --distributed slurm.")
+        warn(
+            "SLURM started several tasks, and each is working alone. Join them with --distributed slurm.",
+            "idle-devices",
+        )
     if (visible := _visible_gpus()) and jax.default_backend() == "cpu":
-        warn(f"This machine's GPUs ({visible}) are unused, as JAX is on the CPU. Install the extra `cuda`.")
+        warn(
+            f"This machine's GPUs ({visible}) are unused, as JAX is on the CPU. Install the extra `cuda`.",
+            "idle-devices",
+        )
 
 
 def _gpus_per_task(environment: Mapping[str, str]) -> int:
@@ -95,7 +105,8 @@ def _check_reachable(gpus: int) -> None:
         raise InputError(
             f"SLURM lets this task open only {reachable} of the {gpus} GPUs that this node's tasks use, so "
             "NCCL cannot join them. Add --gpu-bind=none to srun, or ask for --gpus-per-node instead of "
-            "--gpus-per-task."
+            "--gpus-per-task.",
+            "cluster",
         )
 
 
@@ -111,11 +122,11 @@ def _visible_gpus() -> int:
 
 def _check_explicit(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
     if coordinator is None or processes is None or process_id is None:
-        raise InputError(
+        raise BadOption(
             "Give all of --coordinator, --num-processes and --process-id, or have them found with "
             "--distributed slurm or tpu."
         )
     if not re.fullmatch(r".+:\d+", coordinator):
-        raise InputError(f"--coordinator is HOST:PORT, where process 0 listens, and not {coordinator!r}.")
+        raise BadOption(f"--coordinator is HOST:PORT, where process 0 listens, and not {coordinator!r}.")
     if not 0 <= process_id < processes:
-        raise InputError(f"--process-id counts from 0 to {processes - 1}, so it cannot be {process_id}.")
+        raise BadOption(f"--process-id counts from 0 to {processes - 1}, so it cannot be {process_id}.")

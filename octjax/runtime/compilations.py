@@ -26,7 +26,8 @@ def keep_compilations() -> None:
     except OSError as error:
         warn(
             f"The cache {folder} cannot be written ({error.strerror}), so each command compiles anew. "
-            "Set XDG_CACHE_HOME to a folder that can."
+            "Set XDG_CACHE_HOME to a folder that can.",
+            "no-cache",
         )
     else:
         compilation_cache.set_cache_dir(str(folder))

@@ -105,5 +105,6 @@ class DataMesh:
         if batch_size % count:
             raise InputError(
                 f"batch_size is {batch_size}, which {count} devices cannot share equally. "
-                f"Pass a multiple, such as --config.batch_size={max(batch_size // count, 1) * count}."
+                f"Pass a multiple, such as --config.batch_size={max(batch_size // count, 1) * count}.",
+                "batch-size",
             )

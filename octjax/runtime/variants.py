@@ -50,7 +50,7 @@ def choose_variants(
         return frozenset(chosen)
     names = [names] if isinstance(names, str) else list(names)
     if unknown := [name for name in names if name not in VARIANTS]:
-        raise InputError(f"Unknown variant {unknown[0]!r}. Use any of {', '.join(VARIANTS)}.")
+        raise InputError(f"Unknown variant {unknown[0]!r}. Use any of {', '.join(VARIANTS)}.", "unknown-name")
     return frozenset(names)
 
 

@@ -43,7 +43,10 @@ def purge(keys: tuple[str, ...]) -> int:
                 file.unlink(missing_ok=True)
                 deleted += 1
             except OSError as error:
-                warn(f"{file} holds withdrawn patients' features, but cannot be deleted: {error.strerror}.")
+                warn(
+                    f"{file} holds withdrawn patients' features, but cannot be deleted: {error.strerror}.",
+                    "withdrawal-traces",
+                )
     return deleted
 
 
@@ -67,5 +70,8 @@ def _files() -> list[Path]:
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
-        warn(f"{default_folder()} cannot be searched for cached features: {error.strerror}.")
+        warn(
+            f"{default_folder()} cannot be searched for cached features: {error.strerror}.",
+            "withdrawal-traces",
+        )
         return []

@@ -41,7 +41,8 @@ def seen_by(run: Run) -> pd.DataFrame:
     except (OSError, ValueError) as error:
         raise InputError(
             f"{run.path / Run.TRAINED_ON} is missing or damaged, so nobody can tell whom the run trained on. "
-            "Restore it, or run the training command again."
+            "Restore it, or run the training command again.",
+            "damaged-run",
         ) from error
 
 

@@ -68,9 +68,10 @@ def check_overlap(
         if not allow:
             raise InputError(
                 f"{finding}, such as {some(found)}. Scores on them would flatter. Test on other patients, "
-                "train again without them, or pass --config.allow_overlap=True, which the report will state."
+                "train again without them, or pass --config.allow_overlap=True, which the report will state.",
+                "leakage",
             )
-        warn(f"{finding}.")
+        warn(f"{finding}.", "leakage")
         caution = f"{finding}. This was allowed by an override, so the scores may flatter."
         return OverlapCheck(who, whose, "found", compared, caution)
 
@@ -84,8 +85,8 @@ def check_overlap(
             "giving the evaluation or study --config.shared_ids=same or --config.shared_ids=different."
         )
         if not (allow or _numbered_apart(seen["patient_id"], everyone["patient_id"])):
-            raise InputError(f"{doubt} The ids are {some(shared)}.")
-        warn(f"{doubt} The ids are {some(shared)}.")
+            raise InputError(f"{doubt} The ids are {some(shared)}.", "shared-ids")
+        warn(f"{doubt} The ids are {some(shared)}.", "shared-ids")
         return OverlapCheck(who, whose, "doubt", compared, doubt)
     if unchecked:
         caution = (
@@ -96,7 +97,8 @@ def check_overlap(
         )
         warn(
             f"{caution} If both cohorts give a patient the same id, give the evaluation or study "
-            "--config.shared_ids=same. Otherwise prepare the stores again, with the same options."
+            "--config.shared_ids=same. Otherwise prepare the stores again, with the same options.",
+            "unchecked-overlap",
         )
         return OverlapCheck(who, whose, "unchecked", compared, caution)
     return OverlapCheck(who, whose, "unchecked" if unknown else "checked", compared)

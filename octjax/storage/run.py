@@ -67,7 +67,8 @@ class Run:
                 return from_format_1(stored) if version == 1 else stored
         raise InputError(
             f"{self.path} has run format {version}, but this octjax reads formats up to "
-            f"{FORMAT_VERSION}. Upgrade octjax to open it."
+            f"{FORMAT_VERSION}. Upgrade octjax to open it.",
+            "later-format",
         )
 
     @property
@@ -85,7 +86,8 @@ class Run:
             yield
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
             raise InputError(
-                f"{self.path} is not a run: its {self.RECORD} is missing, damaged or another program's."
+                f"{self.path} is not a run: its {self.RECORD} is missing, damaged or another program's.",
+                "damaged-run",
             ) from error
 
     def begun(self) -> RunRecord | None:
@@ -104,7 +106,8 @@ class Run:
         if not (self.path / self.RESULTS).exists():
             raise InputError(
                 f"{self.path} has no {self.RESULTS}, which a finished evaluation or study writes. "
-                "What training logged is in `metrics`."
+                "What training logged is in `metrics`.",
+                "unfinished-run",
             )
         return self.table("results")
 
@@ -123,7 +126,7 @@ class Run:
         except (FileNotFoundError, ValueError, KeyError) as error:
             why = str(error).partition("\n")[0]
             raise InputError(
-                f"{self.path} is unfinished or damaged ({why}). Run its command again."
+                f"{self.path} is unfinished or damaged ({why}). Run its command again.", "damaged-run"
             ) from error
 
     @property

@@ -11,7 +11,7 @@ import pandas as pd
 
 from octjax.common.ranges import OptionalText, Positive, Share, Unchecked
 from octjax.common.spreadsheets import as_text
-from octjax.errors import InputError, some
+from octjax.errors import BadConfig, BadOption, InputError, some
 from octjax.storage.roles import DAYS_PER_UNIT, label_choices
 from octjax.storage.store import Store
 
@@ -100,7 +100,7 @@ class Task:
         for name, choices in _CHOICES.items():
             object.__setattr__(self, name, value := getattr(self, name) or None)
             if value not in (None, *choices):
-                raise InputError(f"A task's {name} is unset or one of {', '.join(choices)}, not {value!r}.")
+                raise BadConfig(f"A task's {name} is unset or one of {', '.join(choices)}, not {value!r}.")
 
     @classmethod
     def parse(cls, text: str) -> "Task":
@@ -115,7 +115,7 @@ class Task:
         word, colon, listed = days.partition(":")
         numbers = listed.split(",") * bool(colon) if word == "time" else [days]
         if sides.count(":") > 2 or not all(number.replace(".", "", 1).isdecimal() for number in numbers):
-            raise InputError(
+            raise BadOption(
                 f"--label {text}: a window in days follows the @, as in {label}@365. For the time to the "
                 f"event, write {label}@time, or {label}@time:90,365 to choose its horizons."
             )
@@ -136,7 +136,7 @@ class Task:
         keys = [key for key in FOLLOW_UP_KEYS if self.is_forecast and key not in ("protocol", "censored")]
         if unknown := [key for key in outcome if key not in keys]:
             allowed = f"Its keys are {', '.join(keys)}." if keys else "It is for a forecast."
-            raise InputError(f"The model cannot take config.outcome.{unknown[0]}. {allowed}")
+            raise BadConfig(f"The model cannot take config.outcome.{unknown[0]}. {allowed}")
         changes: dict[str, Any] = {key: None if x in ("", "None", "()") else x for key, x in outcome.items()}
         if isinstance(changes.get("at_risk"), str):
             changes["at_risk"] = changes["at_risk"].split(",")
@@ -182,7 +182,7 @@ def checked_horizons(days: Any) -> tuple[float, ...]:
     """Returns one horizon or several, in order."""
     given = np.ravel(days)
     if given.dtype.kind not in "iuf" or not (np.isfinite(given) & (given > 0)).all():
-        raise InputError(f"Horizons are numbers of days above 0, unlike {days!r}.")
+        raise BadOption(f"Horizons are numbers of days above 0, unlike {days!r}.")
     return tuple(np.unique(given.astype(float)).tolist())
 
 
@@ -191,7 +191,7 @@ def label_column(store: Store, name: str) -> pd.Series:
     if name not in known:
         close = difflib.get_close_matches(name.lower(), known, n=1)
         hint = f"Did you mean {close[0]}?" if close else f"It has {', '.join(known)}."
-        raise InputError(f'{store.path} has no label column "{name}". {hint}')
+        raise InputError(f'{store.path} has no label column "{name}". {hint}', "unknown-column")
     return store.scans[name]
 
 
@@ -200,6 +200,7 @@ def classes_present(store: Store, label: str, named: tuple[str, ...]) -> tuple[s
     present = tuple(map(as_text, sorted(label_column(store, label).dropna().unique())))
     if absent := [name for name in named if name not in present]:
         raise InputError(
-            f'{store.path}, column "{label}": no scan is {absent[0]!r}. Choose from {some(list(present))}.'
+            f'{store.path}, column "{label}": no scan is {absent[0]!r}. Choose from {some(list(present))}.',
+            "unknown-class",
         )
     return present

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from octjax.common.spreadsheets import as_text
-from octjax.errors import InputError, some
+from octjax.errors import BadOption, InputError, some
 from octjax.storage.splits import MAX_GRADES, is_measurement
 from octjax.storage.store import Store
 
@@ -48,7 +48,7 @@ def said_of(name: str, codes: Sequence[str] | None) -> list[str]:
     for text in codes or ():
         column, _, values = text.partition("=")
         if not (column and values):
-            raise InputError(
+            raise BadOption(
                 f"--codes {text}: write COLUMN=CODE,CODE for values that mean missing, COLUMN={NUMBERS} if "
                 f"it has no codes, or COLUMN={CLASSES} if each value is a class."
             )
@@ -88,7 +88,8 @@ def check_codes(
         raise InputError(
             f"{opening} {listed} {'stands apart from the rest' if numeric else 'is no number'}, and may "
             f"be a code for missing or ungradable. If so, pass --codes {name}={','.join(said + found)}. If "
-            f"it is a true value, pass --codes {name}={','.join([*said, NUMBERS if numeric else CLASSES])}."
+            f"it is a true value, pass --codes {name}={','.join([*said, NUMBERS if numeric else CLASSES])}.",
+            "missing-codes",
         )
     if (
         not (measured or named)
@@ -98,7 +99,8 @@ def check_codes(
         values = some([as_text(value) for value in sorted(column.dropna().unique())])
         raise InputError(
             f"{opening} its {column.nunique():,} values ({values}) may be codes for classes, and not a "
-            f"measurement. Say which, with --codes {name}={CLASSES} or --codes {name}={NUMBERS}."
+            f"measurement. Say which, with --codes {name}={CLASSES} or --codes {name}={NUMBERS}.",
+            "class-codes",
         )
 
 

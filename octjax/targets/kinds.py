@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Int
 
 from octjax.common.registry import implementations
-from octjax.errors import InputError
+from octjax.errors import BadConfig, InputError
 from octjax.metrics import Metric, Score, Weights
 from octjax.statistics import Draws
 from octjax.storage.splits import is_measurement
@@ -74,7 +74,7 @@ def target_classes() -> dict[str, type[Target]]:
 
 def target_class(kind: str) -> type[Target]:
     if kind not in (known := target_classes()):
-        raise InputError(f"Unknown kind of task {kind!r}. Use one of {', '.join(known)}.")
+        raise InputError(f"Unknown kind of task {kind!r}. Use one of {', '.join(known)}.", "unknown-name")
     return known[kind]
 
 
@@ -85,7 +85,7 @@ def find_metric(name: str) -> Metric:
         return metric._replace(name=name, title=f"{metric.title} at {days} days")
     found = {metric for cls in target_classes().values() for metric in cls.metrics if metric.name == name}
     if len(found) != 1:
-        raise InputError(f"The kinds of label define {len(found)} metrics called {name!r}, and not one.")
+        raise BadConfig(f"The kinds of label define {len(found)} metrics called {name!r}, and not one.")
     return found.pop()
 
 

@@ -76,7 +76,8 @@ class Checkpoints:
             causes = "; ".join(f"step {step}: {cause}" for step, cause in damaged.items())
             raise InputError(
                 f"No checkpoint in {self.folder} can be read ({causes}). "
-                "Restore the folder from a copy, or start again in another workdir."
+                "Restore the folder from a copy, or start again in another workdir.",
+                "damaged-checkpoint",
             )
         return None
 
@@ -110,7 +111,8 @@ class Checkpoints:
     def _unreadable(self, step: int, error: BaseException) -> TrainingError:
         return TrainingError(
             f"The checkpoint of step {step} in {self.folder} could not be read ({_cause(error)}). It is "
-            "left as it is. Check the disk and your permissions, and run the same command to resume."
+            "left as it is. Check the disk and your permissions, and run the same command to resume.",
+            "unreadable-checkpoint",
         )
 
     @contextmanager
@@ -121,7 +123,8 @@ class Checkpoints:
         except (OSError, ValueError) as error:  # TensorStore raises the second.
             raise TrainingError(
                 f"A checkpoint could not be written in {self.folder} ({_cause(error)}). Earlier ones "
-                "are whole. Make room on the disk, and run the same command to resume."
+                "are whole. Make room on the disk, and run the same command to resume.",
+                "unwritable",
             ) from error
 
     def _set_aside(self, step: int, consequence: str) -> None:
@@ -133,7 +136,10 @@ class Checkpoints:
 
         by_leader(move)
         self._manager.reload()
-        warn(f"The checkpoint of step {step} is damaged {consequence}. It was moved to {kept_as}.")
+        warn(
+            f"The checkpoint of step {step} is damaged {consequence}. It was moved to {kept_as}.",
+            "damaged-checkpoint",
+        )
 
 
 def _leaf_handlers() -> Any:

@@ -51,7 +51,8 @@ class CollapseWatch:
             warn(
                 f"The features have collapsed at step {step:,} (spread {spread:.3g}, rank {rank:.3g}): "
                 "the encoder barely tells scans apart. Look at pairs.png in the run, and try a lower "
-                "learning rate or a larger batch."
+                "learning rate or a larger batch.",
+                "collapse",
             )
         self._collapsed, self._spread = collapsed, spread
 
@@ -61,7 +62,8 @@ class CollapseWatch:
             warn(
                 f"Training ended with features that have {'nearly ' * (not self._collapsed)}collapsed "
                 f"(spread {self._spread:.3g}, of at most 1). Compare the encoder with an untrained one "
-                "before you rely on it, and try a lower learning rate, a larger batch or more steps."
+                "before you rely on it, and try a lower learning rate, a larger batch or more steps.",
+                "collapse",
             )
 
 

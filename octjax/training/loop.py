@@ -163,8 +163,9 @@ class Loop:
                 raise TrainingError(
                     f"The loss or its gradient was not finite {in_a_row} times in a row, from step "
                     f"{number - in_a_row + 1} to step {number}. Start again with a lower learning rate, or "
-                    "with --config.precision=float32."
+                    "with --config.precision=float32.",
+                    "not-finite",
                 )
         if skipped:
-            warn(f"Not finite, and so skipped: step {', '.join(map(str, skipped))}.")
+            warn(f"Not finite, and so skipped: step {', '.join(map(str, skipped))}.", "not-finite")
         return finite_means(reports)

@@ -36,7 +36,8 @@ def explaining_memory() -> Iterator[None]:
             "--config.remat=True; and on several devices, --config.sharding=weights.\n"
             "These change the result: --config.ghost_batch_size=N for a network with BatchNorm; a lower "
             "--config.batch_size; and smaller views, by --config.views.size, or for a label "
-            "--config.input_size."
+            "--config.input_size.",
+            "out-of-memory",
         ) from error
 
 

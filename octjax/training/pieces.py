@@ -34,7 +34,8 @@ class Pieces:
         if self.own_statistics and self.size % devices:
             raise InputError(
                 f"ghost_batch_size is {self.size}, which {devices} devices cannot share equally. "
-                "Pass a multiple of their number, or use fewer devices."
+                "Pass a multiple of their number, or use fewer devices.",
+                "batch-size",
             )
         share = batch_size // devices
         return next((n for n in range(1, share) if share % n == 0 and batch_size <= n * self.size), share)
@@ -71,7 +72,8 @@ class Pieces:
                 f"{network.architecture} has BatchNorm layers that train. They normalise by the whole batch, "
                 "so microbatch_size cannot give the same step. Leave it out, and pass --config.remat=True "
                 f"for the same step in less memory, or --config.ghost_batch_size={self.size} to normalise "
-                "each piece by itself, which changes the result."
+                "each piece by itself, which changes the result.",
+                "batch-norm",
             )
 
 

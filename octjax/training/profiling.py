@@ -39,4 +39,4 @@ class Profile:
             jax.profiler.stop_trace()
             logger.info(f"The trace is in {folder}.")
         elif folder:
-            warn(f"No trace was written, as it starts after {WARM_UP_STEPS} steps.")
+            warn(f"No trace was written, as it starts after {WARM_UP_STEPS} steps.", "no-trace")

@@ -12,7 +12,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array
 
 from octjax.common.ranges import Count, Natural
-from octjax.errors import InputError
+from octjax.errors import BadConfig
 from octjax.networks.backbone import Network
 
 Tree = dict[str, Any]
@@ -33,7 +33,7 @@ class Trainable:
 
     def check(self, network: Network, start: Tree | None) -> None:
         if self.lora_rank and start and not _dense_kernels(self._last_blocks(network, start["params"])):
-            raise InputError(
+            raise BadConfig(
                 f"Low-rank adapters go on dense layers, and the last blocks of {network.architecture} have "
                 "none. Start from a ViT, or pass --config.trainable.lora_rank=None."
             )

@@ -85,7 +85,8 @@ def activation_maps(
     if not misses.max() <= TOLERANCE * np.abs(features).max():
         raise InputError(
             f"The features of {model.name} are not finite, or are not the sum of the parts that "
-            f"{type(encoder.network).__name__}.pooled_parts gives, so no map would be true."
+            f"{type(encoder.network).__name__}.pooled_parts gives, so no map would be true.",
+            "untrue-map",
         )
     outputs = features @ probe.weights + probe.bias
     scans, explained = np.arange(len(images)), outputs.argmax(axis=1)

@@ -7,7 +7,7 @@ from typing import get_args
 import numpy as np
 import pandas as pd
 
-from octjax.errors import InputError, warn
+from octjax.errors import BadConfig, InputError, warn
 from octjax.storage.learnt_from import completed, seen_by
 from octjax.storage.overlap import SharedIds, check_overlap
 from octjax.storage.run import Run
@@ -37,7 +37,7 @@ class TestPatients:
 
     def __post_init__(self) -> None:
         if self.shared_ids not in (choices := get_args(SharedIds)):
-            raise InputError(f"shared_ids is one of {', '.join(choices)}, not {self.shared_ids!r}.")
+            raise BadConfig(f"shared_ids is one of {', '.join(choices)}, not {self.shared_ids!r}.")
 
     def check(self, who: str, seen: pd.DataFrame) -> OverlapCheck:
         """Looks for them among the scans `seen`. Unless it is allowed, it refuses an overlap or a doubt."""
@@ -46,7 +46,7 @@ class TestPatients:
             return check_overlap(who, seen, self.store, self.rows, self.allow_overlap, self.shared_ids, whose)
         except InputError as error:
             why = "Cross-validation tests every labelled patient, whatever their split. "
-            raise InputError(why * self.cross_validated + str(error)) from None
+            raise InputError(why * self.cross_validated + str(error), error.code) from None
 
 
 def check_leakage(
@@ -74,7 +74,7 @@ def check_leakage(
     )
     compared, caution = (_AT_SITES, at_sites) if learnt else (_no_list("it"), if_unlisted)
     if caution:
-        warn(caution)
+        warn(caution, "unchecked-overlap")
     return [OverlapCheck(who, ANYONE, "unchecked", compared, caution)]
 
 

@@ -94,7 +94,10 @@ def warn_of_new_labels(run: Run, stores: Mapping[str, Store]) -> None:
     if (used := _read(run)) is not None:
         for cohort in stores.keys() & used.record.stores.keys():
             if (status := _compare(used, cohort, stores[cohort])) and status.changed:
-                warn(f"{run.path} holds earlier results, which will be replaced. {status.text}")
+                warn(
+                    f"{run.path} holds earlier results, which will be replaced. {status.text}",
+                    "replaced-results",
+                )
 
 
 def label_statuses(run: Run, compare: bool) -> list[LabelStatus]:

@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from octjax.augment import Views
 from octjax.common.spreadsheets import as_text
-from octjax.errors import InputError, some
+from octjax.errors import BadOption, InputError, some
 from octjax.evaluation.probes.protocol import Protocol
 from octjax.inference.labels import Probe
 from octjax.inference.reference import Features
@@ -70,11 +70,11 @@ class Covariates:
     ) -> "Covariates":
         for protocol in protocols:
             if protocol.task.label in columns:
-                raise InputError(
+                raise BadOption(
                     f"--covariate {protocol.task.label} is what {protocol.name} predicts. Leave it out."
                 )
             if protocol.task.is_forecast and (ends := set(protocol.task.outcome_columns) & set(columns)):
-                raise InputError(
+                raise BadOption(
                     f"--covariate {min(ends)} lies in the future, and gives the outcome away. Leave it out."
                 )
         codes = protocols[0].task.codes
@@ -125,18 +125,21 @@ def _read(name: str, store: Store, inside: Store, codes: Sequence[str] | None) -
     check_codes(store, name, codes)
     if column.isna().all():
         raise InputError(
-            f'--covariate {name}: no scan of {store.path} has a value of "{name}". Leave it out.'
+            f'--covariate {name}: no scan of {store.path} has a value of "{name}". Leave it out.',
+            "bad-covariate",
         )
     if pd.api.types.is_numeric_dtype(inside.scans[name]):
         if not pd.api.types.is_numeric_dtype(column) or np.isinf(numbers := column.astype(float)).any():
             raise InputError(
-                f'--covariate {name}: in {store.path}, "{name}" must hold finite numbers or blanks.'
+                f'--covariate {name}: in {store.path}, "{name}" must hold finite numbers or blanks.',
+                "bad-covariate",
             )
         return numbers
     if column.nunique() > MOST_LEVELS:
         raise InputError(
             f"--covariate {name}: in {store.path} it is text with {column.nunique():,} values, and "
-            f"{MOST_LEVELS} is the most. If it is a measurement, leave only numbers and blanks in it."
+            f"{MOST_LEVELS} is the most. If it is a measurement, leave only numbers and blanks in it.",
+            "bad-covariate",
         )
     return column.map(as_text, "ignore").astype("str")
 
@@ -168,15 +171,19 @@ def read_features(path: Path, store: Store) -> Features:
     except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(
             f"Cannot read features from {path} ({error}). Write it with "
-            "numpy.savez(FILE, features=scans × features, path=an array of text)."
+            "numpy.savez(FILE, features=scans × features, path=an array of text).",
+            "bad-features",
         ) from error
     wanted = pd.Index(store.scans["path"])
     if paths.equals(wanted):
         return features
     if paths.has_duplicates or wanted.has_duplicates:
-        raise InputError(f"Some scans share a path, so {path} must list exactly the store's scans, in order.")
+        raise InputError(
+            f"Some scans share a path, so {path} must list exactly the store's scans, in order.", "same-path"
+        )
     if missing := list(wanted.difference(paths)):
         raise InputError(
-            f"{path} has no features for {some(missing)}. Give a row for every scan of {store.path}."
+            f"{path} has no features for {some(missing)}. Give a row for every scan of {store.path}.",
+            "bad-features",
         )
     return features[paths.get_indexer(wanted)]

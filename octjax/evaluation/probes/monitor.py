@@ -55,7 +55,7 @@ class Monitor:
                 task = replace(task, codes=(f"{task.label}={','.join(codes)}",))
             labels = read_labels(resolve(task, store), store)
         except InputError as error:
-            raise InputError(f"config.monitor.label: {error}") from None
+            raise InputError(f"config.monitor.label: {error}", error.code) from None
         rows = np.flatnonzero(labels.known & (store.scans["split"] == "val"))
         rows = np.sort(stratified_order(rows, labels.codes(rows), np.random.default_rng(seed))[:MOST_SCANS])
         self._labels = labels.take(rows)
@@ -65,7 +65,8 @@ class Monitor:
         except InputError:
             raise InputError(
                 f"config.monitor.label: the {len(rows):,} validation scans with the label {label} do not "
-                f"make {FOLDS} folds of patients. Choose another label, or a larger val split."
+                f"make {FOLDS} folds of patients. Choose another label, or a larger val split.",
+                "few-patients",
             ) from None
         self._images = store.images[rows]
 

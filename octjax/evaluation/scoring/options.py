@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Int
 
 from octjax.common.ranges import is_count
-from octjax.errors import InputError
+from octjax.errors import BadOption
 from octjax.targets.base import POOLINGS, UNITS, Targets
 from octjax.targets.calibration import Goal
 from octjax.targets.kinds import Labels
@@ -25,15 +25,15 @@ class Scoring:
 
     def __post_init__(self) -> None:
         if not (is_count(self.resamples, 1) and is_count(self.seed, 0)):
-            raise InputError(
+            raise BadOption(
                 f"resamples and seed are whole numbers, from 1 and from 0, unlike {self.resamples!r} and "
                 f"{self.seed!r}."
             )
         for flag, value, choices in (("--unit", self.unit, UNITS), ("--pooling", self.pooling, POOLINGS)):
             if value not in choices:
-                raise InputError(f"{flag} is one of {', '.join(choices)}, not {value!r}.")
+                raise BadOption(f"{flag} is one of {', '.join(choices)}, not {value!r}.")
         if self.unit == "scan" and self.pooling != "mean":
-            raise InputError(
+            raise BadOption(
                 f"--pooling {self.pooling} has nothing to pool. Add --unit visit, eye or patient."
             )
 
@@ -48,10 +48,10 @@ def choose_goal(sensitivity: float | None, specificity: float | None) -> Goal | 
     given = {"sensitivity": sensitivity, "specificity": specificity}
     goals = [Goal(metric, value) for metric, value in given.items() if value is not None]
     if len(goals) > 1:
-        raise InputError("One threshold cannot be set by both --sensitivity and --specificity. Give one.")
+        raise BadOption("One threshold cannot be set by both --sensitivity and --specificity. Give one.")
     for metric, value in goals:
         if not (isinstance(value, int | float) and 0 < value <= 1):
-            raise InputError(f"--{metric} is a share above 0 and up to 1, such as 0.9, not {value!r}.")
+            raise BadOption(f"--{metric} is a share above 0 and up to 1, such as 0.9, not {value!r}.")
     return goals[0] if goals else None
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from octjax.common.progress import progress
 from octjax.common.wording import number
-from octjax.errors import InputError, some, warn
+from octjax.errors import BadOption, InputError, some, warn
 from octjax.evaluation.leakage.checks import TestPatients, check_leakage
 from octjax.evaluation.scoring.flow import describe_cohort
 from octjax.evaluation.scoring.options import Scoring
@@ -37,14 +37,16 @@ def rows_to_test(
     """Returns the cohort and its graded scans. In the store that a run learnt from, those are the test's."""
     target = model.target
     if label not in ("", target.array, target.role):
-        raise InputError(f"This model is scored on the store's {target.array}. Leave out --label.")
+        raise BadOption(f"This model is scored on the store's {target.array}. Leave out --label.")
     target.check(store, "the model")
     if own := not allow_overlap and any(
         run.info.store.fingerprint == store.fingerprint for run in model.runs
     ):
         logger.info("The model learnt from this store, so only its test patients are scored.")
     if not len(rows := target.rows(store, "test" if own else None)):
-        raise InputError(f"No {'test ' * own}scan of {store.path} has {target.array} to score against.")
+        raise InputError(
+            f"No {'test ' * own}scan of {store.path} has {target.array} to score against.", "no-labels"
+        )
     return INSIDE if own else OUTSIDE, rows
 
 
@@ -88,7 +90,7 @@ def score_segmentation(
     run.write_table("predictions", pd.DataFrame(columns))
 
     for text in (cautions := list(_cautions(target, store, rows, unit))):
-        warn(text)
+        warn(text, "test-set")
     tested = {"unit": unit, "cautions": [caution] * bool(caution) + cautions, "scored": {"count": len(rows)}}
     task = {"name": target.method, "kind": target.method, "label": target.array, "metric": target.metric.name}
     Summary.model_validate(

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from octjax.common.spreadsheets import as_text
-from octjax.errors import InputError
+from octjax.errors import BadOption, InputError
 from octjax.evaluation.scoring.options import Units
 from octjax.evaluation.scoring.scorer import FEWEST_TO_SHOW, Group, score_predictions, subtract
 from octjax.metrics import Weights
@@ -46,14 +46,15 @@ def group_units(
     if names_patients(column, store.scans["patient_id"]):
         raise InputError(
             f'--subgroup {subgroup}: most values of "{name}" are those of one patient, whom the report would '
-            "then name. Choose a column that groups patients."
+            "then name. Choose a column that groups patients.",
+            "bad-subgroup",
         )
     values = column.iloc[units.rows].reset_index(drop=True)
     if cuts or column.nunique() > MAX_GRADES:
         check_codes(store, name, codes, measured=bool(cuts))
     if cuts or is_measurement(column):
         if not pd.api.types.is_numeric_dtype(column):
-            raise InputError(
+            raise BadOption(
                 f'--subgroup {subgroup}: "{name}" holds text, so it cannot be cut. Give {name} alone.'
             )
         means = values.astype(float).groupby(units.index).mean()
@@ -66,7 +67,8 @@ def group_units(
     if len((groups := groups.remove_unused_categories()).categories) > MOST_GROUPS:
         raise InputError(
             f"--subgroup {subgroup} makes {len(groups.categories):,} groups, and {MOST_GROUPS} is the most. "
-            "Choose a column with fewer values."
+            "Choose a column with fewer values.",
+            "bad-subgroup",
         )
     return groups
 
@@ -121,7 +123,7 @@ def _too_small(labels: Labels, patients: np.ndarray, codes: np.ndarray) -> bool:
 def _parse_cuts(subgroup: str, text: str) -> list[float]:
     cuts = pd.to_numeric(pd.Series(text.split(",")), errors="coerce").astype(float)
     if not np.isfinite(cuts).all():
-        raise InputError(f"--subgroup {subgroup}: numbers follow the =, as in {column_of(subgroup)}=60,75.")
+        raise BadOption(f"--subgroup {subgroup}: numbers follow the =, as in {column_of(subgroup)}=60,75.")
     return sorted(set(cuts))
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from octjax.errors import InputError, some
+from octjax.errors import BadOption, InputError, some
 from octjax.evaluation.scoring.options import Scoring, Units
 from octjax.evaluation.scoring.renaming import Renames, renamed, their_classes, unmatched_warning
 from octjax.evaluation.scoring.scorer import EVERYONE, FEWEST_TEST_PATIENTS, Group
@@ -47,19 +47,21 @@ class TestSet:
         """Gathers these labelled rows into units and subgroups."""
         if scoring.unit not in (allowed := labels.target.pooling().units):
             raise InputError(
-                f"It cannot be scored for each {scoring.unit}. Its --unit is {' or '.join(allowed)}."
+                f"It cannot be scored for each {scoring.unit}. Its --unit is {' or '.join(allowed)}.",
+                "no-unit",
             )
         if not len(rows):
-            raise InputError(f"No test scan of {store.path} has its label. Label or split anew.")
+            raise InputError(f"No test scan of {store.path} has its label. Label or split anew.", "no-labels")
         units = Units.gather(store.scans, labels, rows, scoring.unit)
         if not len(units.rows):
             raise InputError(
                 f"No test scan of {store.path} can be pooled for its {scoring.unit} ({units.reasons}). "
-                "Choose another --unit."
+                "Choose another --unit.",
+                "no-unit",
             )
         subgroups = {column_of(x): group_units(x, store, units, labels.task.codes) for x in scoring.subgroups}
         if len(subgroups) < len(scoring.subgroups):
-            raise InputError(
+            raise BadOption(
                 f"--subgroup names a column twice, in {' '.join(scoring.subgroups)}. Give it once."
             )
         return cls(
@@ -84,7 +86,8 @@ class TestSet:
         if unmatched and not labels.target.can_score(labels.codes(rows)):
             raise InputError(
                 f"Fewer than two classes of {store.path} are the model's, so it cannot be scored. "
-                + unmatched
+                + unmatched,
+                "unknown-class",
             )
         return replace(cls.of(name, cohort, store, labels, rows, scoring), their_classes=classes)
 
@@ -161,7 +164,8 @@ class TestSet:
             raise InputError(
                 f"{why if mixed else '--pooling max takes the scan that looks worst'}, and nothing says "
                 f"which of {some(list(target.task.source_classes))} is the worse. Give their order with "
-                "--grades MILDEST,...,WORST."
+                "--grades MILDEST,...,WORST.",
+                "grade-order",
             )
 
     def predict(
@@ -188,5 +192,6 @@ def check_geometry(labels: Labels, size: tuple[int, ...], surfaces: int, tested:
     if learnt != found:
         raise InputError(
             f"{who} predicts {learnt}, but {tested.path} has {found}. "
-            "Prepare it with the same --size and surfaces."
+            "Prepare it with the same --size and surfaces.",
+            "other-geometry",
         )

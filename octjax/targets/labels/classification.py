@@ -50,14 +50,16 @@ class Classification(Target):
             raise InputError(
                 f'{store.path}, column "{task.label}": its {len(classes):,} classes ({some(list(classes))}) '
                 "make no task. Choose another column, or the positive classes with "
-                f"--label {task.label}=CLASS,CLASS."
+                f"--label {task.label}=CLASS,CLASS.",
+                "bad-classes",
             )
         _check_names(task, store, present)
         if not sides and len(classes) > 2:
             if task.grades and sorted(task.grades) != sorted(classes):
                 raise InputError(
                     f'{store.path}, column "{task.label}": the grades {", ".join(task.grades)} are not its '
-                    f"classes, {some(list(classes))}. Name each class once, from the mildest to the worst."
+                    f"classes, {some(list(classes))}. Name each class once, from the mildest to the worst.",
+                    "grade-order",
                 )
             return replace(task, classes=classes)
         if sides:
@@ -70,7 +72,8 @@ class Classification(Target):
         if not positive or not negative or set(positive) & set(negative):
             raise InputError(
                 f'{store.path}, column "{task.label}": {list(positive)} against {list(negative)} is no task. '
-                "Give each side its own classes."
+                "Give each side its own classes.",
+                "bad-classes",
             )
         return replace(task, kind=Binary.kind, positive=positive, negative=negative, classes=())
 
@@ -282,13 +285,16 @@ def _check_names(task: Task, store: Store, present: tuple[str, ...]) -> None:
         raise InputError(
             f'{store.path}, column "{name}": {some(list(map(repr, unknown)))} would count as '
             f"{'negative' if task.positive else 'positive'}. If it means missing, pass --codes "
-            f"{shlex.quote(name + '=' + ','.join(unknown))}. If it is a class, pass --codes {name}={CLASSES}."
+            f"{shlex.quote(name + '=' + ','.join(unknown))}. If it is a class, pass "
+            f"--codes {name}={CLASSES}.",
+            "missing-codes",
         )
     twins = [(a, b) for a, b in combinations(() if sides else present, 2) if findings(a) == findings(b)]
     if twins:
         raise InputError(
             f'{store.path}, column "{name}": {twins[0][0]!r} and {twins[0][1]!r} would be two classes. Name '
-            f"the positive one, as in --label {name}=CLASS, which finds it in any case and in any list."
+            f"the positive one, as in --label {name}=CLASS, which finds it in any case and in any list.",
+            "bad-classes",
         )
 
 

@@ -23,7 +23,9 @@ class Layers(Measured):
 
     def annotations(self, store: Store) -> Float[np.ndarray, "scans surfaces width"]:
         if store.layers is None:
-            raise InputError(f"{store.path} holds no layers. Give the manifest a column `layers_path`.")
+            raise InputError(
+                f"{store.path} holds no layers. Give the manifest a column `layers_path`.", "no-surfaces"
+            )
         return np.asarray(store.layers[:])  # Indexing checks the rows.
 
     def read(self, store: Store) -> tuple[Targets, dict[str, int]]:

@@ -57,7 +57,8 @@ class Regression(Measured):
         column = label_column(store, self.task.label)
         if not pd.api.types.is_numeric_dtype(column) or np.isinf(column).any():
             raise InputError(
-                f'{store.path}, column "{self.task.label}": a regression needs finite numbers in every cell.'
+                f'{store.path}, column "{self.task.label}": a regression needs finite numbers in every cell.',
+                "bad-label",
             )
         return column.to_numpy(np.float32, na_value=np.nan)[:, None], {"no label": int(column.isna().sum())}
 

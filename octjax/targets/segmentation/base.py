@@ -88,7 +88,8 @@ class Segmentation:
         if (array := getattr(store, cls.array)) is None:
             raise InputError(
                 f"{store.path} has no {cls.array}. Prepare it from a manifest with the column {cls.role}, or "
-                f"name that column with --column {cls.role}=HEADER."
+                f"name that column with --column {cls.role}=HEADER.",
+                "no-outlines",
             )
         return array
 
@@ -116,9 +117,14 @@ class Segmentation:
         """Returns a copy that knows what the training scans hold, and warns of what they lack."""
         learnt = surveyed[0].reshape(len(self.names), -1).any(axis=1).tolist()
         if not any(learnt):
-            raise InputError(f"No training scan has any {self.noun}, so there is nothing to learn.")
+            raise InputError(
+                f"No training scan has any {self.noun}, so there is nothing to learn.", "no-labels"
+            )
         if lost := [x for x, was, now in zip(self.names, self.learnt, learnt, strict=True) if was > now]:
-            warn(f"No training scan has {some(lost)}, so the model will say nothing of that {self.noun}.")
+            warn(
+                f"No training scan has {some(lost)}, so the model will say nothing of that {self.noun}.",
+                "absent-class",
+            )
         return replace(self, learnt=tuple(learnt))
 
     def check(self, store: Store, who: str) -> None:

@@ -10,7 +10,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from octjax.common.ranges import is_count
-from octjax.errors import InputError, warn
+from octjax.errors import BadOption, InputError, warn
 from octjax.ingest.limits import MAX_FRAMES
 from octjax.storage.roles import FIRST_SLICES, SPACING_ROLES, VOLUME_ROLES, source_slices
 from octjax.storage.volumes import (
@@ -58,14 +58,14 @@ class Raster:
     def __post_init__(self) -> None:
         if self.slice_spacing_um is not None and not is_plausible("spacing_z_um", self.slice_spacing_um):
             least, most = PLAUSIBLE_UM["spacing_z_um"]
-            raise InputError(
+            raise BadOption(
                 f"--slice-spacing-um takes {least:g} to {most:,g} µm, not {self.slice_spacing_um:g}. If "
                 "that is in mm, multiply it by 1,000."
             )
         if self.first_slice not in (None, *FIRST_SLICES):
-            raise InputError(f"--first-slice takes superior or inferior, not {self.first_slice!r}.")
+            raise BadOption(f"--first-slice takes superior or inferior, not {self.first_slice!r}.")
         if self.volume_slices is not None and not is_count(self.volume_slices, 2):
-            raise InputError(f"--volume-slices takes a whole number, 2 or more, not {self.volume_slices!r}.")
+            raise BadOption(f"--volume-slices takes a whole number, 2 or more, not {self.volume_slices!r}.")
 
 
 class Volume(NamedTuple):
@@ -108,7 +108,7 @@ def volumes(scans: pd.DataFrame, profiles: Mapping[int, np.ndarray], raster: Ras
         except InputError as error:
             notes[f"have no map, as {error}"] += 1
     for note, count in notes.items():
-        warn(f"Of the volumes, {count:,} {note}")
+        warn(f"Of the volumes, {count:,} {note}", "no-thickness")
 
 
 def _volume(
@@ -116,18 +116,25 @@ def _volume(
 ) -> Volume:
     pattern = pattern_of(*group["volume_pattern"].unique(), group["protocol"].iloc[0])
     if pattern == OTHER:
-        raise InputError("they are not a raster of the macula that runs evenly from left to right.")
+        raise InputError(
+            "they are not a raster of the macula that runs evenly from left to right.", "no-thickness"
+        )
     if pattern is None and not raster.macular_raster:
-        raise InputError(f"neither a header nor a protocol gives their pattern. {_IF_MACULAR}")
+        raise InputError(
+            f"neither a header nor a protocol gives their pattern. {_IF_MACULAR}", "no-thickness"
+        )
     read = group[[row in profiles for row in group.index]]
     if len(read) < 2 or group["slice"].duplicated().any() or (group["slice"] % 1).any():
-        raise InputError("their slices cannot be read, repeat or are not whole numbers.")
+        raise InputError("their slices cannot be read, repeat or are not whole numbers.", "no-thickness")
     axial_um, column_um, step_um = (_spacing(group[name]) for name in (*SPACING_ROLES, "spacing_z_um"))
     if not (axial_um and column_um) or len({profiles[row].shape for row in read.index}) > 1:
-        raise InputError("their B-scans have no one known size of pixel. Pass --source-spacing-um.")
+        raise InputError(
+            "their B-scans have no one known size of pixel. Pass --source-spacing-um.", "no-thickness"
+        )
     if not (slice_um := step_um or raster.slice_spacing_um):
         raise InputError(
-            "the distance between their B-scans is unknown, or is not in µm. Pass --slice-spacing-um."
+            "the distance between their B-scans is unknown, or is not in µm. Pass --slice-spacing-um.",
+            "no-thickness",
         )
 
     layers, width = profiles[read.index[0]].shape
@@ -164,18 +171,22 @@ def _places(
         if not declared:
             raise InputError(
                 "they may be only some of their volume's slices. Say how many a whole volume has with "
-                "--volume-slices."
+                "--volume-slices.",
+                "no-thickness",
             )
         count, group = declared, with_places(group.assign(volume_slices=declared, volume_place=np.nan))
     if count > MAX_FRAMES or count * slice_um > TALLEST_UM:
         raise InputError(
-            f"{count:,g} slices at {slice_um:,g} µm would not fit in an eye. Check the distance between them."
+            f"{count:,g} slices at {slice_um:,g} µm would not fit in an eye. "
+            "Check the distance between them.",
+            "no-thickness",
         )
     places = group["volume_place"]
     if count % 1 or not places.isin(range(int(count))).all() or places.duplicated().any():
         raise InputError(
             f"their slices have no clear places among {count:,g}. Add the column volume_place, counted "
-            "from 0."
+            "from 0.",
+            "no-thickness",
         )
     return int(count), places.astype(int)
 
@@ -234,14 +245,18 @@ def courses(scans: pd.DataFrame, of_scans: pd.DataFrame, of_volumes: pd.DataFram
     table = table[table.groupby(eye, dropna=False)["day"].transform("size") > 1].reset_index(drop=True)
     eyeless = scans.loc[of_scans.index].query("eye.isna()").groupby("patient_id")["day"].nunique()
     if patients := (eyeless > 1).sum():
-        warn(f"{patients:,} patients have several visits but no eye, so their course is not followed.")
+        warn(
+            f"{patients:,} patients have several visits but no eye, so their course is not followed.",
+            "missing-role",
+        )
     first = table.groupby(eye, dropna=False)[["day", "scans", *measures]].transform("first", skipna=False)
     changes = table[measures] - first[measures]
     if (uneven := table["scans"] != first["scans"]).any():
         changes.loc[uneven, list(of_scans)] = np.nan
         warn(
             f"{uneven.sum():,} visits have more or fewer B-scans than their eye's first, so the means of "
-            "their scans cover other places, and those changes are blank."
+            "their scans cover other places, and those changes are blank.",
+            "uneven-visits",
         )
     days = (table["day"] - first["day"]).rename("days_since_first")
     return pd.concat([table, days, changes.add_suffix("_change")], axis=1)

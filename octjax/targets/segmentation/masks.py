@@ -60,12 +60,15 @@ class Masks(Segmentation):
         names = names or store.recorded.options.mask_labels
         names = names or [f"class {n + 1}" for n in range(_highest_class(cls.truth(store), ignore_index))]
         if not names:
-            raise InputError(f"Every mask of {store.path} is empty. Number the classes 1, 2, ... on black.")
+            raise InputError(
+                f"Every mask of {store.path} is empty. Number the classes 1, 2, ... on black.", "empty-masks"
+            )
         if ignore_index is not None and ignore_index <= len(names):
             raise InputError(
                 f"config.ignore_index is {ignore_index}, but the background and the classes take the "
                 f"values 0 to {len(names)}. Prepare the store with --mask-ignore {ignore_index}, and "
-                "leave config.ignore_index as it was."
+                "leave config.ignore_index as it was.",
+                "mask-classes",
             )
         return cls(tuple(names), (True,) * len(names), ignore_index)
 
@@ -75,13 +78,15 @@ class Masks(Segmentation):
         if any(x in self.names and self.names.index(x) != n for n, x in enumerate(labels)):
             raise InputError(
                 f"{store.path} numbers its classes {', '.join(labels)}, but {self._named_by(who)}. Prepare "
-                f"the store with --mask-labels {','.join(self.names)}."
+                f"the store with --mask-labels {','.join(self.names)}.",
+                "mask-classes",
             )
         highest = _highest_class(map(self._classes, self.truth(store)), self.ignore_index)
         if highest > len(self.names):
             raise InputError(
                 f"The masks of {store.path} have classes up to {highest}, but {self._named_by(who)}. If "
-                f"{highest} marks pixels to leave out, prepare the store with --mask-ignore {highest}."
+                f"{highest} marks pixels to leave out, prepare the store with --mask-ignore {highest}.",
+                "mask-classes",
             )
 
     def present(self, truth: np.ndarray) -> np.ndarray:
@@ -208,12 +213,18 @@ class Vessels(Masks):
         if highest == IGNORED:
             raise InputError(
                 f"The masks of {store.path} have ungraded pixels, which the vessel U-Net cannot leave out. "
-                "Train with --config segmentation."
+                "Train with --config segmentation.",
+                "ignored-pixels",
             )
         if len(train) and not any(masks[row].any() for row in train):
-            raise InputError(f"Every training mask of {store.path} is empty. Draw vessels white on black.")
+            raise InputError(
+                f"Every training mask of {store.path} is empty. Draw vessels white on black.", "empty-masks"
+            )
         if highest > 1:
-            warn(f"The masks have classes up to {highest}. The U-Net learns all above 0 as one: vessel.")
+            warn(
+                f"The masks have classes up to {highest}. The U-Net learns all above 0 as one: vessel.",
+                "merged-classes",
+            )
         return super().declared(store, names, ignore_index)
 
     def fitted(self, surveyed: np.ndarray) -> Self:

@@ -64,20 +64,29 @@ class Surfaces(Segmentation):
     def check(self, store: Store, who: str) -> None:
         truth, read = self.truth(store), scanner_layers(store)
         if store.surfaces != len(self.names):
-            raise InputError(f"{store.path} has {store.surfaces} surfaces, but {self._named_by(who)}.")
+            raise InputError(
+                f"{store.path} has {store.surfaces} surfaces, but {self._named_by(who)}.", "other-surfaces"
+            )
         if set(read) & set(self.names) and read != self.names:
-            raise InputError(f"{store.path} has the surfaces {', '.join(read)}, but {self._named_by(who)}.")
+            raise InputError(
+                f"{store.path} has the surfaces {', '.join(read)}, but {self._named_by(who)}.",
+                "other-surfaces",
+            )
         above, beyond = np.zeros((store.surfaces, store.surfaces)), 0
         for given in truth:
             rows = on_the_scan(given, store.images.shape[1])
             beyond += np.isnan(rows).sum() - np.isnan(given).sum()
             above += (rows[:, None] < rows[None]).sum(axis=2)
         if beyond:
-            warn(f"{beyond:,} traced points of {store.path} lie above or below their scan, and are left out.")
+            warn(
+                f"{beyond:,} traced points of {store.path} lie above or below their scan, and are left out.",
+                "ungraded",
+            )
         for first, second in np.argwhere(np.triu(above < above.T))[:1]:
             raise InputError(
                 f"In {store.path}, surface {first + 1} lies mostly below surface {second + 1}. Save the "
-                "surfaces from the top of the scan to the bottom, with row 0 at the top."
+                "surfaces from the top of the scan to the bottom, with row 0 at the top.",
+                "surface-order",
             )
 
     def survey_scan(self, truth: np.ndarray, height: int) -> np.ndarray:

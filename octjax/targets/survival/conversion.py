@@ -7,7 +7,7 @@ from itertools import permutations
 import numpy as np
 import pandas as pd
 
-from octjax.errors import InputError
+from octjax.errors import BadConfig
 from octjax.storage.store import Store
 from octjax.storage.task import Task
 from octjax.targets.base import Targets
@@ -21,7 +21,7 @@ class Conversion(Forecast, Binary):
     @classmethod
     def resolve(cls, task: Task, store: Store) -> Task:
         if task.window_days is None or not task.window_days > 0 or task.censored not in ("drop", "negative"):
-            raise InputError(
+            raise BadConfig(
                 "A conversion task needs window_days above 0, and censored as drop or negative, "
                 f"not {task.window_days} and {task.censored!r}."
             )

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from octjax.common.spreadsheets import as_text
-from octjax.errors import InputError, some
+from octjax.errors import BadOption, InputError, some
 from octjax.storage.roles import DAYS_PER_UNIT
 from octjax.storage.store import Store
 from octjax.storage.task import Task, label_column
@@ -38,7 +38,7 @@ def needed_column(store: Store, name: str | None, key: str) -> pd.Series:
             "at_risk_label": "It says who is at risk; at_risk=() takes all scans instead.",
         }
         advice = f"{purpose.get(key, '')} Name the column with {flag(f'{key}=COLUMN')}."
-        raise InputError(f"{error} {advice.strip()}") from None
+        raise InputError(f"{error} {advice.strip()}", error.code) from None
 
 
 class EventTable:
@@ -54,7 +54,8 @@ class EventTable:
                 f"Forecasting needs every scan's time, given in one way, which {store.path} lacks. Give the "
                 "manifest a column `date`, `day`, `week` or `month`, and prepare the store again."
                 + f" If durations count from these scans, pass their unit: {flag('time_unit=months')}."
-                * undated
+                * undated,
+                "no-time",
             )
         self.visits = Visits(store.scans, self.day)
         self._eyes = self.visits.eye.where(store.scans["eye"].notna())  # scans of unknown eyes share nothing
@@ -63,7 +64,7 @@ class EventTable:
         """Returns the days of the event, of the end of follow-up and of a competing event, or NaN."""
         task, cells = self.task, label_column(self.store, self.task.label)
         if task.label == task.follow_up_label:
-            raise InputError(
+            raise BadOption(
                 f"{self._where(cells)} cannot give both the event and the end of follow-up, as every eye "
                 "would then have the event. Name the column with the status, as in --label STATUS@time."
             )
@@ -92,7 +93,8 @@ class EventTable:
         if self.task.time_unit and days.min() > 90 * DAYS_PER_UNIT["year"]:
             raise InputError(
                 f"{self._where(cells)}: as {unit}s, all its durations would be over 90 years. If they are a "
-                "spreadsheet's day numbers or years of the calendar, write them as dates."
+                "spreadsheet's day numbers or years of the calendar, write them as dates.",
+                "time-unit",
             )
         if self.task.counted_from == "each_scan":
             days += self.day
@@ -112,7 +114,8 @@ class EventTable:
             holds = f"is named in {named}s" if named else "holds numbers, and is not a date"
             raise InputError(
                 f"{self._where(cells)} {holds}, but the scans' times are {self.clock}s. If the table has "
-                f"durations from each eye's first scan, pass their unit: {flag(setting)}."
+                f"durations from each eye's first scan, pass their unit: {flag(setting)}.",
+                "time-unit",
             )
         return str(self.clock)
 
@@ -123,7 +126,8 @@ class EventTable:
             raise InputError(
                 f"{self._where(cells)} seems to hold durations, but not every eye's first scan is at time 0. "
                 f"Say where they start with {flag('counted_from=first_scan')}, or with each_scan, zero or a "
-                "column in place of first_scan."
+                "column in place of first_scan.",
+                "time-unit",
             )
         if origin in (None, "zero", "first_scan"):
             return first if origin == "first_scan" else 0.0
@@ -151,7 +155,8 @@ class EventTable:
                 f'else that of censoring, is in "{task.follow_up_label}", name them as EVENT or '
                 f"EVENT:CENSORED[:COMPETING], as in --label {task.label}={example}@"
                 + ("time" if task.window_days is None else f"{task.window_days:g}")
-                + f". If they are times after all, put their unit in the header, as in {task.label}_years."
+                + f". If they are times after all, put their unit in the header, as in {task.label}_years.",
+                "event-codes",
             )
         status = dict.fromkeys(task.negative or others, CENSORED) | dict.fromkeys(events, EVENT)
         status |= dict.fromkeys(task.competing_status or (), COMPETING)
@@ -170,7 +175,8 @@ class EventTable:
         else:
             raise InputError(
                 f"{self._where(cells)} holds codes. Give the time of the competing event, or 1 where it "
-                "ended the follow-up and 0 elsewhere."
+                "ended the follow-up and 0 elsewhere.",
+                "event-codes",
             )
         if re.search("death|died|dead|deceased|^dod$", self.task.competing_label):  # which both eyes share
             return days.fillna(days.groupby(self.store.scans["patient_id"]).transform("max"))
@@ -183,7 +189,8 @@ class EventTable:
             raise InputError(
                 f"{self._where(cells)}: eye {eye} of patient {patient!r} has several values. Give each eye "
                 f"one, on any or all of its rows. For durations from each row's own scan, pass "
-                f"{flag('counted_from=each_scan')}."
+                f"{flag('counted_from=each_scan')}.",
+                "several-values",
             )
         return values.fillna(of_eye.transform("min"))
 
@@ -197,14 +204,16 @@ class EventTable:
             raise InputError(
                 f"{self._where(cells)}: every eye has a time, and for {patients.max():,} patients it is "
                 f"{patients.idxmax()}, which lies outside their follow-up. If that stands for no event, "
-                f"pass --label {self.task.label}=:{patients.idxmax()}@time. Otherwise leave those eyes out."
+                f"pass --label {self.task.label}=:{patients.idxmax()}@time. Otherwise leave those eyes out.",
+                "bad-event",
             )
 
     def _refuse_others(self, cells: pd.Series, read: pd.Series, wanted: str) -> None:
         if len(bad := cells.index[cells.notna() & read.isna()]):
             raise InputError(
                 f"{self._where(cells)}: {cells[bad[0]]} (scan {self.store.scans['path'][bad[0]]}) is not "
-                f"{wanted}. Write it so, or leave it blank."
+                f"{wanted}. Write it so, or leave it blank.",
+                "bad-event",
             )
 
     def _where(self, cells: pd.Series) -> str:

@@ -191,7 +191,8 @@ def _left_the_stage(table: EventTable, stage: pd.Series, event: pd.Series, end: 
             f"have no {task.label}, but their {task.at_risk_label} goes from {' or '.join(task.at_risk)} to "
             f"{some(sorted(set(stage[leaves])), ' or ')}. If that visit found the event, pass "
             f"{flag('left_stage=event')}. In place of event, censored ends their follow-up there, and free "
-            "keeps them free of the event."
+            "keeps them free of the event.",
+            "left-stage",
         )
     return day.where(leaves).groupby(eyes).transform("min")
 
@@ -211,7 +212,8 @@ def _last_free(
     if len(late := table.store.scans["patient_id"][given > event].unique()):
         raise InputError(
             f'For {some(list(map(repr, late)))}, "{task.last_free_label}" lies after the event. Mend it, or '
-            f"name another column with {flag('last_free_label=COLUMN')}."
+            f"name another column with {flag('last_free_label=COLUMN')}.",
+            "late-event",
         )
     return np.fmin(given, exact).where(given.notna(), free), nowhere
 
@@ -230,17 +232,20 @@ def _check_times(target: Forecast, store: Store) -> None:
         warn(
             f'"{task.label}" is negative for {len(negative):,} eyes. They are left out, as having had the '
             "event before their scans. If it stands for no event, say so as in "
-            f"--label {task.label}=:{negative.min():g}@time."
+            f"--label {task.label}=:{negative.min():g}@time.",
+            "early-event",
         )
     if late := (event > found.end[one]).sum():
         warn(
             f'In {late:,} of {event.count():,} eyes that convert, "{task.label}" lies after the end of '
-            f'follow-up, "{task.follow_up_label}". They count as followed until then. Check both times.'
+            f'follow-up, "{task.follow_up_label}". They count as followed until then. Check both times.',
+            "late-event",
         )
     longest, clock = (found.event.fillna(found.end) - day).max(), store.recorded.time
     if clock != "date" and not task.time_unit and longest < target.horizons[0] / 2:
         raise InputError(
             f"{store.path}: no eye is followed for over {longest:.0f} days, which cannot give a risk by "
             f"{target.horizons[0]:g} days. The times were read as {clock}s, like the scans' own. Give their "
-            f"unit with {flag('time_unit=months')}, or choose fewer days in --label."
+            f"unit with {flag('time_unit=months')}, or choose fewer days in --label.",
+            "time-unit",
         )

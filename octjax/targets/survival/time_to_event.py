@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from octjax import metrics, survival
-from octjax.errors import InputError, warn
+from octjax.errors import BadConfig, warn
 from octjax.metrics import Metric, Weights, at_horizon
 from octjax.statistics import Draws, with_a_guess
 from octjax.storage.roles import DAYS_PER_YEAR
@@ -39,7 +39,7 @@ class TimeToEvent(Forecast):
     @classmethod
     def resolve(cls, task: Task, store: Store) -> Task:
         if task.window_days is not None or task.censored != "drop":
-            raise InputError(
+            raise BadConfig(
                 "A time to an event has no window, and uses each censored scan for as long as it was "
                 f"followed. Leave window_days and censored as they were, or use --label {task.label}@DAYS."
             )
@@ -154,7 +154,8 @@ class TimeToEvent(Forecast):
             if max(days) > calibration.followed_days:
                 warn(
                     f"No validation scan was followed for over {calibration.followed_days:g} days, so the "
-                    f"risk by {max(days):g} days is extrapolated."
+                    f"risk by {max(days):g} days is extrapolated.",
+                    "extrapolated",
                 )
             columns |= dict(zip(map(_risk_by, days), calibration.risks_by(outputs, days).T, strict=True))
         return {"risk": columns[_risk_by(self.horizons[-1])]} | columns

@@ -17,7 +17,7 @@ from octjax.common.ranges import (
     TwoOrMore,
     each,
 )
-from octjax.errors import InputError
+from octjax.errors import BadConfig
 from octjax.storage.overlap import SharedIds
 from octjax.storage.task import Task
 from octjax.training.config.parsing import Keys
@@ -119,6 +119,6 @@ class EvaluationSpec(Spec):
         local_path(self.cache)  # refuses an address
         for name, probe in self.probes.items():
             if probe.steps is None and probe.epochs is None:
-                raise InputError(f"Set config.probes.{name}.steps or config.probes.{name}.epochs.")
+                raise BadConfig(f"Set config.probes.{name}.steps or config.probes.{name}.epochs.")
         if self.probe not in self.probes:
-            raise InputError(f"config.probe is one of {', '.join(self.probes)}, not {self.probe!r}.")
+            raise BadConfig(f"config.probe is one of {', '.join(self.probes)}, not {self.probe!r}.")

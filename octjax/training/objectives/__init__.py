@@ -15,5 +15,5 @@ def objective_classes() -> dict[str, type[Objective]]:
 
 def objective_class(method: str) -> type[Objective]:
     if method not in (known := objective_classes()):
-        raise InputError(f"Unknown method {method!r}. Use one of {', '.join(known)}.")
+        raise InputError(f"Unknown method {method!r}. Use one of {', '.join(known)}.", "unknown-name")
     return known[method]

@@ -13,7 +13,7 @@ from octjax import losses
 from octjax.common.ranges import Count, LayerSizes, NonNegative, Positive
 from octjax.data.pairs import LaterVisit, PairRule
 from octjax.data.sampling import PartnerSampler, PatientSampler, Sampler
-from octjax.errors import InputError
+from octjax.errors import BadConfig
 from octjax.networks.heads import MLP
 from octjax.training.objectives.base import Batch, Metrics, Networks, Objective
 
@@ -62,7 +62,7 @@ class TimeAware(VICReg):
 
     def sampler(self, scans: pd.DataFrame, rule: PairRule, batch_size: int, **options: Any) -> Sampler:
         if not isinstance(rule, LaterVisit) or math.isinf(rule.max_gap_days):
-            raise InputError(
+            raise BadConfig(
                 f"{type(self).__name__} scales the gap between visits to 0–1, so it needs the pairing rule "
                 f"later_visit with a finite max_gap_days, not {rule}."
             )
