@@ -110,7 +110,7 @@ def _write_file(encoder: Encoder, path: Path) -> None:
     elif encoder.readout:
         warn(
             "PyTorch loads the backbone alone, whose pooled features are not this encoder's. The readout is "
-            "in the file's metadata: octjax applies it. For PyTorch, see docs/how-to/use-a-model.md."
+            "in the file's metadata: octjax applies it. For PyTorch, see docs/how-to/pytorch.md."
         )
     if encoder.forecaster:
         logger.info("The forecaster is left out. To use `advance`, share the run's encoder.safetensors.")
