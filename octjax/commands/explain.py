@@ -46,7 +46,7 @@ def explain(
         similar_from (--similar-from STORE): Where to look for similar labelled scans, in place of `--data`.
 
     Returns:
-        A DataFrame with a row for each scan. The other keywords are those of `prepare`.
+        A DataFrame with a row for each scan. The other keywords say how `prepare` reads a source.
     """
     check_one_host("explain")
     out, renames = local_path(out), parse_renames(rename_class)

@@ -51,7 +51,7 @@ def predict(
         volume_slices (--volume-slices N): The B-scans in a whole volume, where the files do not say.
 
     Returns:
-        A DataFrame with a row for each scan. The other keywords are those of `prepare`.
+        A DataFrame with a row for each scan. The other keywords say how `prepare` reads a source.
     """
     raster = Raster(slice_spacing_um, first_slice, macular_raster, volume_slices)
     asked = None if out is None else local_path(out), overwrite, checked_horizons(horizon), raster

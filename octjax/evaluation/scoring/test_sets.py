@@ -73,9 +73,8 @@ class TestSet:
         cls, name: str, cohort: str, store: Store, task: Task, scoring: Scoring, renames: Renames
     ) -> "TestSet":
         """Nothing is fitted on an outside cohort, so all its scans are tested, whatever its own splits."""
-        if (
-            task.kind == "regression"
-        ):  # A class that the task lacks is left out, but a number would be scored.
+        # A class that the task lacks is left out, but a number would be scored.
+        if task.kind == "regression":
             label_column(store, task.label)
             check_codes(store, task.label, task.codes, measured=True)
         elif task.is_forecast:

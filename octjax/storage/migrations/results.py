@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from octjax.common.spreadsheets import read_csv
+from octjax.storage.migrations.run import upgrade_task
 
 _SUMMARY, _AGREEMENT = "summary.json", "agreement.csv"
 _MODEL = ["cohort", "task", "encoder", "labels"]
@@ -74,11 +75,8 @@ def former_agreement(folder: Path) -> Path | None:
 
 
 def labels_from_format_1(old: dict[str, Any]) -> dict[str, Any]:
-    """Takes what `labels.parquet` holds besides its rows. A forecast that names no protocol had Emre's."""
-    for task in old["tasks"].values():
-        if task["kind"] == "time" or task["window_days"] is not None:
-            task.setdefault("protocol", "emre")
-    return {"renames": {}} | old
+    """Takes what `labels.parquet` holds besides its rows."""
+    return {"renames": {}} | old | {"tasks": {name: upgrade_task(x) for name, x in old["tasks"].items()}}
 
 
 def _evaluation_of_format_1(folder: Path) -> dict[str, Any]:
