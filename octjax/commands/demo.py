@@ -160,13 +160,18 @@ def claim_folder(folder: Path, size: str) -> Path:
             if (folder / MARKER_FILE).read_bytes() != mark:
                 raise InputError(
                     f"{folder} holds a demo of another size. Add or leave out --smoke to resume it, or "
-                    "choose another --workdir."
+                    "choose another --workdir.",
+                    "other-run",
                 )
         elif folder.exists() and (folder.is_file() or any(path.name[0] != "." for path in folder.iterdir())):
-            raise InputError(f"{folder} exists and is not a demo. Choose a new or empty folder as --workdir.")
+            raise InputError(
+                f"{folder} exists and is not a demo. Choose a new or empty folder as --workdir.", "out-taken"
+            )
         else:
             folder.mkdir(parents=True, exist_ok=True)
             write_whole(folder / MARKER_FILE, mark)
     except OSError as error:
-        raise InputError(f"Cannot write {folder}: {error.strerror}. Choose another --workdir.") from None
+        raise InputError(
+            f"Cannot write {folder}: {error.strerror}. Choose another --workdir.", "unwritable"
+        ) from None
     return folder

@@ -42,7 +42,9 @@ def embed(
     """
     out = local_path(out)
     if out.suffix != ".npz":
-        raise InputError(f"The features go in a NumPy archive, so --out must end in .npz, unlike {out}.")
+        raise InputError(
+            f"The features go in a NumPy archive, so --out must end in .npz, unlike {out}.", "out-suffix"
+        )
     store = open_store(store)
     keep_compilations()
     encoder = load_encoder(encoder, precision=precision, variants=variants)
@@ -66,7 +68,9 @@ def _check_out(out: Path) -> None:
     """Before the work, which may take hours."""
     check_output(out, [], overwrite=True)
     if out.exists() and not _holds_features(out):
-        raise InputError(f"{out} exists and was not written by `octjax embed`. Choose another --out.")
+        raise InputError(
+            f"{out} exists and was not written by `octjax embed`. Choose another --out.", "out-taken"
+        )
     out.parent.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=out.parent).close()
 

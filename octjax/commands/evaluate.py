@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from octjax.common.files import Location, tidy_on_sigterm
 from octjax.common.hosts import check_one_host
 from octjax.common.ranges import is_count
-from octjax.errors import InputError, warn
+from octjax.errors import BadOption, warn
 from octjax.evaluation.candidates import Candidates, Sources
 from octjax.evaluation.choices import TestStores, choose_tasks, open_cohorts, resolve_tasks
 from octjax.evaluation.leakage.used_labels import save_labels, warn_of_new_labels
@@ -87,9 +87,9 @@ def evaluate(
     """
     check_one_host("evaluate")
     if cross_validate != 0 and not is_count(cross_validate, 2):
-        raise InputError(f"--cross-validate takes a number of folds, 2 or more, not {cross_validate!r}.")
+        raise BadOption(f"--cross-validate takes a number of folds, 2 or more, not {cross_validate!r}.")
     if cross_validate and trained:
-        raise InputError(
+        raise BadOption(
             "A --trained model has learnt from the store's own split, so it cannot be cross-validated. "
             "Evaluate it without --cross-validate."
         )
@@ -106,7 +106,7 @@ def evaluate(
         for name, task in tasks.items()
     ]
     if goal and not any(protocol.labels.target.positive_class for protocol in protocols):
-        raise InputError(
+        raise BadOption(
             f"--{goal.metric} sets the threshold between two classes. Choose two with --label COLUMN=A,B."
         )
     covariates = Covariates.read(columns, stores, protocols) if columns else None
@@ -117,9 +117,9 @@ def evaluate(
     test_sets = [test_set for protocol in protocols for test_set in protocol.test_sets.values()]
     for test_set in test_sets:
         for message in test_set.cautions:
-            warn(f"{task_title(test_set.cohort, test_set.name)}: {message}")
+            warn(f"{task_title(test_set.cohort, test_set.name)}: {message}", "test-set")
     for note in notes:
-        warn(note)
+        warn(note, "left-out")
     learnt = pd.concat([identities(stores[INSIDE], one.learnt_from) for one in protocols]).drop_duplicates()
     leakage, described = check_evaluation(spec, stores, protocols, learnt, candidates.all)
     moved = candidates.moved(run := Run(Path(workdir)))
@@ -154,7 +154,7 @@ def evaluate(
         save_labels(run, stores, tasks, renames)
         write_report(run)
     for caution in (*board.cautions(), *board.crossings(), *failures(RunResults(run))):
-        warn(caution)
+        warn(caution, "weak-result")
     return run
 
 

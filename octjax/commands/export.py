@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from octjax.common.files import Location, local_path, write_whole
-from octjax.errors import InputError
+from octjax.errors import BadOption, InputError
 from octjax.inference.encoder import Encoder
 from octjax.inference.files import check_replaceable, save_models
 from octjax.inference.load import load_encoder, load_models
@@ -49,7 +49,7 @@ def export(
     if model:
         _export_model(source, out, overwrite, encoder, task)
     elif encoder is not None or task is not None:
-        raise InputError("--encoder and --task choose what goes in a model file, so they need --model.")
+        raise BadOption("--encoder and --task choose what goes in a model file, so they need --model.")
     elif isinstance(source, Store) or (not isinstance(source, Encoder) and is_store(source)):
         store = open_store(source)
         with staged_folder(out, "dataset", _holds_only_a_dataset, overwrite) as folder:
@@ -64,13 +64,17 @@ def _export_model(
 ) -> None:
     if isinstance(source, Store | Encoder) or is_store(source):
         raise InputError(
-            "A model file holds an encoder and its head, so give a run of `train` or `evaluate`."
+            "A model file holds an encoder and its head, so give a run of `train` or `evaluate`.", "no-model"
         )
     if out.suffix != ".safetensors":
-        raise InputError(f"Weights go in one file, so --out must end in .safetensors, unlike {out}.")
+        raise InputError(
+            f"Weights go in one file, so --out must end in .safetensors, unlike {out}.", "out-suffix"
+        )
     check_replaceable(out, overwrite)
     if (card := out.with_suffix(".md")).exists() and not is_model_card(card):
-        raise InputError(f"The model card would replace {card}, which is not one. Choose another --out.")
+        raise InputError(
+            f"The model card would replace {card}, which is not one. Choose another --out.", "out-taken"
+        )
     for path in out, card:
         check_output(path, [source], overwrite)
     earlier = card.read_text("utf-8", errors="replace") if card.exists() else ""

@@ -27,7 +27,7 @@ from pathlib import Path
 from typing import Any
 
 from octjax import __version__
-from octjax.errors import InputError
+from octjax.errors import BadOption, InputError
 
 # Functions and classes whose arguments or fields are flags of several commands.
 _SCANS, _STORES = "storage/options:ScanOptions", "storage/options:StoreOptions"
@@ -223,7 +223,8 @@ def parse(words: Sequence[str]) -> tuple[str, dict[str, Any]]:
             if others := [word for word in unknown if word not in own]:
                 raise InputError(
                     f"Unknown argument {others[0]!r}. Config fields are set with {option.usage}. "
-                    f"See `octjax {command} --help`."
+                    f"See `octjax {command} --help`.",
+                    "unknown-option",
                 )
             unknown = []
         elif option.name in given and value in _GATHERED:
@@ -257,7 +258,7 @@ def _sources(words: list[str], _: str) -> str | list[str] | dict[str, str]:
     if not named:
         return words if len(words) > 1 else words[0]
     if len(dict(named)) < len(words):
-        raise InputError(
+        raise BadOption(
             "Give every source a site name of its own, like north=a.csv south=b.csv, or give none."
         )
     return dict(named)
@@ -268,9 +269,9 @@ def _by_role(words: list[str], flag: str) -> dict[str, str]:
     for word in words:
         role, _, header = word.partition("=")
         if not header:
-            raise InputError(f"{flag}: write ROLE=HEADER, like eye=Laterality, not {word!r}.")
+            raise BadOption(f"{flag}: write ROLE=HEADER, like eye=Laterality, not {word!r}.")
         if (first := headers.setdefault(role := role.strip().lower(), header)) != header:
-            raise InputError(f'The role {role} is given to both "{first}" and "{header}". Keep one.')
+            raise BadOption(f'The role {role} is given to both "{first}" and "{header}". Keep one.')
     return headers
 
 
@@ -279,7 +280,7 @@ def _by_name(words: list[str], flag: str) -> dict[str, list[str]]:
     for word in words:
         name, _, source = word.partition("=")
         if not (name and source):
-            raise InputError(f"{flag} {word}: give it a name for the report, as in {flag} mine=PATH.")
+            raise BadOption(f"{flag} {word}: give it a name for the report, as in {flag} mine=PATH.")
         sources[name].append(source)
     return sources
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from octjax.errors import InputError, some, warn
+from octjax.errors import BadOption, some, warn
 from octjax.ingest.annotations.reading import with_mask_labels
 from octjax.ingest.checks.cohort import cohort_warnings
 from octjax.ingest.checks.summary import Summary, summarise
@@ -41,7 +41,7 @@ def inspect(source: Sources | Store, *, images: bool = True, **options: Any) -> 
             listing = read_sources(source, settings, scratch, need_paths=False)
             time, (scans, skipped, unreadable) = listing.time, _read(listing, images)
     elif settings != Options():
-        raise InputError(f"{store.path} is a store, and is inspected as it is. Options apply to a source.")
+        raise BadOption(f"{store.path} is a store, and is inspected as it is. Options apply to a source.")
     else:
         scans, time, skipped, unreadable = store.scans, store.recorded.time, store.record["skipped"], []
 
@@ -49,7 +49,7 @@ def inspect(source: Sources | Store, *, images: bool = True, **options: Any) -> 
     if unreadable:
         messages.append(f"Counted, but `prepare` would refuse: {some(unreadable, between=' ')}")
     for message in messages:
-        warn(message)
+        warn(message, "cohort")
     return Summary(summarise(scans), time=time, skipped=skipped, unreadable=unreadable, warnings=messages)
 
 

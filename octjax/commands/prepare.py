@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from octjax.common.files import Location
-from octjax.errors import InputError
+from octjax.errors import BadOption, InputError
 from octjax.ingest.options import Options
 from octjax.ingest.tables.opening import Sources, as_store
 from octjax.ingest.update.add import add_scans, make_store
@@ -60,38 +60,39 @@ def prepare(
     settings, store = Options(size=size, **options), as_store(source)
     if store is None and (add is not None or withdraw is not None):
         named = f"{source} is not one" if isinstance(source, str | Path) else "the first argument is not one"
-        raise InputError(
+        raise BadOption(
             f"--add and --withdraw change a store, and {named}. Write `prepare STORE --add SOURCE`."
         )
     if store is None:
         if out is None:
-            raise InputError("Say where the store goes, with --out STORE.")
+            raise InputError("Say where the store goes, with --out STORE.", "missing-option")
         return make_store(source, Path(out), settings, cohort, overwrite, splits_from)
 
     path, given = store.path, set(given_options(settings))
     del store  # It is opened again once it is locked.
     if splits_from is not None or cohort or (out is not None and Path(out).resolve() != path.resolve()):
-        raise InputError(
+        raise BadOption(
             f"{path} is a store already. It is changed in place, with no --out, --cohort or --splits-from. "
             f"To make another, prepare the source again with --splits-from {path}."
         )
     if withdraw is not None:
         if add is not None or given - {"similar_ids"}:
-            raise InputError("--withdraw takes no other change or option. Run it by itself.")
+            raise BadOption("--withdraw takes no other change or option. Run it by itself.")
         patients = (
             list(withdraw) if isinstance(withdraw, Iterable) and not isinstance(withdraw, str) else [withdraw]
         )
         if not patients:
-            raise InputError("Say who withdraws, by their patient_id.")
+            raise InputError("Say who withdraws, by their patient_id.", "missing-option")
         withdraw_patients(path, [str(patient) for patient in patients], settings.similar_ids)
     elif add is not None:
         if as_store(add) is not None:
-            raise InputError("--add takes a manifest or a folder of scans, and not a store. Give its source.")
+            raise BadOption("--add takes a manifest or a folder of scans, and not a store. Give its source.")
         add_scans(path, add, settings, overwrite)
     elif settings.labels is None or given - _FOR_LABELS:
         raise InputError(
             f"{path} is a store already. Change it with --add SOURCE, --withdraw PATIENT, or --labels TABLE "
-            f"and that table's options. Otherwise, prepare the source again with --splits-from {path}."
+            f"and that table's options. Otherwise, prepare the source again with --splits-from {path}.",
+            "out-exists",
         )
     else:
         relabel(path, settings, overwrite)

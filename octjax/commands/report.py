@@ -26,11 +26,11 @@ def report(runs: Location | Sequence[Location], out: Location) -> Path:
     """
     out, runs = local_path(out), [runs] if isinstance(runs, str | os.PathLike) else runs
     if out.suffix != ".html":
-        raise InputError(f"A report is a web page, so --out must end in .html, unlike {out}.")
+        raise InputError(f"A report is a web page, so --out must end in .html, unlike {out}.", "out-suffix")
     if not runs:
-        raise InputError("Name at least one run to report.")
+        raise InputError("Name at least one run to report.", "missing-option")
     if out.exists() and not (out.is_file() and is_report(out)):
-        raise InputError(f"{out} exists and was not written by octjax. Choose another --out.")
+        raise InputError(f"{out} exists and was not written by octjax. Choose another --out.", "out-taken")
     check_output(out, runs, overwrite=True)
     opened = [Run(Path(run)) for run in runs]
     is_own_page = [out.resolve()] == [(run.path / Run.REPORT).resolve() for run in opened]

@@ -39,7 +39,7 @@ from io import StringIO
 from typing import TYPE_CHECKING, Literal
 
 from octjax.common.progress import console
-from octjax.errors import InputError, TrainingError
+from octjax.errors import BadOption, TrainingError
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
@@ -57,7 +57,7 @@ def overridden(config: str | None = None, overrides: Mapping[str, str] = {}) -> 
     """
     if config is None:
         if overrides:
-            raise InputError(f"--config.{next(iter(overrides))} changes a config, so it needs --config.")
+            raise BadOption(f"--config.{next(iter(overrides))} changes a config, so it needs --config.")
         return None
     from octjax.training.config.loading import load_config
 
@@ -98,7 +98,7 @@ def joined(
     from octjax.runtime import cluster, cpu
 
     if host_timeout_seconds < 2:
-        raise InputError(f"--host-timeout-seconds must be at least 2, not {host_timeout_seconds}.")
+        raise BadOption(f"--host-timeout-seconds must be at least 2, not {host_timeout_seconds}.")
     if any(flag is not None for flag in (distributed, coordinator, num_processes, process_id, gpus)):
         cluster.connect(distributed, coordinator, num_processes, process_id, gpus, host_timeout_seconds)
     else:
@@ -116,7 +116,8 @@ def joined(
             raise
         raise TrainingError(
             f"A host has failed, or lost the others ({str(error).splitlines()[0]}). Start the same command "
-            "on every host to resume."
+            "on every host to resume.",
+            "host-lost",
         ) from error
     finally:
         console.quiet = False

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from octjax.common.threads import with_progress
-from octjax.errors import InputError
+from octjax.errors import BadOption, InputError
 from octjax.ingest.staging import staged_folder
 from octjax.simulation import cohort, rop_cohort, trial
 from octjax.simulation.scanner import spacing_um
@@ -55,20 +55,24 @@ def simulate(
         The manifest's path.
     """
     if kind not in DEFAULT_SIZE:
-        raise InputError(f"There is no simulator for {kind!r}. Choose from: {', '.join(DEFAULT_SIZE)}.")
+        raise InputError(
+            f"There is no simulator for {kind!r}. Choose from: {', '.join(DEFAULT_SIZE)}.", "unknown-name"
+        )
     if scenario is not None and (kind != "oct" or scenario not in SCENARIOS):
-        raise InputError(f"{kind} has no scenario {scenario!r}. Only oct has any: {', '.join(SCENARIOS)}.")
+        raise InputError(
+            f"{kind} has no scenario {scenario!r}. Only oct has any: {', '.join(SCENARIOS)}.", "unknown-name"
+        )
     in_trial = scenario == "trial"
     if patients is None:
         patients = trial.PATIENTS if in_trial else DEFAULT_PATIENTS[kind]
     size = DEFAULT_SIZE[kind] if size is None else size
     for name, value, lowest in (("patients", patients, 1), ("seed", seed, 0)):
         if not _is_whole(value, lowest):
-            raise InputError(f"{name} is {value!r}. Pass a whole number, {lowest} or more.")
+            raise BadOption(f"{name} is {value!r}. Pass a whole number, {lowest} or more.")
     if not (
         isinstance(size, tuple | list) and len(size) == 2 and all(_is_whole(n, *SIDE_LIMITS) for n in size)
     ):
-        raise InputError(
+        raise BadOption(
             f"size is {size!r}. Pass rows and columns, each a whole number from {SIDE_LIMITS[0]} to "
             f"{SIDE_LIMITS[1]}, such as {DEFAULT_SIZE[kind]}."
         )

@@ -30,7 +30,8 @@ def local_path(location: str | os.PathLike[str]) -> Path:
         raise InputError(
             f"{address[1]}://{address[2].removeprefix('/')} is an address, but octjax reads and writes only "
             "files and folders. Mount the bucket (as with gcsfuse) and give a path in the mounted bucket, "
-            "or use a copy on a disk."
+            "or use a copy on a disk.",
+            "address",
         )
     return Path(location).expanduser()
 

@@ -52,12 +52,15 @@ def by_leader(work: Callable[[], Result]) -> Result:
         outcome: dict[str, Any] = {"result": work() if leads() else None}
     except _ERRORS as error:
         outcome = {"error": str(error), "kind": [isinstance(error, kind) for kind in _ERRORS].index(True)}
+        outcome["code"] = [] if isinstance(error, OSError) else [error.code]
     outcome = gather(outcome)[0]
     if "error" in outcome:
-        raise _ERRORS[outcome["kind"]](outcome["error"])
+        raise _ERRORS[outcome["kind"]](outcome["error"], *outcome["code"])
     return outcome["result"]
 
 
 def check_one_host(command: str) -> None:
     if jax.process_count() > 1:
-        raise InputError(f"`{command}` runs on one host, but this is one of {jax.process_count()} processes.")
+        raise InputError(
+            f"`{command}` runs on one host, but this is one of {jax.process_count()} processes.", "one-host"
+        )

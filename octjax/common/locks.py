@@ -38,7 +38,7 @@ def locked(file: Path, folder: Path, refusal: str, *, wait_for_lease: bool = Tru
                 logger.info(f"Waiting to see whether the job that holds {folder} is still running.")
                 held.enter_context(lease.acquire(timeout=1.5 * LEASE_SECONDS))
         except Timeout:
-            raise InputError(refusal) from None
+            raise InputError(refusal, "locked") from None
         yield
 
 

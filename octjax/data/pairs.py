@@ -16,7 +16,7 @@ from jaxtyping import Array, ArrayLike, Bool
 
 from octjax.common.ranges import NonNegative
 from octjax.data.partners import PartnerIndex
-from octjax.errors import InputError
+from octjax.errors import BadConfig, InputError
 from octjax.storage.roles import DAYS_PER_YEAR
 
 MIN_GAP_DAYS = 0.02 * DAYS_PER_YEAR
@@ -126,7 +126,7 @@ class _Visits(PairRule):
 
     def __post_init__(self) -> None:
         if not 0 <= self.min_gap_days < self.max_gap_days:
-            raise InputError(
+            raise BadConfig(
                 f"Gaps need 0 ≤ min_gap_days < max_gap_days, not {self.min_gap_days} and {self.max_gap_days}."
             )
 
@@ -135,7 +135,8 @@ class _Visits(PairRule):
         if missing := [words for role, words in needs.items() if scans[role].isna().all()]:
             raise InputError(
                 f"This method pairs visits of one eye, but no scan has {' or '.join(missing)}. "
-                f"Add what is missing to the manifest and prepare the store again{self.remedy}."
+                f"Add what is missing to the manifest and prepare the store again{self.remedy}.",
+                "no-pairs",
             )
 
 
@@ -209,7 +210,8 @@ def named_rule(rule: str, min_gap_days: NonNegative, max_gap_days: float | None)
         case "auto":
             return Auto(SameEye(*gaps))
     raise InputError(
-        f"Unknown pairing rule {rule!r}. Use auto, same_scan, same_patient, same_eye or later_visit."
+        f"Unknown pairing rule {rule!r}. Use auto, same_scan, same_patient, same_eye or later_visit.",
+        "unknown-name",
     )
 
 
@@ -231,7 +233,7 @@ def pair_masks(
     of an eye its own eye code. Under `jax.jit`, the rule and the gaps are static.
     """
     if rule == "auto":
-        raise InputError("The rule auto depends on a whole store, and not on one batch. Name another rule.")
+        raise BadConfig("The rule auto depends on a whole store, and not on one batch. Name another rule.")
     patient = jnp.asarray(patient)
     columns = {
         "scan": jnp.arange(len(patient)) if scan is None else jnp.asarray(scan),

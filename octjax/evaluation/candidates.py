@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, cast
 
 from octjax.common.files import Location
-from octjax.errors import InputError
+from octjax.errors import BadConfig, InputError
 from octjax.evaluation.probes.inputs import COVARIATES, combined_name
 from octjax.evaluation.probes.protocol import Protocol
 from octjax.evaluation.scoring.test_sets import check_geometry
@@ -46,13 +46,17 @@ class Candidate:
         if not (source := Source.parse(given).located()).place.endswith(".npz"):
             return cls(name, source, load_encoder(str(source), precision=precision), member)
         if not source.path.is_file():
-            raise InputError(f"{source} does not exist. Write features there, as `octjax embed` does.")
+            raise InputError(
+                f"{source} does not exist. Write features there, as `octjax embed` does.", "not-found"
+            )
         return cls(name, source, None, member)
 
     @classmethod
     def trained(cls, name: str, given: Location, precision: str) -> "Candidate":
         if Run((source := Source.parse(given).located()).path).info.kind != "supervised":
-            raise InputError(f"{given} is not a run of `octjax train`. Give other encoders with --encoder.")
+            raise InputError(
+                f"{given} is not a run of `octjax train`. Give other encoders with --encoder.", "no-model"
+            )
         model = cast(LabelModel, load_model(source.path, precision=precision))
         return cls(name, source, model.encoder, model=model)
 
@@ -83,7 +87,9 @@ class Candidates:
     ) -> "Candidates":
         """Adds each adapted encoder's start and, with `synthesis_days`, NAME-syn for each that forecasts."""
         if not (encoders or trained) or not all(map(_listed, {**encoders, **trained}.values())):
-            raise InputError("There is nothing to compare. Give an encoder, as in --encoder mine=RUN.")
+            raise InputError(
+                "There is nothing to compare. Give an encoder, as in --encoder mine=RUN.", "missing-option"
+            )
         groups = [
             [Candidate.load(name, one, member, spec.precision) for member, one in enumerate(_listed(given))]
             for name, given in encoders.items()
@@ -108,7 +114,9 @@ class Candidates:
         combined = dict.fromkeys(map(combined_name, names * with_covariates), COVARIATES)
         names += [*trained, *combined, *[COVARIATES] * with_covariates]
         if twice := [name for name in names if names.count(name) > 1]:
-            raise InputError(f"Two rows of the comparison would be named {twice[0]}. Rename one.")
+            raise InputError(
+                f"Two rows of the comparison would be named {twice[0]}. Rename one.", "same-name"
+            )
         found.versus |= combined
         return found
 
@@ -129,7 +137,7 @@ class Candidates:
             if wanted and not same:
                 try:
                     if len(digests) > 1:
-                        raise InputError("as its runs had different ones.")
+                        raise InputError("as its runs had different ones.", "lost-encoder")
                     start = Candidate(
                         f"{first.name}-start", *_find_start(first.source, first.encoder, precision)
                     )
@@ -151,7 +159,7 @@ class Candidates:
         """Returns the one chosen, or the first. An adapted encoder that is given alone has its start."""
         names = [one.name for one in self.frozen + self.trained]
         if chosen and chosen not in names:
-            raise InputError(f"config.baseline is one of {', '.join(dict.fromkeys(names))}, not {chosen!r}.")
+            raise BadConfig(f"config.baseline is one of {', '.join(dict.fromkeys(names))}, not {chosen!r}.")
         return chosen or (self.versus.get(names[0], names[0]) if len(self.sources) == 1 else names[0])
 
     def trained_by_task(self, protocols: Sequence[Protocol]) -> dict[tuple[str, Protocol], list[Candidate]]:
@@ -165,7 +173,9 @@ class Candidates:
         if not (run.path / Run.RECORD).exists():
             return {}
         if (record := run.info).kind != "evaluation":  # even one that has saved nothing yet
-            raise InputError(f"{run.path} holds a run of {record.method}. Choose another workdir.")
+            raise InputError(
+                f"{run.path} holds a run of {record.method}. Choose another workdir.", "other-run"
+            )
 
         def is_same(was: str, now: str) -> bool:
             if Source.parse(now) in Source.parse(was).places(run):
@@ -214,7 +224,8 @@ def _find_start(source: Source, adapted: Encoder | None, precision: str) -> tupl
             why = "has changed since"
     raise InputError(
         f"which {why}. Its run's config.json names it as start_from. If you have a copy, give that as "
-        "another --encoder."
+        "another --encoder.",
+        "lost-encoder",
     )
 
 
@@ -237,7 +248,8 @@ def _protocol_of(model: LabelModel, source: Source, protocols: Sequence[Protocol
     if differing := differences(nearest):
         raise InputError(
             f"{source} learnt none of the tasks. Beside {nearest.name}, it has {'; '.join(differing)}. "
-            "Give both commands the same --label and the same task fields."
+            "Give both commands the same --label and the same task fields.",
+            "other-task",
         )
     tested = nearest.test_sets["test"].store
     check_geometry(nearest.labels, model.preparation["size"], model.surfaces, tested, str(source))

@@ -95,7 +95,8 @@ class FeatureCache:
             self._writable = False
             warn(
                 f"Features are not cached, as {self.folder} cannot be written ({error.strerror or error}). "
-                "The results are the same. To save time on the next run, give a folder as --config.cache."
+                "The results are the same. To save time on the next run, give a folder as --config.cache.",
+                "no-cache",
             )
             return
         # Checked after writing, as a withdrawal clears the cache after it has changed the store.

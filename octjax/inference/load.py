@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from octjax.augment import Preprocessing
 from octjax.common.files import Location, local_path
-from octjax.errors import InputError
+from octjax.errors import BadOption, InputError
 from octjax.inference.encoder import MOST_PIXELS, Encoder
 from octjax.inference.files import ENCODER_KEY, PREDICTORS, holds_models, read_encoder, read_models
 from octjax.inference.importing import LAYOUTS, import_encoder
@@ -59,11 +59,14 @@ def load_encoder(
     encoder = _read_encoder(place, layout, activation_dtype(precision))
     if size:
         if not (multiple := encoder.shape_multiple):
-            raise InputError(f"{place} takes scans at one size only. Leave out the size before it.")
+            raise InputError(
+                f"{place} takes scans at one size only. Leave out the size before it.", "fixed-size"
+            )
         if size[0] % multiple or size[1] % multiple or not 0 < size[0] * size[1] <= MOST_PIXELS:
             raise InputError(
                 f"{place} takes sides that are multiples of {multiple}, with 1 to {MOST_PIXELS:,} pixels in "
-                f"all, unlike {size[0]}x{size[1]}."
+                f"all, unlike {size[0]}x{size[1]}.",
+                "input-size",
             )
         encoder = encoder.at_size(size)
     return replace(encoder, network=encoder.network.with_variants(variants))
@@ -77,16 +80,20 @@ def load_models(
     Of an evaluation, each has the `encoder` named, or else the one that did best on validation.
     """
     if not (path := local_path(source)).exists():
-        raise InputError(f"{path} does not exist. Give a run of `train` or `evaluate`, or a model file.")
+        raise InputError(
+            f"{path} does not exist. Give a run of `train` or `evaluate`, or a model file.", "no-model"
+        )
     if path.is_file():
         models = _choose(read_models(path, precision), encoder, task)
         if any((model.source or model.digest) and not model.encoder for model in models):
-            raise InputError(f"{path} holds a run's heads, without their encoders. Give the run itself.")
+            raise InputError(
+                f"{path} holds a run's heads, without their encoders. Give the run itself.", "heads-alone"
+            )
         return models
     if (kind := (run := Run(path)).info.kind) in _WITHOUT_A_HEAD:
-        raise InputError(f"{path} has nothing that predicts: it {_WITHOUT_A_HEAD[kind]}.")
+        raise InputError(f"{path} has nothing that predicts: it {_WITHOUT_A_HEAD[kind]}.", "no-model")
     if not (file := path / (Run.ENCODER if kind == "segmentation" else PREDICTORS)).exists():
-        raise InputError(f"{path} has nothing that predicts yet. Run its command again to go on.")
+        raise InputError(f"{path} has nothing that predicts yet. Run its command again to go on.", "no-model")
     summary = Summary.read(run) if kind == "evaluation" and (path / Run.SUMMARY).exists() else None
     load = cache(lambda place: load_encoder(str(place), precision=precision))  # Tasks share their encoders.
     models = []
@@ -110,7 +117,7 @@ def load_model(
     fitting = named or [model for model in models if model.label == label] or models
     if len(fitting) > 1:
         names = ", ".join(model.task_name for model in fitting)
-        raise InputError(f"{source} predicts several tasks ({names}). Choose one with --task.")
+        raise InputError(f"{source} predicts several tasks ({names}). Choose one with --task.", "which-task")
     return fitting[0]
 
 
@@ -123,12 +130,13 @@ def _read_encoder(place: str, layout: str | None, dtype: DTypeLike) -> Encoder:
     if holds_models((file := read_whole(path)).metadata):
         raise InputError(
             f"{path} is a model file, not an encoder: it gives answers or maps and not features. Give it to "
-            "`predict` or `validate`. To share a run's model, use `octjax export RUN --model`."
+            "`predict` or `validate`. To share a run's model, use `octjax export RUN --model`.",
+            "not-an-encoder",
         )
     if ENCODER_KEY not in file.metadata:
         return import_encoder(file, layout, dtype)
     if layout:
-        raise InputError(f"octjax wrote {path}, so it records its own preprocessing. Leave out `{layout}:`.")
+        raise BadOption(f"octjax wrote {path}, so it records its own preprocessing. Leave out `{layout}:`.")
     return read_encoder(file, dtype)
 
 
@@ -137,7 +145,8 @@ def _find_file(place: str) -> Path:
     if not path.exists():
         raise InputError(
             f"{path} does not exist. Give a run, a weights file, hf:REPO or random:ARCHITECTURE. Before a "
-            f"file or hf:REPO may come a layout: {', '.join(f'{layout}:' for layout in LAYOUTS)}"
+            f"file or hf:REPO may come a layout: {', '.join(f'{layout}:' for layout in LAYOUTS)}",
+            "not-found",
         )
     if not path.is_dir():
         return path
@@ -146,7 +155,9 @@ def _find_file(place: str) -> Path:
         return path / names[0]
     _ = Run(path).record  # refuses other folders and newer formats
     if not (path / Run.ENCODER).exists():
-        raise InputError(f"{path} has no encoder yet. If it is a training run, run its command again.")
+        raise InputError(
+            f"{path} has no encoder yet. If it is a training run, run its command again.", "unfinished-run"
+        )
     return path / Run.ENCODER
 
 
@@ -156,7 +167,8 @@ def _choose(models: Sequence[Model], encoder: str | None, task: str | None) -> l
         if wanted not in (None, *names):
             raise InputError(
                 f"This model has no {what} {wanted!r}. It has {', '.join(names)}."
-                + f" Leave out --{what}." * (len(names) == 1)
+                + f" Leave out --{what}." * (len(names) == 1),
+                "not-in-model",
             )
         models = [model for model in models if wanted in (None, getattr(model, field))]
     chosen = []
@@ -172,11 +184,14 @@ def _choose(models: Sequence[Model], encoder: str | None, task: str | None) -> l
 def _with_encoder(model: Model, run: Run, load: Callable[[Source], Encoder]) -> Model:
     """Finds the very encoder that a run's head was fitted to, and says how the two were made."""
     if model.digest is None:
-        raise InputError(f"{model.name} was a file of features, so it cannot embed new scans.")
+        raise InputError(
+            f"{model.name} was a file of features, so it cannot embed new scans.", "lost-encoder"
+        )
     if model.source is None and not (run.path / Run.ENCODER).exists():
         raise InputError(
             f"{model.name} was passed to `evaluate` in memory, so it cannot be found again. Evaluate it by "
-            "its run or file."
+            "its run or file.",
+            "lost-encoder",
         )
     faults = []
     for source in Source.parse(model.source).places(run) if model.source else [Source(str(run.path))]:
@@ -200,7 +215,7 @@ def _with_encoder(model: Model, run: Run, load: Callable[[Source], Encoder]) -> 
         f"The encoder {model.name} was at {model.source}, which does not exist, and it has not moved along "
         f"with {run.path}. Put it back, or run `octjax evaluate` again with its new path."
     )
-    raise InputError([*faults, lost][0])
+    raise InputError([*faults, lost][0], "lost-encoder")
 
 
 def _training(model: "LabelModel", run: Run | None) -> str:

@@ -15,7 +15,7 @@ from PIL import Image
 
 from octjax.common.progress import progress
 from octjax.common.threads import in_order
-from octjax.errors import InputError, some, warn
+from octjax.errors import BadFile, InputError, some, warn
 from octjax.ingest import formats
 from octjax.ingest.annotations.colours import Colours, check_colours
 from octjax.ingest.annotations.reading import COLUMNS, Annotations, Row, with_annotations
@@ -117,29 +117,39 @@ def _warn(kept: pd.DataFrame, blank: list[str], left_out: Counter[str], options:
         warn(
             f"{left_out['ungraded']:,} pixels of the masks are taken as ungraded, as they are NaN, or 255 "
             "beside class numbers. They are neither learnt nor scored. If 255 is a class, list it in "
-            "--mask-colours."
+            "--mask-colours.",
+            "ungraded",
         )
     elif left_out["ungraded"]:
         logger.info(f"{left_out['ungraded']:,} pixels of the masks are ungraded.")
     elif options.mask_ignore is not None:
-        warn(f"No mask has --mask-ignore {options.mask_ignore}. For a palette, give the index or the colour.")
+        warn(
+            f"No mask has --mask-ignore {options.mask_ignore}. For a palette, give the index or the colour.",
+            "ungraded",
+        )
     if left_out["coded"]:
         warn(
             f"{left_out['coded']:,} points of the surfaces are taken as untraced, as they are 0, -1 or one "
-            "value far off the scan."
+            "value far off the scan.",
+            "ungraded",
         )
     if blank:
         paths = some(list(dict.fromkeys(blank)))
-        warn(f"Left out {len(blank):,} blank B-scans of volumes whose others are not blank: {paths}.")
+        warn(
+            f"Left out {len(blank):,} blank B-scans of volumes whose others are not blank: {paths}.",
+            "blank-scans",
+        )
     if options.channels is None and 0 < len(colour := list(kept["path"][kept["_colour"]])) < len(kept):
         warn(
             f"{len(colour):,} of {len(kept):,} scans have colour ({some(colour)}), so all get three "
-            "channels. Pass --channels 1 to make all grey."
+            "channels. Pass --channels 1 to make all grey.",
+            "colour-scans",
         )
     if faint := list(kept["path"][kept["_faint"]]):
         warn(
             f"{len(faint):,} of {len(kept):,} scans are nearly black or have almost no contrast "
-            f"({some(faint)}). Check that they are scans, and any --pixel-range."
+            f"({some(faint)}). Check that they are scans, and any --pixel-range.",
+            "blank-scans",
         )
 
 
@@ -162,18 +172,18 @@ def _decode_file(rows: list[Row], options: Options, drawn: Annotations) -> list[
             if len(levels) == len(scans):
                 low, high = np.min(levels), np.max(levels)
                 flags = "--pixel-range" + ", --spacing-um and --remove-white-borders" * bool(low < high)
-                raise InputError(
+                raise BadFile(
                     f"comes out blank: its pixels run from {low} to {high}, of 255. "
                     f"Check the file and {flags}."
                 )
         return list(zip(rows, scans, strict=True))
-    except formats.Unreadable as error:
+    except BadFile as error:
         return [(row, f"{row['path']!r} {error}") for row in rows]
 
 
 def _preprocess(pixels: np.ndarray, row: Row, options: Options, drawn: Annotations) -> Decoded | str:
     if pixels.shape[2:] not in ((), (3,)):
-        raise InputError(f"has pixels of the shape {pixels.shape}. Export it as grey or RGB.")
+        raise BadFile(f"has pixels of the shape {pixels.shape}. Export it as grey or RGB.")
     shape = pixels.shape[0], pixels.shape[1]
     source_um = _known_spacing((row["spacing_y_um"], row["spacing_x_um"]), options)
     mask, layers, left_out, colours = None, None, {}, dict[int, str | None]()
@@ -216,13 +226,13 @@ def resizing_for(shape: tuple[int, int], source_um: tuple[float, float], options
     if options.spacing_um is None:
         return Resizing(shape, options.size, options.size)
     if np.isnan(source_um := _known_spacing(source_um, options)).any():
-        raise InputError(
+        raise BadFile(
             "has no known pixel spacing. Add the columns spacing_y_um and spacing_x_um, "
             "or pass --source-spacing-um."
         )
     height, width = (round(shape[axis] * source_um[axis] / options.spacing_um[axis]) for axis in (0, 1))
     if min(height, width) < 2 or height * width > MAX_PIXELS:
-        raise InputError(
+        raise BadFile(
             f"would have {height:,}×{width:,} pixels at that spacing; its own is {source_um[0]:g}×"
             f"{source_um[1]:g}. Check that both are in µm."
         )

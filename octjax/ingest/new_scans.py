@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from octjax.common.threads import in_order
-from octjax.errors import InputError
+from octjax.errors import BadFile, BadOption, InputError
 from octjax.ingest import formats
 from octjax.ingest.checks.problems import Problems
 from octjax.ingest.decoding import frames_of, rows_by_file
@@ -40,7 +40,7 @@ class NewScans:
         cls, source: Sources | Store, defaults: dict[str, Any], options: dict[str, Any], scratch: Path
     ) -> "NewScans":
         if unused := [f"--{name.replace('_', '-')}" for name in _FOR_PREPARE if name in options]:
-            raise InputError(
+            raise BadOption(
                 f"What this model writes has its scan's size and split, so leave out {', '.join(unused)}. "
                 "They belong to `octjax prepare`, which takes the manifest next."
             )
@@ -90,7 +90,7 @@ class NewScans:
                 ]
             except InputError as error:
                 if self.store:
-                    raise InputError(f"{self.store.path}: {rows[0]['path']!r} {error}") from None
+                    raise BadFile(f"{self.store.path}: {rows[0]['path']!r} {error}") from None
                 for row in rows:
                     self.problems.add(row["_origin"], f"{rows[0]['path']!r} {error}")
                 return []

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, Union, get_args, get_origin
 
 from octjax.common.files import local_path
-from octjax.errors import InputError
+from octjax.errors import BadOption, InputError
 from octjax.ingest.annotations.colours import parse_colours, parse_ignored
 from octjax.ingest.limits import MAX_PIXELS
 from octjax.storage.options import StoreOptions
@@ -35,27 +35,25 @@ class Options(StoreOptions):
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 named = " or ".join(repr(choice) for choice in choices if choice is not None)
-                raise InputError(f"--{name.replace('_', '-')} takes {named}, not {getattr(self, name)!r}.")
+                raise BadOption(f"--{name.replace('_', '-')} takes {named}, not {getattr(self, name)!r}.")
         for name in ("size", "cube_shape", "spacing_um", "source_spacing_um"):
             pair = getattr(self, name)
             if pair is not None and not (_is_pair(pair) and min(pair) > 0):
-                raise InputError(f"--{name.replace('_', '-')} takes two positive numbers, not {pair!r}.")
+                raise BadOption(f"--{name.replace('_', '-')} takes two positive numbers, not {pair!r}.")
         if any(side % 1 for side in self.size) or math.prod(self.size) > MAX_PIXELS:
-            raise InputError(f"--size takes whole pixels, {MAX_PIXELS:,} at most in all, not {self.size!r}.")
+            raise BadOption(f"--size takes whole pixels, {MAX_PIXELS:,} at most in all, not {self.size!r}.")
         if (span := self.pixel_range) is not None and not (_is_pair(span) and span[0] < span[1]):
-            raise InputError(f"--pixel-range takes the values of black and white, like 0:4095, not {span!r}.")
+            raise BadOption(f"--pixel-range takes the values of black and white, like 0:4095, not {span!r}.")
         if not self.tolerance_days >= 0:
-            raise InputError(f"--tolerance-days cannot be {self.tolerance_days}. Give 0 or more days.")
+            raise BadOption(f"--tolerance-days cannot be {self.tolerance_days}. Give 0 or more days.")
         if self.split not in (None, "given"):
             parse_shares(self.split)
         variables, axes = _names(self.variables, "--variables"), _names(self.volume_axes, "--volume-axes")
         if not all(pair.startswith(("scan=", "mask=", "layers=")) for pair in variables or ()):
-            raise InputError(
-                f"--variables takes scan=NAME, mask=NAME or layers=NAME, not {self.variables!r}."
-            )
+            raise BadOption(f"--variables takes scan=NAME, mask=NAME or layers=NAME, not {self.variables!r}.")
         if axes and not {"rows", "columns"} <= set(axes) <= set(AXES):
             fault = f"takes an array's axes in order, of {', '.join(AXES)}, not {self.volume_axes!r}"
-            raise InputError(f"--volume-axes {fault}.")
+            raise BadOption(f"--volume-axes {fault}.")
         colours = parse_colours(_listed(self.mask_colours or ()))
         vars(self).update(  # It is frozen.
             columns={_role(role): header for role, header in self.columns.items()},
@@ -70,12 +68,14 @@ class Options(StoreOptions):
             accept=tuple(_listed(self.accept)),
         )
         if not set(self.accept) <= set(DOUBTS):
-            raise InputError(f"--accept takes some of {','.join(DOUBTS)}, not {','.join(self.accept)!r}.")
+            raise BadOption(f"--accept takes some of {','.join(DOUBTS)}, not {','.join(self.accept)!r}.")
 
     def stop_unless_accepted(self, doubt: str, fault: str, harmless_if: str) -> None:
         """Raises `InputError` with the `fault`, unless --accept names this one of the `DOUBTS`."""
         if doubt not in self.accept:
-            raise InputError(f"{fault} If {harmless_if}, pass --accept {','.join((*self.accept, doubt))}.")
+            raise InputError(
+                f"{fault} If {harmless_if}, pass --accept {','.join((*self.accept, doubt))}.", doubt
+            )
 
 
 def _choices(hint: Any) -> tuple[Any, ...]:
@@ -97,7 +97,7 @@ def _listed(names: str | Sequence[str]) -> list[str]:
 def _names(given: str | Sequence[str] | None, flag: str) -> tuple[str, ...] | None:
     names = tuple(_listed(given or ()))
     if "" in names or len(set(names)) < len(names) or len(names) > 254:
-        raise InputError(f"{flag} takes different names, with commas between them, not {given!r}.")
+        raise BadOption(f"{flag} takes different names, with commas between them, not {given!r}.")
     return names or None
 
 
@@ -106,7 +106,7 @@ def _scanner_layers(given: str | Sequence[str] | None) -> tuple[str, ...] | None
         return None
     names = SCANNER_LAYERS if given in ("all", True) else tuple(name.upper() for name in _listed(given))
     if names != tuple(name for name in SCANNER_LAYERS if name in names):
-        raise InputError(
+        raise BadOption(
             f"--scanner-layers takes all, or some of {','.join(SCANNER_LAYERS)} in that order, not {given!r}."
         )
     return names
@@ -117,7 +117,9 @@ def _role(name: str) -> str:
     if (unit := str(name).removesuffix("s")) in DAYS_PER_UNIT:
         return unit
     if name not in ROLES:
-        raise InputError(f"{name!r} is not a role. The roles are {', '.join(ROLES)} and year.")
+        raise InputError(
+            f"{name!r} is not a role. The roles are {', '.join(ROLES)} and year.", "unknown-role"
+        )
     return name
 
 

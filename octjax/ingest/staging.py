@@ -30,11 +30,17 @@ def staged_folder(
         if not target.exists() or (target.is_dir() and set(target.iterdir()) <= {_workspace_of(target)}):
             return
         if is_ours is None or _must_stay(target):
-            raise InputError(f"{out} exists and is not an empty folder. Choose a new folder for the {kind}.")
+            raise InputError(
+                f"{out} exists and is not an empty folder. Choose a new folder for the {kind}.", "out-taken"
+            )
         if not (target.is_dir() and is_ours(target)):
-            raise InputError(f"{out} exists and holds something other than a {kind}. Choose another --out.")
+            raise InputError(
+                f"{out} exists and holds something other than a {kind}. Choose another --out.", "out-taken"
+            )
         if not overwrite:
-            raise InputError(f"{out} holds a {kind} already. Choose another --out, or pass --overwrite.")
+            raise InputError(
+                f"{out} holds a {kind} already. Choose another --out, or pass --overwrite.", "out-exists"
+            )
 
     target = local_path(out).resolve()
     check()
@@ -71,7 +77,9 @@ def workspace(target: Path, mode: int = 0o777) -> Iterator[Path]:
     try:
         work.mkdir(mode, parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"Cannot write {target}: {error.strerror}. Choose another folder.") from None
+        raise InputError(
+            f"Cannot write {target}: {error.strerror}. Choose another folder.", "unwritable"
+        ) from None
     remove_abandoned(work.parent)
     refusal = f"Another process is writing {target}. Wait for it, or choose another --out."
     with locked(work / _LOCK, target, refusal):

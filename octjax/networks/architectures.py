@@ -14,7 +14,9 @@ def architectures() -> dict[str, type[Backbone]]:
 
 def build_network(architecture: str, **options: Any) -> Backbone:
     if architecture not in (known := architectures()):
-        raise InputError(f"Unknown architecture {architecture!r}. Use one of {', '.join(known)}.")
+        raise InputError(
+            f"Unknown architecture {architecture!r}. Use one of {', '.join(known)}.", "unknown-name"
+        )
     return known[architecture](architecture, **options)
 
 

@@ -35,7 +35,9 @@ class Network(nn.Module):
     def __post_init__(self) -> None:
         if self.architecture not in self.layouts:
             known = ", ".join(self.layouts)
-            raise InputError(f"Unknown architecture {self.architecture!r}. Use one of {known}.")
+            raise InputError(
+                f"Unknown architecture {self.architecture!r}. Use one of {known}.", "unknown-name"
+            )
         super().__post_init__()
 
     @property
@@ -56,7 +58,10 @@ class Network(nn.Module):
     @nn.nowrap
     def depth(self, name: str) -> int:
         """Returns how deep `params[name]` lies, for layer decay. An unknown name is a head, the deepest."""
-        warn(f"{self.architecture} does not say how deep its layers lie, so layer_decay has no effect.")
+        warn(
+            f"{self.architecture} does not say how deep its layers lie, so layer_decay has no effect.",
+            "no-layer-decay",
+        )
         return 0
 
 

@@ -19,9 +19,12 @@ def activation_dtype(precision: str, trained: Network | None = None) -> jnp.dtyp
         faster = gains and "avx512_bf16" in accelerators.cpu_instructions() if on_cpu else has_bfloat16()
         precision = "bfloat16" if faster else "float32"
     if precision not in ("bfloat16", "float32"):
-        raise InputError(f"Unknown precision {precision!r}. Use auto, bfloat16 or float32.")
+        raise InputError(f"Unknown precision {precision!r}. Use auto, bfloat16 or float32.", "unknown-name")
     if precision == "bfloat16" and on_cpu and not has_bfloat16():
-        warn("This CPU has no bfloat16 instructions, so bfloat16 is imitated. float32 is faster, and exact.")
+        warn(
+            "This CPU has no bfloat16 instructions, so bfloat16 is imitated. float32 is faster, and exact.",
+            "no-bfloat16",
+        )
     return jnp.dtype(precision)
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from octjax.errors import InputError
+from octjax.errors import BadConfig, InputError
 from octjax.networks import vit_parts
 from octjax.networks.backbone import Adjustable, FeatureMap, Images, Pooled
 from octjax.networks.kernels import flat
@@ -94,7 +94,7 @@ class ViT(Adjustable):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.width and self.width % self.layout.heads:
-            raise InputError(
+            raise BadConfig(
                 f"{self.architecture} has {self.layout.heads} attention heads, so its width must be a "
                 f"multiple of that, unlike {self.width}."
             )
@@ -191,7 +191,8 @@ class ViT(Adjustable):
         if size[0] % (patch := self.layout.patch) or size[1] % patch:
             raise InputError(
                 f"{self.architecture} cuts images into patches of {patch} pixels, so their height and width "
-                f"must be multiples of {patch}, unlike {size[0]}×{size[1]}. Set config.views.size."
+                f"must be multiples of {patch}, unlike {size[0]}×{size[1]}. Set config.views.size.",
+                "input-size",
             )
 
     @nn.nowrap

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float, Int, UInt8
 from scipy.special import ndtri
 
-from octjax.errors import InputError
+from octjax.errors import BadOption
 from octjax.simulation.rop_camera import Camera, draw_view, vessel_map
 from octjax.simulation.rop_vessels import draw_fellow_trees
 
@@ -90,7 +90,7 @@ def draw_infants(rng: np.random.Generator, infants: int) -> list[Infant]:
     The paper gives only the total of infants, so they are shared in proportion to the images.
     """
     if infants < len(SITES):
-        raise InputError(
+        raise BadOption(
             f"patients is {infants!r}, too few for {len(SITES)} sites of at least one infant. "
             f"Pass {len(SITES)} or more; the study had {STUDY_INFANTS}."
         )

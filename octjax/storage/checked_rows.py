@@ -49,7 +49,8 @@ class CheckedRows(np.memmap):
                 if self._unchecked[row] and not self._intact(plain[row], self._checksums[row]):
                     raise InputError(
                         f"{self._file} is damaged: row {row % len(self):,} is not what was prepared. "
-                        "Copy the store again, or prepare it anew with --overwrite."
+                        "Copy the store again, or prepare it anew with --overwrite.",
+                        "damaged-store",
                     )
                 self._unchecked[row] = False
         return found

@@ -53,7 +53,8 @@ def check_same_run(
     if old.get("method") != new.get("method"):
         raise InputError(
             f"{run.path} holds a run of {old.get('method')}, not of {new.get('method')}. "
-            "Choose another workdir."
+            "Choose another workdir.",
+            "other-run",
         )
     before, after = (flatten_dict(record, sep=".") for record in (old, new))
     custom = {key for key in before.keys() - after.keys() if f"custom.{key}" in after}
@@ -90,13 +91,15 @@ def check_same_run(
         raise InputError(
             f"{run.path} holds a different run, so it cannot be resumed:\n  "
             + "\n  ".join(differences)
-            + "".join(f"\n{line}" for line in [*changes, remedy])
+            + "".join(f"\n{line}" for line in [*changes, remedy]),
+            "changed-run",
         )
     if lengthened:
         warn(
             f"steps rises from {old['steps']:,} to {new['steps']:,}. The warm-up, the cosine and any moving "
             "average are stretched over the new length, so the learning rate jumps back up, and the result "
-            f"will differ from a run of {new['steps']:,} steps from the start."
+            f"will differ from a run of {new['steps']:,} steps from the start.",
+            "longer-run",
         )
 
 

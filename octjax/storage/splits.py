@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from octjax.errors import InputError
+from octjax.errors import BadOption, InputError
 from octjax.storage.roles import label_choices, named_columns
 
 SPLITS = ("train", "val", "test")
@@ -25,7 +25,7 @@ def parse_shares(split: str | Sequence[float]) -> tuple[float, ...]:
     except ValueError:
         shares = ()
     if len(shares) != len(SPLITS) or min(shares) < 0 or not 0 < sum(shares) < math.inf:
-        raise InputError(f"--split takes the shares of train, val and test, like 70/15/15, not {split!r}.")
+        raise BadOption(f"--split takes the shares of train, val and test, like 70/15/15, not {split!r}.")
     return shares
 
 
@@ -60,7 +60,7 @@ def complete_splits(
     splits = scans["split"].fillna(scans.groupby("group_id")["split"].transform("min"))
     if splits.notna().all():
         if names:
-            raise InputError("--stratify cannot change the source's own splits. Pass --split 70/15/15 too.")
+            raise BadOption("--stratify cannot change the source's own splits. Pass --split 70/15/15 too.")
         return splits
     shares = DEFAULT_SHARES if split in (None, "given") else parse_shares(split)
     return splits.fillna(assign_splits(scans[splits.isna()], shares, names, seed))
@@ -70,7 +70,9 @@ def stratified_by(stratify: str | Sequence[str], known: Sequence[str]) -> list[s
     """Returns the columns that `--stratify` names. It refuses any that is not `known`."""
     names = named_columns(stratify)
     if unknown := [name for name in names if name not in known]:
-        raise InputError(f"--stratify names {unknown[0]!r}, but the columns are {', '.join(known)}.")
+        raise InputError(
+            f"--stratify names {unknown[0]!r}, but the columns are {', '.join(known)}.", "unknown-column"
+        )
     return names
 
 

@@ -165,7 +165,9 @@ def open_store(path: str | os.PathLike[str] | Store) -> Store:
     path = local_path(path)
     if not is_store(path):
         cause = f"is not a store: it has no {RECORD_FILE}" if path.exists() else "does not exist"
-        raise InputError(f"{path} {cause}. Make a store with `octjax prepare SOURCE --out STORE`.")
+        raise InputError(
+            f"{path} {cause}. Make a store with `octjax prepare SOURCE --out STORE`.", "not-a-store"
+        )
 
     # A reader takes no lock, as it may have no right to write. It starts again if the store changed under it.
     while True:
@@ -207,7 +209,8 @@ def read_record(path: Path, version: _Version | None = None) -> StoreRecord:
         if stored["format_version"] > FORMAT_VERSION:
             raise InputError(
                 f"{path} has store format {stored['format_version']}, but this octjax reads formats up to "
-                f"{FORMAT_VERSION}. Upgrade octjax to open it."
+                f"{FORMAT_VERSION}. Upgrade octjax to open it.",
+                "later-format",
             )
         return (
             record_from_format_1(stored) if stored["format_version"] == 1 else StoreRecord.from_dict(stored)
@@ -232,7 +235,7 @@ def _reading(file: Path) -> Iterator[None]:
         TokenError,
     ) as error:
         remedy = "Copy the store again, or prepare it anew."
-        raise InputError(f"{file} is truncated or damaged ({error}). {remedy}") from error
+        raise InputError(f"{file} is truncated or damaged ({error}). {remedy}", "damaged-store") from error
 
 
 def _open(path: Path, version: _Version) -> Store:

@@ -246,7 +246,9 @@ class Summary(BaseModel):
             stored = json.loads((run.path / Run.SUMMARY).read_bytes())
             if (version := stored.get("format_version", 1)) <= FORMAT_VERSION:
                 return cls.model_validate(summary_from_format_1(stored, run.path) if version == 1 else stored)
-        raise InputError(f"{run.path} has results of format {version}. Upgrade octjax to open them.")
+        raise InputError(
+            f"{run.path} has results of format {version}. Upgrade octjax to open them.", "later-format"
+        )
 
     def write(self, run: Run) -> None:
         write_whole(run.path / Run.SUMMARY, json.dumps(self.model_dump()).encode())

@@ -46,7 +46,7 @@ class LabelledScans:
         if not (classes := their_classes(labels.target, store, own_renames)):
             return cls(store, values, values)
         if warning := unmatched_warning(labels.target, classes):
-            warn(f"{store.path}: {warning}")
+            warn(f"{store.path}: {warning}", "unknown-class")
         cells = store.scans[task.label].map(as_text, "ignore")
         return cls(store, values, cells.where(values.notna()))
 
@@ -61,7 +61,9 @@ class LabelledScans:
         present = set(store.scans[task.label].map(as_text, "ignore")) if task.label in store.scans else set()
         truth = cls.read(task, store, {old: new for old, new in renames.items() if old in present})
         if not len(truth.rows):
-            raise InputError(f"No scan of {store.path} has a label for {model.task_name} to show.")
+            raise InputError(
+                f"No scan of {store.path} has a label for {model.task_name} to show.", "no-labels"
+            )
         model.warn_of_preparation(store)
         return truth
 

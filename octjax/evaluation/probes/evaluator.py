@@ -144,7 +144,8 @@ class Evaluator:
         if goal and len(np.unique(labels.codes(validation))) < 2:
             raise InputError(
                 f"The threshold of {name} cannot be chosen anew, as the val split lacks a class of "
-                f"{protocol.name}. Leave out --{goal.metric}, or prepare the store with a larger val."
+                f"{protocol.name}. Leave out --{goal.metric}, or prepare the store with a larger val.",
+                "one-class",
             )
         for candidate, model in models.items():
             head, record = model.head, model.runs[0].info
@@ -179,12 +180,15 @@ class Evaluator:
                 if shared := set(one.scans["path"]) & set(other.scans["path"]):
                     raise InputError(
                         f"Two stores have a scan {min(shared)!r}, so {candidate.source} cannot tell them "
-                        "apart. Give their scans different paths, or leave out --test-data."
+                        "apart. Give their scans different paths, or leave out --test-data.",
+                        "same-path",
                     )
             file = candidate.source.path
             features = {cohort: read_features(file, store) for cohort, store in self.stores.items()}
         if not all(np.isfinite(values).all() for values in features.values()):
-            raise InputError(f"Some features of {candidate.name} are NaN or infinite. Leave it out.")
+            raise InputError(
+                f"Some features of {candidate.name} are NaN or infinite. Leave it out.", "not-finite"
+            )
         return features
 
     def _add_probes(

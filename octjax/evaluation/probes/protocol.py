@@ -112,7 +112,7 @@ def naming_task(name: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"Task {name}: {error}") from None
+        raise InputError(f"Task {name}: {error}", error.code) from None
 
 
 def plan_folds(
@@ -172,5 +172,6 @@ def _check_groups(labels: Labels, scans: pd.DataFrame, rows: Rows, count: int) -
         raise InputError(
             f"Each of {count} folds must test a patient with {whose}, but there are only "
             f"{min(groups, default=0)}, with those of one group_id or with identical scans counted once. "
-            "Use fewer folds, or join or leave out rare classes with --label COLUMN=A,B:C."
+            "Use fewer folds, or join or leave out rare classes with --label COLUMN=A,B:C.",
+            "few-patients",
         )

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from octjax.common.spreadsheets import as_text
-from octjax.errors import InputError, some
+from octjax.errors import BadOption, InputError, some
 from octjax.storage.store import Store
 from octjax.storage.summary import OutsideClass
 from octjax.storage.task import Task, classes_present, label_column
@@ -24,9 +24,9 @@ def parse_renames(given: Renames | Sequence[str] | str | None) -> dict[str, str]
     for text in [given] if isinstance(given, str) else given or ():
         theirs, _, ours = text.partition("=")
         if not (theirs and ours):
-            raise InputError(f"--rename-class {text}: write their class and then ours, as in NORMAL=NO.")
+            raise BadOption(f"--rename-class {text}: write their class and then ours, as in NORMAL=NO.")
         if renames.setdefault(theirs, ours) != ours:
-            raise InputError(f"--rename-class gives {theirs} two names, {renames[theirs]} and {ours}.")
+            raise BadOption(f"--rename-class gives {theirs} two names, {renames[theirs]} and {ours}.")
     return renames
 
 
@@ -40,18 +40,20 @@ def renames_by_task(
     for theirs, ours in renames.items():
         flag = f"--rename-class {theirs}={ours}"
         if not stores:
-            raise InputError(f"{flag} is for the classes of an outside cohort. Give one with --test-data.")
+            raise BadOption(f"{flag} is for the classes of an outside cohort. Give one with --test-data.")
         if not (knowing := [name for name in tasks if ours in spellings[name]]):
             known = sorted({value for values in spellings.values() for value in values.values()})
             hint = f"Choose from {some(known)}" if known else "It has no classes"
-            raise InputError(f"{flag}: {ours!r} is no class of the model. {hint}.")
+            raise InputError(f"{flag}: {ours!r} is no class of the model. {hint}.", "unknown-class")
         present = {
             name: [x for store in stores for x in classes_present(store, targets[name].task.class_column, ())]
             for name in knowing
         }
         if not (matching := [name for name in knowing if theirs in present[name]]):
             found = some(list(dict.fromkeys(present[knowing[0]])))
-            raise InputError(f"{flag}: no outside scan is {theirs!r}. Their classes are {found}.")
+            raise InputError(
+                f"{flag}: no outside scan is {theirs!r}. Their classes are {found}.", "unknown-class"
+            )
         for name in matching:
             by_task[name][theirs] = spellings[name][ours]
     for name, task in tasks.items():

@@ -7,7 +7,7 @@ from itertools import combinations
 
 from PIL import ImageColor
 
-from octjax.errors import InputError, some
+from octjax.errors import BadOption, InputError, some
 from octjax.storage.roles import IGNORED
 
 WHITE = "#ffffff"
@@ -38,7 +38,7 @@ def named_colour(name: object, flag: str) -> str:
     try:
         return hex_colour(ImageColor.getrgb(str(name).strip()))
     except ValueError:
-        raise InputError(f"{flag} takes colours such as red or '#ff8000', not {name!r}.") from None
+        raise BadOption(f"{flag} takes colours such as red or '#ff8000', not {name!r}.") from None
 
 
 def parse_colours(names: Sequence[str]) -> tuple[str, ...] | None:
@@ -46,7 +46,7 @@ def parse_colours(names: Sequence[str]) -> tuple[str, ...] | None:
     classes = [[str(_parse(one, "--mask-colours")) for one in name.split("+")] for name in names]
     parts = [part for one in classes for part in one]
     if names and not (1 < len(classes) < 256 and len(set(map(_as_colour, parts))) == len(parts)):
-        raise InputError(
+        raise BadOption(
             f"--mask-colours takes the background and each class, in a colour each, not {','.join(names)!r}."
         )
     return tuple("+".join(one) for one in classes) or None
@@ -55,7 +55,7 @@ def parse_colours(names: Sequence[str]) -> tuple[str, ...] | None:
 def parse_ignored(given: int | str | None, colours: Sequence[str] | None) -> int | str | None:
     ignored = None if given is None else _parse(str(given), "--mask-ignore")
     if colours and _as_colour(str(ignored)) in map(_as_colour, "+".join(colours).split("+")):
-        raise InputError(f"{given} is in both --mask-ignore and --mask-colours. Keep it in one.")
+        raise BadOption(f"{given} is in both --mask-ignore and --mask-colours. Keep it in one.")
     return ignored
 
 
@@ -80,12 +80,14 @@ def check_colours(first_paths: Colours) -> None:
         if same and number != other:
             raise InputError(
                 f"The masks' colour {colour} is class {number} in {path!r}, but class {other} in "
-                f"{its_path!r}. {advice}."
+                f"{its_path!r}. {advice}.",
+                "mask-colours",
             )
         if number == other != 0 and not same:
             raise InputError(
                 f"Class {number} is {colour} in {path!r}, and also {its_colour} in {its_path!r}. "
-                f"{advice}, or black,red+lime where two are one class."
+                f"{advice}, or black,red+lime where two are one class.",
+                "mask-colours",
             )
     numbers = {number: path for (number, _), path in first_paths.items() if number > 0}
     unsure = [(colour, path) for colour, path in lone.items() if (1, colour) not in first_paths]
@@ -95,10 +97,12 @@ def check_colours(first_paths: Colours) -> None:
             advice = f"If it marks pixels to leave out, pass --mask-ignore 255. If not: {advice}"
         raise InputError(
             f"{path!r} has only {only}, which would be class 1, but {numbered!r} has numbered "
-            f"classes. {advice}."
+            f"classes. {advice}.",
+            "mask-colours",
         )
     if len(steps := sorted(set(numbers) - {IGNORED})) > 1 and math.gcd(*steps) >= 10:
         raise InputError(
             f"The masks' values are {some(list(map(str, steps)))}, which seem to be greys. To make them "
-            f"the classes 1, 2, ..., pass {colour_flag(['0', *map(str, steps)])}."
+            f"the classes 1, 2, ..., pass {colour_flag(['0', *map(str, steps)])}.",
+            "mask-colours",
         )

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import ndimage
 
-from octjax.errors import InputError
+from octjax.errors import BadFile
 from octjax.ingest.annotations.mask_files import Fit, beside_scan
 from octjax.ingest.formats import array_files
 from octjax.ingest.formats.array_files import MATLAB, NUMPY, Stored, arranged, fitting_axes
@@ -41,7 +41,7 @@ def read_layers(path: Path, fit: Fit, options: Options) -> list[Traced]:
         found = [Stored(NUMPY, table.shape, lambda: table)]
     if not (fitting := [one for one in found if _axes(one, fit)]):
         slices = f", for one or each of its {fit.slices:,} slices" * (fit.slices > 1)
-        raise InputError(
+        raise BadFile(
             f"holds {array_files.listed(found)}. It needs up to {MAX_SURFACES} surfaces × the scan's "
             f"{fit.shape[1]} columns{slices}. If this is a picture of the layers, list it as mask_path."
         )
@@ -90,7 +90,7 @@ def _check_unit(rows: np.ndarray, height: int) -> None:
     if not rows.size:
         return
     if (abs(rows - height / 2) > height / 2 + 1).mean() > 0.5 or (rows.max() < 2 < height / 8 and rows.any()):
-        raise InputError(
+        raise BadFile(
             f"has surfaces from {rows.min():g} to {rows.max():g}, but its scan has {height:,} rows. Give "
             "them in pixels from the top, and not in µm, mm or fractions."
         )
@@ -98,11 +98,11 @@ def _check_unit(rows: np.ndarray, height: int) -> None:
 
 def _cells(path: Path) -> pd.DataFrame:
     if path.stat().st_size > MAX_TEXT_BYTES:
-        raise InputError(f"has more than the limit of {MAX_TEXT_BYTES:,} bytes. Save it as .npy.")
+        raise BadFile(f"has more than the limit of {MAX_TEXT_BYTES:,} bytes. Save it as .npy.")
     if path.suffix.lower() == ".xlsx":
         return pd.read_excel(path, header=None, dtype=str, keep_default_na=False)
     if path.suffix.lower() not in (".csv", ".tsv", ".txt", ".dat"):
-        raise InputError("is not a file of surfaces: give .npy, .npz, .mat, .csv, .tsv, .txt or .xlsx.")
+        raise BadFile("is not a file of surfaces: give .npy, .npz, .mat, .csv, .tsv, .txt or .xlsx.")
     text = decode_text("is not text: it", path.read_bytes())[0]
     lines = [line for line in text.splitlines() if line.strip() and not line.startswith(("# ", "sep="))]
     most = {mark: max((line.count(mark) for line in lines), default=0) for mark in "\t;|,"}
@@ -127,7 +127,7 @@ def _from_cells(cells: pd.DataFrame, width: int) -> np.ndarray:
         kept[axis] = kept[axis][_lines_of_data(numbers_left, words_left, unused, width)]
     if (places := np.argwhere(words[np.ix_(*kept)])).size:
         row, column = kept[0][places[0, 0]], kept[1][places[0, 1]]
-        raise InputError(f"has {cells.iat[row, column]!r} in column {column + 1}, which is not a number.")
+        raise BadFile(f"has {cells.iat[row, column]!r} in column {column + 1}, which is not a number.")
     return values[np.ix_(*kept)]
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from octjax.errors import InputError, some
+from octjax.errors import BadFile, InputError, some
 from octjax.ingest.annotations.colours import LONE, WHITE, colour_flag, hex_colour, levels_of
 from octjax.ingest.options import Options
 from octjax.storage.roles import IGNORED
@@ -61,7 +61,7 @@ def classify(page: Page, options: Options) -> Mask:
     values, ignored = _whole_numbers(page.values)
     ignore, named = options.mask_ignore, [one.split("+") for one in options.mask_colours or ()]
     if ignore is not None and page.lossy:
-        raise InputError("is a JPEG, which blurs the value of --mask-ignore. Save it as PNG.")
+        raise BadFile("is a JPEG, which blurs the value of --mask-ignore. Save it as PNG.")
     if page.either_way and _fills(values != (255 if named and WHITE in named[0] else 0)):
         values = 255 - values
     clear, values = _without_opacity(values)
@@ -82,7 +82,7 @@ def classify(page: Page, options: Options) -> Mask:
                 first = levels_of(_found(page, values, ground)[0])
                 found.sort(key=lambda name: math.dist(levels_of(name), first))
             found = _in_order(found)
-            raise InputError(
+            raise BadFile(
                 f"has a class that fills the scan and its borders. If that is the background, pass "
                 f"{colour_flag([*found, 'black'][: max(2, len(found))])}. If not, name the background first."
             )
@@ -103,7 +103,7 @@ def _whole_numbers(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         steps = len(np.unique(values)) < FEWEST_BLENDS + 2
         values = (255 * (values if steps else values >= 0.5)).round()
     elif fractions and values.max() <= MAX_MASK_CLASSES:
-        raise InputError("has fractions between its class numbers. Resize masks by the nearest pixel.")
+        raise BadFile("has fractions between its class numbers. Resize masks by the nearest pixel.")
     return values.round().astype(np.int64), missing
 
 
@@ -113,7 +113,7 @@ def _without_opacity(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.zeros(values.shape[:2], bool), values
     opacity = values[..., 3]
     if not opacity.any() and np.ptp(values[..., :3], axis=(0, 1)).any():
-        raise InputError("is wholly transparent, but has colours underneath. Save it without transparency.")
+        raise BadFile("is wholly transparent, but has colours underneath. Save it without transparency.")
     soft = len(np.unique(opacity)) >= FEWEST_BLENDS + 2
     # Classes may differ in opacity, so an edge is held against what lies beside it.
     least = ndimage.maximum_filter(opacity, 7) / 2 if soft else 0
@@ -149,17 +149,17 @@ def _by_itself(page: Page, values: np.ndarray, clear: np.ndarray, ignored: np.nd
         if 0 < black.sum() < clear.sum():
             found = ["#000000", *_found(page, values, ~blank & ~black)]
             ground = next(name for name in (WHITE, "#808080", "#010101") if name not in found)
-            raise InputError(f"has several colours: {some(found)}. {_name_them([ground, *found])}")
+            raise BadFile(f"has several colours: {some(found)}. {_name_them([ground, *found])}")
     if page.lossy:
         if 0 < values.max() < FAINTEST_JPEG:
-            raise InputError("is a JPEG, which blurs small class numbers. Save the mask as PNG.")
+            raise BadFile("is a JPEG, which blurs small class numbers. Save the mask as PNG.")
         return _one_class(page, values)
     if values.ndim == 3:
         return _one_class(page, values)
 
     present = np.unique(values).tolist()
     if present[0] < 0:
-        raise InputError(
+        raise BadFile(
             f"has the value {present[0]}. If it marks pixels to leave out, pass --mask-ignore {present[0]}."
         )
     white = 65535 if present[-1] > 255 else 255
@@ -203,7 +203,7 @@ def _one_class(page: Page, values: np.ndarray) -> Mask:
             found = _found(page, values, strength >= 0)
             drawn = [name for name in _in_order(found) if name not in ("#000000", "0")]
             greys = "greys" if values.ndim == 2 and page.palette is None else "colours"
-            raise InputError(f"has several {greys}: {some(drawn)}. {_name_them(found)}")
+            raise BadFile(f"has several {greys}: {some(drawn)}. {_name_them(found)}")
     name = hex_colour(np.resize(colour, 3)) if values.max() <= 255 else WHITE
     name = name if values.max() <= 255 or values.max() > 65000 else str(values.max())
     return Mask(classes, {LONE: name} if sure else {})
@@ -227,7 +227,7 @@ def _by_named(page: Page, values: np.ndarray, blank: np.ndarray, named: list[lis
     places, foreign = nearest(np.where(blank[..., None], known[0], pixels), known, page.lossy, 1)
     if foreign.any():
         lacking = some(_found(page, values, foreign))
-        raise InputError(
+        raise BadFile(
             f"has colours that --mask-colours lacks: {lacking}. Add them, with the background first."
             + " Or save the mask as PNG, as JPEG blurs colours." * page.lossy
         )
@@ -248,7 +248,7 @@ def nearest(
     """Returns each pixel's place in `known`, and where it is neither such a colour nor on an edge of some."""
     gap = min(np.linalg.norm(known[:n] - known[n], axis=1).min() for n in range(1, len(known)))
     if lossy and gap < FAINTEST_JPEG:
-        raise InputError("is a JPEG, which blurs values that lie so close. Save the mask as PNG.")
+        raise BadFile("is a JPEG, which blurs values that lie so close. Save the mask as PNG.")
     found = np.stack([(pixels == colour).all(axis=-1) for colour in known])
     places, unknown = found.argmax(axis=0), np.asarray(~found.any(axis=0))
     if gap < SMALLEST_GAP or not unknown.any():

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from PIL import ExifTags, Image, ImageDraw, ImageOps, ImageSequence
 
-from octjax.errors import InputError
+from octjax.errors import BadFile
 from octjax.ingest.annotations.mask_classes import MAX_MASK_CLASSES, Page, has_class_numbers
 from octjax.ingest.formats import array_files
 from octjax.ingest.formats.array_files import MATLAB, NIFTI, NUMPY, Stored, arranged, fitting_axes
@@ -54,7 +54,7 @@ def read_masks(path: Path, fit: Fit, options: Options) -> list[Page]:
     """Returns one page, or one for each of the scan's slices."""
     for suffixes, remedy in _OTHER_FORMATS.items():
         if path.suffix.lower() in suffixes:
-            raise InputError(f"is in a format that octjax does not read. {remedy}")
+            raise BadFile(f"is in a format that octjax does not read. {remedy}")
     if is_labelme(path):
         document = read_json(path)
         sides = zip(("imageHeight", "imageWidth"), fit.shape, strict=True)
@@ -96,7 +96,7 @@ def _from_arrays(path: Path, fit: Fit, options: Options) -> list[Page]:
         if len(found) == 1:
             _refuse(found[0].sides, fit)
         held = array_files.listed(found)
-        raise InputError(f"holds {held}, but its scan is {fit}. Save the mask as an array of that shape.")
+        raise BadFile(f"holds {held}, but its scan is {fit}. Save the mask as an array of that shape.")
     stored = array_files.choose(fitting, MASK_NAMES, "mask")
     array = stored.load()
     if stored.name.startswith(("manualFluid", "automaticFluid")):  # Duke's files number each cyst.
@@ -127,7 +127,7 @@ def _on_grid_of(scan: Stored, mask: Stored) -> Stored:
 
         return Stored(NIFTI, (*room.tolist(), *mask.shape[3:]), load, voxel_um=scan.voxel_um)
     if mask.affine[:3, 3].any() and not np.allclose(to_scan, np.eye(4), atol=1e-3):
-        raise InputError(
+        raise BadFile(
             "does not lie on its scan's voxels, by their headers. Export it with the scan as its reference."
         )
     return mask
@@ -144,7 +144,7 @@ def _axes(sides: Sequence[int], orders: Sequence[str], fit: Fit) -> str:
 def _pages(array: np.ndarray, axes: str, fit: Fit, slices_last: bool = False) -> Iterator[np.ndarray]:
     """Yields values or colours. A channel for each class becomes class numbers."""
     if array.dtype.kind not in "biuf":
-        raise InputError(f"holds {array.dtype} values. Number the classes 0, 1, 2, ...")
+        raise BadFile(f"holds {array.dtype} values. Number the classes 0, 1, 2, ...")
     stack = arranged(array, axes, "zyxc")
     if (count := stack.shape[-1]) == 1:
         yield from stack[..., 0]
@@ -166,7 +166,7 @@ def _pages(array: np.ndarray, axes: str, fit: Fit, slices_last: bool = False) ->
         elif count == 3 and (drawn == drawn[..., :1]).all():  # grey, saved as RGB
             yield page[..., 0]
         elif (drawn.sum(axis=-1) > 1).any():
-            raise InputError(f"has {count} channels that overlap. Give each pixel one class.")
+            raise BadFile(f"has {count} channels that overlap. Give each pixel one class.")
         else:
             yield np.where(drawn.any(axis=-1), drawn.argmax(axis=-1) + 1, 0)
 
@@ -249,13 +249,13 @@ def _refuse(sides: Sequence[int], fit: Fit) -> NoReturn:
     said = f"is {'×'.join(map(str, sides))}, but its scan is {fit}."
     pairs = {tuple(sides[:2]), tuple(sides[-2:])}
     if fit.shape in pairs or (len(sides) > 2 and fit.shape[::-1] in pairs and fit.slices not in sides):
-        raise InputError(
+        raise BadFile(
             f"{said} A stack of masks needs a page for each slice of its volume. If the slices are separate "
             "files, list them all, each with its `slice`."
         )
     if fit.shape[::-1] in pairs:
-        raise InputError(f"{said} It seems transposed, or turned by a quarter. Save it as the scan lies.")
-    raise InputError(f"{said} Check that it was drawn on this scan, and export it at the scan's size.")
+        raise BadFile(f"{said} It seems transposed, or turned by a quarter. Save it as the scan lies.")
+    raise BadFile(f"{said} Check that it was drawn on this scan, and export it at the scan's size.")
 
 
 def is_labelme(path: Path) -> bool:
@@ -265,7 +265,7 @@ def is_labelme(path: Path) -> bool:
 def read_json(path: Path) -> dict[str, Any]:
     document = json.loads(path.read_bytes())
     if not (isinstance(document, dict) and isinstance(document.get("shapes"), list)):
-        raise InputError(
+        raise BadFile(
             "is not one of labelme's files, the only JSON that is read. From CVAT and other tools, export "
             "the masks as PNG."
         )
@@ -293,13 +293,13 @@ def draw(document: dict[str, Any], shape: tuple[int, int], labels: Sequence[str]
     for one in document["shapes"]:
         label, kind = str(one["label"]).strip(), one.get("shape_type") or "polygon"
         if label not in numbers:
-            raise InputError(
+            raise BadFile(
                 f"has the label {label!r}, which is not among the classes ({', '.join(labels) or 'none'}). "
                 f"Mend it, or make the store with --mask-labels {','.join([*labels, label])}."
             )
         points, number = [(float(x), float(y)) for x, y in one["points"]], numbers[label]
         if not all(abs(place) < 4 * max(shape) for point in points for place in point):
-            raise InputError(f"has a {kind} far outside its scan. Draw it again on this scan.")
+            raise BadFile(f"has a {kind} far outside its scan. Draw it again on this scan.")
         corners = [tuple(np.min(points, axis=0)), tuple(np.max(points, axis=0))]
         if kind in ("polygon", "oriented_rectangle"):
             pen.polygon(points, fill=number, outline=number)
@@ -315,5 +315,5 @@ def draw(document: dict[str, Any], shape: tuple[int, int], labels: Sequence[str]
                 inside = Image.fromarray(np.asarray(patch.convert("L")) > 0)
             picture.paste(number, (int(corners[0][0]), int(corners[0][1])), inside)
         else:
-            raise InputError(f"has a shape of the kind {kind!r}, which outlines nothing. Delete it.")
+            raise BadFile(f"has a shape of the kind {kind!r}, which outlines nothing. Delete it.")
     return np.asarray(picture)

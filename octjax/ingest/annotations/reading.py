@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from octjax.errors import InputError, some
+from octjax.errors import BadFile, InputError, some
 from octjax.ingest import formats
 from octjax.ingest.annotations.layer_files import Traced, read_layers
 from octjax.ingest.annotations.mask_classes import Mask, classify
@@ -86,7 +86,7 @@ class Annotations:
     def mask(self, row: Row, shape: tuple[int, int]) -> Mask:
         files, labels = _files(row, "mask_path"), self._options.mask_labels
         if len(files) > 1 and not labels:
-            raise InputError(
+            raise BadFile(
                 f"{row['path']!r} has several masks: {some(list(map(repr, files)))}. If each is of one "
                 "class, name the classes as those paths do, as in --mask-labels cyst,drusen. If they are "
                 "of several graders, list one."
@@ -105,12 +105,12 @@ class Annotations:
         # A later class covers an earlier one, and what any file leaves ungraded is ungraded.
         drawn = [number for mask in masks.values() for number in np.unique(mask.classes) if number % IGNORED]
         if len(drawn) > len(set(drawn)):
-            raise InputError(f"{row['path']!r} has several masks of one class. List one grader's.")
+            raise BadFile(f"{row['path']!r} has several masks of one class. List one grader's.")
         return Mask(np.max([mask.classes for mask in masks.values()], axis=0), {})
 
     def layers(self, row: Row, shape: tuple[int, int]) -> Traced:
         if len(files := _files(row, "layers_path")) > 1:
-            raise InputError(
+            raise BadFile(
                 f"{row['path']!r} has several files of surfaces: {some(list(map(repr, files)))}. List one, "
                 "with all its surfaces."
             )
@@ -125,11 +125,9 @@ class Annotations:
         fit = Fit(shape, int(slices) if slices > 1 else 1, array_file)
         pages = self._read(read_masks if role == "mask_path" else read_layers, file, fit)
         if len(pages) == 1 and fit.slices > 1 and in_volume and row["_whole"] == 1:
-            raise InputError(
-                f"is of one B-scan, but {row['path']!r} has {fit.slices:,}. Say which, as `slice`."
-            )
+            raise BadFile(f"is of one B-scan, but {row['path']!r} has {fit.slices:,}. Say which, as `slice`.")
         if len(pages) > 1 and pd.isna(page):
-            raise InputError(f"is of {len(pages):,} B-scans. Say which this is, as `slice`.")
+            raise BadFile(f"is of {len(pages):,} B-scans. Say which this is, as `slice`.")
         return pages[int(page) if len(pages) > 1 else 0]
 
 
@@ -138,8 +136,8 @@ def _naming(name: str, file: str) -> Iterator[None]:
     try:
         with formats.reading(Path(file)):
             yield
-    except formats.Unreadable as error:
-        raise InputError(f"{name!r} {error}") from error
+    except BadFile as error:
+        raise InputError(f"{name!r} {error}", error.code) from error
 
 
 def _files(row: Row, role: str) -> dict[str, str]:
@@ -158,7 +156,7 @@ def _of_one_label(mask: Mask, name: str, scan_name: str, labels: tuple[str, ...]
     if not drawn.any():
         return mask
     if len(named) != 1 or np.ptp(mask.classes[drawn]):
-        raise InputError(
+        raise BadFile(
             f"must hold one class, and have one of its labels in its path ({some(list(labels))}). "
             "--mask-labels is for labelme's files, and for masks with a file for each class."
         )

@@ -41,9 +41,9 @@ class Problems:
         verdict = f"{bad:,} of {total:,} rows or files cannot be used."
         if lines and (bad == total or not skip):
             remedy = "" if bad == total else " Mend them, or leave them out with --skip-bad."
-            raise InputError("\n".join([*_sample(lines), verdict + remedy]))
+            raise InputError("\n".join([*_sample(lines), verdict + remedy]), "bad-rows")
         if lines:
-            warn(f"{verdict} Left out: {some(lines, between=' ')}")
+            warn(f"{verdict} Left out: {some(lines, between=' ')}", "skipped-rows")
         return lines
 
 

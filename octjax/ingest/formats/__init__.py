@@ -15,7 +15,7 @@ import numpy as np
 
 from octjax.common.extras import MissingExtra
 from octjax.common.files import local_path
-from octjax.errors import InputError, some
+from octjax.errors import BadFile, InputError, some
 from octjax.ingest.formats import array_files, dicom, heidelberg, pictures, topcon, zeiss
 from octjax.ingest.formats.array_files import kind_of
 from octjax.ingest.formats.series import Series
@@ -29,10 +29,6 @@ _BY_SUFFIX: dict[str, Any] = {
     **dict.fromkeys((".fda", ".fds"), topcon),
     ".img": zeiss,
 }
-
-
-class Unreadable(InputError):
-    """An error in one file. The message continues a sentence that starts with the file's name."""
 
 
 def is_scan(path: Path) -> bool:
@@ -90,7 +86,7 @@ def has_surfaces(path: Path) -> bool:
 def read_surfaces(path: Path, names: Sequence[str]) -> np.ndarray:
     """Returns frames × `names` × columns, in rows of the scan, with NaN where the scanner drew none."""
     if not has_surfaces(path):
-        raise InputError("holds no surfaces that can be read. Only Heidelberg's .vol and XML exports do.")
+        raise BadFile("holds no surfaces that can be read. Only Heidelberg's .vol and XML exports do.")
     frames = _reader(path).surfaces(path)
     drawn = [rows for frame in frames for name, rows in frame.items() if name in names]
     missing = np.full(len(drawn[0]) if drawn else 0, np.nan)
@@ -98,29 +94,27 @@ def read_surfaces(path: Path, names: Sequence[str]) -> np.ndarray:
     # What was not drawn is the largest float, or 0.
     rows[~((rows > 0) & (rows < 1e30))] = np.nan
     if np.isnan(rows).all():
-        raise InputError(f"has none of the surfaces {', '.join(names)}. Export it with its segmentation.")
+        raise BadFile(f"has none of the surfaces {', '.join(names)}. Export it with its segmentation.")
     return rows
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Turns whatever a decoder raises into `Unreadable`."""
+    """Turns whatever a decoder raises into `BadFile`."""
     try:
         if not path.is_file():
             # A table's cell has been joined to its folder by now, so the address may start at any part.
             for start in range(len(path.parts)):
                 local_path(Path(*path.parts[start:]))
-            raise InputError(
-                "is a folder, not a file." if path.is_dir() else f"is missing: there is no {path}."
-            )
+            raise BadFile("is a folder, not a file." if path.is_dir() else f"is missing: there is no {path}.")
         yield
     except MissingExtra:
         raise
     except InputError as error:
-        raise Unreadable(str(error)) from error
+        raise BadFile(str(error), error.code) from error
     except Exception as error:  # Decoders raise errors of many kinds on a damaged file.
         cause = " ".join(str(error).split()) or type(error).__name__
-        raise Unreadable(f"cannot be read ({cause}). Copy or export it again.") from error
+        raise BadFile(f"cannot be read ({cause}). Copy or export it again.") from error
 
 
 def _reader(path: Path) -> Any:

@@ -17,7 +17,7 @@ from typing import IO, Any
 import numpy as np
 
 from octjax.common.extras import require
-from octjax.errors import InputError, some
+from octjax.errors import BadFile, some
 from octjax.ingest.formats.series import PixelRange, Series, to_uint8
 from octjax.ingest.limits import check_array, check_image
 from octjax.ingest.options import AXES, Options
@@ -71,19 +71,19 @@ def kind_of(path: Path) -> str | None:
 def open_arrays(path: Path, role: str, variables: Sequence[str] | None) -> list[Stored]:
     """Returns the file's arrays of numbers, or the one that --variables names or joins for this role."""
     if not path.stat().st_size:
-        raise InputError("is empty. Copy or export it again.")
+        raise BadFile("is empty. Copy or export it again.")
     found = list({NUMPY: _numpy, MATLAB: _matlab, NIFTI: _nifti}[str(kind_of(path))](path))
     wanted = dict(pair.split("=", 1) for pair in variables or ()).get(role)
     if wanted is None or (len(found) == 1 and not found[0].name):
         return found
     by_name = {one.name: one for one in found}
     if lacking := [name for name in wanted.split("+") if name not in by_name]:
-        raise InputError(f"has no array {lacking[0]!r}, but {listed(found)}. Check --variables.")
+        raise BadFile(f"has no array {lacking[0]!r}, but {listed(found)}. Check --variables.")
     first, *others = named = [by_name[name] for name in wanted.split("+")]
     if not others:
         return named
     if role != "layers" or any(one.sides != first.sides for one in others):
-        raise InputError(f"has {listed(named)}, but --variables joins only surfaces of one shape.")
+        raise BadFile(f"has {listed(named)}, but --variables joins only surfaces of one shape.")
     shape = (len(named), *first.sides)
     return [Stored(first.kind, shape, lambda: np.stack([one.load().squeeze() for one in named]), wanted)]
 
@@ -96,7 +96,7 @@ def choose(found: Sequence[Stored], usual: str, role: str) -> Stored:
     """Returns the only array, or else the only one whose name is `usual`."""
     likely = [one for one in found if re.fullmatch(usual, one.name.rpartition(".")[2], re.IGNORECASE)]
     if len(chosen := likely or found) > 1:
-        raise InputError(
+        raise BadFile(
             f"has several arrays that may be the {role}: {listed(chosen)}. Name one, as in "
             f"--variables {role}={chosen[0].name}."
             + " If each is a surface, name them from the top down, as in layers=ILM+RPE."
@@ -151,7 +151,7 @@ def _numpy(path: Path) -> Iterator[Stored]:
     with path.open("rb") as file:
         is_npy = file.peek().startswith(np.lib.format.MAGIC_PREFIX)
         if not (is_npy and (shape := header(file, path.stat().st_size))):
-            raise InputError(
+            raise BadFile(
                 "is not a whole .npy file of numbers. Pickled objects, such as a dictionary or a ragged "
                 "list, are never loaded. Write one array of numbers with numpy.save."
             )
@@ -236,9 +236,9 @@ def read(path: Path, frames: Sequence[int], options: Options) -> Iterator[np.nda
     stored, axes = open_scan(path, options)
     volume = arranged(stored.load(), axes, "zyxc")[..., :3]
     if volume.dtype.kind not in "iuf":
-        raise InputError(f"holds {volume.dtype} values. A scan needs grey levels.")
+        raise BadFile(f"holds {volume.dtype} values. A scan needs grey levels.")
     if volume.dtype.kind != "f" and not options.pixel_range and 0 < (high := volume.max()) < FEWEST_LEVELS:
-        raise InputError(f"has no value above {high}, as a mask has. List it as a scan's mask_path.")
+        raise BadFile(f"has no value above {high}, as a mask has. List it as a scan's mask_path.")
     if "c" not in axes:
         volume = volume[..., 0]
         if not options.volume_axes:
@@ -252,7 +252,7 @@ def open_scan(path: Path, options: Options) -> tuple[Stored, str]:
     """Returns a file's scan, and the letters of its axes that are longer than 1."""
     found = open_arrays(path, "scan", options.variables)
     if not (pictures := [one for one in found if len(one.sides) > 1]):
-        raise InputError(f"holds {listed(found)}, and so no picture or volume.")
+        raise BadFile(f"holds {listed(found)}, and so no picture or volume.")
     stored = choose(pictures, SCAN_NAMES, "scan")
     if options.volume_axes:
         axes = "".join(AXES[name] for name in options.volume_axes)
@@ -262,7 +262,7 @@ def open_scan(path: Path, options: Options) -> tuple[Stored, str]:
     sizes = dict(zip(axes, stored.sides, strict=False))
     if len(axes) != len(stored.sides) or sizes.get("c", 3) not in (3, 4):
         example = {2: "yx", 3: "yxz" if stored.kind == MATLAB else "zyx"}.get(len(stored.sides), "zyxc")
-        raise InputError(
+        raise BadFile(
             f"has the shape {stored.shape}, whose axes are in doubt. Save one grey or RGB volume in a file, "
             f"and name its axes in order, as in {_flag(example)}."
         )
@@ -313,7 +313,7 @@ def _check_upright(scan: np.ndarray, axes: str) -> None:
     banded = by_column > max(BANDED_SHARE * pixels.var(), BANDED_RATIO * by_row)
     if banded and min(scan.shape) >= SMALLEST_JUDGED:
         turned = axes.translate(str.maketrans("yx", "xy"))
-        raise InputError(
+        raise BadFile(
             f"seems to lie on its side, as its layers would run from top to bottom. Pass {_flag(turned)}, or "
             f"{_flag(axes)} if they do."
         )

@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image
 
 from octjax.common.extras import require
-from octjax.errors import InputError
+from octjax.errors import BadFile
 from octjax.ingest.formats.series import (
     PixelRange,
     Series,
@@ -116,9 +116,7 @@ def _decode(path: Path, header: Any, frames: Sequence[int]) -> Iterator[np.ndarr
     decoder = decoding.get_decoder(syntax)
     if not decoder.is_available:
         plugins = "; ".join(decoder.missing_dependencies)
-        raise InputError(
-            f"is compressed as {syntax.name}. Install one of pydicom's decoders for it: {plugins}."
-        )
+        raise BadFile(f"is compressed as {syntax.name}. Install one of pydicom's decoders for it: {plugins}.")
     lossy = syntax in (pydicom.uid.JPEGBaseline8Bit, pydicom.uid.JPEGExtended12Bit)
     colour_jpeg = lossy and (header.SamplesPerPixel, header.BitsStored) == (3, 8)
     # From a path, only the wanted frames are read; a deflated file must be read whole.
@@ -130,7 +128,7 @@ def _decode(path: Path, header: Any, frames: Sequence[int]) -> Iterator[np.ndarr
         yield from decoding.iter_pixels(source, indices=frames)
     except (RuntimeError, ValueError) as error:
         if "zeiss" in text(header, "Manufacturer").lower() and syntax in pydicom.uid.JPEG2000TransferSyntaxes:
-            raise InputError(
+            raise BadFile(
                 f"is Zeiss DICOM whose pixels cannot be decoded, as Cirrus scrambles them. {EXPORT_THE_SCAN}"
             ) from error
         raise
@@ -153,7 +151,7 @@ def _needs_pillow(jpeg: Any, photometric: str) -> bool:
     if len(set(zip(across, down, strict=True))) > 1:  # Only the chroma of YCbCr is ever subsampled.
         return True
     if len(set(tables)) > 1:
-        raise InputError(
+        raise BadFile(
             "is called RGB, but its JPEG is compressed as YCbCr usually is, so its colours are in doubt. "
             "Export it uncompressed or, if it is YCbCr, set its PhotometricInterpretation to YBR_FULL."
         )
@@ -173,10 +171,10 @@ def _header(path: Path) -> Any:
     try:
         header = pydicom.dcmread(path, stop_before_pixels=True)
     except pydicom.errors.InvalidDicomError as error:
-        raise InputError("is not a DICOM file: it lacks the DICM prefix. Export it again.") from error
+        raise BadFile("is not a DICOM file: it lacks the DICM prefix. Export it again.") from error
     kind = _class_name(header)
     if not (_has_pictures(kind) if kind is not None else header.get("Rows")):
-        raise InputError(
+        raise BadFile(
             f"is DICOM of the class {kind or 'that its maker keeps private'}, which holds no scan that other "
             f"programs can read. {EXPORT_THE_SCAN}"
         )

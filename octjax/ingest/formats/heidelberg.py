@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from octjax.common.extras import require
-from octjax.errors import InputError
+from octjax.errors import BadFile
 from octjax.ingest.formats import pictures
 from octjax.ingest.formats.series import Series, read_date, read_geometry, spacing_from_mm
 from octjax.ingest.limits import check_image
@@ -85,7 +85,7 @@ class Xml:
         # eyepy joins the B-scans of all series, and calls any eye that is not R a left one.
         series = reader.xml_root[0].findall("./Patient/Study/Series")
         if len(series) != 1:
-            raise InputError(f"holds {len(series)} series. Export each to its own folder, or export an .e2e.")
+            raise BadFile(f"holds {len(series)} series. Export each to its own folder, or export an .e2e.")
         eye = {"L": "L", "R": "R", **EYES}.get(series[0].findtext("Laterality"))
         protocol = _protocol(series[0].findtext("Type"), series[0].findtext("ExaminedStructure"))
         values = reader.parsed_values
@@ -122,7 +122,7 @@ class E2e:
                 meta = bscans[0].get_meta()
                 check_image(meta["size_y"], meta["size_x"], len(bscans))
                 if len(bscans) < meta["n_bscans"]:
-                    raise InputError(f"is truncated: it has {len(bscans)} of {meta['n_bscans']} B-scans.")
+                    raise BadFile(f"is truncated: it has {len(bscans)} of {meta['n_bscans']} B-scans.")
                 person, side = patient.folders.get(kinds.patient), series.folders.get(kinds.laterality)
                 patient_id = person[0].data.patient_id if person else None
                 eye = EYES.get(side[0].data.laterality.name) if side else None
@@ -137,7 +137,7 @@ class E2e:
                 }
                 found.append(_series(len(bscans), patient_id, [meta["acquisitionTime"]], **facts))
         if not found:
-            raise InputError("holds no B-scans, or is truncated. Export it again.")
+            raise BadFile("holds no B-scans, or is truncated. Export it again.")
         return found
 
     @staticmethod

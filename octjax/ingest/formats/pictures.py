@@ -13,7 +13,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, ImageSequence
 from PIL.ExifTags import Base as Tag
 
-from octjax.errors import InputError
+from octjax.errors import BadFile, InputError
 from octjax.ingest.formats.series import FAINT_LEVELS, PixelRange, Series, to_uint8
 from octjax.ingest.limits import MAX_FRAMES, MAX_PIXELS, check_array, check_image
 from octjax.ingest.options import Options
@@ -37,10 +37,10 @@ def open_picture(path: Path) -> Iterator[Image.Image]:
         try:
             picture = Image.open(file, formats=FORMATS)
         except Image.DecompressionBombError as error:
-            raise InputError(f"has more than the limit of {MAX_PIXELS:,} pixels. Reduce it first.") from error
+            raise BadFile(f"has more than the limit of {MAX_PIXELS:,} pixels. Reduce it first.") from error
         except Image.UnidentifiedImageError as error:
             cause = "is not a picture in a format that octjax reads" if path.stat().st_size else "is empty"
-            raise InputError(f"{cause}. Copy or export it again.") from error
+            raise BadFile(f"{cause}. Copy or export it again.") from error
         with picture:
             check_image(picture.height, picture.width)
             yield picture
@@ -57,7 +57,7 @@ def describe(path: Path, options: Options) -> list[Series]:
     check_image(sizes[0][1], sizes[0][0], len(sizes))
     thumbnails = all(width < sizes[0][0] for width, _ in sizes[1:])
     if not thumbnails and len(set(sizes)) > 1:
-        raise InputError("has pages of different sizes. Save the B-scans alone, or a file for each.")
+        raise BadFile("has pages of different sizes. Save the B-scans alone, or a file for each.")
     return [Series(1 if thumbnails else len(sizes))]
 
 
@@ -75,9 +75,7 @@ def read(path: Path, frames: Sequence[int], options: Options) -> Iterator[np.nda
         paged = picture.format != "MPO" and (unlisted or getattr(picture, "is_animated", False))
         misnamed = paged and path.suffix.lower() not in PAGED_SUFFIXES
         if misnamed and (count := describe(path, options)[0].frames) > 1:
-            raise InputError(
-                f"holds {count:,} pictures. Save them as the pages of a .tif, or a file for each."
-            )
+            raise BadFile(f"holds {count:,} pictures. Save them as the pages of a .tif, or a file for each.")
         for frame in frames:
             if deep:
                 yield _deep_colour(path, frame, pixel_range)
@@ -150,18 +148,14 @@ def _deep_colour(path: Path, frame: int, pixel_range: PixelRange) -> np.ndarray:
     with _page(path, frame) as page:
         planar = getattr(page, "tag_v2", {}).get(ExifTags.Base.PlanarConfiguration) == SEPARATE_PLANES
         if planar and page.tile[0].codec_name == "raw":
-            raise InputError(
-                "keeps its 16-bit colours in separate planes. Save it interleaved, or with 8 bits."
-            )
+            raise BadFile("keeps its 16-bit colours in separate planes. Save it interleaved, or with 8 bits.")
         has_low_bytes = not planar and _raw_mode(page.tile[0])[:-1] in ("RGB;16", "RGBA;16", "RGBX;16")
         shown = _pixels(page, None)
         high = np.asarray(page)
     if pixel_range is None and (shown.max() >= FAINT_LEVELS or not has_low_bytes):
         return shown
     if not has_low_bytes:
-        raise InputError(
-            "is a kind of 16-bit colour to which --pixel-range cannot apply. Save it with 8 bits."
-        )
+        raise BadFile("is a kind of 16-bit colour to which --pixel-range cannot apply. Save it with 8 bits.")
 
     with _page(path, frame) as page:
         # Told the opposite byte order, Pillow keeps each value's low byte instead.
@@ -198,7 +192,7 @@ def unlisted_frames(picture: Any) -> int:
             f"{counts[name]} {name}" for name in ("channels", "slices", "frames") if counts.get(name, 1) > 1
         ]
         if len(axes) > 1 or (counts.get("channels", 1) > 1 and "mode=composite" in description):
-            raise InputError(
+            raise BadFile(
                 f"is an ImageJ hyperstack of {' × '.join(axes)}. Save it as a plain stack of slices."
             )
         frames = counts.get("images", 1)
@@ -206,12 +200,12 @@ def unlisted_frames(picture: Any) -> int:
         page = picture.width * picture.height * tags.get(Tag.SamplesPerPixel, 1)
         frames = math.prod(map(int, shape[1].split(","))) // page
     if tags.get(IMAGE_DEPTH, 1) > 1:
-        raise InputError(f"keeps {tags[IMAGE_DEPTH]} slices in one page. Save it with a page for each slice.")
+        raise BadFile(f"keeps {tags[IMAGE_DEPTH]} slices in one page. Save it with a page for each slice.")
     if frames <= 1 or picture.is_animated:
         return 0
     whole = picture.fp.seek(0, 2) >= min(tags.get(Tag.StripOffsets, (0,))) + frames * page_bytes(picture)
     if tags.get(Tag.Compression, UNCOMPRESSED) != UNCOMPRESSED or Tag.StripOffsets not in tags or not whole:
-        raise InputError(
+        raise BadFile(
             f"is described as a stack of {frames:,} slices, but does not hold them. Copy it again or, if it "
             "is a single slice, save it without that description."
         )

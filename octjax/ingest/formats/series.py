@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from octjax.errors import InputError
+from octjax.errors import BadFile
 from octjax.ingest.tables.dates import is_placeholder
 from octjax.storage.roles import SPACING_ROLES
 from octjax.storage.volumes import OTHER, RASTER, is_plausible, pattern_of
@@ -109,15 +109,15 @@ def to_uint8(pixels: np.ndarray, declared: PixelRange, native: PixelRange = None
     if pixels.dtype == np.uint8 and native in (None, (0, 255)):
         return pixels
     if not np.isfinite(pixels).all():
-        raise InputError("has pixels that are NaN or infinite. Replace them with the value of black.")
+        raise BadFile("has pixels that are NaN or infinite. Replace them with the value of black.")
     span = declared or native
     if span is None:
-        raise InputError(
+        raise BadFile(
             f"has {pixels.dtype} pixels, here from {pixels.min():g} to {pixels.max():g}. "
             "Declare the values of black and white, like --pixel-range 0:1."
         )
     if declared and ((pixels < span[0]) | (pixels > span[1])).mean() > 0.5:
-        raise InputError(
+        raise BadFile(
             f"has pixels from {pixels.min():g} to {pixels.max():g}, most of them outside --pixel-range "
             f"{span[0]:g}:{span[1]:g}. Declare the values of black and white."
         )
@@ -127,7 +127,7 @@ def to_uint8(pixels: np.ndarray, declared: PixelRange, native: PixelRange = None
     if faint and len(np.unique(pixels)) > len(np.unique(grey)):
         low, high = pixels.min(), pixels.max()
         white = 4095 if 2048 <= high <= 4095 else high
-        raise InputError(
+        raise BadFile(
             f"comes out blank: its pixels run from {low:g} to {high:g}, on a scale of {span[0]:g} to "
             f"{span[1]:g}. Declare the values of black and white that all files share, like --pixel-range "
             f"{min(low, 0):g}:{white:g}."

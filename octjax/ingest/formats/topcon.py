@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from octjax.common.extras import require
-from octjax.errors import InputError
+from octjax.errors import BadFile
 from octjax.ingest.formats.series import Series, read_date, spacing_from_mm, to_uint8
 from octjax.ingest.limits import check_image
 from octjax.ingest.options import Options
@@ -106,10 +106,10 @@ def _open(path: Path) -> tuple[Any, _Bscans]:
     reader = getattr(module, kind.upper())(path)
     name = next((name for name in BSCAN_CHUNKS[kind] if name in reader.chunk_dict), None)
     if name is None:
-        raise InputError("holds no B-scans.")
+        raise BadFile("holds no B-scans.")
     (start, size), header_bytes = reader.chunk_dict[name], struct.calcsize(_BSCANS[name])
     bscans = _Bscans(name, start + header_bytes, *_unpack(reader, {name: _BSCANS[name]}))
     check_image(bscans.height, bscans.width, bscans.frames)
     if name != JPEG and int(size) - header_bytes < 2 * bscans.frames * bscans.height * bscans.width:
-        raise InputError(f"has too few bytes in {name.decode()} for its 16-bit B-scans. Export it again.")
+        raise BadFile(f"has too few bytes in {name.decode()} for its 16-bit B-scans. Export it again.")
     return reader, bscans

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from octjax.errors import InputError
+from octjax.errors import BadFile
 from octjax.ingest.formats.series import Series, read_date
 from octjax.ingest.limits import check_image
 from octjax.ingest.options import Options
@@ -82,11 +82,11 @@ def _open(path: Path, cube_shape: tuple[int, int] | None) -> np.ndarray:
             return np.memmap(path, np.uint8, "r", shape=(frames, depth, width))
 
     if other := re.search(rf"_({'|'.join(_OTHER_FILES)})(?:_z|_raw)?$", path.stem.lower()):
-        raise InputError(f"is {_OTHER_FILES[other[1]]}, by its name. Use the file that ends in _cube_z.img.")
+        raise BadFile(f"is {_OTHER_FILES[other[1]]}, by its name. Use the file that ends in _cube_z.img.")
     if not shapes:
-        raise InputError(
+        raise BadFile(
             f"has a name that does not tell the shape of its {size:,} bytes. Pass the A-scans by the "
             "B-scans, like --cube-shape 512x128, or restore the name that Cirrus gave it."
         )
     remedy = "Copy it again, or give its true shape with --cube-shape."
-    raise InputError(f"has {size:,} bytes, not the {math.prod(shapes[0]):,} of its cube. {remedy}")
+    raise BadFile(f"has {size:,} bytes, not the {math.prod(shapes[0]):,} of its cube. {remedy}")

@@ -125,7 +125,7 @@ def tidy(
     for addresses in unsaved.values():
         filled[addresses.index] = True
     if not filled.any():
-        raise InputError(f"{name} has no rows under a header. It needs a row for each scan.")
+        raise InputError(f"{name} has no rows under a header. It needs a row for each scan.", "bad-table")
     lettered = dict(zip(distinct, letters, strict=False))
     return Table(name, frame[filled], frozenset(typed), blanked, unsaved, lettered)
 
@@ -203,7 +203,9 @@ def _distinct(table: str, headers: Sequence[str], known: Collection[str]) -> lis
     for name, header in zip(names, headers, strict=True):
         if last_number[name] and name in known:
             first = headers[names.index(name)]
-            raise InputError(f'{table} has two columns of one name, "{first}" and "{header}". Rename one.')
+            raise InputError(
+                f'{table} has two columns of one name, "{first}" and "{header}". Rename one.', "bad-table"
+            )
         last_number[name] += 1
         while last_number[name] > 1 and f"{name}_{last_number[name]}" in taken:
             last_number[name] += 1

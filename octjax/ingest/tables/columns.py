@@ -163,7 +163,8 @@ class ColumnParser:
         if kept.any():
             warn(
                 f"{_first(cells[kept])} is kept as a shifted date ({kept.sum():,} in all), though it is "
-                "often a placeholder. Leave it blank where it means none."
+                "often a placeholder. Leave it blank where it means none.",
+                "shifted-date",
             )
         return dates.placeholders(days) & ~kept
 
@@ -180,12 +181,15 @@ class ColumnParser:
         elif len(odd := cells[dates.out_of_era(days) & ~no_date & dates.day_numbers(cells).notna()]):
             warn(
                 f'{odd.index[0]}, column "{cells.name}": as a date, {odd.iloc[0]} would lie in the future or '
-                f"before OCT existed, so the column is kept as numbers. {dates.suggest_origin(cells)}"
+                f"before OCT existed, so the column is kept as numbers. {dates.suggest_origin(cells)}",
+                "not-dates",
             )
             return None
         if len(nones := cells[no_date]):
             warn(
-                f"{_first(nones)} is a placeholder for no date, and is read as blank ({len(nones):,} in all)."
+                f"{_first(nones)} is a placeholder for no date, and is read as blank "
+                f"({len(nones):,} in all).",
+                "placeholder-date",
             )
         return iso_dates(days.mask(no_date)).astype("str")
 
@@ -218,7 +222,8 @@ class ColumnParser:
                 words = filled[values.isna()].dropna()
                 warn(
                     f"{_first(words)} is not a number, so the column is kept as text. To use it as numbers, "
-                    f"mend or blank such cells ({len(words):,} in all)."
+                    f"mend or blank such cells ({len(words):,} in all).",
+                    "text-in-numbers",
                 )
         return one_spelling(cells.str.normalize("NFC"), self._options.similar_ids)
 
@@ -241,7 +246,8 @@ class ColumnParser:
         origin = ambiguous.index[0]
         raise InputError(
             f'{origin}, column "{cells.name}": {ambiguous.iloc[0]} could be {point[origin]:g} or '
-            f"{comma[origin]:g}, and no other row decides it. Pass --decimal '.' or --decimal ','."
+            f"{comma[origin]:g}, and no other row decides it. Pass --decimal '.' or --decimal ','.",
+            "ambiguous-decimal",
         )
 
     @cached_property
@@ -256,7 +262,7 @@ class ColumnParser:
         blanked = self._table.blanked_in(header)
         if len(kept := blanked[blanked.str.fullmatch("(?i)na|nan|nat|null") & ~blanked.isin(_NEVER_NAMES)]):
             remedy = "If it means unknown, leave those cells blank."
-            warn(f"{_first(kept)} is kept as a name ({len(kept):,} in all). {remedy}")
+            warn(f"{_first(kept)} is kept as a name ({len(kept):,} in all). {remedy}", "missing-word")
         return self._table.cells[header].fillna(kept)
 
     def _report_faulty_cells(self, labels: Iterable[str]) -> None:
@@ -285,7 +291,10 @@ class ColumnParser:
                 )
             if places:
                 others = f" So are {some(places[1:], '; ')}." if places[1:] else ""
-                warn(f"{places[0]} {fault}, and is read as blank ({len(places):,} in all).{others}")
+                warn(
+                    f"{places[0]} {fault}, and is read as blank ({len(places):,} in all).{others}",
+                    "missing-word",
+                )
 
     def _report_label_blanks(self, labels: Mapping[str, pd.Series]) -> None:
         """Counts the words that became blanks, given the parsed labels by header."""
@@ -299,7 +308,7 @@ class ColumnParser:
                     among_words |= label.dtype == "str" and bool(words.str.contains("[A-Za-z]").any())
         message = f"{table.name}: some cells are read as blank, so have no label: {some(counts, '; ')}."
         if among_words:
-            warn(f"{message} If such a word is a class, give it another name.")
+            warn(f"{message} If such a word is a class, give it another name.", "missing-word")
         elif counts:
             logger.info(message)
 

@@ -7,7 +7,7 @@ from itertools import chain
 import pandas as pd
 
 from octjax.common.text import half_width
-from octjax.errors import InputError
+from octjax.errors import BadOption, InputError
 
 EPOCH = date(1970, 1, 1)
 FIRST_OCT = date(1991, 1, 1)
@@ -94,7 +94,9 @@ def swapped(days: pd.Series) -> pd.Series:
 def settle_swapped(days: pd.Series, swapped_dates: str | None, fault: str) -> pd.Series:
     """Returns days that seem to be swapped as --swapped-dates says, or stops with the `fault`."""
     if swapped_dates is None:
-        raise InputError(f"{fault} Pass --swapped-dates mend to swap them back, or --swapped-dates keep.")
+        raise InputError(
+            f"{fault} Pass --swapped-dates mend to swap them back, or --swapped-dates keep.", "swapped-dates"
+        )
     return swapped(days) if swapped_dates == "mend" else days
 
 
@@ -184,11 +186,12 @@ class Dates:
             examples = [f"{cells[origin]} ({origin})" for origin in misfits]
             raise InputError(
                 f'Column "{cells.name}" mixes orders of day and month: {" and ".join(examples)}. '
-                "Write the dates in one order, or pass --date-format to list the rows that differ from it."
+                "Write the dates in one order, or pass --date-format to list the rows that differ from it.",
+                "mixed-dates",
             )
         ambiguous = fits[fits.nunique(axis="columns") > 1]
         if len(ambiguous) and self._order not in fits:
-            raise InputError(_ambiguity(cells, ambiguous.iloc[0]))
+            raise InputError(_ambiguity(cells, ambiguous.iloc[0]), "ambiguous-date")
         if fits.shape[1] == 1:
             self._order = fits.columns[0]
         return fits[self._order if self._order in fits else fits.columns[0]]
@@ -202,7 +205,7 @@ def _origin(declared_format: str) -> date | None:
     try:
         return ORIGINS.get(name) or date.fromisoformat(name)
     except ValueError:
-        raise InputError(
+        raise BadOption(
             f"--date-format takes a format such as %d/%m/%Y, or the origin of day numbers: "
             f"{', '.join(ORIGINS)} or 'days since 1960-01-01'. It cannot be {declared_format!r}."
         ) from None

@@ -60,10 +60,14 @@ def read_table(source: Location, columns: Mapping[str, str], options: Options, p
     file, _, title = name.rpartition("#") if re.search(r"\.xls[xm]#", name, re.I) else (name, "", "")
     path = Path(file)
     if not path.is_file():
-        raise InputError(f"{path} does not exist." if not path.exists() else f"{path} is not a table.")
+        raise InputError(
+            f"{path} does not exist." if not path.exists() else f"{path} is not a table.", "not-found"
+        )
     suffix, known = path.suffix.lower(), {*ROLES, *map(column_name, columns.values())}
     if suffix in ARCHIVES and not (suffix in DECOMPRESSORS and path.stem.lower().endswith(TEXT_TABLES)):
-        raise InputError(f"{name} is an archive. Unpack it, and give the folder or the table that it holds.")
+        raise InputError(
+            f"{name} is an archive. Unpack it, and give the folder or the table that it holds.", "bad-table"
+        )
     check_table(name, size_bytes=path.stat().st_size)
     try:
         match suffix:
@@ -73,7 +77,9 @@ def read_table(source: Location, columns: Mapping[str, str], options: Options, p
                 check_table(name, rows=pq.read_metadata(path).num_rows)
                 return from_frame(name, pd.read_parquet(path, dtype_backend="numpy_nullable"), known)
             case ".xls" | ".xlsb" | ".ods" | ".numbers":
-                raise InputError(f"{name}: {path.suffix} files are not read. Save it as .xlsx or CSV.")
+                raise InputError(
+                    f"{name}: {path.suffix} files are not read. Save it as .xlsx or CSV.", "bad-table"
+                )
         text, encoding = decode_text(name, _read_within_limits(name, path), options.encoding)
         logger.info(f"Reading {name} as {encoding} text. If its words come out garbled, pass --encoding.")
         table = _from_rows(name, _text_rows(name, text, options, known), known, options, problems, _Layout())
@@ -81,7 +87,9 @@ def read_table(source: Location, columns: Mapping[str, str], options: Options, p
     except (InputError, MemoryError):
         raise
     except Exception as error:  # The parsers raise errors of many kinds on a damaged file.
-        raise InputError(f"{name} cannot be read as a table ({error}). Save it again.") from error
+        raise InputError(
+            f"{name} cannot be read as a table ({error}). Save it again.", "bad-table"
+        ) from error
 
 
 def from_frame(name: str, frame: pd.DataFrame, headers: Iterable[str] = ()) -> Table:
@@ -128,7 +136,8 @@ def _from_rows(
     if hidden and options.hidden_rows is None:
         raise InputError(
             f"{name} has hidden rows ({len(hidden):,} in all: row {some(hidden)}). Pass --hidden-rows skip "
-            "if they were meant to be left out, or --hidden-rows read if a filter was merely left on."
+            "if they were meant to be left out, or --hidden-rows read if a filter was merely left on.",
+            "hidden-rows",
         )
     return tidy(name, header.names, columns, origins, known, sheet.letters)
 
@@ -163,7 +172,8 @@ def decode_text(name: str, data: bytes, encoding: str | None = None) -> tuple[st
     if encoding is None or "\0" in (text := data.decode(encoding)):
         raise InputError(
             f"{name} holds NUL bytes or control codes, unlike text. If it is an archive, unpack it; if it is "
-            "a workbook, end its name in .xlsx; if it is text, name its encoding, like --encoding utf-16."
+            "a workbook, end its name in .xlsx; if it is text, name its encoding, like --encoding utf-16.",
+            "bad-table",
         )
     return text, encoding
 
@@ -184,7 +194,10 @@ def _code_page(name: str, data: bytes) -> str:
         readings.setdefault(cells.decode(page, "replace"), page)
     if len(readings) > 1:
         choices = [f"{text[:40]!r} (--encoding {page})" for text, page in readings.items()]
-        warn(f"{name} has too few words to tell its encoding. It is read as the first of {some(choices)}.")
+        warn(
+            f"{name} has too few words to tell its encoding. It is read as the first of {some(choices)}.",
+            "encoding",
+        )
     return close[0]
 
 
@@ -208,7 +221,8 @@ def _text_rows(name: str, text: str, options: Options, known: Collection[str]) -
                 raise InputError(
                     f"{name}, line {line + 1}: a quotation mark opens a cell that runs on to line "
                     f"{reader.line_num}, and would swallow the rows between. If it is a ditto mark, write "
-                    "the value out. If the cell really has several lines, save the table as .xlsx."
+                    "the value out. If the cell really has several lines, save the table as .xlsx.",
+                    "bad-table",
                 )
             if any(len(separator.findall(cell)) >= max(1, len(names) - 2) for cell in spanning):
                 doubtful.append(f"{line + 1} to {reader.line_num}")
@@ -216,7 +230,8 @@ def _text_rows(name: str, text: str, options: Options, known: Collection[str]) -
             yield row
     except csv.Error as error:
         raise InputError(
-            f"{name}, row {number + 1}: {error}. Look for an unmatched quotation mark in line {line + 1}."
+            f"{name}, row {number + 1}: {error}. Look for an unmatched quotation mark in line {line + 1}.",
+            "bad-table",
         ) from error
     if doubtful:
         options.stop_unless_accepted(
@@ -269,7 +284,10 @@ def _read_sheet(
         ranks = {title: find_header(_sheet_rows(sheet), known).rank for title, sheet in sheets.items()}
         best = [title for title in sheets if ranks[title][0]] or [max(ranks, key=ranks.__getitem__)]
         if (wanted and wanted not in sheets) or (not wanted and len(best) > 1):
-            raise InputError(f"{path} has the sheets {', '.join(sheets)}. Name one, like '{path}#{best[0]}'.")
+            raise InputError(
+                f"{path} has the sheets {', '.join(sheets)}. Name one, like '{path}#{best[0]}'.",
+                "which-sheet",
+            )
         if not wanted and (others := [title for title in sheets if title != best[0] and ranks[title][2]]):
             logger.info(
                 f"Reading the sheet {best[0]}, not {some(others)}. Name another like '{path}#{others[0]}'."

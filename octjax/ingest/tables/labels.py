@@ -67,14 +67,18 @@ def read_records(options: Options) -> Records:
     if "patient_id" not in roles and "path" not in roles:
         raise InputError(
             f"{table.name} gives no patient_id; it has {table.headers()}. "
-            f"Name its column with {FLAG} patient_id=HEADER."
+            f"Name its column with {FLAG} patient_id=HEADER.",
+            "no-patient-id",
         )
     if not labels:
-        raise InputError(f"{table.name} has no labels: all its columns ({table.headers()}) are roles.")
+        raise InputError(
+            f"{table.name} has no labels: all its columns ({table.headers()}) are roles.", "bad-table"
+        )
     names = named_columns(options.keep_labels)
     if unknown := [name for name in names if name not in labels]:
         raise InputError(
-            f"--keep-labels names {unknown[0]!r}, but the labels of {table.name} are {some(list(labels))}."
+            f"--keep-labels names {unknown[0]!r}, but the labels of {table.name} are {some(list(labels))}.",
+            "unknown-column",
         )
     kept = {name: header for name, header in labels.items() if name in names or not names}
 
@@ -158,12 +162,13 @@ def join_labels(
             remedy = f"Rows of {records.name} are equally near. Keep one of each{choice}."
         counts = some([f'{count:,} for "{name}"' for name, (count, _) in faults.items()])
         examples = [line for _, lines in faults.values() for line in lines][:EXAMPLES]
-        raise InputError("\n".join([*examples, f"Scans affected: {counts}. {remedy}"]))
+        raise InputError("\n".join([*examples, f"Scans affected: {counts}. {remedy}"]), "label-conflict")
     if undated and not options.labels_for_all_visits:
         raise InputError(
             f"{records.name} gives some labels both with and without a time: {some(undated, '; ')}. Give "
             "those rows their time or delete them, or pass --labels-for-all-visits if they hold for every "
-            "visit that has no record of its own."
+            "visit that has no record of its own.",
+            "mixed-time",
         )
     logger.info(f"{records.name} gives labels to {len(labelled):,} of {len(scans):,} scans.")
     return pd.DataFrame({**dict(scans.items()), **labels})
@@ -185,7 +190,10 @@ def _match(scans: pd.DataFrame, time: str | None, records: Records, options: Opt
         _check_unused_columns(scans, records, options)
         (scan_keys, record_keys), by = _patients(scans, records, options), "patient"
     else:
-        raise InputError(f"No path of {records.name} is that of a scan, such as {scans['path'].iloc[0]!r}.")
+        raise InputError(
+            f"No path of {records.name} is that of a scan, such as {scans['path'].iloc[0]!r}.",
+            "unmatched-labels",
+        )
 
     # Each step narrows the match by one more role, so that a record is lost for one reason.
     steps = {f"no scan has that {by}": "key"}
@@ -200,7 +208,8 @@ def _match(scans: pd.DataFrame, time: str | None, records: Records, options: Opt
             scan_time = "no time" if time is None else f"time as {time}"
             raise InputError(
                 f"{records.name} gives time as {records.time}, but the scans have {scan_time}. Give "
-                "both dates or both time since baseline, or drop the column to join by patient and eye."
+                "both dates or both time since baseline, or drop the column to join by patient and eye.",
+                "mixed-time",
             )
         steps[f"no scan is within {options.tolerance_days:g} days (see --tolerance-days)"] = "day"
 
@@ -218,9 +227,9 @@ def _match(scans: pd.DataFrame, time: str | None, records: Records, options: Opt
     count = f"{len(rows) - len(remaining):,} of {len(rows):,}"
     report = f"{count} rows of {records.name} match no scan; {'; '.join(reasons)}."
     if not remaining:
-        raise InputError(report)
+        raise InputError(report, "unmatched-labels")
     if reasons:
-        warn(report)
+        warn(report, "unmatched-labels")
     if by == "patient" and records.time and (blank := rows["day"].isna().sum()):
         logger.info(f"{blank:,} rows of {records.name} have no time, and so hold for all visits.")
     return pools
@@ -243,7 +252,7 @@ def _check_unused_columns(scans: pd.DataFrame, records: Records, options: Option
         elif scans["patient_id"].duplicated().any():  # A patient's only scan cannot be the wrong one.
             faults.append(f"{fault} Give the scans that role too, or pass {otherwise}")
     if faults:
-        raise InputError(some(faults, between="\n"))
+        raise InputError(some(faults, between="\n"), "unclear-join")
 
 
 def _patients(scans: pd.DataFrame, records: Records, options: Options) -> tuple[pd.Series, pd.Series]:
@@ -251,7 +260,9 @@ def _patients(scans: pd.DataFrame, records: Records, options: Options) -> tuple[
     of_scans = scans.reindex(columns=["patient_id", "site"]).assign(_origin="a scan")
     if options.patient_ids == "per-site":
         if "site" not in records.rows:
-            raise InputError(f"Patient ids are per site, so {records.name} needs a column named site.")
+            raise InputError(
+                f"Patient ids are per site, so {records.name} needs a column named site.", "no-site"
+            )
         of_scans["patient_id"] = [id_.removeprefix(f"{site}/") for id_, site, _ in of_scans.to_numpy()]
     both = pd.concat([of_scans, records.rows.filter(of_scans.columns)], ignore_index=True)
     ids = unified_ids(both, "patient_id", options)

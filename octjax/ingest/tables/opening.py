@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 import pandas as pd
 
 from octjax.common.files import Location, local_path
-from octjax.errors import InputError, some, warn
+from octjax.errors import BadOption, InputError, some, warn
 from octjax.ingest import formats
 from octjax.ingest.checks.problems import Problems
 from octjax.ingest.formats.array_files import kind_of
@@ -60,7 +60,7 @@ def as_store(source: Sources | Store, options: Collection[str] = ()) -> Store | 
     if not (isinstance(source, Store) or (isinstance(source, str | os.PathLike) and is_store(source))):
         return None
     if options:
-        raise InputError(f"A store is used as it is, so {', '.join(options)} cannot apply to it.")
+        raise BadOption(f"A store is used as it is, so {', '.join(options)} cannot apply to it.")
     return open_store(source)
 
 
@@ -87,7 +87,9 @@ def open_source(source: Source, number: int, options: Options, problems: Problem
 
     path = Path(source).expanduser()
     if is_store(path):
-        raise InputError(f"{path} is a store, not a source. To join cohorts, list their manifests.")
+        raise InputError(
+            f"{path} is a store, not a source. To join cohorts, list their manifests.", "wrong-source"
+        )
     if path.is_dir() and (path / "manifest.csv").is_file() and not options.pattern:
         path = path / "manifest.csv"
     if path.is_dir():
@@ -125,7 +127,8 @@ def _list_folder(folder: Path, problems: Problems, by_class: bool = False) -> Ta
     if not files:
         raise InputError(
             f"{folder} holds no scans in a format that octjax reads.{what_they_are} "
-            "See docs/reference/inputs.md."
+            "See docs/reference/inputs.md.",
+            "no-scans",
         )
 
     origins = [_printable(str(file)) for file in files]
@@ -153,13 +156,16 @@ def _class_folders(folder: Path, paths: pd.Series) -> pd.Series | None:
         return None
     logger.info(f"The folders of {folder} give each scan its label: {some(names)}.")
     if strays := list(paths[labels.isna()]):
-        warn(f"{len(strays):,} scans lie outside the class folders, and have no label: {some(strays)}.")
+        warn(
+            f"{len(strays):,} scans lie outside the class folders, and have no label: {some(strays)}.",
+            "no-folder-label",
+        )
     return labels
 
 
 def _walk(folder: Path) -> list[Path]:
     def refuse(error: OSError) -> None:
-        raise InputError(f"{error.filename} cannot be listed: {error.strerror}.")
+        raise InputError(f"{error.filename} cannot be listed: {error.strerror}.", "unreadable-folder")
 
     files, seen = [], set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
@@ -180,7 +186,8 @@ def add_path_fields(table: Table, path_header: str, pattern: str, problems: Prob
     found = {origin: expression.search(path) for origin, path in paths.items()}
     if not any(found.values()):
         raise InputError(
-            f"The pattern {pattern!r} fits no path of {table.name}, such as {some(list(paths[:2]))}."
+            f"The pattern {pattern!r} fits no path of {table.name}, such as {some(list(paths[:2]))}.",
+            "no-scans",
         )
     for origin, match in found.items():
         if match is None:
@@ -208,7 +215,7 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
         else:
             parts.append(re.escape(token))
     if not names or "path" in names:
-        raise InputError(
+        raise BadOption(
             f"The pattern {pattern!r} must name roles or labels, like '{{patient_id}}/{{eye}}/*'."
         )
     ending = "[^/]+" if pattern.endswith("/") else r"(?:\.[a-z]\w*)?"  # The extension may be left out.

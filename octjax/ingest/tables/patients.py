@@ -48,7 +48,8 @@ def _unify_similar(ids: pd.Series, origins: pd.Series, similar_ids: str | None) 
         raise InputError(
             f"{origins[one]} has the {ids.name} {ids[one]!r} and {origins[other]} has {ids[other]!r}. A "
             "spreadsheet may have changed one of them. Pass --similar-ids same if ids that differ only in "
-            "leading zeros, spaces or case mean the same, or --similar-ids different."
+            "leading zeros, spaces or case mean the same, or --similar-ids different.",
+            "similar-ids",
         )
     return spelling
 
@@ -65,7 +66,10 @@ def one_spelling(label: pd.Series, similar_ids: str | None, known: pd.Series | N
     spellings |= {} if known is None else {value: value for value in counts[0].index}
     respelt = {value: spellings.get(value, spellings.get(value.lower())) for value in counts[-1].index}
     if changes := [f"{old!r} as {new!r}" for old, new in respelt.items() if old != new]:
-        warn(f'"{label.name}" has values that differ only in case, and are one class: {some(changes)}.')
+        warn(
+            f'"{label.name}" has values that differ only in case, and are one class: {some(changes)}.',
+            "class-case",
+        )
     return label.map(respelt).astype("str")
 
 
@@ -91,7 +95,8 @@ def resolve_patients(scans: pd.DataFrame, options: Options) -> pd.DataFrame:
         raise InputError(
             f"The patient_id {one['patient_id']!r} occurs at the sites {one['site']!r} ({one['_origin']}) "
             f"and {other['site']!r} ({other['_origin']}). Pass --patient-ids global if an id is one person "
-            "at every site, or --patient-ids per-site if each site numbers its own patients."
+            "at every site, or --patient-ids per-site if each site numbers its own patients.",
+            "ids-per-site",
         )
     return scans
 

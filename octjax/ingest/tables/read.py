@@ -12,7 +12,7 @@ from pathlib import Path
 import pandas as pd
 
 from octjax.common.spreadsheets import as_text
-from octjax.errors import InputError, some, warn
+from octjax.errors import BadOption, InputError, some, warn
 from octjax.ingest.checks.cohort import refuse_doubtful_roles
 from octjax.ingest.checks.problems import Problems
 from octjax.ingest.options import Options
@@ -74,13 +74,14 @@ def read_sources(sources: Sources, options: Options, scratch: Path, need_paths: 
     if (given_um := options.source_spacing_um) and not all(map(is_plausible, SPACING_ROLES, given_um)):
         raise InputError(
             f"--source-spacing-um takes µm, like 3.9x11.7, and no scan has pixels of {given_um[0]:g}×"
-            f"{given_um[1]:g} µm. If those are mm, multiply them by 1,000."
+            f"{given_um[1]:g} µm. If those are mm, multiply them by 1,000.",
+            "bad-spacing",
         )
     named, problems, began = with_sites(sources), Problems(), time.time()
     if not named:
-        raise InputError("There is no source. Give a manifest, a folder or tfds:NAME.")
+        raise InputError("There is no source. Give a manifest, a folder or tfds:NAME.", "missing-option")
     if options.labels is None and (options.label_columns or options.keep_labels):
-        raise InputError("--label-column and --keep-labels need --labels. For a manifest, use --column.")
+        raise BadOption("--label-column and --keep-labels need --labels. For a manifest, use --column.")
     opened = []
     for number, (_, source) in enumerate(named, 1):
         one = open_source(source, number, options, problems, scratch)
@@ -151,7 +152,10 @@ def _parse(opened: Opened, options: Options, problems: Problems, need_paths: boo
             problems.add(origin, "is blank. Every scan needs one.", role)
     missing = [role for role, column in (("eye", "eye"), ("time", "day")) if scans[column].isna().all()]
     if advice := list(hints(labels.values(), missing)):
-        warn(f"{table.name} gives no {' and no '.join(missing)}, so no visits pair. {some(advice, ' ')}")
+        warn(
+            f"{table.name} gives no {' and no '.join(missing)}, so no visits pair. {some(advice, ' ')}",
+            "missing-role",
+        )
     return scans.assign(_time=time or "date")
 
 
@@ -159,7 +163,8 @@ def _missing_column(table: Table, role: str) -> InputError:
     others = ", read it from the paths with --pattern, or make each image a patient with --patient-per-image"
     return InputError(
         f"{table.name} gives no {role}; it has {table.headers()}. "
-        f"Name its column with --column {role}=HEADER{others if role == 'patient_id' else ''}."
+        f"Name its column with --column {role}=HEADER{others if role == 'patient_id' else ''}.",
+        "missing-role",
     )
 
 
@@ -172,7 +177,8 @@ def _common_time(scans: pd.DataFrame) -> str | None:
     if (kinds_per_patient > 1).any():
         raise InputError(
             f"Patient {kinds_per_patient.idxmax()!r} has calendar dates in one source and time since "
-            "baseline in another, so the gaps between them are unknown. Give time in one way."
+            "baseline in another, so the gaps between them are unknown. Give time in one way.",
+            "mixed-time",
         )
     return "mixed" if "date" in kinds else "day"
 
@@ -235,6 +241,7 @@ def _volumes(scans: pd.DataFrame) -> pd.Series:
     if mixed.any():
         raise InputError(
             f"{scans['_origin'][mixed.idxmax()]}: this visit has volumes of different lengths, and nothing "
-            "tells their slices apart. Keep one, give each a folder of its own, or pass --slices all."
+            "tells their slices apart. Keep one, give each a folder of its own, or pass --slices all.",
+            "ambiguous-slices",
         )
     return codes

@@ -76,7 +76,9 @@ def check_headers(tables: Sequence[Table], columns: Mapping[str, str], flag: str
     for role, header in columns.items():
         if not any(table.header(header) for table in tables):
             has = next((f"{x.name} has {x.headers()}" for x in tables), "A folder or a scan has no headers")
-            raise InputError(f'{mapping(flag, role, header)}: there is no column "{header}". {has}.')
+            raise InputError(
+                f'{mapping(flag, role, header)}: there is no column "{header}". {has}.', "unknown-column"
+            )
 
 
 def assign_roles(
@@ -89,7 +91,9 @@ def assign_roles(
         if column_name(header) in headers:
             chosen[role] = headers[column_name(header)]
         elif role not in headers or role not in ROLES:  # One of several sources may use the role's own name.
-            raise InputError(f'{table.name} has no column "{header}". It has {table.headers()}.')
+            raise InputError(
+                f'{table.name} has no column "{header}". It has {table.headers()}.', "unknown-column"
+            )
     roles = {
         name: header for name, header in headers.items() if name in ROLES and header not in chosen.values()
     }
@@ -105,7 +109,8 @@ def assign_roles(
         if len(wanted) > 1:
             raise InputError(
                 f"{table.name} gives time as {' and '.join(wanted)}. Say which is the time since the "
-                f"patient's baseline, like {mapping(flag, wanted[0], roles[wanted[0]])}."
+                f"patient's baseline, like {mapping(flag, wanted[0], roles[wanted[0]])}.",
+                "ambiguous-time",
             )
     roles = {role: header for role, header in roles.items() if role not in times or role in wanted[:1]}
 
@@ -138,7 +143,8 @@ def _refuse_calendar(table: Table, role: str, header: str, flag: str) -> None:
             raise InputError(
                 f'{table.name}: "{header}" is ambiguous. Beside "{other}" it could be a {role} of the '
                 f"calendar, or the {role}s since the patient's baseline. If it is the calendar's, join them "
-                f"in a column named date, like 2021-04-01. Otherwise pass {mapping(flag, role, header)}."
+                f"in a column named date, like 2021-04-01. Otherwise pass {mapping(flag, role, header)}.",
+                "ambiguous-time",
             )
 
 

@@ -42,7 +42,7 @@ def unpack_dataset(source: str, scratch: Path) -> tuple[Table, dict[str, Path], 
     image = "image" if "image" in pictures else pictures[0] if len(pictures) == 1 else None
     if image is None:
         raise InputError(
-            f"{source} needs one image feature, or one named image, among {', '.join(features)}."
+            f"{source} needs one image feature, or one named image, among {', '.join(features)}.", "no-scans"
         )
     arrays = {"path": image, "mask_path": "mask", "layers_path": "layers"}
     arrays = {role: name for role, name in arrays.items() if name in features and features[name].shape != ()}
@@ -91,12 +91,14 @@ def _find(source: str, tfds: Any) -> Any:
     except (tfds.core.DatasetNotFoundError, ValueError, OSError) as error:
         raise InputError(
             f"{name!r} is neither the folder of a TFDS dataset nor a dataset in TFDS_DATA_DIR. "
-            "Build it first with `tfds build NAME --file_format=array_record`."
+            "Build it first with `tfds build NAME --file_format=array_record`.",
+            "not-found",
         ) from error
     if builder.info.file_format != tfds.core.FileFormat.ARRAY_RECORD:
         raise InputError(
             f"{source} is not in the ArrayRecord format, the one that is read without TensorFlow. "
-            "Build it again with `tfds build NAME --file_format=array_record`."
+            "Build it again with `tfds build NAME --file_format=array_record`.",
+            "wrong-source",
         )
     return builder
 

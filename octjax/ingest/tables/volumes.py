@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from octjax.common.threads import with_progress
-from octjax.errors import InputError, some, warn
+from octjax.errors import BadFile, InputError, some, warn
 from octjax.ingest import formats
 from octjax.ingest.checks.cohort import SEVERAL_PEOPLE, is_stand_in
 from octjax.ingest.checks.problems import Problems
@@ -42,14 +42,17 @@ def expand_files(scans: pd.DataFrame, options: Options, problems: Problems, date
     files = [file for file in scans["_file"].dropna().unique() if formats.has_header(Path(file))]
     traced = [file for file in files if options.scanner_layers and formats.has_surfaces(Path(file))]
     if options.scanner_layers and not traced:
-        warn("--scanner-layers finds nothing here: only Heidelberg's .vol and XML exports hold surfaces.")
+        warn(
+            "--scanner-layers finds nothing here: only Heidelberg's .vol and XML exports hold surfaces.",
+            "no-surfaces",
+        )
     if not files:
         return scans
 
     def describe(file: str) -> list[Series] | InputError:
         try:
             return formats.describe(Path(file), options)
-        except formats.Unreadable as error:
+        except BadFile as error:
             return error
 
     headers = dict(zip(files, with_progress("Reading headers", describe, files), strict=True))
@@ -59,7 +62,8 @@ def expand_files(scans: pd.DataFrame, options: Options, problems: Problems, date
     if kinds and (options.modality.upper() not in kinds if options.modality else len(kinds) > 1):
         raise InputError(
             f"The DICOM files are {', '.join(f'{count:,} {kind}' for kind, count in kinds.items())} (OPT is "
-            f"OCT, OP a photograph or localiser). Choose with --modality {' or '.join(kinds)}."
+            f"OCT, OP a photograph or localiser). Choose with --modality {' or '.join(kinds)}.",
+            "modality",
         )
     files_in_series = Counter(series.uid for series in found)
     if traced:  # Each such file is its own `layers_path`, unless the table gives other tracings.
@@ -106,7 +110,7 @@ def _pick(
         elif position in range(series.frames):
             indices = [int(position)]
         else:
-            raise InputError(f"has no slice {position:g}: its {series.frames} slices count from 0.")
+            raise BadFile(f"has no slice {position:g}: its {series.frames} slices count from 0.")
         # A file's number is a position only if the series is spread over several files.
         number = series.number if series.uid and files_in_series[series.uid] > 1 else None
         header = {
@@ -151,11 +155,15 @@ def _keep_best_kind(headers: Headers, modality: str | None) -> Headers:
     if left_out := [file for file in ranks if ranks[file] > best]:
         warn(
             f"Left out {len(left_out):,} DICOM files that are neither B-scans nor photographs: "
-            f"{counted(left_out)}. To use such files, give them as a source of their own."
+            f"{counted(left_out)}. To use such files, give them as a source of their own.",
+            "modality",
         )
     if best:
         taken = [file for file in ranks if ranks[file] == best]
-        warn(f"No DICOM file is of a class for B-scans or photographs. Taken instead: {counted(taken)}.")
+        warn(
+            f"No DICOM file is of a class for B-scans or photographs. Taken instead: {counted(taken)}.",
+            "modality",
+        )
     return headers | {file: [] for file in left_out}
 
 
@@ -179,7 +187,9 @@ def _check_headers(
             if role in doubts:
                 paths[doubts[role]].append(path)
         for doubt, files in paths.items():
-            warn(f"In {len(files):,} of the files ({some(files)}), {doubt}. {_REMEDIES[role]}")
+            warn(
+                f"In {len(files):,} of the files ({some(files)}), {doubt}. {_REMEDIES[role]}", "dicom-header"
+            )
 
     for origin, path, doubts in _doubts(scans, picked, blank["patient_id"]):
         if "patient_id" in doubts and not options.patient_per_image:
@@ -212,7 +222,10 @@ def _settle_header_dates(
     if options.doubtful_dates == "blank":
         picked.loc[doubtful | impossible, "day"] = float("nan")
         if files := list(paths[doubtful | impossible].unique()):
-            warn(f"The doubtful dates of {len(files):,} files' headers are left blank: {some(files)}.")
+            warn(
+                f"The doubtful dates of {len(files):,} files' headers are left blank: {some(files)}.",
+                "doubtful-date",
+            )
     elif options.doubtful_dates is None:
         remedy = "Pass --doubtful-dates use to take it, or --doubtful-dates blank to leave the date unknown."
         for origin, path, found in _doubts(scans, picked, doubtful | impossible):
@@ -237,7 +250,7 @@ def _compare_with_table(scans: pd.DataFrame, picked: pd.DataFrame, options: Opti
         fault = f"The table's date is that of the file's header with day and month swapped: {origins}."
         scans.loc[mixed_up, "day"] = settle_swapped(scans["day"][mixed_up], options.swapped_dates, fault)
     if origins := differing("day", everywhere):
-        warn(f"The table's date is used where the file's header gives another: {origins}.")
+        warn(f"The table's date is used where the file's header gives another: {origins}.", "doubtful-date")
 
 
 def _doubts(
@@ -264,4 +277,4 @@ def _check_shared_ids(files: pd.DataFrame, alone: bool, options: Options) -> Non
     # One patient's visits look like this too, and a store of one patient has nobody to test on.
     if alone and ids.nunique() == 1 and (folders >= MANY_FOLDERS or volumes >= MANY_FILES):
         fault = f"In the files' headers, the patient id {ids.iloc[0]!r} has all {len(files):,} files."
-        warn(f"{fault} {SEVERAL_PEOPLE}")
+        warn(f"{fault} {SEVERAL_PEOPLE}", "one-patient")

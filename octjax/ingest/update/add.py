@@ -75,12 +75,14 @@ def make_store(
         def refuse_if_empty(scans: pd.DataFrame, store: EarlierStore) -> None:
             if scans.empty and store.record.withdrawn.ids:
                 remedy = " If these are other people, choose another --out." * (store is not carried)
-                raise InputError(f"Every patient of the source has withdrawn from {store.path}.{remedy}")
+                raise InputError(
+                    f"Every patient of the source has withdrawn from {store.path}.{remedy}", "no-scans"
+                )
 
         def with_splits(scans: pd.DataFrame) -> pd.DataFrame:
             scans = finish_table(scans, options, carried)
             if options.split != "given" and (message := shared_splits(scans)):
-                raise InputError(f"{message} To keep them as they are, pass --split given.")
+                raise InputError(f"{message} To keep them as they are, pass --split given.", "kept-splits")
             return scans
 
         listing = read_sources(sources, options, scratch)
@@ -124,7 +126,7 @@ def make_store(
             )
             writer.finish(scans, _origins(new, listing), blocklist.redacted(record, scans, StoreRecord()))
     for message in cohort_warnings(scans, listing.time):
-        warn(message)
+        warn(message, "cohort")
     return open_store(out)
 
 
@@ -256,10 +258,11 @@ def add_scans(path: Path, sources: Sources, given: Options, overwrite: bool) -> 
     if count := (has_protocol.any() & ~has_protocol.all()).sum():
         warn(
             f"{count:,} patients have scans with a protocol and scans without, which never pair. To fill in "
-            "those of stored scans, give --add a source that lists them too."
+            "those of stored scans, give --add a source that lists them too.",
+            "missing-role",
         )
     for message in cohort_warnings(scans, time):
-        warn(message)
+        warn(message, "cohort")
 
 
 def _new_stored_and_bad(
@@ -287,7 +290,10 @@ def _new_stored_and_bad(
     if len(rows := matcher.rows):
         logger.info(f"{len(rows):,} of the {len(listed):,} scans listed are in the store already.")
     if lines := problems.lines(listed["_origin"][rows.index]):
-        warn(f"The store keeps its labels for these faulty rows of stored scans: {some(lines, ' ')}")
+        warn(
+            f"The store keeps its labels for these faulty rows of stored scans: {some(lines, ' ')}",
+            "kept-labels",
+        )
     new, rows = new.reset_index(drop=True)[~new.index.isin(rows.index)], rows[~bad[rows.index]]
     return new, listed.loc[rows.index].set_axis(rows.to_numpy()), listed[unknown & bad]
 
@@ -298,7 +304,8 @@ def _check_modality(store: Store, listed: pd.DataFrame, options: Options) -> Non
         raise InputError(
             f"The DICOM files of {store.path} are {' and '.join(stored)}, and the source has "
             f"{' and '.join(others)} (OPT is OCT, OP a photograph or localiser). Give those a store of their "
-            f"own or, to mix them, pass --modality {others[0]}."
+            f"own or, to mix them, pass --modality {others[0]}.",
+            "modality",
         )
 
 
@@ -313,7 +320,8 @@ def _joint_time(store: Store, new: pd.DataFrame, time: str | None) -> str | None
     if known.isin(timed.unique()).any() if stored == "mixed" else ours != theirs:
         raise InputError(
             f"{store.path} has {ours}, and the new scans have {theirs}, so gaps may be wrong. Give "
-            f"time as the store has it, or prepare all the sources with --splits-from {store.path}."
+            f"time as the store has it, or prepare all the sources with --splits-from {store.path}.",
+            "mixed-time",
         )
     return stored if stored in (time, "mixed") else "day"
 
@@ -327,7 +335,8 @@ def _append_arrays(change: Change, new: pd.DataFrame, channels: int | None) -> N
         if paths := list(new["path"][colour]):
             raise InputError(
                 f"{store.path} is grey, and {len(paths):,} new scans have colour ({some(paths)}). Pass "
-                "--channels 1 to make them grey, or --channels 3 to give the whole store three channels."
+                "--channels 1 to make them grey, or --channels 3 to give the whole store three channels.",
+                "colour-scans",
             )
     rows = (images[row, ..., :channels] for row in new.index)
     if channels > store.images.shape[-1]:
@@ -347,10 +356,11 @@ def _append_arrays(change: Change, new: pd.DataFrame, channels: int | None) -> N
             else:
                 raise InputError(
                     f"The new layers have {array.shape[1]} surfaces, and those of {store.path} have "
-                    f"{old.shape[1]}. Give the same surfaces, with NaN for missing ones."
+                    f"{old.shape[1]}. Give the same surfaces, with NaN for missing ones.",
+                    "other-surfaces",
                 )
         elif old is not None:
-            warn(f"The {len(new):,} new scans have no {role}, so their {kind} are blank.")
+            warn(f"The {len(new):,} new scans have no {role}, so their {kind} are blank.", "missing-values")
             change.append(kind, repeat(blank_like(old[0]), len(new)))
 
 
@@ -384,7 +394,13 @@ def _appended(stored: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
         return [f'"{name}"' for name in [*site, *labels]]
 
     if lacking := lacked(new, stored):
-        warn(f"The {len(new):,} new scans have no {some(lacking)}. Labels can be joined with --labels.")
+        warn(
+            f"The {len(new):,} new scans have no {some(lacking)}. Labels can be joined with --labels.",
+            "missing-values",
+        )
     if extra := lacked(stored, new):
-        warn(f"The {len(stored):,} earlier scans have no {some(extra)}, which the new ones have.")
+        warn(
+            f"The {len(stored):,} earlier scans have no {some(extra)}, which the new ones have.",
+            "missing-values",
+        )
     return pd.DataFrame(columns)

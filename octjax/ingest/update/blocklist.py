@@ -142,10 +142,15 @@ def without_withdrawn(
         digests, alike = look_up(form.mask(others), withdrawn)
         if options.similar_ids is None and len(doubtful := form[alike & digests.isna()].unique()):
             examples = some(list(map(repr, doubtful)))
-            raise InputError(f"These ids look like those of withdrawn patients: {examples}. {SIMILAR_IDS}")
+            raise InputError(
+                f"These ids look like those of withdrawn patients: {examples}. {SIMILAR_IDS}", "similar-ids"
+            )
         found |= digests.notna() if options.similar_ids == "different" else alike
     if found.any():
-        warn(f"Left out {found.sum():,} scans of {ids[found].nunique():,} patients who have withdrawn.")
+        warn(
+            f"Left out {found.sum():,} scans of {ids[found].nunique():,} patients who have withdrawn.",
+            "withdrawn",
+        )
     scans = listed[~found].reset_index(drop=True)
     unknown = ~scans["group_id"].isin([*known["patient_id"], *known["group_id"]])
     return scans.assign(group_id=renamed_groups(scans["group_id"], unknown, withdrawn))
@@ -163,7 +168,8 @@ def withdrawn_by_pixels(scans: pd.DataFrame, withdrawn: Withdrawn, known: pd.Dat
         warn(
             f"Left out {found.sum():,} scans, as {copies.sum():,} have a withdrawn patient's pixels: "
             f"{examples}. A new id with such a scan is taken for that patient. If it is someone else, "
-            "remove that scan from the source, and add the rest again."
+            "remove that scan from the source, and add the rest again.",
+            "withdrawn",
         )
     return found
 
@@ -197,7 +203,7 @@ def without_withdrawn_paths(
         if (found := found | (cells.isin(known) & ~cells.isin(kept))).any():
             scans, counts[name] = scans.assign(**{name: scans[name].mask(found)}), found.sum()
     if listed := some([f'"{name}" ({count:,} scans)' for name, count in counts.items()]):
-        warn(f"Blanked the labels that hold the path of a withdrawn scan: {listed}.")
+        warn(f"Blanked the labels that hold the path of a withdrawn scan: {listed}.", "withdrawn")
     return scans
 
 

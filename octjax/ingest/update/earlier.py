@@ -56,7 +56,8 @@ class EarlierStore:
                 raise InputError(
                     f"{out / RECORD_FILE} is damaged or of a later octjax, so who has withdrawn from that "
                     "store is unknown, and they could come back. Choose another --out, and withdraw them "
-                    "there again."
+                    "there again.",
+                    "damaged-blocklist",
                 ) from None
         nobody = pd.DataFrame(columns=["path", "patient_id", "group_id"], dtype="str")
         return cls(out, replace(record, withdrawn=blocklist.slowed(record.withdrawn)), nobody, nobody)
@@ -68,7 +69,8 @@ class EarlierStore:
         if self.scans["site"].isna().any():
             raise InputError(
                 f"Some scans of {self.path} have no site, so their ids cannot be matched to ids per site. "
-                f"First prepare them with their sites and --splits-from {self.path}, and carry from that."
+                f"First prepare them with their sites and --splits-from {self.path}, and carry from that.",
+                "no-site",
             )
         names = self.names.merge(self.scans[["patient_id", "site"]].drop_duplicates())
         scans, names = (
@@ -94,13 +96,15 @@ class EarlierStore:
                 raise InputError(
                     f"These ids have one site in {self.path} and another in the source: {examples}. Pass "
                     "--patient-ids global if an id is one person at every site. If each site numbers its "
-                    f"own, prepare all the sources with --patient-ids per-site --splits-from {self.path}."
+                    f"own, prepare all the sources with --patient-ids per-site --splits-from {self.path}.",
+                    "ids-per-site",
                 )
         per_site = self.record.options.patient_ids == "per-site"
         if per_site and listed["site"].isna().any() and self.scans["site"].notna().all():
             raise InputError(
                 f"Each site of {self.path} numbers its own patients, so every scan needs its site. Add a "
-                "column `site`, or give the source as SITE=SOURCE."
+                "column `site`, or give the source as SITE=SOURCE.",
+                "no-site",
             )
         return listed
 
@@ -166,7 +170,10 @@ class EarlierStore:
         if self.record.options.split in (None, "given") or rows["split"].isna().all():
             raise self._refusal(rows[joining], known)
         found = self.tied_splits(new.drop(columns="split"), options)
-        warn(f"The source's own splits are ignored, as they contradict those that {self.path} was dealt.")
+        warn(
+            f"The source's own splits are ignored, as they contradict those that {self.path} was dealt.",
+            "ignored-splits",
+        )
         return found
 
     def _refusal(self, rows: pd.DataFrame, known: pd.DataFrame) -> InputError:
@@ -192,7 +199,8 @@ class EarlierStore:
             f"pixels, and nobody may change split:\n{named}\nRemove or mend these rows, or withdraw a "
             "patient from one side."
             + " With --split 70/15/15, the source's own splits are ignored."
-            * bool(rows["split"].notna().any())
+            * bool(rows["split"].notna().any()),
+            "joined-splits",
         )
 
 
@@ -209,7 +217,8 @@ def as_spelt_in(known: pd.Series, ids: pd.Series, similar_ids: str | None) -> pd
     if spelling and similar_ids is None:
         examples = some([f"{new!r} and {old!r}" for new, old in spelling.items()], "; ")
         raise InputError(
-            f"The source and the store spell a {ids.name} differently: {examples}. {blocklist.SIMILAR_IDS}"
+            f"The source and the store spell a {ids.name} differently: {examples}. {blocklist.SIMILAR_IDS}",
+            "similar-ids",
         )
     return ids.replace(spelling)
 

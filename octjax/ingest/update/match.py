@@ -91,7 +91,8 @@ class ScanMatcher:
             examples = [f"{path!r} ({old!r}, not {new!r})" for old, (path, new) in zip(was, now, strict=True)]
             raise InputError(
                 f"{len(renamed):,} scans are stored as another patient's: {some(examples)}. Mend the source, "
-                f"or correct the store by preparing the source again with --splits-from {self._store.path}."
+                f"or correct the store by preparing the source again with --splits-from {self._store.path}.",
+                "other-patient",
             )
 
     def _match(self, keys: pd.DataFrame, on: list[str]) -> pd.Series:
@@ -137,7 +138,7 @@ def check_edited_roles(store: Store, listed: pd.DataFrame, options: Options) -> 
         if paths := list(stored["path"][rows]):
             fault = f"The source has a new {role} for {len(paths):,} stored scans ({some(paths)})."
             if role == "split":
-                warn(f"{fault} It is ignored, as nobody may change split.")
+                warn(f"{fault} It is ignored, as nobody may change split.", "kept-splits")
             else:
                 _stop_at_edit(fault, store, options)
 
@@ -194,7 +195,8 @@ def with_own_paths(store: Store, new: pd.DataFrame, sources: list[str]) -> tuple
     warn(
         f"{taken.sum():,} new scans have the path of another scan in the store "
         f"({some(list(new['path'][taken]))}), so theirs now start with {name + ':'!r}. A table that labels "
-        "scans by path must have that too."
+        "scans by path must have that too.",
+        "same-path",
     )
     return _prefixed(new, taken, name), [name]
 

@@ -78,7 +78,8 @@ def in_stored_kinds(store: Store, listed: pd.DataFrame) -> pd.DataFrame:
             examples = some([f"{label[row]!r} ({listed['_origin'][row]})" for row in label.index[words]])
             raise InputError(
                 f'"{name}" holds numbers or true and false in {store.path}, but the source has text: '
-                f"{examples}. Mend or blank those cells, or give the column another name."
+                f"{examples}. Mend or blank those cells, or give the column another name.",
+                "text-in-numbers",
             )
         listed[name] = pd.to_numeric(label).astype(float)
     return _in_stored_spelling(store, listed)

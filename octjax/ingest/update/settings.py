@@ -44,7 +44,8 @@ def for_carrying(store: EarlierStore, sources: Sources, options: Options, scratc
     """Returns the options for a new store that keeps the splits of `store`."""
     if store.record.options.patient_ids == "per-site" and options.patient_ids == "global":
         raise InputError(
-            f"Each site of {store.path} numbers its own patients. Leave out --patient-ids global."
+            f"Each site of {store.path} numbers its own patients. Leave out --patient-ids global.",
+            "ids-per-site",
         )
     return _for_sources(store.record.options, sources, options, scratch, with_headers=False)
 
@@ -58,12 +59,14 @@ def for_adding(store: Store, sources: Sources, options: Options, scratch: Path) 
         if wanted != value and (name in _FIXED or value is not None):
             raise InputError(
                 f"{store.path} has --{name.replace('_', '-')} {value}, and so must the scans that are "
-                f"added. Leave the flag out, or make another store with --splits-from {store.path}."
+                f"added. Leave the flag out, or make another store with --splits-from {store.path}.",
+                "store-options",
             )
     if options.patient_ids and (options.patient_ids == "per-site") != (stored.patient_ids == "per-site"):
         raise InputError(
             f"--patient-ids {options.patient_ids} would change the ids of {store.path}. Leave it out, or "
-            f"make another store from all the sources, with --splits-from {store.path}."
+            f"make another store from all the sources, with --splits-from {store.path}.",
+            "ids-per-site",
         )
     # The root and the encoding are known only of the very table that the store was made from.
     again = all(
@@ -96,7 +99,9 @@ def _for_sources(
         if name == "encoding":
             _check_encoding(value, tables)
         elif others := [table.name for table in tables if contradicts(table, value)]:
-            warn(f"The store's {flag} is not used, as {others[0]} is written in another way.")
+            warn(
+                f"The store's {flag} is not used, as {others[0]} is written in another way.", "store-options"
+            )
         else:
             logger.info(f"Reading with the store's {flag}. If this source differs, give the flag for it.")
             options = inherited(options, stored, name)
@@ -122,7 +127,8 @@ def _check_encoding(stored: str, tables: list[Table]) -> None:
         if found != codecs.lookup(stored).name and not found.startswith(("utf", "ascii")):
             raise InputError(
                 f"The store's table was read with --encoding {stored}, and {table.name} seems to be in "
-                f"{found}. Say which it is in, with --encoding."
+                f"{found}. Say which it is in, with --encoding.",
+                "encoding",
             )
 
 

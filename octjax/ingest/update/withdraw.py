@@ -54,7 +54,8 @@ def withdraw_patients(path: Path, patients: list[str], similar_ids: str | None) 
         "that tested them name them in predictions.csv. To list all those below a folder, run this in it:\n"
         f"  python -c {shlex.quote(_FIND_RUNS)} {named}\n"
         f"{feature_files.advice(keys)} The source's files, other stores, exports, embeddings and predictions "
-        "are not touched, and a job that is running keeps the scans that it has opened."
+        "are not touched, and a job that is running keeps the scans that it has opened.",
+        "withdrawal-traces",
     )
 
 
@@ -71,7 +72,8 @@ def _ids_in(store: Store, patients: list[str], similar_ids: str | None) -> pd.Se
         alike = known[plain.isin(wanted) | plain.str.partition("/")[2].isin(wanted)].unique()
         hint = f"It has {some(list(map(repr, alike)))}" if len(alike) else f"Its ids are like {known[0]!r}"
         raise InputError(
-            f"{store.path} has no patient {some(list(map(repr, unknown)))}, so nobody was withdrawn. {hint}."
+            f"{store.path} has no patient {some(list(map(repr, unknown)))}, so nobody was withdrawn. {hint}.",
+            "unknown-patient",
         )
     return ids.drop_duplicates()
 
@@ -82,7 +84,8 @@ def _remove(change: Change, ids: pd.Series) -> str:
     if gone.all():
         raise InputError(
             f"No patient of {store.path} would be left. Delete the store instead, and the files of its "
-            f"cached features, whose names start with {' or '.join(earlier.record.cached_as)}."
+            f"cached features, whose names start with {' or '.join(earlier.record.cached_as)}.",
+            "empty-store",
         )
     staying, theirs = store.scans[~gone].reset_index(drop=True), store.scans[gone]
     only_theirs = theirs[~theirs["pixel_hash"].isin(staying["pixel_hash"])]
@@ -130,12 +133,14 @@ def _warn_of_what_stays(store: Store, scans: pd.DataFrame, theirs: pd.DataFrame,
     if others := list(scans["patient_id"][scans["pixel_hash"].isin(theirs["pixel_hash"])].unique()):
         warn(
             f"Identical pixels stay in the store as scans of {some(list(map(repr, others)))}. If those ids "
-            "are the same person's, withdraw them too."
+            "are the same person's, withdraw them too.",
+            "identical-pixels",
         )
     others = scans["patient_id"].drop_duplicates()
     if alike := list(others[plain_ids(others).isin(plain_ids(ids))]):
         warn(
-            f"The store keeps {some(list(map(repr, alike)))}. If that is the same person, withdraw them too."
+            f"The store keeps {some(list(map(repr, alike)))}. If that is the same person, withdraw them too.",
+            "withdrawal-traces",
         )
     # An id such as 12 is a word of many a date or note, and the value of many a number.
     pattern, counts = id_pattern(x for x in ids if not re.fullmatch(_SHORT_ID, x.rpartition("/")[2])), {}
@@ -146,9 +151,18 @@ def _warn_of_what_stays(store: Store, scans: pd.DataFrame, theirs: pd.DataFrame,
         else:
             counts[name] = scans[name].isin([x for x in values if pattern.fullmatch(as_text(x))]).sum()
     if listed := some([f'"{name}" ({count:,} scans)' for name, count in counts.items() if count]):
-        warn(f"Other patients' scans have a withdrawn id in their {listed}. Correct it with --labels.")
+        warn(
+            f"Other patients' scans have a withdrawn id in their {listed}. Correct it with --labels.",
+            "withdrawal-traces",
+        )
     if id_pattern(ids).search(store.cohort):
-        warn(f"The cohort's name, {store.cohort!r}, has a withdrawn id in it. It stays, as runs refer to it.")
+        warn(
+            f"The cohort's name, {store.cohort!r}, has a withdrawn id in it. It stays, as runs refer to it.",
+            "withdrawal-traces",
+        )
     files = [store.path / f"{kind}.npy" for kind in store.recorded.shapes]
     if linked := [str(file) for file in files if is_linked(file)]:
-        warn(f"Another folder shares {some(linked)} through a link, and keeps these patients' pixels.")
+        warn(
+            f"Another folder shares {some(linked)} through a link, and keeps these patients' pixels.",
+            "withdrawal-traces",
+        )

@@ -49,7 +49,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
     except (ValueError, TypeError) as error:
-        raise InputError(f"{path} is damaged ({error!r}). Download it again.") from error
+        raise InputError(f"{path} is damaged ({error!r}). Download it again.", "damaged-weights") from error
 
 
 def shards(path: Path) -> list[Path]:
@@ -59,7 +59,10 @@ def shards(path: Path) -> list[Path]:
     listed = read_json(path).get("weight_map")
     names = sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else []
     if not names or any(Path(name).name != name for name in names):
-        raise InputError(f"{path} is damaged: its weight_map must list files beside it. Download it again.")
+        raise InputError(
+            f"{path} is damaged: its weight_map must list files beside it. Download it again.",
+            "damaged-weights",
+        )
     return [path.with_name(name) for name in names]
 
 
@@ -69,7 +72,9 @@ def read_whole(path: Path) -> TensorFile:
     if not index.name.endswith(INDEX_SUFFIX) or not index.exists():
         return read_tensors(path)
     if missing := [file.name for file in shards(index) if not file.exists()]:
-        raise InputError(f"{index} lists shards that are not beside it: {some(missing)}. Download them.")
+        raise InputError(
+            f"{index} lists shards that are not beside it: {some(missing)}. Download them.", "damaged-weights"
+        )
     tensors = {name: x for file in shards(index) for name, x in read_tensors(file).tensors.items()}
     return TensorFile(index, tensors, {})
 
@@ -96,7 +101,10 @@ def open_checkpoint(file: TensorFile, landmarks: Sequence[str]) -> Checkpoint:
     if heads:
         logger.info(f"The head in {file.path.name} is left out: {some(heads)}.")
     if beside:
-        warn(f"The encoder in {file.path} is under {prefix!r}. These are left over: {some(beside)}.")
+        warn(
+            f"The encoder in {file.path} is under {prefix!r}. These are left over: {some(beside)}.",
+            "unused-weights",
+        )
     return Checkpoint(file.path, tensors, prefix, _config_beside(file.path), choice)
 
 
@@ -107,7 +115,10 @@ def _config_beside(path: Path) -> dict[str, Any]:
     except InputError as error:
         if path.name in USUAL_FILES:
             raise
-        warn(f"{path.name} is loaded without the {CONFIG} beside it, which is not JSON ({error.__cause__}).")
+        warn(
+            f"{path.name} is loaded without the {CONFIG} beside it, which is not JSON ({error.__cause__}).",
+            "damaged-weights",
+        )
         return {}
 
 
@@ -128,9 +139,12 @@ def _choose(path: Path, prefixes: list[str], named: Tensors) -> tuple[str, str]:
     first, *rest = sorted(prefixes, key=rank)
     remedy = "save their state_dict in a file of its own"
     if rank(first) == rank(rest[0]):
-        raise InputError(f"{path} holds {describe(first)} and {describe(rest[0])}. To choose, {remedy}.")
+        raise InputError(
+            f"{path} holds {describe(first)} and {describe(rest[0])}. To choose, {remedy}.", "which-weights"
+        )
     warn(
         f"From {path}, octjax takes {describe(first)}, and leaves out {some(list(map(describe, rest)))}. "
-        f"To use others, {remedy}."
+        f"To use others, {remedy}.",
+        "unused-weights",
     )
     return first, describe(first)

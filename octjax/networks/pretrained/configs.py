@@ -45,7 +45,8 @@ def read_timm_config(checkpoint: Checkpoint, arguments: Collection[str] = ()) ->
         altered = f" with the model_args {', '.join(unknown)}" if unknown else ""
         raise InputError(
             f"{checkpoint.path.with_name(CONFIG)} describes {architecture}{altered}. "
-            "Of timm's models, octjax has the plain ResNets and ViTs, DINOv2 and DINOv3."
+            "Of timm's models, octjax has the plain ResNets and ViTs, DINOv2 and DINOv3.",
+            "unsupported-weights",
         )
     _, height, width = trained["input_size"]
     return TimmConfig(architecture, given, (height, width), _checked(trained["mean"], trained["std"]))
@@ -55,7 +56,8 @@ def check_timm_pooling(checkpoint: Checkpoint, config: TimmConfig | None, found:
     if config and (asked := config.arguments.get("global_pool", found)) != found:
         raise InputError(
             f"The config beside {checkpoint.path} has global_pool = {asked!r}, but octjax can load these "
-            f"weights only with {found!r}."
+            f"weights only with {found!r}.",
+            "unsupported-weights",
         )
 
 
@@ -85,7 +87,8 @@ def read_transformers_config(
         if key in config and config[key] not in values:
             raise InputError(
                 f"{checkpoint.path.with_name(CONFIG)} has {key} = {config[key]!r}, but octjax can load these "
-                f"weights only with {' or '.join(map(repr, values))}."
+                f"weights only with {' or '.join(map(repr, values))}.",
+                "unsupported-weights",
             )
     return config
 

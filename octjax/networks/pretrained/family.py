@@ -129,7 +129,10 @@ def family_of(network: Backbone, source: Mapping[str, Any] | None = None) -> Fam
     for family in families():
         if isinstance(network, family.backbone) and family.key == (source or {}).get("family"):
             return family(network, source)
-    raise InputError(f"{network.architecture} has no PyTorch layout. Share the run's encoder.safetensors.")
+    raise InputError(
+        f"{network.architecture} has no PyTorch layout. Share the run's encoder.safetensors.",
+        "no-pytorch-twin",
+    )
 
 
 def _without_counts(tensors: Mapping[str, np.ndarray]) -> Tensors:

@@ -38,12 +38,14 @@ def download(address: str) -> Path:
     except errors.GatedRepoError as error:
         raise InputError(
             f"hf:{repository} is gated. Sign in at {huggingface_hub.constants.ENDPOINT}/{repository}, accept "
-            "its terms and ask for access. Once that is granted, run `hf auth login` or set HF_TOKEN."
+            "its terms and ask for access. Once that is granted, run `hf auth login` or set HF_TOKEN.",
+            "gated",
         ) from error
     except (errors.HfHubHTTPError, errors.EntryNotFoundError, errors.HFValidationError) as error:
         raise InputError(
             f"hf:{address} could not be downloaded. Check the name (hf:OWNER/NAME or hf:OWNER/NAME/FILE) and "
-            f"the connection, or give a local copy. The Hub's client says: {error}"
+            f"the connection, or give a local copy. The Hub's client says: {error}",
+            "download",
         ) from error
 
 
@@ -58,7 +60,8 @@ def _only_weights_file(repository: str) -> str:
     if len(names := weights_among(files)) != 1:
         raise InputError(
             f"hf:{repository} has {len(names)} weights files among {', '.join(files[:20])}. "
-            f"Name one as hf:{repository}/FILE."
+            f"Name one as hf:{repository}/FILE.",
+            "which-weights",
         )
     return names[0]
 

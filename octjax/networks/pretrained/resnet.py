@@ -109,7 +109,10 @@ def _nearest(tensors: Tensors, block: str, third_convolution: str, layout: str |
     if not (blocks := {match[0] for name in tensors if (match := re.match(block, name))}):
         return None
     if layout == "retfound":
-        raise InputError("RETFound is a ViT, but this file holds a ResNet. Put another layout before it.")
+        raise InputError(
+            "RETFound is a ViT, but this file holds a ResNet. Put another layout before it.",
+            "unsupported-weights",
+        )
     bottleneck = sum(name.endswith(third_convolution) for name in tensors) > len(blocks) / 2
 
     def distance(name: str) -> tuple[bool, int]:

@@ -44,4 +44,4 @@ def check_shapes(expected: Mapping[str, Any], found: Mapping[str, Any], complain
         if len(faults) > FAULTS_SHOWN:
             lines.append(f"{kind}: {len(faults) - FAULTS_SHOWN:,} more")
     if lines:
-        raise InputError("\n  ".join([f"{complaint}:", *lines]))
+        raise InputError("\n  ".join([f"{complaint}:", *lines]), "unsupported-weights")

@@ -47,11 +47,14 @@ def read_tensors(path: Path) -> TensorFile:
     except safetensors.SafetensorError as error:
         raise InputError(
             f"{path} is damaged, or is not a weights file ({error}). Give a safetensors file, or a PyTorch "
-            f"file that ends in one of {', '.join(PICKLE_SUFFIXES)}."
+            f"file that ends in one of {', '.join(PICKLE_SUFFIXES)}.",
+            "damaged-weights",
         ) from error
     # safetensors notices a file that was cut short, but not a changed number.
     if _is_checked(metadata) and metadata[CHECKSUM_KEY] != _file_checksum(tensors, metadata):
-        raise InputError(f"{path} was damaged or changed after it was written. Restore it from a copy.")
+        raise InputError(
+            f"{path} was damaged or changed after it was written. Restore it from a copy.", "damaged-weights"
+        )
     return TensorFile(path, tensors, metadata)
 
 
@@ -150,18 +153,22 @@ def read_pickle(path: Path) -> dict[str, np.ndarray]:
             if not name or name in others or len(others) == MOST_REPLACED:
                 held = f"holds objects that could run code when unpickled ({some(others[::-1])})"
                 cause = f"{held}, or is damaged" if others else "is damaged, or is not a file of PyTorch's"
-                raise InputError(f"{path} {cause}. Download it again, or {_SAVE_ALONE}") from error
+                raise InputError(
+                    f"{path} {cause}. Download it again, or {_SAVE_ALONE}", "damaged-weights"
+                ) from error
             others.append(name)
     tensors = {name: tensor.detach().float().numpy() for name, tensor in _nested(saved, torch.is_tensor)}
     if not tensors and others:
         raise InputError(
             f"{path} has no weights outside objects that could run code when unpickled ({some(others)}). "
-            f"Load it with the code that wrote it, and {_SAVE_ALONE}"
+            f"Load it with the code that wrote it, and {_SAVE_ALONE}",
+            "unsafe-pickle",
         )
     if not tensors:
         entries = ", ".join(map(str, list(saved)[:10])) if isinstance(saved, dict) else ""
         raise InputError(
-            f"{path} has no weights. Its entries: {entries or 'none'}. Save the encoder's state_dict alone."
+            f"{path} has no weights. Its entries: {entries or 'none'}. Save the encoder's state_dict alone.",
+            "unsupported-weights",
         )
     if others:
         logger.info(f"The other objects in {path.name} are left out, and none was run: {some(others)}.")

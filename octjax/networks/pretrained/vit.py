@@ -136,6 +136,8 @@ def _usual_heads(checkpoint: Checkpoint, width: int) -> int:
     problem = f"{checkpoint.path} holds a ViT of width {width}, and does not say how many heads it has"
     remedy = "keep its config.json beside it, and name it model.safetensors or pytorch_model.bin"
     if width % HEAD_FEATURES:
-        raise InputError(f"{problem}. To load it, {remedy}.")
-    warn(f"{problem}. Heads of {HEAD_FEATURES} features are assumed. To settle it, {remedy}.")
+        raise InputError(f"{problem}. To load it, {remedy}.", "unsupported-weights")
+    warn(
+        f"{problem}. Heads of {HEAD_FEATURES} features are assumed. To settle it, {remedy}.", "assumed-heads"
+    )
     return width // HEAD_FEATURES

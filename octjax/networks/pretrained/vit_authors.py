@@ -91,7 +91,8 @@ class Dinov3(ViTFamily):
             query, key, value = np.split(tensors[block + "qkv.bias"] * tensors[block + "qkv.bias_mask"], 3)
             if key.any():
                 raise InputError(
-                    f"{block}qkv.bias_mask does not hold the key's bias at zero, as DINOv3's does."
+                    f"{block}qkv.bias_mask does not hold the key's bias at zero, as DINOv3's does.",
+                    "unsupported-weights",
                 )
             biases |= {block + "q_bias": query, block + "v_bias": value}
         return super().from_pytorch(tensors | biases, expected)

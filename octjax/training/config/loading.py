@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 
 import octjax.configs
 from octjax.common.files import local_path
-from octjax.errors import InputError
+from octjax.errors import BadConfig, InputError
 from octjax.training.config.parsing import suggest
 
 _WORDS = {"true": True, "false": False, "none": None, "inf": math.inf}
@@ -51,7 +51,7 @@ def load_config(config: str | Path, overrides: Mapping[str, Any] | None = None) 
     get_config = _find(name)
     parameters, overrides = inspect.signature(get_config).parameters, overrides or {}
     if size and not parameters:
-        raise InputError(f"get_config() in {name} takes no size. Leave out :{size}.")
+        raise InputError(f"get_config() in {name} takes no size. Leave out :{size}.", "unknown-size")
     # Each method has keys of its own, so a config that offers a choice of method must know it first.
     method = {"method": overrides["method"]} if "method" in overrides and "method" in parameters else {}
     loaded = (get_config(size, **method) if size else get_config(**method)).lock()
@@ -72,17 +72,20 @@ def _find(name: str) -> Callable[..., ConfigDict]:
     if name in bundled:
         return importlib.import_module(f"octjax.configs.{name}").get_config
     if not (name.endswith(".py") and Path(name).is_file()):
-        raise InputError(f"{name!r} is neither a Python file nor a bundled config ({', '.join(bundled)}).")
+        raise InputError(
+            f"{name!r} is neither a Python file nor a bundled config ({', '.join(bundled)}).",
+            "unknown-config",
+        )
     members = runpy.run_path(name)
     if "get_config" not in members:
-        raise InputError(f"{name} has no get_config(). Define one that returns an ml_collections.ConfigDict.")
+        raise BadConfig(f"{name} has no get_config(). Define one that returns an ml_collections.ConfigDict.")
     return members["get_config"]
 
 
 def _override(config: ConfigDict, key: str, value: Any) -> None:
     keys = flatten_dict(config.to_dict(), sep=".")
     if key not in keys:
-        raise InputError(f"The config has no key {key!r}. {suggest(key, list(keys))}")
+        raise InputError(f"The config has no key {key!r}. {suggest(key, list(keys))}", "unknown-key")
     parent, _, name = key.rpartition(".")
     section = config[parent] if parent else config
     kind = section.get_type(name)
@@ -93,7 +96,9 @@ def _override(config: ConfigDict, key: str, value: Any) -> None:
     try:
         section[name] = _parse(value, kind) if isinstance(value, str) and kind is not str else value
     except (SyntaxError, TypeError, ValueError):
-        raise InputError(f"config.{key} takes a {kind.__name__}, like {keys[key]}, not {value!r}.") from None
+        raise InputError(
+            f"config.{key} takes a {kind.__name__}, like {keys[key]}, not {value!r}.", "bad-value"
+        ) from None
 
 
 def _parse(text: str, kind: type) -> Any:

@@ -44,7 +44,7 @@ def parse(hint: Any, values: Any, section: str = "", reader: str = "this kind of
     try:
         return _adapter(hint).validate_json(text, strict=True, extra="forbid")
     except ValidationError as error:
-        raise InputError(_explain(error.errors(), hint, values, section, reader)) from None
+        raise _explain(error.errors(), hint, values, section, reader) from None
 
 
 def hints_of(build: Callable[..., Any]) -> dict[str, Any]:
@@ -72,7 +72,7 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else {"type": type(value).__name__}
 
 
-def _explain(errors: list[ErrorDetails], hint: Any, values: Any, section: str, reader: str) -> str:
+def _explain(errors: list[ErrorDetails], hint: Any, values: Any, section: str, reader: str) -> InputError:
     """Describes one error. An unknown key comes first, as it may be a missing one that is misspelt."""
 
     def key(*path: str | int) -> str:
@@ -84,26 +84,32 @@ def _explain(errors: list[ErrorDetails], hint: Any, values: Any, section: str, r
             hint = get_args(hint)[1] if get_origin(hint) is dict else keys_of(hint)[str(parent)]
         keys = keys_of(hint)
         below = [f"{inner}.{name}" for inner in keys if name in keys_of(keys[inner])]
-        return (
+        return InputError(
             f"The config's key {key(*unknown[0])!r} does not suit {reader}. "
             f"{suggest(key(*unknown[0]), [key(*parents, x) for x in [*keys, *below]])} "
-            "Your own keys go in config.custom."
+            "Your own keys go in config.custom.",
+            "unknown-key",
         )
     if missing := sorted(key(*error["loc"]) for error in errors if error["type"].startswith("missing")):
-        return f"The config lacks {', '.join(missing)}. Start it from a bundled one (octjax.load_config)."
+        return InputError(
+            f"The config lacks {', '.join(missing)}. Start it from a bundled one (octjax.load_config).",
+            "missing-key",
+        )
     error = errors[0]
     if error["type"] == "value_error":  # a section's own InputError
-        return str(error["ctx"]["error"])
+        return InputError(str(cause := error["ctx"]["error"]), getattr(cause, "code", "bad-config"))
     path: list[str | int] = []
     for part in error["loc"]:  # which goes on with an item's number, or with the member of a union
         if isinstance(values, dict) and part in values:
             path, values = [*path, part], values[part]
     if error["type"] == "literal_error":
-        return f"config.{key(*path)} is one of {error['ctx']['expected']}, not {values!r}."
+        return InputError(
+            f"config.{key(*path)} is one of {error['ctx']['expected']}, not {values!r}.", "bad-value"
+        )
     expected = _EXPECTED.get(error["type"], error["msg"])
     if isinstance(error["loc"][-1] if error["loc"] else None, int):
         expected = f"a list in which each item is {expected}"
-    return f"config.{key(*path)} must be {expected}, not {values!r}."
+    return InputError(f"config.{key(*path)} must be {expected}, not {values!r}.", "bad-value")
 
 
 def keys_of(hint: Any) -> Mapping[str, Any]:

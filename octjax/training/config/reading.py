@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from ml_collections import ConfigDict
 
 from octjax.data.pairs import PairRule, named_rule
-from octjax.errors import InputError
+from octjax.errors import BadConfig, InputError
 from octjax.training.config.evaluation_spec import EvaluationSpec
 from octjax.training.config.loading import load_config
 from octjax.training.config.parsing import Keys, parse
@@ -37,19 +37,23 @@ def read_spec(
     """Returns the spec. With a user's `objective` or `pairs`, `sampler` may have any keys."""
     values = (config if isinstance(config, ConfigDict) else load_config(config)).to_dict()
     if (kind := values.get("kind")) not in SPECS:
-        raise InputError(f"Set config.kind to one of {', '.join(SPECS)}. It is {kind!r}.")
+        raise BadConfig(f"Set config.kind to one of {', '.join(SPECS)}. It is {kind!r}.")
     cls = SurfacesSpec if (kind, values.get("method")) == ("segmentation", "layer_surfaces") else SPECS[kind]
     if command != cls.command and (command != "federate" or cls is EvaluationSpec):
-        raise InputError(f"This is a config for `octjax {cls.command}`, not for `octjax {command}`.")
+        raise InputError(
+            f"This is a config for `octjax {cls.command}`, not for `octjax {command}`.", "wrong-command"
+        )
     if command == "federate" and (missing := [key for key in _FEDERATION_KEYS if values.get(key) is None]):
-        raise InputError(f"The config lacks {', '.join(missing)}. Start it from a bundled one.")
+        raise InputError(
+            f"The config lacks {', '.join(missing)}. Start it from a bundled one.", "missing-key"
+        )
 
     supplied = {name: x for name, x in {"objective": objective, "pairs": pairs}.items() if x is not None}
     for name, interface in (("objective", Objective), ("pairs", PairRule)):
         if name in supplied and cls is not PretrainingSpec:
-            raise InputError("objective= and pairs= need a pretraining config, such as simclr.")
+            raise BadConfig("objective= and pairs= need a pretraining config, such as simclr.")
         if name in supplied and not isinstance(supplied[name], interface):
-            raise InputError(
+            raise BadConfig(
                 f"{name}= takes an instance of a subclass of octjax.{interface.__name__}, "
                 f"not {supplied[name]!r}."
             )

@@ -53,7 +53,8 @@ def with_defaults(config: ConfigDict, defaults: Defaults, workdir: Path) -> Conf
         return config
     warn(
         f"{workdir} began under other defaults, and keeps its recorded settings ({', '.join(kept)}). "
-        "For the present ones, choose a new workdir."
+        "For the present ones, choose a new workdir.",
+        "old-defaults",
     )
     return ConfigDict(values)
 
@@ -63,7 +64,10 @@ def _as_computed(spec: TrainingSpec, record: RunRecord, workdir: Path) -> Traini
     if not (then := record.computed) or then.backend != jax.default_backend():
         return spec
     if spec.precision == "auto" and then.precision == "bfloat16" and not has_bfloat16():
-        warn(f"{workdir} began in bfloat16, which this processor lacks, so it goes on in float32.")
+        warn(
+            f"{workdir} began in bfloat16, which this processor lacks, so it goes on in float32.",
+            "other-precision",
+        )
         return spec
     variants = then.variants if spec.variants is None and record.variants is None else spec.variants
     precision = then.precision if spec.precision == "auto" else spec.precision

@@ -22,7 +22,7 @@ from octjax.common.ranges import (
     each,
 )
 from octjax.data.pairs import PairRule
-from octjax.errors import InputError
+from octjax.errors import BadConfig
 from octjax.runtime.sharding import Sharded
 from octjax.storage.overlap import SharedIds
 from octjax.storage.roles import column_name
@@ -183,16 +183,14 @@ class TrainingSpec(Spec):
 
     def check(self) -> None:
         if self.steps is None and self.epochs is None:
-            raise InputError("Set config.steps or config.epochs.")
+            raise BadConfig("Set config.steps or config.epochs.")
         self._check_pieces()
 
     def _check_pieces(self) -> None:
         if (ghost := self.ghost_batch_size) and self.microbatch_size not in (None, ghost):
-            raise InputError(
-                "config.ghost_batch_size sets the pieces' size, so unset config.microbatch_size."
-            )
+            raise BadConfig("config.ghost_batch_size sets the pieces' size, so unset config.microbatch_size.")
         if ghost and self.batch_size % ghost:
-            raise InputError(
+            raise BadConfig(
                 f"config.ghost_batch_size must divide config.batch_size, which is {self.batch_size}, "
                 f"unlike {ghost}."
             )
@@ -261,7 +259,7 @@ class PretrainingSpec(TrainingSpec):
             needs = (
                 "trainable keeps weights" if self.trainable.freezes else "embedding_crop=None keeps the size"
             )
-            raise InputError(
+            raise BadConfig(
                 f"config.{needs} of a starting encoder, so it needs config.start_from. To train from "
                 "scratch, use a config such as simclr_me."
             )
@@ -300,11 +298,11 @@ class SegmentationSpec(TrainingSpec):
         super().check()
         _ = self.recipe  # Parsing refuses bad views.
         if self.trainable.freezes and not self.start_from:
-            raise InputError("config.trainable keeps weights of a backbone, so it needs config.start_from.")
+            raise BadConfig("config.trainable keeps weights of a backbone, so it needs config.start_from.")
         names = getattr(self, self.names_key) or ()
         # Names become the headers of labels, where case and punctuation are lost.
         if len({column_name(name) for name in names} - {""}) < len(names):
-            raise InputError(
+            raise BadConfig(
                 f"config.{self.names_key} must be names that differ in letters or digits, not {names!r}."
             )
 
@@ -337,11 +335,9 @@ class MasksSpec(SegmentationSpec):
     def check(self) -> None:
         super().check()
         if self.classes and column_name(self.classes[0]) in ("background", "bg"):
-            raise InputError(
-                "config.classes names the values 1, 2, ... Leave out the background, which is 0."
-            )
+            raise BadConfig("config.classes names the values 1, 2, ... Leave out the background, which is 0.")
         if self.vessels and len(self.classes or ()) != 1:
-            raise InputError("config.vessels learns one class. For several, use --config segmentation.")
+            raise BadConfig("config.vessels learns one class. For several, use --config segmentation.")
 
 
 @dataclass(frozen=True)
@@ -408,10 +404,10 @@ class StudySpec(SupervisedSpec):
     def check(self) -> None:
         self._check_pieces()
         if self.federation and (self.federation.local_steps or not self.federation.local_epochs):
-            raise InputError(
+            raise BadConfig(
                 "A study gives every model equal epochs, so it needs config.federation.local_epochs."
             )
         if self.label_count or self.validation_share:
-            raise InputError(
+            raise BadConfig(
                 "A study learns from all labels, so leave config.label_count and validation_share unset."
             )
