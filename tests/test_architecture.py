@@ -41,7 +41,7 @@ def test_every_path_exists():
 
 def test_each_name_is_defined_in_a_file_beside_it():
     rows = SECTIONS["What a change touches"].strip().splitlines()
-    paragraphs = (SECTIONS["The interfaces"] + SECTIONS["Options, configs and stored data"]).split("\n\n")
+    paragraphs = (SECTIONS["The interfaces"] + SECTIONS["Options, errors and stored data"]).split("\n\n")
     assert len(rows) > 10 and {text: faults(text) for text in rows + paragraphs if faults(text)} == {}
 
 
