@@ -2,6 +2,7 @@ from dataclasses import replace
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.ndimage import affine_transform
@@ -9,6 +10,7 @@ from scipy.stats import ks_2samp
 
 import octjax
 from octjax.augment import Draw, Preprocessing, Views, bin_pixels, crop_by_products, crop_by_sums
+from octjax.runtime.compiler import each_example
 
 HOLLAND, EMRE = (Views(**octjax.load_config(name).views) for name in ("simclr", "tc"))
 rng = np.random.default_rng(0)
@@ -167,3 +169,11 @@ def test_gamma_and_noise_have_their_ranges_and_change_no_other_draw():
     changed = draw(box=np.array([0.0, 0, 64, 64]), gamma=2.0)._replace(noise=(0.05, jax.random.key(0)))
     image = Views((64, 64)).apply(changed, np.full((64, 64, 1), 0.5, np.float32))
     assert (image.mean(), image.std()) == pytest.approx((0.25, 0.05), abs=0.003)
+
+
+@pytest.mark.parametrize(("side", "loops"), [(8, 1), (128, 2)])
+def test_each_example_is_vmap_in_two_loops_unless_the_scans_are_tiny(side, loops):
+    scans = np.random.default_rng(0).normal(size=(5, side, side)).astype(np.float32)
+    lowered = jax.jit(lambda scans: each_example(jnp.flip, scans)).lower(scans)
+    np.testing.assert_array_equal(lowered.compile()(scans), scans[:, ::-1, ::-1])
+    assert lowered.as_text().count("stablehlo.while") == loops

@@ -13,6 +13,7 @@ from jaxtyping import Array
 
 Linear = Callable[[Array], Array]
 _BARRIER_STOPS_FUSION = jax.__version_info__ >= (0, 12)
+_FEWEST_FOR_TWO_LOOPS = 2**15  # pixels; with fewer, a second loop is not worth compiling
 
 
 @jax.custom_jvp
@@ -41,8 +42,9 @@ def each_example(function: Callable[..., Array | tuple[Array, ...]], *arrays: Ar
 
     def in_turn(*arrays: Array) -> Any:
         """Two loops run side by side, as a device that trains has two cores."""
-        halves = zip(*(jnp.array_split(array, min(len(array), 2)) for array in arrays), strict=True)
-        made = [jax.lax.map(of_one, half) for half in halves]
+        loops = 1 if sum(array.size for array in arrays) < _FEWEST_FOR_TWO_LOOPS else min(len(arrays[0]), 2)
+        shares = zip(*(jnp.array_split(array, loops) for array in arrays), strict=True)
+        made = [jax.lax.map(of_one, share) for share in shares]
         return jax.tree.map(lambda *parts: jnp.concatenate(parts), *made)
 
     if (mesh := jax.sharding.get_abstract_mesh()).size > 1:  # each device loops over its own share
