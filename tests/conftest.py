@@ -150,6 +150,20 @@ def start_process():
     return start
 
 
+@pytest.fixture
+def cropped_views(monkeypatch):
+    """Makes each view a bare random crop. The real ones are a third of what a step takes to compile."""
+    import jax
+
+    from octjax.augment import Views
+
+    def crop(views, key, scan):
+        down, right = jax.random.key_data(key) % 8
+        return jax.lax.dynamic_slice(scan / 255, (down, right, 0 * down), (*views.size, scan.shape[2]))
+
+    monkeypatch.setattr(Views, "__call__", crop)
+
+
 @dataclass
 class Outcome:
     code: int

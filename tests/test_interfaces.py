@@ -35,7 +35,6 @@ def counted(store):
     return replace(store, images=images, scans=store.scans.assign(lesions=lesions))
 
 
-@pytest.mark.slow
 def test_a_toy_backbone_and_label_train_federate_evaluate_predict_and_report(toys, counted, tmp_path):
     config = octjax.load_config("supervised:smoke", TOY)
     runs = {
@@ -61,7 +60,6 @@ def test_a_toy_backbone_and_label_train_federate_evaluate_predict_and_report(toy
     assert "patches8" in octjax.report(runs["federated"], tmp_path / "federated.html").read_text("utf-8")
 
 
-@pytest.mark.slow
 def test_a_backbone_that_has_no_depths_or_family_says_so(toys, tmp_path):
     encoder = octjax.load_encoder("random:patches8")
     with pytest.warns(OctjaxWarning, match="layer_decay has no effect"):
@@ -71,7 +69,6 @@ def test_a_backbone_that_has_no_depths_or_family_says_so(toys, tmp_path):
 
 
 @pytest.mark.parametrize("architecture", architectures())
-@pytest.mark.slow
 def test_every_backbone_gives_a_map_of_features_at_a_size_that_it_was_not_made_for(architecture):
     network, images = build_network(architecture), jax.ShapeDtypeStruct((2, 128, 200, 1), "float32")
     variables = jax.eval_shape(network.init, jax.random.key(0), np.zeros((1, 64, 64, 1), np.float32))

@@ -35,6 +35,7 @@ def as_pytorch(tree):
         ("tc", {"objective.one_pass": True, "objective.same_view": True}),
     ],
 )
+@pytest.mark.usefixtures("cropped_views")
 def test_a_peer_has_our_loss_and_gradients(name, overrides, set_up):
     with jax.enable_x64():
         trainer, state, raw = set_up(f"{name}:smoke", "float64", overrides)

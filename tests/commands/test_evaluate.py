@@ -207,7 +207,6 @@ def larger_store(tmp_path_factory):
     return octjax.prepare(manifest, folder / "store", size=(32, 40))
 
 
-@pytest.mark.slow
 def test_amd_tasks_are_seven_and_a_control_with_layers_in_micrometres(larger_store, tc_run, tmp_path):
     store = larger_store
     settings = config("amd_tasks", **{"subsets.seeds": 1, "views.count": 1})

@@ -62,7 +62,6 @@ def relabel(project, **grades):
     octjax.prepare(project / "store", labels=project / "labels.csv", overwrite=True)
 
 
-@pytest.mark.slow
 def test_the_report_counts_the_labels_that_have_changed_until_they_are_put_back(project):
     relabel(project, p0="plus", p20="no plus", p1="no plus")  # p1 stays on the negative side
     page, warned = report(project, times=2)
@@ -72,7 +71,6 @@ def test_the_report_counts_the_labels_that_have_changed_until_they_are_put_back(
     assert not warned and "changed" not in page and "it had the same labels." in page
 
 
-@pytest.mark.slow
 def test_running_again_on_new_labels_says_so_and_records_them(project):
     relabel(project, p20="no plus")
     with pytest.warns(OctjaxWarning, match="will be replaced.* for 3 of 72 scans"):
@@ -83,14 +81,12 @@ def test_running_again_on_new_labels_says_so_and_records_them(project):
     )
 
 
-@pytest.mark.slow
 def test_a_withdrawal_changes_nobody_elses_labels(project):
     octjax.prepare(project / "store", withdraw=["p1"])
     page, warned = report(project)
     assert not warned and "same labels for the scans that it kept. The store has since lost 3 scans." in page
 
 
-@pytest.mark.slow
 def test_a_store_that_is_gone_or_is_another_leaves_the_labels_unknown(project, store):
     shutil.rmtree(project / "store")
     gone = report(project)
@@ -99,13 +95,11 @@ def test_a_store_that_is_gone_or_is_another_leaves_the_labels_unknown(project, s
         assert not warned and "present labels are unknown" in page and "had the same" not in page
 
 
-@pytest.mark.slow
 def test_the_releases_evaluation_does_not_claim_that_overlap_was_checked(project):
     page, _ = report(project, RELEASE / "evaluation")
     assert "do not record what was compared" in page and "<td>checked" not in page
 
 
-@pytest.mark.slow
 def test_a_study_records_its_labels_and_names_its_positive_class(project, monkeypatch):
     shutil.copytree(RELEASE / "study", project / "study")
     page, _ = report(project, "study")
@@ -119,7 +113,6 @@ def test_a_study_records_its_labels_and_names_its_positive_class(project, monkey
 
 
 @pytest.mark.parametrize("release", [False, True])
-@pytest.mark.slow
 def test_a_moved_evaluation_predicts_and_runs_again(project, release):
     run = Run(project / "results" / "first")
     if release:
@@ -134,7 +127,6 @@ def test_a_moved_evaluation_predicts_and_runs_again(project, release):
     pd.testing.assert_frame_equal(octjax.predict(run, project / "store"), risks)
 
 
-@pytest.mark.slow
 def test_an_encoder_that_moved_alone_is_named_and_can_be_given_again_but_not_exchanged(project):
     (project / "runs" / "tc").rename(project / "elsewhere")
     with pytest.raises(InputError, match=r"The encoder tc was at .* with its new path"):
@@ -147,7 +139,6 @@ def test_an_encoder_that_moved_alone_is_named_and_can_be_given_again_but_not_exc
     ).all()
 
 
-@pytest.mark.slow
 def test_weights_behind_a_layout_are_found_from_any_folder_and_after_a_move(project, monkeypatch):
     (project / "weights.pt").touch()
     monkeypatch.chdir(project)
@@ -162,7 +153,6 @@ def test_weights_behind_a_layout_are_found_from_any_folder_and_after_a_move(proj
     assert str(place) == f"simclr:{moved / 'weights.pt'}"
 
 
-@pytest.mark.slow
 def test_neither_command_writes_over_another_runs_files(project):
     own, training = project / "results" / "first" / Run.REPORT, project / "runs" / "tc"
     (project / "link.html").symlink_to(own)
@@ -179,7 +169,6 @@ def test_neither_command_writes_over_another_runs_files(project):
     assert Run(unfinished).record == Run(training).record
 
 
-@pytest.mark.slow
 def test_the_terminal_and_the_page_name_the_positive_class(project, cli):
     flags = "--config label_efficiency:smoke --config.subsets.sizes=20 --config.subsets.seeds=1"
     outcome = cli(

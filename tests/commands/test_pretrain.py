@@ -91,6 +91,7 @@ def test_only_the_train_split_is_seen_and_the_host_waits_only_at_logs(store, tmp
     assert (unseen.path / Run.ENCODER).read_bytes() == (seen.path / Run.ENCODER).read_bytes()
 
 
+@pytest.mark.usefixtures("cropped_views")
 def test_a_users_objective_and_rule_train_and_an_edit_is_refused(store, tmp_path, monkeypatch):
     config = octjax.load_config("simclr:smoke", {"sampler.drop_unpaired": True})
     run = octjax.pretrain(config, store, tmp_path, objective=Agree(), pairs=FellowEyes())
@@ -110,6 +111,7 @@ def test_a_users_objective_and_rule_train_and_an_edit_is_refused(store, tmp_path
             octjax.pretrain(config, store, tmp_path, objective=Agree(), pairs=FellowEyes())
 
 
+@pytest.mark.usefixtures("cropped_views")
 def test_repeated_non_finite_steps_stop_the_run_and_name_the_step(store, tmp_path):
     # The first step is finite, and throws the weights beyond what the next can square.
     config = octjax.load_config("simclr:smoke", {"optimizer.learning_rate": 1e30, "max_skipped_in_a_row": 3})

@@ -129,7 +129,6 @@ def test_training_stops_without_gain_and_stays_stopped(bars, tmp_path):
     octjax.load_encoder(tmp_path)
 
 
-@pytest.mark.slow
 def test_fine_tuning_starts_from_the_encoder_and_validation_chooses_its_rate(classifier, bars, tmp_path):
     start = LEARNING | {"start_from": str(classifier.path), "label_count": 30}
     runs = [
@@ -156,7 +155,6 @@ def test_lower_layers_of_a_vit_learn_more_slowly():
     assert scaled == {"encoder": {"patches": 1 / 8, "block0": 1 / 4, "block1": 1 / 2, "norm": 1}, "head": 1}
 
 
-@pytest.mark.slow
 def test_pretraining_can_start_from_outside_weights_and_log_a_probe(classifier, bars, tmp_path):
     outside = octjax.export(classifier, tmp_path / "outside.safetensors")
     overrides = {"start_from": str(outside), "monitor.label": "thick", "optimizer.learning_rate": 1e-9}

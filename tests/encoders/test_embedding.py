@@ -14,7 +14,7 @@ from octjax.networks.resnet import ResNet
 from octjax.networks.vit import ViT
 
 # JAX keeps only large constants apart from the program, and so small scans would not show a second copy.
-SCANS = np.random.default_rng(0).integers(256, size=(5, 140, 168, 1), dtype=np.uint8)
+SCANS = np.random.default_rng(0).integers(256, size=(4, 140, 168, 1), dtype=np.uint8)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_shared_layers_are_computed_once(network, last):
         np.testing.assert_allclose(found, encoder.embed_rows(SCANS), rtol=1e-4, atol=1e-5)
 
     def products(*weights):
-        outputs, batch = (embedding.Output(network),) * len(weights), (np.arange(4), SCANS[:4])
+        outputs, batch = (embedding.Output(network),) * len(weights), (np.arange(4), SCANS)
         compiled = embedding._compile(outputs, one.preprocessing, tuple(jax.devices()))
         return compiled.lower((weights, np.uint32(0)), batch).compile().as_text().count(" dot(")
 

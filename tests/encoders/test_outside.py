@@ -51,7 +51,6 @@ def headless(architecture):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["resnet18.a1_in1k", "resnet50.a1_in1k"])
-@pytest.mark.slow
 def test_imagenet_resnets_from_the_hub_give_timms_features(name):
     peer = timm.create_model(name, pretrained=True, num_classes=0).eval()
     encoder = octjax.load_encoder(f"hf:timm/{name}")
@@ -59,9 +58,9 @@ def test_imagenet_resnets_from_the_hub_give_timms_features(name):
     assert_same(encoder.embed(SCANS[..., :1]), features_of(peer, SCANS[..., :1], *IMAGENET))
 
 
-@pytest.mark.slow
-def test_vit_base_gives_timms_features(tmp_path):
-    peer = randomised(timm.create_model("vit_base_patch16_224", num_classes=0))
+def test_vit_base_gives_timms_features(tmp_path, monkeypatch):
+    monkeypatch.setitem(vit.LAYOUTS, "vit_base", vit.Layout(2, 48, 12))  # The next test has the true shapes.
+    peer = randomised(timm.create_model("vit_base_patch16_224", embed_dim=48, depth=2, num_classes=0))
     torch.save(peer.state_dict(), tmp_path / "vit.pth")
     with pytest.raises(InputError, match="does not say how its pixels were scaled"):
         octjax.load_encoder(tmp_path / "vit.pth")
@@ -69,20 +68,19 @@ def test_vit_base_gives_timms_features(tmp_path):
     assert_same(found, features_of(peer, SCANS, 0.5, 0.5))
 
 
-@pytest.mark.slow
-def test_vit_large_has_timms_shapes():
-    network = vit.ViT("vit_large")
+@pytest.mark.parametrize("architecture", ["vit_base", "vit_large"])
+def test_a_vit_has_timms_shapes(architecture):
+    network = vit.ViT(architecture)
     shapes = expected_variables(network, (224, 224, 3))["encoder"]
     blank = jax.tree.map(lambda leaf: np.broadcast_to(np.float32(0), leaf.shape), shapes)
     with torch.device("meta"):
-        peer = timm.create_model("vit_large_patch16_224", num_classes=0)
+        peer = timm.create_model(f"{architecture}_patch16_224", num_classes=0)
     assert {name: array.shape for name, array in family_of(network).to_pytorch(blank).items()} == {
         name: tuple(tensor.shape) for name, tensor in peer.state_dict().items()
     }
     assert network.layout.heads == peer.blocks[0].attn.num_heads
 
 
-@pytest.mark.slow
 def test_retfounds_layout_gives_the_pooled_patch_tokens_through_a_fresh_norm(tmp_path, monkeypatch):
     monkeypatch.setitem(vit.LAYOUTS, "vit_large", vit.Layout(24, 32, 16))  # as deep, but narrow
     peer = randomised(timm.models.VisionTransformer(embed_dim=32, depth=24, num_heads=16, num_classes=0))
@@ -100,7 +98,6 @@ def test_retfounds_layout_gives_the_pooled_patch_tokens_through_a_fresh_norm(tmp
     assert encoder.origin.startswith("retfound layout, SHA-256 ") and str(tmp_path) not in encoder.origin
 
 
-@pytest.mark.slow
 def test_radimagenets_and_simclrs_layouts_scale_pixels_their_own_way(tmp_path):
     peer = headless("resnet50")
     backbone = torch.nn.Sequential(*list(peer.children())[:-1])
@@ -114,7 +111,6 @@ def test_radimagenets_and_simclrs_layouts_scale_pixels_their_own_way(tmp_path):
     assert_same(found, features_of(peer, SCANS, 0, 1))
 
 
-@pytest.mark.slow
 def test_a_missing_extra_or_misshapen_weight_is_named(tmp_path):
     weights = headless("resnet18").state_dict()
     del weights["layer2.1.bn1.running_var"]
@@ -129,7 +125,6 @@ def test_a_missing_extra_or_misshapen_weight_is_named(tmp_path):
     ]
 
 
-@pytest.mark.slow
 def test_a_folder_of_timms_is_outside_weights_with_its_own_preprocessing(tmp_path):
     torch.save(headless("resnet18").state_dict(), tmp_path / "pytorch_model.bin")
     trained = {"input_size": [3, 160, 160], "mean": [0.1] * 3, "std": [0.2] * 3}
@@ -139,7 +134,6 @@ def test_a_folder_of_timms_is_outside_weights_with_its_own_preprocessing(tmp_pat
     assert candidate.encoder.preprocessing == Preprocessing((160, 160), mean=(0.1,) * 3, std=(0.2,) * 3)
 
 
-@pytest.mark.slow
 def test_a_pickle_runs_no_code(tmp_path):
     class Touch:
         def __reduce__(self):
@@ -152,7 +146,6 @@ def test_a_pickle_runs_no_code(tmp_path):
 
 
 @pytest.mark.parametrize("architecture", ["resnet18", "vit_tiny"])
-@pytest.mark.slow
 def test_an_export_gives_our_features_in_pytorch_and_in_octjax(architecture, store, tmp_path):
     network, rng = build_network(architecture), np.random.default_rng(0)
 
@@ -174,7 +167,6 @@ def test_an_export_gives_our_features_in_pytorch_and_in_octjax(architecture, sto
     assert_same(octjax.load_encoder(out).embed(scans), ours)
 
 
-@pytest.mark.slow
 def test_a_runs_export_names_no_patient_and_no_path(tc_run, store, tmp_path):
     with pytest.warns(OctjaxWarning, match="no twin in torchvision"):
         written = octjax.export(tc_run, tmp_path / "encoder.safetensors").read_bytes()

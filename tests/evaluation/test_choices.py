@@ -98,7 +98,6 @@ def test_folds_keep_groups_whole_and_share_their_sizes(clinic):
         assert sum(map(len, parts)) == 1000 and sum(scans["group_id"][rows].nunique() for rows in parts) == 97
 
 
-@pytest.mark.slow
 def test_cross_validation_refuses_an_encoder_that_learnt_from_any_patient(store, tc_run, tmp_path):
     with pytest.raises(InputError, match=r"tests every labelled patient.*tc learnt from"):
         octjax.evaluate(

@@ -61,6 +61,7 @@ def test_every_other_pair_shares_its_view(set_up):
 
 
 @pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
+@pytest.mark.usefixtures("cropped_views")
 def test_a_run_of_the_former_small_config_resumes_with_its_recorded_settings(store, tmp_path):
     tiny = {"encoder.architecture": "resnet_tiny", "batch_size": 4, "views.size": (16, 16), "steps": 0}
     former = {"objective.same_view": False, "objective.upsilon": 0.01, "optimizer.learning_rate": 2e-3}

@@ -1,6 +1,7 @@
 """A step in pieces, and a sharded one, against the plain step."""
 
 from dataclasses import replace
+from functools import cache
 from types import SimpleNamespace
 
 import jax
@@ -20,6 +21,7 @@ from octjax.training.memory import step_bytes
 from octjax.training.pieces import Pieces
 from octjax.training.trainable import Trainable
 
+pytestmark = pytest.mark.usefixtures("cropped_views")
 VIT = {"encoder.architecture": "vit_tiny", "views.size": (16, 16)}
 
 
@@ -45,17 +47,21 @@ def gradients(trainer, state, raw):
 
 @pytest.fixture(scope="module")
 def plain(set_up):
-    with jax.enable_x64():
-        # Adam would divide a gradient of zero by its own rounding error, were the moments not warm.
-        trainer, state, raw = set_up("simclr_me:smoke", "float64", VIT | {"batch_size": 16})
-        state = state.replace(optimizer=jax.tree.map(np.ones_like, state.optimizer))
-        step = compiled_step(trainer, state, raw)
-        return trainer, state, raw, jax.device_get(step(state, raw)), step_bytes(step)
+    @cache  # It is called within a test, so that it has that test's views.
+    def take_step():
+        with jax.enable_x64():
+            # Adam would divide a gradient of zero by its own rounding error, were the moments not warm.
+            trainer, state, raw = set_up("simclr_me:smoke", "float64", VIT | {"batch_size": 16})
+            state = state.replace(optimizer=jax.tree.map(np.ones_like, state.optimizer))
+            step = compiled_step(trainer, state, raw)
+            return trainer, state, raw, jax.device_get(step(state, raw)), step_bytes(step)
+
+    return take_step
 
 
 @pytest.mark.parametrize(("size", "sharded"), [(5, "none"), (None, "optimizer"), (8, "weights")])
 def test_the_step_is_the_plain_one_in_less_memory_and_moves_no_image(size, sharded, plain):
-    trainer, state, raw, expected, plain_bytes = plain
+    trainer, state, raw, expected, plain_bytes = plain()
     with jax.enable_x64():
         trainer = replace(changed(trainer, pieces=size and Pieces(size)), sharded=sharded)
         step = compiled_step(trainer, state, raw)
@@ -80,7 +86,7 @@ class Maps(octjax.Objective):
         return (pooled @ maps[0].mean(axis=(1, 2)).T).std() + pooled[1, 0], {}
 
 
-@pytest.mark.parametrize("own", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["byol", "own"])
+@pytest.mark.parametrize("own", [False, True], ids=["byol", "own"])
 def test_pieces_give_the_gradient_of_adapters(own, set_up):
     with jax.enable_x64():
         trainer, state, raw = set_up("byol:smoke", "float64", VIT | {"variants": ("joined_views",)})
@@ -129,7 +135,7 @@ def test_ghost_batches_that_would_not_be_of_their_size_are_refused():
             read_spec(octjax.load_config("simclr:smoke", {"ghost_batch_size": 4} | wrong), "pretrain")
 
 
-@pytest.mark.parametrize("command", ["pretrain", pytest.param("federate", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("command", ["pretrain", "federate"])
 def test_batch_norm_that_trains_stops_a_step_in_pieces(command, store, tmp_path):
     config = octjax.load_config("simclr:smoke", {"batch_size": 8, "microbatch_size": 4})
     with pytest.raises(InputError, match=r"BatchNorm.*remat=True.*ghost_batch_size=4"):
@@ -138,7 +144,7 @@ def test_batch_norm_that_trains_stops_a_step_in_pieces(command, store, tmp_path)
 
 
 def test_a_sharded_checkpoint_opens_in_any_layout(plain, tmp_path):
-    state = jax.tree.map(lambda x: x.astype(np.float32), plain[1])
+    state = jax.tree.map(lambda x: x.astype(np.float32), plain()[1])
     with Checkpoints(tmp_path) as checkpoints:
         checkpoints.save(1, jax.device_put(state, DataMesh().layout(state, "weights")))
     with Checkpoints(tmp_path) as checkpoints:
@@ -149,7 +155,6 @@ def test_a_sharded_checkpoint_opens_in_any_layout(plain, tmp_path):
             assert jax.tree.map(lambda x: x.sharding, restored) == layout
 
 
-@pytest.mark.slow
 def test_a_sharded_run_in_pieces_resumes_as_a_plain_one(store, tmp_path, monkeypatch):
     def run(name, **overrides):
         settings = {"batch_size": 8, "optimizer.name": "sgd", "validate_every": 2, "readout.features": None}

@@ -20,6 +20,7 @@ def flat(tree):
 
 
 @pytest.mark.parametrize("architecture", ["resnet_tiny", "vit_tiny"])
+@pytest.mark.usefixtures("cropped_views")
 def test_remat_gives_the_same_gradients_and_statistics(architecture, set_up):
     def gradients(remat):
         overrides = {"remat": remat, "encoder.architecture": architecture}
@@ -54,7 +55,6 @@ def test_remat_keeps_far_less_of_resnet50_for_the_backward_pass():
     assert kept_bytes(ResNet("resnet50", remat=True)) < kept_bytes(ResNet("resnet50")) / 3
 
 
-@pytest.mark.slow
 def test_a_run_states_its_memory_is_traced_saves_on_sigterm_and_goes_on_with_remat(
     store, cli, tmp_path, monkeypatch, capsys
 ):
@@ -85,6 +85,7 @@ def test_a_run_states_its_memory_is_traced_saves_on_sigterm_and_goes_on_with_rem
 
 
 @pytest.mark.parametrize("command", ["pretrain", "federate"])
+@pytest.mark.usefixtures("cropped_views")
 def test_running_out_of_memory_names_the_fields_to_change(command, store, tmp_path):
     class Greedy(octjax.Objective):
         def loss(self, net, batch):

@@ -93,7 +93,6 @@ def copy(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "run")
 
 
-@pytest.mark.slow
 # One of each kind of state and sampler. `test_step.py` has every method.
 @pytest.mark.parametrize("method", ["simclr_me", "byol_me", "tc", "essl"])
 def test_a_killed_run_resumes_to_bitwise_the_same_weights(method, store, tmp_path, caplog, start_process):

@@ -23,7 +23,9 @@ def flat(tree):
 
 # One of each loss. SimCLR and BYOL are these under another rule, VICReg is in TINC, and AugSelf in ESSL.
 @pytest.mark.parametrize("method", ["simclr_me", "byol_me", "tc", "tinc", "essl", "equimod"])
-def test_loss_gradients_and_statistics_are_the_same_on_1_and_4_devices(method, set_up):
+def test_loss_gradients_and_statistics_are_the_same_on_1_and_4_devices(method, set_up, request):
+    if method in ("byol_me", "tinc", "equimod"):  # Their views are made as SimCLR-ME's or TC's are.
+        request.getfixturevalue("cropped_views")
     with jax.enable_x64():
         trainer, state, raw = set_up(f"{method}:smoke", "float64")
 
@@ -104,6 +106,7 @@ def test_two_steps_are_optaxs_adamw_and_draw_different_views(set_up):
     assert len({view.tobytes() for view in views}) == 2 * 2 * 8
 
 
+@pytest.mark.usefixtures("cropped_views")
 def test_clipping_and_the_decay_mask_are_optaxs(set_up):
     overrides = {"optimizer.name": "sgd", "optimizer.weight_decay": 0.1, "optimizer.warmup": 0.0}
     overrides |= {"optimizer.learning_rate": 1.0, "optimizer.clip_norm": 0.01}
@@ -122,6 +125,7 @@ def test_clipping_and_the_decay_mask_are_optaxs(set_up):
     np.testing.assert_allclose(flat(after.weights.params) - flat(params), flat(updates), atol=3e-7)
 
 
+@pytest.mark.usefixtures("cropped_views")
 def test_an_objective_gets_a_new_key_and_the_progress_at_each_step(set_up):
     class Noisy(octjax.Objective):
         def heads(self, encoder, rule):
@@ -155,7 +159,6 @@ def test_accelerators_that_have_bfloat16_get_it(backend, capability, expected, m
 
 
 @pytest.mark.parametrize("name", ["byol_me", "simclr_me", "tc"])
-@pytest.mark.slow
 def test_the_papers_step_lowers_to_bfloat16_convolutions_with_no_host_callback(name, build_model):
     config = octjax.load_config(name, {"variants": ()})  # a ResNet's step has none on an accelerator
     trainer = Trainer(build_model(config, jnp.bfloat16), Optimizer(**config.optimizer), 120_000)
@@ -168,12 +171,11 @@ def test_the_papers_step_lowers_to_bfloat16_convolutions_with_no_host_callback(n
     traced = DataMesh().jit(trainer.step, donate=True).trace(jax.eval_shape(trainer.init, 0, raw), raw)
     # XLA's count leaves out the products with a convolution's padding.
     assert 0.9 < traced.lower().cost_analysis()["flops"] / flops.step(config.to_dict()) <= 1.1
-    for platform in ("cuda", "tpu"):
-        text = traced.lower(lowering_platforms=(platform,)).as_text()
-        convolutions = [line for line in text.splitlines() if "stablehlo.convolution" in line]
-        assert len(convolutions) >= 3 * 53 - 1  # forward, and two backward but for the stem
-        assert {
-            kind for line in convolutions for kind in re.findall(r"x([a-z]+\d+)>", line.split(" : ")[-1])
-        } == {"bf16"}
-        assert not re.search(r"callback|stablehlo\.(send|recv|infeed|outfeed)", text)
-        assert re.search(r"tf\.aliasing_output|jax\.buffer_donor", text)
+    text = traced.lower(lowering_platforms=("cuda", "tpu")).as_text()
+    convolutions = [line for line in text.splitlines() if "stablehlo.convolution" in line]
+    assert len(convolutions) >= 3 * 53 - 1  # forward, and two backward but for the stem
+    assert {
+        kind for line in convolutions for kind in re.findall(r"x([a-z]+\d+)>", line.split(" : ")[-1])
+    } == {"bf16"}
+    assert not re.search(r"callback|stablehlo\.(send|recv|infeed|outfeed)", text)
+    assert re.search(r"tf\.aliasing_output|jax\.buffer_donor", text)

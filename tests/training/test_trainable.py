@@ -15,6 +15,8 @@ from octjax.training.step import Trainer
 from octjax.training.tasks.pretraining import PretrainingTask
 from octjax.training.trainable import Trainable, merge
 
+pytestmark = pytest.mark.usefixtures("cropped_views")
+
 
 @pytest.fixture(scope="module")
 def plan(store):
@@ -28,7 +30,6 @@ def plan(store):
     return build
 
 
-@pytest.mark.slow
 def test_the_last_block_gets_the_gradient_of_the_whole_model_for_less_work(plan):
     trainer, raw = plan()
     model, key = trainer.model, jax.random.PRNGKey(0)
@@ -52,7 +53,6 @@ def test_the_last_block_gets_the_gradient_of_the_whole_model_for_less_work(plan)
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.slow
 def test_every_method_keeps_only_adapters_in_its_state(plan, method):
     trainer, raw = plan(method=method, **{"trainable.lora_rank": 2})
     state = jax.eval_shape(trainer.init, 0, raw)
@@ -65,7 +65,6 @@ def test_every_method_keeps_only_adapters_in_its_state(plan, method):
     assert all("block1" in path and "lora_" in path for path in of_encoders)
 
 
-@pytest.mark.slow
 def test_an_adapter_starts_as_no_change_and_adds_its_product():
     start = octjax.load_encoder("random:vit_tiny")
     params = start.variables["encoder"]["params"]
@@ -78,7 +77,6 @@ def test_an_adapter_starts_as_no_change_and_adds_its_product():
 
 
 @pytest.mark.parametrize("variants", [(), ("fused_resnet",)])
-@pytest.mark.slow
 def test_a_frozen_batch_norm_uses_its_own_statistics_in_training(plan, variants):
     trainer, raw = plan(start_from="random:resnet_tiny", variants=variants)
     model, key = trainer.model, jax.random.PRNGKey(0)
@@ -104,7 +102,6 @@ def test_a_frozen_batch_norm_uses_its_own_statistics_in_training(plan, variants)
         ({"readout.scans": 20}, "at least 100"),
     ],
 )
-@pytest.mark.slow
 def test_settings_that_cannot_work_are_refused(plan, overrides, message):
     with pytest.raises(octjax.InputError, match=message):
         plan(**overrides)
