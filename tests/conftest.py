@@ -1,6 +1,7 @@
 """What all tests share: four CPU devices, a small cohort, and the real scans where present."""
 
 import gc
+import itertools
 import logging
 import multiprocessing
 import os
@@ -20,12 +21,29 @@ if version("jaxlib").startswith("0.10."):
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # each core has a worker of its own
-gc.set_threshold(100_000)  # tracing makes many small objects, and each sweep visits all that is imported
+gc.set_threshold(1_000_000)  # tracing makes many small objects, which are swept after each test
+
+QUICK_FOLDERS = ("tests/evaluation/", "tests/ingest/", "tests/simulation/", "tests/storage/", "tests/data/")
 
 
 def pytest_addoption(parser):
     parser.addoption("--hub", action="store_true", help="also run the tests that download weights")
     parser.addoption("--slow", action="store_true", help="also run the slowest tests")
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would start with the files that have the most tests
+
+
+def pytest_collection_modifyitems(items):
+    """Puts the quick files last, so that the workers end together."""
+    items.sort(key=lambda item: item.nodeid.startswith(QUICK_FOLDERS))
+
+
+def pytest_runtest_logfinish():
+    """Sweeps what a test made, and spares what is left, such as libraries, from all later sweeps."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -162,6 +180,15 @@ def cropped_views(monkeypatch):
         return jax.lax.dynamic_slice(scan / 255, (down, right, 0 * down), (*views.size, scan.shape[2]))
 
     monkeypatch.setattr(Views, "__call__", crop)
+
+
+@pytest.fixture(scope="module")
+def blank_figures():
+    """For tests that read only a page's words. Figures are still made, but neither laid out nor drawn."""
+    numbers = itertools.count()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("octjax.common.drawing.address", lambda *_, **__: f"data:,{next(numbers):08}")
+        yield
 
 
 @dataclass

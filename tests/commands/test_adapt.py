@@ -28,7 +28,7 @@ from octjax.training.objectives.base import Weights
 from octjax.training.tasks import pretraining
 from octjax.training.tasks.whitening import PairedStatistics, fit_whitening
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*collapsed")
+pytestmark = [pytest.mark.filterwarnings("ignore:.*collapsed"), pytest.mark.usefixtures("blank_figures")]
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,10 @@ from octjax.inference.sources import Source, relative_paths
 from octjax.runtime.devices import DataMesh
 from octjax.storage.run import Run
 
-pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning"),
+    pytest.mark.usefixtures("blank_figures"),
+]
 RELEASE = Path(__file__).parents[1] / "fixtures" / "release_v1"
 
 

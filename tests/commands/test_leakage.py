@@ -17,7 +17,10 @@ from octjax.storage.overlap import check_overlap
 from octjax.storage.store import Store
 from octjax.storage.store_record import StoreRecord
 
-pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning"),
+    pytest.mark.usefixtures("blank_figures"),
+]
 QUICK = {"subsets.sizes": (100,), "subsets.seeds": 1, "resamples": 20}
 
 

@@ -12,7 +12,10 @@ from octjax.errors import InputError, OctjaxWarning
 from octjax.training.optimizer import Optimizer
 from octjax.training.tasks.supervised import SupervisedTask
 
-pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning"),
+    pytest.mark.usefixtures("blank_figures"),
+]
 
 
 def config(**overrides):

@@ -11,6 +11,8 @@ from time_features import forecasts
 
 import octjax
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 
 @pytest.fixture
 def lesions(tmp_path):

@@ -163,9 +163,7 @@ def test_success_and_refusals_reach_every_host(together):
         assert "The hosts differ" in log and "config.seed: 0 → 1" in log
 
 
-def test_two_hosts_take_up_a_run_and_save_on_sigterm_to_one_and_one_process_goes_on(
-    together, store, alone, cli
-):
+def test_two_hosts_resume_and_save_on_sigterm_to_one_and_one_process_goes_on(together, store, alone, cli):
     folder, logs, _ = together
     assert "Resuming from step 4" in logs[0]
     assert "Stopped by SIGTERM at step 5" in logs[0] and "Traceback" not in "".join(logs), logs

@@ -22,6 +22,8 @@ from octjax.targets.labels.classification import Binary
 from octjax.training.config.evaluation_spec import Settings
 from octjax.training.config.resuming import spec_for
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 
 def precisions(traced):
     """Of each product and convolution, as lowered for a GPU."""
