@@ -112,11 +112,13 @@ def alone(store, tmp_path_factory):
 @pytest.fixture(scope="module")
 def together(store, alone, tmp_path_factory):
     folder, data = tmp_path_factory.mktemp("together"), f"--data {store.path}"
-    shutil.rmtree(shutil.copytree(alone.path, folder / "stopped") / "checkpoints/6")
+    shutil.copytree(alone.path, folder / "older")
+    shutil.rmtree(folder / "older/checkpoints/6")
     commands = [
         f"{PRETRAIN} {data} --workdir {folder}/run",
         f"embed --encoder {alone.path} {data} --out {folder}/features.npz",
         f"{FEDERATE} {data} --workdir {folder}/federated",
+        f"{PRETRAIN} {data} --workdir {folder}/older",
         f"{PRETRAIN} {data} --workdir {folder}/other --config.seed={{host}}",
         f"{PRETRAIN} {data} --workdir {folder}/run --config.seed=1",
         f"{PRETRAIN} {data} --workdir {folder}/stopped --config.checkpoint_every=100",
@@ -157,15 +159,19 @@ def test_federation_equals_one_process(together, store, cli, tmp_path, monkeypat
     np.testing.assert_allclose(found, expected, rtol=1e-4)
 
 
+def test_one_processs_checkpoint_goes_on_on_two(together, alone):
+    assert "Resuming from step 4" in together[1][0]
+    np.testing.assert_allclose(weights(together[0] / "older"), weights(alone), atol=1e-4)
+
+
 def test_success_and_refusals_reach_every_host(together):
     for log, notes in zip(*together[1:], strict=True):
-        assert [outcome["code"] for outcome in notes["outcomes"]] == [0, 0, 0, 2, 2]
+        assert [outcome["code"] for outcome in notes["outcomes"]] == [0, 0, 0, 0, 2, 2]
         assert "The hosts differ" in log and "config.seed: 0 → 1" in log
 
 
-def test_two_hosts_resume_and_save_on_sigterm_to_one_and_one_process_goes_on(together, store, alone, cli):
+def test_sigterm_to_one_host_saves_on_both_and_one_process_goes_on(together, store, alone, cli):
     folder, logs, _ = together
-    assert "Resuming from step 4" in logs[0]
     assert "Stopped by SIGTERM at step 5" in logs[0] and "Traceback" not in "".join(logs), logs
     assert "Resuming from step 5" in cli(f"{PRETRAIN} --data {store.path} --workdir {folder}/stopped").err
     np.testing.assert_allclose(weights(folder / "stopped"), weights(alone), atol=1e-4)

@@ -22,7 +22,7 @@ from octjax.training.pieces import Pieces
 from octjax.training.trainable import Trainable
 
 pytestmark = pytest.mark.usefixtures("cropped_views")
-VIT = {"encoder.architecture": "vit_tiny", "views.size": (16, 16)}
+VIT = {"encoder.architecture": "vit_tiny", "views.size": (16, 16), "variants": ()}  # as on an accelerator
 
 
 def assert_same(found, expected):

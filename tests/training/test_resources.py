@@ -93,7 +93,6 @@ def test_running_out_of_memory_names_the_fields_to_change(command, store, tmp_pa
             petabytes = jax.lax.stop_gradient(features.sum()) * jnp.eye(2**24)
             return features.sum() * jnp.sort(petabytes).max(), {}
 
+    config = octjax.load_config("simclr:smoke", {"federation.sites": "A", "variants": ()})
     with pytest.raises(TrainingError, match=r"(?s)out of memory.*config\.remat=True.*config\.batch_size"):
-        getattr(octjax, command)(
-            octjax.load_config("simclr:smoke", {"federation.sites": "A"}), store, tmp_path, objective=Greedy()
-        )
+        getattr(octjax, command)(config, store, tmp_path, objective=Greedy())

@@ -61,7 +61,9 @@ def test_the_hand_count_of_resnets_flops_is_torchvisions():
 
 
 def test_blank_scans_train_in_bfloat16_and_a_non_finite_step_changes_only_the_counters(method, set_up):
-    trainer, start, raw = set_up(f"{method}:smoke", "bfloat16")
+    # Most take an accelerator's path, which compiles faster. These two have the CPU's variants between them.
+    variants = None if method in ("byol_me", "tc") else ()
+    trainer, start, raw = set_up(f"{method}:smoke", "bfloat16", {"variants": variants})
     step = jax.jit(trainer.step)
 
     for grey in (0, 255):
@@ -86,7 +88,7 @@ def test_blank_scans_train_in_bfloat16_and_a_non_finite_step_changes_only_the_co
 
 def test_two_steps_are_optaxs_adamw_and_draw_different_views(set_up):
     with jax.enable_x64():
-        overrides = {"optimizer.weight_decay": 0.1, "optimizer.warmup": 0.2}
+        overrides = {"optimizer.weight_decay": 0.1, "optimizer.warmup": 0.2, "variants": ()}
         trainer, state, raw = set_up("simclr:smoke", "float64", overrides)
         peer = optax.adamw(lambda count: 5e-4 * (count + 1) / 2, weight_decay=0.1)
 
@@ -109,7 +111,7 @@ def test_two_steps_are_optaxs_adamw_and_draw_different_views(set_up):
 @pytest.mark.usefixtures("cropped_views")
 def test_clipping_and_the_decay_mask_are_optaxs(set_up):
     overrides = {"optimizer.name": "sgd", "optimizer.weight_decay": 0.1, "optimizer.warmup": 0.0}
-    overrides |= {"optimizer.learning_rate": 1.0, "optimizer.clip_norm": 0.01}
+    overrides |= {"optimizer.learning_rate": 1.0, "optimizer.clip_norm": 0.01, "variants": ()}
     trainer, state, raw = set_up("simclr:smoke", overrides=overrides | {"optimizer.decay_kernels_only": True})
     params = state.weights.params
     decay = optax.add_decayed_weights(0.1, jax.tree.map(lambda leaf: leaf.ndim > 1, params))
@@ -135,7 +137,7 @@ def test_an_objective_gets_a_new_key_and_the_progress_at_each_step(set_up):
             logged = {"drawn": jax.random.uniform(batch.key), "kept": net.dropout(jnp.arange(99.0)).sum()}
             return net.encoder(batch.views[0]).mean(), logged | {"progress": batch.progress}
 
-    trainer, state, raw = set_up("simclr:smoke")
+    trainer, state, raw = set_up("simclr:smoke", overrides={"variants": ()})
     step = jax.jit(replace(trainer, model=replace(trainer.model, objective=Noisy())).step)
     first, again, later = (step(state.replace(step=np.int32(n)), raw)[1].metrics for n in (0, 0, 5))
     assert (first["progress"], later["progress"]) == (0, 0.5)
