@@ -134,8 +134,8 @@ def set_up(store, build_model):
 
     def build(name, dtype="float32", overrides=None):
         config = octjax.load_config(name, {"batch_size": 8, **(overrides or {})})
-        task = PretrainingTask(read_spec(config, "pretrain"), store, build_model(config, dtype))
-        trainer = Trainer(task.model, task.spec.optimizer, steps=10)
+        task = PretrainingTask.plan(read_spec(config, "pretrain"), store)
+        trainer = Trainer(build_model(config, dtype), task.spec.optimizer, steps=10)
         raw = jax.device_get(task.loader("train", DataMesh()).batch(0))
         state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(trainer.init, 0, raw))
         rng = np.random.default_rng(0)

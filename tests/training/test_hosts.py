@@ -20,6 +20,7 @@ SGD = "--config.optimizer.name=sgd --config.optimizer.learning_rate=0.02"  # Ada
 PRETRAIN = f"pretrain --config byol_me:smoke {SGD} --config.log_every=1"
 FEDERATE = f"federate --config supervised:smoke --label sex {SGD} --config.federation.algorithm=fedbn"
 FEDERATE += " --config.federation.send=best --config.federation.local_epochs=1"
+FEDERATE += " --config.federation.min_patients=1"
 
 # Runs commands one after another, joined by the first. It notes the scans that it reads and the files that
 # it writes. In the last command, it sends itself any signal that it is told to once step 2 or 5 is logged.
