@@ -17,7 +17,7 @@ from jaxtyping import Array, ArrayLike, Bool
 from octjax.common.ranges import NonNegative
 from octjax.data.partners import PartnerIndex
 from octjax.errors import BadConfig, InputError
-from octjax.storage.roles import DAYS_PER_YEAR
+from octjax.storage.roles import DAYS_PER_YEAR, predates_protocols
 
 MIN_GAP_DAYS = 0.02 * DAYS_PER_YEAR
 
@@ -36,7 +36,7 @@ def scan_columns(scans: pd.DataFrame) -> dict[str, np.ndarray]:
         "slice": pd.factorize(scans["slice"])[0].astype(np.int32),
         "day": day.to_numpy(np.float32, na_value=np.nan),
     }
-    if "protocol" in scans:
+    if "protocol" in scans and not predates_protocols(scans):
         columns["protocol"] = pd.factorize(scans["protocol"])[0].astype(np.int32)
     return columns
 

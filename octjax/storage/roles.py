@@ -54,25 +54,35 @@ def given_roles(scans: pd.DataFrame, roles: Sequence[str], time: str | None) -> 
 
 def label_columns(scans: pd.DataFrame) -> list[str]:
     # Columns such as `_origin` are notes kept while reading; no header gives such a name.
-    return [name for name in scans if name not in NOT_LABELS and not name.startswith("_")]
+    roles = set(NOT_LABELS) - ({"protocol"} if predates_protocols(scans) else set())
+    return [name for name in scans if name not in roles and not name.startswith("_")]
+
+
+def predates_protocols(scans: pd.DataFrame) -> bool:
+    """Whether this is the table of a store of the first release, in which `protocol` is a label.
+
+    No migration can settle it: runs name that label, and as a role it would change their pairs.
+    """
+    return "pixel_hash" in scans and "source_hash" not in scans
 
 
 def store_columns(scans: pd.DataFrame) -> pd.DataFrame:
     """Returns the columns that a store keeps, in their order, without optional roles that no scan has."""
-    roles = [
-        x for x in NOT_LABELS if x in scans and (x in (*BASE_ROLES, "source_hash") or scans[x].notna().any())
-    ]
-    return scans[[*roles, *label_columns(scans)]]
+    labels = label_columns(scans)
+    roles = [x for x in NOT_LABELS if x in scans and x not in labels]
+    roles = [x for x in roles if x in (*BASE_ROLES, "source_hash") or scans[x].notna().any()]
+    return scans[[*roles, *labels]]
 
 
 def label_choices(scans: pd.DataFrame) -> list[str]:
     """Returns the labels and the protocol, which may serve as a label too."""
-    return [*label_columns(scans), *["protocol"] * ("protocol" in scans)]
+    return list(dict.fromkeys([*label_columns(scans), *["protocol"] * ("protocol" in scans)]))
 
 
 def protocols(scans: pd.DataFrame) -> pd.Series:
     """Returns each scan's protocol as text, which is missing where it is unknown."""
-    return scans.reindex(columns=["protocol"])["protocol"].astype("str")
+    roles = scans[[]] if predates_protocols(scans) else scans
+    return roles.reindex(columns=["protocol"])["protocol"].astype("str")
 
 
 def source_slices(scans: pd.DataFrame) -> pd.Series:

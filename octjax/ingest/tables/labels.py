@@ -32,7 +32,7 @@ from octjax.ingest.tables.roles import (
     role_by_content,
     times_no_visit,
 )
-from octjax.storage.roles import named_columns, source_slices
+from octjax.storage.roles import label_columns, named_columns, source_slices
 
 logger = logging.getLogger(__name__)
 
@@ -143,7 +143,8 @@ def join_labels(
         if mixed and len(used := found["record"][found["gap_days"] == UNDATED].unique()):
             undated.append(f'"{name}" in row {_row_numbers(rows, used)}')
         # Labels do not change which scans pair, so they must not become the role of that name.
-        if (column := "protocol_original" if name == "protocol" else name) in scans:
+        column = "protocol_original" if name == "protocol" and name not in label_columns(scans) else name
+        if column in scans:
             old, new = comparable(scans[column], new)
             new = one_spelling(new, options.similar_ids, known=old)
             if len(changed := scans.index[old.notna() & new.notna() & (old != new)]) and not overwrite:

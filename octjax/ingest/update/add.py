@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from octjax.common.files import Location
+from octjax.common.spreadsheets import as_text
 from octjax.errors import InputError, some, warn
 from octjax.ingest.annotations.colours import MOST_COMPARED, Colours
 from octjax.ingest.annotations.reading import with_mask_labels
@@ -31,6 +32,7 @@ from octjax.storage.options import StoreOptions
 from octjax.storage.roles import (
     is_annotated,
     label_columns,
+    predates_protocols,
     protocols,
     source_paths,
     source_slices,
@@ -212,8 +214,9 @@ def add_scans(path: Path, sources: Sources, given: Options, overwrite: bool) -> 
         match.check_edited_roles(store, again, options)
         scans = updated_labels(store.scans, again, overwrite, options)
         labels, label_sentence = label_changes(store.scans, scans)
-        protocol = protocols(scans).fillna(protocols(again))
-        named = protocol.count() - protocols(scans).count()
+        named = 0
+        if len(new) or not predates_protocols(scans):
+            scans, named = _with_protocols(scans, again)
 
         # The source may now put stored patients in one group, which ties their splits as a new scan would.
         regrouped = again.assign(split=store.scans["split"].loc[again.index]).dropna(subset="group_id")
@@ -226,7 +229,7 @@ def add_scans(path: Path, sources: Sources, given: Options, overwrite: bool) -> 
         tied = pd.concat([new, regrouped], ignore_index=True)
         new["split"] = earlier.tied_splits(tied, options)[: len(new)].set_axis(new.index)
         names = pd.concat([earlier.names, given_names(tied)]).drop_duplicates()
-        scans = _appended(scans.assign(protocol=protocol), new)
+        scans = _appended(scans, new)
         scans["group_id"] = groups_of(scans, names)
         scans["split"] = earlier.dealt_splits(scans, options)
         if len(new):
@@ -296,6 +299,18 @@ def _new_stored_and_bad(
         )
     new, rows = new.reset_index(drop=True)[~new.index.isin(rows.index)], rows[~bad[rows.index]]
     return new, listed.loc[rows.index].set_axis(rows.to_numpy()), listed[unknown & bad]
+
+
+def _with_protocols(stored: pd.DataFrame, listed: pd.DataFrame) -> tuple[pd.DataFrame, int]:
+    """Fills blank protocols from `listed`, indexed by the store's rows. Returns the table, and how many."""
+    old = protocols(stored)
+    if "protocol" in label_columns(stored):
+        warn(
+            'The store\'s label "protocol" is now a role: scans of different protocols never pair.', "cohort"
+        )
+        old = stored["protocol"].map(as_text, "ignore").astype("str")
+    filled = old.fillna(protocols(listed))
+    return stored.assign(protocol=filled), filled.count() - old.count()
 
 
 def _check_modality(store: Store, listed: pd.DataFrame, options: Options) -> None:

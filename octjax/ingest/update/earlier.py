@@ -110,7 +110,8 @@ class EarlierStore:
 
     def report_known(self, decoded: pd.DataFrame, options: Options) -> None:
         """Says how many patients keep their split in a new store, and stops if none does."""
-        ids, roles = decoded["patient_id"], ("patient_id", "pixel_hash", "source_hash")
+        ids = decoded["patient_id"]
+        roles = [x for x in ("patient_id", "pixel_hash", "source_hash") if x in self.scans]
         shared = pd.concat([decoded[role].isin(self.scans[role]) for role in roles], axis="columns")
         if known := ids[shared.any(axis="columns")].nunique():
             logger.info(f"{known:,} of {ids.nunique():,} patients keep their split from {self.path}.")

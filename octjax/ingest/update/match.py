@@ -19,7 +19,7 @@ from octjax.ingest.tables.opening import Sources
 from octjax.ingest.tables.read import Listing
 from octjax.ingest.update.blocklist import find_digests
 from octjax.ingest.update.transaction import SPACING_AGREES_WITHIN
-from octjax.storage.roles import FILE_ROLES, SPACING_ROLES, source_paths, source_slices
+from octjax.storage.roles import FILE_ROLES, SPACING_ROLES, protocols, source_paths, source_slices
 from octjax.storage.store import Store
 
 _VISIT = ["patient_id", "eye", "day"]
@@ -132,7 +132,7 @@ def check_edited_roles(store: Store, listed: pd.DataFrame, options: Options) -> 
     edited = new.notna() & (old != new)
     # A mask's path may be written from another folder, so only a new one counts. A blank protocol is filled.
     edited[["mask_path", "layers_path"]] &= old[["mask_path", "layers_path"]].isna()
-    edited["protocol"] &= old["protocol"].notna()
+    edited["protocol"] &= protocols(stored).notna()
     edited["spacing"] = _other_spacing(stored, listed, options)
     for role, rows in edited.items():
         if paths := list(stored["path"][rows]):

@@ -89,7 +89,7 @@ def _remove(change: Change, ids: pd.Series) -> str:
         )
     staying, theirs = store.scans[~gone].reset_index(drop=True), store.scans[gone]
     only_theirs = theirs[~theirs["pixel_hash"].isin(staying["pixel_hash"])]
-    pixels = pd.concat([only_theirs["pixel_hash"], only_theirs["source_hash"]])
+    pixels = only_theirs.filter(["pixel_hash", "source_hash"]).melt()["value"]
     paths = blocklist.file_names(theirs if _labels_name_scans(staying, store.scans) else theirs[:0])
     parts = {"ids": ids, "plain_ids": plain_ids(ids), "pixels": pixels, "paths": paths}
     digests = {name: frozenset(blocklist.quick_digests(part.dropna())) for name, part in parts.items()}

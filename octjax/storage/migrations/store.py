@@ -49,14 +49,7 @@ def from_format_1(
         "read_at": np.repeat([each["time"] for each in readings], [each["rows"] for each in readings]),
         "central": _likely_centres(scans) if has_centres else False,
     }
-    scans = with_whole_volumes(scans, record)
-    if "source_hash" not in scans:
-        # In the first release `protocol` was a label. As a role it would change pairs and fingerprint.
-        scans.insert(scans.columns.get_loc("pixel_hash") + 1, "source_hash", pd.Series(dtype="str"))
-        if "protocol" in scans:
-            scans = scans.assign(volume_pattern=scans["protocol"].astype("str"))
-            scans = scans.rename(columns={"protocol": "protocol_original"})
-    return record, scans, pd.DataFrame(origins)
+    return record, with_whole_volumes(scans, record), pd.DataFrame(origins)
 
 
 def with_whole_volumes(scans: pd.DataFrame, record: StoreRecord) -> pd.DataFrame:
