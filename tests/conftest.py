@@ -173,8 +173,9 @@ def cropped_views(monkeypatch):
     from octjax.augment import Views
 
     def crop(views, key, scan):
+        image = scan.astype(float) / 255
         down, right = jax.random.key_data(key) % 8
-        return jax.lax.dynamic_slice(scan / 255, (down, right, 0 * down), (*views.size, scan.shape[2]))
+        return jax.lax.dynamic_slice(image, (down, right, 0 * down), (*views.size, scan.shape[2]))
 
     monkeypatch.setattr(Views, "__call__", crop)
 
