@@ -18,15 +18,13 @@ from octjax.errors import InputError, warn
 from octjax.inference.files import PREDICTORS, read_models, save_encoder, save_models
 from octjax.inference.labels import Head, LabelModel, Probe
 from octjax.inference.load import load_encoder
-from octjax.inference.reference import FeatureStatistics
-from octjax.statistics import estimate
+from octjax.inference.reference import FeatureStatistics, internal_results
+from octjax.statistics import estimate, patient_weights
 from octjax.storage.run import Run
 from octjax.storage.store import Store
-from octjax.storage.summary import ClassCounts, InternalResults
 from octjax.storage.task import Task
-from octjax.targets.base import Outputs, Target, mean_loss
+from octjax.targets.base import Outputs, Predictions, Target, mean_loss
 from octjax.targets.kinds import Labels, read_labels, target_class
-from octjax.targets.scores import score_rows
 from octjax.training.config.evaluation_spec import Sampling
 from octjax.training.config.specs import SupervisedSpec
 from octjax.training.objectives.base import Weights
@@ -225,20 +223,12 @@ class SupervisedTask(TrainingTask):
         sample = np.random.default_rng(self.spec.seed).permutation(train)[:MOST_REFERENCE_SCANS]
         features = encoder.embed_rows(self.store.images, np.concatenate([np.sort(sample), validation]))
         labels, head, (learnt, held_out) = self.labels, saved.head, np.split(features, [len(sample)])
-        patients, outputs = self.store.scans["patient_id"].to_numpy()[validation], head.probe(held_out)
-        draws = score_rows(labels, validation, patients, outputs, head.calibration, RESAMPLES, self.spec.seed)
-        classes = []
-        for code, name in enumerate(labels.target.class_names):
-            own = patients[labels.codes(validation) == code]
-            classes.append(ClassCounts(name=name, scans=len(own), patients=len(set(own))))
-        inside = InternalResults(
-            split="validation",
-            scans=len(patients),
-            patients=len(set(patients)),
-            classes=classes,
-            scores={metric: estimate(one) for metric, one in draws.items()},
-            unit=labels.unit,
-        )
+        patients = pd.factorize(self.store.scans["patient_id"].to_numpy()[validation], sort=True)[0]
+        answers = head.probe(held_out), np.zeros_like(patients), [head.calibration]
+        scans = Predictions.make(validation, patients, labels.targets[validation], *answers)
+        draws = labels.scores(scans, patient_weights(patients, RESAMPLES, self.spec.seed))
+        scores = {metric: estimate(one) for metric, one in draws.items()}
+        inside = internal_results("validation", labels, scans, scores)
         statistics = FeatureStatistics.fit(learnt, held_out)
         save_models([replace(saved, statistics=statistics, internal=inside)], run.path / PREDICTORS)
 
