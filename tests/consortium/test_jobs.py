@@ -144,6 +144,13 @@ def test_simulated_sites_that_are_too_small_to_calibrate_say_so(hospitals, tmp_p
         octjax.predict(run, hospitals["site0"])
 
 
+@pytest.mark.parametrize(("name", "label"), [("layer_surfaces", ""), ("supervised", "age")])
+def test_simulated_sites_that_all_withhold_their_sums_name_the_rule(hospitals, tmp_path, name, label):
+    config = octjax.load_config(f"{name}:smoke", {"federation.min_patients": 20})
+    with pytest.raises(octjax.InputError, match=r"At no site.*lower config\.federation\.min_patients"):
+        octjax.federate(config, hospitals["pooled"], tmp_path, label=label)
+
+
 def test_a_measurement_is_learnt_as_in_simulation_and_evaluate_accepts_the_run(
     threads, hospitals, difference, tmp_path
 ):

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from octjax.common.spreadsheets import as_text
+from octjax.errors import InputError
 from octjax.federation.core.bins import make_bins, stand_ins, with_withheld_scans
 from octjax.federation.core.messages import (
     ClientMetrics,
@@ -24,7 +25,7 @@ from octjax.metrics import Score
 from octjax.targets.base import Target
 from octjax.targets.kinds import Labels
 from octjax.training.objectives.base import Weights
-from octjax.training.tasks.base import ScanOutputs, Sums, Terms, Validation
+from octjax.training.tasks.base import ScanOutputs, Sums, Terms, TrainingTask, Validation
 
 MIN_PATIENTS = 5
 
@@ -113,6 +114,17 @@ class Aggregator:
 
 def add_up(replies: Iterable[SumsRes]) -> np.ndarray:
     return np.sum([reply.total for reply in replies], axis=0, dtype=float)
+
+
+def fit_task(task: TrainingTask, total: np.ndarray, advice: str = "") -> TrainingTask:
+    """Fits the task to the sites' total, in which what they all withheld looks like what nobody has."""
+    try:
+        return task.fitted(total)
+    except InputError:
+        raise InputError(
+            "At no site do enough training patients have what is to be learnt, and a site tells nothing of "
+            f"fewer than its min_patients.{advice}"
+        ) from None
 
 
 def pool_validation(replies: Mapping[str, EvaluateRes], target: Target | None) -> Validation:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from octjax.errors import InputError, some, warn
-from octjax.federation.core.aggregator import MIN_PATIENTS, Aggregator, add_up
+from octjax.federation.core.aggregator import MIN_PATIENTS, Aggregator, add_up, fit_task
 from octjax.federation.core.client import Client, held_rows
 from octjax.federation.core.federation import Federation
 from octjax.federation.core.in_process import InProcess
@@ -82,7 +82,7 @@ def _fitted(task: TrainingTask, held: Mapping[str, np.ndarray]) -> TrainingTask:
             f"The sums from {some(silent)} leave out any class, surface or measurement that {few} have "
             f"there.{Simulation.small_site_advice}"
         )
-    return task.fitted(add_up(sent.values()))
+    return fit_task(task, add_up(sent.values()), Simulation.small_site_advice)
 
 
 def members(task: TrainingTask, site_of: pd.Series) -> list[str]:

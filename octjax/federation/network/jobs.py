@@ -14,6 +14,7 @@ from pydantic import StringConstraints, ValidationError
 
 from octjax.common.files import write_whole
 from octjax.errors import InputError
+from octjax.federation.core.aggregator import fit_task
 from octjax.federation.core.messages import Refusal, typed
 from octjax.inference.files import PREDICTORS, read_models
 from octjax.inference.load import load_encoder
@@ -115,7 +116,7 @@ class Job:
         encoder = load_encoder(self._file(folder), precision=self.spec.precision) if self.weights else None
         initial = InitialWeights(encoder, None, encoder.origin if encoder else None)
         task = self.task_class.build(self.spec, terms, initial, store, self.label)
-        return task if terms.sums is None else task.fitted(terms.sums)
+        return task if terms.sums is None else fit_task(task, terms.sums)
 
     def model(self, folder: Path) -> Model:
         """Returns the model to test."""
