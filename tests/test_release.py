@@ -12,6 +12,7 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 import octjax
+from octjax.inference.load import load_model
 from octjax.networks.resnet import ResNet
 from octjax.networks.vit import ViT
 from octjax.runtime.devices import DataMesh
@@ -82,6 +83,10 @@ def test_migrating_keeps_every_value_that_was_stored(file):
         stored["seed"],
         stored["octjax"]["store"]["cohort"],
     )
+
+
+def test_a_vessel_unet_has_the_fingerprint_that_its_stored_validations_record(folder):
+    assert load_model(folder / "unet").fingerprint == "5006fa2608ebed71153fe408587c947d"
 
 
 def test_a_users_table_under_a_name_that_was_free_is_not_replaced(folder):

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from flax.traverse_util import flatten_dict
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
@@ -22,6 +23,7 @@ from octjax.ingest.decoding import scaled_uncropped
 from octjax.ingest.options import Options
 from octjax.metrics import Score
 from octjax.networks.backbone import Backbone
+from octjax.networks.pretrained.tensor_files import checksum
 from octjax.networks.unet import UNet
 from octjax.runtime.compiler import full_precision
 from octjax.statistics import Estimate
@@ -29,7 +31,7 @@ from octjax.storage.roles import SPACING_ROLES
 from octjax.storage.run import Run
 from octjax.storage.store import Store
 from octjax.storage.summary import INSIDE, InternalResults, Summary
-from octjax.targets.segmentation import KINDS, Segmentation
+from octjax.targets.segmentation import KINDS, Segmentation, Vessels
 from octjax.targets.segmentation.base import Scale, Segmented, Tally, scales
 
 MAX_TILE = 1280
@@ -62,6 +64,13 @@ class SegmentationModel(Model):
     def score(self) -> Score:
         sign = 1 if self.target.metric.greater_is_better else -1
         return self.target.metric.score(np.nan if self.validation is None else sign * self.validation)
+
+    @property
+    def fingerprint(self) -> str:
+        if not isinstance(self.target, Vessels) or self.encoder:
+            return super().fingerprint
+        # Stored validations of a vessel U-Net record this digest, in which its arrays have no prefix.
+        return checksum(flatten_dict(jax.device_get(self.unet_variables), sep="/"), "")[:32]
 
     def apply(self, variables: Any, scans: Array) -> dict[str, Array]:
         return dict(zip((self.target.array, "confidence"), self._function(variables, scans), strict=True))

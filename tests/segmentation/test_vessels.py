@@ -249,3 +249,9 @@ def test_a_model_file_writes_the_same_maps_and_is_scored(run, masked, tmp_path):
     file.write_bytes(file.read_bytes()[:-9])
     with pytest.raises(InputError, match="damaged"):
         octjax.predict(file, masked, tmp_path / "maps")
+
+
+@pytest.mark.parametrize("name", ["vessel_unet", "segmentation"])
+def test_the_former_method_is_refused_with_the_one_to_use(name):
+    with pytest.raises(InputError, match="method must be segmentation"):
+        read_spec(octjax.load_config(name, {"method": "unet"}), "train")

@@ -334,6 +334,11 @@ class MasksSpec(SegmentationSpec):
 
     def check(self) -> None:
         super().check()
+        if self.method != "segmentation":
+            raise BadConfig(
+                f"config.method must be segmentation for masks and vessels, not {self.method!r}. For "
+                "surfaces, use --config layer_surfaces."
+            )
         if self.classes and column_name(self.classes[0]) in ("background", "bg"):
             raise BadConfig("config.classes names the values 1, 2, ... Leave out the background, which is 0.")
         if self.vessels and len(self.classes or ()) != 1:
