@@ -11,6 +11,7 @@ from throughput import flops
 from throughput.collectives import collectives
 
 import octjax
+from octjax.networks import resnet
 from octjax.networks.precision import activation_dtype
 from octjax.runtime.devices import DataMesh
 from octjax.training.optimizer import Optimizer
@@ -161,7 +162,12 @@ def test_accelerators_that_have_bfloat16_get_it(backend, capability, expected, m
 
 
 @pytest.mark.parametrize("name", ["byol_me", "simclr_me", "tc"])
-def test_the_papers_step_lowers_to_bfloat16_convolutions_with_no_host_callback(name, build_model):
+def test_the_papers_step_lowers_to_bfloat16_convolutions_with_no_host_callback(
+    name, build_model, monkeypatch
+):
+    if name != "simclr_me":  # One method has the whole depth. Further blocks only repeat these.
+        monkeypatch.setitem(resnet.LAYOUTS, "resnet50", resnet.Layout((2, 1, 1, 1), bottleneck=True))
+    layers = 3 * sum(resnet.LAYOUTS["resnet50"].blocks) + 5  # with the stem and four shortcuts
     config = octjax.load_config(name, {"variants": ()})  # a ResNet's step has none on an accelerator
     trainer = Trainer(build_model(config, jnp.bfloat16), Optimizer(**config.optimizer), 120_000)
     rows = (config.batch_size, 2)
@@ -175,7 +181,7 @@ def test_the_papers_step_lowers_to_bfloat16_convolutions_with_no_host_callback(n
     assert 0.9 < traced.lower().cost_analysis()["flops"] / flops.step(config.to_dict()) <= 1.1
     text = traced.lower(lowering_platforms=("cuda", "tpu")).as_text()
     convolutions = [line for line in text.splitlines() if "stablehlo.convolution" in line]
-    assert len(convolutions) >= 3 * 53 - 1  # forward, and two backward but for the stem
+    assert len(convolutions) >= 3 * layers - 1  # forward, and two backward but for the stem
     assert {
         kind for line in convolutions for kind in re.findall(r"x([a-z]+\d+)>", line.split(" : ")[-1])
     } == {"bf16"}
