@@ -94,8 +94,8 @@ def test_the_interval_of_all_sites_is_not_narrowed_by_a_patients_many_scans():
 
 
 def test_a_message_is_read_only_as_the_type_expected_and_cannot_steer_a_terminal():
-    sent = EvaluateRes(Score("\x1b[2Jauroc", 0.5), 3, None, {"a\nb": 1.0})
-    assert from_bytes(EvaluateRes, to_bytes(sent)) == (Score(" [2Jauroc", 0.5), 3, None, {"a b": 1.0})
+    sent = EvaluateRes(Score("\x1b[2Jauroc", 0.5), 3, None, {"a\nb\xa0c": 1.0})
+    assert from_bytes(EvaluateRes, to_bytes(sent)) == (Score(" [2Jauroc", 0.5), 3, None, {"a b\xa0c": 1.0})
     for kind, message in (FitRes, sent), (EvaluateRes, sent._replace(scans="many")):
         with pytest.raises(ValueError, match="validation error"):
             from_bytes(kind, to_bytes(message))

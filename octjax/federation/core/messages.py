@@ -3,6 +3,7 @@
 The coordinator sends a `Request`, and the site's `Aggregator` makes the reply that the request names.
 """
 
+import unicodedata
 from dataclasses import dataclass, is_dataclass
 from functools import cache
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
@@ -184,8 +185,12 @@ class ScoreIns(Request[ScoreRes]):
 
 
 def printable(text: object) -> str:
-    """Keeps another party's words from steering a terminal."""
-    return "".join(letter if letter.isprintable() else " " for letter in str(text)[:2_000])
+    """Keeps another party's words from steering a terminal. Any space or joiner in a name stays."""
+
+    def is_harmless(letter: str) -> bool:
+        return letter.isprintable() or unicodedata.category(letter) == "Zs" or letter in "\u200c\u200d"
+
+    return "".join(letter if is_harmless(letter) else " " for letter in str(text)[:2_000])
 
 
 def to_bytes(message: Any) -> bytes:

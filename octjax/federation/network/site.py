@@ -45,7 +45,7 @@ class Site:
         self._order: dict[str, str] = {"name": ""}
         self._news = threading.Event()
         self._trouble: str | None = ""  # why it is not connected, and None while it is
-        self._failure: InputError | None = None
+        self._failure: Exception | None = None
         self._job: tuple[str, Job] | None = None
         self._working: tuple[Any, SiteJob] | None = None
 
@@ -79,7 +79,7 @@ class Site:
                 self._news.set()
         except Abandoned:
             pass
-        except InputError as error:
+        except Exception as error:  # or the site would idle for ever
             self._failure = error
 
     def _on_break(self, error: ConnectionError) -> None:
