@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from causes import refused
 
 import octjax
 from octjax.common.files import local_path
@@ -83,7 +84,7 @@ def test_an_address_in_a_table_is_a_fault_of_its_row(root):
 
 @pytest.mark.parametrize("address", ["s3://b/x", "abfss://b/x", "git+ssh://b/x", "GS://b"])
 def test_every_scheme_is_refused(address):
-    with pytest.raises(InputError, match="is an address"):
+    with refused("address"):
         local_path(address)
 
 
@@ -93,7 +94,7 @@ def test_other_colons_are_part_of_a_path(path):
 
 
 def test_a_prefix_before_an_absolute_path_is_no_address(tmp_path):
-    with pytest.raises(InputError, match="TFDS needs an extra"):
+    with refused("missing-extra", "TFDS"):
         octjax.inspect(f"tfds:{tmp_path}")
     with pytest.raises(InputError, match="Leave out `simclr:`"):
         octjax.export(f"simclr:{FIXTURES / 'run_v1'}", "weights.safetensors")

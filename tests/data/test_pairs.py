@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused
 from scipy.stats import chisquare
 
 from octjax import InputError, PairRule, pair_masks
@@ -202,5 +203,5 @@ def test_auto_falls_back_to_plain_views_and_says_so():
     assert (
         anchors == drawn
     ).all() and "3 have no partner, and are paired with a second" in sampler.describe()
-    with pytest.raises(InputError, match="None of the 3 scans has a partner"):
+    with refused("no-partner", "3 scans"):
         PartnerSampler(table("abc", eye=None), Auto(SameEye()), 3, drop_unpaired=True)

@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused
 
 import octjax
 from octjax import survival
@@ -53,5 +54,5 @@ def test_the_manifest_has_the_clinics_columns_and_the_hazard_and_visits_are_regi
         assert 26 <= eye["date"].diff().dt.days.median() <= 34
         bruch = np.stack([np.load(tmp_path / "trial" / path)[-1] for path in eye["layers_path"]])
         assert bruch.std(axis=0).max() < 0.5  # rows of 28 µm
-    with pytest.raises(octjax.InputError, match="rop has no scenario"):
+    with refused("unknown-name", "rop", "scenario"):
         octjax.simulate("rop", tmp_path / "rop", scenario="trial")

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from causes import refused
 
 import octjax
 from octjax import InputError
@@ -41,7 +42,7 @@ def test_a_damaged_row_is_noticed_however_it_is_indexed_and_the_others_are_read(
     for key in 7, -1, slice(None), slice(1, None, 3), [0, 7], last, (..., 0), (7, 0), None, ():
         with pytest.raises(InputError, match=rf"{kind}\.npy is damaged: row 7 "):
             array[key]
-    with pytest.raises(InputError, match="row 7"):
+    with refused("damaged-store", "row 7"):
         list(array)
 
 
@@ -57,7 +58,7 @@ def test_a_stores_array_is_an_ordinary_one_in_all_else(outlined):
 def test_any_changed_byte_of_a_table_is_noticed_on_opening(name, outlined):
     for place in np.linspace(0, Path("store", name).stat().st_size - 1, 9, dtype=int):
         flip(f"store/{name}", place)
-        with pytest.raises(InputError, match=f"{name} is truncated or damaged"):
+        with refused("damaged-store", f"{name} is"):
             octjax.open_store("store")
         flip(f"store/{name}", place)
 
@@ -79,7 +80,7 @@ def test_a_change_never_passes_damaged_rows_as_whole(change, outlined, picture):
     picture("new.png")
     Path("new.csv").write_text("path,patient_id,date\nnew.png,new,2021-04-03")
     Path("ehr.csv").write_text("patient_id,note\n007,seen")
-    with pytest.raises(InputError, match="is damaged: row 7"):
+    with refused("damaged-store", "row 7"):
         octjax.prepare("store", **change).images[:]
 
 
@@ -91,7 +92,7 @@ def test_a_store_of_format_1_is_checked_by_its_hashes_and_opening_it_writes_noth
     np.testing.assert_array_equal(store.images[:], np.load(path / "images.npy"))
     assert {file: file.stat().st_mtime_ns for file in [path, *path.iterdir()]} == before
     flip(path / "images.npy", -1)
-    with pytest.raises(InputError, match=f"row {len(store) - 1} is not what was prepared"):
+    with refused("damaged-store", f"row {len(store) - 1} "):
         octjax.open_store(path).images[-1]
 
 
@@ -112,7 +113,7 @@ def test_grey_scans_in_a_colour_store_of_format_1_are_checked(clinic, picture):
     Path("store/store.json").write_text(json.dumps(record | {"format_version": 1}))
     assert octjax.open_store("store").images[:].shape == (8, 8, 8, 3)
     flip("store/images.npy", -1)
-    with pytest.raises(InputError, match="row 7"):
+    with refused("damaged-store", "row 7"):
         octjax.open_store("store").images[:]
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from causes import refused
 
 import octjax
-from octjax import InputError
 from octjax.storage.store_record import SkippedRow
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -50,7 +50,7 @@ def test_a_record_that_has_lost_its_withdrawals_is_damaged(clinic):
     octjax.prepare(clinic, "store", (8, 8))
     text = json.dumps(octjax.prepare("store", withdraw="120").record)
     Path("store/store.json").write_text(text.replace('"withdrawn"', '"withdrawm"'))
-    with pytest.raises(InputError, match=r"store\.json is truncated or damaged"):
+    with refused("damaged-store", "store.json is"):
         octjax.open_store("store")
 
 

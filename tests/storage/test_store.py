@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused
 from PIL import Image
 
 import octjax
@@ -73,7 +74,7 @@ def store():
 @pytest.mark.parametrize("kept", [0, -10])
 def test_a_truncated_store_is_noticed_on_opening(name, kept, store):
     (store / name).write_bytes((store / name).read_bytes()[:kept])
-    with pytest.raises(InputError, match=f"{name} is truncated or damaged"):
+    with refused("damaged-store", f"{name} is"):
         octjax.open_store(store)
 
 
@@ -90,7 +91,7 @@ def test_a_newer_format_is_refused_by_name(store, cli):
 
 
 def test_a_folder_that_is_no_store_says_how_to_make_one():
-    with pytest.raises(InputError, match=r"is not a store.*`octjax prepare"):
+    with refused("not-a-store", "is not a store", "`octjax prepare"):
         octjax.open_store(".")
 
 

@@ -11,11 +11,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import tifffile
+from causes import warned
 from PIL import Image
 from scipy.io import savemat
 
 import octjax
-from octjax.errors import InputError, OctjaxWarning
+from octjax.errors import InputError
 from octjax.ingest.formats.array_files import open_arrays
 
 SIZE = (32, 48)
@@ -275,7 +276,7 @@ def test_a_code_for_untraced_is_not_a_row(code, stored):
     rows = SURFACES[0].round()
     rows[:, :10] = rows[2, 30:] = np.nan
     rows[0, 20:27] = 6, 3, 1, 0, 0, 1, 4  # It really touches the top.
-    with pytest.warns(OctjaxWarning, match="48 points of the surfaces are taken as untraced"):
+    with warned("ungraded", "48 points"):
         store = stored(npy("a.npy", VOLUME[0]), layers_path=npy("b.npy", np.nan_to_num(rows, nan=code)))
     np.testing.assert_array_equal(store.layers[0], rows)
 

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pydicom
 import pytest
+from causes import refused, warned
 from PIL import Image
 from pydicom import Dataset, uid
 from pydicom.dataelem import RawDataElement
@@ -133,7 +134,7 @@ def test_a_jpeg_photograph_comes_back_in_rgb(pixels_of):
 def test_volumes_and_photographs_are_not_mixed_unasked(prepare):
     save(scan(), "export/oct.dcm")
     save(photograph(VOLUME[0], "MONOCHROME2"), "export/localiser.dcm")
-    with pytest.raises(InputError, match=r"1 OP, 1 OPT .* --modality"):
+    with refused("modality", "1 OP, 1 OPT", "--modality"):
         prepare("export")
     assert prepare("export", modality="OPT").scans["path"].tolist() == ["oct.dcm"]
     with pytest.raises(InputError, match="no known pixel spacing"):
@@ -328,7 +329,7 @@ def test_blank_slices_do_not_join_patients(prepare):
     for name, volume in {"a": VOLUME[:3].copy(), "b": VOLUME[2:].copy()}.items():
         volume[0] = 0
         save(scan(volume, PatientID=name), f"export/{name}.dcm")
-    with pytest.warns(OctjaxWarning, match="Left out 2 blank B-scans"):
+    with warned("blank-scans", "2 blank"):
         scans = prepare("export", slices="all").scans
     assert scans[["group_id", "slice"]].to_numpy().tolist() == [["a", 1], ["a", 2], ["b", 1], ["b", 2]]
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from causes import warned
 from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin
 
 from octjax import InputError
-from octjax.errors import OctjaxWarning
 
 RAMP = (np.arange(64).reshape(8, 8) * 4).astype(np.uint8)
 
@@ -64,7 +64,7 @@ def test_a_picture_is_turned_as_viewers_show_it(name, picture, pixels_of):
 def test_one_colour_scan_widens_the_grey_ones_before_and_after_it(picture, prepare):
     colour = np.stack([RAMP, RAMP.T, 255 - RAMP], axis=-1)
     first, _, last = picture("d/1.png"), picture("d/2.png", colour), picture("d/3.png")
-    with pytest.warns(OctjaxWarning, match=r"1 of 3 scans have colour \(2.png\)"):
+    with warned("colour-scans", "1 of 3", "(2.png)"):
         store = prepare("d", patient_per_image=True)
     np.testing.assert_array_equal(store.images, [np.dstack([first] * 3), colour, np.dstack([last] * 3)])
     assert store.scans["pixel_hash"][0] == hashlib.sha256(first.tobytes()).hexdigest()[:32]

@@ -2,6 +2,7 @@
 
 import pandas as pd
 import pytest
+from causes import refused, warned
 
 from octjax import InputError
 from octjax.errors import OctjaxWarning
@@ -55,9 +56,9 @@ def test_an_undecided_order_names_the_flag_that_decides_it():
 
 
 def test_a_two_digit_year_may_come_first():
-    with pytest.raises(InputError, match="%d-%m-%y or %y-%m-%d"):
+    with refused("ambiguous-date", "%d-%m-%y or %y-%m-%d"):
         parse({"date": ["21-04-25"]})
-    with pytest.raises(InputError, match="%d/%m/%y or %y/%m/%d"):
+    with refused("ambiguous-date", "%d/%m/%y or %y/%m/%d"):
         parse({"date": ["21/04/03", "21/07/15", "22/01/09"]})
     assert parse({"date": ["03/04/21", "25/04/21"]})["day"].tolist() == [APRIL_3, APRIL_25]
 
@@ -66,7 +67,7 @@ def test_a_two_digit_year_may_come_first():
 def test_a_databases_null_date_is_no_visit(text):
     with pytest.raises(InputError, match="not a date of a visit"):
         parse({"date": ["2021-04-03", text]}, shifted_dates=text != "1970-01-01")
-    with pytest.warns(OctjaxWarning, match=r"placeholder for no date, and is read as blank \(1 in all"):
+    with warned("placeholder-date", "(1 in all"):
         labels = parse({"converted": ["2021-04-03", text], "dob": "1970-01-01"})
     assert labels.fillna("").to_numpy().tolist() == [["2021-04-03", "1970-01-01"], ["", "1970-01-01"]]
 
@@ -76,7 +77,7 @@ def test_dates_may_be_shifted_to_a_baseline_that_is_also_a_placeholder(year, day
     dates = [f"{year}-01-01", f"{year}-02-01"]
     with pytest.raises(InputError, match=r"placeholder for none.* --shifted-dates"):
         parse({"date": dates[:1]})
-    with pytest.warns(OctjaxWarning, match=r"kept as a shifted date \(1 in all"):
+    with warned("shifted-date", "(1 in all"):
         rows = parse({"date": dates, "conversion_date": dates}, shifted_dates=True)
     assert rows["day"].tolist() == [day, day + 31] and rows["conversion_date"].tolist() == dates
 
@@ -87,7 +88,7 @@ def test_day_numbers_of_another_program_need_their_origin(number, origin):
         parse({"date": [number]})
     rows = parse({"date": [number], "conversion_date": [number]}, date_format=origin)
     assert rows.iloc[0].tolist() == [APRIL_3, "2021-04-03"]
-    with pytest.warns(OctjaxWarning, match="kept as numbers"):
+    with warned("not-dates"):
         assert parse({"conversion_date": [number]}).iloc[0, 0] == float(number)
 
 
@@ -145,7 +146,7 @@ def test_a_measurement_of_five_digits_is_no_date():
 
 
 def test_mixed_orders_are_refused():
-    with pytest.raises(InputError, match=r"mixes .* 25/04/2021 \(t.csv, row 1\) and 04/26/2021"):
+    with refused("mixed-dates", "25/04/2021 (t.csv, row 1) and 04/26/2021"):
         parse({"date": ["25/04/2021", "04/26/2021"]})
 
 
@@ -153,7 +154,7 @@ def test_mixed_orders_are_refused():
 @pytest.mark.parametrize("date_format", [None, "%d/%m/%Y"])
 def test_dates_that_a_spreadsheet_half_converted_stop_until_mended_or_kept(converted, date_format):
     cells = {"date": [converted, "25/04/2021"]}
-    with pytest.raises(InputError, match=r"swapped day and month .* --swapped-dates mend"):
+    with refused("swapped-dates", "--swapped-dates mend"):
         parse(cells, date_format=date_format)
     for answer, day in {"mend": APRIL_3, "keep": MARCH_4}.items():
         assert parse(cells, date_format=date_format, swapped_dates=answer)["day"].tolist() == [day, APRIL_25]
@@ -180,7 +181,7 @@ def test_time_since_baseline_becomes_days(role, days):
 
 def test_a_date_outranks_other_times_and_two_others_are_a_question():
     assert parse({"week": ["4"], "date": ["2021-04-03"]}).iloc[0].to_dict() == {"day": APRIL_3, "week": 4}
-    with pytest.raises(InputError, match="gives time as day and month"):
+    with refused("ambiguous-time", "day and month"):
         parse({"day": ["3"], "month": ["4"]})
     rows = parse({"day": ["3"], "month": ["4"]}, columns={"month": "month"})
     assert rows.iloc[0].to_dict() == {"day": 121.75, "day_original": 3}
@@ -267,7 +268,7 @@ def test_a_protocol_is_text():
 def test_a_mapped_header_takes_the_role():
     rows = parse({"Laterality": ["OD"], "eye": ["blue"]}, columns={"eye": "laterality"})
     assert rows.iloc[0].to_dict() == {"eye": "R", "eye_original": "blue"}
-    with pytest.raises(InputError, match='no column "MRN"'):
+    with refused("unknown-column", '"MRN"'):
         parse({"id": ["1"]}, columns={"patient_id": "MRN"})
 
 
@@ -296,13 +297,13 @@ def test_a_mark_that_could_be_either_is_decided_by_the_table_or_the_user():
     assert parse({"cst": ["1,250"], "va": ["0,5"]})["cst"].iloc[0] == 1.25
     assert parse({"cst": ["1,250"], "va": ["0.5"]})["cst"].iloc[0] == 1250
     for cells in ({"cst": ["1,250"]}, {"cst": ["1.250"], "va": ["0,5"]}):
-        with pytest.raises(InputError, match=r'row 1, column "cst": .* Pass --decimal'):
+        with refused("ambiguous-decimal", 'row 1, column "cst"', "--decimal"):
             parse(cells)
     assert parse({"cst": ["1.250"], "va": ["0,5"]}, decimal=",")["cst"].iloc[0] == 1250
 
 
 def test_a_word_among_numbers_is_pointed_out():
-    with pytest.warns(OctjaxWarning, match="row 3, column \"va\": 'CF' is not a number"):
+    with warned("text-in-numbers", 'row 3, column "va"', "'CF'"):
         assert parse({"va": ["70", "65", "CF"]})["va"].tolist() == ["70", "65", "CF"]
 
 

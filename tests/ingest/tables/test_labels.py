@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused
 
 import octjax
 from octjax import InputError
@@ -82,9 +83,9 @@ def test_records_that_cannot_be_joined_are_explained(records, message, join):
 
 def test_a_mistyped_header_or_label_is_refused(join):
     records = "patient_id,MRN,va\n007,012,60"
-    with pytest.raises(InputError, match='--label-column patient_id=MRNN: there is no column "MRNN"'):
+    with refused("unknown-column", "--label-column patient_id=MRNN"):
         join(records, label_columns={"patient_id": "MRNN"})
-    with pytest.raises(InputError, match="--keep-labels names 'vaa'"):
+    with refused("unknown-column", "--keep-labels", "'vaa'"):
         join(records, keep_labels="vaa")
 
 
@@ -206,7 +207,7 @@ def test_labels_can_be_chosen_where_encounters_differ_in_their_number(join):
 def test_an_undated_record_holds_for_all_visits_without_one_of_their_own(join):
     records = "patient_id,sex,date,eye,va\n007,F,,,\n007,,2021-04-03,OS,70\n012,M,,,50\n012,,2021-04-03,OD,55"
     assert join(records, "sex", keep_labels="sex") == {0: "F", 1: "F", 2: "M", 3: "M"}
-    with pytest.raises(InputError, match=r'without a time: "va" in row 4.* --labels-for-all-visits'):
+    with refused("mixed-time", '"va" in row 4', "--labels-for-all-visits"):
         join(records)
     assert join(records, labels_for_all_visits=True) == {0: 70, 2: 55, 3: 50}
 
@@ -284,7 +285,7 @@ def test_per_site_ids_join_within_their_site(clinic, join):
         "patient_ids": "per-site",
     }
     assert join("site,patient_id,va\nsouth,1,60", **sites) == {6: 60, 7: 60}
-    with pytest.raises(InputError, match="needs a column named site"):
+    with refused("no-site"):
         join("patient_id,va\n1,60", **sites)
 
 

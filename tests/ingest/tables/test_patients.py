@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from causes import refused
 
 import octjax
 from octjax import InputError
@@ -24,7 +25,7 @@ def test_a_mapped_header_must_be_in_some_source(picture):
     table = pd.DataFrame({"patient_id": ["1", "2"], "MRN": "A"})
     picture("folder/a.png")
     for source in (table, [table, table], "folder"):
-        with pytest.raises(InputError, match='--column patient_id=MRNN: there is no column "MRNN"'):
+        with refused("unknown-column", "--column patient_id=MRNN"):
             octjax.inspect(source, columns={"patient_id": "MRNN"})
     assert octjax.inspect([table, table[["patient_id"]]], columns={"patient_id": "MRN"})["patients"] == 3
 
@@ -151,7 +152,7 @@ def test_several_sources_make_one_store_with_sites(two_sites, cli):
 
 
 def test_one_id_at_two_sites_is_a_question(two_sites, prepare):
-    with pytest.raises(InputError, match=r"'1' occurs at the sites 'north' .* --patient-ids global"):
+    with refused("ids-per-site", "'1'", "'north'", "--patient-ids global"):
         prepare(two_sites, similar_ids="different")
     store = prepare(two_sites, similar_ids="different", patient_ids="global")
     assert list(store.scans["patient_id"]) == ["1", "2", "1", "02"]
@@ -159,6 +160,6 @@ def test_one_id_at_two_sites_is_a_question(two_sites, prepare):
 
 def test_dates_and_weeks_cannot_time_one_patient():
     dated = pd.DataFrame({"patient_id": ["1"], "date": ["2021-04-03"]})
-    with pytest.raises(InputError, match="Patient '1' has calendar dates in one source"):
+    with refused("mixed-time", "Patient '1'"):
         octjax.inspect([dated, pd.DataFrame({"patient_id": ["1"], "week": [4]})])
     assert octjax.inspect([dated, pd.DataFrame({"patient_id": ["2"], "week": [4]})])["time"] == "mixed"

@@ -8,6 +8,7 @@ from pathlib import Path
 import openpyxl
 import pandas as pd
 import pytest
+from causes import refused
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
@@ -90,7 +91,7 @@ def test_a_column_of_dates_that_are_all_formulas_is_not_taken_for_empty():
 def test_hidden_rows_stop_until_they_are_read_or_skipped():
     rows = [["Clinic"], ["patient_id", "dx"], ["1", "wet"], ["2"], ["3", "dry"]]
     book = workbook(rows, merged=["B3:B4"], hidden=[3])
-    with pytest.raises(InputError, match=r"hidden rows \(1 in all: row 3\). Pass --hidden-rows"):
+    with refused("hidden-rows", "(1 in all: row 3)", "--hidden-rows"):
         read(book)
     assert read(book, hidden_rows="read")["patient_id"].tolist() == ["1", "2", "3"]
     shown = read(book, hidden_rows="skip")

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused
 from PIL import Image
 
 import octjax
@@ -76,7 +77,7 @@ def test_an_export_replaces_only_an_export_and_only_if_asked(tfds, store):
     with pytest.raises(InputError, match="--overwrite"):
         octjax.export(store, "dataset")
     assert octjax.export(store, "dataset", overwrite=True) == Path("dataset")
-    with pytest.raises(InputError, match="holds something other than a dataset"):
+    with refused("out-taken", "a dataset"):
         octjax.export(store, store.path, overwrite=True)
 
 
@@ -113,7 +114,7 @@ def test_a_local_dataset_is_found_by_name(tfds, prepare):
         ["002", "test", "sick"],
     ]
     np.testing.assert_array_equal(store.images, photographs)
-    with pytest.raises(InputError, match="Build it first"):
+    with refused("not-found", "tfds build"):
         prepare("tfds:absent")
 
 

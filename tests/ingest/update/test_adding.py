@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused
 from PIL import Image
 
 import octjax
@@ -61,7 +62,7 @@ def test_moved_files_are_not_added_again(trio, files):
     with pytest.raises(InputError, match="new mask_path for 3 stored scans"):
         add(trio.assign(mask_path="0.png"))
     add(trio.assign(eye="R", mask_path="0.png"), accept="stored-scans")
-    with pytest.raises(InputError, match=r"another patient's: '2.png' \('cleo', not 'clea'\)"):
+    with refused("other-patient", "'2.png' ('cleo', not 'clea')"):
         add(trio.replace("cleo", "clea"))
     assert files() == before
 
@@ -91,7 +92,7 @@ def test_a_file_that_was_written_over_stops_the_adding(trio, picture, visits):
 def test_one_of_several_sites_grows(visits, assert_as_fresh):
     north, south, later = visits("1", "2"), visits("1"), visits("1")
     octjax.prepare({"north": north, "south": south}, "store", (8, 8), patient_ids="per-site")
-    with pytest.raises(InputError, match="every scan needs its site"):
+    with refused("no-site", "`site`"):
         add(later)
     add({"south": pd.concat([south, later])})
     assert_as_fresh({"north": north, "south": pd.concat([south, later])})
@@ -110,7 +111,7 @@ def test_a_scan_that_would_join_two_splits_is_refused_by_name(trio, visits, file
         add(visits("dora", "dora", group_id=["anna", "bert"]))
     with pytest.raises(InputError, match="the source puts it in train, and its patient is in test"):
         add(visits("cleo", split="train"))
-    with pytest.raises(InputError, match="would join two splits"):
+    with refused("joined-splits"):
         add(trio.assign(group_id="sisters"))
     assert files() == before
     assert add(copy.assign(patient_id="dora")).scans["split"][3:].tolist() == ["train", "train"]
@@ -125,7 +126,7 @@ def test_a_group_is_known_by_all_its_names(visits):
 
 def test_splits_that_were_allowed_to_share_a_patient_still_grow(visits):
     octjax.prepare(visits("a", "a", "b", split=["train", "test", "val"]), "store", (8, 8), split="given")
-    with pytest.raises(InputError, match="would join two splits"):
+    with refused("joined-splits"):
         add(visits("a"))
     assert add(visits("a", "b", split=["test", None])).scans["split"][3:].tolist() == ["test", "val"]
 
@@ -153,9 +154,9 @@ def test_patients_who_come_one_by_one_are_in_proportion_in_each_site_and_class()
 
 def test_ids_that_look_alike_are_not_taken_for_new_patients(visits):
     octjax.prepare(visits("007", site="north", split="test"), "store", (8, 8))
-    with pytest.raises(InputError, match=r"'7' and '007'.*--similar-ids"):
+    with refused("similar-ids", "'7' and '007'", "--similar-ids"):
         add(visits("7"))
-    with pytest.raises(InputError, match=r"'007' \('north' and 'south'\).*--patient-ids global"):
+    with refused("ids-per-site", "'007' ('north' and 'south')", "--patient-ids global"):
         add(visits("007", site="south"))
     assert set(add(visits("7"), similar_ids="same").scans["patient_id"]) == {"007"}
 
@@ -204,7 +205,7 @@ def test_colour_comes_into_a_grey_store_only_as_the_user_says(
 ):
     colour, grey = visits("dora"), visits("emil")
     picture("3.png", np.random.default_rng(1).integers(256, size=(8, 8, 3), dtype=np.uint8))
-    with pytest.raises(InputError, match=r"1 new scans have colour \(3.png\). Pass --channels 1"):
+    with refused("colour-scans", "1 new", "(3.png)", "--channels 1"):
         add(colour)
     add(colour, channels=channels)
     add(grey)

@@ -4,6 +4,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+from causes import refused
 
 import octjax
 from octjax import InputError
@@ -53,7 +54,7 @@ def test_a_table_that_seems_to_be_in_another_code_page_than_the_stores_stops(vis
     Path("first.csv").write_bytes(visits("a", note="сухая").to_csv(index=False).encode("koi8-r"))
     make("first.csv", encoding="koi8-r")
     Path("later.csv").write_bytes(visits("b", note="влажная").to_csv(index=False).encode("koi8-r"))
-    with pytest.raises(InputError, match="was read with --encoding koi8-r"):
+    with refused("encoding", "--encoding koi8-r"):
         change(add="later.csv")
     change(add="later.csv", encoding="koi8-r")
     visits("c", note="норма").to_csv("unicode.csv", index=False)

@@ -5,10 +5,10 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused
 from PIL import Image
 
 import octjax
-from octjax import InputError
 
 
 def splits_tied(manifest, splits):
@@ -51,7 +51,7 @@ def test_nobody_moves_no_group_spans_splits_and_the_store_is_what_remains(
             present = {name: split for name, split in splits.items() if name not in gone}
             if any(len(tied) > 1 for tied in splits_tied(grown, present)):
                 before = files()
-                with pytest.raises(InputError, match="would join two splits"):
+                with refused("joined-splits"):
                     octjax.prepare("store", add=source, accept="stored-scans")
                 assert files() == before
                 continue

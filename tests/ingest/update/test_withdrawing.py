@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused, warned
 
 import octjax
 from octjax import InputError
@@ -63,9 +64,9 @@ def test_the_skipped_rows_of_others_stay(visits):
 def test_an_unknown_id_withdraws_nobody(visits, files):
     octjax.prepare(visits("007", "8"), "store", (8, 8))
     before = files()
-    with pytest.raises(InputError, match=r"no patient '7', so nobody was withdrawn\. It has '007'"):
+    with refused("unknown-patient", "patient '7'", "'007'"):
         withdraw("8", 7)
-    with pytest.raises(InputError, match="No patient of store would be left"):
+    with refused("empty-store"):
         withdraw("8", "007")
     assert files() == before
     assert len(withdraw(8)) == len(withdraw(8).history) == 1
@@ -87,9 +88,9 @@ def test_a_withdrawn_patient_is_kept_out_under_any_id(carried, visits, prepare):
         return store.scans["patient_id"].tolist()
 
     Path("0.png").rename("renamed.png")
-    with pytest.warns(OctjaxWarning, match="Left out 2 scans of 1 patients who have withdrawn"):
+    with warned("withdrawn", "2 scans of 1 patients"):
         assert patients(pd.concat([table[:1], visits("007")])) == ["a", "b"]
-    with pytest.raises(InputError, match=r"look like those of withdrawn patients: '7'\. Pass --similar-ids"):
+    with refused("similar-ids", "withdrawn patients: '7'", "--similar-ids"):
         patients(visits("7"))
     assert patients(visits("7"), similar_ids="same") == ["a", "b"]
     returning = pd.concat([table[:1].assign(path="renamed.png", patient_id="x"), visits("x", "c")])
@@ -112,7 +113,7 @@ def test_overwriting_a_store_keeps_its_withdrawals(damaged, trio, visits, files)
         Path("store", damaged).write_bytes(b"")
     again = pd.concat([trio, visits("anna", "dora", group_id="anna"), trio[:1].assign(patient_id="x")])
     for size in (4, 4), (8, 8):
-        with pytest.warns(OctjaxWarning, match="Left out 2 scans of 1 patients who have withdrawn"):
+        with warned("withdrawn", "2 scans of 1 patients"):
             store = octjax.prepare(again, "store", size, overwrite=True, split="1/0/0")
         assert store.scans["patient_id"].tolist() == ["bert", "cleo", "dora"] and len(store.images[:]) == 3
         assert b"anna" not in b"".join([*files().values(), store.scans.to_csv().encode()])
@@ -123,7 +124,7 @@ def test_a_store_whose_withdrawals_cannot_be_read_is_not_overwritten(trio, files
     withdraw("anna")
     Path("store/store.json").write_bytes(Path("store/store.json").read_bytes()[:-10])
     before = files()
-    with pytest.raises(InputError, match=r"who has withdrawn from that store is unknown.*another --out"):
+    with refused("damaged-blocklist", "--out"):
         octjax.prepare(trio, "store", (8, 8), overwrite=True)
     assert files() == before
 
@@ -198,7 +199,7 @@ def test_any_change_makes_the_digests_of_format_1_slow_and_they_still_hold(chang
 def test_pixels_that_stay_under_another_id_are_pointed_out(trio, visits):
     octjax.prepare("store", add=visits("dora", twin="anna").assign(path="0.png"))
     with (
-        pytest.warns(OctjaxWarning, match="Identical pixels stay in the store as scans of 'dora'"),
+        warned("identical-pixels", "'dora'"),
         pytest.warns(OctjaxWarning, match=r'a withdrawn id in their "twin" \(1 scans'),
     ):
         assert withdraw("anna").scans["group_id"].tolist() == ["bert", "cleo", "dora"]
@@ -214,7 +215,7 @@ def test_splits_are_carried_to_another_size_by_id_or_by_pixels(visits, cli, prep
     assert small.scans["split"].value_counts().to_dict() == {"train": 8, "val": 6, "test": 6}
     renamed = prepare(table.assign(patient_id=range(10)), size=(4, 4), splits_from=first)
     assert renamed.scans["split"].equals(first.scans["split"])
-    with pytest.warns(OctjaxWarning, match="The source's own splits are ignored"):
+    with warned("ignored-splits"):
         assert prepare(table.assign(split="train"), splits_from=first).fingerprint == first.fingerprint
     with pytest.raises(InputError, match="No patient of the source was recognised"):
         prepare(visits("z"), splits_from=first)
@@ -253,7 +254,7 @@ def test_a_job_that_was_running_caches_nothing_of_the_withdrawn(trio):
 
 def test_a_cache_that_cannot_be_written_only_warns(trio):
     store = octjax.open_store("store")
-    with pytest.warns(OctjaxWarning, match="Features are not cached, as 0.png/features cannot be written"):
+    with warned("no-cache", "0.png/features"):
         features = FeatureCache(store, "0.png/features").plain(ENCODER)
     np.testing.assert_array_equal(features, store.images.mean(axis=(1, 2)))
 
