@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from causes import refused
+from causes import refused, warned
 
 import octjax
 from octjax.storage.store_record import SkippedRow
@@ -82,15 +82,22 @@ def test_the_centres_of_format_1_are_found_beside_a_slice_with_a_mask(picture, p
     assert octjax.prepare(old, add=volume(picture, "a", 9, range(5))).scans["slice"].tolist() == [0, 2, 2]
 
 
-def test_a_label_called_protocol_in_a_store_of_the_first_release_stays_a_label():
+def test_a_label_called_protocol_in_a_store_of_the_first_release_stays_a_label(picture):
     before = octjax.open_store(shutil.copytree(FIXTURES / "release_v1/store", "store"))
     scans = pd.read_parquet("store/scans.parquet")
     scans.assign(protocol=scans["path"]).to_parquet("store/scans.parquet")
     store = octjax.open_store("store")
-    assert store.fingerprint == before.fingerprint and store.scans["protocol_original"].equals(scans["path"])
+    assert store.fingerprint == before.fingerprint and store.scans["protocol"].equals(scans["path"])
     assert octjax.inspect(store)["pairs"] == octjax.inspect(before)["pairs"]
     assert octjax.inspect(store)["pairs"]["inf"] > 0
 
     Path("ehr.csv").write_text(f"path,protocol\n{scans['path'][0]},monthly")
     store = octjax.prepare("store", labels="ehr.csv", overwrite=True)
-    assert store.fingerprint == before.fingerprint and store.scans["protocol_original"][0] == "monthly"
+    assert store.fingerprint == before.fingerprint and store.scans["protocol"][0] == "monthly"
+    store = octjax.prepare("store", withdraw=scans["patient_id"].iloc[-1])
+    assert "protocol" in octjax.inspect(store)["labels"] and store.scans["protocol"][0] == "monthly"
+
+    picture("new.png")
+    with warned("cohort", 'label "protocol"'):
+        store = octjax.prepare("store", add=pd.DataFrame({"path": ["new.png"], "patient_id": "newcomer"}))
+    assert "protocol" not in octjax.inspect(store)["labels"] and store.scans["protocol"][0] == "monthly"

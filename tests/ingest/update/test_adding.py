@@ -290,6 +290,7 @@ def test_a_store_of_the_release_grows_and_shrinks_back(name, visits):
 
     store = octjax.prepare("store", withdraw=["newcomer", known["patient_id"]])
     stays = (before.scans["patient_id"] != known["patient_id"]).to_numpy()
-    pd.testing.assert_frame_equal(store.scans, before.scans[stays].reset_index(drop=True), check_dtype=False)
+    left = store.scans.drop(columns="source_hash")
+    pd.testing.assert_frame_equal(left, before.scans[stays].reset_index(drop=True), check_dtype=False)
     for kind in before.record["shapes"]:
         np.testing.assert_array_equal(getattr(store, kind), getattr(before, kind)[stays])
