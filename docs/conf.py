@@ -14,6 +14,8 @@ highlight_language = "none"
 smartquotes = False  # They would turn a flag's two hyphens into a dash.
 
 html_theme = "furo"  # It uses the reader's own fonts, and fetches nothing.
+html_static_path = ["_static"]
+html_css_files = ["manual.css"]
 html_show_copyright = html_show_sphinx = html_copy_source = html_use_index = False
 
 

@@ -89,8 +89,8 @@ def field_texts(owner):
 def flag(option):
     """Returns a flag's item, with its choices and its default."""
     usage, text, default = option.usage, option.help.partition(" In Python, ")[0], option.default
-    if choices := re.search(r"Literal\[(.*?)\]", option.annotation):
-        usage = f"{usage.split()[0]} {{{re.sub('[^-,a-zA-Z0-9_]', '', choices[1])}}}"
+    if " " not in usage and (choices := re.search(r"Literal(\[.*?\])", option.annotation)):
+        usage += f" {{{','.join(map(str, ast.literal_eval(choices[1])))}}}"
     if text and default and " " in usage:
         text += f" The default is `{'x'.join(map(str, default)) if type(default) is tuple else default}`."
     return item(usage or option.name, text)
@@ -119,7 +119,7 @@ def commands():
             else:
                 shared[first].append(f"“{title}”")
         for first, titles in shared.items():
-            yield f"It also takes the flags of {link(first)} under {', '.join(titles)}.\n"
+            yield f"It also takes the flags of {link(first)} under {listed(titles)}.\n"
 
 
 def python():
@@ -139,7 +139,8 @@ def python():
         named = [x for x in declared.options if x.name in inspect.signature(function).parameters]
         yield "".join(item(x.name, x.help) for x in named)
         if "options" in inspect.signature(function).parameters:
-            yield "The `options` are that command's other flags, with underscores.\n"
+            others = listed([f"`{x.name}`" for x in declared.options if x.python and x not in named])
+            yield f"The `options` are that command's other flags: {others}.\n"
         if declared.returns:
             yield f"**Returns:** {declared.returns}\n"
     yield "## Other functions\n"

@@ -67,3 +67,9 @@ def test_the_pages_that_the_source_and_the_notebooks_name_exist():
             headings = re.findall(r"^#+ (.*)", (ROOT / page).read_text("utf-8"), re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
             assert anchor in ["", *anchors], f"{file.name} names {page}#{anchor}"
+
+
+def test_the_generated_pages_are_current(generated):
+    assert sorted(generated) == sorted((ROOT / "docs" / "reference" / "generated").iterdir())
+    for path, text in generated.items():
+        assert path.read_text("utf-8") == text, "Run `make docs`, and commit the pages that it writes."

@@ -25,7 +25,7 @@ class Trainable:
     blocks: Count | None = None
     """The number of last blocks that train, or all if there are fewer. The stem then stays as it is."""
     lora_rank: Count | None = None
-    """If set, those blocks' dense kernels stay as they are, and each gains a product A·B of this rank."""
+    """If set, only adapters (LoRA) of this rank train, on the dense layers of the last `blocks`."""
 
     @property
     def freezes(self) -> bool:

@@ -30,7 +30,7 @@ def test_the_site_loads_only_its_own_files(checkout, tmp_path):
 
 
 def test_broken_links_and_unlisted_pages_fail_the_build(checkout, tmp_path):
-    (docs := tmp_path / "docs").mkdir()
+    shutil.copytree(checkout / "docs" / "_static", (docs := tmp_path / "docs") / "_static")
     shutil.copy(checkout / "docs" / "conf.py", docs)
     (tmp_path / "README.md").write_text("# Top\n\n## All\n\n### Pages\n\n- [A](docs/a.md)\n")
     (docs / "a.md").write_text(
