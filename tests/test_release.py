@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import jax
 import pandas as pd
 import pytest
+from causes import refused
 from flax.traverse_util import flatten_dict
 
 import octjax
@@ -92,7 +93,7 @@ def test_a_vessel_unet_has_the_fingerprint_that_its_stored_validations_record(fo
 def test_a_users_table_under_a_name_that_was_free_is_not_replaced(folder):
     run = shutil.copytree(folder / "evaluation", folder / "with_a_table")
     (run / "predictions.csv").write_text("mine")
-    with pytest.raises(octjax.InputError, match=r"Move .*predictions\.csv elsewhere"):
+    with refused("run-file", "predictions.csv"):
         writer.start("evaluation", folder, run.name)
     assert (run / "predictions.csv").read_text() == "mine"
 

@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+from causes import refused
 
 import octjax
 from octjax.data.pairs import SameScan
@@ -57,9 +58,9 @@ def test_an_incomplete_file_is_explained(store, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import ml_collections\nget_config = lambda: ml_collections.ConfigDict({'kind': 'pretraining'})"
     )
-    with pytest.raises(octjax.InputError, match="takes no size"):
+    with refused("unknown-size"):
         octjax.load_config(f"{tmp_path}/mine.py:small")
-    with pytest.raises(octjax.InputError, match="lacks batch_size"):
+    with refused("missing-key", "batch_size"):
         octjax.pretrain(tmp_path / "mine.py", store, tmp_path / "run")
 
 
@@ -122,7 +123,7 @@ def test_with_a_users_rule_the_sampler_passes_through_but_no_other_unknown_key()
     config = with_key("simclr", "sampler.mine", 3)
     assert read_spec(config, "pretrain", pairs=SameScan()).sampler["mine"] == 3
     config.margin = 0.2
-    with pytest.raises(octjax.InputError, match=r"key 'margin' .* go in config\.custom"):
+    with refused("unknown-key", "'margin'", "config.custom"):
         read_spec(config, "pretrain", pairs=SameScan())
 
 
@@ -184,7 +185,7 @@ def test_a_users_key_is_recorded_in_custom_and_may_move_there(tc_run, store, tmp
     record.write_text(json.dumps(json.loads(record.read_text()) | {"note": 1}))
     run = octjax.pretrain(with_key("tc:smoke", "custom", {"note": 1}), store, tmp_path / "run")
     assert run.record["custom"] == {"note": 1}
-    with pytest.raises(octjax.InputError, match=r"custom\.note: 1 → 2"):
+    with refused("changed-run", "custom.note: 1 → 2"):
         octjax.pretrain(with_key("tc:smoke", "custom", {"note": 2}), store, tmp_path / "run")
 
 

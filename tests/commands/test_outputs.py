@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused, warned
 from PIL import Image
 
 import octjax
@@ -57,7 +58,7 @@ def test_predict_spares_its_inputs_and_the_files_of_runs(project, out, reason):
 
 def test_predict_spares_the_manifest_of_a_folder_that_it_reads(project):
     manifest = (project / "scans.csv").rename(project / "manifest.csv")
-    with pytest.raises(InputError, match="is read by this command"):
+    with refused("out-is-input"):
         octjax.predict(project / "supervised", project, manifest, overwrite=True)
 
 
@@ -68,13 +69,13 @@ def test_predict_replaces_its_own_earlier_table_even_in_a_run(project):
 
 
 def test_an_export_and_vessel_maps_do_not_replace_their_source(project):
-    with pytest.raises(InputError, match="is read by this command"):
+    with refused("out-is-input"):
         octjax.export(project / "export.safetensors", project / "export.safetensors", overwrite=True)
     maps = project / "maps"
     octjax.predict(project / "unet", project / "scans.csv", maps)
     (project / "again.csv").write_text(f"path\n{next(maps.rglob('*.png'))}\n")
     for source in maps, maps / "manifest.csv", project / "again.csv":
-        with pytest.raises(InputError, match="which this command reads"):
+        with refused("out-is-input"):
             octjax.predict(project / "unet", source, maps, overwrite=True)
     assert len(list(maps.rglob("*.png"))) == 2
 
@@ -138,7 +139,7 @@ def test_a_cache_of_compilations_that_cannot_be_written_only_warns(tmp_path, mon
     jax.config.update("jax_compilation_cache_dir", None)
     monkeypatch.setattr(Path, "mkdir", read_only)
     try:
-        with pytest.warns(OctjaxWarning, match=r"Read-only file system.*XDG_CACHE_HOME"):
+        with warned("no-cache", "Read-only file system", "XDG_CACHE_HOME"):
             keep_compilations()
         assert not jax.config.jax_compilation_cache_dir
     finally:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused
 
 import octjax
 from octjax.common.spreadsheets import read_csv
@@ -138,7 +139,7 @@ def test_every_scan_that_lists_a_finding_has_it(clinic):
     values = ["IRF", "SRF", "IRF|SRF", "SRF|IRF", "none", "srf; irf", "no IRF", "PED+SRF"]
     for label, expected in (("IRF", [1, 0, 1, 1, 0, 1, 0, 0]), ("PED", [0] * 7 + [1])):
         assert read(clinic, f"findings={label}", values).targets[:32:4, 0].tolist() == expected
-    with pytest.raises(InputError, match=r"would be two classes.*--label findings=CLASS"):
+    with refused("bad-classes", "--label findings=CLASS"):
         read(clinic, "findings", values)
     task, outside = read(clinic, "findings=IRF", values).task, np.resize(["ERM|IRF", "SRF,PED"], 1000)
     found = LabelledScans.read(task, clinic.changed(findings=outside).store, {}).values

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused, warned
 
-from octjax.errors import InputError, OctjaxWarning
+from octjax.errors import InputError
 from octjax.storage.store import Store
 from octjax.storage.store_record import StoreRecord
 from octjax.storage.task import Task
@@ -110,7 +111,7 @@ def test_a_number_for_no_event_stops_until_it_is_named(placeholder):
 
 
 def test_negative_times_are_left_out_with_a_warning():
-    with pytest.warns(OctjaxWarning, match='"wet" is negative for 1 eyes'):
+    with warned("early-event", '"wet"', "for 1 eyes"):
         found = read("wet@time", {"wet": [12, -5, 0, NAN], "follow_up_end": MONTHS})
     np.testing.assert_array_equal(found[:, 0], [365, NAN, NAN, 548])
 
@@ -120,7 +121,7 @@ def test_an_eye_that_leaves_the_stage_at_risk_with_no_event_is_not_taken_to_be_f
     table = {"patient_id": list("aaaabbbb"), "day": [0.0, 100, 200, 300] * 2, "stage": stages}
     table |= {"wet": NAN, "follow_up_end": 300}
     task = {"time": "day", "at_risk_label": "stage", "at_risk": "mid"}
-    with pytest.raises(InputError, match=r"1 eyes have no wet, .* from mid to late\. .*left_stage=event"):
+    with refused("left-stage", "1 eyes have no wet", "from mid to late", "left_stage=event"):
         read("wet@time", table, **task)
     for choice, first in ("event", [200, 1, 100]), ("censored", [200, 0, 200]), ("free", [300, 0, 300]):
         assert read("wet@time", table, **task, left_stage=choice)[[0, 5], :3].tolist() == [

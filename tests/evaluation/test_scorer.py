@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused
 
 from octjax.common.spreadsheets import read_csv
-from octjax.errors import InputError
 from octjax.evaluation.leakage.used_labels import LabelsRecord
 from octjax.evaluation.scoring.scorer import DIFFERENCE, Group, by_metric, mean_over, score, subtract
 from octjax.statistics import estimate
@@ -66,7 +66,7 @@ def test_every_stored_summary_opens_and_is_written_as_it_is_read(path, tmp_path)
     summary.write(copy)
     assert summary.leakage and Summary.read(copy).model_dump() == summary.model_dump()
     (tmp_path / Run.SUMMARY).write_text(json.dumps(summary.model_dump() | {"format_version": 3}))
-    with pytest.raises(InputError, match="Upgrade octjax"):
+    with refused("later-format"):
         Summary.read(copy)
 
 

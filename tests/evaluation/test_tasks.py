@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused
 
 import octjax
 from octjax.augment import Preprocessing
@@ -104,7 +105,7 @@ def test_times_of_conversion_are_in_the_unit_of_the_scans_own():
     assert labels_of(replace(CONVERSION, at_risk=()), "week", **in_weeks).targets[:, 0].tolist() == [0, 1]
     with pytest.raises(InputError, match="is not a date"):
         labels_of(CONVERSION, "date", **EYES)
-    with pytest.raises(InputError, match="several values"):
+    with refused("several-values"):
         labels_of(CONVERSION, **EYES.assign(converts=np.arange(7)))
 
 

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused
 from scipy.special import expit
 from sklearn.metrics.pairwise import cosine_similarity
 
@@ -75,7 +76,7 @@ def test_a_map_lies_over_its_cause_after_a_crop_and_a_resize(model):
 def test_a_backbone_whose_parts_do_not_add_up_gets_no_map(model, home, monkeypatch):
     model = rebuilt(model, "vit_tiny", Preprocessing((8, 16)), low=-0.5)
     monkeypatch.setattr(type(model.encoder.network), "pooled_parts", Backbone.pooled_parts)
-    with pytest.raises(octjax.InputError, match="no map would be true"):
+    with refused("untrue-map"):
         activation_maps(model, home.images[:1])
 
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pandas as pd
 import pytest
+from causes import refused
 from sklearn.metrics import recall_score, roc_auc_score
 
 import octjax
@@ -55,7 +56,7 @@ def test_an_overlap_at_home_goes_with_the_model_but_an_outside_cohorts_name_does
     card = file.with_suffix(".md").read_text("utf-8")
     assert "ours learnt from 30 of the test patients" in card
     assert b"vienna" not in file.read_bytes() and "vienna" not in card
-    with pytest.raises(octjax.InputError, match="is a model file, not an encoder"):
+    with refused("not-an-encoder"):
         octjax.load_encoder(file)
 
 
@@ -116,7 +117,7 @@ def test_a_newer_format_asks_for_a_newer_octjax(evaluation, away, tmp_path, monk
     with monkeypatch.context() as later:
         later.setattr(files, "MODEL_FORMAT", 3)
         file = octjax.export(evaluation, tmp_path / "new.safetensors", model=True)
-    with pytest.raises(octjax.InputError, match=r"model format 3.*Upgrade"):
+    with refused("later-format", "model format 3"):
         octjax.predict(file, away)
 
 

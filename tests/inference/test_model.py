@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused
 from PIL import Image
 
 import octjax
@@ -93,7 +94,7 @@ def test_a_runs_heads_are_not_taken_for_a_model_file(released, tmp_path):
     of_features = replace(read_models(heads)[0], source="features.npz", digest=None)
     save_models([of_features], tmp_path / heads.name)
     for file in heads, tmp_path / heads.name:
-        with pytest.raises(octjax.InputError, match="without their encoders"):
+        with refused("heads-alone"):
             load_model(file)
 
 

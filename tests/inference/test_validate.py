@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused
 from sklearn.metrics import mean_absolute_error, recall_score, roc_auc_score
 
 import octjax
@@ -90,9 +91,9 @@ def test_a_class_that_is_left_out_is_counted_and_the_failure_is_printed(model, a
 
 
 def test_a_run_refuses_its_own_patients_and_one_of_several_tasks_must_be_chosen(evaluation, home, tmp_path):
-    with pytest.raises(octjax.InputError, match="learnt from 60 of the outside cohort's patients"):
+    with refused("leakage", "60 of the outside cohort"):
         octjax.validate(evaluation, home, tmp_path, label="glow")
-    with pytest.raises(octjax.InputError, match=r"several tasks.*--task"):
+    with refused("which-task", "--task"):
         octjax.validate(evaluation, home, tmp_path)
 
 

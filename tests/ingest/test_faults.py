@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused
 
 import octjax
 from octjax import InputError
@@ -43,9 +44,9 @@ def test_all_faults_are_listed_in_one_pass_and_skipping_records_them(clinic, cli
         'clinic.csv, row 10, column "patient_id": is blank',
     ]
     before = set(Path().iterdir())
-    refused = cli("prepare clinic.csv --out store")
-    assert refused.code == 2 and set(Path().iterdir()) == before
-    assert all(line in refused.err for line in [*expected, "5 of 9 rows", "--skip-bad"])
+    outcome = cli("prepare clinic.csv --out store")
+    assert outcome.code == 2 and set(Path().iterdir()) == before
+    assert all(line in outcome.err for line in [*expected, "5 of 9 rows", "--skip-bad"])
 
     assert cli("prepare clinic.csv --out store --skip-bad --size 8x8").code == 0
     store = octjax.open_store("store")
@@ -69,11 +70,11 @@ def test_nothing_is_overwritten_unasked(clinic):
         return octjax.prepare(clinic, out, size=(8, 8), **options)
 
     for out in ("scans", "clinic.csv", "."):
-        with pytest.raises(InputError, match=r"holds something other than a store|is not an empty folder"):
+        with refused("out-taken"):
             prepare(out, overwrite=True)
     Path("store").mkdir()
     first = prepare("store").fingerprint
-    with pytest.raises(InputError, match="pass --overwrite"):
+    with refused("out-exists", "--overwrite"):
         prepare("store")
     with pytest.raises(InputError, match="no known pixel spacing"):
         prepare("store", overwrite=True, spacing_um=(7, 20))
@@ -83,14 +84,14 @@ def test_nothing_is_overwritten_unasked(clinic):
         != prepare("store", overwrite=True, split="1/0/0").fingerprint
     )
     Path("store/notes.txt").write_text("mine")
-    with pytest.raises(InputError, match="holds something other than a store"):
+    with refused("out-taken", "a store"):
         prepare("store", overwrite=True)
 
 
 def test_a_second_writer_is_refused(clinic, tmp_path):
     with (
         workspace(tmp_path.resolve() / "store"),
-        pytest.raises(InputError, match="Another process is writing"),
+        refused("locked"),
     ):
         octjax.prepare(clinic, "store")
 

@@ -3,11 +3,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused, warned
 from PIL import Image
 from safetensors.numpy import load_file
 
 import octjax
-from octjax.errors import InputError, OctjaxWarning
+from octjax.errors import InputError
 from octjax.storage.run import Run
 from octjax.training.config.reading import read_spec
 from octjax.training.tasks.planning import plan_task
@@ -113,13 +114,13 @@ def test_validate_never_scores_the_training_patients(layers, traced, tmp_path):
     own = octjax.validate(layers, traced, tmp_path / "own")
     pd.testing.assert_frame_equal(own.results, layers.results)
     table = pd.DataFrame([draw(tmp_path, number) for number in (1, 100)])
-    with pytest.raises(InputError, match="learnt from 1 of the outside cohort's patients"):
+    with refused("leakage", "from 1 of the outside cohort"):
         octjax.validate(layers, octjax.prepare(table, tmp_path / "s", SIZE, root=tmp_path), tmp_path / "v")
 
 
 def test_lesions_are_learnt_and_a_class_without_examples_is_left_blank(traced, outside, tmp_path):
     config = octjax.load_config("segmentation:smoke", LEARNS | {"classes": ("cyst", "drusen")})
-    with pytest.warns(OctjaxWarning, match="No training scan has drusen"):
+    with warned("absent-class", "drusen"):
         run = octjax.train(config, traced, tmp_path / "run")
     dice = run.results.query("metric == 'dice'").set_index("class")
     assert dice["value"]["cyst"] == dice["value"][""] > 0.8 and list(dice["scans"]) == [5, 5, 0]
@@ -165,9 +166,9 @@ def test_surfaces_that_are_upside_down_are_refused(outside, tmp_path):
 
 
 def test_other_commands_say_what_such_a_model_is_for(layers, traced, tmp_path):
-    with pytest.raises(InputError, match="maps and not features"):
+    with refused("not-an-encoder"):
         octjax.load_encoder(layers)
     with pytest.raises(InputError, match="`predict` and `validate` take it"):
         octjax.explain(layers, traced, tmp_path / "out")
-    with pytest.raises(InputError, match="give a folder as --out"):
+    with refused("out-suffix", "folder as --out"):
         octjax.predict(layers, traced, tmp_path / "out.csv")

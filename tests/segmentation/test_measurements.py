@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused
 from PIL import Image
 
 import octjax
@@ -159,7 +160,7 @@ def test_a_spacing_in_mm_gives_the_right_thickness_or_a_stop(tmp_path):
     table = phantom(tmp_path, "R", "2021-01-01")[6:7].assign(spacing_y_um=0.005, spacing_x_um=0.25)
     with pytest.raises(InputError, match=r"'0.005' is not a pixel's size in µm.* --source-spacing-um"):
         predict(RETINA, table, tmp_path, Raster())
-    with pytest.raises(InputError, match="--source-spacing-um takes µm"):
+    with refused("bad-spacing", "--source-spacing-um"):
         predict(RETINA, table, tmp_path, Raster(), source_spacing_um=(0.005, 0.25))
     with pytest.raises(InputError, match="--slice-spacing-um takes 2 to 3,000 µm"):
         Raster(0.5)

@@ -3,10 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+from causes import warned
 from PIL import Image
 
 import octjax
-from octjax.errors import InputError, OctjaxWarning
+from octjax.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
 CLASSES = np.array([[0, 1, 2, 0]] * 4, np.uint8)
@@ -62,7 +63,7 @@ def test_a_colour_means_one_class_in_all_files(masks_of):
 
 def test_an_ignored_value_is_never_taken_for_a_class(masks_of):
     ungraded = np.where(CLASSES == 1, 255, CLASSES).astype(np.uint8)
-    with pytest.warns(OctjaxWarning, match="4 pixels of the masks are taken as ungraded"):
+    with warned("ungraded", "4 pixels"):
         assert (masks_of(Image.fromarray(ungraded)) == ungraded).all()
     with pytest.raises(InputError, match=r"only #ffffff.*numbered classes.*--mask-ignore 255"):
         masks_of(Image.fromarray(CLASSES), Image.fromarray(CLASSES == 1))

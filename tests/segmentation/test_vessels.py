@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused, warned
 from PIL import Image, ImageDraw
 
 import octjax
@@ -136,13 +137,13 @@ def test_a_resumed_run_keeps_a_better_step_and_refuses_other_masks(run, masked, 
 def test_only_scans_with_masks_are_learnt_from(masked, store, tmp_path):
     spec = read_spec("vessel_unet:smoke", "train")
     assert list(plan_task(spec, masked).rows("train")) == [1, 2, 3, 4, 5, 6]
-    with pytest.raises(InputError, match=r"no masks.*mask_path"):
+    with refused("no-outlines", "mask_path"):
         octjax.train("vessel_unet:smoke", store, tmp_path / "run")
-    with pytest.raises(InputError, match="is empty"):
+    with refused("empty-masks"):
         plan_task(spec, replace(masked, masks=0 * masked.masks))
-    with pytest.raises(InputError, match=r"ungraded pixels.*--config segmentation"):
+    with refused("ignored-pixels", "--config segmentation"):
         plan_task(spec, replace(masked, masks=255 * masked.masks))
-    with pytest.warns(OctjaxWarning, match="classes up to 2"):
+    with warned("merged-classes", "up to 2"):
         plan_task(spec, replace(masked, masks=2 * masked.masks))
     assert not (tmp_path / "run").exists()
 
@@ -214,7 +215,7 @@ def test_the_folder_appears_whole_and_replaces_only_maps(run, source, tmp_path):
     assert len(list(out.rglob("*.png"))) == 1
     (out / "maps" / "mine.png").touch()
     for folder in (out, tmp_path / "a"):
-        with pytest.raises(InputError, match="something other"):
+        with refused("out-taken"):
             octjax.predict(run, one, folder, overwrite=True)
 
 

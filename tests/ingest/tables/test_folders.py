@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from causes import refused, warned
 
 import octjax
 from octjax import InputError
@@ -31,7 +32,7 @@ def test_a_benchmark_folder_gives_splits_and_classes(picture, prepare):
 def test_a_folder_of_class_folders_gives_labels(inside, picture, prepare):
     for path in ("AMD/1.png", "AMD/2.png", "NA/1.png", "overview.png"):
         picture(f"data/{inside}{path}")
-    with pytest.warns(OctjaxWarning, match="1 scans lie outside the class folders"):
+    with warned("no-folder-label", "1 scans"):
         scans = prepare("data", patient_per_image=True).scans
     assert scans["label"].fillna("").tolist() == ["AMD", "AMD", "NA", ""]
     with pytest.raises(InputError, match="--patient-per-image"):
@@ -61,9 +62,9 @@ def test_given_splits_that_share_a_patient_are_reported_with_an_offer(picture, c
     ):
         picture(f"oct/{path}.jpeg")
     command = "prepare oct --pattern {label}-{patient_id}-*.jpeg --size 8x8 --out"
-    refused = cli(f"{command} refused")
-    assert refused.code == 2
-    assert "'1016042' (train and test)" in refused.err and "--split 70/15/15" in refused.err
+    outcome = cli(f"{command} refused")
+    assert outcome.code == 2
+    assert "'1016042' (train and test)" in outcome.err and "--split 70/15/15" in outcome.err
     assert not Path("refused").exists()
 
     assert cli(f"{command} anew --split 70/15/15").code == 0
@@ -102,7 +103,7 @@ def test_each_of_a_visits_volumes_gives_its_own_centre_and_labels(picture, prepa
     Path("labels.csv").write_text("patient_id,slice,fluid\n1,1,none\n1,3,much")
     scans = prepare(table, labels="labels.csv").scans
     assert scans[["path", "fluid"]].to_numpy().tolist() == [["short/1.png", "none"], ["long/3.png", "much"]]
-    with pytest.raises(InputError, match="volumes of different lengths"):
+    with refused("ambiguous-slices"):
         octjax.inspect(table.drop(columns="path"))
 
 
@@ -126,7 +127,7 @@ def test_paths_that_miss_the_pattern_are_listed(trial, picture, prepare):
     picture("trial/fundus.png")
     with pytest.raises(InputError, match=r"fundus.png' does not fit the pattern .*\n1 of \d+ rows or files"):
         prepare("trial", pattern="{patient_id}/W{week}/{eye}/{slice}")
-    with pytest.raises(InputError, match=r"fits no path of trial, such as Prime_FULL/02-010/W0/OD/0.png"):
+    with refused("no-scans", "trial", "Prime_FULL/02-010/W0/OD/0.png"):
         prepare("trial", pattern="{patient_id}_{eye}")
 
 
