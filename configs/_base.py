@@ -10,7 +10,9 @@ SIZES = ("paper", "small", "smoke")
 
 def base(size: str, kind: str) -> ConfigDict:
     if size not in SIZES:
-        raise InputError(f"Unknown size {size!r}. Use :small, :smoke, or none for the paper's setting.")
+        raise InputError(
+            f"Unknown size {size!r}. Use :small, :smoke, or none for the paper's setting.", "unknown-size"
+        )
     config = ConfigDict({"kind": kind})
     config.seed = 0
     config.steps = placeholder(int)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from octjax.common.files import Location, local_path
-from octjax.errors import InputError
+from octjax.errors import BadOption, InputError
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
@@ -154,7 +154,7 @@ def submit(
     elif model is not None and config is None and not codes:
         job = organiser.scoring_job(opened.sites, folder, model, label, task)
     else:
-        raise InputError(
+        raise BadOption(
             "Give --config and any --codes to train across the sites, or --model to test one at each."
         )
     quorum = len(job.sites) // 2 + 1 if quorum is None else quorum
@@ -179,11 +179,11 @@ def run_submit(kit: Location, workdir: Location | None = None, end: bool = False
     """
     _leave_accelerators_to_sites()
     if end + (arguments.get("config") is not None) + ("model" in arguments) != 1:
-        raise InputError("Give one of --config, to train; --model, to test; or --stop.")
+        raise BadOption("Give one of --config, to train; --model, to test; or --stop.")
     if end:
         stop(kit)
     elif not workdir:
-        raise InputError("Say where the result goes, with --workdir.")
+        raise InputError("Say where the result goes, with --workdir.", "missing-option")
     else:
         run = submit(kit, workdir, **arguments)
         print(f"{_table(run.results)}\n{run.path / run.RESULTS}" if "model" in arguments else run.path)

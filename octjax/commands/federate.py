@@ -12,7 +12,7 @@ from octjax.commands.train import score_test_patients
 from octjax.common.files import Location
 from octjax.common.wording import counted
 from octjax.data.pairs import PairRule
-from octjax.errors import InputError
+from octjax.errors import BadOption
 from octjax.evaluation.probes.monitor import monitor_for
 from octjax.federation.core.loop import fit
 from octjax.federation.core.simulation import plan_simulation, warn_of_idle_devices
@@ -62,7 +62,7 @@ def federate(
     if spec.kind == "study":
         return run_study(StudyPlan.make(spec, store, labels, DataMesh()), Path(workdir), write_report)
     if len(labels) > 1:
-        raise InputError("Only a study takes more than one --label.")
+        raise BadOption("Only a study takes more than one --label.")
 
     simulation = plan_simulation(plan_task(spec, store, *labels), mesh := DataMesh())
     task, model, rows = simulation.task, simulation.task.model, simulation.learnt_from

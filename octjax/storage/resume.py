@@ -42,13 +42,16 @@ def claim(
     text = _record(config, about | {"changes": len(store.history)}, supplied)
     if len(set(gather(hashlib.sha256(text.encode()).hexdigest()))) > 1:
         raise InputError(
-            "The hosts differ in their config, store or versions. Give each the same command and files."
+            "The hosts differ in their config, store or versions. Give each the same command and files.",
+            "hosts-differ",
         )
     run = Run(workdir)
     with ExitStack() as held:
         by_leader(lambda: _take(run, text, store, seen, moved or {}, held))
         if not all(gather((run.path / Run.RECORD).exists())):
-            raise InputError(f"Some hosts cannot see {run.path}. Put the workdir on a shared file system.")
+            raise InputError(
+                f"Some hosts cannot see {run.path}. Put the workdir on a shared file system.", "hosts-differ"
+            )
         yield run
         gather(None)  # so that no host goes on before the results are written
 
@@ -81,7 +84,9 @@ def _take(
         for path in filter(Path.exists, tables):
             _check_is_ours(path)
     elif workdir.exists() and (workdir.is_file() or any(path.name[0] != "." for path in workdir.iterdir())):
-        raise InputError(f"{workdir} exists and is not a run. Choose a new or empty folder as the workdir.")
+        raise InputError(
+            f"{workdir} exists and is not a run. Choose a new or empty folder as the workdir.", "not-a-run"
+        )
     workdir.mkdir(parents=True, exist_ok=True)
     refusal = f"Another process is working in {workdir}. Stop it, or choose another workdir."
     held.enter_context(locked(workdir / LOCK, workdir, refusal))
@@ -90,7 +95,8 @@ def _take(
         if run.step and not (workdir / Run.CHECKPOINTS).exists():
             raise InputError(
                 f"{workdir} has lost its {Run.CHECKPOINTS}, so it cannot be resumed, and starting again "
-                "would replace its encoder. Choose another workdir."
+                "would replace its encoder. Choose another workdir.",
+                "lost-checkpoints",
             )
     _write(workdir, record, seen)
 
@@ -106,5 +112,5 @@ def _check_is_ours(table: Path) -> None:
     with table.open("rb") as file:
         if not file.read(40).replace(b'"', b"").startswith(b"cohort,task,encoder,"):
             raise InputError(
-                f"This run writes a {table.name} of its own, unlike this. Move {table} elsewhere."
+                f"This run writes a {table.name} of its own, unlike this. Move {table} elsewhere.", "run-file"
             )

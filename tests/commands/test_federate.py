@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused, warned
 from sklearn.metrics import cohen_kappa_score, roc_auc_score
 
 import octjax
@@ -151,7 +152,7 @@ def test_a_finished_study_takes_another_margin_but_no_other_training(study, maps
 
 def test_a_study_runs_on_any_label_with_made_up_sites(store, tmp_path):
     overrides = {"federation.partition": "iid", "federation.shares": "2,1", "study.seeds": 1}
-    with pytest.warns(OctjaxWarning, match="no known order"):
+    with warned("no-order"):
         run = octjax.federate(
             octjax.load_config("rop_study:smoke", overrides), store, tmp_path, label="stage"
         )
@@ -276,9 +277,9 @@ def test_bad_input_is_explained_before_anything_is_written(arguments, message, s
 
 
 def test_scans_without_a_site_and_test_patients_in_training_are_refused(store, maps, tmp_path):
-    with pytest.raises(InputError, match=r"no scan has a site.*partition=iid"):
+    with refused("no-site", "partition=iid"):
         octjax.federate("simclr:smoke", replace(store, scans=store.scans.assign(site=None)), tmp_path)
-    with pytest.raises(InputError, match="learnt from 1 of the test patients"):
+    with refused("leakage", "1 of the test patients"):
         octjax.federate("rop_study:smoke", replace(maps, scans=maps.scans.assign(patient_id="one")), tmp_path)
-    with pytest.raises(InputError, match="for `octjax federate`"):
+    with refused("wrong-command", "for `octjax federate`"):
         octjax.train("rop_study:smoke", maps, tmp_path)

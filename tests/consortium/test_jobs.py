@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused, warned
 from flax.serialization import msgpack_restore, msgpack_serialize
 
 import octjax
@@ -54,7 +55,7 @@ class Threads:
         self.link.ask("submit", content=job.to_bytes())
         self.hub.finish(coordinator.run_job(self.hub, self.folder / "jobs" / job.name))
         now = self.link.ask("status")
-        self.state, self.notes = now["state"], "\n".join(text for _, text in now["notes"])
+        self.state, self.notes = now["state"], "\n".join(text for _, text, _ in now["notes"])
         return Run(self.folder / "jobs" / job.name / "run")
 
 
@@ -136,11 +137,9 @@ def test_a_site_sends_the_spreads_of_its_bins_only_for_the_calibration(threads):
 
 def test_simulated_sites_that_are_too_small_to_calibrate_say_so(hospitals, tmp_path):
     config = octjax.load_config("supervised:smoke", {"federation.min_patients": 8})
-    with pytest.warns(
-        octjax.errors.OctjaxWarning, match="not calibrated.*lower config.federation.min_patients"
-    ):
+    with warned("not-calibrated", "config.federation.min_patients"):
         run = octjax.federate(config, hospitals["pooled"], tmp_path, label="sex")
-    with pytest.warns(octjax.errors.OctjaxWarning, match="not calibrated"):
+    with warned("not-calibrated"):
         octjax.predict(run, hospitals["site0"])
 
 
@@ -284,7 +283,7 @@ def test_a_rename_touches_one_column(hospitals, tmp_path, monkeypatch):
     store = hospitals["site0"]
     store = replace(store, scans=store.scans.assign(grade=store.scans["sex"]))
     monkeypatch.setattr("octjax.federation.network.rules.open_store", lambda _: store)
-    with pytest.raises(octjax.InputError, match="as in --rename-class sex:F=woman"):
+    with refused("bad-option", "--rename-class sex:F=woman"):
         Rules("store", ["sex", "grade"], rename_class={"F": "woman"}).open_store(tmp_path)
     scans = Rules("store", ["sex", "grade"], rename_class={"sex:F": "woman"}).open_store(tmp_path).scans
     assert set(scans["sex"]) == {"woman", "M"} and set(scans["grade"]) == {"F", "M"}

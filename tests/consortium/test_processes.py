@@ -14,12 +14,12 @@ import jax
 import msgpack
 import psutil
 import pytest
+from causes import refused, warned
 from flax.serialization import msgpack_restore, msgpack_serialize
 from loopback import only_loopback
 
 import octjax
 from octjax import consortium
-from octjax.errors import OctjaxWarning
 from octjax.federation.core.messages import Refusal
 from octjax.federation.network import flare
 from octjax.federation.network.hub import Link
@@ -104,7 +104,7 @@ def test_runs_outlive_a_killed_coordinator_and_a_killed_site(parties, difference
         assert "Resuming after round" in (parties.folder / f"{COORDINATOR}.log").read_text()
 
         config.rounds = 10_000
-        with pytest.warns(OctjaxWarning, match="Site site2 is left out of round"):
+        with warned("site-left-out", "site2", "round"):
             following = pool.submit(
                 consortium.submit, parties.kit(), tmp_path / "long", config=config, label="sex", timeout=15
             )
@@ -139,7 +139,7 @@ def test_a_kit_from_another_consortium_is_refused_by_both_sides(parties, tmp_pat
     with pytest.raises(octjax.InputError, match="from another consortium"):
         consortium.status(foreign)
     shutil.copy(parties.kit() / "keys" / flare.ROOT, foreign / "keys")
-    with pytest.raises(octjax.InputError, match="of two consortia"):
+    with refused("mixed-certificates"):
         consortium.status(foreign)
 
     def is_answered(keys):

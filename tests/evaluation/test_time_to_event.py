@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from causes import warned
 
 import octjax
 from octjax import survival
-from octjax.errors import OctjaxWarning
 from octjax.storage.store_record import StoreRecord
 from octjax.storage.task import Task
 from octjax.targets.kinds import read_labels, resolve
@@ -136,18 +136,18 @@ def test_the_report_draws_the_curves_and_says_that_risks_are_too_low_where_event
 
 def test_cross_validation_by_visit_and_a_horizon_beyond_follow_up(clinic, evaluate_clinic):
     options = {"label": f"{LABEL}:365,2000", "cross_validate": 2, "unit": "visit"}
-    run, warned = evaluate_clinic(followed(clinic), config=ALL_LABELS, **options)
+    run, said = evaluate_clinic(followed(clinic), config=ALL_LABELS, **options)
     scores = run.results.set_index("metric")["value"]
     assert scores["c_index"] > 0.75 and scores["auroc@365"] > 0.8 and np.isnan(scores["brier@2000"])
-    assert "Scores at 2000 days are undefined, as no scan is followed so long" in warned
+    assert "Scores at 2000 days are undefined, as no scan is followed so long" in said
 
 
 def test_windows_whose_risks_cross_point_to_the_time_to_the_event(clinic, evaluate_clinic):
-    run, warned = evaluate_clinic(followed(clinic), label=["converted@300", "converted@310"])
+    run, said = evaluate_clinic(followed(clinic), label=["converted@300", "converted@310"])
     table = pd.read_csv(run.path / "predictions.csv").query("saved")
     risks = table.pivot(index="path", columns="task", values="risk").dropna()
     crossed = (risks["converted@300"] > risks["converted@310"]).sum()
-    assert f"For {crossed} of {len(risks)} scans" in warned and f"--label {LABEL}" in warned
+    assert f"For {crossed} of {len(risks)} scans" in said and f"--label {LABEL}" in warned
 
 
 @pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
@@ -163,7 +163,7 @@ def test_a_federated_model_is_exported_validated_and_gives_a_risk_at_any_horizon
     run = octjax.federate(config, bright, tmp_path / "run", label="conversion_date@time:1500,2500")
     octjax.export(run, model := tmp_path / "model.safetensors", model=True)
 
-    with pytest.warns(OctjaxWarning, match="9000 days is extrapolated"):
+    with warned("extrapolated", "9000 days"):
         risks = octjax.predict(model, bright, horizon=[30, 9_000]).filter(like="risk by")
     assert (risks.iloc[:, [2, 0, 1, 3]].diff(axis=1).dropna(axis=1) > 0).all(axis=None)
     # The outside table gives the same events as a status, with weeks from each eye's first scan.

@@ -123,7 +123,8 @@ def fit_task(task: TrainingTask, total: np.ndarray, advice: str = "") -> Trainin
     except InputError:
         raise InputError(
             "At no site do enough training patients have what is to be learnt, and a site tells nothing of "
-            f"fewer than its min_patients.{advice}"
+            f"fewer than its min_patients.{advice}",
+            "few-patients",
         ) from None
 
 

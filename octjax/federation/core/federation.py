@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from octjax.errors import InputError, some, warn
+from octjax.errors import BadConfig, some, warn
 from octjax.federation.core.aggregator import add_up, pool_validation
 from octjax.federation.core.averaging import RunningMean
 from octjax.federation.core.local_training import LocalTraining
@@ -37,7 +37,7 @@ class Federation(Server):
         spec, work = task.spec, task.spec.federated
         epochs = work.local_epochs or (spec.steps is None) * (spec.epochs or 0) / spec.rounds
         if not (work.local_steps or epochs or spec.steps):
-            raise InputError("`octjax federate` needs config.steps or config.epochs to be at least 1.")
+            raise BadConfig("`octjax federate` needs config.steps or config.epochs to be at least 1.")
         examples, steps = sum(site.epoch_size for site in transport.sites.values()), {}
         for name, site in transport.sites.items():
             share = (spec.steps or 0) / spec.rounds * site.epoch_size / examples
@@ -72,15 +72,16 @@ class Federation(Server):
         else:
             replies = self.transport.ask(requests, "this round's validation", "none")
         if self.rules.result == "best" and len(replies) < len(requests):
-            warn("The choice of the best round thus compares scores of different patients.")
+            warn("The choice of the best round thus compares scores of different patients.", "few-patients")
         found = pool_validation(replies, target) if replies else None
         if calibrating and target and target.class_names:
             if not (found and found.outputs):
-                warn(UNCALIBRATED + self.small_site_advice)
+                warn(UNCALIBRATED + self.small_site_advice, "not-calibrated")
             elif unbinned := [name for name, reply in replies.items() if not reply.bins]:
                 warn(
                     f"The calibration leaves out {some(unbinned)}, where no class has enough validation "
-                    f"patients.{self.small_site_advice}"
+                    f"patients.{self.small_site_advice}",
+                    "few-patients",
                 )
         return found
 
@@ -105,7 +106,8 @@ class Federation(Server):
                 f"Validation leaves out {some(names)}, with too few validation patients for it."
                 + " Such a site sends its last epoch." * (rules.send == "best")
                 + " The result is the last round." * (rules.result == "best" and not self.validating)
-                + self.small_site_advice
+                + self.small_site_advice,
+                "few-patients",
             )
 
     def draw_pairs(self, log: Log) -> None:

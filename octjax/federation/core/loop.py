@@ -123,7 +123,8 @@ def _take_round(
     if wasted >= federation.spec.max_skipped_in_a_row:
         raise TrainingError(
             f"In round {number}, no site's training stayed finite ({', '.join(metrics)}). Start again with a "
-            "lower learning rate, or with --config.precision=float32."
+            "lower learning rate, or with --config.precision=float32.",
+            "not-finite",
         )
     saved = saved.replace(standing=state, wasted_steps=np.array(wasted, np.int32))
     row = {"round": number} | _summarise(number, metrics, federation.steps)
@@ -156,9 +157,15 @@ def _summarise(
     row["skipped"] = sum(site.skipped for site in metrics.values())
     for name, site in metrics.items():
         if not site.finite:
-            warn(f"Site {name}'s training was not finite in round {number}, so it is left out of that round.")
+            warn(
+                f"Site {name}'s training was not finite in round {number}, so it is left out of that round.",
+                "not-finite",
+            )
         elif site.skipped:
-            warn(f"Site {name} skipped {site.skipped:,} steps that were not finite in round {number}.")
+            warn(
+                f"Site {name} skipped {site.skipped:,} steps that were not finite in round {number}.",
+                "not-finite",
+            )
         figures = {
             "loss": site.means.get("loss", np.nan),
             "left_out": int(not site.finite),

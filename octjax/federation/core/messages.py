@@ -23,6 +23,8 @@ Reply = TypeVar("Reply")
 class Refusal(InputError):
     """One party will not do what another asks. Its text is sent, so it names no patient and no path."""
 
+    code = "refused"
+
 
 class SurveyRes(NamedTuple):
     size: tuple[int, int]

@@ -7,7 +7,7 @@ from string import ascii_uppercase
 import numpy as np
 import pandas as pd
 
-from octjax.errors import InputError, some, warn
+from octjax.errors import BadConfig, InputError, some, warn
 from octjax.storage.roles import label_choices
 from octjax.storage.splits import strata
 from octjax.storage.store import Store
@@ -24,7 +24,9 @@ def assign_sites(spec: TrainingSpec, store: Store, label: str) -> pd.Series:
         label = config.skew_label or label
         site_of = dirichlet_sites(store.scans, config.shares, spec.seed, label, config.alpha)
     if (count := site_of.nunique()) < len(config.shares):
-        warn(f"Only {count} of the {len(config.shares)} made-up sites were dealt any patient.")
+        warn(
+            f"Only {count} of the {len(config.shares)} made-up sites were dealt any patient.", "few-patients"
+        )
     return site_of
 
 
@@ -34,7 +36,8 @@ def given_sites(store: Store) -> pd.Series:
         which = "no scan has a site" if len(blank) == len(store) else f"{some(blank)} have no site"
         raise InputError(
             f"{store.path}: {which}. Give every row of the manifest a `site` and prepare it again, or make "
-            "sites up with --config.federation.partition=iid or dirichlet."
+            "sites up with --config.federation.partition=iid or dirichlet.",
+            "no-site",
         )
     return sites
 
@@ -52,7 +55,7 @@ def dirichlet_sites(
     A group of patients goes with its rarest class. A measurement's classes are its quartiles.
     """
     if label not in (known := label_choices(scans)):
-        raise InputError(
+        raise BadConfig(
             f"A Dirichlet partition deals the classes of a label unevenly, but {label!r} is none. Pass "
             f"--config.federation.skew_label=COLUMN, with one of: {', '.join(known) or 'no label is there'}."
         )

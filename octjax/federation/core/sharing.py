@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from flax.traverse_util import flatten_dict
 
-from octjax.errors import InputError
+from octjax.errors import BadConfig
 from octjax.networks import readout
 from octjax.training.objectives.base import Objective, Weights
 
@@ -22,7 +22,7 @@ def shared_part(weights: Weights, objective: Objective, local_norms: bool) -> We
 
     shared = jax.tree.map_with_path(lambda path, leaf: None if is_kept(path) else leaf, weights)
     if not jax.tree.leaves(shared):
-        raise InputError("The objective's `shares` is false for every network, so nothing can be sent.")
+        raise BadConfig("The objective's `shares` is false for every network, so nothing can be sent.")
     return shared
 
 

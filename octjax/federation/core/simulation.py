@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from octjax.errors import InputError, some, warn
+from octjax.errors import BadConfig, InputError, some, warn
 from octjax.federation.core.aggregator import MIN_PATIENTS, Aggregator, add_up, fit_task
 from octjax.federation.core.client import Client, held_rows
 from octjax.federation.core.federation import Federation
@@ -44,7 +44,7 @@ class Simulation(Federation):
             others = ",".join(names) if all(name.isalnum() for name in names) else shlex.quote(repr(names))
             faults.append(f"Or train at the other sites alone, with --config.federation.sites={others}.")
         if faults:
-            raise InputError("\n".join(faults))
+            raise InputError("\n".join(faults), "site-faults")
         return cls.plan(InProcess(clients, mesh), task, training)
 
     @property
@@ -76,11 +76,12 @@ def _fitted(task: TrainingTask, held: Mapping[str, np.ndarray]) -> TrainingTask:
     sent = {name: aggregator.sums(own) for name, own in sums.items()}
     few = f"fewer than {aggregator.min_patients} training patients"
     if small := [name for name, own in rows.items() if not aggregator.allows(len(set(task.patients[own])))]:
-        warn(f"A real site would refuse to train with {few}, as at {some(small)}.")
+        warn(f"A real site would refuse to train with {few}, as at {some(small)}.", "few-patients")
     if silent := [name for name in sent if not np.array_equal(sent[name].total, sums[name].total)]:
         warn(
             f"The sums from {some(silent)} leave out any class, surface or measurement that {few} have "
-            f"there.{Simulation.small_site_advice}"
+            f"there.{Simulation.small_site_advice}",
+            "few-patients",
         )
     return fit_task(task, add_up(sent.values()), Simulation.small_site_advice)
 
@@ -89,13 +90,17 @@ def members(task: TrainingTask, site_of: pd.Series) -> list[str]:
     """Returns the sites that can train, in order: all of them, or those in `config.federation.sites`."""
     names, wanted = sorted(site_of.unique()), list(map(str, task.spec.federated.sites or ()))
     if unknown := [name for name in wanted if name not in names]:
-        raise InputError(f"config.federation.sites names {unknown[0]!r}, but the sites are {some(names)}.")
+        raise BadConfig(f"config.federation.sites names {unknown[0]!r}, but the sites are {some(names)}.")
     names = sorted(set(wanted)) or names
     idle = sorted(set(names) - set(site_of.iloc[task.rows("train")]))
     if idle == names:
-        raise InputError(f"There is no scan to train on at {some(idle)}. Prepare it with another --split.")
+        raise InputError(
+            f"There is no scan to train on at {some(idle)}. Prepare it with another --split.", "empty-split"
+        )
     if idle:
-        warn(f"There is no scan to train on at {some(idle)}, so the other sites train without.")
+        warn(
+            f"There is no scan to train on at {some(idle)}, so the other sites train without.", "empty-split"
+        )
     return [name for name in names if name not in idle]
 
 
@@ -105,4 +110,7 @@ def _aggregator(task: TrainingTask) -> Aggregator:
 
 def warn_of_idle_devices(mesh: DataMesh, sites: int, what: str) -> None:
     if sites < len(mesh.devices) and jax.default_backend() != "cpu":
-        warn(f"{what} leaves {len(mesh.devices) - sites} of {mesh} unused, as a site trains on one device.")
+        warn(
+            f"{what} leaves {len(mesh.devices) - sites} of {mesh} unused, as a site trains on one device.",
+            "idle-devices",
+        )

@@ -38,9 +38,11 @@ def agree(surveys: Mapping[str, SurveyRes], label: Task | None, allow_missing: b
     """Returns the terms of the job. It refuses differences that matter, and warns of the others."""
     for key, advice in _MUST_AGREE.items():
         if found := _differences(surveys, key):
-            raise InputError(f"The sites differ in {advice}: {found}.")
+            raise InputError(f"The sites differ in {advice}: {found}.", "sites-differ")
     if found := _differences(surveys, "preparation"):
-        warn(f"The stores were prepared differently ({found}). The model has the first's way.")
+        warn(
+            f"The stores were prepared differently ({found}). The model has the first's way.", "sites-differ"
+        )
     first, simulated = next(iter(surveys.values())), any(one.simulated for one in surveys.values())
     label = label and _resolved(replace(label, kind=first.kind), surveys, allow_missing)
     return Terms(first.size, first.channels, first.surfaces, first.preparation, simulated, first.names, label)
@@ -70,10 +72,11 @@ def _resolved(task: Task, surveys: Mapping[str, SurveyRes], allow_missing: bool)
         if (missing := _missing(surveys, named or everyone)) and not allow_missing:
             raise InputError(
                 f"{' '.join([missing, *cautions])} If a site only spells it otherwise, it should join with "
-                "--rename-class THEIRS=OURS. If it has few or none, submit with --allow-missing-classes."
+                "--rename-class THEIRS=OURS. If it has few or none, submit with --allow-missing-classes.",
+                "missing-class",
             )
         for text in filter(None, [*cautions, missing]):
-            warn(text)
+            warn(text, "sites-differ")
     values = pd.Series(everyone, dtype=str)
     values = pd.to_numeric(values) if all(survey.numbered for survey in surveys.values()) else values
     table = pd.DataFrame({task.label: np.nan, column or task.label: values})

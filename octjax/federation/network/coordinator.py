@@ -69,7 +69,9 @@ def run_job(hub: Hub, folder: Path) -> str:
     """Returns the state in which the job ends. What goes wrong is told to the organiser."""
     with warnings.catch_warnings():
         warnings.simplefilter("always", OctjaxWarning)
-        warnings.showwarning = lambda message, *_, **__: hub.note("warning", str(message))
+        warnings.showwarning = lambda said, *_, **__: hub.note(
+            "warning", str(said), getattr(said, "code", "")
+        )
         hub.stopping = lambda: False
         try:
             job = Job.from_bytes((folder / JOB_FILE).read_bytes())
@@ -81,11 +83,11 @@ def run_job(hub: Hub, folder: Path) -> str:
                 raise SystemExit(128 + 15) from None
             return "stopped"
         except (InputError, TrainingError) as error:
-            hub.note("error", str(error))
+            hub.note("error", str(error), error.code)
             return "refused" if isinstance(error, InputError) else "failed"
         except Exception as error:  # the coordinator outlives any job
             logger.warning(traceback.format_exc())
-            hub.note("error", f"The coordinator failed: {error!r}")
+            hub.note("error", f"The coordinator failed: {error!r}", "job-failed")
             return "failed"
 
 
@@ -113,7 +115,8 @@ def _train(remote: Remote, run: Run) -> None:
     if is_saved(run.path / Run.ENCODER, record["steps"]):
         warn(
             "This job had finished, so its result is only fetched again. For a model of the sites' "
-            "present scans, choose a workdir of another name."
+            "present scans, choose a workdir of another name.",
+            "finished-job",
         )
     fit(federation, run, checkpoint_every=1, only_last_model=True)
     hub.progress |= dict.fromkeys(("round", "rounds"), task.spec.rounds)

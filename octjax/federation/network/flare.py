@@ -54,7 +54,7 @@ def listening(address: Address, keys: Path, answer: Callable[[str, bytes], bytes
     try:
         socket.create_server((interface, address.port)).close()  # FLARE would retry for ever, and in silence
     except OSError as error:
-        raise InputError(f"Cannot listen on port {address.port}: {error.strerror}.") from None
+        raise InputError(f"Cannot listen on port {address.port}: {error.strerror}.", "port-taken") from None
 
     def reply(stream: Any) -> None:
         sender = stream.headers[flare("fuel.f3.cellnet.defs").MessageHeaderKey.ORIGIN]
@@ -158,7 +158,8 @@ class _Cell:
             )
         except flare("fuel.f3.cellnet.cell_cipher").InvalidCertChain as error:
             raise InputError(
-                f"The certificates in {keys} are of two consortia, or have expired ({error})."
+                f"The certificates in {keys} are of two consortia, or have expired ({error}).",
+                "mixed-certificates",
             ) from None
         self.core.ALL_CELLS.pop(name)  # or cells of one process would bypass the network and its certificates
         self.name, self.broken = name, threading.Event()
@@ -201,7 +202,8 @@ def _check_coordinator(address: Address, keys: Path) -> None:
     except ssl.SSLCertVerificationError as error:
         raise InputError(
             f"The certificate at {address} is not one that this kit trusts ({error.verify_message}). The "
-            "kit is from another consortium, or has expired, or something on the way is intercepting TLS."
+            "kit is from another consortium, or has expired, or something on the way is intercepting TLS.",
+            "certificate",
         ) from None
     except OSError as error:
         raise ConnectionError(f"No coordinator answers at {address} ({error.strerror or error}).") from None

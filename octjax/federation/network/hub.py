@@ -118,11 +118,11 @@ class Hub:
             (self.folder / ACTIVE).unlink(missing_ok=True)
             self.progress["state"] = state
 
-    def note(self, level: str, text: str) -> None:
+    def note(self, level: str, text: str, code: str = "") -> None:
         """Tells the coordinator's terminal and the organiser's. The level is "info", "warning" or "error"."""
         logger.info(text if level == "info" else f"{level}: {text}")
         with self.changed:
-            self.progress["notes"].append([level, text])
+            self.progress["notes"].append([level, text, code])
 
     def exchange(self, orders: Mapping[str, Order], timeout: float, wait_for_all: bool = False) -> None:
         """Waits until each order has a `reply` or a `fault`. Silence is one, unless `wait_for_all`."""

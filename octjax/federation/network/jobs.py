@@ -101,7 +101,7 @@ class Job:
         try:
             return read_spec(ConfigDict(config), "federate")
         except InputError as error:
-            raise Refusal(str(error)) from None
+            raise Refusal(str(error), error.code) from None
 
     @property
     def task_class(self) -> type[TrainingTask]:

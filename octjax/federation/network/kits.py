@@ -16,7 +16,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from octjax.common.files import Location, local_path
-from octjax.errors import InputError
+from octjax.errors import BadOption, InputError
 from octjax.federation.network.flare import ROOT, SERVER, Address, Line, flare
 from octjax.ingest.staging import staged_folder
 
@@ -46,12 +46,12 @@ class Kit:
             )
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
             raise InputError(
-                f"{path} is not a kit. Give a party's folder from `octjax consortium init`."
+                f"{path} is not a kit. Give a party's folder from `octjax consortium init`.", "bad-kit"
             ) from None
         if fields.get("format_version") != FORMAT_VERSION:
-            raise InputError(f"{path} was made by a later octjax. Upgrade octjax to use it.")
+            raise InputError(f"{path} was made by a later octjax. Upgrade octjax to use it.", "later-format")
         if role and role != (own := "site" if kit.name in kit.sites else kit.name):
-            raise InputError(f"{path} is the {own}'s kit, and this command needs the {role}'s.")
+            raise InputError(f"{path} is the {own}'s kit, and this command needs the {role}'s.", "bad-kit")
         return kit
 
     @property
@@ -98,7 +98,7 @@ def _provision(parties: Sequence[str], address: Address, folder: Path) -> Path:
     )
     provisioner.provision(flare("lighter.provision").prepare_project(project), logger=quiet)
     if errors:
-        raise InputError(f"FLARE could not make the certificates: {errors[0]}")
+        raise InputError(f"FLARE could not make the certificates: {errors[0]}", "bad-kit")
     return folder / "octjax" / "prod_00"
 
 
@@ -114,12 +114,12 @@ def _checked_sites(sites: Sequence[str]) -> list[str]:
             COORDINATOR,
             ORGANISER,
         ):
-            raise InputError(
+            raise BadOption(
                 f"{name!r} cannot name a site. Use up to 40 letters a to z, digits, - and _, and not "
                 f"{SERVER}, {COORDINATOR} or {ORGANISER}."
             )
     if len({name.lower() for name in names}) < max(len(names), 2):
-        raise InputError(
+        raise BadOption(
             f"A consortium needs two or more sites with different names, unlike {', '.join(names)}."
         )
     return sorted(names)
@@ -130,7 +130,7 @@ def _checked_address(address: str) -> Address:
         not (match := re.fullmatch(rf"(?P<host>{_HOST}):(?P<port>[0-9]+)", address))
         or not 0 < int(match["port"]) < 2**16
     ):
-        raise InputError(
+        raise BadOption(
             f"The address is a host's name or IPv4 number and a port, as in 127.0.0.1:8002, not {address!r}."
         )
     return Address(match["host"], int(match["port"]))

@@ -41,13 +41,16 @@ class LocalConsortium:
         deadline = time.monotonic() + START_SECONDS
         while time.monotonic() < deadline:
             if ended := [name for name, process in self.processes.items() if process.poll() is not None]:
-                raise TrainingError(f"{ended[0]} has ended. {self.folder / ended[0]}.log says why.")
+                raise TrainingError(
+                    f"{ended[0]} has ended. {self.folder / ended[0]}.log says why.", "party-lost"
+                )
             with suppress(ConnectionError):
                 if not status(Kit.open(self.kit())).absent:
                     return
             time.sleep(0.5)
         raise TrainingError(
-            f"The sites did not all join within {START_SECONDS} s. Their logs are in {self.folder}."
+            f"The sites did not all join within {START_SECONDS} s. Their logs are in {self.folder}.",
+            "party-lost",
         )
 
 

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from octjax.common.files import Location, write_whole
 from octjax.common.progress import progress
-from octjax.errors import InputError, TrainingError, warn
+from octjax.errors import BadOption, InputError, TrainingError, warn
 from octjax.federation.core.messages import printable
 from octjax.federation.network.hub import Link
 from octjax.federation.network.jobs import FETCHED, Job
@@ -43,7 +43,7 @@ def scoring_job(
     if isinstance(fixed, LabelModel):
         fixed.task_in(label)  # A site would only say that it failed.
     elif label:
-        raise InputError(f"{fixed.noun} is scored on each site's own surfaces or masks. Leave out --label.")
+        raise BadOption(f"{fixed.noun} is scored on each site's own surfaces or masks. Leave out --label.")
     weights = _as_bytes(lambda file: save_models([fixed], file))
     return Job(workdir.resolve().name, list(sites), {}, label, *_past(fixed.runs or [None]), weights=weights)
 
@@ -69,7 +69,7 @@ def training_job(
     values |= {"start_from": None} if "start_from" in values else {}
     if codes:
         if "task" not in values:
-            raise InputError("--codes is for a --config that learns from a label.")
+            raise BadOption("--codes is for a --config that learns from a label.")
         values["task"]["codes"] = as_codes(codes)
     sites = sorted(set(map(str, spec.federated.sites or sites)))
     return Job(workdir.resolve().name, sites, json.loads(json.dumps(values)), label, *past, weights=weights)
@@ -81,7 +81,8 @@ def follow(link: Link, job: Job, workdir: Path) -> Run:
     replace(link, patience=0).ask("status")  # A coordinator that never answered is not waited for.
     link.ask("submit", content=job.to_bytes())
     logger.info("Interrupting this command leaves the job running, and the same command follows it again.")
-    rounds, told, done, started, error = job.config.get("rounds", 0), 0, 0, None, ""
+    rounds, told, done, started = job.config.get("rounds", 0), 0, 0, None
+    error = "The job was stopped.", "job-stopped"
     with progress("Rounds", rounds, quiet=not rounds) as advance:
         while True:
             now = link.ask("status", notes_from=told)
@@ -90,20 +91,22 @@ def follow(link: Link, job: Job, workdir: Path) -> Run:
                 continue
             if now["job"] != job.name:
                 raise TrainingError(
-                    "The coordinator has gone on to another job. Give the same command again."
+                    "The coordinator has gone on to another job. Give the same command again.", "party-lost"
                 )
-            for level, text in now["notes"]:
+            for level, text, code in now["notes"]:
                 if level == "error":
-                    error = printable(text)
+                    error = printable(text), printable(code)
+                elif level == "warning":
+                    warn(printable(text), printable(code))
                 else:
-                    (warn if level == "warning" else logger.info)(printable(text))
+                    logger.info(printable(text))
             advance(max(now["round"] - done, 0), f"connected: {', '.join(now['connected'])}")
             told, done = told + len(now["notes"]), max(now["round"], done)
             if now["state"] not in ("running", "stopping"):
                 break
             time.sleep(0.2)
     if now["state"] != "finished":
-        raise (InputError if now["state"] == "refused" else TrainingError)(error or "The job was stopped.")
+        raise (InputError if now["state"] == "refused" else TrainingError)(*error)
     results = link.ask("results", job=job.name)
     for name in filter(results.__contains__, FETCHED):
         write_whole(workdir / name, results[name])
@@ -135,7 +138,10 @@ class Status:
 
 def status(kit: Kit) -> Status:
     if (date.fromisoformat(last := min(kit.expires.values())) - date.today()).days <= WARNING_DAYS:
-        warn(f"The certificates' last day is {last}. The organiser must make new kits with `init`.")
+        warn(
+            f"The certificates' last day is {last}. The organiser must make new kits with `init`.",
+            "certificate",
+        )
     with kit.dial() as call:
         now = Link(call).ask("status")
     present = [name for name in kit.sites if name in now["connected"]]
@@ -156,7 +162,9 @@ def _claim(workdir: Path, job: Job) -> None:
     marker = workdir / MARKER
     used = workdir.is_file() or any(path.name[0] != "." for path in workdir.glob("*"))
     if used and not (marker.is_file() and f'"name": "{job.name}"'.encode() in marker.read_bytes()):
-        raise InputError(f"{workdir} holds something other than this job. Choose a new or empty folder.")
+        raise InputError(
+            f"{workdir} holds something other than this job. Choose a new or empty folder.", "out-taken"
+        )
     workdir.mkdir(parents=True, exist_ok=True)
     if not marker.is_file():  # It keeps the config as the job began.
         write_whole(marker, job.as_json)

@@ -48,7 +48,8 @@ class Remote:
         replies, faults = self._exchange(dict.fromkeys(self.job.sites, request), wait_for_all=True)
         if faults:
             raise InputError(
-                " ".join(f"Site {site} cannot take part: {why}." for site, why in faults.items())
+                " ".join(f"Site {site} cannot take part: {why}." for site, why in faults.items()),
+                "site-faults",
             )
         return replies
 
@@ -57,12 +58,13 @@ class Remote:
     ) -> dict[str, Reply]:
         replies, faults = self._exchange(requests, **options)
         for site, why in faults.items():
-            warn(f"Site {site} is left out of {purpose}: {why}.")
+            warn(f"Site {site} is left out of {purpose}: {why}.", "site-left-out")
         fewest = {"none": 0, "the job's": min(self.job.quorum, len(requests)), "all": len(requests)}[quorum]
         if len(replies) < fewest:
             raise TrainingError(
                 f"Only {len(replies)} of {len(requests)} sites took part in {purpose}, and the quorum is "
-                f"{fewest}. The same command goes on from the last finished round."
+                f"{fewest}. The same command goes on from the last finished round.",
+                "party-lost",
             )
         return replies
 
@@ -111,7 +113,7 @@ class Remote:
         for site, request in requests.items():
             try:
                 if (order := orders.pop(site)).fault:
-                    raise InputError(order.fault)
+                    raise InputError(order.fault, "bad-reply")
                 replies[site] = (read or _checked)(site, from_bytes(request.reply_type(), order.reply))
             except InputError as error:
                 faults[site] = str(error)
@@ -128,12 +130,12 @@ class Remote:
 def _checked(site: str, reply: Any) -> Any:
     fields = reply._asdict()
     if not np.isfinite(fields.get("total", 0)).all():
-        raise InputError("its sums are not finite")
+        raise InputError("its sums are not finite", "not-finite")
     if (bins := fields.get("bins")) and not (
         bins.scans.sum() <= fields.get("scans", MOST_SCANS) <= MOST_SCANS
         and np.isfinite(stand_ins([bins], spread=bins.spreads is not None).outputs).all()
     ):
-        raise InputError("its bins do not add up")
+        raise InputError("its bins do not add up", "bad-reply")
     return reply
 
 
@@ -145,6 +147,6 @@ def _check_update(reply: FitRes, shared: Weights, kept: Weights) -> None:
         return structure, [(np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves]
 
     if layout(found := (reply.weights, reply.kept)) != layout((shared, kept)):
-        raise InputError("its update does not have the model's shape")
+        raise InputError("its update does not have the model's shape", "bad-reply")
     if not (reply.metrics.finite and all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(found))):
-        raise InputError("its training was not finite")
+        raise InputError("its training was not finite", "not-finite")

@@ -9,7 +9,7 @@ from typing import Any, get_args
 from octjax.common.files import write_whole
 from octjax.common.ranges import TwoOrMore
 from octjax.common.spreadsheets import as_text
-from octjax.errors import InputError
+from octjax.errors import BadOption, InputError
 from octjax.federation.core.aggregator import MIN_PATIENTS
 from octjax.federation.core.messages import Refusal
 from octjax.federation.network.jobs import Kind
@@ -42,9 +42,9 @@ class Rules:
                 cls, (json.loads(path.read_bytes()) if path.exists() else {}) | changes, reader="a site"
             )
         except (ValueError, TypeError) as error:
-            raise InputError(f"{path}: {str(error).replace('config.', '')}") from None
+            raise InputError(f"{path}: {str(error).replace('config.', '')}", "bad-rules") from None
         if not rules.store:
-            raise InputError(f"{path}: store must be the path of a store; give it with --data.")
+            raise BadOption(f"{path}: store must be the path of a store; give it with --data.")
         rules.open_store(kit)
         if changes:
             write_whole(path, (json.dumps(asdict(rules), indent=2, ensure_ascii=False) + "\n").encode())
@@ -62,10 +62,11 @@ class Rules:
             among, theirs = ([named], rest) if colon and named in texts else (list(texts), given)
             if not (found := [name for name in among if texts[name].eq(theirs).any()]):
                 raise InputError(
-                    f"No allowed label of {store.path} has the class {given!r}, which is renamed."
+                    f"No allowed label of {store.path} has the class {given!r}, which is renamed.",
+                    "unknown-class",
                 )
             if len(found) > 1:
-                raise InputError(
+                raise BadOption(
                     f"{theirs!r} is a class of {' and '.join(found)}. Say which to rename, as in "
                     f"--rename-class {found[0]}:{theirs}={ours}."
                 )

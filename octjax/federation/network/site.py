@@ -105,7 +105,10 @@ class Site:
             return
         except Exception as error:
             what = "was refused" if isinstance(error, Refusal) else "failed"
-            warn(f"Job {job} {what}: {error if isinstance(error, InputError) else traceback.format_exc()}")
+            warn(
+                f"Job {job} {what}: {error if isinstance(error, InputError) else traceback.format_exc()}",
+                "job-failed",
+            )
             reply = Aggregator.refusal(verb, error)
         sent_log.record(self.kit.path, job, verb, reply, content := to_bytes(reply))
         logger.info(f"Job {job}: answering {verb!r} with {len(content):,} bytes.")

@@ -109,7 +109,7 @@ def survey(store: Store, terms: Terms, task: Task | None, aggregator: Aggregator
     except InputError as error:
         if task.label not in store.scans:
             raise
-        warn(str(error))
+        warn(str(error), error.code)
         raise Refusal(
             "its label seems to hold codes, which its log names. Settle them with --codes"
         ) from None

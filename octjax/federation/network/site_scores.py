@@ -100,10 +100,11 @@ def results_table(target: Any, replies: Mapping[str, ScoreRes]) -> pd.DataFrame:
         if reply.left_out:
             warn(
                 f"Site {site} left out {reply.left_out:,} of its test scans, which have no label, a class "
-                "that the model lacks, or a class with too few patients to report."
+                "that the model lacks, or a class with too few patients to report.",
+                "few-patients",
             )
         if reply.preparation:
-            warn(f"Site {site}: {reply.preparation}")
+            warn(f"Site {site}: {reply.preparation}", "other-preparation")
     if len(bins := [reply.bins for reply in replies.values() if reply.bins]) > 1:
         totals = {x: sum(table[x][0] for table in tables) for x in ("scans", "patients", "left_out")}
         pooled, ends = _from_bins(target, bins, RESAMPLES), ["low", "high"]
@@ -135,12 +136,15 @@ def _overlap(site: str, job: Job, store: Store, rows: np.ndarray, jobs: Path) ->
         if seen:
             status = TestPatients(store, rows).check("The model", pd.concat(seen).drop_duplicates()).status
     except InputError as error:
-        warn(str(error))
+        warn(str(error), error.code)
         raise Refusal("some of its test patients were trained on, so their scores would flatter") from None
     own = [name for name, sites in job.lineage.items() if site in sites]
     lost = [name for name in own if not (jobs / name / Run.TRAINED_ON).exists()]
     if lost:
-        warn(f"{jobs / lost[0]} has lost its list of the patients whom that job learnt from.")
+        warn(
+            f"{jobs / lost[0]} has lost its list of the patients whom that job learnt from.",
+            "unchecked-overlap",
+        )
     if lost or status != "checked":
         return {"doubt": "in doubt"}.get(status, "could not be checked")
     return "none found" + "; unchecked for weights from outside the consortium" * job.unknown_past

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from octjax.configs import rop_study
-from octjax.errors import InputError, some, warn
+from octjax.errors import BadConfig, BadOption, InputError, some, warn
 from octjax.federation.core.client import held_rows
 from octjax.federation.core.local_training import LocalTraining
 from octjax.federation.core.partition import assign_sites
@@ -67,7 +67,8 @@ class StudyPlan:
         if not plan.reference.labels.known[plan.tested].any():
             raise InputError(
                 f"No test scan of {store.path} has the label {names['reference']}. "
-                "Prepare it with another --split."
+                "Prepare it with another --split.",
+                "no-labels",
             )
         return plan
 
@@ -115,7 +116,7 @@ def _tasks(spec: StudySpec, store: Store, labels: Sequence[str]) -> dict[str, Ta
     if len(labels) == 1 and clinical == rop_study.get_config().study.clinical_label:
         clinical = ""  # the bundled name goes with the bundled reference
     if len(labels) > 2 or Task.parse(clinical) != Task(clinical):
-        raise InputError(
+        raise BadOption(
             "A study takes --label REFERENCE, or --label REFERENCE CLINICAL. The second is only a "
             "column's name: it has the classes of the first."
         )
@@ -124,9 +125,9 @@ def _tasks(spec: StudySpec, store: Store, labels: Sequence[str]) -> dict[str, Ta
         task, grades = resolve(declared, store), _grades(spec)
         if not isinstance(target := target_class(task.kind)(task), Classification):
             what = "a measurement" if target.continuous else "another kind of label"
-            raise InputError(f"A study compares classifiers, but {task.label} is {what}.")
+            raise InputError(f"A study compares classifiers, but {task.label} is {what}.", "wrong-task")
         if task.kind == "window":
-            raise InputError(
+            raise BadConfig(
                 "A study has no censoring weights. If every eye was followed for the whole window, or only "
                 "ranks matter, pass --config.task.protocol=emre."
             )
@@ -135,13 +136,16 @@ def _tasks(spec: StudySpec, store: Store, labels: Sequence[str]) -> dict[str, Ta
         if names and not ungraded:
             task = resolve(replace(declared, classes=tuple(sorted(names, key=grades.index))), store)
         elif len(ungraded) < len(names):
-            warn(f"config.study.grades lacks {some(ungraded)}, so is unused. The last class is {names[-1]}.")
+            warn(
+                f"config.study.grades lacks {some(ungraded)}, so is unused. The last class is {names[-1]}.",
+                "grade-order",
+            )
         if not clinical:
             return {"reference": task}
         return {"reference": task, "clinical": resolve(replace(task, label=clinical), store)}
     except InputError as error:
         hint = " Name your columns with --label REFERENCE CLINICAL, or one with --label COLUMN."
-        raise InputError(f"{error}{'' if labels else hint}") from None
+        raise InputError(f"{error}{'' if labels else hint}", error.code) from None
 
 
 def _is_ordered(spec: StudySpec, store: Store, task: Task) -> bool:
@@ -149,7 +153,8 @@ def _is_ordered(spec: StudySpec, store: Store, task: Task) -> bool:
         return True  # so is any task of two classes, which lists none
     warn(
         f"The classes of {task.label} ({some(list(task.classes))}) are in no known order, so AUROC is a mean "
-        "over them and kappa is unweighted. Order them with --config.study.grades=MILDEST,...,WORST."
+        "over them and kappa is unweighted. Order them with --config.study.grades=MILDEST,...,WORST.",
+        "no-order",
     )
     return False
 

@@ -58,7 +58,9 @@ def _scores(run: Run, plan: StudyPlan) -> dict[str, pd.DataFrame]:
         try:
             return np.load(folder / TEST_LOGITS)[known]
         except (ValueError, EOFError, IndexError) as error:
-            raise InputError(f"{folder} is damaged ({error}). Delete it, and it is trained again.") from error
+            raise InputError(
+                f"{folder} is damaged ({error}). Delete it, and it is trained again.", "damaged-run"
+            ) from error
 
     rows = plan.tested[known]
     tested = store.scans.assign(site=plan.site_of).iloc[rows].assign(code=labels.codes(rows))

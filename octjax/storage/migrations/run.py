@@ -70,7 +70,9 @@ def former_defaults(config: dict[str, Any]) -> Defaults:
 def check_names_are_free(old: dict[str, Any], tables: list[Path]) -> None:
     """The first release, which recorded no `kind`, wrote none of these tables, so any is its user's."""
     if "kind" not in old and (taken := [path for path in tables if path.exists()]):
-        raise InputError(f"This run now writes a {taken[0].name} of its own. Move {taken[0]} elsewhere.")
+        raise InputError(
+            f"This run now writes a {taken[0].name} of its own. Move {taken[0]} elsewhere.", "run-file"
+        )
 
 
 def _kind(record: dict[str, Any]) -> str:

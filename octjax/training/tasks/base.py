@@ -14,7 +14,7 @@ from jaxtyping import Array
 from octjax.augment import Preprocessing
 from octjax.data.loader import Loader
 from octjax.data.sampling import PatientSampler, Sampler
-from octjax.errors import InputError
+from octjax.errors import BadOption, InputError
 from octjax.inference.encoder import Encoder
 from octjax.inference.model import preparation
 from octjax.metrics import Score
@@ -145,7 +145,7 @@ class TrainingTask:
     @classmethod
     def needs(cls, spec: Any, label: str) -> Needs:
         if label:
-            raise InputError("This config learns from no label column, so it takes no --label.")
+            raise BadOption("This config learns from no label column, so it takes no --label.")
         return Needs()
 
     @classmethod
@@ -189,7 +189,9 @@ class TrainingTask:
         """What batches carry, row for row with the store."""
         arrays = {name: getattr(self.store, name) for name in self.model.objective.arrays}
         if missing := " and ".join(name for name, array in arrays.items() if array is None):
-            raise InputError(f"This method needs {missing}, which {self.store.path} does not hold.")
+            raise InputError(
+                f"This method needs {missing}, which {self.store.path} does not hold.", "no-outlines"
+            )
         return arrays
 
     def rows(self, split: str) -> Rows:
@@ -207,11 +209,13 @@ class TrainingTask:
     def loader(self, split: str, mesh: DataMesh) -> Loader:
         """Returns a loader of the split's scans from all sites together."""
         if not len(rows := self.rows(split)):
-            raise InputError(f"{self.store.path} has no usable scans in {split!r}. Choose another --split.")
+            raise InputError(
+                f"{self.store.path} has no usable scans in {split!r}. Choose another --split.", "empty-split"
+            )
         try:
             return Loader(self.arrays, rows, self.sampler(rows), self.spec.seed, mesh.split)
         except InputError as error:
-            raise InputError(f"{self.store.path}, split {split!r}: {error}") from None
+            raise InputError(f"{self.store.path}, split {split!r}: {error}", error.code) from None
 
     def evaluate_fn(self, rows: Rows, seed: int) -> Callable[[Weights], Validation] | None:
         """Returns what scores weights on these rows, on their own device; None if the rows make no batch."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from octjax.common.hosts import by_leader
 from octjax.data.loader import Loader
-from octjax.errors import InputError, warn
+from octjax.errors import BadConfig, InputError, warn
 from octjax.inference.files import mark_finished
 from octjax.metrics import Score
 from octjax.networks.pretrained.shapes import expected_variables
@@ -75,9 +75,9 @@ def train_to_best(task: TrainingTask, workdir: Path) -> Run:
     """Trains, or resumes, a run whose result is the step that does best on validation."""
     task, _, loader, steps = central = Central.plan(task)
     if not steps or not (every := task.spec.validate_every):
-        raise InputError("`octjax train` needs config.steps and config.validate_every to be at least 1.")
+        raise BadConfig("`octjax train` needs config.steps and config.validate_every to be at least 1.")
     if not len(validation := task.rows("val")):
-        warn("No validation scan is outlined, so the result is the last step and not the best.")
+        warn("No validation scan is outlined, so the result is the last step and not the best.", "no-labels")
 
     # The best step is chosen on validation, so the run learns from those scans too.
     rows = np.concatenate([loader.rows, validation])
@@ -98,6 +98,8 @@ def train_to_best(task: TrainingTask, workdir: Path) -> Run:
 
         central.fit(run, [Callback(every, validate)], stops_at=stops_at)
         if not by_leader((run.path / Run.ENCODER).exists):
-            raise InputError(f"{run.path} has lost its {Run.ENCODER}. Train again in another workdir.")
+            raise InputError(
+                f"{run.path} has lost its {Run.ENCODER}. Train again in another workdir.", "damaged-run"
+            )
         mark_finished(run.path / Run.ENCODER)
     return run

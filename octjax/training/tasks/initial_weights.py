@@ -43,7 +43,7 @@ class InitialWeights:
         try:
             encoder = load_encoder(source, precision=spec.precision)
         except InputError as error:
-            raise InputError(f"config.start_from: {error}") from None
+            raise InputError(f"config.start_from: {error}", error.code) from None
         if run := (found := Source.parse(source)).run:
             unknown = "a consortium's run, whose patients only its sites know" if run.at_sites else None
         else:

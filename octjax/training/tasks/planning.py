@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from octjax.errors import InputError
+from octjax.errors import BadOption
 from octjax.storage.run import Run
 from octjax.storage.store import Store
 from octjax.targets.codes import as_codes
@@ -32,7 +32,7 @@ def with_codes(spec: Any, label: str, codes: str | Sequence[str], workdir: Path)
     """Returns the spec with `--codes` in its task. A run that has begun reads its label as it did."""
     if TASKS[spec.kind] is not SupervisedTask:
         if codes:
-            raise InputError("This config learns from no label column, so it takes no --codes.")
+            raise BadOption("This config learns from no label column, so it takes no --codes.")
         return spec
     task, run = replace(spec.task, codes=as_codes(spec.task.codes) + as_codes(codes)), Run(workdir)
     then = record.task if (record := run.begun()) else None

@@ -9,7 +9,7 @@ from octjax.common.hosts import by_leader
 from octjax.data.pairs import Auto, PairRule
 from octjax.data.partners import PartnerIndex
 from octjax.data.sampling import partners_chosen
-from octjax.errors import InputError
+from octjax.errors import BadConfig
 from octjax.inference.encoder import Encoder
 from octjax.inference.files import is_saved, save_encoder
 from octjax.storage.run import Run
@@ -42,7 +42,7 @@ class PretrainingTask(TrainingTask):
             spec, spec.objective, spec.views, spec.pairs, resize=spec.embedding_crop is not None
         )
         if spec.readout.features and "forecaster" in model.networks():
-            raise InputError(
+            raise BadConfig(
                 "A forecaster moves the encoder's own pooled features, so this method can have no readout. "
                 "Pass --config.readout.features=None."
             )

@@ -70,19 +70,24 @@ def fit_readout(
     """`embed` takes a share of the training `scans`, which are stored at this `size`."""
     if scans < (fewest := FEWEST_READOUT_SCANS):
         warn(
-            f"A readout needs {fewest} training scans, and there are {scans}. The encoder keeps its pooling."
+            f"A readout needs {fewest} training scans, and there are {scans}. The encoder keeps its pooling.",
+            "no-readout",
         )
         return encoder
     count = min(spec.readout.scans, scans)
     logger.info(f"Fitting the readout to {count:,} of {scans:,} scans, their partners and their views.")
     moments, scatter = embed(encoder := at_stored_size(encoder, spec, size), count / scans)
     if not moments.any():
-        warn("No site has enough patients to send the sums for a readout. The encoder keeps its pooling.")
+        warn(
+            "No site has enough patients to send the sums for a readout. The encoder keeps its pooling.",
+            "few-patients",
+        )
         return encoder
     if not (np.isfinite(moments).all() and moments[-1].any()):
         raise TrainingError(
             "No readout can be fitted, as the features are not finite, or are the same for every scan. "
-            "Look at the scans with `octjax inspect`, or start again with a lower learning rate."
+            "Look at the scans with `octjax inspect`, or start again with a lower learning rate.",
+            "not-finite",
         )
     return encoder.with_readout(fit_whitening(moments, scatter, spec.readout, spec.seed))
 

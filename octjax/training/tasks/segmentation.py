@@ -11,7 +11,7 @@ import pandas as pd
 
 from octjax.augment import Views
 from octjax.data.pairs import SameScan
-from octjax.errors import InputError, warn
+from octjax.errors import BadConfig, InputError, warn
 from octjax.inference.files import header, save_models
 from octjax.inference.model import Provenance
 from octjax.inference.segmentation import SegmentationModel
@@ -72,7 +72,7 @@ class SegmentationTask(TrainingTask):
                 spec, terms, initial, store, splits, Learner(objective, unet, views, SameScan()), target
             )
         if unet.layout.photographs:
-            raise InputError(
+            raise BadConfig(
                 f"{unet.architecture} decodes no backbone. Leave out config.start_from, or set "
                 "config.encoder.architecture to outliner."
             )
@@ -85,15 +85,20 @@ class SegmentationTask(TrainingTask):
         spec, store, train, validation = self.spec, self.store, self.rows("train"), self.rows("val")
         if not len(train):
             raise InputError(
-                f"No training scan of {store.path} has {self.target.array}. Prepare it with another --split."
+                f"No training scan of {store.path} has {self.target.array}. Prepare it with another --split.",
+                "no-labels",
             )
         if spec.vessels and min(size := self.terms.size) < 2 * min(spec.recipe.size):
             warn(
                 f"The photographs are stored at {size[0]}×{size[1]}, where thin vessels are lost. Prepare "
-                "them with a --size such as 640x640."
+                "them with a --size such as 640x640.",
+                "small-images",
             )
         if spec.label_count and spec.label_count > len(train):
-            warn(f"config.label_count is {spec.label_count:,}, but only {len(train):,} scans can be used.")
+            warn(
+                f"config.label_count is {spec.label_count:,}, but only {len(train):,} scans can be used.",
+                "few-labels",
+            )
         elif spec.label_count:
             rng, classes = np.random.default_rng(spec.seed), _rarest(self.target, store, train)
             train = np.sort(stratified_order(train, classes, rng)[: spec.label_count])

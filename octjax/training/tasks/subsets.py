@@ -65,7 +65,8 @@ def check_validation(labels: Labels, subsets: Sequence[Subset]) -> None:
             raise InputError(
                 f"All {len(subset.validation):,} validation scans are {name!r}. "
                 f"Prepare the store with a larger val in --split or with --stratify {labels.task.label}, or "
-                "use fewer folds."
+                "use fewer folds.",
+                "one-class",
             )
 
 
@@ -108,5 +109,6 @@ def _check(labels: Labels, train: Rows, validation: Rows) -> None:
         raise InputError(
             f"It has {len(train):,} labelled scans to train on{alike} and {len(validation):,} to validate on"
             f"{left_out}. Add labels, or prepare the store with another --split or with "
-            f"--stratify {labels.task.label}."
+            f"--stratify {labels.task.label}.",
+            "no-labels",
         )

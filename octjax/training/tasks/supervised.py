@@ -55,13 +55,15 @@ UNCALIBRATED = (
 def declared_task(task: Task, label: str) -> Task:
     """Returns the config's task, with what `--label` says in place of its own."""
     if not isinstance(label, str):
-        raise InputError(f"A model learns one task, so label= takes one text, not {label!r}.")
+        raise InputError(
+            f"A model learns one task, so label= takes one text, not {label!r}.", "several-labels"
+        )
     if label:
         given, names = Task.parse(label), ("label", "positive", "negative", "window_days")
         named = replace(task, **{name: getattr(given, name) for name in names})
         task = given.with_follow_up_of(task) if given.is_forecast else named
     if not task.label:
-        raise InputError("Say what to learn, with --label COLUMN.")
+        raise InputError("Say what to learn, with --label COLUMN.", "missing-option")
     return task
 
 
@@ -77,7 +79,7 @@ class TargetScaler:
         """Takes the sums of the known targets' powers 0, 1 and 2."""
         counts, sums, squares = moments
         if not counts.any():
-            raise InputError("No site has enough training patients with this label.")
+            raise InputError("No site has enough training patients with this label.", "no-labels")
         mean = np.where(counts > 0, sums / np.maximum(counts, 1), sums.sum() / counts.sum())
         variance = max((squares - sums * mean).sum(), 0) / counts.sum()
         return cls(mean.astype(np.float32), float(np.sqrt(variance)) or 1.0)
@@ -139,9 +141,9 @@ class SupervisedTask(TrainingTask):
         try:
             check_validation(labels, subsets := draw_subsets(labels, self.store.scans, sampling, spec.seed))
         except InputError as error:
-            raise InputError(f"Task {labels.task.label}: {error}") from None
+            raise InputError(f"Task {labels.task.label}: {error}", error.code) from None
         for doubt in labels.target.doubts(labels.targets[rows := subsets[0].validation], self.patients[rows]):
-            warn(f"{self.name}, on validation: {doubt}")
+            warn(f"{self.name}, on validation: {doubt}", "small-validation")
         return {"train": subsets[0].train, "val": rows}
 
     def sums(self, rows: Rows) -> Sums:
