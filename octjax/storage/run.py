@@ -87,7 +87,7 @@ class Run:
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"{self.path} is not a run: its {self.RECORD} is missing, damaged or another program's.",
-                "damaged-run",
+                "not-a-run",
             ) from error
 
     def begun(self) -> RunRecord | None:

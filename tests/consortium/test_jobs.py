@@ -139,7 +139,7 @@ def test_simulated_sites_that_are_too_small_to_calibrate_say_so(hospitals, tmp_p
     config = octjax.load_config("supervised:smoke", {"federation.min_patients": 8})
     with warned("not-calibrated", "config.federation.min_patients"):
         run = octjax.federate(config, hospitals["pooled"], tmp_path, label="sex")
-    with warned("not-calibrated"):
+    with warned("model-caution", "not calibrated"):
         octjax.predict(run, hospitals["site0"])
 
 
