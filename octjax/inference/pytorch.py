@@ -37,13 +37,16 @@ def export_encoder(encoder: Encoder, out: Path, reads: Sequence[object], overwri
         if out.suffix == ".safetensors":
             check_replaceable(out, overwrite)
         elif out.exists():
-            raise InputError(f"{out} exists, and a pickle does not say who wrote it. Choose another --out.")
+            raise InputError(
+                f"{out} exists, and a pickle does not say who wrote it. Choose another --out.", "out-taken"
+            )
         check_output(out, reads, overwrite)
         out.parent.mkdir(parents=True, exist_ok=True)
         _write_file(encoder, out)
     elif out.suffix in PICKLE_SUFFIXES:
         raise InputError(
-            f"A checkpoint's name ends in {PICKLE_SUFFIX} here, unlike {out}. Choose another --out."
+            f"A checkpoint's name ends in {PICKLE_SUFFIX} here, unlike {out}. Choose another --out.",
+            "out-suffix",
         )
     elif configs := family_of(encoder.network, encoder.source).configs(encoder.preprocessing.for_channels(3)):
         check_output_folder(out, reads)
@@ -52,7 +55,8 @@ def export_encoder(encoder: Encoder, out: Path, reads: Sequence[object], overwri
     else:
         raise InputError(
             f"This encoder goes in one file, so --out must end in .safetensors or {PICKLE_SUFFIX}, unlike "
-            f"{out}. A folder is for one that came from Transformers, or from timm with its {CONFIG}."
+            f"{out}. A folder is for one that came from Transformers, or from timm with its {CONFIG}.",
+            "out-suffix",
         )
 
 
@@ -95,7 +99,8 @@ def _write_file(encoder: Encoder, path: Path) -> None:
         warn(
             f"{network.architecture}{width} has no twin in torchvision or timm, so no stock model can load "
             f"{path}; octjax can. For one, start from pretrained weights, or pretrain a plain ViT or one of "
-            f"{', '.join(TORCHVISION_RESNETS)} and leave config.encoder.width unset."
+            f"{', '.join(TORCHVISION_RESNETS)} and leave config.encoder.width unset.",
+            "no-pytorch-twin",
         )
     if encoder.shape_multiple:
         logger.info(
@@ -105,12 +110,14 @@ def _write_file(encoder: Encoder, path: Path) -> None:
     if encoder.readout and path.suffix == PICKLE_SUFFIX:
         warn(
             f"{path.name} holds the backbone alone, so it gives its own pooled features, and not this "
-            "encoder's. To keep the readout, export to a file that ends in .safetensors."
+            "encoder's. To keep the readout, export to a file that ends in .safetensors.",
+            "readout-lost",
         )
     elif encoder.readout:
         warn(
             "PyTorch loads the backbone alone, whose pooled features are not this encoder's. The readout is "
-            "in the file's metadata: octjax applies it. For PyTorch, see docs/how-to/pytorch.md."
+            "in the file's metadata: octjax applies it. For PyTorch, see docs/how-to/pytorch.md.",
+            "readout-lost",
         )
     if encoder.forecaster:
         logger.info("The forecaster is left out. To use `advance`, share the run's encoder.safetensors.")
@@ -124,7 +131,8 @@ def _write_folder(encoder: Encoder, configs: dict[str, Any], folder: Path) -> No
     if (crop := encoder.preprocessing.crop) != (1, 1):
         warn(
             f"octjax embeds the central {crop} of a scan's height and width, which the "
-            "folder's config cannot say. For the same features, crop scans so before you resize them."
+            "folder's config cannot say. For the same features, crop scans so before you resize them.",
+            "central-crop",
         )
 
 
