@@ -64,7 +64,7 @@ def markdown(name, thing):
 
 def heading(name, function):
     signature = textwrap.fill(call(f"octjax.{name}", function), 80, subsequent_indent="    ")
-    return f"### octjax.{name}\n\n```py\n{signature}\n```\n"
+    return f"### octjax.{name}\n\n```text\n{signature}\n```\n"
 
 
 def call(name, function):
