@@ -10,7 +10,7 @@ PYTEST = $(VENV)/bin/python -m pytest --numprocesses=auto --maxprocesses=4 --dis
 # What rests on JAX, Flax, Optax and Orbax, and so is worth running on each Python's versions of them.
 CORE = tests/networks tests/objectives tests/federation tests/training/test_step.py \
 	tests/training/test_restoring.py tests/commands/test_pretrain.py tests/test_augment.py tests/test_losses.py \
-	tests/test_release.py tests/segmentation/test_outlines.py
+	tests/test_release.py tests/segmentation/test_targets.py
 
 .PHONY: install demo docs test test-core test-first-contact test-consortium lint
 
