@@ -49,6 +49,8 @@ def upgrade_agreement(stored: Any) -> dict[str, Any]:
     for name, plan in stored["plans"].items():
         sizes = {key: size for key, size in plan["description"]["fields"].items() if key != "name"}
         batch = {path: (dtype, shape) for path, (dtype, *shape) in plan["batch"].items()}
+        if "masks" in batch:  # as a vessel U-Net called them
+            batch["targets"] = batch.pop("masks")
         sites[name] = sizes | {"batch": batch, "gaps_days": plan["gaps"]}
         sites[name] |= {key: plan[key] for key in ("train_patients", "validates")}
     if "task" in old:
