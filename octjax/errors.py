@@ -1,6 +1,9 @@
 """What octjax raises and warns with when the cause is the user's to mend."""
 
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 EXAMPLES = 5
 
@@ -41,8 +44,24 @@ class OctjaxWarning(_Coded, UserWarning):
     """Something that may spoil a result but does not stop the work."""
 
 
+_listener: ContextVar[Callable[[OctjaxWarning], None] | None] = ContextVar("listener", default=None)
+
+
 def warn(message: str, code: str = "") -> None:
-    warnings.warn(OctjaxWarning(message, code), stacklevel=3)
+    if listener := _listener.get():
+        listener(OctjaxWarning(message, code))
+    else:
+        warnings.warn(OctjaxWarning(message, code), stacklevel=3)
+
+
+@contextmanager
+def diverting_warnings(listener: Callable[[OctjaxWarning], None]) -> Iterator[None]:
+    """Hands this thread's warnings to the listener. Another thread could change Python's filters."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 def some(items: list[str], between: str = ", ") -> str:

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import warnings
 from dataclasses import asdict, replace
 from functools import partial
 
@@ -25,9 +26,11 @@ from octjax.federation.network.site import Site
 from octjax.federation.network.site_jobs import SiteJob, survey
 from octjax.inference.load import load_model
 from octjax.runtime.devices import DataMesh
+from octjax.storage.migrations.job import upgrade_agreement
 from octjax.storage.roles import label_columns
 from octjax.storage.run import Run
 from octjax.storage.task import Task
+from octjax.training.objectives.segmentation import Segmenting
 from octjax.training.tasks.base import Terms
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
@@ -242,6 +245,22 @@ def test_a_job_that_breaks_a_sites_rules_or_spelling_is_refused_by_name(threads,
     assert threads.state == "refused" and words in threads.notes
 
 
+def test_the_organiser_is_warned_whatever_another_thread_does_to_the_filters(threads, monkeypatch):
+    """Two libraries' `catch_warnings`, ended out of turn in two threads, leave such a filter behind."""
+
+    def silencing(*_):
+        warnings.simplefilter("ignore")
+        raise Refusal("it is busy")
+
+    monkeypatch.setattr(SiteJob, "answer", silencing)
+    monkeypatch.setattr(organiser.Job, "model", lambda *_: None)
+    job = organiser.Job("test", list(SITES))
+    threads.link.ask("submit", content=job.to_bytes())
+    assert coordinator.run_job(threads.hub, threads.hub.folder / job.name) == "failed"
+    notes = [text for level, text, code in threads.hub.progress["notes"] if level == "warning" and code]
+    assert "Site site1 is left out of the test: it is busy." in notes
+
+
 def test_layers_need_their_own_permission_whatever_the_label(threads):
     threads.run(octjax.load_config("supervised:smoke", {"task.kind": "layers", "task.label": "sex"}))
     assert threads.state == "refused" and "does not allow the label 'layers'" in threads.notes
@@ -250,6 +269,14 @@ def test_layers_need_their_own_permission_whatever_the_label(threads):
 def test_the_vessel_unet_needs_permission_for_masks(threads):
     threads.run("vessel_unet:smoke")
     assert threads.state == "refused" and "does not allow the label 'masks'" in threads.notes
+
+
+def test_a_released_agreement_on_vessels_has_the_batch_that_the_task_now_takes():
+    terms = {"size": [32, 32], "channels": 1, "preparation": "{}", "surfaces": 0, "simulated": False}
+    plan = {"description": {"fields": {}}, "gaps": [], "validates": True, "train_patients": 10}
+    plan["batch"] = {"images": ["uint8", 8, 1, 32, 32, 1], "masks": ["uint8", 8, 1, 32, 32]}
+    upgraded = upgrade_agreement({"terms": json.dumps(terms), "plans": {"A": plan}})
+    assert set(upgraded["sites"]["A"]["batch"]) == set(Segmenting.arrays)
 
 
 def test_a_job_sees_only_what_is_allowed(hospitals, tmp_path, monkeypatch):

@@ -36,7 +36,7 @@ def listening(tmp_path_factory):
     made = consortium.init(["A", "B"], address, tmp_path_factory.mktemp("streams") / "kits")
     kits = {name: Kit.open(path) for name, path in made.items()}
     hub = Hub(kits[COORDINATOR])
-    with flare.listening(hub.kit.address, hub.kit.keys, hub.answer):
+    with flare.listening(hub.kit.address, hub.kit.keys, hub.answer, hub.answer_by_size):
         yield kits, hub
 
 
@@ -94,6 +94,18 @@ def test_of_two_large_jobs_at_once_one_arrives_whole_and_the_other_is_told_to_wa
     taken, [refusal] = jobs[errors.index(None)], filter(None, errors)
     assert (hub.folder / taken.name / JOB_FILE).read_bytes() == taken.to_bytes()
     assert isinstance(refusal, Refusal) and f"The job {taken.name} is under way" in str(refusal)
+
+
+def test_a_job_or_a_reply_that_is_too_large_is_refused_before_it_is_received(served, monkeypatch):
+    kits, _ = served
+    monkeypatch.setattr("octjax.federation.network.hub.MOST_JOB_BYTES", 2**20)
+    for party, verb in (ORGANISER, "submit"), ("A", "reply"):
+        with proxied(kits[party], bytes_per_second=8e6) as (kit, _), kit.dial() as call:
+            Link(call).ask("status")
+            since = time.monotonic()
+            with pytest.raises(Refusal, match=f"bytes from {party} now, and not 80,000,"):
+                Link(call).ask(verb, content=bytes(80_000_000))  # which would take 10 s
+            assert Link(call).ask("status")["state"] == "idle" and time.monotonic() - since < 5
 
 
 def test_a_site_dials_again_after_its_line_falls_silent(served, monkeypatch):

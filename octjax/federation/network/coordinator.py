@@ -2,7 +2,6 @@
 
 import logging
 import traceback
-import warnings
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from flax.serialization import msgpack_restore
 from octjax.common.files import write_whole
 from octjax.common.locks import locked
 from octjax.common.wording import counted
-from octjax.errors import InputError, OctjaxWarning, TrainingError, warn
+from octjax.errors import InputError, TrainingError, diverting_warnings, warn
 from octjax.federation.core.aggregator import add_up
 from octjax.federation.core.federation import Federation
 from octjax.federation.core.local_training import LocalTraining
@@ -58,7 +57,7 @@ def serve(kit: Kit) -> None:
     with locked(kit.path / ".lock", kit.path, "This coordinator is running already."):
         keep_compilations()
         hub = Hub(kit)
-        with listening(kit.address, kit.keys, hub.answer):
+        with listening(kit.address, kit.keys, hub.answer, hub.answer_by_size):
             logger.info(f"Listening on port {kit.address.port}, for {', '.join(kit.sites)}.")
             while True:
                 if name := hub.next_job():
@@ -67,11 +66,7 @@ def serve(kit: Kit) -> None:
 
 def run_job(hub: Hub, folder: Path) -> str:
     """Returns the state in which the job ends. What goes wrong is told to the organiser."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("always", OctjaxWarning)
-        warnings.showwarning = lambda said, *_, **__: hub.note(
-            "warning", str(said), getattr(said, "code", "")
-        )
+    with diverting_warnings(lambda warning: hub.note("warning", str(warning), warning.code)):
         hub.stopping = lambda: False
         try:
             job = Job.from_bytes((folder / JOB_FILE).read_bytes())

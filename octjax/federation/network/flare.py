@@ -48,19 +48,35 @@ def flare(module: str) -> Any:
 
 
 @contextmanager
-def listening(address: Address, keys: Path, answer: Callable[[str, bytes], bytes]) -> Iterator[None]:
-    """Answers each request, given the name in its sender's certificate. A loopback address stays there."""
+def listening(
+    address: Address,
+    keys: Path,
+    answer: Callable[[str, bytes], bytes],
+    answer_by_size: Callable[[str, int], bytes | None],
+) -> Iterator[None]:
+    """Answers each request, given the name in its sender's certificate. A loopback address stays there.
+
+    A request that `answer_by_size` has an answer to is not taken into memory.
+    """
     interface = address.host if address.is_loopback else ""
     try:
         socket.create_server((interface, address.port)).close()  # FLARE would retry for ever, and in silence
     except OSError as error:
         raise InputError(f"Cannot listen on port {address.port}: {error.strerror}.", "port-taken") from None
 
-    def reply(stream: Any) -> None:
-        sender = stream.headers[flare("fuel.f3.cellnet.defs").MessageHeaderKey.ORIGIN]
-        cell.send(sender, stream.headers[REQUEST], answer(sender.partition(".")[0], bytes(stream.result())))
+    def sender(stream: Any) -> str:
+        return stream.headers[flare("fuel.f3.cellnet.defs").MessageHeaderKey.ORIGIN]
 
-    cell = _Cell(SERVER, f"{interface or 0}:{address.port}", keys, "server", reply)
+    def reply(stream: Any) -> None:
+        content = answer(sender(stream).partition(".")[0], bytes(stream.result()))
+        cell.send(sender(stream), stream.headers[REQUEST], content)
+
+    def admits(stream: Any) -> bool:
+        if refusal := answer_by_size(sender(stream).partition(".")[0], stream.get_size()):
+            cell.send(sender(stream), stream.headers[REQUEST], refusal)
+        return not refusal
+
+    cell = _Cell(SERVER, f"{interface or 0}:{address.port}", keys, "server", reply, admits)
     try:
         cell.core.start()
         yield
@@ -143,7 +159,13 @@ class _Cell:
     """A FLARE cell that drops all but streams of octjax's own bytes, so it relays and decodes nothing."""
 
     def __init__(
-        self, name: str, address: str, keys: Path, side: str, receive: Callable[[Any], None]
+        self,
+        name: str,
+        address: str,
+        keys: Path,
+        side: str,
+        receive: Callable[[Any], None],
+        admits: Callable[[Any], bool] = lambda stream: True,
     ) -> None:
         logging.getLogger("nvflare").setLevel(logging.CRITICAL)  # it logs each retry
         for setting, value in STREAM_SETTINGS.items():
@@ -166,7 +188,16 @@ class _Cell:
         self.core.add_incoming_filter("*", "*", self._drop_others)
         self.core.set_cell_disconnected_cb(lambda _: self.broken.set())
         self._streams = flare("fuel.f3.stream_cell").StreamCell(self.core)
-        self._streams.register_blob_cb(CHANNEL, CHANNEL, receive)
+        gathering = flare("fuel.f3.streaming.blob_streamer").BlobHandler(receive)
+
+        def begin(future: Any, stream: Any, resume: bool) -> None:
+            if admits(stream):
+                gathering.handle_blob_cb(future, stream, resume)  # It allocates all that the stream declares.
+                return
+            while stream.read(gathering.chunk_size):  # Whatever still comes is dropped.
+                pass
+
+        self._streams.register_stream_cb(CHANNEL, CHANNEL, begin)
 
     def send(self, target: str, request: str, content: bytes) -> Any:
         message = flare("fuel.f3.message").Message({REQUEST: request}, content)

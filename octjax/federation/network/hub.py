@@ -28,6 +28,8 @@ PROTOCOL = 2
 """Parties whose numbers differ refuse each other."""
 SILENT_SECONDS, POLL_SECONDS = 60.0, 2.0
 """A site asks for its order every two seconds, also while it trains. After a minute's silence it is gone."""
+MOST_JOB_BYTES, MOST_OTHER_BYTES = 2**32, 2**16
+"""FLARE carries no more than the first. The second is for all but a job or a reply's content."""
 ACTIVE = "active.json"
 
 
@@ -90,7 +92,8 @@ class Hub:
         if sender == ORGANISER:
             verbs |= {"submit": self._submit, "results": self._results, "stop": self._stop}
         elif sender in self.kit.sites:
-            verbs |= {"next": self._next, "order": self._order, "job": self._job, "reply": self._reply}
+            verbs |= {"next": self._next, "order": self._order, "job": self._job}
+            verbs |= {"offer": self._offer, "reply": self._reply}
         try:
             asked: Any = msgpack_restore(request)
             if asked["protocol"] != PROTOCOL:
@@ -107,6 +110,15 @@ class Hub:
             logger.warning(f"A request of {sender} failed: {printable(error)}")
             reply = {"refused": f"The coordinator could not answer ({type(error).__name__})."}
         return msgpack_serialize(reply)
+
+    def answer_by_size(self, sender: str, size: int) -> bytes | None:
+        """Refuses a request, before it is received, if it is larger than any that its sender may make now."""
+        order = self._orders.get(sender)
+        most = (
+            MOST_JOB_BYTES if sender == ORGANISER else MOST_OTHER_BYTES + (order.most_bytes if order else 0)
+        )
+        words = f"The coordinator takes 1 to {most:,} bytes from {sender} now, and not {size:,}."
+        return None if 0 < size <= most else msgpack_serialize({"refused": words})
 
     def next_job(self) -> str | None:
         with self.changed:
@@ -176,12 +188,15 @@ class Hub:
         """Returns the job of an order, so that a site that restarts can join in again at any time."""
         return (self.folder / self._open_order(site, name).header["job"] / JOB_FILE).read_bytes()
 
+    def _offer(self, site: str, name: str, size: int) -> None:
+        """A site gives a reply's size first, so that it does not send one that is too late or too large."""
+        if size > (order := self._open_order(site, name)).most_bytes:
+            order.fault = f"it sent {size:,} bytes, and at most {order.most_bytes:,} were expected"
+            raise Refusal(f"The coordinator refused a reply, as {order.fault}.", "too-large")
+
     def _reply(self, site: str, name: str, content: bytes) -> None:
-        order = self._open_order(site, name)
-        if len(content) > order.most_bytes:
-            order.fault = f"it sent {len(content):,} bytes, and at most {order.most_bytes:,} were expected"
-        else:
-            order.reply = content
+        self._offer(site, name, len(content))
+        self._open_order(site, name).reply = content
         self.changed.notify_all()
 
     def _submit(self, _: str, content: bytes) -> None:

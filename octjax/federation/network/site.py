@@ -113,6 +113,7 @@ class Site:
         sent_log.record(self.kit.path, job, verb, reply, content := to_bytes(reply))
         logger.info(f"Job {job}: answering {verb!r} with {len(content):,} bytes.")
         with suppress(Refusal):  # The coordinator has gone on.
+            self._link.ask("offer", name=order["name"], size=len(content))
             self._link.ask("reply", name=order["name"], content=content)
 
     def _open(self, order: dict[str, str], terms: bytes | None) -> SiteJob:
