@@ -6,11 +6,11 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from causes import refused, warned
 
 import octjax
 import octjax.networks
 import octjax.targets.labels
-from octjax.errors import OctjaxWarning
 from octjax.networks.architectures import architectures, build_network
 from octjax.runtime.devices import DataMesh
 
@@ -62,9 +62,9 @@ def test_a_toy_backbone_and_label_train_federate_evaluate_predict_and_report(toy
 
 def test_a_backbone_that_has_no_depths_or_family_says_so(toys, tmp_path):
     encoder = octjax.load_encoder("random:patches8")
-    with pytest.warns(OctjaxWarning, match="layer_decay has no effect"):
+    with warned("no-layer-decay"):
         encoder.network.depth("stem")
-    with pytest.raises(octjax.InputError, match="patches8 has no PyTorch layout"):
+    with refused("no-pytorch-twin", "patches8"):
         octjax.export(encoder, tmp_path / "patches.safetensors")
 
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 import scipy.linalg
+from causes import refused, warned
 from flax.traverse_util import flatten_dict
 
 import octjax
@@ -83,7 +84,7 @@ def test_features_are_the_whitened_statistics_of_several_depths(run, store):
 
 
 def test_an_export_keeps_the_readout(run, store, tmp_path):
-    with pytest.warns(OctjaxWarning, match="backbone alone"):
+    with warned("readout-lost"):
         octjax.export(run, tmp_path / "adapted.safetensors")
     original, exported = map(octjax.load_encoder, (run, tmp_path / "adapted.safetensors"))
     jax.tree.map(np.testing.assert_array_equal, exported.readout, original.readout)
@@ -208,9 +209,9 @@ def test_evaluate_embeds_nothing_again_and_has_the_start_at_the_same_size(
 
 
 def test_a_size_is_refused_where_the_encoder_cannot_take_it(start, any_size):
-    with pytest.raises(octjax.InputError, match="at one size only"):
+    with refused("fixed-size"):
         octjax.load_encoder(f"16x40:{start}")
-    with pytest.raises(octjax.InputError, match="multiples of 8"):
+    with refused("input-size", "multiples of 8"):
         octjax.load_encoder(f"15x40:{any_size}")
 
 
@@ -224,7 +225,7 @@ def test_a_run_of_the_former_adapt_small_resumes_with_its_settings(run, tmp_path
     about = run.record["octjax"] | {"format_version": 1}
     (tmp_path / "config.json").write_text(json.dumps(former | {"octjax": about}))
     (tmp_path / "encoder.safetensors").touch()
-    with pytest.warns(OctjaxWarning, match="keeps its recorded settings"):
+    with warned("old-defaults"):
         spec = spec_for(tmp_path, "adapt:small", "pretrain")
     assert (spec.batch_size, spec.readout) == (24, ReadoutSpec(384, 2_000))
     assert spec_for(run.path, "adapt:small", "pretrain").batch_size == 16  # it began with the present ones

@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused
 from sklearn.metrics import brier_score_loss, roc_auc_score
 
 import octjax
@@ -153,7 +154,7 @@ def test_test_patients_that_an_encoder_trained_on_are_refused(reported, store, t
 
 def test_a_run_under_the_home_folder_is_checked_too(store, tc_run, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tc_run.path.parent))
-    with pytest.raises(InputError, match="tc learnt from"):
+    with refused("leakage", "tc learnt"):
         octjax.evaluate(
             config(), resplit(store), tmp_path, encoders={"tc": f"~/{tc_run.path.name}"}, label="age"
         )
@@ -163,7 +164,7 @@ def test_one_class_among_the_validation_scans_is_refused(store, features, tmp_pa
     alike = replace(
         store, scans=store.scans.assign(sex=store.scans["sex"].mask(store.scans["split"] == "val", "M"))
     )
-    with pytest.raises(InputError, match="validation scans are 'M'"):
+    with refused("one-class", "'M'"):
         octjax.evaluate(config(), alike, tmp_path / "run", encoders={"x": features(1)}, label=SEX)
 
 
@@ -171,7 +172,7 @@ def test_one_file_of_features_cannot_serve_two_cohorts_with_the_same_paths(store
     scans = store.scans.assign(pixel_hash="other", source_hash="other")
     twin = replace(store, scans=scans, recorded=replace(store.recorded, cohort="other"))
     settings = config(shared_ids="different")
-    with pytest.raises(InputError, match="cannot tell them apart"):
+    with refused("same-path"):
         octjax.evaluate(
             settings, store, tmp_path / "a", encoders={"x": features(1)}, label=SEX, test_store=twin
         )
@@ -181,7 +182,7 @@ def test_a_run_inherits_whom_its_start_trained_on(store, tc_run, tmp_path):
     settings = octjax.load_config("simclr:smoke", {"start_from": str(tc_run.path), "steps": 0})
     with pytest.warns(OctjaxWarning, match="start_from learnt from"):
         heir = octjax.pretrain(settings, resplit(store), tmp_path / "heir")
-    with pytest.raises(InputError, match="heir learnt from"):
+    with refused("leakage", "heir learnt"):
         octjax.evaluate(config(), resplit(store), tmp_path / "run", encoders={"heir": heir}, label="age")
 
 
@@ -195,7 +196,7 @@ def test_an_outside_cohort_is_tested_whole_with_frozen_probes(store, tc_run, tmp
     errors = abs(octjax.predict(run, outside)["age predicted"] - outside.scans["age"])
     row = run.results.query("metric == 'mae'").set_index("cohort").loc["outside"]
     assert row["value"] == pytest.approx(errors.mean(), rel=1e-5) and row["test_scans"] == errors.count()
-    with pytest.raises(InputError, match="The probes learnt from"):
+    with refused("leakage", "The probes"):
         octjax.evaluate(config(), store, tmp_path / "b", test_store=store, **arguments)
 
 
@@ -252,7 +253,7 @@ def test_an_evaluation_can_gain_encoders_but_is_not_replaced_by_another(store, f
     assert run.results.groupby("encoder")["runs"].max().to_dict() == {"a": 2, "b": 1}
     assert "a (2 runs)" in octjax.report(run, tmp_path / "report.html").read_text()
     (run.path / "predictions.csv").write_text(mine := "patient,my notes")
-    with pytest.raises(InputError, match=r"Move .*predictions\.csv elsewhere"):
+    with refused("run-file", "predictions.csv"):
         evaluate(a=[features(1), features(3)], b=features(2))
     assert (run.path / "predictions.csv").read_text() == mine
     (run.path / "predictions.csv").unlink()
@@ -260,7 +261,7 @@ def test_an_evaluation_can_gain_encoders_but_is_not_replaced_by_another(store, f
         evaluate(a=features(1))
     with pytest.raises(InputError, match=r"config\.tasks\.age"):
         evaluate(label="age", a=features(1), b=features(2))
-    with pytest.raises(InputError, match="holds a run of tc"):
+    with refused("other-run", "of tc"):
         evaluate(tc_run.path, a=features(1))
 
 

@@ -10,9 +10,10 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused, warned
 
 import octjax
-from octjax.errors import InputError, OctjaxWarning
+from octjax.errors import InputError
 from octjax.inference.sources import Source, relative_paths
 from octjax.runtime.devices import DataMesh
 from octjax.storage.run import Run
@@ -67,16 +68,16 @@ def relabel(project, **grades):
 
 def test_the_report_counts_the_labels_that_have_changed_until_they_are_put_back(project):
     relabel(project, p0="plus", p20="no plus", p1="no plus")  # p1 stays on the negative side
-    page, warned = report(project, times=2)
-    assert warned and "grade=plus, for 6 of 72 scans" in page and "(labels have since changed)" in page
+    page, said = report(project, times=2)
+    assert said and "grade=plus, for 6 of 72 scans" in page and "(labels have since changed)" in page
     relabel(project, p0="no plus", p20="plus")
-    page, warned = report(project)
-    assert not warned and "changed" not in page and "it had the same labels." in page
+    page, said = report(project)
+    assert not said and "changed" not in page and "it had the same labels." in page
 
 
 def test_running_again_on_new_labels_says_so_and_records_them(project):
     relabel(project, p20="no plus")
-    with pytest.warns(OctjaxWarning, match="will be replaced.* for 3 of 72 scans"):
+    with warned("replaced-results", "3 of 72 scans"):
         evaluate(project)
     date = octjax.open_store(project / "store").history[-1]["date"]
     assert (
@@ -86,16 +87,16 @@ def test_running_again_on_new_labels_says_so_and_records_them(project):
 
 def test_a_withdrawal_changes_nobody_elses_labels(project):
     octjax.prepare(project / "store", withdraw=["p1"])
-    page, warned = report(project)
-    assert not warned and "same labels for the scans that it kept. The store has since lost 3 scans." in page
+    page, said = report(project)
+    assert not said and "same labels for the scans that it kept. The store has since lost 3 scans." in page
 
 
 def test_a_store_that_is_gone_or_is_another_leaves_the_labels_unknown(project, store):
     shutil.rmtree(project / "store")
     gone = report(project)
     shutil.copytree(store.path, project / "store")
-    for page, warned in (gone, report(project)):
-        assert not warned and "present labels are unknown" in page and "had the same" not in page
+    for page, said in (gone, report(project)):
+        assert not said and "present labels are unknown" in page and "had the same" not in page
 
 
 def test_the_releases_evaluation_does_not_claim_that_overlap_was_checked(project):
@@ -110,8 +111,8 @@ def test_a_study_records_its_labels_and_names_its_positive_class(project, monkey
     monkeypatch.setattr("octjax.commands.federate.DataMesh", lambda: DataMesh(jax.devices()[:1]))
     run_path(str(RELEASE.parent / "write_runs.py"))["start"]("study", project, "study")
     relabel(project, p19="no plus")
-    page, warned = report(project, "study")
-    assert warned and "grade, for 3 of 72 scans" in page and "Compared patient ids" in page
+    page, said = report(project, "study")
+    assert said and "grade, for 3 of 72 scans" in page and "Compared patient ids" in page
     assert "The positive class is <strong>plus</strong>" in page
 
 
@@ -161,13 +162,13 @@ def test_neither_command_writes_over_another_runs_files(project):
     (project / "link.html").symlink_to(own)
     before = own.read_bytes()
     for out in (own, project / "link.html"):
-        with pytest.raises(InputError, match="belongs to the run"):
+        with refused("run-file"):
             octjax.report(training, out)
     assert own.read_bytes() == before
     assert "had the same labels" in octjax.report(own.parent, own).read_text("utf-8")
 
     unfinished = shutil.copytree(training, project / "begun", ignore=shutil.ignore_patterns("check*", "enc*"))
-    with pytest.raises(InputError, match="holds a run of tc"):
+    with refused("other-run", "of tc"):
         evaluate(project, workdir="begun")
     assert Run(unfinished).record == Run(training).record
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused, warned
 
 import octjax
 from octjax.errors import InputError, OctjaxWarning
@@ -106,7 +107,7 @@ def test_ids_are_compared_without_a_site_that_only_one_side_has(sites):
         (cohort("B", theirs, "b"), "same"),
         (with_twins, "unknown"),
     ):
-        with pytest.raises(InputError, match="learnt from 6 of"):
+        with refused("leakage", "from 6 of"):
             verdict(trained, tested, rows, shared_ids=word)
 
 
@@ -132,20 +133,20 @@ def test_missing_digests_do_not_match_each_other():
 @pytest.mark.parametrize("spell", [str, "{:04d}".format, "{}.0".format])
 def test_many_shared_ids_are_a_doubt_that_can_be_settled_either_way(spell):
     stores = cohort("A", range(20)), cohort("B", [spell(n) for n in range(23, 3, -1)], "b")
-    with pytest.raises(InputError, match=r"may have learnt from 6 of .* \(10 in all\).* --config.shared_ids"):
+    with refused("shared-ids", "from 6 of", "(10 in all)", "--config.shared_ids"):
         verdict(*stores)
-    with pytest.warns(OctjaxWarning, match="may have learnt from 6 of"):
+    with warned("shared-ids", "from 6 of"):
         assert verdict(*stores, allow=True).status == "doubt"
     settled = verdict(*stores, shared_ids="different")
     assert settled.status == "checked" and "cohort: 6. As config.shared_ids says" in settled.compared
-    with pytest.raises(InputError, match="learnt from 6 of"):
+    with refused("leakage", "from 6 of"):
         verdict(*stores, shared_ids="same")
 
 
 def test_cohorts_that_each_count_from_one_in_their_own_style_are_in_doubt_but_not_refused():
     trained = cohort("A", [f"{n:02}" for n in range(1, 21)])
     assert verdict(trained, cohort("B", range(1, 41), "b"), range(10)).status == "doubt"
-    with pytest.raises(InputError, match="may have learnt"):
+    with refused("shared-ids"):
         verdict(trained, cohort("B", [f"{n:02}" for n in range(1, 41)], "b"), range(10))
 
 
@@ -155,7 +156,7 @@ def test_one_shared_id_is_counted_but_is_no_doubt():
 
 
 def test_one_shared_id_that_is_too_long_for_chance_is_a_doubt():
-    with pytest.raises(InputError, match="may have learnt from 1 of"):
+    with refused("shared-ids", "from 1 of"):
         verdict(cohort("A", [1016042, *range(19)]), cohort("B", [*range(50, 69), 1016042], "b"))
 
 
@@ -216,12 +217,12 @@ def test_the_same_files_from_another_folder_at_another_size_are_refused(store, s
         InputError, match=f"tc learnt from {len(leaked(store, smaller))} of the test patients"
     ):
         evaluate(smaller, tmp_path, tc_run)
-    with pytest.raises(InputError, match=r"The probes learnt from .* the outside cohort's patients"):
+    with refused("leakage", "The probes", "the outside cohort"):
         evaluate(store, tmp_path, tc_run, test_store=smaller)
     config = octjax.load_config(
         "rop_study:smoke", {"start_from": str(tc_run.path), "federation.partition": "iid"}
     )
-    with pytest.raises(InputError, match="The models learnt from"):
+    with refused("leakage", "The models"):
         octjax.federate(config, smaller, tmp_path, label="sex")
 
 
@@ -233,7 +234,7 @@ def test_the_releases_run_at_another_size_is_in_doubt_until_settled(store, small
     assert not any(patient in page for patient in smaller.scans["patient_id"])
     overview = octjax.report([tmp_path / "run"] * 2, tmp_path / "both.html").read_text("utf-8")
     assert "(test patients may have been seen in training)" in overview
-    with pytest.raises(InputError, match="tc learnt from"):
+    with refused("leakage", "tc learnt"):
         evaluate(smaller, tmp_path / "run", release_run, shared_ids="same")
     page = evaluate(smaller, tmp_path / "run", release_run, shared_ids="different")
     assert "may have learnt" not in page and "<td>could not be checked" in page and "<td>checked" not in page

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from causes import warned
 from PIL import Image
 
 import octjax
 from octjax.__main__ import main
-from octjax.errors import InputError, OctjaxWarning, TrainingError
+from octjax.errors import InputError, TrainingError
 from octjax.storage.run import Run
 from octjax.training import loop
 
@@ -116,7 +117,7 @@ def test_repeated_non_finite_steps_stop_the_run_and_name_the_step(store, tmp_pat
     # The first step is finite, and throws the weights beyond what the next can square.
     config = octjax.load_config("simclr:smoke", {"optimizer.learning_rate": 1e30, "max_skipped_in_a_row": 3})
     with (
-        pytest.warns(OctjaxWarning, match="skipped: step 2"),
+        warned("not-finite", "step 2"),
         pytest.raises(TrainingError, match="3 times in a row, from step 2 to step 4"),
     ):
         octjax.pretrain(config, store, tmp_path)

@@ -4,11 +4,12 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused, warned
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 import octjax
-from octjax.errors import InputError, OctjaxWarning
+from octjax.errors import InputError
 from octjax.training.optimizer import Optimizer
 from octjax.training.tasks.supervised import SupervisedTask
 
@@ -57,7 +58,7 @@ def test_a_classifier_learns_and_is_a_row_of_the_comparison(classifier, bars, tm
     row = rows[rows["encoder"] == "whole"].iloc[0]
     assert auroc > 0.95 and row["value"] == pytest.approx(auroc)
     assert (row["training"], row["train_scans"]) == ("from scratch", 60) and not np.isnan(row["difference"])
-    with pytest.raises(InputError, match="same --label"):
+    with refused("other-task", "--label"):
         octjax.evaluate(settings, bars, tmp_path, label="um", **entrants)
 
 
@@ -99,7 +100,7 @@ def test_an_interrupted_run_ends_with_the_same_model(classifier, bars, tmp_path,
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(SupervisedTask, "validate", interrupted)
         octjax.train(config(**LEARNING), bars, tmp_path, label="thick")
-    with pytest.warns(OctjaxWarning, match="unfinished run of 100"):
+    with warned("unfinished-run", "of 100"):
         octjax.predict(tmp_path, bars)
     relabelled = replace(bars, scans=bars.scans.assign(thick=~bars.scans["thick"]))
     with pytest.raises(InputError, match="labels_digest"):
@@ -199,5 +200,5 @@ def test_a_model_whose_encoder_has_changed_does_not_predict(classifier, bars, tc
 
 
 def test_a_list_of_labels_is_refused(store, tmp_path):
-    with pytest.raises(octjax.InputError, match="one task"):
+    with refused("several-labels"):
         octjax.train("supervised:smoke", store, tmp_path, label=["sex"])

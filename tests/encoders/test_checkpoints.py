@@ -13,6 +13,7 @@ import huggingface_hub
 import jax
 import numpy as np
 import pytest
+from causes import refused, warned
 from huggingface_hub import errors
 
 import octjax
@@ -129,7 +130,7 @@ def test_two_networks_of_equal_standing_are_refused(model, folder):
 
 def test_a_missing_or_left_over_tensor_is_named(model, folder):
     weights = under("backbone.", model)
-    with pytest.warns(OctjaxWarning, match=r"left over: neck\.weight"):
+    with warned("unused-weights", "left over: neck.weight"):
         load(weights | {"neck.weight": torch.ones(2), "dino_head.weight": torch.ones(2)}, folder)
     with pytest.warns(OctjaxWarning) as caught:
         load(under("encoder_q.", model) | under("encoder_k.", model) | {"neck.weight": torch.ones(2)}, folder)
@@ -163,7 +164,7 @@ def test_a_config_that_octjax_cannot_follow_is_refused(saved, folder):
     shutil.copy(saved / "model.safetensors", folder)
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"hidden_act": "relu"}))
-    with pytest.raises(InputError, match="hidden_act = 'relu'"):
+    with refused("unsupported-weights", "hidden_act = 'relu'"):
         octjax.load_encoder(folder)
 
 
@@ -179,7 +180,7 @@ def test_a_cached_repository_of_one_pickle_opens_offline(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     found = octjax.load_encoder("imagenet:hf:clinic/encoder").variables["encoder"]["params"]["conv1"]
     np.testing.assert_array_equal(found["kernel"], weights["conv1.weight"].permute(2, 3, 1, 0))
-    with pytest.raises(InputError, match="could not be downloaded"):
+    with refused("download"):
         octjax.load_encoder("hf:clinic/absent")
 
 
@@ -214,7 +215,7 @@ def test_a_run_from_pretrained_weights_exports_to_their_library(saved, model, st
     overrides = {"start_from": str(saved), "views.size": (28, 42), "steps": 2}
     run = octjax.pretrain(octjax.load_config("simclr:smoke", overrides), store, tmp_path / "run")
     encoder, scans = octjax.load_encoder(run), store.images[:1]
-    with pytest.warns(OctjaxWarning, match="embeds the central"):
+    with warned("central-crop"):
         out = octjax.export(run, tmp_path / "out")
     adapted, info = transformers.AutoModel.from_pretrained(out, output_loading_info=True)
     assert not any(info.values()) and not adapted.layernorm.weight.equal(model.layernorm.weight)
@@ -255,7 +256,7 @@ def test_weights_load_beside_any_object_and_none_is_run(zipped, model, encoder, 
 
 
 def test_an_object_that_keeps_the_weights_from_loading_is_named(model, folder):
-    with pytest.raises(InputError, match=r"no weights outside objects.*Dinov2Model.*state_dict"):
+    with refused("unsafe-pickle", "Dinov2Model", "state_dict"):
         load(model, folder)
     with pytest.raises(InputError, match=r"could run code.*getcwd"):
         load({"model": model.state_dict(), "hook": os.getcwd}, folder)

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from causes import refused, warned
 
 import octjax
 from octjax.errors import InputError, OctjaxWarning
@@ -32,7 +33,7 @@ def test_grey_stored_as_colour_has_the_same_features(encoder, store):
 
 
 def test_float_pixels_are_refused(encoder, store):
-    with pytest.raises(InputError, match="uint8"):
+    with refused("bad-pixels", "uint8"):
         encoder.embed(store.images[:2] / 255)
 
 
@@ -55,18 +56,18 @@ def test_the_trained_range_is_that_of_the_cohorts_own_gaps(store, tmp_path):
     encoder = octjax.load_encoder(
         octjax.pretrain(octjax.load_config("tc:smoke", {"steps": 0}), close, tmp_path)
     )
-    with pytest.warns(OctjaxWarning, match="outside the 45 to 90 days"):
+    with warned("extrapolated", "45 to 90 days"):
         encoder.advance(np.ones((2, 8)), 180)
 
 
 @pytest.mark.parametrize("days", [-30, np.nan, [30, 60, 90], "soon"])
 def test_what_is_no_gap_is_refused(days, encoder):
-    with pytest.raises(InputError, match="days must be"):
+    with refused("bad-days"):
         encoder.advance(np.ones((2, 8)), days)
 
 
 def test_only_a_time_equivariant_run_advances():
-    with pytest.raises(InputError, match="config `tc`"):
+    with refused("no-forecaster", "`tc`"):
         octjax.load_encoder("random:resnet_tiny").advance(np.ones((2, 8)), 90)
 
 

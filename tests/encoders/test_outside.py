@@ -7,10 +7,11 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
+from causes import refused, warned
 
 import octjax
 from octjax.augment import Preprocessing
-from octjax.errors import InputError, OctjaxWarning
+from octjax.errors import InputError
 from octjax.evaluation.candidates import Candidate
 from octjax.inference.encoder import Encoder
 from octjax.networks import vit
@@ -62,7 +63,7 @@ def test_vit_base_gives_timms_features(tmp_path, monkeypatch):
     monkeypatch.setitem(vit.LAYOUTS, "vit_base", vit.Layout(2, 48, 12))  # The next test has the true shapes.
     peer = randomised(timm.create_model("vit_base_patch16_224", embed_dim=48, depth=2, num_classes=0))
     torch.save(peer.state_dict(), tmp_path / "vit.pth")
-    with pytest.raises(InputError, match="does not say how its pixels were scaled"):
+    with refused("pixel-scaling"):
         octjax.load_encoder(tmp_path / "vit.pth")
     found = octjax.load_encoder(f"inception:{tmp_path}/vit.pth").embed(SCANS)
     assert_same(found, features_of(peer, SCANS, 0.5, 0.5))
@@ -102,7 +103,7 @@ def test_radimagenets_and_simclrs_layouts_scale_pixels_their_own_way(tmp_path):
     peer = headless("resnet50")
     backbone = torch.nn.Sequential(*list(peer.children())[:-1])
     torch.save(torch.nn.ModuleDict({"backbone": backbone}).state_dict(), tmp_path / "ResNet50.pt")
-    with pytest.warns(OctjaxWarning, match="layout radimagenet, which is assumed"):
+    with warned("pixel-scaling", "layout radimagenet"):
         found = octjax.load_encoder(tmp_path / "ResNet50.pt").embed(SCANS)
     assert_same(found, features_of(peer, SCANS, 0.5, 0.5))
 
@@ -168,6 +169,6 @@ def test_an_export_gives_our_features_in_pytorch_and_in_octjax(architecture, sto
 
 
 def test_a_runs_export_names_no_patient_and_no_path(tc_run, store, tmp_path):
-    with pytest.warns(OctjaxWarning, match="no twin in torchvision"):
+    with warned("no-pytorch-twin"):
         written = octjax.export(tc_run, tmp_path / "encoder.safetensors").read_bytes()
     assert not any(text.encode() in written for text in (str(tc_run.path.parent), *store.scans["patient_id"]))

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused, warned
 from PIL import Image
 from time_features import forecasts
 
@@ -68,7 +69,7 @@ def test_a_run_of_the_former_small_config_resumes_with_its_recorded_settings(sto
     tiny = {"encoder.architecture": "resnet_tiny", "batch_size": 4, "views.size": (16, 16), "steps": 0}
     former = {"objective.same_view": False, "objective.upsilon": 0.01, "optimizer.learning_rate": 2e-3}
     run = octjax.pretrain(octjax.load_config("tc:small", tiny | former), store, tmp_path)
-    with pytest.raises(octjax.InputError, match="same_view: False → True"):  # those were its user's choice
+    with refused("changed-run", "same_view: False → True"):  # those were its user's choice
         octjax.pretrain(octjax.load_config("tc:small", tiny), store, tmp_path)
 
     record = run.record
@@ -76,6 +77,6 @@ def test_a_run_of_the_former_small_config_resumes_with_its_recorded_settings(sto
     record["octjax"]["format_version"] = 1
     (tmp_path / run.RECORD).write_text(json.dumps(record))
     for _ in range(2):
-        with pytest.warns(octjax.errors.OctjaxWarning, match="keeps its recorded settings"):
+        with warned("old-defaults"):
             octjax.pretrain(octjax.load_config("tc:small", tiny), store, tmp_path)
     assert (run.record["objective"]["upsilon"], run.record["optimizer"]["learning_rate"]) == (0.01, 2e-3)

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import jax
 import pytest
+from causes import refused
 
 from octjax.errors import InputError, OctjaxWarning
 from octjax.runtime import cluster
@@ -65,7 +66,7 @@ def test_tasks_that_cannot_open_each_others_gpus_are_refused(binding, monkeypatc
     assert shares(4, 1, **binding) == [[0]] * 4
     monkeypatch.setattr(os, "access", lambda file, mode: file.name == "nvidia2")
     assert shares(1, 1, **binding) == [[0]]
-    with pytest.raises(InputError, match=r"only 1 of the 4 GPUs.*--gpu-bind=none"):
+    with refused("cluster", "1 of the 4 GPUs", "--gpu-bind=none"):
         shares(4, 1, **binding)
 
 

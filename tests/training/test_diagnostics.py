@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
+from causes import warned
 
 from octjax.augment import Views
-from octjax.errors import OctjaxWarning
 from octjax.training.diagnostics import CollapseWatch, contact_sheet, feature_health
 
 
@@ -20,7 +20,7 @@ def test_collapse_is_warned_of_once(features, recwarn):
     watch = CollapseWatch()
     watch(10, np.random.default_rng(0).random((32, 4)))
     assert not recwarn
-    with pytest.warns(OctjaxWarning, match="collapsed at step 20"):
+    with warned("collapse", "step 20"):
         watch(20, features)
     watch(30, features)
     assert not recwarn

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
+from causes import refused
 from safetensors.numpy import load_file
 from throughput.collectives import collectives
 
@@ -128,7 +129,7 @@ def test_a_batch_of_24_makes_the_fewest_equal_pieces(size, devices, count):
 
 
 def test_ghost_batches_that_would_not_be_of_their_size_are_refused():
-    with pytest.raises(InputError, match="4 devices cannot share"):
+    with refused("batch-size", "4 devices"):
         Pieces(6, own_statistics=True).count(24, 4)
     for wrong, message in ({"batch_size": 6}, "must divide"), ({"microbatch_size": 2}, "unset"):
         with pytest.raises(InputError, match=message):
@@ -138,7 +139,7 @@ def test_ghost_batches_that_would_not_be_of_their_size_are_refused():
 @pytest.mark.parametrize("command", ["pretrain", "federate"])
 def test_batch_norm_that_trains_stops_a_step_in_pieces(command, store, tmp_path):
     config = octjax.load_config("simclr:smoke", {"batch_size": 8, "microbatch_size": 4})
-    with pytest.raises(InputError, match=r"BatchNorm.*remat=True.*ghost_batch_size=4"):
+    with refused("batch-norm", "remat=True", "ghost_batch_size=4"):
         getattr(octjax, command)(config, store, tmp_path)
     assert not Run(tmp_path).has_results()  # so the remedy can use this workdir
 
@@ -166,7 +167,7 @@ def test_a_sharded_run_in_pieces_resumes_as_a_plain_one(store, tmp_path, monkeyp
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Log, "write", lambda log, step, row: 1 / (6 - step) and write(log, step, row))
         run("resumed", sharding="weights", microbatch_size=4)
-    with pytest.raises(InputError, match="ghost_batch_size: None → 4"):
+    with refused("changed-run", "ghost_batch_size: None → 4"):
         run("resumed", ghost_batch_size=4)
     resumed, whole = run("resumed", sharding="optimizer"), run("whole", sharding="none")
     for column in "loss", "gradient_norm", "validation_score":

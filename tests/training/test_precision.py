@@ -7,9 +7,9 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from causes import warned
 
 import octjax
-from octjax.errors import OctjaxWarning
 from octjax.evaluation.probes import probe_training
 from octjax.evaluation.probes.probe_training import Problem
 from octjax.inference.embedding import Output, _compile
@@ -113,7 +113,7 @@ def test_embed_evaluate_and_predict_each_take_a_precision(tc_run, store, cli, tm
 
 def test_bfloat16_on_a_cpu_without_it_brings_a_warning(monkeypatch):
     monkeypatch.setattr(accelerators, "cpu_instructions", lambda: {"avx2"})
-    with pytest.warns(OctjaxWarning, match="no bfloat16 instructions"):
+    with warned("no-bfloat16"):
         assert activation_dtype("bfloat16") == jax.numpy.bfloat16
 
 
@@ -146,7 +146,7 @@ def test_a_run_resumes_with_the_precision_and_variants_that_its_processor_chose(
     record, elsewhere = tc_run.record, {"precision": "bfloat16", "variants": ["onednn_matmul"]}
     assert resumed(record) == ("float32", ("joined_views", "matmul_convolution", "prefetch"))
     monkeypatch.setattr(accelerators, "cpu_instructions", lambda: {"avx2"})
-    with pytest.warns(OctjaxWarning, match="goes on in float32"):
+    with warned("other-precision"):
         assert resumed(record | {"computed": {"backend": "cpu", **elsewhere}}) == ("auto", None)
     monkeypatch.setattr(accelerators, "cpu_instructions", lambda: {"avx512_bf16"})
     assert resumed(record | {"computed": {"backend": "cpu", **elsewhere}}) == ("bfloat16", ("onednn_matmul",))

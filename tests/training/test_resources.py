@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from causes import refused
 
 import octjax
 from octjax.errors import TrainingError
@@ -94,5 +95,5 @@ def test_running_out_of_memory_names_the_fields_to_change(command, store, tmp_pa
             return features.sum() * jnp.sort(petabytes).max(), {}
 
     config = octjax.load_config("simclr:smoke", {"federation.sites": "A", "variants": ()})
-    with pytest.raises(TrainingError, match=r"(?s)out of memory.*config\.remat=True.*config\.batch_size"):
+    with refused("out-of-memory", "config.remat=True", "config.batch_size", kind=TrainingError):
         getattr(octjax, command)(config, store, tmp_path, objective=Greedy())

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from causes import refused, warned
 
-from octjax.errors import OctjaxWarning, TrainingError
+from octjax.errors import TrainingError
 from octjax.training.checkpoints import Checkpoints
 from octjax.training.memory import explaining_memory
 
@@ -77,7 +78,7 @@ def test_a_file_that_the_system_cannot_open_is_not_damage(name, folder, tmp_path
     path = folder / "2" / name
     kept = path.rename(tmp_path / "kept")
     path.symlink_to(path)
-    with pytest.raises(TrainingError, match=r"step 2 .* could not be read"):
+    with refused("unreadable-checkpoint", "step 2 ", kind=TrainingError):
         restored_step(folder)
     path.unlink()
     kept.rename(path)
@@ -100,6 +101,6 @@ def test_a_file_that_is_missing_for_a_moment_is_not_damage(folder, monkeypatch):
 )
 def test_a_missing_or_garbled_file_is_damage(damage, folder):
     damage(folder / "2" / "default")
-    with pytest.warns(OctjaxWarning, match="step 2 is damaged"):
+    with warned("damaged-checkpoint", "step 2 is"):
         assert restored_step(folder) == 1
     assert (folder.parent / "damaged-checkpoint-2").is_dir()

@@ -9,11 +9,12 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from causes import refused, warned
 from filelock import FileLock
 
 import octjax
 from octjax.configs import simclr_me
-from octjax.errors import InputError, OctjaxWarning
+from octjax.errors import InputError
 from octjax.runtime.devices import DataMesh
 from octjax.training.checkpoints import Checkpoints
 
@@ -132,7 +133,7 @@ def test_a_run_of_format_1_from_one_device_embeds_as_it_did_and_resumes_on_four(
     np.testing.assert_allclose(
         encoder.advance(encoder.embed(store.images), 180), expected, rtol=1e-4, atol=1e-6
     )
-    with pytest.warns(OctjaxWarning, match="steps rises from 6 to 8.*learning rate jumps"):
+    with warned("longer-run", "from 6 to 8", "learning rate jumps"):
         longer = octjax.pretrain(octjax.load_config("tc:smoke", {"steps": 8}), store, run)
     assert longer.metrics["step"].tolist() == [2, 4, 6, 8]
 
@@ -158,7 +159,7 @@ def empty(folder):
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, copy, finished, store):
     damage(copy / "checkpoints" / "6")
     (copy / "encoder.safetensors").unlink()
-    with pytest.warns(OctjaxWarning, match="step 6 is damaged.*from step 4"):
+    with warned("damaged-checkpoint", "step 6 is", "from step 4"):
         resumed = octjax.pretrain(config(), store, copy)
     assert weights(resumed) == weights(finished) and losses(resumed) == losses(finished)
 
@@ -166,7 +167,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, copy, finishe
 def test_a_run_with_no_readable_checkpoint_is_left_as_it_is(copy, finished, store):
     for step in ("4", "6"):
         truncate(copy / "checkpoints" / step)
-    with pytest.raises(InputError, match=r"No checkpoint .* can be read") as refusal:
+    with refused("damaged-checkpoint") as refusal:
         octjax.pretrain(config(), store, copy)
     assert "tensorstore_spec" not in str(refusal.value)
     assert weights(copy) == weights(finished) and (copy / "checkpoints" / "6").is_dir()
@@ -199,7 +200,7 @@ def test_a_second_command_in_one_process_adds_no_filter_or_hook(cli, store):
 
 def test_a_run_without_its_checkpoints_is_not_started_over(copy, finished, store):
     shutil.rmtree(copy / "checkpoints")
-    with pytest.raises(InputError, match="lost its checkpoints"):
+    with refused("lost-checkpoints", "its checkpoints"):
         octjax.pretrain(config(), store, copy)
     assert weights(copy) == weights(finished)
 
@@ -239,7 +240,7 @@ def later_defaults(monkeypatch):
 
 def test_a_run_keeps_the_defaults_that_it_began_with(copy, finished, store, later_defaults):
     for _ in range(2):  # The first writes the record again.
-        with pytest.warns(OctjaxWarning, match=r"recorded settings \(optimizer.learning_rate=0.0005, views"):
+        with warned("old-defaults", "(optimizer.learning_rate=0.0005, views"):
             again = octjax.pretrain(config(), store, copy)
         assert again.record == finished.record and again.logged_rows() == finished.logged_rows()
 
@@ -263,21 +264,21 @@ def test_another_store_is_refused(copy):
 
 
 def test_a_second_process_is_refused(copy, store):
-    with FileLock(copy / ".lock"), pytest.raises(InputError, match="Another process"):
+    with FileLock(copy / ".lock"), refused("locked"):
         octjax.pretrain(config(), store, copy)
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "config.json"])
 def test_a_users_folder_is_never_written_in(name, store, tmp_path):
     (tmp_path / name).write_text("{}")
-    with pytest.raises(InputError, match="not a run"):
+    with refused("not-a-run"):
         octjax.pretrain(config(), store, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == [name] and (tmp_path / name).read_text() == "{}"
 
 
 def test_a_record_with_a_value_of_the_wrong_type_is_called_damaged(copy, finished, store):
     (copy / "config.json").write_text(json.dumps(finished.record | {"steps": "many"}))
-    with pytest.raises(InputError, match="missing, damaged or another program's"):
+    with refused("not-a-run", "config.json"):
         octjax.pretrain(config(), store, copy)
 
 
@@ -286,5 +287,5 @@ def test_a_newer_format_is_refused_by_name(copy, store):
     record["octjax"]["format_version"] = 99
     (copy / "config.json").write_text(json.dumps(record))
     for attempt in (lambda: octjax.pretrain(config(), store, copy), lambda: octjax.load_encoder(copy)):
-        with pytest.raises(InputError, match="run format 99"):
+        with refused("later-format", "run format 99"):
             attempt()
