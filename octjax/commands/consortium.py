@@ -96,7 +96,7 @@ def join(
         label (--label COLUMN...): The columns that jobs may read. At first there are none.
         jobs (--jobs KIND...): Those allowed, of pretraining, supervised, segmentation and test. At first
             all are.
-        min_patients (--min-patients N): The fewest patients behind any score or bin that leaves, at first 5.
+        min_patients (--min-patients N): The fewest patients behind any figure that leaves, at first 5.
         rename_class (--rename-class [COLUMN:]THEIRS=OURS...): The store's class, then the consortium's.
     """
     from octjax.evaluation.scoring.options import as_names

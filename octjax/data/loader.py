@@ -27,8 +27,12 @@ class Loader:
     ) -> None:
         self.arrays, self.rows, self.sampler, self.seed, self.sharding = arrays, rows, sampler, seed, sharding
 
+    def drawn(self, number: int) -> np.ndarray:
+        """Returns the places in `rows` of a batch's scans."""
+        return self.sampler.draw(np.random.default_rng([self.seed, number]))
+
     def batch(self, number: int) -> dict[str, Any]:
-        drawn = self.sampler.draw(np.random.default_rng([self.seed, number]))
+        drawn = self.drawn(number)
         rows, sharding = self.rows[drawn], self.sharding
         arrays = {name: read_rows(array, rows, sharding) for name, array in self.arrays.items()}
         columns = {name: read_rows(column, drawn, sharding) for name, column in self.sampler.columns.items()}

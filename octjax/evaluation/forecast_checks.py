@@ -84,6 +84,11 @@ class ForecastMonitor:
             logger.info("Whether the forecast follows time is not logged, as validation has too few visits.")
             self._pairs = None
 
+    @property
+    def covered(self) -> tuple[np.ndarray, None]:
+        """The rows from which its pairs start, and their labels, of which it reads none."""
+        return self._rows[np.unique(self._pairs.first)] if self._pairs else self._rows[:0], None
+
     def __call__(self, encoder: Encoder) -> dict[str, float]:
         if self._pairs is None:
             return {}

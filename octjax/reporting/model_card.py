@@ -1,4 +1,4 @@
-"""A model card (Mitchell et al.): what a model file holds and how it did, in Markdown. It names nobody."""
+"""A model card (Mitchell et al.): what a model holds and how it did, in Markdown. It names no patient."""
 
 import hashlib
 import re
@@ -20,13 +20,20 @@ def model_card(models: Sequence[Model], file: Path, earlier: str = "") -> str:
         sha256 = hashlib.file_digest(opened, "sha256").hexdigest()
     markdown = TEMPLATES.overlay(autoescape=False, finalize=_plain, trim_blocks=True)
     template = markdown.get_template("model_card.md")
-    card = template.render(models=models, sha256=sha256, title_of=metric_title, interval=with_interval) + "\n"
+    helpers = {"title_of": metric_title, "interval": with_interval, "spans": _spans}
+    card = template.render(models=models, sha256=sha256, **helpers) + "\n"
     ours, heading, blank = card.partition(_AUTHORS)
     return ours + heading + (earlier.partition(_AUTHORS)[2] or blank)
 
 
 def is_model_card(path: Path) -> bool:
     return path.is_file() and path.read_bytes().startswith(MARK.encode())
+
+
+def _spans(rounds: Sequence[int]) -> str:
+    """Returns a text such as "1 to 3, 7"."""
+    firsts, lasts = ([x for x in rounds if x + step not in rounds] for step in (-1, 1))
+    return ", ".join(f"{a} to {b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True)) or "none"
 
 
 def _plain(value: object) -> str:

@@ -144,6 +144,12 @@ class Run:
         sites = len((record := self.info).sites_scans_steps)
         return f"by {record.federation['algorithm']} over {sites} sites" if sites > 1 else ""
 
+    def rounds_by_site(self) -> dict[str, list[int]]:
+        """Returns the rounds in which each site's update was averaged, if the run was federated."""
+        sites = [site for site, *_ in self.info.sites_scans_steps] if self.federation else []
+        rows = self.logged_rows() if sites else []
+        return {site: [x["round"] for x in rows if x.get(f"site/{site}/left_out") == 0] for site in sites}
+
     @property
     def step(self) -> int:
         """The last step that was logged."""

@@ -100,6 +100,7 @@ def test_a_finished_run_does_not_fit_its_readout_again(run, config, store, monke
 
 def test_a_federation_sends_only_adapters_and_the_head(config, store, tmp_path):
     settings = {"trainable.lora_rank": 2, "federation.partition": "iid", "federation.shares": (1.0, 1.0)}
+    settings["federation.min_patients"] = 1  # or these sites would be too small for a readout
     run = octjax.federate(config(**settings), store, tmp_path)
     adapters = 2 * ((16 + 48) + (16 + 16) + (16 + 64) + (64 + 16))
     projector = (16 * 16 + 16) + 4 * 16 + (16 * 8 + 8)

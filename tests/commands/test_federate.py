@@ -178,10 +178,10 @@ def test_a_pretraining_run_resumes_exactly_and_is_an_encoder(method, store, tmp_
     config, take_round = octjax.load_config(f"{method}:smoke", overrides), Simulation.round
     whole = octjax.federate(config, store, tmp_path / "whole")
 
-    def interrupted(self, state, advance, stopping):
+    def interrupted(self, state, hooks):
         if state.round == 2:
             signal.raise_signal(signal.SIGTERM)
-        return take_round(self, state, advance, stopping)
+        return take_round(self, state, hooks)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
         patch.setattr(Simulation, "round", interrupted)

@@ -20,12 +20,10 @@ from octjax.federation.core.messages import Refusal, to_bytes
 from octjax.federation.network import coordinator, hub, organiser
 from octjax.federation.network.agreement import agree
 from octjax.federation.network.hub import Link
-from octjax.federation.network.kits import ORGANISER, Kit
+from octjax.federation.network.kits import ORGANISER
 from octjax.federation.network.rules import Rules
-from octjax.federation.network.site import Site
 from octjax.federation.network.site_jobs import SiteJob, survey
 from octjax.inference.load import load_model
-from octjax.runtime.devices import DataMesh
 from octjax.storage.migrations.job import upgrade_agreement
 from octjax.storage.roles import label_columns
 from octjax.storage.run import Run
@@ -35,39 +33,6 @@ from octjax.training.tasks.base import Terms
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
 SITES = ("site0", "site1", "site2")
-LABELS = ["sex", "stage", "age", "conversion_date", "follow_up_end"]
-
-
-class Threads:
-    def __init__(self, folder, hospitals):
-        self.folder, self.hub = folder, hub.Hub(Kit(folder, "coordinator", None, SITES, {}))
-        self.link, self.sites = Link(partial(self.hub.answer, ORGANISER)), []
-        for name in SITES:
-            (folder / name).mkdir()
-            self.allow(name, store=str(hospitals[name].path), labels=LABELS, min_patients=2)
-            self.sites.append(Site(Kit(folder / name, name, None, SITES, {}), partial(self.hub.answer, name)))
-            threading.Thread(target=self.sites[-1].run, daemon=True).start()
-
-    def allow(self, site, **rules):
-        Rules.read(self.folder / site, **rules)
-
-    def run(self, config=None, label="", model=None, **options):
-        """Returns the coordinator's run. `state` and `notes` then have what the organiser would be told."""
-        make = organiser.scoring_job if model else organiser.training_job
-        job = replace(make(SITES, self.folder, model or config, label), **{"quorum": 2} | options)
-        self.link.ask("submit", content=job.to_bytes())
-        self.hub.finish(coordinator.run_job(self.hub, self.folder / "jobs" / job.name))
-        now = self.link.ask("status")
-        self.state, self.notes = now["state"], "\n".join(text for _, text, _ in now["notes"])
-        return Run(self.folder / "jobs" / job.name / "run")
-
-
-@pytest.fixture
-def threads(hospitals, tmp_path, monkeypatch):
-    monkeypatch.setattr("octjax.commands.federate.DataMesh", lambda: DataMesh(jax.devices()[:1]))
-    yield (made := Threads(tmp_path, hospitals))
-    for site in made.sites:
-        site.stopped.set()
 
 
 @pytest.mark.parametrize(
@@ -108,7 +73,7 @@ def test_nothing_reaches_a_transport_except_through_the_aggregator(threads, hosp
 
         return staticmethod(record) if name == "refusal" else record
 
-    replying = {"survey", "description", "sums", "update", "validation", "scores", "refusal"}
+    replying = {"acceptance", "survey", "description", "sums", "update", "validation", "scores", "refusal"}
     for name in replying:
         monkeypatch.setattr(Aggregator, name, recording(name, getattr(Aggregator, name)))
 
@@ -128,7 +93,12 @@ def test_nothing_reaches_a_transport_except_through_the_aggregator(threads, hosp
     for name in "answer", "fit":  # which are all that the transport in this process calls
         monkeypatch.setattr(Client, name, answering(getattr(Client, name)))
     octjax.federate("supervised:smoke", hospitals["pooled"], tmp_path / "one", label="sex")
-    assert {released.get(content) for content in carried} == {"description", "update", "validation"}
+    assert {released.get(content) for content in carried} == {
+        "description",
+        "update",
+        "validation",
+        "acceptance",
+    }
 
 
 def test_a_site_sends_the_spreads_of_its_bins_only_for_the_calibration(threads):
@@ -184,10 +154,18 @@ def test_a_measurement_is_learnt_as_in_simulation_and_evaluate_accepts_the_run(
 
 
 def test_adapting_with_a_readout_equals_the_simulation(threads, tc_run, hospitals, difference, tmp_path):
-    config = octjax.load_config("adapt:smoke", {"start_from": str(tc_run.path), "rounds": 1})
-    run, simulated = threads.run(config), octjax.federate(config, hospitals["pooled"], tmp_path / "one")
+    changes = {"start_from": str(tc_run.path), "rounds": 1, "readout.features": 2}
+    run = threads.run(config := octjax.load_config("adapt:smoke", changes))
+    config.federation.min_patients = 2
+    simulated = octjax.federate(config, hospitals["pooled"], tmp_path / "one")
     assert threads.state == "finished", threads.notes
     assert octjax.load_encoder(run).readout and difference(run, simulated) == 0
+
+    config.federation.min_patients = None
+    for site in SITES:
+        threads.allow(site, min_patients=5)
+    assert not octjax.load_encoder(threads.run(config, title="small")).readout
+    assert "readout came from site0, site1, site2: they must be of over 16 patients" in threads.notes
 
 
 def test_each_site_tests_a_model_on_its_own_patients_and_refuses_those_trained_on(threads, hospitals):
@@ -299,7 +277,7 @@ def test_a_site_names_no_value_that_few_patients_share(hospitals):
         offer = survey(replace(store, scans=scans), Terms.of(store), task := Task.parse(label), Aggregator(5))
         return offer, agree({"north": offer}, task, allow_missing=False).label
 
-    words = f"Site north has {(number < 2).sum()} scans in classes with too few patients"
+    words = "Site north has scans in classes with too few patients"
     with pytest.warns(octjax.errors.OctjaxWarning, match=words):
         offer, task = agreed("bmi=1")
     assert offer.classes == ("0", "1") and task.negative == ("0",)

@@ -1,14 +1,17 @@
 """What may leave a site, and what the coordinator makes of it."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 
+from octjax.errors import InputError
 from octjax.federation.core.aggregator import Aggregator, add_up, pool_validation
 from octjax.federation.core.bins import stand_ins
-from octjax.federation.core.messages import EvaluateRes, FitRes, from_bytes, to_bytes
+from octjax.federation.core.memory import Coverage, Memory
+from octjax.federation.core.messages import ClientMetrics, EvaluateRes, FitRes, from_bytes, to_bytes
 from octjax.federation.network.site_scores import results_table
 from octjax.metrics import Score
 from octjax.storage.task import Task
@@ -16,13 +19,16 @@ from octjax.targets.kinds import Labels
 from octjax.targets.labels.classification import Binary, Multiclass
 from octjax.training.tasks.base import ScanOutputs, Sums, Validation
 
-FACTS = {"left_out": 0, "overlap": "", "preparation": ""}
+NOBODY = SimpleNamespace(rows=[], groups=dict)
+FACTS = {"covered": NOBODY, "left_out": NOBODY, "overlap": "", "preparation": ""}
 
 
 def replies(target, scans, sites, calibrating=True):
     """What sites that have these rows send of their validation."""
     found = [Validation(Score("auroc", 0.5), len(x), ScanOutputs(*(a[x] for a in scans))) for x in sites]
-    return {str(n): Aggregator(5).validation(one, target, calibrating, {}) for n, one in enumerate(found)}
+    return {
+        str(n): Aggregator(5).validation(one, NOBODY, target, calibrating, {}) for n, one in enumerate(found)
+    }
 
 
 def scores(*rows):
@@ -53,14 +59,17 @@ def test_bins_hold_enough_patients_and_keep_the_auroc_and_the_calibration(target
     assert set(target.codes(replies(target, scans, [few])["0"].bins.targets)) == {0}
 
 
-def test_scans_too_rare_to_be_binned_still_count_in_the_calibration():
-    """Half the sites have four positive patients of 100, and withhold them. In all, 6% are positive."""
-    rng, sites, target = np.random.default_rng(0), np.split(np.arange(2_000), 20), Binary(Task("x"))
-    truth = np.concatenate([np.arange(100) < 4 * (1 + n % 2) for n in range(20)]).astype(np.float32)[:, None]
-    scans = truth, outputs, _ = truth, 1.5 * truth + rng.normal(size=truth.shape), np.arange(2_000)
-    pooled = pool_validation(replies(target, scans, sites), target).outputs
-    assert (len(pooled.targets), pooled.targets.sum()) == (2_000, 120)
-    assert target.calibrate(*pooled).risks(outputs).mean() == pytest.approx(0.06, rel=0.05)
+def test_scans_too_rare_to_be_binned_or_counted_still_count_in_the_calibration():
+    """Half the sites have two to four positive patients of 100, and withhold them. In all, 5.5% are."""
+    rng, sites, target = np.random.default_rng(0), np.split(np.arange(1_800), 18), Binary(Task("x"))
+    truth = np.concatenate([np.arange(100) < ill for ill in [2, 8, 3, 8, 4, 8] * 3]).astype(np.float32)[
+        :, None
+    ]
+    scans = truth, outputs, _ = truth, 1.5 * truth + rng.normal(size=truth.shape), np.arange(1_800)
+    pooled = pool_validation(sent := replies(target, scans, sites), target).outputs
+    assert [(x.scans, x.rare_scans) for x in sent.values()][:5:2] == [(98, 3), (97, 3), (96, 3)]
+    assert (len(pooled.targets), pooled.targets.sum()) == (1_800, 99)
+    assert target.calibrate(*pooled).risks(outputs).mean() == pytest.approx(0.055, rel=0.05)
     assert pool_validation(replies(target, scans, sites[::2]), target).outputs is None
     assert pool_validation(replies(target, scans, sites, calibrating=False), target).outputs is None
 
@@ -80,6 +89,33 @@ def test_a_class_of_few_patients_is_not_scored_nor_given_away_by_the_mean():
     assert sent(5) == ["", "fluid", "scar", "scar"] and sent(4) == ["fluid"]
 
 
+def test_a_mean_or_a_count_of_few_patients_is_withheld(store):
+    metrics = ClientMetrics(True, 0, {"loss": 1.0, "effective_rank": 2.0}, 1, None)
+    reply = Aggregator(5).update(None, None, metrics, {"loss": 5, "effective_rank": 4}, None, NOBODY)
+    assert reply.metrics.means == {"loss": 1.0}
+    number = store.scans["patient_id"].factorize()[0]
+    for patients, expected in (4, None), (5, (number < 5).sum()):
+        facts = FACTS | {"left_out": Coverage("", store, np.flatnonzero(number < patients))}
+        assert Aggregator(5).scores(scores(("auroc", "", 9, 9)), None, **facts).left_out == expected
+
+
+def test_a_report_differs_from_every_earlier_one_by_enough_patients_of_each_class_or_by_none(store, tmp_path):
+    number = store.scans["patient_id"].factorize()[0]
+
+    def reports(patients, ill=range(4)):
+        labels = Labels(Binary(Task("x")), np.isin(number, ill).astype(np.float32)[:, None])
+        covered = Coverage("test", store, np.flatnonzero(np.isin(number, patients)), labels)
+        return Aggregator(2, Memory(tmp_path / "memory")).may_report(covered)
+
+    assert reports(range(10)) and reports(range(10))
+    assert not reports(range(9)) and not reports(range(11)) and not reports(range(10), ill=range(5))
+    assert not reports(range(1, 8)), "Of the three who left, only one was ill."
+    assert reports(range(7)) and not reports(range(9)) and reports(range(10))
+    (tmp_path / "memory").write_text("{")
+    with pytest.raises(InputError, match="is damaged"):
+        reports(range(10))
+
+
 def test_the_interval_of_all_sites_is_not_narrowed_by_a_patients_many_scans():
     """Hanley and McNeil's standard error for the 200 patients, whose ten scans each are nearly alike."""
     rng, patients, target = np.random.default_rng(0), np.arange(2_000) // 10, Binary(Task("x"))
@@ -95,7 +131,12 @@ def test_the_interval_of_all_sites_is_not_narrowed_by_a_patients_many_scans():
 
 def test_a_message_is_read_only_as_the_type_expected_and_cannot_steer_a_terminal():
     sent = EvaluateRes(Score("\x1b[2Jauroc", 0.5), 3, None, {"a\nb\xa0c": 1.0})
-    assert from_bytes(EvaluateRes, to_bytes(sent)) == (Score(" [2Jauroc", 0.5), 3, None, {"a b\xa0c": 1.0})
+    assert from_bytes(EvaluateRes, to_bytes(sent))[:4] == (
+        Score(" [2Jauroc", 0.5),
+        3,
+        None,
+        {"a b\xa0c": 1.0},
+    )
     for kind, message in (FitRes, sent), (EvaluateRes, sent._replace(scans="many")):
         with pytest.raises(ValueError, match="validation error"):
             from_bytes(kind, to_bytes(message))

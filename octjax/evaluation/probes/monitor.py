@@ -13,22 +13,27 @@ from octjax.networks.heads import Forecaster
 from octjax.storage.store import Store
 from octjax.storage.task import Task
 from octjax.targets.codes import NUMBERS, suspects
-from octjax.targets.kinds import read_labels, resolve
+from octjax.targets.kinds import Labels, read_labels, resolve
 from octjax.training.config.evaluation_spec import Sampling
 from octjax.training.objectives.base import Weights
 from octjax.training.tasks.base import TrainingTask
 from octjax.training.tasks.pretraining import PretrainingTask
-from octjax.training.tasks.subsets import draw_subsets, stratified_order
+from octjax.training.tasks.subsets import Rows, draw_subsets, stratified_order
 
 FOLDS = 4
 MOST_SCANS = 2_000
 
 
-def monitor_for(task: TrainingTask) -> Callable[[Weights], dict[str, float]] | None:
-    """Returns what logs the probe of `config.monitor.label` and the checks of a forecaster, if any."""
+def monitor_for(
+    task: TrainingTask, allowed: Callable[[Rows, Labels | None], bool] = lambda rows, labels: True
+) -> Callable[[Weights], dict[str, float]] | None:
+    """Returns what logs the probe of `config.monitor.label` and the checks of a forecaster, if any.
+
+    Each logs only if figures of its rows and labels are `allowed`.
+    """
     if not isinstance(task, PretrainingTask):
         return None
-    monitors: list[Callable[[Encoder], dict[str, float]]] = []
+    monitors: list[Monitor | ForecastMonitor] = []
     if task.spec.monitor.label:
         monitors.append(Monitor(task.spec.monitor.label, task.store, task.spec.seed))
     if isinstance(head := task.model.networks().get("forecaster"), Forecaster):
@@ -36,7 +41,8 @@ def monitor_for(task: TrainingTask) -> Callable[[Weights], dict[str, float]] | N
 
     def measure(weights: Weights) -> dict[str, float]:
         encoder = task.encoder(weights)
-        return {name: value for monitor in monitors for name, value in monitor(encoder).items()}
+        logging = [monitor for monitor in monitors if allowed(*monitor.covered)]
+        return {name: value for monitor in logging for name, value in monitor(encoder).items()}
 
     return measure if monitors else None
 
@@ -58,7 +64,7 @@ class Monitor:
             raise InputError(f"config.monitor.label: {error}", error.code) from None
         rows = np.flatnonzero(labels.known & (store.scans["split"] == "val"))
         rows = np.sort(stratified_order(rows, labels.codes(rows), np.random.default_rng(seed))[:MOST_SCANS])
-        self._labels = labels.take(rows)
+        self._labels, self.covered = labels.take(rows), (rows, labels)
         try:
             sampling = Sampling(sizes=(), max_size=len(rows), seeds=1, folds=FOLDS, validation_share=0.0)
             self._folds = draw_subsets(self._labels, store.scans.iloc[rows], sampling, seed)

@@ -3,7 +3,8 @@
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -13,7 +14,10 @@ from octjax.data.loader import Loader
 from octjax.data.sampling import Sampler
 from octjax.federation.core.aggregator import Aggregator
 from octjax.federation.core.local_training import LocalTraining
+from octjax.federation.core.memory import Coverage
 from octjax.federation.core.messages import (
+    AcceptIns,
+    AcceptRes,
     ClientMetrics,
     DescribeIns,
     EmbedIns,
@@ -31,13 +35,17 @@ from octjax.federation.core.messages import (
 )
 from octjax.federation.core.server import ClientState
 from octjax.federation.core.sharing import only
+from octjax.training.config.specs import PretrainingSpec
 from octjax.training.diagnostics import feature_health
 from octjax.training.objectives.base import Weights
 from octjax.training.step import finite_means
 from octjax.training.tasks.base import Sums, TrainingTask, Validation, gaps_of
 from octjax.training.tasks.selection import Best
 from octjax.training.tasks.subsets import Rows
-from octjax.training.tasks.whitening import PairedStatistics
+from octjax.training.tasks.whitening import PairedStatistics, most_directions
+
+BATCHES_COUNTED = 50
+"""Of a round, to see whether enough patients are behind its losses."""
 
 
 @dataclass(eq=False)
@@ -76,6 +84,9 @@ class Client:
     def answer(self, request: Request[Reply]) -> Reply:
         return getattr(self, request.verb)(request)
 
+    def accept(self, request: AcceptIns) -> AcceptRes:
+        return self.aggregator.acceptance()
+
     def describe(self, request: DescribeIns) -> SiteDescription:
         loader = self.loader()  # Only shapes matter, so no scan is read.
         loader.arrays = {name: np.broadcast_to(x.dtype.type(0), x.shape) for name, x in self.arrays.items()}
@@ -91,7 +102,8 @@ class Client:
         )
 
     def sums(self, request: SumsIns) -> SumsRes:
-        return self.aggregator.sums(self.task.sums(self.train))
+        covered = Coverage("sums", self.task.store, self.train, self.task.truth, by_class=False)
+        return self.aggregator.training_sums(self.task.sums, covered)
 
     def fit(self, request: FitIns, on_step: Callable[[], None] = lambda: None) -> FitRes:
         """Trains on the device of the weights. Schedules, batches and views go on from earlier rounds."""
@@ -106,10 +118,10 @@ class Client:
             reports.append((report.metrics, report.skipped_in_a_row))
             on_step()
             if config.send_best and self.evaluate_fn and (done % epoch_steps == 0 or done == config.steps):
-                score = self.evaluate_fn(state.weights).score
-                if best.beaten_by(score.signed, done):
-                    best, chosen = Best(score.signed, done), (score, _copy(state.weights))
-        sent_score, weights = chosen or (None, state.weights)
+                found = self.evaluate_fn(state.weights)
+                if best.beaten_by(found.score.signed, done):
+                    best, chosen = Best(found.score.signed, done), (found, _copy(state.weights))
+        chosen_by, weights = chosen or (None, state.weights)
 
         reports = jax.device_get(reports)
         stalled = max(in_a_row for _, in_a_row in reports) >= min(config.max_skipped_in_a_row, config.steps)
@@ -118,24 +130,31 @@ class Client:
             self.state = kept = jax.device_get(
                 ClientState(only(weights, kept.weights), optimizer, kept.rounds + 1)
             )
-        means = finite_means(reports) | feature_health(np.asarray(report.features))
-        metrics = ClientMetrics(finite, int(state.skipped), means, best.step or config.steps, sent_score)
-        return self.aggregator.update(only(weights, shared), kept.weights, metrics)
+        means, health = finite_means(reports), feature_health(np.asarray(report.features))
+        batches = range(config.round * config.steps, (config.round + 1) * config.steps)
+        patients = dict.fromkeys(means, self.task.patients_in(loader, batches[:BATCHES_COUNTED]))
+        patients |= dict.fromkeys(health, self.task.patients_in(loader, batches[-1:]))
+        metrics = ClientMetrics(finite, int(state.skipped), means | health, best.step or config.steps, None)
+        return self.aggregator.update(
+            only(weights, shared), kept.weights, metrics, patients, chosen_by, self._validated
+        )
 
     def evaluate(self, request: EvaluateIns) -> EvaluateRes:
-        weights = jax.device_put(request.weights)
+        weights, target = jax.device_put(request.weights), self.task.label_target
         found = self.evaluate_fn(weights) if self.evaluate_fn else None
         figures = self.monitor(weights) if self.monitor else {}
-        return self.aggregator.validation(found, self.task.label_target, request.calibrating, figures)
+        return self.aggregator.validation(found, self._validated, target, request.calibrating, figures)
 
     def embed(self, request: EmbedIns) -> SumsRes:
         self._embedded = found = self.task.embed(jax.device_put(request.weights), self.train, request.share)
-        return self.aggregator.sums(Sums(found.moments(), found.patients))
+        directions = most_directions(cast(PretrainingSpec, self.task.spec).readout, found.scans.shape[1])
+        return self.aggregator.readout(Sums(found.moments(), found.patients), directions, self._embeddable)
 
     def scatter(self, request: ScatterIns) -> SumsRes:
         if (found := self._embedded) is None:
             raise Refusal("it was restarted while the readout was being fitted")
-        return self.aggregator.sums(Sums(found.scatter(request.matrix, request.mean), found.patients))
+        sums = Sums(found.scatter(request.matrix, request.mean), found.patients)
+        return self.aggregator.readout(sums, request.matrix.shape[1], self._embeddable)
 
     def loader(self, sharding: jax.sharding.Sharding | None = None) -> Loader:
         sharding = sharding or jax.sharding.make_single_device_sharding(jax.local_devices()[0])
@@ -146,6 +165,14 @@ class Client:
         return np.concatenate(
             [self.train, self.validation[: None if learns_from_validation(self.task) else 0]]
         )
+
+    @cached_property
+    def _validated(self) -> Coverage:
+        return Coverage("validation", self.task.store, self.validation, self.task.truth)
+
+    @cached_property
+    def _embeddable(self) -> Coverage:
+        return Coverage("readout", self.task.store, self.train)
 
 
 def learns_from_validation(task: TrainingTask) -> bool:

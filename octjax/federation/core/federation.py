@@ -1,6 +1,6 @@
 """A server with its task: it starts, validates and saves the model, whatever transport reaches the sites."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -8,10 +8,10 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from octjax.errors import BadConfig, some, warn
-from octjax.federation.core.aggregator import add_up, pool_validation
+from octjax.federation.core.aggregator import CHANGED, add_up, pool_validation
 from octjax.federation.core.averaging import RunningMean
 from octjax.federation.core.local_training import LocalTraining
-from octjax.federation.core.messages import EmbedIns, EvaluateIns, ScatterIns
+from octjax.federation.core.messages import AcceptIns, EmbedIns, EvaluateIns, EvaluateRes, ScatterIns, SumsRes
 from octjax.federation.core.server import Server, ServerState, Transport
 from octjax.federation.core.sharing import shared_part, unite
 from octjax.storage.run import Run
@@ -74,10 +74,14 @@ class Federation(Server):
         if self.rules.result == "best" and len(replies) < len(requests):
             warn("The choice of the best round thus compares scores of different patients.", "few-patients")
         found = pool_validation(replies, target) if replies else None
+        if saving:
+            self._warn_of_withheld("validation score", replies)
+            if self.rules.result == "best" and found and np.isnan(found.score.value):
+                warn("No round can be chosen without a score, so the result may be the last.", "withheld")
         if calibrating and target and target.class_names:
             if not (found and found.outputs):
                 warn(UNCALIBRATED + self.small_site_advice, "not-calibrated")
-            elif unbinned := [name for name, reply in replies.items() if not reply.bins]:
+            elif unbinned := [name for name, x in replies.items() if not x.bins and x.withheld != CHANGED]:
                 warn(
                     f"The calibration leaves out {some(unbinned)}, where no class has enough validation "
                     f"patients.{self.small_site_advice}",
@@ -88,6 +92,9 @@ class Federation(Server):
     def save(self, run: Run, weights: Weights, step: int, found: Validation | None) -> None:
         """Writes the model as a central run would. Passing what `validate` `found` for saving saves work."""
         found = (found or self.validate(weights, saving=True)) if self.task.label_target else None
+        if step == self.steps_before[-1]:  # A store may have changed since its site was last asked anything.
+            everyone = dict.fromkeys(self.transport.sites, AcceptIns())
+            self.transport.ask(everyone, "the last check for withdrawals", "none")
         sites = self.transport.sites.values()
         counts = {key: sum(getattr(site, key) for site in sites) for key in ("train_scans", "train_patients")}
         gaps = [gap for site in sites for gap in site.gaps_days]
@@ -113,10 +120,17 @@ class Federation(Server):
     def draw_pairs(self, log: Log) -> None:
         """Logs a picture of the first views, if any scans are at hand."""
 
+    def _warn_of_withheld(self, what: str, replies: Mapping[str, EvaluateRes | SumsRes]) -> None:
+        for why in sorted({reply.withheld for reply in replies.values()} - {""}):
+            names = [name for name, reply in replies.items() if reply.withheld == why]
+            warn(f"No {what} came from {some(names)}: {why}.{self.small_site_advice}", "withheld")
+
     def _embed(self, weights: Weights, share: float) -> Embedded:
         requests = dict.fromkeys(self.transport.sites, EmbedIns(weights, share))
         replies = self.transport.ask(requests, "the readout", "the job's")
-        return add_up(replies.values()), partial(self._scatter, list(replies))
+        self._warn_of_withheld("sums for the readout", replies)
+        senders = [name for name, reply in replies.items() if not reply.withheld]
+        return add_up(replies.values()), partial(self._scatter, senders)
 
     def _scatter(self, sites: Iterable[str], matrix: np.ndarray, mean: np.ndarray | None) -> np.ndarray:
         requests = dict.fromkeys(sites, ScatterIns(matrix, mean))

@@ -11,7 +11,7 @@ from flax import struct
 
 from octjax.common.hosts import gather, leads
 from octjax.common.progress import progress
-from octjax.errors import TrainingError, warn
+from octjax.errors import TrainingError, some, warn
 from octjax.federation.core.federation import Federation
 from octjax.federation.core.messages import ClientMetrics
 from octjax.federation.core.server import Abandoned, Hooks, ServerState
@@ -136,6 +136,8 @@ def _take_round(
     shared_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(state.server[0]))
     row["bytes_sent"] = number * len(metrics) * 2 * shared_bytes  # so far, there and back
 
+    if saved.best and saved.best_merit == -np.inf:  # Until a round has a score, the last one is the result.
+        saved = saved.replace(best=model)
     if found := federation.validate(model, saving):
         row |= {f"validation_{found.score.metric}": found.score.value, **(found.figures or {})}
         score = np.array(found.score.signed, np.float32)
@@ -148,12 +150,13 @@ def _summarise(
     number: int, metrics: Mapping[str, ClientMetrics], steps: Mapping[str, int]
 ) -> dict[str, float]:
     """Returns means over the steps of the sites that were averaged, and each site's own figures."""
-    used = [name for name, site in metrics.items() if site.finite]
-    row = dict.fromkeys(next(iter(metrics.values())).means, np.nan)
-    for key in row if used else ():
-        row[key] = np.average(
-            [metrics[n].means.get(key, np.nan) for n in used], weights=[steps[n] for n in used]
-        ).item()
+    row = dict.fromkeys(["loss", "feature_spread", "effective_rank"], np.nan)
+    for key in dict.fromkeys(key for site in metrics.values() for key in site.means):
+        used = [name for name, site in metrics.items() if site.finite and key in site.means]
+        means, weights = [metrics[name].means[key] for name in used], [steps[name] for name in used]
+        row[key] = np.average(means, weights=weights).item() if used else np.nan
+    if number == 1 and (silent := [name for name, site in metrics.items() if "loss" not in site.means]):
+        warn(f"No loss came from {some(silent)}, as a round there covers too few patients.", "withheld")
     row["skipped"] = sum(site.skipped for site in metrics.values())
     for name, site in metrics.items():
         if not site.finite:

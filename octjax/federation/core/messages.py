@@ -26,6 +26,14 @@ class Refusal(InputError):
     code = "refused"
 
 
+class StoreChanged(Refusal):
+    """A site's scans or labels are no longer those with which the job began, so the job must stop."""
+
+
+class AcceptRes(NamedTuple):
+    """It says nothing but that the site has not refused."""
+
+
 class SurveyRes(NamedTuple):
     size: tuple[int, int]
     channels: int
@@ -37,7 +45,7 @@ class SurveyRes(NamedTuple):
     geometry: str = ""
     classes: tuple[str, ...] = ()
     numbered: bool = False  # whether the classes are numbers
-    rare_scans: int = 0  # in the classes that it does not name
+    has_rare: bool = False  # whether there are classes that it does not name
 
 
 class SiteDescription(NamedTuple):
@@ -56,6 +64,7 @@ class SiteDescription(NamedTuple):
 
 class SumsRes(NamedTuple):
     total: np.ndarray
+    withheld: str = ""  # why the total is 0, if that is not the sum
 
 
 class ClientConfig(NamedTuple):
@@ -72,7 +81,7 @@ class ClientConfig(NamedTuple):
 class ClientMetrics(NamedTuple):
     finite: bool
     skipped: int
-    means: dict[str, float]  # over the round's steps
+    means: dict[str, float]  # over the round's steps, without any that too few patients are behind
     sent_step: int  # of the round, after which the weights were taken
     score: Score | None  # of those weights, if validation chose them
 
@@ -95,9 +104,11 @@ class Bins(NamedTuple):
 
 class EvaluateRes(NamedTuple):
     score: Score | None
-    scans: int
+    scans: int  # of the classes that enough patients have
     bins: Bins | None
     figures: dict[str, float]  # more to log
+    rare_scans: int = 0  # a guess at those of the other classes, which does not depend on their number
+    withheld: str = ""  # why there is no score
 
 
 class ScoreRow(NamedTuple):
@@ -113,7 +124,7 @@ class ScoreRow(NamedTuple):
 
 class ScoreRes(NamedTuple):
     scores: list[ScoreRow]  # the main metric first
-    left_out: int
+    left_out: int | None  # None if it is withheld
     bins: Bins | None
     overlap: str
     preparation: str  # how the scans were prepared otherwise than the model's, if they were
@@ -126,6 +137,13 @@ class Request(Generic[Reply]):
     @classmethod
     def reply_type(cls) -> type[Reply]:
         return get_args(cls.__orig_bases__[0])[0]  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class AcceptIns(Request[AcceptRes]):
+    """Asks only whether the site takes part in the job as it stands."""
+
+    verb = "accept"
 
 
 @dataclass(frozen=True)
@@ -206,7 +224,7 @@ def from_bytes(kind: type[Reply], encoded: bytes) -> Reply:
     """
     fields = as_plain(msgpack_restore(encoded))
     if "refused" in fields:
-        raise Refusal(printable(fields["refused"]))
+        raise (StoreChanged if fields.get("changed") else Refusal)(printable(fields["refused"]))
     return typed(kind, fields)
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from octjax.common.wording import counted
 from octjax.errors import InputError, some, warn
 from octjax.federation.core.messages import SurveyRes
 from octjax.storage.task import Task
@@ -64,10 +63,10 @@ def _resolved(task: Task, surveys: Mapping[str, SurveyRes], allow_missing: bool)
     if column := class_column(target_class(task.kind)(task)):
         named = task.at_risk if column != task.label else task.positive + task.negative + task.classes
         cautions = [
-            f"Site {site} has {counted(survey.rare_scans, 'scan')} in classes with too few patients to be "
-            "named. Those count only if another site names their class."
+            f"Site {site} has scans in classes with too few patients to be named. Those count only if "
+            "another site names their class."
             for site, survey in surveys.items()
-            if survey.rare_scans
+            if survey.has_rare
         ]
         if (missing := _missing(surveys, named or everyone)) and not allow_missing:
             raise InputError(

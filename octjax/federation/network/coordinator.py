@@ -17,6 +17,7 @@ from octjax.federation.core.federation import Federation
 from octjax.federation.core.local_training import LocalTraining
 from octjax.federation.core.loop import fit
 from octjax.federation.core.messages import (
+    AcceptIns,
     DescribeIns,
     ScoreIns,
     SiteDescription,
@@ -88,6 +89,7 @@ def run_job(hub: Hub, folder: Path) -> str:
 
 def _train(remote: Remote, run: Run) -> None:
     job, hub, folder = remote.job, remote.hub, run.path.parent
+    remote.check_unchanged()
     if not (folder / AGREED).exists():  # A resumed job then needs only a quorum.
         write_whole(folder / AGREED, to_bytes(_settle(remote)))
     terms, sites, _ = typed(Agreement, upgrade_agreement(msgpack_restore((folder / AGREED).read_bytes())))
@@ -121,12 +123,14 @@ def _settle(remote: Remote) -> Agreement:
     job, hub = remote.job, remote.hub
     if absent := sorted(set(job.sites) - set(hub.connected())):
         hub.note("info", f"Waiting up to {job.timeout:g} s for {', '.join(absent)} to join.")
+    remote.ask_all(AcceptIns())  # No site says anything of its store while another may yet refuse the job.
     surveys = remote.ask_all(SurveyIns())
     remote.terms = terms = agree(surveys, job.needs.label, job.allow_missing_classes)
     if any(survey.classes for survey in surveys.values()):
         found = "; ".join(f"{site} has {', '.join(survey.classes)}" for site, survey in surveys.items())
         hub.note("info", f"Classes: {found}.")
-    sites = remote.ask_all(DescribeIns())  # No sum leaves any site until all have accepted the job.
+    remote.ask_all(AcceptIns())  # Nor does a count or a sum leave until all have accepted these terms.
+    sites = remote.ask_all(DescribeIns())
     return Agreement(replace(terms, sums=add_up(remote.ask_all(SumsIns()).values())), sites)
 
 

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array
 
+from octjax.common.files import write_whole
 from octjax.errors import InputError, TrainingError, warn
 from octjax.federation.core.averaging import RunningMean
 from octjax.federation.core.bins import stand_ins
@@ -19,6 +21,7 @@ from octjax.federation.core.messages import (
     Reply,
     Request,
     SiteDescription,
+    StoreChanged,
     from_bytes,
     to_bytes,
 )
@@ -42,6 +45,17 @@ class Remote:
     """They go with each order, so that a site that restarts needs nothing else."""
     sites: dict[str, SiteDescription] = field(default_factory=dict)
     mesh: DataMesh = field(default_factory=lambda: DataMesh(jax.devices()[:1]))
+
+    def check_unchanged(self) -> None:
+        """Ends a job for good once a site's store has changed, even if that site is no longer there."""
+        if self._changed.exists():
+            raise TrainingError(
+                f"The scans or labels of site {self._changed.read_text('utf-8')} have changed since this job "
+                "began, as they do when a patient withdraws. What the model has learnt cannot be taken out, "
+                "so the job has stopped without one. Submit it again with a workdir of another name, and "
+                f"delete jobs/{self.job.name}/run in the coordinator's kit, which has its checkpoints.",
+                "store-changed",
+            )
 
     def ask_all(self, request: Request[Reply]) -> dict[str, Reply]:
         """Waits for the job's sites that have not joined yet. The job cannot begin unless all reply."""
@@ -115,11 +129,19 @@ class Remote:
                 if (order := orders.pop(site)).fault:
                     raise InputError(order.fault, "bad-reply")
                 replies[site] = (read or _checked)(site, from_bytes(request.reply_type(), order.reply))
+            except StoreChanged:
+                write_whole(self._changed, site.encode())
             except InputError as error:
                 faults[site] = str(error)
             except Exception as error:  # whatever a site sends, it is only left out
                 faults[site] = f"its reply could not be read ({type(error).__name__})"
+        self.check_unchanged()
         return replies, faults
+
+    @property
+    def _changed(self) -> Path:
+        """The file that names the site whose change stopped the job."""
+        return self.hub.folder / self.job.name / "changed"
 
     @cached_property
     def _edition(self) -> str:

@@ -17,7 +17,17 @@ from octjax.evaluation.scoring.subgroups import names_patients
 from octjax.federation.core.aggregator import Aggregator
 from octjax.federation.core.client import Client
 from octjax.federation.core.local_training import LocalTraining
-from octjax.federation.core.messages import DescribeIns, FitIns, FitRes, Refusal, Request, SurveyRes
+from octjax.federation.core.memory import Coverage, Memory
+from octjax.federation.core.messages import (
+    AcceptIns,
+    DescribeIns,
+    FitIns,
+    FitRes,
+    Refusal,
+    Request,
+    StoreChanged,
+    SurveyRes,
+)
 from octjax.federation.network.agreement import class_column
 from octjax.federation.network.jobs import TEST, Job, digest
 from octjax.federation.network.kits import Kit
@@ -29,15 +39,18 @@ from octjax.storage.run import Run
 from octjax.storage.store import Store
 from octjax.storage.task import Task, label_column
 from octjax.targets.codes import decoded
-from octjax.targets.kinds import check_label, choose_kind, target_class
+from octjax.targets.kinds import Labels, check_label, choose_kind, target_class
 from octjax.targets.labels.classification import MOST_CLASSES
 from octjax.training.objectives.base import Weights
 from octjax.training.tasks.base import Terms
+from octjax.training.tasks.subsets import Rows
 
 STATES_KEPT = 4
 """The coordinator may go back to an earlier checkpoint, and ask for the state that goes with it."""
-DATA = "data"
-"""The file with a digest of the scans and labels on which the job's first round here trained."""
+DATA, STORE = "data", "store"
+"""The files with digests of the scans and labels, and of the scans alone, with which the job began here."""
+REPORTED = "reported.json"
+"""The site's `Memory`, beside its jobs' folders."""
 
 
 class SiteJob:
@@ -45,39 +58,47 @@ class SiteJob:
         agreed = terms.label.columns if terms and terms.label else []
         rules.check(job.kind, [*job.needs.columns, *agreed] if job.config else [])
         self.name, self.job, self.terms, self.store, self.rules = kit.name, job, terms, store, rules
-        self.aggregator, self.folder = Aggregator(rules.min_patients), kit.path / "jobs" / job.name
+        self.folder = kit.path / "jobs" / job.name
         self.folder.mkdir(parents=True, exist_ok=True)
+        self._check_unchanged(STORE, store.fingerprint.encode())  # A changed store may no longer make a task.
+        self.aggregator = Aggregator(rules.min_patients, Memory(self.folder.parent / REPORTED))
 
     def answer(self, request: Request[Any], on_step: Callable[[], None]) -> Any:
         if self.job.kind == TEST:
             return score_at_site(self.name, self.job, self.store, self.rules, self.aggregator, self.folder)
         if self.terms is None:
+            scans = self.store.scans
+            self.aggregator.check_training(scans["patient_id"][scans["split"].eq("train")].nunique())
             terms = Terms.of(self.store, names=self.job.task_class.names(self.job.spec, self.store))
-            return survey(self.store, terms, self.job.needs.label, self.aggregator)
-        return self.fit(request, on_step) if isinstance(request, FitIns) else self.client.answer(request)
+            found = survey(self.store, terms, self.job.needs.label, self.aggregator)  # which may refuse
+            return self.aggregator.acceptance() if isinstance(request, AcceptIns) else found
+        client = self.client
+        if not (isinstance(request, AcceptIns) or (self.folder / STORE).exists()):
+            write_whole(self.folder / DATA, self._data)
+            write_whole(self.folder / STORE, self.store.fingerprint.encode())
+        return self.fit(request, on_step) if isinstance(request, FitIns) else client.answer(request)
 
     @cached_property
     def client(self) -> Client:
         assert self.terms is not None
         task = self.job.task(self.terms, self.folder, self.store)
         train, validation = (len(set(task.patients[task.rows(split)])) for split in ("train", "val"))
-        self.aggregator.check_training(train)
+        if not (self.folder / DATA).exists():  # Otherwise, that its patients have changed matters more.
+            self.aggregator.check_training(train)
         client = Client.open(self.name, task, LocalTraining(task), self.aggregator)
-        client.monitor = monitor_for(task) if self.aggregator.allows(validation) else None
         labels = digests_of_format_1(task.record(client.learns_from))
         self._data = digest(json.dumps([self.store.fingerprint, labels]).encode()).encode()
+        self._check_unchanged(DATA, self._data)
+        self.aggregator.check_training(train)
+        client.monitor = monitor_for(task, self._may_monitor) if self.aggregator.allows(validation) else None
         if not (self.folder / DATA).exists():
             with whole_file(self.folder / Run.TRAINED_ON) as file:
                 identities(self.store, client.learns_from).to_parquet(file, index=False)
-        elif (self.folder / DATA).read_bytes() != self._data:
-            raise Refusal("its scans or labels have changed since this job began, so it needs a new workdir")
         return client
 
     def fit(self, request: FitIns, on_step: Callable[[], None]) -> FitRes:
         """Goes on from its state after the rounds in which the coordinator took its update."""
         client, used = self.client, request.config.rounds_used
-        if not (self.folder / DATA).exists():
-            write_whole(self.folder / DATA, self._data)
         state = client.training.first_state(
             self._first_weights, request.weights, request.config.keep_optimizer
         )
@@ -93,6 +114,13 @@ class SiteJob:
             write_whole(self.folder / f"state-{used + 1}", content)
             (self.folder / f"state-{used + 1 - STATES_KEPT}").unlink(missing_ok=True)
         return reply
+
+    def _check_unchanged(self, file: str, present: bytes) -> None:
+        if (path := self.folder / file).exists() and path.read_bytes() != present:
+            raise StoreChanged("its scans or labels have changed since this job began", "store-changed")
+
+    def _may_monitor(self, rows: Rows, labels: Labels | None) -> bool:
+        return self.aggregator.may_report(Coverage("monitor", self.store, rows, labels))
 
     @cached_property
     def _first_weights(self) -> Weights:

@@ -15,6 +15,7 @@ from octjax.evaluation.scoring.segmentation import measure
 from octjax.evaluation.scoring.test_sets import check_geometry
 from octjax.federation.core.aggregator import Aggregator
 from octjax.federation.core.bins import stand_ins
+from octjax.federation.core.memory import Coverage
 from octjax.federation.core.messages import Bins, Refusal, ScoreRes
 from octjax.federation.network.jobs import TEST, Job
 from octjax.federation.network.rules import Rules
@@ -35,6 +36,8 @@ COLUMNS = ["site", "metric", "value", "low", "high", "from_bins", "scans", "pati
 
 class Scored(NamedTuple):
     rows: np.ndarray
+    covered: Coverage
+    """It has the classes that are too rare to score too, as one that became so would tell who had left."""
     table: pd.DataFrame
     """The scorer's, with the `scans` and `patients` behind each score."""
     classified: tuple[Target, ScanOutputs] | None = None
@@ -43,11 +46,14 @@ class Scored(NamedTuple):
 def score_at_site(
     site: str, job: Job, store: Store, rules: Rules, aggregator: Aggregator, folder: Path
 ) -> ScoreRes:
-    rows, table, classified = _scored(model := job.model(folder), job.label, store, rules, aggregator)
+    model = job.model(folder)
+    rows, covered, table, classified = _scored(model, job.label, store, rules, aggregator)
+    others = np.setdiff1d(np.flatnonzero(store.scans["split"].eq("test")), rows)
     return aggregator.scores(
         table,
         classified,
-        left_out=int(store.scans["split"].eq("test").sum()) - len(rows),
+        covered,
+        left_out=Coverage(f"left out of the {covered.topic}", store, others),
         overlap=_overlap(site, job, store, rows, folder.parent),
         preparation=model.warn_of_preparation(store),
     )
@@ -65,6 +71,7 @@ def _labels(model: LabelModel, label: str, store: Store, rules: Rules, aggregato
     labels, everyone = read_labels(task, store), store.scans["patient_id"].to_numpy()
     check_geometry(labels, model.preparation["size"], model.surfaces, store, "The model")
     rows = np.flatnonzero(labels.known & store.scans["split"].eq("test"))
+    covered = Coverage(TEST, store, rows, labels)
     rows = rows[aggregator.scorable(labels.codes(rows), everyone[rows], len(model.target.class_names))]
     patients = pd.factorize(everyone[rows], sort=True)[0]
     found = ScanOutputs(labels.targets[rows], model.outputs(store, rows), patients)
@@ -74,7 +81,8 @@ def _labels(model: LabelModel, label: str, store: Store, rules: Rules, aggregato
     predictions = Predictions.make(rows, patients, found.targets, found.outputs, folds, calibrations)
     table = score_predictions(labels, predictions, [Group.of(patients, RESAMPLES, 0)])
     table = table.assign(scans=len(rows), patients=len(set(patients)))
-    return Scored(rows, table, (labels.target, found) if labels.target.predicts_classes else None)
+    classified = (labels.target, found) if labels.target.predicts_classes else None
+    return Scored(rows, covered, table, classified)
 
 
 @_scored.register
@@ -87,20 +95,22 @@ def _segmentation(
     patients = pd.factorize(scans["patient_id"], sort=True)[0]
     aggregator.scorable(0 * patients, patients, classes=0)
     tally, unit = model.tally(store, rows), target.unit(scales(scans)[0])[0]
-    return Scored(rows, score(partial(measure, target, tally, unit), [Group.of(patients, RESAMPLES, 0)]))
+    table = score(partial(measure, target, tally, unit), [Group.of(patients, RESAMPLES, 0)])
+    return Scored(rows, Coverage(TEST, store, rows, target), table)
 
 
 def results_table(target: Any, replies: Mapping[str, ScoreRes]) -> pd.DataFrame:
     """Returns each site's exact scores and, for classes, the main metric of all sites' bins together."""
     tables = []
     for site, reply in replies.items():
-        table = pd.DataFrame(reply.scores).assign(site=site, left_out=reply.left_out, overlap=reply.overlap)
+        left_out = np.nan if reply.left_out is None else reply.left_out
+        table = pd.DataFrame(reply.scores).assign(site=site, left_out=left_out, overlap=reply.overlap)
         table["from_bins"] = _from_bins(target, [reply.bins], 0)["value"] if reply.bins else np.nan
         tables.append(table)
-        if reply.left_out:
+        if left_out:
             warn(
-                f"Site {site} left out {reply.left_out:,} of its test scans, which have no label, a class "
-                "that the model lacks, or a class with too few patients to report.",
+                f"Site {site} left out {reply.left_out or 'some'} of its test scans, which have no label, "
+                "a class that the model lacks, or a class with too few patients to report.",
                 "few-patients",
             )
         if reply.preparation:

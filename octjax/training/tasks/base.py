@@ -1,10 +1,10 @@
 """What a config learns from a store, in terms that serve central and federated training alike."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -25,7 +25,7 @@ from octjax.storage.run import Run
 from octjax.storage.store import Store
 from octjax.storage.task import Task
 from octjax.targets.base import Outputs, Target, Targets
-from octjax.targets.kinds import resolve
+from octjax.targets.kinds import Labels, resolve
 from octjax.training.config.specs import TrainingSpec
 from octjax.training.learner import Learner, RawBatch
 from octjax.training.objectives.base import Weights
@@ -33,6 +33,9 @@ from octjax.training.tasks.initial_weights import InitialWeights
 from octjax.training.tasks.selection import Best
 from octjax.training.tasks.subsets import Rows
 from octjax.training.tasks.whitening import Embedded, PairedStatistics
+
+if TYPE_CHECKING:
+    from octjax.targets.segmentation import Segmentation
 
 VALIDATION_BATCHES = 4
 
@@ -91,6 +94,8 @@ class Validation(NamedTuple):
     outputs: ScanOutputs | None = None
     figures: Mapping[str, float] | None = None
     """More to log."""
+    patients: int = 0
+    """The fewest behind any part of the score, such as one class."""
 
 
 class Position(NamedTuple):
@@ -184,6 +189,15 @@ class TrainingTask:
         """The label that it learns, if any. Its model is then scored and calibrated on validation."""
         return None
 
+    @property
+    def truth(self) -> "Labels | Segmentation | None":
+        """What it reads of each scan besides the pixels."""
+        return None
+
+    def patients_in(self, loader: Loader, batches: Iterable[int]) -> int:
+        """Counts the patients whose scans are in these batches."""
+        return len({x for number in batches for x in self.patients[loader.rows[loader.drawn(number)]].flat})
+
     @cached_property
     def arrays(self) -> dict[str, np.ndarray]:
         """What batches carry, row for row with the store."""
@@ -226,9 +240,8 @@ class TrainingTask:
 
         def evaluate(weights: Weights) -> Validation:
             loader = Loader(self.arrays, rows, sampler, seed, jax.tree.leaves(weights)[0].sharding)
-            return Validation(
-                Score("score", self.mean_score(weights, jax.random.PRNGKey(seed), loader)), len(rows)
-            )
+            score = Score("score", self.mean_score(weights, jax.random.PRNGKey(seed), loader))
+            return Validation(score, len(rows), patients=self.patients_in(loader, range(VALIDATION_BATCHES)))
 
         return evaluate
 

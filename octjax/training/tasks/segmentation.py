@@ -112,6 +112,10 @@ class SegmentationTask(TrainingTask):
     def fitted(self, total: np.ndarray) -> Self:
         return replace(self, target=self.target.fitted(total))
 
+    @property
+    def truth(self) -> Segmentation:
+        return self.target
+
     @cached_property
     def arrays(self) -> dict[str, np.ndarray]:
         return {"images": self.store.images, "targets": self.target.truth(self.store)}
@@ -157,7 +161,10 @@ class SegmentationTask(TrainingTask):
 
         def evaluate(weights: Weights) -> Validation:
             tally = self.as_model(weights).tally(self.store, chosen, in_pixels=True)
-            return Validation(self.target.score(tally), len(rows))
+            present = pd.DataFrame([self.target.present(self.arrays["targets"][row]) for row in chosen])
+            patients = present.groupby(self.patients[chosen]).any().sum()
+            fewest = min(patients[patients > 0], default=len(set(self.patients[chosen])))
+            return Validation(self.target.score(tally), len(rows), patients=fewest)
 
         return evaluate if len(rows) else None
 

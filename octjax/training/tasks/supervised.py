@@ -164,6 +164,10 @@ class SupervisedTask(TrainingTask):
     def label_target(self) -> Target:
         return self.labels.target
 
+    @property
+    def truth(self) -> Labels:
+        return self.labels
+
     @cached_property
     def arrays(self) -> dict[str, np.ndarray]:
         annotations = self.labels.target.annotations(self.store)  # these are scaled after they have moved
@@ -183,7 +187,8 @@ class SupervisedTask(TrainingTask):
         def evaluate(weights: Weights) -> Validation:
             outputs = self.outputs(weights, rows, everywhere)
             found = ScanOutputs(self.labels.targets[rows], outputs, self.patients[rows])
-            return Validation(self.labels.site_score(rows, outputs), len(rows), found)
+            fewest = min(pd.Series(found.patients).groupby(self.labels.codes(rows)).nunique(), default=0)
+            return Validation(self.labels.site_score(rows, outputs), len(rows), found, patients=fewest)
 
         return evaluate
 

@@ -46,6 +46,12 @@ class PairedStatistics:
         return centred.T @ (centred @ matrix.astype(np.float32))
 
 
+def most_directions(spec: ReadoutSpec, statistics: int) -> int:
+    """Returns the most columns that a matrix has, when `fit_whitening` asks for a scatter."""
+    assert spec.features
+    return min(2 * spec.features, statistics)
+
+
 def fit_whitening(
     moments: np.ndarray, scatter: Scatter, spec: ReadoutSpec, seed: int
 ) -> dict[str, np.ndarray]:
@@ -65,7 +71,7 @@ def fit_whitening(
         return scatter(matrix, mean).astype(float) / count
 
     # The leading principal components of the standardised statistics.
-    basis = rng.normal(size=(len(mean), min(2 * spec.features, len(mean), count - 1)))
+    basis = rng.normal(size=(len(mean), min(most_directions(spec, len(mean)), count - 1)))
     for _ in range(SUBSPACE_ITERATIONS):
         stretched = (scale * covariance_times(scale * basis)).astype(np.float32)  # as the sites' sums are
         basis = scipy.linalg.qr(stretched, mode="economic")[0]
