@@ -28,6 +28,7 @@ QUICK_FOLDERS = ("tests/evaluation/", "tests/ingest/", "tests/simulation/", "tes
 
 def pytest_addoption(parser):
     parser.addoption("--hub", action="store_true", help="also run the tests that download weights")
+    parser.addoption("--slow", action="store_true", help="also run the slowest tests")
 
 
 def pytest_configure(config):
@@ -48,6 +49,8 @@ def pytest_runtest_logfinish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("hub") and not item.config.getoption("--hub"):
         pytest.skip("it downloads weights from Hugging Face: pass --hub")
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("it is one of the slowest: pass --slow")
 
 
 @pytest.fixture(scope="session")

@@ -77,7 +77,9 @@ def test_it_has_a_report(kind, folder):
     assert "<figure>" in octjax.report(folder / kind, folder / f"{kind}.html").read_text("utf-8")
 
 
-@pytest.mark.parametrize("kind", writer.RUNS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind != "time")) for kind in writer.RUNS]
+)
 def test_a_half_finished_run_resumes_to_the_releases_result(kind, folder):
     logs = {log: log.read_text() for log in (folder / f"{kind}_half").rglob("metrics.jsonl")}
     run = writer.start(kind, folder, f"{kind}_half")
@@ -115,6 +117,7 @@ def submit(kits, workdir):
     return organiser.follow(link, job, workdir)
 
 
+@pytest.mark.slow
 def test_the_kits_take_up_their_half_finished_job(folder):
     [log] = (folder / "kits").rglob("metrics.jsonl")
     first_round = log.read_text().partition("\n")[0]

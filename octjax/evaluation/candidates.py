@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, cast
 
-from octjax.common.files import Location
+from octjax.common.files import Location, local_path
 from octjax.errors import BadConfig, InputError
 from octjax.evaluation.probes.inputs import COVARIATES, combined_name
 from octjax.evaluation.probes.protocol import Protocol
@@ -45,7 +45,7 @@ class Candidate:
             return cls(name, Source(""), given, member)
         if not (source := Source.parse(given).located()).place.endswith(".npz"):
             return cls(name, source, load_encoder(str(source), precision=precision), member)
-        if not source.path.is_file():
+        if not local_path(source.place).is_file():
             raise InputError(
                 f"{source} does not exist. Write features there, as `octjax embed` does.", "not-found"
             )

@@ -69,6 +69,7 @@ def tables(run):
     return {path.name: path.read_bytes() for path in run.path.glob("*.csv")}
 
 
+@pytest.mark.slow
 def test_a_study_runs_on_awkward_sites_and_counts_them(study, maps):
     sites, scans = read_csv(study.path / "sites.csv").set_index("site"), maps.scans
     assert sites["positive_reference"]["A"] == (scans["reference"][scans["site"] == "A"] == "plus").sum()
@@ -122,6 +123,7 @@ def test_the_report_has_every_part_and_names_no_patient(study, maps, tmp_path):
     assert f"\r\n'{ODD_NAME}," in (study.path / "sites.csv").read_bytes().decode()
 
 
+@pytest.mark.slow
 def test_a_study_killed_and_resumed_on_a_shuffled_manifest_has_the_same_results(
     study, manifest, tmp_path, start_process
 ):

@@ -146,7 +146,7 @@ def test_fine_tuning_starts_from_the_encoder_and_validation_chooses_its_rate(cla
     run = octjax.evaluate(
         "label_efficiency:smoke", bars, tmp_path / "run", label="um", trained={"tuned": runs}
     )
-    [row] = run.results.itertuples()
+    [row] = run.results.query("metric == 'mae'").itertuples()
     assert (row.training, row.labels, row.repeats) == ("fine-tuned", 30, 1)
     scores = [run.metrics["validation_mae"].min() for run in runs]
     assert scores[1] < scores[0] and row.validation == pytest.approx(scores[1])

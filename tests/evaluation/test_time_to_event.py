@@ -147,7 +147,7 @@ def test_windows_whose_risks_cross_point_to_the_time_to_the_event(clinic, evalua
     table = pd.read_csv(run.path / "predictions.csv").query("saved")
     risks = table.pivot(index="path", columns="task", values="risk").dropna()
     crossed = (risks["converted@300"] > risks["converted@310"]).sum()
-    assert f"For {crossed} of {len(risks)} scans" in said and f"--label {LABEL}" in warned
+    assert f"For {crossed} of {len(risks)} scans" in said and f"--label {LABEL}" in said
 
 
 @pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")

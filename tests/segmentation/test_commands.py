@@ -118,6 +118,7 @@ def test_validate_never_scores_the_training_patients(layers, traced, tmp_path):
         octjax.validate(layers, octjax.prepare(table, tmp_path / "s", SIZE, root=tmp_path), tmp_path / "v")
 
 
+@pytest.mark.slow
 def test_lesions_are_learnt_and_a_class_without_examples_is_left_blank(traced, outside, tmp_path):
     config = octjax.load_config("segmentation:smoke", LEARNS | {"classes": ("cyst", "drusen")})
     with warned("absent-class", "drusen"):
@@ -130,6 +131,7 @@ def test_lesions_are_learnt_and_a_class_without_examples_is_left_blank(traced, o
     assert masks.max() == 1 and manifest["area_drusen_mm2"].isna().all()
 
 
+@pytest.mark.slow
 def test_sites_train_a_decoder_on_a_frozen_backbone_from_a_few_labels(traced, outside, tmp_path):
     changes = {"start_from": "random:resnet_tiny", "trainable.blocks": 0, "label_count": 6}
     changes |= {"federation.result": "best", "federation.min_patients": 1}

@@ -28,6 +28,7 @@ def python(code, *arguments, **variables):
     return done
 
 
+@pytest.mark.slow
 def test_a_batch_that_the_cores_cannot_share_runs_on_fewer_with_the_same_losses(store, tc_run, tmp_path):
     flags = "--config", "tc:smoke", "--data", store.path, "--workdir", tmp_path
     assert "on 2 × cpu" in python(SIX_CORES, "pretrain", *flags).stderr  # three cannot share a batch of 4

@@ -16,6 +16,7 @@ import octjax
 from octjax.runtime.devices import DataMesh
 from octjax.storage.run import Run
 
+pytestmark = pytest.mark.slow
 SGD = "--config.optimizer.name=sgd --config.optimizer.learning_rate=0.02"  # Adam would magnify rounding
 PRETRAIN = f"pretrain --config byol_me:smoke {SGD} --config.log_every=1"
 FEDERATE = f"federate --config supervised:smoke --label sex {SGD} --config.federation.algorithm=fedbn"

@@ -88,6 +88,7 @@ class Maps(octjax.Objective):
 
 
 @pytest.mark.parametrize("own", [False, True], ids=["byol", "own"])
+@pytest.mark.slow
 def test_pieces_give_the_gradient_of_adapters(own, set_up):
     with jax.enable_x64():
         trainer, state, raw = set_up("byol:smoke", "float64", VIT | {"variants": ("joined_views",)})
@@ -156,6 +157,7 @@ def test_a_sharded_checkpoint_opens_in_any_layout(plain, tmp_path):
             assert jax.tree.map(lambda x: x.sharding, restored) == layout
 
 
+@pytest.mark.slow
 def test_a_sharded_run_in_pieces_resumes_as_a_plain_one(store, tmp_path, monkeypatch):
     def run(name, **overrides):
         settings = {"batch_size": 8, "optimizer.name": "sgd", "validate_every": 2, "readout.features": None}

@@ -56,6 +56,7 @@ def test_remat_keeps_far_less_of_resnet50_for_the_backward_pass():
     assert kept_bytes(ResNet("resnet50", remat=True)) < kept_bytes(ResNet("resnet50")) / 3
 
 
+@pytest.mark.slow
 def test_a_run_states_its_memory_is_traced_saves_on_sigterm_and_goes_on_with_remat(
     store, cli, tmp_path, monkeypatch, capsys
 ):

@@ -162,6 +162,7 @@ def test_accelerators_that_have_bfloat16_get_it(backend, capability, expected, m
 
 
 @pytest.mark.parametrize("name", ["byol_me", "simclr_me", "tc"])
+@pytest.mark.slow
 def test_the_papers_step_lowers_to_bfloat16_convolutions_with_no_host_callback(
     name, build_model, monkeypatch
 ):

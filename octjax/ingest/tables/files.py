@@ -35,7 +35,7 @@ TEXT_TABLES = (".csv", ".tsv", ".tab", ".txt")
 
 UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 CODE_PAGES = tuple(f"cp{page}" for page in (874, 932, 936, 949, 950, *range(1250, 1259)))
-CLEAR_LEAD = 0.004
+CLEAR_LEAD = 0.005
 """With less of a lead in chardet's confidence, which is low for a table, its choice is in doubt."""
 DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 ARCHIVES = (".zip", ".tar", ".tgz", ".7z", ".rar", ".zst", *DECOMPRESSORS)

@@ -59,6 +59,7 @@ def test_imagenet_resnets_from_the_hub_give_timms_features(name):
     assert_same(encoder.embed(SCANS[..., :1]), features_of(peer, SCANS[..., :1], *IMAGENET))
 
 
+@pytest.mark.slow
 def test_vit_base_gives_timms_features(tmp_path, monkeypatch):
     monkeypatch.setitem(vit.LAYOUTS, "vit_base", vit.Layout(2, 48, 12))  # The next test has the true shapes.
     peer = randomised(timm.create_model("vit_base_patch16_224", embed_dim=48, depth=2, num_classes=0))
@@ -82,6 +83,7 @@ def test_a_vit_has_timms_shapes(architecture):
     assert network.layout.heads == peer.blocks[0].attn.num_heads
 
 
+@pytest.mark.slow
 def test_retfounds_layout_gives_the_pooled_patch_tokens_through_a_fresh_norm(tmp_path, monkeypatch):
     monkeypatch.setitem(vit.LAYOUTS, "vit_large", vit.Layout(24, 32, 16))  # as deep, but narrow
     peer = randomised(timm.models.VisionTransformer(embed_dim=32, depth=24, num_heads=16, num_classes=0))
@@ -99,6 +101,7 @@ def test_retfounds_layout_gives_the_pooled_patch_tokens_through_a_fresh_norm(tmp
     assert encoder.origin.startswith("retfound layout, SHA-256 ") and str(tmp_path) not in encoder.origin
 
 
+@pytest.mark.slow
 def test_radimagenets_and_simclrs_layouts_scale_pixels_their_own_way(tmp_path):
     peer = headless("resnet50")
     backbone = torch.nn.Sequential(*list(peer.children())[:-1])
