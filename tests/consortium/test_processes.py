@@ -80,6 +80,7 @@ def test_three_stores_give_the_weights_of_the_pooled_one(
 ):
     config = octjax.load_config(f"{name}:smoke", {"federation.algorithm": algorithm})
     run = consortium.submit(parties.kit(), tmp_path / "real", config=config, label=label)
+    config.federation.min_patients = 2  # as the sites have it
     simulated = octjax.federate(config, hospitals["pooled"], tmp_path / "simulated", label=label)
     assert difference(run, simulated) < 1e-5
     assert list(run.metrics["loss"]) == pytest.approx(list(simulated.metrics["loss"]), rel=1e-5)
