@@ -29,6 +29,7 @@ ORDER = [
         "configs",
     ),
     *("training", "training.objectives", "inference", "targets", "networks", "simulation", "ingest", "data"),
+    "privacy",
     *("storage", "survival", "statistics", "metrics", "losses", "augment", "runtime", "common", "errors"),
 ]
 

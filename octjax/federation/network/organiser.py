@@ -65,7 +65,7 @@ def training_job(
     if encoder := (initial := InitialWeights.load(spec)).encoder:
         past = past if str(spec.start_from).startswith("random:") else _past([initial.run])
         weights = _as_bytes(lambda file: save_encoder(replace(encoder, origin=initial.origin), file, 0, 0))
-    values = {key: x for key, x in loaded.to_dict().items() if key != "custom"}
+    values = {key: x for key, x in loaded.to_dict().items() if key != "custom" and key in spec.values}
     values |= {"start_from": None} if "start_from" in values else {}
     if codes:
         if "task" not in values:

@@ -13,6 +13,7 @@ from octjax.training.config.parsing import Keys, parse
 from octjax.training.config.specs import (
     MasksSpec,
     PretrainingSpec,
+    PrivacySpec,
     Spec,
     StudySpec,
     SupervisedSpec,
@@ -57,10 +58,14 @@ def read_spec(
                 f"{name}= takes an instance of a subclass of octjax.{interface.__name__}, "
                 f"not {supplied[name]!r}."
             )
-    if command in ("pretrain", "train"):
+    privacy = parse(PrivacySpec, values.get("privacy", {}), "privacy")
+    in_rounds = privacy.epsilon is not None or values.get("method") == "private_head"
+    if command in ("pretrain", "train") and not in_rounds:
         values = {key: x for key, x in values.items() if key not in _FEDERATION_KEYS}
     spec = _pretraining(values, supplied) if cls is PretrainingSpec else parse(cls, values)
     spec.check()
+    if not in_rounds:  # The section then has no effect, and runs that lack it must still resume.
+        values.pop("privacy", None)
     for name in ("optimizer", "objective", "trainable", "readout"):  # The record has their optional keys too.
         if name not in supplied and is_dataclass(section := getattr(spec, name, None)):
             values[name] = asdict(section) | values.get(name, {})  # type: ignore[arg-type]

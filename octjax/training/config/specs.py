@@ -133,6 +133,24 @@ class FederationSpec:
     """The fewest patients behind anything that a simulated site sends. None is 5, as at a real site."""
 
 
+@dataclass(frozen=True)
+class PrivacySpec:
+    """Differential privacy for each patient, with all their eyes and visits as one unit."""
+
+    epsilon: Annotated[float, Range("at least 0.01", lambda x: x >= 0.01)] | None = None
+    """The most that the run may spend. The lower it is, the more noise is added. `None` adds none."""
+    delta: Annotated[float, Range("from 1e-12 to 0.01", lambda x: 1e-12 <= x <= 0.01)] = 1e-5
+    """The chance that ε does not hold. Keep it well below one over the number of patients."""
+    public_data: OptionalText = ""
+    """A store of other, public scans, to which `private_head` fits the centring and reduction of features."""
+    clip_norm: Positive = 1.0
+    """Each patient's mean gradient is scaled down to this norm."""
+    sampling_rate: Share = 1.0
+    """The chance that a patient takes part in a round."""
+    scans_per_patient: Count | None = None
+    """The most scans of one patient in a round that trains an encoder."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainingSpec(Spec):
     """What all kinds of training share."""
@@ -180,6 +198,8 @@ class TrainingSpec(Spec):
     """The rounds of local training and averaging. `pretrain` and `train` ignore it."""
     federation: FederationSpec | None = None
     """How sites train together. `pretrain` and `train` ignore it."""
+    privacy: PrivacySpec = field(default_factory=PrivacySpec)
+    """With an `epsilon`, each of the `rounds` is one step on a noisy sum over patients, also for `train`."""
 
     def check(self) -> None:
         if self.steps is None and self.epochs is None:
@@ -194,6 +214,15 @@ class TrainingSpec(Spec):
                 f"config.ghost_batch_size must divide config.batch_size, which is {self.batch_size}, "
                 f"unlike {ghost}."
             )
+
+    @property
+    def is_private(self) -> bool:
+        return self.privacy.epsilon not in (None, math.inf)
+
+    @property
+    def sums_gradients(self) -> bool:
+        """Whether sites send sums of their patients' gradients, and not weights that they have trained."""
+        return self.is_private
 
     @property
     def pieces(self) -> Pieces | None:

@@ -174,6 +174,13 @@ class TrainingTask:
         """Returns what a readout is fitted to, of this share of the rows, on the device of the weights."""
         raise NotImplementedError
 
+    def clipped_gradients(self, weights: Weights, rows: Rows, targets: Targets) -> dict[str, Any]:
+        """Sums, over the patients of these rows, each one's mean gradient, clipped and scaled to a norm of 1.
+
+        There may be no rows. `targets` are theirs, as the head is to learn them.
+        """
+        raise NotImplementedError
+
     @property
     def store(self) -> Store:
         assert self.own_store is not None, "A coordinator has no scans."
