@@ -1,7 +1,8 @@
 """Simulates a healthy eye: the traits that stay the same between visits, and small effects of age and sex.
 
 Throughout the simulator `x_um` is the distance from the fovea, positive towards the nose. An eye is
-described in those terms whichever side it is on, and only the scanner mirrors a left eye.
+described in those terms whichever side it is on, and only the scanner mirrors a left eye. `z_um` is the
+distance below the fovea, as the fundus is seen. It is 0 for a single B-scan.
 """
 
 from dataclasses import dataclass
@@ -10,11 +11,15 @@ import numpy as np
 from jaxtyping import Float
 from scipy.ndimage import gaussian_filter
 
-Profile = Float[np.ndarray, "columns"]
+from octjax.simulation.vessels import VesselTree
+
+Profile = Float[np.ndarray, "*slices columns"]
+Offset = Profile | float
 
 # Structures are drawn a little beyond the 6 mm scan, whose centre moves between visits.
 REACH_UM = 3600.0
 
+GOLDEN_RATIO = (1 + 5**0.5) / 2  # Its multiples stagger rows so that no pattern repeats.
 REFERENCE_AGE = 75.0
 GRAIN_SHAPE = (96, 304)
 GRAIN_CELL_UM = (10.0, 24.0)
@@ -36,7 +41,7 @@ def dome(offset: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Ripple:
-    """A smooth random curve with mean 0 and deviation 1."""
+    """A smooth random surface with mean 0 and deviation 1."""
 
     radians_per_um: Float[np.ndarray, "waves"]
     phases: Float[np.ndarray, "waves"]
@@ -46,14 +51,18 @@ class Ripple:
         wavelengths_um = wavelength_um * rng.lognormal(0, 0.5, waves)
         return cls(2 * np.pi / wavelengths_um, rng.uniform(0, 2 * np.pi, waves))
 
-    def __call__(self, x_um: Profile) -> Profile:
-        waves = np.sin(x_um[:, None] * self.radians_per_um + self.phases)
-        return waves.sum(axis=1) * np.sqrt(2 / len(self.phases))
+    def __call__(self, x_um: Profile, z_um: Offset = 0.0) -> Profile:
+        # Downwards, each wave has its neighbour's length, and every other one runs the opposite way.
+        downwards = np.roll(self.radians_per_um, 1) * (-1) ** np.arange(len(self.phases))
+        waves = np.sin(
+            x_um[..., None] * self.radians_per_um + self.phases + np.multiply.outer(z_um, downwards)
+        )
+        return waves.sum(axis=-1) * np.sqrt(2 / len(self.phases))
 
 
 @dataclass(frozen=True)
 class Beads:
-    """A row of ellipses that do not overlap: vessels cut across, or cysts."""
+    """Staggered rows of ellipsoids that do not overlap: cysts, foci or, in one row, vessels cut across."""
 
     edges_um: Float[np.ndarray, "cells+1"]  # Each ellipse is centred in its own cell.
     fill: Float[np.ndarray, "cells"]  # The share of the cell's width that it takes; 0 in an empty cell.
@@ -73,12 +82,17 @@ class Beads:
             offset=rng.uniform(-1, 1, cells),
         )
 
-    def __call__(self, x_um: Profile) -> tuple[Profile, Profile]:
-        """Returns the relative height of the ellipse in each column (0 between ellipses), and its offset."""
+    def __call__(self, x_um: Profile, z_um: Offset = 0.0) -> tuple[Profile, Profile]:
+        """Returns the relative height of the ellipsoid in each column (0 between them), and its offset."""
+        pitch_um = 2 * REACH_UM / len(self.fill)
+        row = np.round(z_um / pitch_um)
+        x_um = x_um + row * GOLDEN_RATIO * 2 * REACH_UM
+        x_um = x_um - 2 * REACH_UM * np.round(x_um / (2 * REACH_UM))
         cell = np.searchsorted(self.edges_um[1:-1], x_um)
         left, right = self.edges_um[cell], self.edges_um[cell + 1]
         across = (2 * x_um - left - right) / np.maximum((right - left) * self.fill[cell], 1e-6)
-        return self.size[cell] * np.sqrt(np.maximum(1 - across**2, 0)), self.offset[cell]
+        down = 2 * (z_um / pitch_um - row) / np.maximum(self.fill[cell], 1e-6)
+        return self.size[cell] * np.sqrt(np.maximum(1 - across**2 - down**2, 0)), self.offset[cell]
 
 
 @dataclass(frozen=True)
@@ -100,6 +114,7 @@ class Anatomy:
     retinal_vessels: Beads
     choroid_vessels: tuple[Beads, ...]
     grain: Float[np.ndarray, "depth width"]  # Mottling of the tissue, which unlike speckle stays put.
+    vessel_tree: VesselTree | None = None  # In a volume, it takes the place of `retinal_vessels`.
 
 
 def draw_fellow_eyes(rng: np.random.Generator, *, male: bool) -> tuple[Anatomy, Anatomy]:
@@ -131,26 +146,27 @@ def _draw_eye(rng: np.random.Generator, shared: np.ndarray, male: bool) -> Anato
     )
 
 
-def healthy_thickness_um(eye: Anatomy, x_um: Profile, age: float) -> dict[str, Profile]:
+def healthy_thickness_um(eye: Anatomy, x_um: Profile, age: float, z_um: Offset = 0.0) -> dict[str, Profile]:
     """The thickness of each band of a healthy eye."""
     years = age - REFERENCE_AGE
-    pit = 1 - (1 - eye.pit_floor) * bell(x_um, eye.pit_width_um)
+    r_um = np.hypot(x_um, z_um)
+    pit = 1 - (1 - eye.pit_floor) * bell(r_um, eye.pit_width_um)
     inner = eye.inner_scale * pit
     neurons = inner * (1 - 0.003 * years)
-    rim = bell(np.abs(x_um) - 950, 1150) * (1 + 0.08 * np.tanh(x_um / 800))
-    # Nerve fibres gather towards the optic disc, and hardly any cross the temporal side.
-    fibres = 11 + 46 * (np.maximum(x_um, 0) / 3000) ** 1.2
-    cones = bell(x_um, 330)
-    uneven = [ripple(x_um) for ripple in eye.unevenness]
+    rim = bell(r_um - 950, 1150) * (1 + 0.08 * np.tanh(x_um / 800))
+    # Nerve fibres gather towards the optic disc and along the arcades, and few cross the temporal side.
+    fibres = 11 + 46 * (np.maximum(x_um, 0) / 3000) ** 1.2 + (35 + x_um / 200) * (z_um / 3000) ** 2
+    cones = bell(r_um, 330)
+    uneven = [ripple(x_um, z_um) for ripple in eye.unevenness]
     flat = np.ones_like(x_um)
-    choroid = eye.choroid_um * np.exp(-0.013 * years) * (0.55 + 0.45 * bell(x_um + 400, 3000))
+    choroid = eye.choroid_um * np.exp(-0.013 * years) * (0.55 + 0.45 * bell(np.hypot(x_um + 400, z_um), 3000))
     return {
         "nerve_fibre": 3 + neurons * eye.nerve_fibre_scale * fibres * (1 + 0.06 * uneven[0]),
         "ganglion": neurons * (22 + 34 * rim) * (1 + 0.03 * uneven[1]),
         "inner_plexiform": neurons * (28 + 14 * rim) * (1 - 0.03 * uneven[1]),
         "inner_nuclear": inner * (27 + 14 * rim) * (1 + 0.05 * uneven[2]),
         "outer_plexiform": inner * (22 + 6 * rim) * (1 + 0.09 * uneven[3]),
-        "outer_nuclear": eye.outer_scale * (50 + 20 * bell(x_um, 2000) + 36 * bell(x_um, 560))
+        "outer_nuclear": eye.outer_scale * (50 + 20 * bell(r_um, 2000) + 36 * bell(r_um, 560))
         - 2 * uneven[3],
         "limiting_membrane": 6 * flat,
         "myoid": 16 + 5 * cones,
@@ -159,5 +175,5 @@ def healthy_thickness_um(eye: Anatomy, x_um: Profile, age: float) -> dict[str, P
         "interdigitation": 14 * flat,
         "pigment_epithelium": 20 * flat,
         "bruch": (5 + 0.03 * years) * flat,
-        "choroid": choroid * (1 + 0.07 * eye.choroid_contour(x_um)),
+        "choroid": choroid * (1 + 0.07 * eye.choroid_contour(x_um, z_um)),
     }

@@ -4,13 +4,13 @@
 at any time is a pure function of it, and visits only look at it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Float
 from scipy.special import expit
 
-from octjax.simulation.anatomy import Beads, Profile, Ripple, bell, dome
+from octjax.simulation.anatomy import Beads, Offset, Profile, Ripple, bell, dome
 
 # For bright foci, thinning and the lift: the severity at which the sign is half grown in the average eye.
 HALF_GROWN_AT = np.array([0.6, 0.9, 1.8])
@@ -52,6 +52,7 @@ class Precursors:
     centre_um: float
     radius_um: float
     foci: Beads
+    centre_z_um: float = 0.0
 
     @classmethod
     def draw(cls, rng: np.random.Generator, entry_severity: float, severity_per_year: float) -> "Precursors":
@@ -68,19 +69,24 @@ class Precursors:
         severity = self.entry_severity + self.severity_per_year * np.asarray(years)
         return expit(STEEPNESS * (severity[..., None] - self.half_grown_at))
 
-    def focus_radius_um(self, x_um: Profile, years: float) -> Profile:
+    def distance_um(self, x_um: Profile, z_um: Offset) -> Profile:
+        return np.hypot(x_um - self.centre_um, z_um - self.centre_z_um)
+
+    def focus_radius_um(self, x_um: Profile, years: float, z_um: Offset = 0.0) -> Profile:
         """Foci appear one after another, from the centre of the lesion outwards, and then stay."""
-        size, offset = self.foci(x_um)
-        level = self.levels(years)[0] * bell(x_um - self.centre_um, 1.5 * self.radius_um)
+        size, offset = self.foci(x_um, z_um)
+        level = self.levels(years)[0] * bell(self.distance_um(x_um, z_um), 1.5 * self.radius_um)
         return 24 * size * np.clip((level - 0.45 * (offset + 1)) / 0.2, 0, 1)
 
-    def thinning(self, x_um: Profile, years: float) -> Profile:
+    def thinning(self, x_um: Profile, years: float, z_um: Offset = 0.0) -> Profile:
         """Returns the share of the photoreceptors that is lost."""
-        return MOST_THINNING * self.levels(years)[1] * bell(x_um - self.centre_um, 1.3 * self.radius_um)
+        return (
+            MOST_THINNING * self.levels(years)[1] * bell(self.distance_um(x_um, z_um), 1.3 * self.radius_um)
+        )
 
-    def lift_um(self, x_um: Profile, years: float) -> Profile:
+    def lift_um(self, x_um: Profile, years: float, z_um: Offset = 0.0) -> Profile:
         """Returns the height of a wide, shallow lift of the pigment epithelium, without fluid."""
-        plateau = np.tanh(2 * dome((x_um - self.centre_um) / self.radius_um))
+        plateau = np.tanh(2 * dome(self.distance_um(x_um, z_um) / self.radius_um))
         return HIGHEST_LIFT_UM * self.levels(years)[2] * plateau
 
     def hazard_per_year(self, drusen_area_um2: np.ndarray, years: float | np.ndarray) -> np.ndarray:
@@ -95,6 +101,7 @@ class Drusen:
     full_width_um: Float[np.ndarray, "drusen"]
     aspect: Float[np.ndarray, "drusen"]  # Height over width.
     growth_per_year: float
+    z_um: Float[np.ndarray, "drusen"] | float = 0.0
 
     def width_um(self, years: float | np.ndarray) -> Float[np.ndarray, "*times drusen"]:
         """Returns each druse's width: 0 until it appears, then logistic growth from `NEWBORN_DRUSE_UM`."""
@@ -102,17 +109,20 @@ class Drusen:
         to_grow = (self.full_width_um / NEWBORN_DRUSE_UM - 1) * np.exp(-self.growth_per_year * age.clip(0))
         return (age >= 0) * self.full_width_um / (1 + to_grow)
 
-    def height_um(self, x_um: Profile, years: float | np.ndarray) -> Float[np.ndarray, "*times columns"]:
+    def height_um(
+        self, x_um: Profile, years: float | np.ndarray, z_um: Offset = 0.0
+    ) -> Float[np.ndarray, "*times_or_slices columns"]:
         width_um = self.width_um(years)[..., None, :]
-        offset = 2 * (x_um[:, None] - self.x_um) / np.maximum(width_um, NEWBORN_DRUSE_UM)
+        distance_um = np.hypot(x_um[..., None] - self.x_um, np.asarray(z_um)[..., None] - self.z_um)
+        offset = 2 * distance_um / np.maximum(width_um, NEWBORN_DRUSE_UM)
         # Neighbours merge into a plateau; a plain sum would pile them into a spike.
         merged_um = np.linalg.norm(self.aspect * width_um * np.maximum(1 - offset**2, 0), axis=-1)
         return TALLEST_DRUSEN_UM * np.tanh(merged_um / TALLEST_DRUSEN_UM)
 
     def area_um2(self, years: float | np.ndarray) -> Float[np.ndarray, "*times"]:
-        """The cross-section of the drusen within the scan."""
+        """The cross-section of the drusen, in a scan that cuts each through its middle."""
         x_um = np.linspace(-3000, 3000, 101)
-        return np.trapezoid(self.height_um(x_um, years), x_um)
+        return np.trapezoid(replace(self, z_um=0.0).height_um(x_um, years), x_um)
 
 
 @dataclass(frozen=True)
@@ -134,6 +144,7 @@ class Course:
     cysts: tuple[Beads, Beads]
     foci: Beads
     precursors: Precursors | None = None  # Only the trial's eyes have them.
+    onsets_z_um: Float[np.ndarray, "3"] | float = 0.0
 
     def stage(self, years: float) -> str:
         if years >= self.late_years:
@@ -178,13 +189,12 @@ def draw_course(rng: np.random.Generator, speed: float, drusen_years: float, mea
         growth_per_year=DRUSE_GROWTH_PER_YEAR * speed,
     )
     late_years = _draw_late_years(rng, drusen)
-    widest = np.argsort(-drusen.width_um(min(late_years, AT_RISK_YEARS[-1])), kind="stable")
     return Course(
         speed=speed,
         drusen=drusen,
         late_years=late_years,
         late_type="wet" if rng.random() < WET_SHARE else "dry",
-        onsets_um=x_um[widest[:3]].clip(-1800, 1800),
+        onsets_um=x_um[_first_to_fail(drusen, late_years)].clip(-1800, 1800),
         onset_delays_years=np.append(0, rng.exponential(2.5, 2)) / speed,
         lesion_radius_um=rng.uniform(1100, 1900),
         detachment_um=rng.uniform(50, 210),
@@ -198,6 +208,22 @@ def draw_course(rng: np.random.Generator, speed: float, drusen_years: float, mea
     )
 
 
+def _first_to_fail(drusen: Drusen, late_years: float) -> np.ndarray:
+    """Late disease begins over the three widest drusen."""
+    return np.argsort(-drusen.width_um(min(late_years, AT_RISK_YEARS[-1])), kind="stable")[:3]
+
+
+def scattered(rng: np.random.Generator, course: Course) -> Course:
+    """Moves each lesion off the line through the fovea, for a volume. Its size and timing stay the same."""
+    z_um = rng.normal(0, 1150, len(course.drusen.x_um)).clip(-2700, 2700)
+    onsets_z_um = z_um[_first_to_fail(course.drusen, course.late_years)].clip(-1800, 1800)
+    course = replace(course, drusen=replace(course.drusen, z_um=z_um), onsets_z_um=onsets_z_um)
+    if course.precursors:
+        signs = replace(course.precursors, centre_z_um=onsets_z_um[0])
+        return replace(course, precursors=signs, onsets_z_um=signs.centre_z_um)
+    return course
+
+
 def _draw_late_years(rng: np.random.Generator, drusen: Drusen) -> float:
     """Draws when late AMD begins. The hazard depends only on visible drusen, and is 0 until one is large."""
     area_um2 = drusen.area_um2(AT_RISK_YEARS)
@@ -207,11 +233,13 @@ def _draw_late_years(rng: np.random.Generator, drusen: Drusen) -> float:
     return AT_RISK_YEARS[converts.argmax()] + rng.uniform(0, RISK_STEP_YEARS) if converts.any() else np.inf
 
 
-def lesions(course: Course, x_um: Profile, years: float) -> Lesions:
-    drusen_um = course.drusen.height_um(x_um, years)
+def lesions(course: Course, x_um: Profile, years: float, z_um: Offset = 0.0) -> Lesions:
+    drusen_um = course.drusen.height_um(x_um, years, z_um)
     none = np.zeros_like(x_um)
     signs = course.precursors
-    thinning, lift_um = (signs.thinning(x_um, years), signs.lift_um(x_um, years)) if signs else (none, none)
+    thinning, lift_um = (
+        (signs.thinning(x_um, years, z_um), signs.lift_um(x_um, years, z_um)) if signs else (none, none)
+    )
     if years < course.late_years:
         return Lesions(drusen_um, none, thinning, lift_um, none, none, none)
     late_for_years = years - course.late_years
@@ -220,7 +248,10 @@ def lesions(course: Course, x_um: Profile, years: float) -> Lesions:
         # Each patch appears 300 µm wide, so that an eye called late always shows it.
         patch_years = late_for_years - course.onset_delays_years
         radius_um = 150 + ATROPHY_SPREAD_UM_PER_YEAR * course.speed * patch_years
-        inside_um = (radius_um - np.abs(x_um[:, None] - course.onsets_um))[:, patch_years >= 0].max(axis=1)
+        from_onsets_um = np.hypot(
+            x_um[..., None] - course.onsets_um, np.asarray(z_um)[..., None] - course.onsets_z_um
+        )
+        inside_um = (radius_um - from_onsets_um)[..., patch_years >= 0].max(axis=-1)
         atrophy = np.clip(0.5 + inside_um / 90, 0, 1)
         loss = np.clip(0.85 + inside_um / 260, 0, 1)
         # Drusen collapse before the epithelium over them dies.
@@ -231,16 +262,21 @@ def lesions(course: Course, x_um: Profile, years: float) -> Lesions:
     grown = 1 - 0.55 * np.exp(-course.speed * late_for_years / 1.2)
     scarred = -np.expm1(-course.speed * late_for_years / 2)
     offset = (x_um - 0.6 * course.onsets_um[0]) / course.lesion_radius_um
+    below = (z_um - 0.6 * np.ravel(course.onsets_z_um)[0]) / course.lesion_radius_um
     spread = np.sqrt(grown)
-    rough = np.maximum(1 + 0.13 * course.roughness(x_um), 0)
+    rough = np.maximum(1 + 0.13 * course.roughness(x_um, z_um), 0)
+
+    def mound(aside: float, radius: float) -> Profile:
+        return dome(np.hypot(offset - aside, below) / (radius * spread))
+
     return Lesions(
         drusen_um=drusen_um,
         atrophy=none,
         photoreceptor_loss=thinning,
-        detachment_um=np.maximum(course.detachment_um * grown * dome(offset / spread) * rough, lift_um),
-        fibrosis_um=course.fibrosis_um * scarred * dome((offset + 0.2 * course.fluid_side) / (0.6 * spread)),
-        subretinal_fluid_um=course.subretinal_fluid_um * grown * dome((offset - course.fluid_side) / spread),
-        oedema_um=course.oedema_um * grown * dome(offset / (1.3 * spread)),
+        detachment_um=np.maximum(course.detachment_um * grown * mound(0, 1) * rough, lift_um),
+        fibrosis_um=course.fibrosis_um * scarred * mound(-0.2 * course.fluid_side, 0.6),
+        subretinal_fluid_um=course.subretinal_fluid_um * grown * mound(course.fluid_side, 1),
+        oedema_um=course.oedema_um * grown * mound(0, 1.3),
     )
 
 

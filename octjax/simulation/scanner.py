@@ -6,13 +6,14 @@ import numpy as np
 from jaxtyping import Float, UInt8
 from scipy.ndimage import gaussian_filter
 
-from octjax.simulation.anatomy import GRAIN_CELL_UM, Anatomy, Profile, Ripple
-from octjax.simulation.tissue import Section, Slab
+from octjax.simulation.anatomy import GRAIN_CELL_UM, Anatomy, Offset, Profile, Ripple
+from octjax.simulation.tissue import Optics, Section, Slab
 
 # The field of view is that of Holland et al.'s scans, at every image size.
 REFERENCE_SIZE = (208, 256)
 REFERENCE_SPACING_UM = (7.0, 23.4)
 MARGIN_UM = 40.0
+GRAIN_STAGGER = 117
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,10 @@ class Acquisition:
     vignette: float  # The change in gain from the centre to one edge, as the pupil clips the beam.
     noise: float
     defocus: float
+    # Only a volume has these.
+    shift_z_um: float = 0.0
+    tilt_z: float = 0.0
+    rotation_deg: float = 0.0  # About the fovea, and clockwise as the fundus is seen.
 
 
 def draw_acquisition(rng: np.random.Generator, site: Site) -> Acquisition:
@@ -101,23 +106,46 @@ def scan(
     acquisition: Acquisition,
     x_um: Profile,
     rows: int,
-) -> tuple[UInt8[np.ndarray, "rows columns"], Float[np.ndarray, "11 columns"]]:
-    """Returns the image, and its surfaces in pixel rows, where 0 is the centre of the top row."""
-    site = acquisition.site
-    row_um, column_um = spacing_um((rows, len(x_um)))
-    bruch_um = _place(eye, section, acquisition, x_um, rows * row_um)
-    grey, absorption_per_mm, mottle = _paint(section.slabs, bruch_um, rows, row_um)
+    z_um: Offset = 0.0,
+) -> tuple[UInt8[np.ndarray, "*slices rows columns"], Float[np.ndarray, "*slices 11 columns"]]:
+    """Returns the B-scan or volume, and its surfaces in pixel rows, where 0 is the centre of the top row."""
+    row_um, _ = spacing_um((rows, x_um.shape[-1]))
+    bruch_um = _place(eye, section, acquisition, x_um, z_um, rows * row_um)
+    # Each row of the grain is the one before it, moved aside.
+    grain_columns = np.floor(x_um / GRAIN_CELL_UM[1]) + GRAIN_STAGGER * np.floor(z_um / GRAIN_CELL_UM[1])
+    grain_columns = grain_columns.astype(int) % eye.grain.shape[1]
+    images = np.empty((*x_um.shape[:-1], rows, x_um.shape[-1]), np.uint8)
+    for at in np.ndindex(x_um.shape[:-1]):
+        slabs = [
+            Slab(top[at], bottom[at], Optics(*(x[at] if isinstance(x, np.ndarray) else x for x in optics)))
+            for top, bottom, optics in section.slabs
+        ]
+        images[at] = _b_scan(rng, slabs, eye.grain[:, grain_columns[at]], acquisition, bruch_um[at], rows)
+    surfaces = ((section.surfaces_um + bruch_um) / row_um - 0.5).astype(np.float32)
+    return images, np.moveaxis(surfaces, 0, -2)
+
+
+def _b_scan(
+    rng: np.random.Generator,
+    slabs: list[Slab],
+    grain: Float[np.ndarray, "depth columns"],
+    acquisition: Acquisition,
+    bruch_um: Profile,
+    rows: int,
+) -> UInt8[np.ndarray, "rows columns"]:
+    site, columns = acquisition.site, len(bruch_um)
+    row_um, column_um = spacing_um((rows, columns))
+    grey, absorption_per_mm, mottle = _paint(slabs, bruch_um, rows, row_um)
 
     below_um = (np.arange(rows)[:, None] + 0.5) * row_um - bruch_um
-    grain_rows = np.floor(below_um / GRAIN_CELL_UM[0]).astype(int) % eye.grain.shape[0]
-    grain_columns = np.floor(x_um / GRAIN_CELL_UM[1]).astype(int) % eye.grain.shape[1]
+    grain_rows = np.floor(below_um / GRAIN_CELL_UM[0]).astype(int) % len(grain)
     # A larger pixel averages more of the grain, the speckle and the noise away.
     area = max(row_um * column_um / np.prod(REFERENCE_SPACING_UM).item(), 1.0)
-    grey += mottle * eye.grain[grain_rows, grain_columns] / area**0.5
+    grey += mottle * grain[grain_rows, np.arange(columns)] / area**0.5
 
     # Shadows under vessels and the bright choroid under atrophy both come from this one sum.
     absorbed = (absorption_per_mm.cumsum(axis=0) - absorption_per_mm) * (row_um / 1000)
-    across = np.linspace(-1, 1, len(x_um), dtype=np.float32)
+    across = np.linspace(-1, 1, columns, dtype=np.float32)
     light = float(acquisition.gain) * np.exp(acquisition.vignette * across - 0.1 * across**2 - absorbed)
     looks = site.looks * area
     # Speckle is drawn before the blur, which gives its grains their size.
@@ -125,17 +153,17 @@ def scan(
     blur = np.multiply(site.blur_um, acquisition.defocus) / (row_um, column_um)
     signal = gaussian_filter(np.maximum(grey, 0) * light * speckle, blur, mode="nearest") ** site.gamma
     noise = rng.standard_normal(grey.shape, np.float32) * float(acquisition.noise / area**0.5)
-    image = np.rint(255 * np.clip(site.floor + signal + noise, 0, 1)).astype(np.uint8)
-    return image, ((section.surfaces_um + bruch_um) / row_um - 0.5).astype(np.float32)
+    return np.rint(255 * np.clip(site.floor + signal + noise, 0, 1)).astype(np.uint8)
 
 
 def _place(
-    eye: Anatomy, section: Section, acquisition: Acquisition, x_um: Profile, height_um: float
+    eye: Anatomy, section: Section, acquisition: Acquisition, x_um: Profile, z_um: Offset, height_um: float
 ) -> Profile:
     """Returns the depth of Bruch's membrane below the top of the frame."""
     bruch_um = acquisition.site.depth_um + acquisition.shift_y_um + acquisition.tilt * x_um
-    bruch_um -= (eye.sag_um + acquisition.sag_um) * (x_um / 3000) ** 2
-    bruch_um += 14 * eye.contour(x_um) + 1.5 * acquisition.motion(x_um)
+    bruch_um += acquisition.tilt_z * z_um
+    bruch_um -= (eye.sag_um + acquisition.sag_um) * (np.hypot(x_um, z_um) / 3000) ** 2
+    bruch_um += 14 * eye.contour(x_um, z_um) + 1.5 * acquisition.motion(x_um, z_um)
     # The operator keeps the retina in the frame.
     highest_um, lowest_um = (bruch_um + section.surfaces_um[0]).min(), bruch_um.max()
     return bruch_um + np.clip(0, MARGIN_UM - highest_um, height_um - MARGIN_UM - lowest_um)

@@ -1,21 +1,26 @@
 """Anatomy and disease joined into a cross-section: stacked bands, and the things that lie within them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-from scipy.ndimage import gaussian_filter1d
+from scipy.ndimage import gaussian_filter
 
 from octjax.simulation.anatomy import (
     CHOROID_ROWS,
     REFERENCE_AGE,
     Anatomy,
+    Offset,
     Profile,
     bell,
     healthy_thickness_um,
 )
 from octjax.simulation.disease import Course, Lesions, lesions
+
+Drape = Callable[[Profile, float], Profile]
 
 
 class Optics(NamedTuple):
@@ -73,33 +78,44 @@ class Slab(NamedTuple):
 
 @dataclass(frozen=True)
 class Section:
-    """The tissue in one B-scan. Depths count down from the bottom of Bruch's membrane, the last surface."""
+    """The tissue in a B-scan or a volume. Depths count down from the bottom of Bruch's membrane."""
 
     slabs: list[Slab]
-    surfaces_um: Float[np.ndarray, "11 columns"]
+    surfaces_um: Float[np.ndarray, "11 *slices columns"]
+    lesions: dict[str, list[Slab]]
+    """The slabs of the classes 1, 2 and 3 of a mask."""
 
 
-def cross_section(eye: Anatomy, course: Course, x_um: Profile, *, years: float, age: float) -> Section:
-    """Returns the tissue under evenly spaced columns, `years` after the first visit, at the given `age`."""
-    found = lesions(course, x_um, years)
-    thickness = _diseased_thickness_um(healthy_thickness_um(eye, x_um, age), found, abs(x_um[1] - x_um[0]))
+def cross_section(
+    eye: Anatomy, course: Course, x_um: Profile, z_um: Offset = 0.0, *, years: float, age: float
+) -> Section:
+    """Returns the tissue under an even row or grid of columns, `years` after the first visit, at `age`."""
+    found = lesions(course, x_um, years, z_um)
+    places = np.stack(np.broadcast_arrays(x_um, z_um))
+    steps_um = [np.hypot(*np.diff(places, axis=axis).reshape(2, -1)[:, 0]) for axis in range(1, places.ndim)]
+    draped = partial(_draped, np.array(steps_um))
+    thickness = _diseased_thickness_um(healthy_thickness_um(eye, x_um, age, z_um), found, draped)
     thickness["sclera"] = np.full_like(x_um, 2000)
     edges = np.cumsum([np.zeros_like(x_um), *(thickness[name] for name in BANDS)], axis=0)
     edges -= edges[list(BANDS).index("choroid")]
-    optics = _optics(eye, found, course.roughness(4 * x_um), age)
+    optics = _optics(eye, found, course.roughness(4 * x_um, 4 * z_um), age)
     bands = {name: Slab(edges[i], edges[i + 1], optics[name]) for i, name in enumerate(BANDS)}
-    slabs = [*bands.values(), *_healthy_detail(eye, bands, x_um), *_lesion_detail(course, found, bands, x_um)]
+    detail, cysts = _lesion_detail(course, found, bands, x_um, z_um)
+    slabs = [*bands.values(), *_healthy_detail(eye, bands, x_um, z_um, draped), *detail]
     if course.precursors:
         slabs.append(
-            _foci(course.precursors.focus_radius_um(x_um, years), bands["outer_nuclear"].top_um + 12)
+            _foci(course.precursors.focus_radius_um(x_um, years, z_um), bands["outer_nuclear"].top_um + 12)
         )
-    return Section(slabs, surfaces_um=np.stack([bands[name].top_um for name in SURFACES]))
+    marked = {"deposit": [bands["deposit"]], "subretinal_fluid": [bands["subretinal_fluid"]], "cyst": cysts}
+    return Section(slabs, np.stack([bands[name].top_um for name in SURFACES]), marked)
 
 
-def _diseased_thickness_um(healthy: dict[str, Profile], found: Lesions, step_um: float) -> dict[str, Profile]:
-    def draped(profile: Profile, stiffness_um: float) -> Profile:
-        return gaussian_filter1d(profile, stiffness_um / step_um, mode="nearest")
+def _draped(steps_um: np.ndarray, profile: Profile, stiffness_um: float) -> Profile:
+    """Returns the shape of a sheet that is laid over `profile`."""
+    return gaussian_filter(profile, stiffness_um / steps_um, mode="nearest")
 
+
+def _diseased_thickness_um(healthy: dict[str, Profile], found: Lesions, draped: Drape) -> dict[str, Profile]:
     bands = dict(healthy)
     bands["deposit"] = np.hypot(found.drusen_um, found.detachment_um)
     bands["fibrosis"] = found.fibrosis_um
@@ -151,42 +167,55 @@ def _within(band: Slab, centre: float | Profile, half_height: Profile, optics: O
     return Slab(top_um, bottom_um, optics)
 
 
-def _healthy_detail(eye: Anatomy, bands: dict[str, Slab], x_um: Profile) -> list[Slab]:
+def _healthy_detail(
+    eye: Anatomy, bands: dict[str, Slab], x_um: Profile, z_um: Offset, draped: Drape
+) -> list[Slab]:
     slabs = []
-    for vessels, (_, depth, half_height) in zip(eye.choroid_vessels, CHOROID_ROWS, strict=True):
-        size, offset = vessels(x_um)
+    for vessels, (pitch_um, depth, half_height) in zip(eye.choroid_vessels, CHOROID_ROWS, strict=True):
+        # They wind up and down the macula, and each row leans its own way.
+        size, offset = vessels(
+            x_um
+            + z_um * vessels.offset[0]
+            + 2 * pitch_um * np.sin(z_um / 700) * np.cos(x_um / (4 * pitch_um))
+        )
         slabs.append(_within(bands["choroid"], depth + 0.09 * offset, half_height * size, Optics(-0.24)))
 
-    size, offset = eye.retinal_vessels(x_um)
-    radius_um = 26 * size * np.clip((np.abs(x_um) - 400) / 1500, 0, 1)  # The fovea has no vessels.
+    if eye.vessel_tree:
+        radius_um, offset = eye.vessel_tree.half_height_um(x_um, z_um), np.zeros_like(x_um)
+    else:
+        size, offset = eye.retinal_vessels(x_um)
+        radius_um = 26 * size * np.clip((np.abs(x_um) - 400) / 1500, 0, 1)  # The fovea has no vessels.
     centre_um = bands["ganglion"].top_um + radius_um + 4 * (offset + 1)
     slabs.append(Slab(centre_um - radius_um, centre_um + radius_um, Optics(0.3, 16.0)))
 
     if eye.hyaloid_gap_um:
         # The vitreous comes away around the fovea before it lets go of the fovea itself.
-        inner_um = bands["nerve_fibre"].top_um
-        gap_um = eye.hyaloid_gap_um * (1 - bell(x_um, 1300) * (eye.hyaloid_gap_um < 120))
-        draped_um = gaussian_filter1d(inner_um, 500 / abs(x_um[1] - x_um[0]), mode="nearest")
-        hyaloid_um = np.minimum(inner_um, draped_um + 50 * bell(x_um, 600) - gap_um)
-        grey = np.maximum(0.13 + 0.04 * eye.unevenness[0](x_um), 0)
+        inner_um, r_um = bands["nerve_fibre"].top_um, np.hypot(x_um, z_um)
+        gap_um = eye.hyaloid_gap_um * (1 - bell(r_um, 1300) * (eye.hyaloid_gap_um < 120))
+        hyaloid_um = np.minimum(inner_um, draped(inner_um, 500) + 50 * bell(r_um, 600) - gap_um)
+        grey = np.maximum(0.13 + 0.04 * eye.unevenness[0](x_um, z_um), 0)
         slabs.append(Slab(hyaloid_um - 9, hyaloid_um, Optics(grey, 0.0, 0.04)))
     return slabs
 
 
-def _lesion_detail(course: Course, found: Lesions, bands: dict[str, Slab], x_um: Profile) -> list[Slab]:
-    slabs = []
+def _lesion_detail(
+    course: Course, found: Lesions, bands: dict[str, Slab], x_um: Profile, z_um: Offset
+) -> tuple[list[Slab], list[Slab]]:
+    """Returns all the slabs that lesions add to the bands, and those among them that are cysts."""
+    slabs, cavities = [], []
     swelling = np.clip((found.oedema_um - 15) / 60, 0, 1)
     for cysts, name in zip(course.cysts, ("inner_nuclear", "outer_nuclear"), strict=True):
-        size, offset = cysts(x_um)
+        size, offset = cysts(x_um, z_um)
         # Swollen tissue is brighter than the cavities in it.
         slabs.append(bands[name]._replace(optics=Optics(0.1 * swelling)))
         cavity = Optics(0.03 - BANDS[name].grey - 0.1 * swelling)
-        slabs.append(_within(bands[name], 0.47 + 0.05 * offset, 0.42 * size * swelling, cavity))
+        cavities.append(_within(bands[name], 0.47 + 0.05 * offset, 0.42 * size * swelling, cavity))
+        slabs.append(cavities[-1])
 
     # Pigment migrates into the retina above tall drusen, as bright foci that cast shadows.
-    size, offset = course.foci(x_um)
+    size, offset = course.foci(x_um, z_um)
     radius_um = 18 * size * np.clip((found.drusen_um + 0.5 * found.detachment_um - 55) / 25, 0, 1)
-    return [*slabs, _foci(radius_um, bands["limiting_membrane"].top_um - 16 + 14 * offset)]
+    return [*slabs, _foci(radius_um, bands["limiting_membrane"].top_um - 16 + 14 * offset)], cavities
 
 
 def _foci(radius_um: Profile, centre_um: Profile) -> Slab:

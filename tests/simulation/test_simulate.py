@@ -118,6 +118,9 @@ def test_a_run_that_fails_halfway_leaves_nothing(tmp_path, monkeypatch, out, fai
         ("size", (8, 256)),
         ("size", (208, 256, 1)),
         ("size", "208x256"),
+        ("slices", 1),
+        ("slices", 0),
+        ("slices", 4.5),
     ],
 )
 def test_a_bad_argument_is_quoted_and_nothing_is_written(tmp_path, name, value):
