@@ -1,4 +1,4 @@
-"""A model of a label: an encoder with a linear head, its calibration and its threshold."""
+"""A model of a label: an encoder with a linear head, any pooling, a calibration and a threshold."""
 
 import json
 import logging
@@ -14,12 +14,13 @@ from jaxtyping import Array, Float
 
 from octjax.common.files import write_whole
 from octjax.common.spreadsheets import as_csv
-from octjax.common.wording import risk_text
+from octjax.common.wording import risk_text, with_article
 from octjax.errors import BadOption, InputError, warn
 from octjax.inference.encoder import Encoder
 from octjax.inference.model import Model, Request
+from octjax.inference.pooling import Pooler
 from octjax.inference.reference import Features, FeatureStatistics, caution_of
-from octjax.inference.scans import identifying_columns, scans_for
+from octjax.inference.scans import identifying_columns, scans_for, unit_columns
 from octjax.metrics import Score
 from octjax.networks.pretrained.tensor_files import checksum
 from octjax.runtime.compiler import full_precision
@@ -33,6 +34,7 @@ from octjax.targets.base import Fit, Outputs, Target
 from octjax.targets.calibration import Calibration
 from octjax.targets.kinds import target_class
 from octjax.targets.survival.conversion import crossings
+from octjax.targets.units import group_scans, slice_positions
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +67,8 @@ class Head:
     """The main metric on the validation scans."""
     labels: int
     counts: dict[str, int]
+    pooler: Pooler | None = None
+    """With one, it answers for a whole visit, eye or patient, and the calibration is of those answers."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -104,9 +108,16 @@ class LabelModel(Model):
     def variables(self) -> dict[str, Any]:
         return self.backbone.variables
 
-    def apply(self, variables: Any, scans: Array) -> dict[str, Array]:
+    @property
+    def per(self) -> str:
+        """What gets one answer: a scan, a visit, an eye or a patient."""
+        return self.head.pooler.unit if self.head.pooler else "scan"
+
+    def apply(self, variables: Any, scans: Array, positions: Array | None = None) -> dict[str, Array]:
         """Returns the `features`, the head's `outputs` and, if it is calibrated, `risks` and `decisions`.
 
+        A model of a unit takes the batch as the slices of one unit, so all but its `features` and the slices'
+        `shares` have one row. Without `positions`, they are one whole volume, from its superior end.
         `predict` takes the same steps, but those after the encoder on the host, in float64.
         """
         features, forecaster = self.backbone.apply(variables, scans), self.backbone.forecaster
@@ -114,7 +125,20 @@ class LabelModel(Model):
             if forecaster and self.synthesis_days is not None:
                 days = jnp.full(len(scans), self.synthesis_days, jnp.float32)
                 features = (features + forecaster.apply(variables["forecaster"], features, days)) / 2
-            answers: dict[str, Any] = {"features": features, "outputs": self.head.probe(features)}
+            answers: dict[str, Any] = {"features": features}
+            if pooler := self.head.pooler:
+                count = len(scans)
+                places = jnp.linspace(-1, 1, count) * (count > 1) if positions is None else positions
+                unit: Any = (
+                    self.head.probe,
+                    self.target,
+                    features[None],
+                    places[None],
+                    np.ones((1, count), bool),
+                )
+                answers |= {"outputs": pooler(*unit), "shares": pooler.shares(*unit)[0]}
+            else:
+                answers["outputs"] = self.head.probe(features)
         if calibration := self.head.calibration:
             answers["risks"] = calibration.risks(answers["outputs"])
             answers["decisions"] = calibration.decide(answers["outputs"])
@@ -125,17 +149,25 @@ class LabelModel(Model):
         return synthesise(self.encoder, features, self.synthesis_days)
 
     def outputs(self, store: Store, rows: np.ndarray) -> Outputs:
-        """Returns the head's outputs for these scans."""
-        return self.head.probe(self.inputs(self.backbone.embed_rows(store.images, rows, quiet=False)))
+        """Returns the head's outputs for these scans or, in the order of `group_scans`, for their units."""
+        inputs = self.inputs(self.backbone.embed_rows(store.images, rows, quiet=False))
+        return self.outputs_of(inputs, store.scans, rows)
 
-    def columns(self, inputs: Features, horizons_days: Sequence[float] = ()) -> dict[str, np.ndarray]:
-        """Returns the answers as `predict` writes them."""
+    def outputs_of(self, inputs: Features, scans: pd.DataFrame, rows: np.ndarray) -> Outputs:
+        """Does the same, given the head's `inputs` for these rows."""
+        if not (pooler := self.head.pooler):
+            return self.head.probe(inputs)
+        index = group_scans(scans, rows, pooler.unit)
+        return pooler.over(self.head.probe, self.target, inputs, slice_positions(scans)[rows], index)
+
+    def answers(self, outputs: Outputs, horizons_days: Sequence[float] = ()) -> dict[str, np.ndarray]:
+        """Returns the columns that `predict` writes, given the head's outputs."""
         fit = Fit(self.head.calibration, self.preparation["size"], self.surfaces, horizons_days)
-        return self.target.columns(self.head.probe(inputs), fit)
+        return self.target.columns(outputs, fit)
 
     @classmethod
     def predict(cls, models: Sequence[Self], request: Request) -> pd.DataFrame:
-        """Returns a row for each scan, with the columns of every task. An encoder embeds only once."""
+        """Returns a row for each scan or unit, with the columns of every task. An encoder embeds once."""
         if out := request.out:
             if out.suffix != ".csv":
                 raise InputError(
@@ -146,12 +178,15 @@ class LabelModel(Model):
             raise BadOption(
                 "--horizon needs a model of the time to an event. Fit one with --label COLUMN@time."
             )
-        with scans_for(models[0], request.source, request.options) as store:
+        pooler = models[0].head.pooler  # The tasks of one run have one unit.
+        with scans_for(models[0], request.source, request.options, pooler) as store:
             features = {one: one.embed(store.images) for one in dict.fromkeys(x.backbone for x in models)}
-        columns: dict[str, Any] = identifying_columns(store)
+        columns: dict[str, Any] = unit_columns(store, pooler) if pooler else identifying_columns(store)
         for model in models:
             model._say_how_it_decides()
-            answers = model.columns(model.inputs(features[model.backbone]), request.horizons_days)
+            inputs = model.inputs(features[model.backbone])
+            outputs = model.outputs_of(inputs, store.scans, np.arange(len(store)))
+            answers = model.answers(outputs, request.horizons_days)
             columns |= {f"{model.task_name} {column}": values for column, values in answers.items()}
         table, windows = pd.DataFrame(columns), [model for model in models if model.task.window_days]
         for text in crossings([(model.task, table[f"{model.task_name} risk"]) for model in windows]):
@@ -166,7 +201,8 @@ class LabelModel(Model):
         if positive := self.target.positive_class:
             logger.info(f"{name}: the positive class, whose risk is given, is {positive!r}.")
         if threshold is not None:
-            logger.info(f"{name}: a scan is called positive at a risk of {risk_text(threshold)} or more.")
+            one = with_article(self.per)
+            logger.info(f"{name}: {one} is called positive at a risk of {risk_text(threshold)} or more.")
         if self.caution:
             warn(f"{name}: {self.caution}", "model-caution")
 
@@ -234,6 +270,10 @@ class LabelModel(Model):
     def pack(self) -> tuple[dict[str, Any], dict[str, Any]]:
         head, statistics = asdict(self.head), self.statistics and asdict(self.statistics)
         arrays = {name: head["probe"].pop(name) for name in ("weights", "bias")}
+        if not head["pooler"]:
+            del head["pooler"]  # which keeps the fingerprints of models of scans
+        elif (attention := head["pooler"].pop("attention")) is not None:
+            arrays["attention"] = attention
         arrays |= {name: statistics.pop(name) for name in ("mean", "std")} if statistics else {}
         settings = {"task": asdict(self.task), "head": head, "statistics": statistics}
         return settings | {"surfaces": self.surfaces, "synthesis_days": self.synthesis_days}, arrays
@@ -243,9 +283,10 @@ class LabelModel(Model):
         task, head, statistics = Task(**settings["task"]), settings["head"], settings["statistics"]
         probe = Probe(arrays["weights"], arrays["bias"], **head["probe"])
         calibration = head["calibration"] and target_class(task.kind).calibration_class(**head["calibration"])
+        pooler = head.get("pooler") and Pooler(**head["pooler"], attention=arrays.get("attention"))
         return settings | {
             "task": task,
-            "head": Head(**head | {"probe": probe, "calibration": calibration}),
+            "head": Head(**head | {"probe": probe, "calibration": calibration, "pooler": pooler}),
             "statistics": statistics and FeatureStatistics(arrays["mean"], arrays["std"], **statistics),
         }
 

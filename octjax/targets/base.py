@@ -24,7 +24,9 @@ Loss = Callable[[Array, Array, float], Array]
 
 
 UNITS = ("scan", "visit", "eye", "patient")
-POOLINGS = ("mean", "max")
+POOLINGS = ("attention", "max", "mean", "features")
+OF_OUTPUTS = ("mean", "max")
+"""The poolings that need only the outputs of a model of single scans."""
 
 
 Pool = Callable[[np.ndarray, Int[np.ndarray, " scans"]], np.ndarray]
@@ -42,6 +44,10 @@ class Fit(NamedTuple):
     """What `predict --horizon` asks for."""
 
 
+def unchanged(outputs: Outputs) -> Outputs:
+    return outputs
+
+
 class Pooling(NamedTuple):
     """How the scans of a visit, an eye or a patient get one result."""
 
@@ -49,11 +55,19 @@ class Pooling(NamedTuple):
     """What may get one result."""
     targets: Pool
     """Gives each unit's truth, or NaN where its scans leave that open."""
-    outputs: Pool
+    reduction: str
+    """What is taken of its scans' `scores`: "mean", "max" or "min"."""
     rule: str
-    """Says what those two do, as it continues "Each eye's"."""
+    """Says what the `reduction` does, as it continues "Each eye's"."""
+    truth: str = ""
+    """A sentence that says what `targets` does."""
     ordered: bool = True
     """False if nothing says which class a unit has when its scans differ."""
+    scores: Callable[[Outputs], Outputs] = unchanged
+    """Gives outputs with the same answers, in a form that can be pooled. It takes NumPy's or JAX's arrays."""
+
+    def outputs(self, outputs: Outputs, units: Int[np.ndarray, " scans"]) -> Outputs:
+        return by_unit(self.reduction)(self.scores(outputs), units)
 
 
 def by_unit(how: str) -> Pool:
@@ -200,8 +214,8 @@ class Target:
         return np.arange(len(targets)), targets, outputs
 
     def pooling(self, how: str = "mean") -> Pooling:
-        """Returns how scans are pooled into units, by one of `POOLINGS`. By default, none can be."""
-        return Pooling(("scan",), by_unit("first"), by_unit(how), "")
+        """Returns how scans are pooled into units, by one of `OF_OUTPUTS`. By default, none can be."""
+        return Pooling(("scan",), by_unit("first"), how, "")
 
     def columns(self, outputs: Outputs, fit: Fit) -> dict[str, np.ndarray]:
         """Returns the columns that `predict` writes."""

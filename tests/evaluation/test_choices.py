@@ -11,13 +11,13 @@ import pytest
 import octjax
 from octjax.errors import InputError
 from octjax.evaluation.probes.protocol import plan_folds
-from octjax.evaluation.scoring.options import Units
 from octjax.inference.feature_cache import FeatureCache
 from octjax.statistics import patient_weights
 from octjax.storage.task import Task
 from octjax.targets.calibration import WEAK_SIGNAL, Calibration, Goal, calibrate
 from octjax.targets.kinds import read_labels, resolve
 from octjax.targets.labels import class_scores
+from octjax.targets.units import Units
 from octjax.training.config.evaluation_spec import Sampling
 
 

@@ -13,9 +13,9 @@ from octjax.common.spreadsheets import read_csv
 from octjax.errors import InputError
 from octjax.evaluation.choices import resolve_tasks
 from octjax.evaluation.explain.explanations import LabelledScans
-from octjax.evaluation.scoring.options import Units
 from octjax.storage.task import Task
 from octjax.targets.kinds import read_labels, target_class
+from octjax.targets.units import Units
 from octjax.training.config.reading import read_spec
 from octjax.training.tasks.planning import with_codes
 

@@ -119,7 +119,7 @@ class Explanations:
 
     def table(self) -> pd.DataFrame:
         """Returns a row for each scan. `error_rank` is 1 for the worst error, and blank for no error."""
-        columns = self.model.columns((maps := self.maps).features)
+        columns = self.model.answers(self.model.head.probe((maps := self.maps).features))
         table = pd.DataFrame({"predicted": next(iter(columns.values()))} | columns)
         if self.truth:
             table = table.assign(truth=self.truth.values, label=self.truth.labels)

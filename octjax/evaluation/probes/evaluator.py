@@ -26,7 +26,6 @@ from octjax.evaluation.probes.inputs import (
 )
 from octjax.evaluation.probes.probe_training import Problem
 from octjax.evaluation.probes.protocol import Protocol
-from octjax.evaluation.scoring.options import Units
 from octjax.evaluation.scoring.scoreboard import Entry, Fitted, Scoreboard
 from octjax.inference.encoder import Encoder
 from octjax.inference.feature_cache import FeatureCache
@@ -39,6 +38,7 @@ from octjax.storage.summary import INSIDE, EncoderSummary, OverlapCheck
 from octjax.targets.base import Outputs
 from octjax.targets.calibration import Goal
 from octjax.targets.kinds import Labels
+from octjax.targets.units import Units
 from octjax.training.config.evaluation_spec import EvaluationSpec, Settings
 from octjax.training.tasks.subsets import Rows, Subset
 

@@ -2,17 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-
-import numpy as np
-import pandas as pd
-from jaxtyping import Int
 
 from octjax.common.ranges import is_count
 from octjax.errors import BadOption
-from octjax.targets.base import POOLINGS, UNITS, Targets
+from octjax.targets.base import OF_OUTPUTS, UNITS
 from octjax.targets.calibration import Goal
-from octjax.targets.kinds import Labels
 
 
 @dataclass(frozen=True)
@@ -29,7 +23,7 @@ class Scoring:
                 f"resamples and seed are whole numbers, from 1 and from 0, unlike {self.resamples!r} and "
                 f"{self.seed!r}."
             )
-        for flag, value, choices in (("--unit", self.unit, UNITS), ("--pooling", self.pooling, POOLINGS)):
+        for flag, value, choices in (("--unit", self.unit, UNITS), ("--pooling", self.pooling, OF_OUTPUTS)):
             if value not in choices:
                 raise BadOption(f"{flag} is one of {', '.join(choices)}, not {value!r}.")
         if self.unit == "scan" and self.pooling != "mean":
@@ -58,54 +52,3 @@ def choose_goal(sensitivity: float | None, specificity: float | None) -> Goal | 
 def as_names(given: str | Sequence[str] | None) -> tuple[str, ...]:
     """Reads a keyword that takes one name or several."""
     return (given,) if isinstance(given, str) else tuple(dict.fromkeys(given or ()))
-
-
-_KEYS = {
-    "scan": [],
-    "visit": ["patient_id", "eye", "day"],
-    "eye": ["patient_id", "eye"],
-    "patient": ["patient_id"],
-}
-_UNKNOWN = {"eye": "unknown eye", "day": "no scan time"}
-
-
-@dataclass(frozen=True, eq=False)
-class Units:
-    rows: Int[np.ndarray, " scans"]
-    """The scans that belong to a unit with a known truth."""
-    index: Int[np.ndarray, " scans"]
-    """The unit of each."""
-    targets: Targets
-    """The truth of each unit."""
-    mixed: int
-    """The number of units whose scans differ in their labels."""
-    excluded: dict[str, int]
-    """The number of scans that are in no unit, by reason."""
-
-    @classmethod
-    def gather(cls, scans: pd.DataFrame, labels: Labels, rows: np.ndarray, per: str) -> "Units":
-        """Pools the labelled `rows`. A visit is one eye on one day or, if no eye is recorded, one patient."""
-        if per == "scan":
-            return cls(rows, np.arange(len(rows)), labels.targets[rows], 0, {})
-        keys = [key for key in _KEYS[per] if key != "eye" or per == "eye" or scans["eye"].notna().any()]
-        table, excluded = scans[keys].reset_index(drop=True).iloc[rows], {}
-        for key in [key for key in keys if key in _UNKNOWN]:
-            excluded[_UNKNOWN[key]] = int(table[key].isna().sum())
-            table = table.dropna(subset=key)
-        rows, index = table.index.to_numpy(), table.groupby(keys, sort=False).ngroup().to_numpy()
-        targets = labels.target.pooling().targets(labels.targets[rows], index)
-        known = np.asarray(~np.isnan(targets).all(axis=1))
-        kept, differs = known[index], (labels.targets[rows] != targets[index]).any(axis=1)
-        excluded[f"differing classes within one {per}"] = int((~kept).sum())
-        renumbered, mixed = (known.cumsum() - 1)[index[kept]], len(np.unique(index[kept & differs]))
-        excluded = {reason: count for reason, count in excluded.items() if count}
-        return cls(rows[kept], renumbered, targets[known], mixed, excluded)
-
-    @cached_property
-    def first(self) -> Int[np.ndarray, " units"]:
-        """Where each unit's first scan lies among `rows`."""
-        return np.unique(self.index, return_index=True)[1]
-
-    @property
-    def reasons(self) -> str:
-        return "; ".join(f"{reason}, {count:,}" for reason, count in self.excluded.items())

@@ -10,7 +10,6 @@ import pandas as pd
 
 from octjax.common.spreadsheets import as_text
 from octjax.errors import BadOption, InputError
-from octjax.evaluation.scoring.options import Units
 from octjax.evaluation.scoring.scorer import FEWEST_TO_SHOW, Group, score_predictions, subtract
 from octjax.metrics import Weights
 from octjax.storage.splits import MAX_GRADES, is_measurement
@@ -19,6 +18,7 @@ from octjax.storage.task import label_column
 from octjax.targets.base import Predictions
 from octjax.targets.codes import check_codes
 from octjax.targets.kinds import Labels
+from octjax.targets.units import Units
 
 MOST_GROUPS = 50
 FEWEST_PATIENTS, FEWEST_IN_A_CLASS = 30, 10

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from octjax.errors import BadOption, InputError, some
-from octjax.evaluation.scoring.options import Scoring, Units
+from octjax.evaluation.scoring.options import Scoring
 from octjax.evaluation.scoring.renaming import Renames, renamed, their_classes, unmatched_warning
 from octjax.evaluation.scoring.scorer import EVERYONE, FEWEST_TEST_PATIENTS, Group
 from octjax.evaluation.scoring.subgroups import column_of, group_units
@@ -21,6 +21,7 @@ from octjax.targets.base import Outputs, Predictions
 from octjax.targets.calibration import Calibration
 from octjax.targets.codes import check_codes
 from octjax.targets.kinds import Labels, check_label, read_labels
+from octjax.targets.units import Units
 
 
 @dataclass(frozen=True, eq=False)

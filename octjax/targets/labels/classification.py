@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import combinations
 from typing import Any, ClassVar
 
+import jax
 import numpy as np
 import optax
 import pandas as pd
@@ -180,8 +181,9 @@ class Binary(Classification):
         worse = int(task.grades[-1] in task.positive) if task.grades else worse
         worst, extreme, side = ("min", "lowest", "negative") if worse == 0 else ("max", "highest", "positive")
         how, score = ("mean", "mean") if how == "mean" else (worst, extreme)
-        rule = f"score is the {score} of its scans' logits. Its truth is {side} if any scan's label is."
-        return Pooling(UNITS, by_unit(worst), by_unit(how), rule, worse is not None)
+        rule = f"score is the {score} of its scans' logits."
+        truth = f"Its truth is {side} if any scan's label is."
+        return Pooling(UNITS, by_unit(worst), how, rule, truth, worse is not None)
 
 
 class Multiclass(Classification):
@@ -247,14 +249,12 @@ class Multiclass(Classification):
             "mean" if how == "mean" else "highest",
             agreed if self.ranks is None else "their worst grade",
         )
-        rule = f"score for a class is the {score} of its scans' log-probabilities. Its truth is {truth}."
+        rule = f"score for a class is the {score} of its scans' log-probabilities."
         # Numbers in a column such as `diagnosis` may be grades, or may be codes.
         numbered = self.ranks is not None and not self.task.grades
         doubtful = numbered and is_named_for_codes(self.task.label)
         ordered = not doubtful or NUMBERS in said_of(self.task.label, self.task.codes)
-        return Pooling(
-            UNITS, self._truth, lambda x, units: by_unit(how)(log_softmax(x, axis=1), units), rule, ordered
-        )
+        return Pooling(UNITS, self._truth, how, rule, f"Its truth is {truth}.", ordered, _log_probabilities)
 
     def _truth(self, targets: Targets, units: Int[np.ndarray, " scans"]) -> Targets:
         present = by_unit("max")(targets, units)
@@ -263,6 +263,12 @@ class Multiclass(Classification):
             present = np.where(normal & present[:, ~normal].any(axis=1, keepdims=True), 0, present)
             return np.where(present.sum(axis=1, keepdims=True) == 1, present, np.nan)
         return np.eye(len(ranks), dtype=targets.dtype)[(present * (ranks + 1)).argmax(axis=1)]
+
+
+def _log_probabilities(logits: Outputs) -> Outputs:
+    return (
+        jax.nn.log_softmax(logits, axis=1) if isinstance(logits, jax.Array) else log_softmax(logits, axis=1)
+    )
 
 
 def _sides(task: Task, present: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -77,9 +77,8 @@ class Regression(Measured):
 
     def pooling(self, how: str = "mean") -> Pooling:
         """The truth is a mean, so the prediction is always one too."""
-        return Pooling(
-            UNITS, by_unit("mean"), by_unit("mean"), "prediction and truth are the means of its scans'."
-        )
+        rule, truth = "prediction is the mean of its scans'.", "Its truth is the mean of their labels."
+        return Pooling(UNITS, by_unit("mean"), "mean", rule, truth)
 
     def columns(self, outputs: Outputs, fit: Fit) -> dict[str, np.ndarray]:
         return {"predicted": outputs[:, 0]}

@@ -40,7 +40,13 @@ def log_hazards(outputs: Any) -> list[Any]:
 
 def as_outputs(logs: Sequence[np.ndarray]) -> Outputs:
     """Undoes `log_hazards`."""
-    return np.hstack([np.pad(x / INTERVAL_SCALE, ((0, 0), (1, 0))) for x in logs])
+    xp = logs[0].__array_namespace__()
+    return xp.hstack([xp.pad(x / INTERVAL_SCALE, ((0, 0), (1, 0))) for x in logs])
+
+
+def by_interval(outputs: Outputs) -> Outputs:
+    """Returns outputs with the same hazards, in which each interval's rests on its own output alone."""
+    return as_outputs(log_hazards(outputs))
 
 
 def years_in_intervals(days: Any) -> Any:

@@ -14,7 +14,7 @@ from octjax.statistics import Draws, with_a_guess
 from octjax.storage.roles import DAYS_PER_YEAR
 from octjax.storage.store import Store
 from octjax.storage.task import Task
-from octjax.targets.base import Fit, Outputs, Pooling, Predictions, Targets, by_unit
+from octjax.targets.base import Fit, Outputs, Pooling, Predictions, Targets
 from octjax.targets.calibration import Calibration, Goal
 from octjax.targets.labels import class_scores
 from octjax.targets.survival import figures as survival_figures
@@ -140,11 +140,8 @@ class TimeToEvent(Forecast):
         return np.arange(len(targets)), *hazards.steadied(targets, outputs, self.horizons[-1])
 
     def pooling(self, how: str = "mean") -> Pooling:
-        def pool(outputs: Outputs, units: np.ndarray) -> Outputs:
-            return hazards.as_outputs([by_unit(how)(logs, units) for logs in hazards.log_hazards(outputs)])
-
         rule = f"log hazards are the {'mean' if how == 'mean' else 'highest'} of its scans'."
-        return super().pooling(how)._replace(outputs=pool, rule=rule)
+        return super().pooling(how)._replace(scores=hazards.by_interval, rule=rule)
 
     def columns(self, outputs: Outputs, fit: Fit) -> dict[str, np.ndarray]:
         calibration = fit.calibration
