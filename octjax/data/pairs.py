@@ -17,9 +17,14 @@ from jaxtyping import Array, ArrayLike, Bool
 from octjax.common.ranges import NonNegative
 from octjax.data.partners import PartnerIndex
 from octjax.errors import BadConfig, InputError
-from octjax.storage.roles import DAYS_PER_YEAR, predates_protocols
+from octjax.storage.roles import DAYS_PER_YEAR, predates_protocols, source_slices
+from octjax.storage.volumes import volume_codes
 
 MIN_GAP_DAYS = 0.02 * DAYS_PER_YEAR
+NEARBY = 1 / 20
+"""Slices within this share of a volume, which is 300 µm of a macular cube, show much the same lesions."""
+CROWDED = 256
+"""In an eye with more slices, those that have other visits pair only with these, to keep the search short."""
 
 Columns = Mapping[str, Any]
 """Numeric arrays by name, an entry per scan."""
@@ -39,6 +44,20 @@ def scan_columns(scans: pd.DataFrame) -> dict[str, np.ndarray]:
     if "protocol" in scans and not predates_protocols(scans):
         columns["protocol"] = pd.factorize(scans["protocol"])[0].astype(np.int32)
     return columns
+
+
+def _places(scans: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each scan's place among the listed slices of its volume, from 0 to 1, and their distance.
+
+    Both are NaN unless several are listed.
+    """
+    if scans["slice"].nunique() < 2:
+        return np.full(len(scans), np.nan), np.full(len(scans), np.nan)
+    scans = scans.reset_index(drop=True)
+    slices = source_slices(scans).groupby(volume_codes(scans))
+    gaps = slices.transform("nunique") - 1
+    step = 1 / gaps.where(gaps > 0).to_numpy(float)
+    return (slices.rank(method="dense").to_numpy(float) - 1) * step, step
 
 
 def _same_protocol(a: Columns, b: Columns) -> Any:
@@ -95,15 +114,26 @@ class PairRule:
 
 @dataclass(frozen=True)
 class SameScan(PairRule):
-    """Standard SimCLR and BYOL: the views of one scan are positive, and all else is negative."""
+    """Standard SimCLR and BYOL: the views of one scan are positive, and all else is negative.
+
+    The exception is the slices of one patient's volumes, which may be nearly the same picture.
+    """
 
     within = ("scan",)
     needs_partners = False
+
+    def columns(self, scans: pd.DataFrame) -> dict[str, np.ndarray]:
+        in_volume = ~np.isnan(_places(scans)[0])
+        return scan_columns(scans) | ({"in_volume": in_volume} if in_volume.any() else {})
 
     def positive(self, a: Columns, b: Columns) -> Any:
         return a["scan"] == b["scan"]
 
     def negative(self, a: Columns, b: Columns) -> Any:
+        if "in_volume" in a:
+            return (a["scan"] != b["scan"]) & ~(
+                (a["patient"] == b["patient"]) & (a["in_volume"] | b["in_volume"])
+            )
         return a["scan"] != b["scan"]
 
 
@@ -172,20 +202,28 @@ class Auto(PairRule):
     """Gives each scan the best partners that its metadata allows. No scan of its patient is ever negative.
 
     They are its eye's other visits, as in `SameEye`. A scan with none takes the other scans of its eye, or
-    of its patient if the eye is unknown, that are not known to be more than `max_gap_days` away.
+    of its patient if the eye is unknown, that are not known to be more than `max_gap_days` away. Of a
+    volume, it takes only the slices nearby, as a far one would teach the encoder to overlook a lesion.
     """
 
     visits: SameEye
-    within = ("patient", "eye")
+    within = ("patient", "eye", "layer")
     needs_partners = False
 
     def columns(self, scans: pd.DataFrame) -> dict[str, np.ndarray]:
-        return scan_columns(scans) | {"followed": PartnerIndex(scans, self.visits).counts > 0}
+        columns, followed = scan_columns(scans), PartnerIndex(scans, self.visits).counts > 0
+        place, step = _places(scans)
+        slices = pd.Series(place).groupby([columns["patient"], columns["eye"]]).transform("count")
+        layer = np.where(followed & (slices > CROWDED), columns["slice"], -2)
+        reach = 1.001 * np.maximum(step, NEARBY)
+        return columns | {"followed": followed, "layer": layer, "place": place, "reach": reach}
 
     def positive(self, a: Columns, b: Columns) -> Any:
         visit = self.visits.positive(a, b) & (a["slice"] == b["slice"])
         near = ~(abs(a["day"] - b["day"]) > self.visits.max_gap_days) & _same_protocol(a, b)
-        return visit | (near & ~a["followed"])
+        apart = abs(a["place"] - b["place"])
+        far = (apart > a["reach"]) & (apart > b["reach"])
+        return visit | (near & ~far & ~a["followed"])
 
 
 def named_rule(rule: str, min_gap_days: NonNegative, max_gap_days: float | None) -> PairRule:

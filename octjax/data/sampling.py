@@ -125,6 +125,10 @@ def _describe_choice(index: PartnerIndex, unpaired: str) -> str:
         "same_patient": "have no known eye, and are paired with other scans of their patient",
         "unpaired": f"have no partner, and {unpaired}",
     }
+    if not np.isnan(index.columns["place"]).all():
+        words |= {
+            name: f"{words[name]} (of a volume, the slices nearby)" for name in ("same_eye", "same_patient")
+        }
     counts = [f"{count:,} {words[name]}" for name, count in partners_chosen(index).items() if count]
     return f"Of {len(index.counts):,} scans, {'; '.join(counts)}. Only other patients count as negative."
 

@@ -197,6 +197,44 @@ def test_auto_gives_each_scan_the_best_partners_that_it_has():
     assert partners_chosen(index) == {"visits": 2, "same_eye": 3, "same_patient": 2, "unpaired": 3}
 
 
+def volumes(patient_id, days, slices):
+    rows = itertools.product(patient_id, days, range(slices))
+    return pd.DataFrame(rows, columns=["patient_id", "day", "slice"]).assign(eye="L").astype({"day": float})
+
+
+@pytest.mark.parametrize(("slices", "reach"), [(5, 1), (49, 2), (128, 6)])
+def test_auto_draws_every_slice_of_a_lone_volume_with_one_nearby(slices, reach):
+    scans = volumes("ab", [0], slices)
+    sampler = PartnerSampler(scans, Auto(SameEye()), 4_000, drop_unpaired=True)
+    drawn = sampler.draw(np.random.default_rng(0))
+    assert set(drawn[:, 0]) == set(scans.index) and "slices nearby" in sampler.describe()
+    assert (drawn[:, 0] // slices == drawn[:, 1] // slices).all()
+    assert set(abs(drawn[:, 0] - drawn[:, 1])) == set(range(1, reach + 1))
+
+
+def test_auto_searches_a_long_series_of_volumes_slice_by_slice():
+    scans = volumes("a", [0, 30, 60], 128)
+    index = PartnerIndex(scans, Auto(SameEye()))
+    anchors, found = index.partners(scans.index.to_numpy())
+    assert (index.counts == 2).all() and (anchors % 128 == found % 128).all()
+    assert len(set(index.columns["layer"])) == 128
+
+
+@pytest.mark.parametrize("rule", [SameScan(), SamePatient(), SameEye(), Auto(SameEye())], ids=type)
+def test_two_slices_of_one_eye_are_never_negative(rule):
+    scans = volumes("ab", [0, 90], 3)
+    _, negative = rule.masks(PartnerIndex(scans, rule).columns)
+    np.testing.assert_array_equal(
+        negative, scans[["patient_id"]].to_numpy(str) != scans["patient_id"].tolist()
+    )
+
+
+def test_central_slices_of_other_visits_stay_negative_in_plain_simclr():
+    scans = table("aab", day=[0, 90, 0], slice=[12, 12, 24])
+    _, negative = SameScan().masks(PartnerIndex(scans, SameScan()).columns)
+    np.testing.assert_array_equal(negative, ~np.eye(3, dtype=bool))
+
+
 def test_auto_falls_back_to_plain_views_and_says_so():
     sampler = PartnerSampler(table("abc", eye=None), Auto(SameEye()), 3, drop_unpaired=False)
     anchors, drawn = sampler.draw(np.random.default_rng(0)).T

@@ -3,12 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused
 from scipy.ndimage import map_coordinates
 
 import octjax
 from octjax.simulation import cohort, volume
 from octjax.simulation.disease import lesions
-from tests.support.causes import refused
 
 TINY = {"patients": 2, "size": (26, 32)}
 
