@@ -195,16 +195,19 @@ def _take_central(scans: pd.DataFrame, problems: Problems) -> pd.DataFrame:
     middle = visits.rank(method="dense") == counts // 2 + 1
     central = was_central | (middle & (counts > 1))
     annotated = is_annotated(scans) & listed.notna() & ~middle
-    if central.any():
+    kept = middle | listed.isna() | annotated | problems.spoil(scans["_origin"])
+    unread = scans["volume_slices"][was_central] - 1 if was_central.any() else []
+    if left_out := int(sum(unread) + (~kept).sum()):
         others = f", and {annotated.sum():,} others that have masks or layers" if annotated.any() else ""
         logger.info(
-            f"Taking the central B-scan of {central.sum():,} volumes{others}; --slices all takes every one."
+            f"Taking the central B-scan of {central.sum():,} volumes{others}, and leaving out {left_out:,} "
+            "slices. --slices all takes every one, for a model of whole volumes (--unit visit)."
         )
 
     position = renumbered(scans, central, annotated)
     source_slice = scans["slice"].where(scans["slice"] != position)
     scans = scans.assign(slice=position, source_slice=source_slice, _central=central)
-    return scans[middle | listed.isna() | annotated | problems.spoil(scans["_origin"])].reset_index(drop=True)
+    return scans[kept].reset_index(drop=True)
 
 
 def renumbered(scans: pd.DataFrame, central: pd.Series, annotated: pd.Series) -> pd.Series:

@@ -45,3 +45,11 @@ def test_a_kept_slice_does_not_pair_with_a_centre_of_its_number(volumes, picture
 
 def test_each_protocol_of_a_visit_has_its_own_centre(volumes, prepare):
     assert prepare(volumes((0, "macula", 3), (0, "disc", 5))).scans["path"].tolist() == ["1.png", "5.png"]
+
+
+def test_prepare_counts_the_slices_that_it_leaves_out(volumes, prepare, caplog):
+    np.save("cube.npy", np.random.default_rng(0).integers(256, size=(9, 8, 8), dtype=np.uint8))
+    cube = pd.DataFrame({"path": ["cube.npy"], "patient_id": "b", "eye": "L", "day": 0})
+    with caplog.at_level("INFO", "octjax"):
+        prepare(pd.concat([volumes((0, None, 5), (90, None, 3)), cube], ignore_index=True))
+    assert "of 3 volumes, and leaving out 14 slices" in caplog.text
