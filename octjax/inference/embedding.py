@@ -20,6 +20,7 @@ from octjax.networks.backbone import Backbone
 from octjax.networks.layers import TRANSFORMED
 from octjax.runtime.compiler import each_example, full_precision
 from octjax.runtime.devices import DataMesh
+from octjax.storage.checked_rows import release
 
 Variables = dict[str, Any]
 
@@ -109,7 +110,9 @@ def embed(
     def read(start: int) -> tuple[Array, Array]:
         # One shape, so one compilation. A scan's features never depend on its neighbours.
         batch = rows[np.minimum(np.arange(start, start + size), len(rows) - 1)]
-        return read_rows(numbers, batch, mesh.split), read_rows(images, batch, mesh.split)
+        scans = read_rows(images, batch, mesh.split)
+        release(images)
+        return read_rows(numbers, batch, mesh.split), scans
 
     starts, prefetch = range(0, len(rows), size), "prefetch" in outputs[0].network.variants
     batches = in_order(read, starts, most_threads=1) if prefetch else map(read, starts)

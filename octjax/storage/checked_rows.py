@@ -1,6 +1,8 @@
 """A store's memory-mapped array, which notices damaged rows when they are read."""
 
 import hashlib
+import mmap
+import sys
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -26,6 +28,7 @@ class CheckedRows(np.memmap):
     _checksums: np.ndarray
     _intact: Intact
     _file: Path
+    _mmap: mmap.mmap
 
     @classmethod
     def of(cls, array: np.ndarray, file: Path, checksums: np.ndarray, intact: Intact) -> "CheckedRows":
@@ -65,6 +68,12 @@ class CheckedRows(np.memmap):
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return array[()] if return_scalar else array.view(np.ndarray)
+
+
+def release(array: np.ndarray) -> None:
+    """Leaves the rows that were read to the system's cache, so that a pass over a store takes no memory."""
+    if isinstance(array, CheckedRows) and array._unchecked is not None and sys.platform != "win32":
+        array._mmap.madvise(mmap.MADV_DONTNEED)
 
 
 def row_checksum(row: np.ndarray) -> int:

@@ -1,7 +1,9 @@
 """Changed bytes in a store, a weights file or the feature cache are noticed when they are read."""
 
 import json
+import re
 import shutil
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +16,7 @@ from octjax import InputError
 from octjax.inference.feature_cache import FeatureCache
 from octjax.inference.files import PREDICTORS, read_models, save_models
 from octjax.networks.pretrained.tensor_files import read_tensors, write_tensors
+from octjax.storage.checked_rows import release
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -168,3 +171,16 @@ def test_damaged_features_are_embedded_again(outlined):
     for place in range(0, file.stat().st_size, 3):
         flip(file, place)
         np.testing.assert_array_equal(cache.plain(encoder), features)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads Linux's list of a process's memory.")
+def test_released_rows_take_no_memory_and_can_be_read_again(outlined):
+    def resident_kb():
+        after = Path("/proc/self/smaps").read_text().split(str(Path("store/images.npy").resolve()))[1:]
+        return sum(int(re.search(r"Rss:\s+(\d+)", text)[1]) for text in after)
+
+    before = outlined.images[:].copy()
+    assert resident_kb() > 0
+    release(outlined.images)
+    assert resident_kb() == 0
+    np.testing.assert_array_equal(outlined.images[:], before)
