@@ -29,6 +29,7 @@ def get_config(size: str = "paper") -> ConfigDict:
     }
     config.label_count = placeholder(int)
     config.validation_share = 0.0
+    config.trainable = {"blocks": placeholder(int), "lora_rank": placeholder(int)}
 
     config.batch_size = 384
     config.optimizer.update(weight_decay=1.5e-6, warmup=50 / 3_000)

@@ -7,6 +7,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
@@ -23,6 +24,13 @@ from octjax.runtime.variants import Variants
 Tokens = Float[Array, "batch tokens width"]
 _NORMAL = nn.initializers.normal(0.02)
 _EMBEDDING = ("patches", "positions", "class_token", "class_position", "registers")
+
+
+class Midway(struct.PyTreeNode):
+    """Images that have passed a ViT's first blocks. It takes this in their place, and runs the rest."""
+
+    tokens: dict[int, Tokens]  # by the number of blocks passed
+    grid: tuple[int, int] = struct.field(pytree_node=False)
 
 
 class Block(nn.Module):
@@ -107,20 +115,41 @@ class ViT(Adjustable):
 
     def forward_intermediates(self, images: Images, groups: int = 1) -> tuple[Pooled, list[FeatureMap]]:
         """Returns the pooled features, and the maps at each sixth of the depth but the first."""
-        return self._encode(images, {math.ceil(self.layout.blocks * sixths / 6) for sixths in range(2, 7)})
+        return self._encode(images, self._intermediate_depths)
 
     @nn.compact
-    def _encode(self, images: Images, depths: Container[int]) -> tuple[Pooled, list[FeatureMap]]:
+    def midway(self, images: Images, blocks: int) -> Midway:
+        """Runs the first `blocks`, and keeps what the rest of the network and any readout need of them."""
+        grid, read = self._grid(images), self._intermediate_depths if self.readout else ()
+        tokens, angles = [self._tokens(images, *grid)], self._angles(*grid)
+        for number in range(blocks):
+            block = Block(self.layout, self.dtype, self.variants, name=f"block{number}")
+            tokens.append(block(tokens[-1], angles))
+        return Midway({depth: x for depth, x in enumerate(tokens) if depth == blocks or depth in read}, grid)
+
+    @property
+    def _intermediate_depths(self) -> set[int]:
+        return {math.ceil(self.layout.blocks * sixths / 6) for sixths in range(2, 7)}
+
+    @nn.compact
+    def _encode(self, images: Images | Midway, depths: Container[int]) -> tuple[Pooled, list[FeatureMap]]:
         """Returns the pooled features, and the patches after so many blocks, through the last LayerNorm."""
         layout, block = self.layout, recomputed(Block, self.remat)
-        rows, columns = self._grid(images)
-        x, angles = self._tokens(images, rows, columns), self._angles(rows, columns)
-        norm, leading, maps = _layer_norm(self, "norm"), 1 + layout.registers, []
-        for depth in range(1, layout.blocks + 1):
+        if not isinstance(images, Midway):
+            images = Midway({0: self._tokens(images, *(grid := self._grid(images)))}, grid)
+        (rows, columns), passed = images.grid, max(images.tokens)
+        x, angles = images.tokens[passed], self._angles(rows, columns)
+        norm, leading = _layer_norm(self, "norm"), 1 + layout.registers
+
+        def as_map(x: Tokens) -> FeatureMap:
+            return norm(x[:, leading:]).reshape(len(x), rows, columns, -1)
+
+        maps = [as_map(images.tokens[depth]) for depth in range(1, passed + 1) if depth in depths]
+        for depth in range(passed + 1, layout.blocks + 1):
             only_class = depth == layout.blocks and depth not in depths and not self.mean_pool
             x = block(layout, self.dtype, self.variants, only_class, name=f"block{depth - 1}")(x, angles)
             if depth in depths:
-                maps.append(norm(x[:, leading:]).reshape(len(x), rows, columns, -1))
+                maps.append(as_map(x))
         if not self.mean_pool:
             return norm(x[:, 0]), maps
         patches = x[:, leading:]

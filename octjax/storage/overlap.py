@@ -34,18 +34,8 @@ def check_overlap(
     """Compares the scans `seen` with these rows. Unless `allow`, it refuses an overlap, or a doubt."""
     seen, everyone = completed(seen, store), identities(store, slice(None))
     tested, named_alike = everyone.iloc[rows], seen["cohort"].eq(store.cohort)
-    # These are not known to be in the store, so an id that matches may or may not be the same person.
-    strangers = ~(named_alike & _among(seen["patient_id"], everyone["patient_id"]))
-    joined = strangers & (seen["cohort"].isin(_proven(seen[strangers], everyone)) | (shared_ids == "same"))
+    strangers, joined, by_id, by_source, by_pixels = _match(seen, everyone, rows, store.cohort, shared_ids)
     ids, seen_ids = _plain(tested["patient_id"]), _plain(seen["patient_id"])
-
-    by_id = (
-        _among(tested["patient_id"], seen["patient_id"][named_alike])
-        | _among_at_any_site(tested["patient_id"], seen["patient_id"][named_alike & strangers])
-        | _among_at_any_site(ids, seen_ids[joined])
-    )
-    by_source = _among(tested["source_hash"], seen["source_hash"])
-    by_pixels = _among(tested["pixel_hash"], seen["pixel_hash"])
     found = list(tested["patient_id"][by_id | by_source | by_pixels].unique())
     shared = list(tested["patient_id"][_among_at_any_site(ids, seen_ids[strangers & ~joined])].unique())
 
@@ -102,6 +92,30 @@ def check_overlap(
         )
         return OverlapCheck(who, whose, "unchecked", compared, caution)
     return OverlapCheck(who, whose, "unchecked" if unknown else "checked", compared)
+
+
+def patients_seen(seen: pd.DataFrame, store: Store, rows: np.ndarray) -> list[str]:
+    """Returns the patients of these rows who are known to be among the scans `seen`."""
+    everyone = identities(store, slice(None))
+    *_, by_id, by_source, by_pixels = _match(completed(seen, store), everyone, rows, store.cohort, "unknown")
+    return list(everyone["patient_id"].iloc[rows][by_id | by_source | by_pixels].unique())
+
+
+def _match(
+    seen: pd.DataFrame, everyone: pd.DataFrame, rows: np.ndarray, cohort: str, shared_ids: SharedIds
+) -> tuple[pd.Series, ...]:
+    """Returns which scans `seen` are of strangers, and whose ids count all the same; and then which of the
+    rows match by id, by source and by pixels."""
+    tested, named_alike = everyone.iloc[rows], seen["cohort"].eq(cohort)
+    # These are not known to be in the store, so an id that matches may or may not be the same person.
+    strangers = ~(named_alike & _among(seen["patient_id"], everyone["patient_id"]))
+    joined = strangers & (seen["cohort"].isin(_proven(seen[strangers], everyone)) | (shared_ids == "same"))
+    by_id = (
+        _among(tested["patient_id"], seen["patient_id"][named_alike])
+        | _among_at_any_site(tested["patient_id"], seen["patient_id"][named_alike & strangers])
+        | _among_at_any_site(_plain(tested["patient_id"]), _plain(seen["patient_id"])[joined])
+    )
+    return strangers, joined, by_id, *(_among(tested[x], seen[x]) for x in ("source_hash", "pixel_hash"))
 
 
 def _among(values: pd.Series, others: pd.Series) -> pd.Series:

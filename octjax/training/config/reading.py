@@ -3,12 +3,13 @@
 from dataclasses import asdict, is_dataclass, replace
 from typing import Annotated, Any
 
+from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
 from octjax.data.pairs import PairRule, named_rule
-from octjax.errors import BadConfig, InputError
+from octjax.errors import BadConfig, InputError, warn
 from octjax.training.config.evaluation_spec import EvaluationSpec
-from octjax.training.config.loading import load_config
+from octjax.training.config.loading import load_config, origin_of
 from octjax.training.config.parsing import Keys, parse
 from octjax.training.config.specs import (
     MasksSpec,
@@ -30,13 +31,14 @@ SPECS: dict[str, type[Spec]] = {
     "evaluation": EvaluationSpec,
 }
 _FEDERATION_KEYS = ("federation", "rounds")
+_NOT_IN_ROUNDS = ("steps", "epochs", "batch_size", "sampler.", "views.", "patience", "federation.local_")
 
 
 def read_spec(
     config: ConfigDict | str, command: str, objective: Objective | None = None, pairs: PairRule | None = None
 ) -> Any:
     """Returns the spec. With a user's `objective` or `pairs`, `sampler` may have any keys."""
-    values = (config if isinstance(config, ConfigDict) else load_config(config)).to_dict()
+    values = (config := config if isinstance(config, ConfigDict) else load_config(config)).to_dict()
     if (kind := values.get("kind")) not in SPECS:
         raise BadConfig(f"Set config.kind to one of {', '.join(SPECS)}. It is {kind!r}.")
     cls = SurfacesSpec if (kind, values.get("method")) == ("segmentation", "layer_surfaces") else SPECS[kind]
@@ -66,11 +68,26 @@ def read_spec(
     spec.check()
     if not in_rounds:  # The section then has no effect, and runs that lack it must still resume.
         values.pop("privacy", None)
+    else:
+        _warn_of_unused(config)
     for name in ("optimizer", "objective", "trainable", "readout"):  # The record has their optional keys too.
         if name not in supplied and is_dataclass(section := getattr(spec, name, None)):
             values[name] = asdict(section) | values.get(name, {})  # type: ignore[arg-type]
+    if isinstance(spec, SupervisedSpec) and not spec.trainable.freezes:  # Older jobs lack it too.
+        values.pop("trainable", None)
     spec.values.update(values)
     return spec
+
+
+def _warn_of_unused(config: ConfigDict) -> None:
+    defaults, given = origin_of(config).defaults, flatten_dict(config.to_dict(), sep=".")
+    changed = [key for key, value in given.items() if value not in (None, defaults.get(key, value))]
+    if unused := [f"config.{key}" for key in changed if key.startswith(_NOT_IN_ROUNDS)]:
+        warn(
+            f"A private run does not use {', '.join(unused)}. It takes config.rounds steps, each on the "
+            "share config.privacy.sampling_rate of the patients, without random views.",
+            "unused-key",
+        )
 
 
 def _pretraining(values: dict[str, Any], supplied: dict[str, Any]) -> PretrainingSpec:

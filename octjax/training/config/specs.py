@@ -205,6 +205,13 @@ class TrainingSpec(Spec):
         if self.steps is None and self.epochs is None:
             raise BadConfig("Set config.steps or config.epochs.")
         self._check_pieces()
+        if self.is_private and self.kind != "supervised":
+            raise BadConfig(
+                "Only a label can be learnt privately. Pretraining's losses compare patients with each "
+                "other, and its heads and a U-Net have BatchNorm layers that learn. Pretrain on public "
+                "scans, and then use --config private_head, or --config supervised with a ViT.",
+                "not-private",
+            )
 
     def _check_pieces(self) -> None:
         if (ghost := self.ghost_batch_size) and self.microbatch_size not in (None, ghost):
@@ -223,6 +230,10 @@ class TrainingSpec(Spec):
     def sums_gradients(self) -> bool:
         """Whether sites send sums of their patients' gradients, and not weights that they have trained."""
         return self.is_private
+
+    @property
+    def private_steps(self) -> int:
+        return self.rounds
 
     @property
     def pieces(self) -> Pieces | None:
@@ -402,6 +413,37 @@ class SupervisedSpec(TrainingSpec):
     """A height and width in place of either's."""
     patience: Count | None = None
     """The steps without gain on validation after which the run stops. With `None`, it never does."""
+    trainable: Trainable = field(default_factory=Trainable)
+    """Which weights of `start_from` train; by default, all."""
+
+    def check(self) -> None:
+        super().check()
+        self._check_start()
+        if self.is_private:
+            self._check_private()
+
+    def _check_start(self) -> None:
+        if self.trainable.freezes and not self.start_from:
+            raise BadConfig("config.trainable keeps weights of an encoder, so it needs config.start_from.")
+
+    def _check_private(self) -> None:
+        if self.privacy.public_data and self.method != "private_head":
+            raise BadConfig("Only --config private_head reads config.privacy.public_data, so leave it out.")
+        rules, drawn = self.federated, "a patient's presence would change who else is drawn"
+        chosen, stepped = "no ε is spent on choosing by validation", "each round is one step of all sites"
+        for key, value, needed, why in (
+            ("label_count", self.label_count, None, drawn),
+            ("validation_share", self.validation_share, 0, drawn),
+            ("federation.send", rules.send, "last", chosen),
+            ("federation.result", rules.result, "last", chosen),
+            ("federation.algorithm", rules.algorithm, "fedavg", stepped),
+            ("federation.fraction", rules.fraction, 1, stepped),
+        ):
+            if value != needed:
+                raise BadConfig(
+                    f"config.{key}={value} cannot be private: {why}. Pass --config.{key}={needed}.",
+                    "not-private",
+                )
 
 
 @dataclass(frozen=True)
@@ -437,6 +479,9 @@ class StudySpec(SupervisedSpec):
 
     def check(self) -> None:
         self._check_pieces()
+        self._check_start()
+        if self.is_private:
+            raise BadConfig("A study also trains models without privacy, so it has no ε.", "not-private")
         if self.federation and (self.federation.local_steps or not self.federation.local_epochs):
             raise BadConfig(
                 "A study gives every model equal epochs, so it needs config.federation.local_epochs."

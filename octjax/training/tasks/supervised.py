@@ -23,8 +23,9 @@ from octjax.statistics import estimate, patient_weights
 from octjax.storage.run import Run
 from octjax.storage.store import Store
 from octjax.storage.task import Task
-from octjax.targets.base import Outputs, Predictions, Target, mean_loss
+from octjax.targets.base import Outputs, Predictions, Target, Targets, mean_loss
 from octjax.targets.kinds import Labels, read_labels, target_class
+from octjax.training.clipping import Clipping
 from octjax.training.config.evaluation_spec import Sampling
 from octjax.training.config.specs import SupervisedSpec
 from octjax.training.objectives.base import Weights
@@ -40,12 +41,14 @@ from octjax.training.tasks.base import (
     split_rows,
 )
 from octjax.training.tasks.initial_weights import InitialWeights
+from octjax.training.tasks.private_checks import check_network, check_patients
 from octjax.training.tasks.selection import Best
 from octjax.training.tasks.subsets import Rows, check_validation, draw_subsets
 
 logger = logging.getLogger(__name__)
 
 RESAMPLES, MOST_REFERENCE_SCANS = 1_000, 2_000
+SCANS_PER_PATIENT = 2
 UNCALIBRATED = (
     "The sites had too few validation patients of some class to send their bins, so the risks are not "
     "calibrated and the threshold was not chosen."
@@ -100,6 +103,8 @@ class SupervisedTask(TrainingTask):
     labels: Labels
     crop: tuple[float, float]
     scaler: TargetScaler = field(default_factory=TargetScaler)
+    clipping: Clipping | None = None
+    """The private step. Copies of the task share it, as a study's models do."""
 
     @classmethod
     def needs(cls, spec: SupervisedSpec, label: str) -> Needs:
@@ -127,8 +132,24 @@ class SupervisedTask(TrainingTask):
         model = initial.model(
             spec, _objective(spec, labels, TargetScaler(), terms.size[0]), views, SameScan()
         )
-        splits = split_rows(store, labels.known)
-        return cls(initial.adopt(spec), terms, initial, store, splits, model, name, labels, inputs.crop)
+        spec.trainable.check(model.encoder, model.start)
+        model, splits = replace(model, trainable=spec.trainable), split_rows(store, labels.known)
+        task = cls(initial.adopt(spec), terms, initial, store, splits, model, name, labels, inputs.crop)
+        return task.made_private() if spec.is_private else task
+
+    def made_private(self) -> Self:
+        """Returns the task with its private step, or refuses it."""
+        check_network(self.model)
+        if self.own_store is None:
+            return self
+        check_patients(self)
+        views, privacy = self.model.views, self.spec.privacy
+        inputs = Preprocessing(views.size, self.crop, views.mean, views.std)
+        scans = self.store.images, self.patients, self.rows("train")
+        bounds = privacy.clip_norm, privacy.scans_per_patient or SCANS_PER_PATIENT
+        return replace(
+            self, clipping=Clipping(self.model, inputs, *scans, *bounds, self.spec.microbatch_size)
+        )
 
     def pooled_splits(self) -> dict[str, Rows]:
         """Returns the very scans that `evaluate` gives a probe with this seed and number of labels."""
@@ -159,6 +180,10 @@ class SupervisedTask(TrainingTask):
             return self
         objective = _objective(self.spec, self.labels, scaler := TargetScaler.fit(total), self.terms.size[0])
         return replace(self, scaler=scaler, model=replace(self.model, objective=objective))
+
+    def clipped_gradients(self, weights: Weights, rows: Rows, targets: Targets) -> dict[str, Any]:
+        assert self.clipping is not None
+        return self.clipping(weights, rows, targets)
 
     @property
     def label_target(self) -> Target:
