@@ -12,7 +12,7 @@ from scipy.special import softmax
 from octjax.common.wording import counted
 from octjax.errors import InputError
 from octjax.storage.store import Store
-from octjax.targets.base import Outputs, Target
+from octjax.targets.base import OF_OUTPUTS, Outputs, Target
 from octjax.targets.units import Index, by_size
 
 Slices = Float[np.ndarray, "units slices values"]
@@ -58,7 +58,7 @@ class Pooler:
     ) -> Slices:
         """Returns what each slice adds to each of its unit's outputs. The shares sum to those outputs."""
         if self.method != "features":
-            scores = _scores(probe, target, features)
+            scores = self._scores(probe, target, features)
             return self._weights(target, scores, positions, mask) * scores
         xp, even, pooled = features.__array_namespace__(), _even(mask), pool_features(features, mask)
         mean, _, spread = (x[:, None] for x in xp.split(pooled, 3, axis=1))
@@ -71,7 +71,12 @@ class Pooler:
         self, probe: Linear, target: Target, features: Slices, positions: Positions, mask: Mask
     ) -> Slices:
         """Returns the weight of each slice's score in each output, for any method but `features`."""
-        return self._weights(target, _scores(probe, target, features), positions, mask)
+        return self._weights(target, self._scores(probe, target, features), positions, mask)
+
+    def _scores(self, probe: Linear, target: Target, features: Slices) -> Slices:
+        outputs = probe(features.reshape(-1, features.shape[2]))
+        scores = target.pooling().scores(outputs) if self.method in OF_OUTPUTS else outputs
+        return scores.reshape(*features.shape[:2], -1)
 
     def _weights(self, target: Target, scores: Slices, positions: Positions, mask: Mask) -> Slices:
         if self.attention is not None:
@@ -100,9 +105,7 @@ class Pooler:
 
     def rescaled(self, scale: float) -> "Pooler":
         """Returns the pooler that attends alike once the probe's outputs are multiplied by `scale`."""
-        if self.attention is None:
-            return self
-        return replace(self, attention=np.asarray(self.attention) / np.r_[scale, np.ones(WAVES)][:, None])
+        return self if self.attention is None else replace(self, attention=rescaled(self.attention, scale))
 
     def unusual(self, counts: np.ndarray) -> Bool[np.ndarray, " units"]:
         """Marks the units whose numbers of slices differ much from those in training."""
@@ -154,9 +157,15 @@ def attend(attention: Any, scores: Slices, positions: Positions, mask: Mask) -> 
     return jax.nn.softmax(logits, axis=1) if isinstance(logits, jax.Array) else softmax(logits, axis=1)
 
 
-def initial_attention(outputs: int) -> Float[np.ndarray, "terms outputs"]:
-    """Returns the attention that training starts from, which leans to high scores at any position."""
-    return np.vstack([np.ones(outputs), np.zeros((WAVES, outputs))], dtype=np.float32)
+def initial_attention(outputs: int, target: Target | None = None) -> Float[np.ndarray, "terms outputs"]:
+    """Returns the attention that training starts from. It leans to the slices that `max` would pick."""
+    lean = {"max": 1, "mean": 0, "min": -1}[target.pooling("max").reduction if target else "max"]
+    return np.vstack([np.full(outputs, lean), np.zeros((WAVES, outputs))], dtype=np.float32)
+
+
+def rescaled(attention: Any, scale: float) -> Float[np.ndarray, "terms outputs"]:
+    """Returns the attention that gives the same weights once the scores are multiplied by `scale`."""
+    return np.asarray(attention) / np.r_[scale, np.ones(WAVES)][:, None]
 
 
 def usual_slices(index: Index) -> tuple[int, int]:
@@ -172,11 +181,6 @@ def has_only_centres(store: Store) -> bool:
 
 def _span(low: int, high: int) -> str:
     return f"{low:,}" if low == high else f"{low:,} to {high:,}"
-
-
-def _scores(probe: Linear, target: Target, features: Slices) -> Slices:
-    units, slices, width = features.shape
-    return target.pooling().scores(probe(features.reshape(units * slices, width))).reshape(units, slices, -1)
 
 
 def _even(mask: Mask) -> Slices:

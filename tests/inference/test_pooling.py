@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import log_softmax, softmax
+from scipy.special import softmax
 
 from octjax.inference.labels import Probe
 from octjax.inference.pooling import Pooler, initial_attention, usual_slices
@@ -58,7 +58,7 @@ def test_pooled_features_are_the_mean_the_maximum_and_the_spread():
 
 def test_attention_is_a_softmax_over_each_slices_score_and_position():
     pooler, probe, target, features, positions = unit_model("attention", "multiclass")
-    scores, angle = log_softmax(probe(features), axis=1), np.pi / 2 * positions
+    scores, angle = probe(features), np.pi / 2 * positions
     waves = np.c_[np.sin(angle), np.cos(2 * angle), np.sin(3 * angle), np.cos(4 * angle)]
     logits = pooler.attention[0] * scores + waves @ pooler.attention[1:]
     expected = [

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from octjax.common.progress import Advance
-from octjax.evaluation.probes.probe_training import Problem, train_probes
+from octjax.evaluation.probes.probe_training import Bags, Problem, train_probes
 from octjax.inference.labels import Probe
 from octjax.runtime import cpu
 from octjax.runtime.devices import DataMesh
@@ -17,6 +17,8 @@ from octjax.training.config.evaluation_spec import Settings
 
 MOST_NUMBERS = 2**27
 """In the largest array of one compiled batch: half a gigabyte."""
+MOST_UNITS = 64
+"""In a batch of attention, as each has many slices."""
 RIDGE_PENALTIES = np.logspace(-5, 3, 9)
 """Relative to the features' mean variance."""
 IMPUTATION_ROUNDS = 20
@@ -29,11 +31,12 @@ def fit_probes(
     reference_rows: Int[np.ndarray, " rows"],
     advance: Advance = lambda amount=1, note=None: None,
     emphasis: Float[np.ndarray, " features"] | None = None,
+    bags: Bags | None = None,
 ) -> list[Probe]:
     """Returns a probe for each problem. View 0 is the plain scan, and any others are augmented for training.
 
     Features are standardised by their spread over `reference_rows`, which need no labels. They are
-    then multiplied by any `emphasis`, which lightens their penalty.
+    then multiplied by any `emphasis`, which lightens their penalty. With `bags`, each probe is `Attending`.
     """
     mean, inverse_std = np.zeros(features.shape[2]), np.ones(features.shape[2])
     if settings.standardise:
@@ -46,7 +49,7 @@ def fit_probes(
     probes: dict[int, Probe] = {}
     alike = defaultdict(list)  # problems that share a compiled batch, whatever their tasks and seeds
     for number, problem in enumerate(problems):
-        if problem.target.continuous and settings.ridge:
+        if problem.target.continuous and settings.ridge and not bags:
             probes[number] = ridge(features, problem)
             advance()
         else:
@@ -58,13 +61,14 @@ def fit_probes(
     for (*_, shape), numbers in alike.items():
         batch_size = min(settings.batch_size, _padded(max(len(problems[number].train) for number in numbers)))
         validated = len(np.unique(np.concatenate([problems[number].validation for number in numbers])))
-        width = shape[2] * len(settings.penalties)
-        each = max(batch_size * len(mean), max(validated, len(mean)) * width)
+        width, slices = shape[2] * len(settings.penalties), bags.rows.shape[1] if bags else 1
+        batch_size = min(batch_size, MOST_UNITS) if bags else batch_size
+        each = max(batch_size * slices * len(mean), max(validated * slices, len(mean)) * width)
         at_once = max(MOST_NUMBERS // each, 1)
         for start in range(0, len(numbers), at_once):
             batch = numbers[start : start + at_once]
             chosen = [problems[number] for number in batch]
-            fitted = train_probes(on_device, chosen, settings, batch_size, mesh)
+            fitted = train_probes(on_device, chosen, settings, batch_size, mesh, bags)
             probes |= dict(zip(batch, fitted, strict=True))
             advance(len(batch))
 
