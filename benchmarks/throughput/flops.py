@@ -38,7 +38,8 @@ def vit(architecture: str, size: Sequence[int], channels: int = 1) -> tuple[int,
     tokens, stem = patches + 1, 2 * patches * layout.patch**2 * channels * width
     keys_and_values = 4 * tokens * width**2
     query = round(4 * (1 + layout.mlp_ratio) * width**2) + 4 * tokens * width  # with its attention and MLP
-    return stem + layout.blocks * keys_and_values + ((layout.blocks - 1) * tokens + 1) * query, stem, width
+    last = keys_and_values if layout.rotary else 4 * width**2 + 4 * tokens * width * (layout.heads - 1)
+    return stem + (layout.blocks - 1) * (keys_and_values + tokens * query) + last + query, stem, width
 
 
 def backbone(architecture: str, job: str, shape: Sequence[int]) -> int:

@@ -51,6 +51,8 @@ class Block(nn.Module):
     def _attention(self, x: Tokens, angles: Angles | None) -> Array:
         width, asking = x.shape[-1], 1 if self.class_token_only else x.shape[1]
         qkv = _dense(self, "qkv", 3 * width, use_bias=self.layout.biases == "qkv")
+        if self.class_token_only and angles is None and self.layout.biases == "qkv":
+            return _dense(self, "proj", width)(self._attended_by_class_token(qkv, x))
         if isinstance(qkv, flat.FlatDense):
             query, key, value = qkv.in_parts(x[:, :asking], x, x)
         else:
@@ -68,6 +70,24 @@ class Block(nn.Module):
         else:
             attended = attend(query, key, value, fused="fused_attention" in self.variants and asking > 1)
         return _dense(self, "proj", width)(attended.reshape(len(x), asking, width))
+
+    @nn.nowrap
+    def _attended_by_class_token(self, qkv: nn.Module, x: Tokens) -> Float[Array, "batch 1 width"]:
+        """With one query, no token needs a key or a value: q·(Kx) = (Kᵀq)·x, and Σ a·(Vx) = V(Σ a·x)."""
+        heads = self.layout.heads, -1
+        query = jnp.split(qkv(x[:, :1]), 3, axis=-1)[0].reshape(len(x), *heads)
+        _, keys, values = jnp.unstack(
+            qkv.variables["params"]["kernel"].reshape(x.shape[-1], 3, *heads), axis=1
+        )
+        bias = jnp.split(qkv.variables["params"]["bias"], 3)[2]  # That of the keys cancels in the softmax.
+
+        def product(axes: str, *factors: Array) -> Array:
+            rounded = (factor.astype(self.dtype) for factor in factors)
+            return jnp.einsum(axes, *rounded, preferred_element_type=x.dtype)
+
+        asked = product("bhd,whd->bhw", query * query.shape[-1] ** -0.5, keys)
+        mixed = product("bht,btw->bhw", jax.nn.softmax(product("bhw,btw->bht", asked, x)), x)
+        return product("bhw,whd->bhd", mixed, values).reshape(len(x), 1, -1) + bias[None, None]
 
     @nn.nowrap
     def _mlp(self, x: Tokens) -> Tokens:
