@@ -6,6 +6,10 @@ import numpy as np
 from jaxtyping import Float, UInt32
 from scipy.special import ndtri
 
+from octjax.common.threads import in_order
+
+_PIECE = 2**16
+
 
 def uniform(count: int) -> Float[np.ndarray, " count"]:
     """Returns numbers between 0 and 1, which are never either."""
@@ -13,7 +17,9 @@ def uniform(count: int) -> Float[np.ndarray, " count"]:
 
 
 def normal(count: int) -> Float[np.ndarray, " count"]:
-    return ndtri(uniform(count))
+    """All cores share a large draw, for which an accelerator would otherwise wait."""
+    pieces = [min(count - start, _PIECE) for start in range(0, count, _PIECE)] or [0]
+    return np.concatenate(list(in_order(lambda size: ndtri(uniform(size)), pieces)))
 
 
 def key() -> UInt32[np.ndarray, "2"]:

@@ -7,15 +7,14 @@ model will, without random views, so each scan passes the frozen blocks only onc
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from threading import Lock
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from octjax.augment import Preprocessing
@@ -33,13 +32,16 @@ from octjax.training.objectives.base import Batch, Weights
 logger = logging.getLogger(__name__)
 Tree = dict[str, Any]
 
-CPU_PIECE, LARGEST_PIECE = 8, 256  # patients in one call of the compiled function
+CPU_PIECE, LARGEST_PIECE = 8, 256  # a device's patients in one call of the compiled function
 WORKING_COPIES = 64  # of a scan's tokens, for each block that trains
 
 
 @dataclass(eq=False)
 class Clipping:
-    """Gives clipped sums over any of the patients of `rows`, which are rows of `images`."""
+    """Gives clipped sums over any of the patients of `rows`, which are rows of `images`.
+
+    This host's devices share the patients. Each keeps a sum of its own, so that none waits for another.
+    """
 
     model: Learner
     preprocessing: Preprocessing
@@ -48,70 +50,74 @@ class Clipping:
     rows: Int[np.ndarray, " scans"]
     clip_norm: float
     scans_per_patient: int
+    turns: float
+    """The number of sums in which a patient is expected."""
     piece: int | None = None
-    """The patients in one call of the compiled function. By default, it follows from the memory."""
+    """A device's patients in one call of the compiled function. By default, it follows from the memory."""
+    _fixed: Tree | None = None
     _kept: Midway | None = None
-    _placed: dict[jax.Device, Tree] = field(default_factory=dict)
-    _lock: Lock = field(default_factory=Lock)  # Simulated sites call it at once.
+    _lock: Lock = field(default_factory=Lock)  # Simulated sites call it at once, and take turns.
 
     def __post_init__(self) -> None:
-        self.rows = np.sort(self.rows)
+        self.rows, self._mesh = np.sort(self.rows), DataMesh(jax.local_devices())
         most = np.bincount(self.patients[self.rows]).max(initial=1)
         self.scans_per_patient = min(self.scans_per_patient, int(most))  # More would only be padding.
 
     def __call__(self, weights: Weights, rows: np.ndarray, targets: Float[np.ndarray, "rows n"]) -> Tree:
-        """Returns the sum over the patients of `rows`, computed on the device of the weights.
+        """Returns the sum over the patients of `rows`.
 
         Each adds their mean gradient divided by `clip_norm`, and scaled down to a norm of 1 if it is longer.
         """
-        device = jax.tree.leaves(weights)[0].device
-        total = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=device), weights.params)
-        with self._lock:
-            if device not in self._placed:
-                self._prepare(device, weights)
-        fixed, size = self._placed[device], self.piece or 1
         places, is_scan = group_by_patient(self.patients[rows], self.scans_per_patient)
         targets = np.where(is_scan[..., None], targets[places], np.nan).astype(np.float32)
-        # The sample's size varies, and the pieces' does not, so no patient is dropped and nothing recompiles.
-        for start in range(0, len(places), size):
-            numbers = np.arange(start, start + size)
-            piece = np.minimum(numbers, len(places) - 1)
-            tokens = self._tokens(rows[places[piece]], device)
-            jax.block_until_ready(total)  # or the pieces' tokens would pile up
-            total = self._add(total, weights, fixed, tokens, targets[piece], numbers != piece)
-        return total
+        with self._lock:
+            if self._fixed is None:
+                self._prepare(weights)
+            given = self._mesh.replicate(weights), self._fixed
+            totals, devices = self._zeros(given[0].params), len(self._mesh.devices)
+            # The sample's size varies and the pieces' does not, so nobody is dropped and nothing recompiles.
+            dealt = np.arange(devices * (self.piece or 1)).reshape(-1, devices).T.ravel()
+            for start in range(0, len(places), len(dealt)):
+                piece = np.minimum(start + dealt, len(places) - 1)
+                patients = self._tokens(rows[places[piece]]), targets[piece], piece != start + dealt
+                jax.block_until_ready(totals)  # or the pieces' tokens would pile up
+                totals = self._add(totals, *jax.device_put(patients, self._mesh.split), *given)
+        return jax.tree.map(lambda x: x.sum(axis=0) if devices > 1 else x[0], jax.device_get(totals))
 
-    def _prepare(self, device: jax.Device, weights: Weights) -> None:
-        """At the first call, keeps all scans' tokens if they fit in ⅛ of the memory. Pieces take up to ¼."""
-        self._placed[device] = fixed = jax.device_put(self.model.fixed, device)
-        if len(self._placed) > 1:
-            return
-        network = self.model.encoder
+    def _prepare(self, weights: Weights) -> None:
+        """Keeps all scans' tokens if that saves work and they fit in ⅛ of memory. Pieces take up to ¼."""
+        network, device = self.model.encoder, self._mesh.devices[0]
+        self._fixed = self._mesh.replicate(self.model.fixed)
         self._blocks = min(map(network.depth, weights.params["encoder"])) - 1
         memory = (device.memory_stats() or {}).get("bytes_limit", cpu.memory_bytes())
-        scan = _bytes(jax.eval_shape(self._frozen, fixed, self.images[:1]))
+        size = batch_size(len(self.rows), self.preprocessing.size, self._mesh)
+        batch = jax.ShapeDtypeStruct((size, *self.images.shape[1:]), np.uint8)
+        scan = _bytes(jax.eval_shape(self._frozen, self._fixed, batch)) // size
         working = WORKING_COPIES * scan * (network.layout.blocks - self._blocks) * self.scans_per_patient
         fitting = max(memory // (4 * (3 * _bytes(weights.params) + working)), 1)
         most = CPU_PIECE if device.platform == "cpu" else LARGEST_PIECE
         self.piece = self.piece or min(most, 2 ** int(math.log2(fitting)))
+        if self.turns * self.scans_per_patient * len(set(self.patients[self.rows])) <= len(self.rows):
+            return
         if 8 * scan * len(self.rows) > memory:
             logger.info("The frozen blocks' outputs do not fit in memory, so each round computes them again.")
             return
-        size, parts = batch_size(len(self.rows), self.preprocessing.size, DataMesh([device])), []
+        parts = []
         with progress("Frozen blocks", len(self.rows)) as advance:
             for start in range(0, len(self.rows), size):
                 rows = self.rows[start : start + size]
-                parts.append(jax.block_until_ready(self._frozen(fixed, self.images[np.resize(rows, size)])))
+                tokens = self._frozen(self._fixed, self.images[np.resize(rows, size)])
+                parts.append(jax.block_until_ready(jax.device_put(tokens, device)))
                 advance(len(rows))
-        self._kept = jax.tree.map(lambda *tokens: jnp.concatenate(tokens), *parts) if parts else None
+        self._kept = jax.tree.map(lambda *tokens: jnp.concatenate(tokens), *parts)
 
-    def _tokens(self, rows: Int[np.ndarray, "patients scans"], device: jax.Device) -> Midway:
+    def _tokens(self, rows: Int[np.ndarray, "patients scans"]) -> Midway:
         if self._kept is None:
-            return self._frozen(self._placed[device], self.images[rows])
-        return jax.device_put(_take(self._kept, np.searchsorted(self.rows, rows)), device)
+            return self._frozen(self._fixed, self.images[rows])
+        return _take(self._kept, np.searchsorted(self.rows, rows))
 
     @cached_property
-    def _frozen(self) -> Callable[[Tree, np.ndarray], Midway]:
+    def _frozen(self) -> Callable[..., Midway]:
         network = self.model.encoder
 
         def frozen(fixed: Tree, scans: UInt8[Array, "*batch height width channels"]) -> Any:
@@ -120,30 +126,45 @@ class Clipping:
                 midway = network.apply(fixed, images, self._blocks, method="midway")
             return jax.tree.map(lambda x: x.reshape(*scans.shape[:-3], *x.shape[1:]), midway)
 
-        return jax.jit(frozen, compiler_options=compiler_options(network.variants))
+        return self._on_each_device(frozen, split=(False, True))
+
+    @cached_property
+    def _zeros(self) -> Callable[[Tree], Tree]:
+        return self._on_each_device(partial(jax.tree.map, lambda x: jnp.zeros_like(x)[None]), split=(False,))
 
     @cached_property
     def _add(self) -> Callable[..., Tree]:
         from jax_privacy.clipping import clipped_fun  # slow to import
 
-        def gradient(weights: Weights, fixed: Tree, tokens: Any, targets: Array) -> Tree:
-            batch = Batch(self.model.rule, {}, {"targets": targets[:, None]}, (tokens,))
-            return self.model.starting_from(fixed).gradients(weights, batch)[0]
+        network = self.model.encoder  # cuDNN's attention cannot be mapped over patients.
+        model = replace(self.model, encoder=network.clone(variants=network.variants - {"fused_attention"}))
+
+        def gradient(tokens: Any, targets: Array, weights: Weights, fixed: Tree) -> Tree:
+            batch = Batch(model.rule, {}, {"targets": targets[:, None]}, (tokens,))
+            return model.starting_from(fixed).gradients(weights, batch)[0]
 
         clipped_sum = clipped_fun(
             gradient,
-            batch_argnums=(2, 3),
+            batch_argnums=(0, 1),
             keep_batch_dim=False,
             l2_clip_norm=self.clip_norm,
             rescale_to_unit_norm=True,
-            # A CPU is several times as fast while one patient's gradient stays in its cache.
+            # A CPU is faster while one patient's gradient stays in its cache.
             microbatch_size=1 if jax.default_backend() == "cpu" else None,
         )
 
-        def add(total: Tree, weights: Weights, fixed: Tree, tokens: Any, targets: Array, pad: Array) -> Tree:
-            return optax.tree.add(total, clipped_sum(weights, fixed, tokens, targets, is_padding_example=pad))
+        def add(total: Tree, tokens: Any, targets: Array, padding: Array, *given: Any) -> Tree:
+            added = clipped_sum(tokens, targets, *given, is_padding_example=padding)
+            return jax.tree.map(lambda x, y: x + y[None], total, added)
 
-        return jax.jit(add, donate_argnums=0, compiler_options=compiler_options(self.model.encoder.variants))
+        return self._on_each_device(add, split=(True, True, True, True, False, False), donate_argnums=0)
+
+    def _on_each_device(self, function: Callable[..., Any], split: tuple[bool, ...], **options: Any) -> Any:
+        """Compiles a function of each device's share of the arguments that are `split`, and of the others."""
+        mesh, shared = self._mesh.split.mesh, self._mesh.split.spec
+        specs = tuple(shared if one else jax.P() for one in split)
+        each = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=shared, check_vma=False)
+        return jax.jit(each, compiler_options=compiler_options(self.model.encoder.variants), **options)
 
 
 def group_by_patient(

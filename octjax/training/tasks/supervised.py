@@ -147,9 +147,8 @@ class SupervisedTask(TrainingTask):
         inputs = Preprocessing(views.size, self.crop, views.mean, views.std)
         scans = self.store.images, self.patients, self.rows("train")
         bounds = privacy.clip_norm, privacy.scans_per_patient or SCANS_PER_PATIENT
-        return replace(
-            self, clipping=Clipping(self.model, inputs, *scans, *bounds, self.spec.microbatch_size)
-        )
+        work = self.spec.private_steps * privacy.sampling_rate, self.spec.microbatch_size
+        return replace(self, clipping=Clipping(self.model, inputs, *scans, *bounds, *work))
 
     def pooled_splits(self) -> dict[str, Rows]:
         """Returns the very scans that `evaluate` gives a probe with this seed and number of labels."""
