@@ -15,13 +15,14 @@ from octjax.errors import BadOption, warn
 from octjax.evaluation.candidates import Candidates, Sources
 from octjax.evaluation.choices import TestStores, choose_tasks, open_cohorts, resolve_tasks
 from octjax.evaluation.leakage.used_labels import save_labels, warn_of_new_labels
-from octjax.evaluation.probes.evaluator import Evaluator, check_evaluation
+from octjax.evaluation.probes.evaluator import Evaluator, central_protocols, check_evaluation
 from octjax.evaluation.probes.inputs import Covariates
 from octjax.evaluation.probes.protocol import Protocol
-from octjax.evaluation.scoring.options import Scoring, as_names, choose_goal
+from octjax.evaluation.scoring.options import AUTO, Scoring, as_names, choose_goal
 from octjax.evaluation.scoring.renaming import Renames, parse_renames, renames_by_task
 from octjax.evaluation.scoring.scoreboard import Scoreboard
 from octjax.inference.files import PREDICTORS, save_models
+from octjax.inference.pooling import has_only_centres
 from octjax.inference.sources import relative_paths
 from octjax.reporting.answers import failures
 from octjax.reporting.page import write_report
@@ -52,7 +53,7 @@ def evaluate(
     sensitivity: float | None = None,
     specificity: float | None = None,
     unit: str = "scan",
-    pooling: str = "mean",
+    pooling: str = "auto",
     subgroup: str | Sequence[str] = (),
     covariate: str | Sequence[str] = (),
     cross_validate: int = 0,
@@ -78,6 +79,11 @@ def evaluate(
         sensitivity (--sensitivity SHARE): Chooses the threshold that has this sensitivity on validation,
             such as 0.9.
         specificity (--specificity SHARE): Chooses the threshold that has this specificity instead.
+        unit (--unit {scan,visit,eye,patient}): What has one label and gets one result. For volumes, it is
+            `visit`.
+        pooling (--pooling {auto,features,attention,mean,max}): How a unit's scans give one result: by their
+            pooled features, by attention, or by the mean or the maximum of their outputs. With `auto`,
+            validation chooses.
         covariate (--covariate COLUMN...): Clinical columns for a baseline, to which each encoder is added.
         cross_validate (--cross-validate K): Tests every labelled patient once, in K folds, in place of the
             store's splits.
@@ -94,6 +100,9 @@ def evaluate(
             "Evaluate it without --cross-validate."
         )
     spec, stores = spec_for(Path(workdir), config, "evaluate"), open_cohorts(store, test_store)
+    if pooling == AUTO and unit != "scan" and (Path(workdir) / Run.RECORD).exists():
+        # A run that has begun keeps its default, which was once the mean.
+        pooling = "mean" if Run(Path(workdir)).record.get("pooling") == "mean" else AUTO
     scoring = Scoring(spec.resamples, spec.seed, unit, as_names(subgroup), pooling)
     goal, columns = choose_goal(sensitivity, specificity), as_names(covariate)
     keep_compilations()
@@ -110,10 +119,16 @@ def evaluate(
             f"--{goal.metric} sets the threshold between two classes. Choose two with --label COLUMN=A,B."
         )
     covariates = Covariates.read(columns, stores, protocols) if columns else None
-    candidates = Candidates.load(encoders or {}, trained or {}, spec, with_covariates=bool(columns))
+    central = central_protocols(protocols, stores)
+    candidates = Candidates.load(encoders or {}, trained or {}, spec, bool(columns), bool(central))
     baseline, models = candidates.baseline(spec.baseline), candidates.trained_by_task(protocols)
 
     notes = [*candidates.notes, *(covariates.notes(protocols) if covariates else ())]
+    if unit != "scan" and has_only_centres(stores[INSIDE]):
+        notes.append(
+            f"The store kept only the central B-scan of each volume, so each {unit} is judged without the "
+            "others. To use them, prepare it again with --slices all."
+        )
     test_sets = [test_set for protocol in protocols for test_set in protocol.test_sets.values()]
     for test_set in test_sets:
         for message in test_set.cautions:
@@ -137,7 +152,7 @@ def evaluate(
         warn_of_new_labels(run, stores)
         with Scoreboard.open(run, test_sets) as board:
             embedded = [candidate.encoder for candidate in candidates.all if candidate.encoder]
-            evaluator = Evaluator(spec, stores, protocols, board, goal, covariates, embedded)
+            evaluator = Evaluator(spec, stores, protocols, board, goal, covariates, embedded, central)
             for frozen in candidates.frozen:
                 evaluator.add_frozen(frozen)
             for (name, protocol), runs in models.items():

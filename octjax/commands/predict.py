@@ -34,10 +34,10 @@ def predict(
 ) -> pd.DataFrame:
     """Applies a trained model or fitted probes to new scans.
 
-    It writes a row for each scan. A source is read as `prepare` reads it, into scans like those that the
-    model learnt from. A vessel U-Net writes a folder instead: a map for each photograph, at its own size,
-    and a manifest.csv that `prepare` takes. So does a model of surfaces or masks, with outlines for each
-    scan and tables of thicknesses or lesion areas.
+    It writes a row for each scan or, for a model that was made with `--unit`, for each such unit. A source is
+    read as `prepare` reads it, into scans like those that the model learnt from. A vessel U-Net writes a
+    folder instead: a map for each photograph, at its own size, and a manifest.csv that `prepare` takes. So
+    does a model of surfaces or masks, with outlines for each scan and tables of thicknesses or lesion areas.
 
     Args:
         out (--out FILE.csv|FOLDER): Where the result goes.
@@ -51,7 +51,7 @@ def predict(
         volume_slices (--volume-slices N): The B-scans in a whole volume, where the files do not say.
 
     Returns:
-        A DataFrame with a row for each scan. The other keywords say how `prepare` reads a source.
+        A DataFrame with a row for each scan or unit. The other keywords say how `prepare` reads a source.
     """
     raster = Raster(slice_spacing_um, first_slice, macular_raster, volume_slices)
     asked = None if out is None else local_path(out), overwrite, checked_horizons(horizon), raster

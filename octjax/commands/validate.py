@@ -34,8 +34,8 @@ def validate(
     codes: str | Sequence[str] = (),
     encoder: str | None = None,
     task: str | None = None,
-    unit: str = "scan",
-    pooling: str = "mean",
+    unit: str | None = None,
+    pooling: str | None = None,
     subgroup: str | Sequence[str] = (),
     precision: str = "float32",
     resamples: int = 2_000,
@@ -51,6 +51,9 @@ def validate(
     Args:
         workdir (--workdir DIR): The folder to write.
         label (--label COLUMN): The column with the truth. By default, it is the same as in training.
+        unit (--unit {scan,visit,eye,patient}): What gets one result. By default, it is the model's own.
+        pooling (--pooling {mean,max}): How the outputs of a model of single scans are pooled for a `--unit`.
+            By default, it is the mean. A model of a unit has its own pooling.
 
     Settings, as for evaluate:
         outcome (--config.outcome.KEY=VALUE): For a forecast, says how this store gives its events. In
@@ -66,14 +69,15 @@ def validate(
     """
     check_one_host("validate")
     store, renames = open_store(store), parse_renames(rename_class)
-    scoring = Scoring(resamples, seed, unit, as_names(subgroup), pooling)
+    scoring = Scoring(resamples, seed, subgroups=as_names(subgroup))
     keep_compilations()
     fixed = load_model(model, encoder, task, label, precision)
     fixed.check_flags(
         {"--rename-class": renames, "--grades": grades, "--codes": codes, "--config.outcome": outcome}
-        | {"--subgroup": subgroup, "--unit": unit != "scan", "--pooling": pooling != "mean"}
+        | {"--subgroup": subgroup, "--unit": unit not in (None, "scan")}
+        | {"--pooling": pooling not in (None, "mean")}
     )
-    truth = Truth(label, outcome or {}, renames, grades, codes)
+    truth = Truth(label, outcome or {}, renames, grades, codes, unit, pooling)
     test = plan_test(fixed, store, truth, scoring, allow_overlap)
     tested = TestPatients(store, test.rows, test.cohort, allow_overlap, shared_ids)
     leakage = check_leakage(fixed.name, fixed.runs, fixed.provenance.unknown_past, tested)

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from octjax.common.files import Location, local_path
 from octjax.errors import BadConfig, InputError
-from octjax.evaluation.probes.inputs import COVARIATES, combined_name
+from octjax.evaluation.probes.inputs import COVARIATES, central_name, combined_name
 from octjax.evaluation.probes.protocol import Protocol
 from octjax.evaluation.scoring.test_sets import check_geometry
 from octjax.inference.encoder import Encoder
@@ -78,12 +78,17 @@ class Candidates:
     sources: dict[str, dict[int, str | None]]
     """All that was given, by name and in order."""
     versus: dict[str, str] = field(default_factory=dict)
-    """The row that another is set against: an encoder's start, or the clinical columns alone."""
+    """The row that another is set against: an encoder's start, the clinical columns alone, or all slices."""
     notes: list[str] = field(default_factory=list)
 
     @classmethod
     def load(
-        cls, encoders: Sources, trained: Mapping[str, Any], spec: EvaluationSpec, with_covariates: bool
+        cls,
+        encoders: Sources,
+        trained: Mapping[str, Any],
+        spec: EvaluationSpec,
+        with_covariates: bool,
+        with_central: bool = False,
     ) -> "Candidates":
         """Adds each adapted encoder's start and, with `synthesis_days`, NAME-syn for each that forecasts."""
         if not (encoders or trained) or not all(map(_listed, {**encoders, **trained}.values())):
@@ -112,12 +117,13 @@ class Candidates:
         found.frozen += synthetic + starts
         names = [*encoders, *dict.fromkeys(one.name for one in synthetic), *(one.name for one in starts)]
         combined = dict.fromkeys(map(combined_name, names * with_covariates), COVARIATES)
-        names += [*trained, *combined, *[COVARIATES] * with_covariates]
+        central = {central_name(name): name for name in [*names, *trained] * with_central}
+        names += [*trained, *central, *combined, *[COVARIATES] * with_covariates]
         if twice := [name for name in names if names.count(name) > 1]:
             raise InputError(
                 f"Two rows of the comparison would be named {twice[0]}. Rename one.", "same-name"
             )
-        found.versus |= combined
+        found.versus |= combined | central
         return found
 
     def _pair_with_starts(
@@ -251,6 +257,14 @@ def _protocol_of(model: LabelModel, source: Source, protocols: Sequence[Protocol
             "Give both commands the same --label and the same task fields.",
             "other-task",
         )
+    if pooler := model.head.pooler:
+        if pooler.unit != nearest.scoring.unit:
+            raise InputError(
+                f"{source} gives one answer for each {pooler.unit}. Evaluate it with --unit {pooler.unit}.",
+                "other-unit",
+            )
+        for test_set in nearest.test_sets.values():
+            pooler.check_slices(test_set.store)
     tested = nearest.test_sets["test"].store
     check_geometry(nearest.labels, model.preparation["size"], model.surfaces, tested, str(source))
     return nearest

@@ -73,8 +73,9 @@ def judge_saved_model(
     outside, by_class = results(cohort)
     inside = fixed.inside if fixed else results(INSIDE)[0]
     verdicts = judge(find_metric(described.metric), inside, outside, by_class, note, per)
-    if fixed and per != "scan":
-        note = f"The figures here are for {per}s, and any of its own cohort are for single scans."
+    if fixed and per != inside.per:
+        own = "single scans" if inside.per == "scan" else f"{inside.per}s"
+        note = f"The figures here are for {per}s, and any of its own cohort are for {own}."
         verdicts = [verdict._replace(text=f"{verdict.text} {note}") for verdict in verdicts]
     return [*verdicts, _judge_shift(fixed.shift)] if fixed else verdicts
 

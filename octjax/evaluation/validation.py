@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from octjax.errors import InputError, warn
+from octjax.errors import BadOption, InputError, warn
 from octjax.evaluation.choices import with_grades
 from octjax.evaluation.leakage.checks import in_short
 from octjax.evaluation.leakage.used_labels import save_labels, warn_of_new_labels
 from octjax.evaluation.probes.protocol import naming_task
-from octjax.evaluation.scoring.options import Scoring
+from octjax.evaluation.scoring.options import AUTO, Scoring
 from octjax.evaluation.scoring.renaming import renames_by_task
-from octjax.evaluation.scoring.scoreboard import Entry, Fitted, Scoreboard
+from octjax.evaluation.scoring.scoreboard import Entry, Scoreboard
 from octjax.evaluation.scoring.segmentation import rows_to_test, score_segmentation
-from octjax.evaluation.scoring.test_sets import TestSet, check_geometry
+from octjax.evaluation.scoring.test_sets import Fitted, TestSet, check_geometry
 from octjax.evaluation.transfer import judge_saved_model
 from octjax.inference.feature_cache import FeatureCache
 from octjax.inference.labels import LabelModel
@@ -28,6 +28,7 @@ from octjax.storage.run import Run
 from octjax.storage.store import Store
 from octjax.storage.summary import OUTSIDE, EncoderSummary, FeatureShift, OverlapCheck, Validation
 from octjax.storage.task import label_column
+from octjax.targets.base import OF_OUTPUTS
 from octjax.targets.codes import NUMBERS, as_codes, decoded
 from octjax.targets.segmentation.base import Overlay
 
@@ -40,6 +41,9 @@ class Truth(NamedTuple):
     renames: dict[str, str]
     grades: str | Sequence[str]
     codes: str | Sequence[str]
+    unit: str | None = None
+    pooling: str | None = None
+    """With `unit`, what a label is of. None leaves them to the model."""
 
 
 class PlannedTest(NamedTuple):
@@ -73,7 +77,16 @@ def _plan_for_segmentation(
 def _plan_for_labels(
     model: LabelModel, store: Store, truth: Truth, scoring: Scoring, allow_overlap: bool
 ) -> PlannedTest:
-    name = model.task_name
+    name, pooler = model.task_name, model.head.pooler
+    if truth.pooling not in (None, *([pooler.method] if pooler else OF_OUTPUTS)):
+        raise BadOption(
+            f"The model pools by {pooler.method}, and its threshold is for that. Leave out --pooling."
+            if pooler
+            else f"--pooling is mean or max for a model of single scans, not {truth.pooling!r}."
+        )
+    scoring = replace(
+        scoring, unit=truth.unit or model.per, pooling=AUTO if pooler else truth.pooling or "mean"
+    )
     task = with_grades({name: model.task_in(truth.label).read_as(truth.outcome)}, truth.grades)[name]
     for text in as_codes(truth.codes):
         label_column(store, text.partition("=")[0])
@@ -82,7 +95,8 @@ def _plan_for_labels(
     task = replace(task, codes=inherited + as_codes(truth.codes))
     with naming_task(name):
         renames = renames_by_task({name: task}, [read := decoded(store, task.codes)], truth.renames)
-        test_set = TestSet.outside(name, OUTSIDE, read, task, scoring, renames[name])
+        test_set = TestSet.outside(name, OUTSIDE, read, task, scoring, renames[name], whole=bool(pooler))
+        test_set = test_set.met_by(pooler) if pooler else test_set
         if "=" not in name:  # with which the user chose its sides
             test_set.check_order()
     check_geometry(test_set.labels, model.preparation["size"], model.surfaces, store, "The model")
@@ -116,7 +130,7 @@ def _score(
     kind, network = model.provenance.encoder, model.backbone.summary
     encoder = EncoderSummary(name=model.name, kind=kind, network=network, overlap=in_short(leakage))
     with Scoreboard.open(run, [test_set]) as board:
-        fitted = Fitted(model.head, lambda cohort, rows: model.head.probe(features[rows]))
+        fitted = Fitted(model.head, lambda cohort, rows: features[rows])
         entry = Entry(model.name, training=model.provenance.training, saved=True)
         board.add(test_set, entry, [fitted], internal=own)
         main = {test_set.name: model.name}

@@ -64,11 +64,20 @@ class Head:
     probe: Probe
     calibration: Calibration | None
     validation: float
-    """The main metric on the validation scans."""
+    """The main metric on validation."""
     labels: int
     counts: dict[str, int]
     pooler: Pooler | None = None
     """With one, it answers for a whole visit, eye or patient, and the calibration is of those answers."""
+
+    @property
+    def labelled(self) -> str:
+        """What `labels` counts: scans, or the pooler's units."""
+        return self.pooler.unit if self.pooler and "train_units" in self.counts else "scan"
+
+    def calibration_for(self, unit: str, pooling: str) -> Calibration | None:
+        """Returns any calibration that was fitted to answers for this unit, or else its own."""
+        return self.calibration and self.calibration.for_pooled(unit if self.pooler else f"{unit} {pooling}")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -247,6 +256,7 @@ class LabelModel(Model):
         """Its `internal` results or, if it was not scored in full, its main metric on validation."""
         scores = {self.score.metric: Estimate(self.head.validation, np.nan, np.nan)}
         counts: dict[str, Any] = {"scans": self.head.counts["validation_scans"], "patients": None}
+        counts["per"] = self.per
         return self.internal or InternalResults(split="validation", classes=[], scores=scores, **counts)
 
     @property
@@ -258,6 +268,7 @@ class LabelModel(Model):
         decisions = self.target.decisions(self.head.calibration)
         own = {"threshold": decisions["threshold"], "threshold_rule": decisions["rule"]}
         own |= {"network": self.backbone.summary, "caution": self.caution}
+        own |= {"pooling": self.head.pooler.describe(self.target) if self.head.pooler else ""}
         return super().describe() | own | self.head.counts
 
     @property

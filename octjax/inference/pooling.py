@@ -27,6 +27,10 @@ WAVES = 4
 """Attention may favour any positions that so many cosines across a volume can tell apart."""
 USUAL_PERCENTILES, TOLERATED_FACTOR = (2.5, 97.5), 1.5
 """A number of slices is unusual if it lies beyond these percentiles in training by over this factor."""
+_RULES = {
+    "features": "answer comes from the mean, the maximum and the spread of its scans' features.",
+    "attention": "score is a mean of its scans' scores, with weights learnt from those scores and positions.",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +48,15 @@ class Pooler:
     slices: tuple[int, int] | None = None
     """The usual numbers of slices in a training unit, as `usual_slices` gives them."""
     central_only: bool = False
-    """Whether it learnt from a store that kept only the central B-scan of each volume."""
+    """Whether it learnt from no more than one B-scan of each volume."""
+
+    @classmethod
+    def for_training(
+        cls, store: Store, unit: str, method: str, index: Index, attention: Any = None
+    ) -> "Pooler":
+        """Returns a pooler that knows what it learnt from, given the unit of each training scan."""
+        slices = usual_slices(index)
+        return cls(unit, method, attention, slices, slices[1] == 1 or has_only_centres(store))
 
     def __call__(
         self, probe: Linear, target: Target, features: Slices, positions: Positions, mask: Mask
@@ -107,6 +119,12 @@ class Pooler:
         """Returns the pooler that attends alike once the probe's outputs are multiplied by `scale`."""
         return self if self.attention is None else replace(self, attention=rescaled(self.attention, scale))
 
+    def describe(self, target: Target) -> str:
+        """Says in a sentence how it pools, and how many slices it is used to."""
+        rule = _RULES.get(self.method) or target.pooling(self.method).rule
+        usual = f" It learnt from {self.unit}s of {_span(*self.slices)}." if self.slices else ""
+        return f"Each {self.unit}'s {rule}{usual}"
+
     def unusual(self, counts: np.ndarray) -> Bool[np.ndarray, " units"]:
         """Marks the units whose numbers of slices differ much from those in training."""
         fewest, most = self.slices or (0, np.inf)
@@ -117,13 +135,13 @@ class Pooler:
         if not len(odd := counts[self.unusual(counts)]) or not self.slices:
             return ""
         return (
-            f"The model learnt from {self.unit}s of {_span(*self.slices)} slices, so it may be wrong for the "
+            f"The model learnt from {self.unit}s of {_span(*self.slices)}, so it may be wrong for the "
             f"{counted(len(odd), self.unit)} with {_span(odd.min(), odd.max())}."
         )
 
     def check_slices(self, store: Store) -> None:
         """Refuses a store that lacks the slices which the model needs, as it would miss what they show."""
-        if has_only_centres(store) and not self.central_only and (self.slices or (2, 2))[1] > 1:
+        if has_only_centres(store) and not self.central_only:
             raise InputError(
                 f"The model judges every slice of each {self.unit}, but {store.path} kept only the central "
                 "B-scan of each volume. Prepare it again with --slices all.",
@@ -180,7 +198,7 @@ def has_only_centres(store: Store) -> bool:
 
 
 def _span(low: int, high: int) -> str:
-    return f"{low:,}" if low == high else f"{low:,} to {high:,}"
+    return counted(low, "scan") if low == high else f"{low:,} to {high:,} scans"
 
 
 def _even(mask: Mask) -> Slices:

@@ -61,19 +61,25 @@ def internal_results(
     scans: Predictions,
     scores: Mapping[str, Estimate],
     by_class: Mapping[str, Mapping[str, Draws]] = {},
+    per: str = "scan",
+    sizes: np.ndarray | None = None,
 ) -> InternalResults:
-    """Returns a model's results for single scans, which `validate` sets beside those of another cohort."""
-    codes, patients = labels.codes(scans.rows), scans.patients
+    """Returns a model's own results, which `validate` sets beside those of another cohort.
+
+    If they are `per` visit, eye or patient, `sizes` has the number of scans in each.
+    """
+    codes, patients = labels.target.codes(scans.targets), scans.patients
+    sizes = np.ones(len(codes), int) if sizes is None else sizes
     classes = [
         ClassCounts(
             name=name,
-            scans=np.sum(codes == code),
+            scans=sizes[codes == code].sum(),
             patients=len(set(patients[codes == code])),
             sensitivity=estimate(by_class[name]["sensitivity"]) if name in by_class else None,
         )
         for code, name in enumerate(labels.target.class_names)
     ]
-    counts = {"scans": len(patients), "patients": len(set(patients))}
+    counts = {"scans": sizes.sum(), "patients": len(set(patients)), "per": per}
     return InternalResults(split=split, classes=classes, scores=dict(scores), unit=labels.unit, **counts)
 
 

@@ -10,7 +10,7 @@ from octjax.common.wording import counted, listed, paragraph, quoted, with_artic
 from octjax.evaluation.scoring.scorer import DIFFERENCE, FEWEST_TEST_PATIENTS, estimates
 from octjax.inference.reference import CHANCE, against_chance
 from octjax.reporting.results import RunResults, TaskResults, at_most_labels, directions
-from octjax.reporting.tables import POOLED_AUROC, VERSUS, few_and_most
+from octjax.reporting.tables import POOLED_AUROC, VERSUS, few_and_most, with_central
 from octjax.statistics import Estimate
 from octjax.storage.summary import INSIDE
 
@@ -79,6 +79,17 @@ def by_adding_the_image(results: TaskResults) -> str:
     return ""
 
 
+def by_using_every_slice(results: TaskResults) -> str:
+    rows = at_most_labels(with_central(results))
+    for row in rows[rows["encoder"].eq(results.encoder)].dropna(subset=VERSUS).to_dict("records"):
+        gap, cause = (
+            Estimate(*(row[name] for name in VERSUS)),
+            "Using every slice, and not only the central one,",
+        )
+        return _change(cause, results, row["labels"], gap, _over_repeats(results))
+    return ""
+
+
 def _by_choosing_it(results: TaskResults) -> str:
     """Sets the main model against the baseline or, if it is the baseline, against the next best."""
     rows = at_most_labels(results.image_rows).dropna(subset="difference_low")
@@ -113,7 +124,10 @@ def _inside(results: TaskResults) -> Answer:
     adapted = by_adapting(results)
     compared = [adapted.get(results.encoder), *adapted.values(), by_adding_the_image(results)]
     details = paragraph([_errors(results), next(filter(None, compared), "") or _by_choosing_it(results)])
-    details = details or f"It learnt from {counted(results.model.labels, 'labelled scan')}."
+    details = paragraph([details, by_using_every_slice(results)])
+    details = (
+        details or f"It learnt from {counted(results.model.labels, f'labelled {results.model.labelled}')}."
+    )
     alarm = paragraph([results.model.caution, _harm(results)])
     return Answer(results.task.name, alarm, f"{_main_score(results)} {details}")
 

@@ -224,7 +224,7 @@ def label_efficiency(results: TaskResults) -> Iterator[Drawn]:
         axes.plot(curve["labels"], curve["value"], **_DOTS, **looks[str(name)])
         band, alpha = (axes.fill_between, 0.12) if len(curve) > 1 else (axes.vlines, 1)
         band(curve["labels"], curve["low"], curve["high"], color=looks[str(name)]["color"], alpha=alpha)
-    axes.set(xscale="log", xlabel="labelled scans", ylabel=rows["title"].iloc[0])
+    axes.set(xscale="log", xlabel=f"labelled {results.model.labelled}s", ylabel=rows["title"].iloc[0])
     axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
     axes.minorticks_off()
     lower = " Lower is better." * (not results.metric.greater_is_better)

@@ -7,7 +7,8 @@ import pandas as pd
 
 from octjax.common.wording import counted, listed, paragraph, quoted, risk_text, with_article
 from octjax.evaluation.probes.protocol import VALIDATION_FOLDS
-from octjax.evaluation.scoring.comparison import CLINICAL
+from octjax.evaluation.scoring.comparison import CENTRAL, YARDSTICKS
+from octjax.evaluation.scoring.options import AUTO
 from octjax.reporting.results import RunResults, TaskResults, distinct_repeats
 from octjax.storage.summary import INSIDE, OUTSIDE
 
@@ -118,13 +119,20 @@ def _development(run: RunResults) -> Iterator[str]:
         yield f"{prepared}, and split by {by} into training, validation and test sets."
     training = results.drop_duplicates("encoder").set_index("encoder")["training"]
     networks = {one.name: one.network.partition(",")[0] for one in summary.encoders}
-    for how, names in training[~training.isin(CLINICAL)].groupby(training, sort=False):
+    for how, names in training[~training.isin(YARDSTICKS)].groupby(training, sort=False):
         named = listed([quoted(x) + f" ({networks.get(x)})" * bool(networks.get(x)) for x in names.index])
         if how == "frozen":
             yield f"A linear probe was fitted on the frozen features of {named}."
             yield from _probes(run)
         else:
             yield f"The whole network of {named} was {'trained ' * (how == 'from scratch')}{how}."
+    if run.record.pooling == AUTO:
+        yield (
+            "The pooling was chosen on validation, among the mean and the maximum of the scans' outputs and, "
+            "for probes, attention to the scans and a probe on their pooled features."
+        )
+    if training.eq(CENTRAL).any():
+        yield "Each model was compared with one that had only the central slice of each volume."
     if columns := summary.covariates:
         yield (
             f"A clinical baseline was fitted on {listed(columns)}, alone and beside each frozen encoder's "
@@ -136,7 +144,7 @@ def _development(run: RunResults) -> Iterator[str]:
     if ways:
         yield f"Risks were calibrated on validation, {listed(ways)}."
     yield from _by_task(run, lambda results: results.model.rule)
-    if (~training.isin(CLINICAL)).sum() > 1:
+    if (~training.isin(YARDSTICKS)).sum() > 1:
         yield "The main model of a task is that of the encoder that did best on validation."
         if folds:
             yield "Those validation patients were also tested, in their folds, so that choice may flatter it."
@@ -177,9 +185,12 @@ def _probes(run: RunResults) -> Iterator[str]:
     sizes = f"{high:,}" if low == high else f"{low:,} to {high:,}"
     share = subsets["validation_share"]
     spent = f"of which {share:.0%} went to validation" if share else "besides those for validation"
-    repeats = counted(subsets["seeds"], "seed")
+    unit, repeats = (
+        run.tasks[0][0].of(rows["encoder"].iloc[0]).model.labelled,
+        counted(subsets["seeds"], "seed"),
+    )
     repeats += f" in each of {subsets['folds']} folds of training and validation" * bool(subsets["folds"])
-    yield f"Probes learnt from {sizes} labelled scans, {spent}, with {repeats}."
+    yield f"Probes learnt from {sizes} labelled {unit}s, {spent}, with {repeats}."
 
 
 def _optimiser(settings: Mapping[str, Any]) -> str:
@@ -201,6 +212,7 @@ def _optimiser(settings: Mapping[str, Any]) -> str:
 def _testing(run: RunResults) -> Iterator[str]:
     record, results, folds = run.record, run.table("results"), run.summary.folds
     yield from _by_task(run, lambda results: results.tested.scored.pooling)
+    yield from _by_task(run, lambda results: results.model.pooling)
     metrics = set(results["metric"])
     if folds and "auroc" in metrics:
         yield "AUROC is a mean over the folds, and other metrics pool the folds' calibrated predictions."

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from octjax.common.wording import with_interval
+from octjax.common.wording import with_article, with_interval
 from octjax.inference.model import Model
 from octjax.reporting.rendering import TEMPLATES
 from octjax.reporting.results import metric_title
@@ -20,7 +20,12 @@ def model_card(models: Sequence[Model], file: Path, earlier: str = "") -> str:
         sha256 = hashlib.file_digest(opened, "sha256").hexdigest()
     markdown = TEMPLATES.overlay(autoescape=False, finalize=_plain, trim_blocks=True)
     template = markdown.get_template("model_card.md")
-    helpers = {"title_of": metric_title, "interval": with_interval, "spans": _spans}
+    helpers = {
+        "title_of": metric_title,
+        "interval": with_interval,
+        "spans": _spans,
+        "with_article": with_article,
+    }
     card = template.render(models=models, sha256=sha256, **helpers) + "\n"
     ours, heading, blank = card.partition(_AUTHORS)
     return ours + heading + (earlier.partition(_AUTHORS)[2] or blank)

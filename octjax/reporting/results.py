@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from octjax.evaluation.scoring.comparison import CLINICAL
+from octjax.evaluation.scoring.comparison import YARDSTICKS
 from octjax.evaluation.transfer import judge_saved_model
 from octjax.metrics import Metric
 from octjax.storage import summary as stored
@@ -146,8 +146,8 @@ class TaskResults:
 
     @cached_property
     def image_rows(self) -> pd.DataFrame:
-        """The main metric's rows, for the models that take no clinical columns."""
-        return self.rows[self.rows["metric"].eq(self.task.metric) & ~self.rows["training"].isin(CLINICAL)]
+        """The main metric's rows, for the models that take every slice and no clinical columns."""
+        return self.rows[self.rows["metric"].eq(self.task.metric) & ~self.rows["training"].isin(YARDSTICKS)]
 
     @cached_property
     def repeats(self) -> int:

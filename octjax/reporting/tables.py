@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from octjax.common.wording import with_interval
+from octjax.evaluation.scoring.comparison import CENTRAL
 from octjax.evaluation.scoring.scorer import DIFFERENCE
 from octjax.evaluation.scoring.subgroups import withheld
 from octjax.reporting.results import RunResults, TaskResults, at_most_labels, directions, metric_title
@@ -73,8 +74,8 @@ def scores(cohorts: Sequence[TaskResults]) -> pd.DataFrame:
     """Returns a row for each of the main model's metrics, with the inside cohort beside the outside ones."""
     first, columns = cohorts[0], {results.title: results.model.scores for results in cohorts}
     if validation := first.run.summary.validation:
-        per_scan = ", per scan" * (first.tested.scored.per != "scan")
-        columns = {own_split(validation.inside.split) + per_scan: validation.inside.scores} | columns
+        per = f", per {validation.inside.per}" * (first.tested.scored.per != validation.inside.per)
+        columns = {own_split(validation.inside.split) + per: validation.inside.scores} | columns
     order = [first.task.metric, "sensitivity", "specificity", "ppv", "npv", *first.model.scores]
     metrics = [name for name in dict.fromkeys(order) if name in first.model.scores]
     table = {
@@ -156,6 +157,26 @@ def against_starts(results: TaskResults) -> pd.DataFrame:
     rows = results.image_rows.query("versus != ''").sort_values(["encoder", "labels"])
     titles = f"the start's {results.metric.title}", f"adapted {results.metric.title}"
     return _paired(results, rows, *titles, start=rows["versus"], labels=rows["labels"])
+
+
+def against_central(results: TaskResults) -> pd.DataFrame:
+    """Returns a row for each encoder and number of labels."""
+    rows = with_central(results)
+    rows = rows[rows["labels"].isin(few_and_most(rows))] if len(rows) else rows
+    titles = f"central slice's {results.metric.title}", f"every slice's {results.metric.title}"
+    return _paired(results, rows, *titles, labels=rows["labels"])
+
+
+def with_central(results: TaskResults) -> pd.DataFrame:
+    """Returns the encoders' main rows, each set against that of its central slice."""
+    central = results.rows[results.rows["training"].eq(CENTRAL)]
+    turned = dict(zip(VERSUS, (-central[VERSUS[n]] for n in (0, 2, 1)), strict=True))
+    pairs = central[["labels", "metric"]].assign(
+        encoder=central["versus"], versus=central["encoder"], **turned
+    )
+    return (
+        results.image_rows.drop(columns=["versus", *VERSUS]).merge(pairs).sort_values(["encoder", "labels"])
+    )
 
 
 def against_covariates(results: TaskResults) -> pd.DataFrame:

@@ -82,6 +82,7 @@ class RunRecord(BaseModel):
     subsets: Section = {}
     views: Section = {}
     resamples: int | None = None
+    pooling: str | None = None
 
 
 def as_recorded(value: Any) -> Any:

@@ -81,7 +81,7 @@ class Scored(BaseModel):
     count: int
     classes: dict[str, int] = {}
     pooling: str = ""
-    """A sentence on how a unit's scans were pooled."""
+    """Sentences on what a unit is, and on its truth."""
     mixed: int = 0
     """The number of units whose scans differ in their labels."""
     excluded: dict[str, int] = {}
@@ -117,7 +117,7 @@ class TaskSummary(BaseModel):
 
 
 class InternalResults(BaseModel):
-    """A model's results for single scans of its own cohort. Model files hold them too."""
+    """A model's results in its own cohort. Model files hold them too."""
 
     split: str
     """"test", "cross-validation", or "validation", on which the threshold was chosen too."""
@@ -127,12 +127,18 @@ class InternalResults(BaseModel):
     scores: dict[str, Interval]
     unit: str = ""
     """That of the main metric."""
+    per: str = "scan"
+    """What got one result."""
 
 
 class SavedModel(BaseModel):
     """How the one model that is kept of an encoder did on one task and cohort."""
 
     labels: int
+    labelled: str = "scan"
+    """What `labels` counts."""
+    pooling: str = ""
+    """Sentences on how it pools the scans of a unit."""
     run: int = 0
     repeat: int = 0
     scores: dict[str, Interval]

@@ -47,7 +47,8 @@ class Calibration:
     """What was asked of the threshold, such as "sensitivity of at least 0.9"."""
     caution: str = ""
     pooled: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """The fields of a calibration for pooled logits, by the unit and the pooling, such as "eye mean"."""
+    """The fields of other calibrations. A model of units has one for a "scan" alone, and a model of scans
+    from an earlier release may have one for its pooled logits, such as "eye mean"."""
     shares: list[float] = field(default_factory=list)
     """With over two classes and a slope of 0, each class's share of validation, which is then its risk."""
 

@@ -1,7 +1,7 @@
 """Gathers scans into visits, eyes or patients, and finds where each slice lies in its volume."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -59,9 +59,30 @@ class Units:
         """Where each unit's first scan lies among `rows`."""
         return np.unique(self.index, return_index=True)[1]
 
+    def among(self, kept: Bool[np.ndarray, " scans"]) -> "Units":
+        """Returns the same units with fewer scans, of which each must keep one."""
+        return replace(self, rows=self.rows[kept], index=self.index[kept])
+
     @property
     def reasons(self) -> str:
         return "; ".join(f"{reason}, {count:,}" for reason, count in self.excluded.items())
+
+
+def whole_units(labels: Labels, scans: pd.DataFrame, per: str) -> Labels:
+    """Gives a unit's truth to those of its scans that have no label, as a model reads all of them."""
+    if per == "scan" or labels.known.all():
+        return labels
+    units, index = (
+        Units.gather(scans, labels, np.flatnonzero(labels.known), per),
+        group_scans(scans, np.arange(len(scans)), per),
+    )
+    truths = np.full((index.max() + 1, labels.targets.shape[1]), np.nan, labels.targets.dtype)
+    truths[index[units.rows]] = units.targets[units.index]
+    whole = replace(labels, targets=np.where(labels.known[:, None], labels.targets, truths[index]))
+    if whole.known.sum() == labels.known.sum():
+        return labels
+    reasons = " or ".join(reason for reason, count in labels.excluded.items() if count)
+    return replace(whole, excluded={reasons: int((~whole.known).sum())})
 
 
 def group_scans(scans: pd.DataFrame, rows: np.ndarray, per: str) -> Index:

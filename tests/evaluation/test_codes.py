@@ -180,8 +180,10 @@ def test_which_class_wins_in_a_mixed_unit_is_never_guessed(clinic, evaluate_clin
     mixed = clinic.changed(dx=np.resize(["active", "quiet", "quiet", "quiet"], 1000))
     numbered = clinic.changed(dx=np.resize([1, 2, 3, 3], 1000))
     for one in (mixed, numbered):
-        with pytest.raises(InputError, match=r"In 100 of 200 eyes.*--grades"):
+        with pytest.raises(InputError, match=r"In 250 of 500 eyes.*--grades"):
             evaluate_clinic(one, label="dx", unit="eye")
     for asked in ({"label": "dx", "grades": "quiet,active"}, {"label": "dx=active"}):
-        rows = read_csv(evaluate_clinic(mixed, unit="eye", **asked)[0].path / "predictions.csv")
+        rows = read_csv(
+            evaluate_clinic(mixed, unit="eye", pooling="max", **asked)[0].path / "predictions.csv"
+        )
         assert rows["unit_truth"].eq("active").equals(rows["eye"].eq("L"))

@@ -147,7 +147,7 @@ def test_the_checklist_places_each_item_of_tripod_ai_once(run):
 def test_cross_validation_is_told_with_the_settings_that_were_used(clinic, evaluate_clinic):
     config = {"resamples": 70, "seed": 5, "subsets.seeds": 1}
     run, _ = evaluate_clinic(
-        clinic, config=config, label="ill", cross_validate=3, unit="eye", sensitivity=0.9
+        clinic, config=config, label="ill", cross_validate=3, unit="eye", pooling="mean", sensitivity=0.9
     )
     evaluation = RunResults(run)
     assert text_answer(run).startswith("In cross-validation (500 eyes of 250 patients)")

@@ -179,17 +179,18 @@ def test_an_eye_is_scored_once_by_its_pooled_logits_at_the_sensitivity_asked_of_
         eye=scans["eye"].drop(tested[:2]), ill=scans["ill"].mask(scans.index == tested[4], "yes")
     )
     run, warned = evaluate_clinic(clinic, label="ill", unit="eye", pooling="max", sensitivity=0.9)
-    rows = table(run, "predictions", "saved")
+    rows = table(run, "predictions", "saved and encoder == 'x'")
     by_eye = rows.groupby(["patient_id", "eye"])
     assert "unknown eye, 2" in warned and len(rows) == 398
     assert rows["unit_logit"].equals(by_eye["logit"].transform("max"))
     assert rows["unit_truth"].equals(by_eye["truth"].transform("max"))
     assert_values(
-        table(run, "repeats", "labels == 100 and repeat == 0"),
+        table(run, "repeats", "labels == 100 and repeat == 0 and encoder == 'x'"),
         two_classes(rows.drop_duplicates("unit_id"), "unit_"),
     )
     assert run.results[["per", "test_count", "test_scans"]].drop_duplicates().to_numpy().tolist() == [
-        ["eye", 199, 398]
+        ["eye", 199, 398],
+        ["eye", 199, 199],
     ]
 
     [model] = read_models(run.path / PREDICTORS)
@@ -199,8 +200,8 @@ def test_an_eye_is_scored_once_by_its_pooled_logits_at_the_sensitivity_asked_of_
     calibration = model.head.calibration
     pooled = positive.groupby(["patient_id", "eye"])["logit"].max()
     for logits, threshold in (
-        (positive["logit"], calibration.threshold),
-        (pooled, calibration.for_pooled("eye max").threshold),
+        (positive["logit"], calibration.for_pooled("scan").threshold),
+        (pooled, calibration.threshold),
     ):
         assert 0.9 <= (logits >= threshold).mean() < 0.9 + 1 / len(logits)
 

@@ -20,13 +20,17 @@ from octjax.evaluation.probes.inputs import (
     COVARIATES,
     Covariates,
     Inputs,
+    central_name,
     combined_name,
     read_features,
     targets_in_views,
 )
 from octjax.evaluation.probes.probe_training import Problem
 from octjax.evaluation.probes.protocol import Protocol
-from octjax.evaluation.scoring.scoreboard import Entry, Fitted, Scoreboard
+from octjax.evaluation.probes.unit_probes import UnitProbes
+from octjax.evaluation.scoring.comparison import CENTRAL
+from octjax.evaluation.scoring.scoreboard import Entry, Scoreboard
+from octjax.evaluation.scoring.test_sets import Fitted
 from octjax.inference.encoder import Encoder
 from octjax.inference.feature_cache import FeatureCache
 from octjax.inference.labels import Head, LabelModel, Probe, synthesise
@@ -35,10 +39,9 @@ from octjax.inference.reference import Features, FeatureStatistics
 from octjax.storage.learnt_from import identities
 from octjax.storage.store import Store
 from octjax.storage.summary import INSIDE, EncoderSummary, OverlapCheck
-from octjax.targets.base import Outputs
+from octjax.targets.base import OF_OUTPUTS, POOLINGS
 from octjax.targets.calibration import Goal
-from octjax.targets.kinds import Labels
-from octjax.targets.units import Units
+from octjax.targets.units import Units, is_central
 from octjax.training.config.evaluation_spec import EvaluationSpec, Settings
 from octjax.training.tasks.subsets import Rows, Subset
 
@@ -79,6 +82,14 @@ def check_evaluation(
     return list(dict.fromkeys(checks)), encoders
 
 
+def central_protocols(protocols: Sequence[Protocol], stores: Mapping[str, Store]) -> dict[Protocol, Protocol]:
+    """Narrows each protocol of units to the central slices. There are none if the store has no others."""
+    if protocols[0].scoring.unit == "scan":
+        return {}
+    central = {cohort: is_central(store.scans) for cohort, store in stores.items()}
+    return {} if central[INSIDE].all() else {one: one.among(central) for one in protocols}
+
+
 @dataclass(eq=False)
 class Evaluator:
     spec: EvaluationSpec
@@ -89,6 +100,8 @@ class Evaluator:
     covariates: Covariates | None = None
     encoders: Sequence[Encoder] = ()
     """All that will be embedded, so that shared layers are computed once."""
+    central: Mapping[Protocol, Protocol] = field(default_factory=dict)
+    """What `central_protocols` gives."""
 
     models: list[LabelModel] = field(default_factory=list)
     """The one of each encoder and task that is saved."""
@@ -108,7 +121,7 @@ class Evaluator:
             views.append(synthesise(encoder, view, synthesis_days))
 
         inputs = Inputs(features, views)
-        fitted = self._add_probes(Entry(name, candidate.member), inputs)
+        fitted = self._add_probes(Entry(name, candidate.member), inputs, self.protocols)
         for protocol in self.protocols if candidate.member == 0 else ():
             subset = protocol.largest_subset
             model = LabelModel(
@@ -124,41 +137,31 @@ class Evaluator:
                 statistics=FeatureStatistics.fit(views[0][subset.train], views[0][subset.validation]),
             )
             self.models.append(model)
+        if self.central:
+            central = Entry(central_name(name), candidate.member, training=CENTRAL)
+            self._add_probes(central, inputs, list(self.central.values()), OF_OUTPUTS)
         if self.covariates:
             combined = Entry(combined_name(name), candidate.member, training="combined")
-            self._add_probes(combined, inputs, self.covariates)
+            self._add_probes(combined, inputs, self.protocols, covariates=self.covariates)
 
     def add_covariates(self) -> None:
         """Fits and scores the baseline that has the clinical columns alone."""
         nothing = {cohort: np.zeros((len(store), 0), np.float32) for cohort, store in self.stores.items()}
         inputs = Inputs(nothing, [nothing[INSIDE]])
-        self._add_probes(Entry(COVARIATES, training="covariates"), inputs, self.covariates)
+        entry = Entry(COVARIATES, training="covariates")
+        self._add_probes(entry, inputs, self.protocols, OF_OUTPUTS, self.covariates)
 
     def add_trained(self, name: str, protocol: Protocol, runs: Sequence[Candidate]) -> None:
         """Scores whole trained models. Each run's seed is a repeat, and its labels a point on the curve."""
         models = {one: cast(LabelModel, one.model) for one in runs}
         largest = max(models.values(), key=lambda model: model.head.labels)
-        labels, scans = protocol.labels, self.stores[INSIDE].scans
-        validation = np.flatnonzero(labels.known & (scans["split"] == "val"))
-        goal = self.goal if labels.target.positive_class else None
-        if goal and len(np.unique(labels.codes(validation))) < 2:
-            raise InputError(
-                f"The threshold of {name} cannot be chosen anew, as the val split lacks a class of "
-                f"{protocol.name}. Leave out --{goal.metric}, or prepare the store with a larger val.",
-                "one-class",
-            )
         for candidate, model in models.items():
-            head, record = model.head, model.runs[0].info
-            outputs = partial(Inputs(self.embed(candidate), []).outputs, head.probe)
-            if goal:
-                validated = outputs(INSIDE, validation), scans["patient_id"].to_numpy()[validation]
-                calibration = labels.target.calibrate(labels.targets[validation], *validated, goal)
-                head = replace(head, calibration=calibration)
-            fitted = Fitted(self._for_units(head, protocol, validation, outputs), outputs)
+            record, read = model.runs[0].info, Inputs(self.embed(candidate), []).read
             training = "fine-tuned" if record.start_from else "from scratch"
             entry = Entry(name, 0, record.seed, training, model is largest)
-            for test_set in protocol.test_sets.values():
-                self.board.add(test_set, entry, [fitted])
+            fitted = self._add_head(entry, Fitted(model.head, read), protocol)
+            if central := self.central.get(protocol):
+                self._add_head(entry._replace(encoder=central_name(name), training=CENTRAL), fitted, central)
             if model is largest:
                 saved = replace(
                     model, name=name, encoder=None, source=str(candidate.source), head=fitted.head
@@ -192,31 +195,36 @@ class Evaluator:
         return features
 
     def _add_probes(
-        self, entry: Entry, inputs: Inputs, covariates: Covariates | None = None
+        self,
+        entry: Entry,
+        inputs: Inputs,
+        protocols: Sequence[Protocol],
+        poolings: Sequence[str] = POOLINGS,
+        covariates: Covariates | None = None,
     ) -> dict[Subset, Fitted]:
         """Fits and scores the probes of one row of the comparison. With `covariates`, only the largest."""
-        models = [(one, *model) for one in self.protocols for model in one.models(covariates is not None)]
+        models = [(one, *model) for one in protocols for model in one.models(covariates is not None)]
         needed = {subset for _, _, subsets, _ in models for subset in subsets}
-        needed |= set() if covariates else {protocol.largest_subset for protocol in self.protocols}
+        needed |= set() if covariates else {protocol.largest_subset for protocol in protocols}
         # A paper's own optimiser does not standardise, and could not learn from an age in years.
         settings = self.spec.probes[self.spec.probe]
         if covariates:
             settings = self.spec.probes.get("standard", replace(settings, standardise=True))
         fitted: dict[Subset, Fitted] = {}
         with progress(f"Probes of {entry.encoder}", len(needed)) as advance:
-            for reference, plans in self._batches():
+            for reference, plans in self._batches(protocols):
                 if plans := [(protocol, subset) for protocol, subset in plans if subset in needed]:
                     joined = replace(inputs, clinical=covariates.encode(reference)) if covariates else inputs
-                    fitted |= self._fit(plans, joined, settings, reference, advance)
+                    fitted |= self._fit(plans, joined, poolings, settings, reference, advance)
         for protocol, test_set, subsets, largest in models:
             tested = entry._replace(repeat=subsets[0].repeat, saved=largest and entry.run == 0)
             saved = fitted.get(protocol.largest_subset)
             self.board.add(test_set, tested, [fitted[x] for x in subsets], saved and saved.head)
         return fitted
 
-    def _batches(self) -> Iterator[tuple[Rows, Plans]]:
+    def _batches(self, protocols: Sequence[Protocol]) -> Iterator[tuple[Rows, Plans]]:
         """Yields probes that are fitted together, with the rows by which their inputs are standardised."""
-        split, protocols = self.stores[INSIDE].scans["split"], self.protocols
+        split = self.stores[INSIDE].scans["split"]
         reference = np.flatnonzero(split == "train" if (split == "train").sum() > 1 else split != "test")
         plans = [(protocol, subset) for protocol in protocols for subset in protocol.subsets]
         yield np.arange(len(split)) if protocols[0].folds else reference, plans
@@ -225,51 +233,92 @@ class Evaluator:
                 yield fold.others, [(protocol, subset) for subset in fold.subsets]
 
     def _fit(
-        self, plans: Plans, inputs: Inputs, settings: Settings, reference: Rows, advance: Callable[..., None]
+        self,
+        plans: Plans,
+        inputs: Inputs,
+        poolings: Sequence[str],
+        settings: Settings,
+        reference: Rows,
+        advance: Callable[..., None],
     ) -> dict[Subset, Fitted]:
-        targets = {protocol: by_view[: len(inputs.views)] for protocol, by_view in self._targets.items()}
+        targets = {name: by_view[: len(inputs.views)] for name, by_view in self._targets.items()}
         problems = [
-            Problem(targets[protocol], protocol.labels.target, subset.train, subset.validation)
+            Problem(targets[protocol.name], protocol.labels.target, subset.train, subset.validation)
             for protocol, subset in plans
         ]
-        probes = fit_probes(inputs.stacked(), problems, settings, reference, advance, inputs.emphasis)
-        fitted = {}
-        for (protocol, subset), probe in zip(plans, probes, strict=True):
-            outputs = partial(inputs.outputs, probe)
-            head = self._head(probe, outputs(INSIDE, subset.validation), protocol.labels, subset)
-            fitted[subset] = Fitted(self._for_units(head, protocol, subset.validation, outputs), outputs)
+        features, read = inputs.stacked(), partial(inputs.read, INSIDE)
+        if units := self._units:
+            methods = plans[0][0].scoring.methods(poolings)
+            options = units.fit(features, problems, methods, settings, reference, inputs.emphasis)
+            advance(len(plans))
+            heads = [
+                units.best_head(own, one.labels, x.validation, read, x.labels, self._counts(x))
+                for (one, x), own in zip(plans, options, strict=True)
+            ]
+        else:
+            probes = fit_probes(features, problems, settings, reference, advance, inputs.emphasis)
+            heads = [self._head(probe, read, *plan) for plan, probe in zip(plans, probes, strict=True)]
+        return {subset: Fitted(head, inputs.read) for (_, subset), head in zip(plans, heads, strict=True)}
+
+    def _head(
+        self, probe: Probe, read: Callable[[Rows], Features], protocol: Protocol, subset: Subset
+    ) -> Head:
+        """Calibrates and scores a probe of single scans on the subset's validation scans."""
+        labels, rows, outputs = protocol.labels, subset.validation, probe(read(subset.validation))
+        calibration = labels.target.calibrate(labels.targets[rows], outputs, self._patients[rows], self.goal)
+        return Head(
+            probe, calibration, labels.score(rows, outputs).value, subset.labels, self._counts(subset)
+        )
+
+    def _counts(self, subset: Subset) -> dict[str, int]:
+        counts = {"train_scans": len(subset.train), "train_patients": len(set(self._patients[subset.train]))}
+        counts |= {"train_units": len(np.unique(self._units.index[subset.train]))} if self._units else {}
+        return counts | {"validation_scans": len(subset.validation)}
+
+    def _add_head(self, entry: Entry, fitted: Fitted, protocol: Protocol) -> Fitted:
+        """Tests a trained head. It is calibrated anew for a goal, or for slices that it is not used to."""
+        head, labels, store, scoring = fitted.head, protocol.labels, self.stores[INSIDE], protocol.scoring
+        rows = np.flatnonzero(labels.known & (store.scans["split"] == "val"))
+        units, read = Units.gather(store.scans, labels, rows, scoring.unit), partial(fitted.inputs, INSIDE)
+        goal = self.goal if labels.target.positive_class else None
+        if goal or (self._units and not head.pooler) or entry.training == CENTRAL:
+            if not (len(units.rows) and labels.target.can_score(labels.target.codes(units.targets))):
+                raise InputError(
+                    f"The threshold of {entry.encoder} cannot be chosen anew, as the val split lacks a class "
+                    f"of {protocol.name}. Prepare the store with a larger val"
+                    + (f", or leave out --{goal.metric}." if goal else "."),
+                    "one-class",
+                )
+            rows = (
+                units.rows[is_central(store.scans)[units.rows]] if entry.training == CENTRAL else units.rows
+            )
+            if self._units:
+                train = protocol.largest_subset.train
+                poolers = [self._units.pooler(method, train) for method in scoring.methods(OF_OUTPUTS)]
+                options = [(head.probe, pooler) for pooler in ([head.pooler] if head.pooler else poolers)]
+                head = self._units.best_head(options, labels, rows, read, head.labels, head.counts)
+            else:
+                validated = labels.targets[rows], head.probe(read(rows)), self._patients[rows]
+                head = replace(head, calibration=labels.target.calibrate(*validated, goal))
+        for test_set in protocol.test_sets.values():
+            self.board.add(test_set, entry, [fitted := fitted._replace(head=head)])
         return fitted
 
-    def _head(self, probe: Probe, outputs: Outputs, labels: Labels, subset: Subset) -> Head:
-        """Calibrates and scores the probe, given its `outputs` for the subset's validation scans."""
-        rows, patients = subset.validation, self.stores[INSIDE].scans["patient_id"].to_numpy()
-        calibration = labels.target.calibrate(labels.targets[rows], outputs, patients[rows], self.goal)
-        counts = {"train_scans": len(subset.train), "train_patients": len(set(patients[subset.train]))}
-        counts["validation_scans"] = len(rows)
-        return Head(probe, calibration, labels.score(rows, outputs).value, subset.labels, counts)
+    @cached_property
+    def _patients(self) -> np.ndarray:
+        return self.stores[INSIDE].scans["patient_id"].to_numpy()
 
-    def _for_units(
-        self, head: Head, protocol: Protocol, validation: Rows, outputs: Callable[[str, Rows], Outputs]
-    ) -> Head:
-        """Adds a calibration for pooled logits, which are spread otherwise than those of single scans."""
-        scoring, target = protocol.test_sets[INSIDE].scoring, protocol.labels.target
-        if scoring.unit == "scan" or head.calibration is None:
-            return head
-        units = Units.gather(scans := self.stores[INSIDE].scans, protocol.labels, validation, scoring.unit)
-        if not target.can_score(target.codes(units.targets)):
-            return head  # the report then says that its threshold is that of single scans
-        pooled = target.pooling(scoring.pooling).outputs(outputs(INSIDE, units.rows), units.index)
-        patients = scans["patient_id"].iloc[units.rows[units.first]].to_numpy()
-        calibration = target.calibrate(units.targets, pooled, patients, self.goal)
-        assert calibration is not None
-        return replace(head, calibration=head.calibration.with_pooled(scoring.pooled_as, calibration))
+    @cached_property
+    def _units(self) -> UnitProbes | None:
+        unit = self.protocols[0].scoring.unit
+        return None if unit == "scan" else UnitProbes(self.stores[INSIDE], unit, self.goal)
 
     @cached_property
     def _caches(self) -> dict[str, FeatureCache]:
         return {cohort: FeatureCache(store, self.spec.cache) for cohort, store in self.stores.items()}
 
     @cached_property
-    def _targets(self) -> dict[Protocol, np.ndarray]:
+    def _targets(self) -> dict[str, np.ndarray]:
         """Each task's targets: once, or for each view if they move with the image."""
         store, targets = self.stores[INSIDE], {}
         views = self._views(Preprocessing(store.images.shape[1:3]))
@@ -278,7 +327,7 @@ class Evaluator:
             if (annotations := target.annotations(store)) is not None:
                 seeds = range(self.spec.views.get("count", 0))
                 by_view += [targets_in_views(target, annotations, views, seed) for seed in seeds]
-            targets[protocol] = np.stack(by_view)
+            targets[protocol.name] = np.stack(by_view)
         return targets
 
     def _views(self, preprocessing: Preprocessing) -> Views:

@@ -14,12 +14,11 @@ from octjax.augment import Views
 from octjax.common.spreadsheets import as_text
 from octjax.errors import BadOption, InputError, some
 from octjax.evaluation.probes.protocol import Protocol
-from octjax.inference.labels import Probe
 from octjax.inference.reference import Features
 from octjax.storage.store import Store
 from octjax.storage.summary import INSIDE
 from octjax.storage.task import label_column
-from octjax.targets.base import Outputs, Target
+from octjax.targets.base import Target
 from octjax.targets.codes import check_codes, decoded
 
 COVARIATES = "covariates"
@@ -39,8 +38,8 @@ class Inputs:
         views = [self._joined(view, INSIDE, slice(None)) for view in self.views]
         return np.stack(views) if len(views) > 1 else views[0][None]  # which copies nothing
 
-    def outputs(self, probe: Probe, cohort: str, rows: np.ndarray) -> Outputs:
-        return probe(self._joined(self.features[cohort][rows], cohort, rows))
+    def read(self, cohort: str, rows: np.ndarray) -> Features:
+        return self._joined(self.features[cohort][rows], cohort, rows)
 
     @property
     def emphasis(self) -> Float[np.ndarray, " inputs"] | None:
@@ -118,6 +117,10 @@ class Covariates:
 
 def combined_name(encoder: str) -> str:
     return f"{encoder} + {COVARIATES}"
+
+
+def central_name(encoder: str) -> str:
+    return f"{encoder}-central"
 
 
 def _read(name: str, store: Store, inside: Store, codes: Sequence[str] | None) -> pd.Series:

@@ -12,11 +12,13 @@ from octjax.evaluation.scoring.options import Scoring
 from octjax.evaluation.scoring.renaming import Renames
 from octjax.evaluation.scoring.subgroups import column_of
 from octjax.evaluation.scoring.test_sets import TestSet, check_geometry
+from octjax.inference.pooling import Pooler
 from octjax.storage.store import Store
 from octjax.storage.summary import INSIDE
 from octjax.storage.task import Task
 from octjax.targets.codes import decoded
 from octjax.targets.kinds import Labels, read_labels
+from octjax.targets.units import group_scans, whole_units
 from octjax.training.config.evaluation_spec import Sampling
 from octjax.training.tasks.subsets import Rows, Subset, check_validation, deal_folds, draw_subsets, ladder
 
@@ -57,13 +59,18 @@ class Protocol:
     ) -> "Protocol":
         """Plans the fitting and the testing of a resolved task. `named` says a user chose its sides."""
         stores = {cohort: decoded(store, task.codes) for cohort, store in stores.items()}
-        store, seed = stores.pop(INSIDE), scoring.seed
+        store, seed, per = stores.pop(INSIDE), scoring.seed, scoring.unit
         with naming_task(name):
             labels, scans = read_labels(task, store), store.scans
+            if per != "scan":  # Units are learnt from too, so the truth of all of them must be clear.
+                everyone = TestSet.of(name, INSIDE, store, labels, np.flatnonzero(labels.known), scoring)
+                if not named:
+                    everyone.check_order()
+                labels = whole_units(labels, scans, per)
             rows = np.flatnonzero(labels.known & (scans["split"].eq("test") | bool(fold_count)))
-            deals = plan_folds(labels, scans, sampling, fold_count, seed) if fold_count else []
+            deals = plan_folds(labels, scans, sampling, fold_count, seed, per) if fold_count else []
             scans = _with_validation(labels, scans, rows, seed) if deals else scans
-            subsets = draw_subsets(labels, scans, sampling, seed)
+            subsets = draw_subsets(labels, scans, sampling, seed, per)
             check_validation(labels, subsets + [x for deal in deals for fold in deal for x in fold.subsets])
             own = TestSet.of(name, INSIDE, store, labels, rows, scoring)
             test_sets = {INSIDE: replace(own, folds=_fold_numbers(deals, own.rows)) if deals else own}
@@ -71,15 +78,40 @@ class Protocol:
                 check_geometry(labels, store.images.shape[1:3], store.surfaces, other, "Each probe")
                 present = tuple(x for x in scoring.subgroups if column_of(x) in other.scans)
                 narrowed = replace(scoring, subgroups=present)
-                tested = TestSet.outside(name, cohort, other, task, narrowed, renames or {})
+                tested = TestSet.outside(name, cohort, other, task, narrowed, renames or {}, whole=True)
                 test_sets[cohort] = replace(tested, scoring=scoring)  # so that it tells of those it lacks
             for one in () if named else test_sets.values():
                 one.check_order()
+            if per != "scan":
+                train = max(subsets, key=lambda subset: subset.labels).train
+                usual = Pooler.for_training(store, per, "mean", group_scans(scans, train, per))
+                test_sets = {cohort: one.met_by(usual) for cohort, one in test_sets.items()}
         return cls(name, labels, subsets, test_sets, deals)
+
+    def among(self, scans: Mapping[str, np.ndarray]) -> "Protocol":
+        """Returns the same protocol on only the marked scans of each cohort. Each unit must keep one."""
+
+        def narrowed(subsets: Sequence[Subset]) -> list[Subset]:
+            return [
+                replace(
+                    x,
+                    train=x.train[scans[INSIDE][x.train]],
+                    validation=x.validation[scans[INSIDE][x.validation]],
+                )
+                for x in subsets
+            ]
+
+        deals = [[replace(fold, subsets=narrowed(fold.subsets)) for fold in deal] for deal in self.deals]
+        test_sets = {cohort: one.among(scans[cohort]) for cohort, one in self.test_sets.items()}
+        return replace(self, subsets=narrowed(self.subsets), test_sets=test_sets, deals=deals)
 
     @property
     def task(self) -> Task:
         return self.labels.task
+
+    @property
+    def scoring(self) -> Scoring:
+        return self.test_sets[INSIDE].scoring
 
     @property
     def folds(self) -> list[Fold]:
@@ -116,7 +148,7 @@ def naming_task(name: str) -> Iterator[None]:
 
 
 def plan_folds(
-    labels: Labels, scans: pd.DataFrame, sampling: Sampling, count: int, seed: int
+    labels: Labels, scans: pd.DataFrame, sampling: Sampling, count: int, seed: int, per: str = "scan"
 ) -> list[list[Fold]]:
     """Deals all the labelled scans, whatever their splits, into `count` folds of patients for each seed."""
     rows = np.flatnonzero(labels.known)
@@ -129,14 +161,14 @@ def plan_folds(
 
     # Folds differ a little in their number of labels, so a size that some cannot fill is all that each has.
     whole = replace(sampling, sizes=(), seeds=1)
-    fewest = min(draw_subsets(labels, table, whole, seed)[0].labels for table in tables)
+    fewest = min(draw_subsets(labels, table, whole, seed, per)[0].labels for table in tables)
     if sampling.sizes is None:
         wanted = [*ladder(min(sampling.max_size, fewest))[:-1], sampling.max_size]
     else:
         wanted = list(sampling.sizes or [len(rows)])
     sampling = replace(sampling, sizes=tuple(size if size < fewest else max(wanted) for size in wanted))
     by_fold = [
-        draw_subsets(labels, table, replace(sampling, seeds=1), seed + deal)
+        draw_subsets(labels, table, replace(sampling, seeds=1), seed + deal, per)
         for table, (*_, deal) in zip(tables, parts, strict=True)
     ]
     sizes = np.mean([[subset.labels for subset in subsets] for subsets in by_fold], axis=0).round()
@@ -161,7 +193,7 @@ def _with_validation(labels: Labels, scans: pd.DataFrame, rows: Rows, seed: int)
     """Returns a table in which these rows are split anew into train and val, and all others are test."""
     split = np.full(len(scans), "test", object)
     split[rows] = np.where(deal_folds(labels, scans, rows, VALIDATION_FOLDS, seed) == 0, "val", "train")
-    return scans[["group_id"]].assign(split=split)
+    return scans.assign(split=split)
 
 
 def _check_groups(labels: Labels, scans: pd.DataFrame, rows: Rows, count: int) -> None:

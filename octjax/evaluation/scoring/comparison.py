@@ -12,6 +12,10 @@ from octjax.targets.kinds import find_metric
 
 CLINICAL = ("covariates", "combined")
 """The values of `training` in the rows that use clinical columns."""
+CENTRAL = "central slice"
+"""Its value in a row that has only the central slice of each volume."""
+YARDSTICKS = (*CLINICAL, CENTRAL)
+"""These rows are set beside the encoders', and are never the main model."""
 POINT = ["cohort", "task", "encoder", "labels"]
 """The columns that name one point of one curve."""
 COUNTS = ["train_scans", "train_patients", "validation_scans", "test_scans", "test_patients"]
@@ -46,8 +50,9 @@ def compare(
     results = subtract(results, others.rename(columns={"encoder": "versus"}), _FROM_VERSUS)
     results.loc[results["encoder"] == baseline, DIFFERENCE] = np.nan
     needed = [*POINT, "low", "high", "baseline", "metric", "target"]
+    singly = [*POINT, "run", "repeat", "metric", "value", *COUNTS, *["pooling"] * ("pooling" in repeats)]
     return {
-        "repeats": ordered_by(repeats, _CURVES)[[*POINT, "run", "repeat", "metric", "value", *COUNTS]],
+        "repeats": ordered_by(repeats, _CURVES)[singly],
         "differences": _differences(main[[*keys, "draws"]]),
         "labels_needed": pd.DataFrame(_labels_needed(main, baseline), columns=needed),
         "results": results[_RESULTS],
@@ -64,7 +69,7 @@ def _differences(main: pd.DataFrame) -> pd.DataFrame:
 
 def _labels_needed(main: pd.DataFrame, baseline: str) -> Iterator[tuple[Any, ...]]:
     """Yields the fewest labels with which each encoder matches the baseline's best, or infinity."""
-    images = main[~main["training"].isin(CLINICAL)]  # The others are fitted with the most labels alone.
+    images = main[~main["training"].isin(YARDSTICKS)]
     for (cohort, task, metric), rows in images.groupby(["cohort", "task", "metric"], sort=False):
         sign = 1 if find_metric(str(metric)).greater_is_better else -1
         curves = {name: curve.sort_values("labels") for name, curve in rows.groupby("encoder", sort=False)}

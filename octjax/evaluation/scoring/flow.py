@@ -47,8 +47,7 @@ def describe_test_set(test_set: TestSet, covariates: Sequence[str]) -> TaskInCoh
     if scoring.unit != "scan":
         whose = "one eye" if test_set.store.scans["eye"].notna().any() else "one patient"
         pooling = f"A visit is the scans of {whose} on one day. " * (scoring.unit == "visit")
-        how = labels.target.pooling(scoring.pooling)
-        pooling += f"Each {scoring.unit}'s {how.rule} {how.truth}".strip()
+        pooling += labels.target.pooling().truth.replace("Its", f"Each {scoring.unit}'s", 1)
     counts: dict[str, Any] = {"count": len(units.targets), "classes": test_set.classes["count"].to_dict()}
     return TaskInCohort(
         **_counts(test_set.store.scans.iloc[test_set.rows]),

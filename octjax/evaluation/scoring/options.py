@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from octjax.common.ranges import is_count
 from octjax.errors import BadOption
-from octjax.targets.base import OF_OUTPUTS, UNITS
+from octjax.targets.base import POOLINGS, UNITS
 from octjax.targets.calibration import Goal
+
+AUTO = "auto"
 
 
 @dataclass(frozen=True)
@@ -15,7 +17,7 @@ class Scoring:
     seed: int
     unit: str = "scan"
     subgroups: tuple[str, ...] = ()
-    pooling: str = "mean"
+    pooling: str = AUTO
 
     def __post_init__(self) -> None:
         if not (is_count(self.resamples, 1) and is_count(self.seed, 0)):
@@ -23,18 +25,18 @@ class Scoring:
                 f"resamples and seed are whole numbers, from 1 and from 0, unlike {self.resamples!r} and "
                 f"{self.seed!r}."
             )
-        for flag, value, choices in (("--unit", self.unit, UNITS), ("--pooling", self.pooling, OF_OUTPUTS)):
+        poolings = (AUTO, *POOLINGS)
+        for flag, value, choices in (("--unit", self.unit, UNITS), ("--pooling", self.pooling, poolings)):
             if value not in choices:
                 raise BadOption(f"{flag} is one of {', '.join(choices)}, not {value!r}.")
-        if self.unit == "scan" and self.pooling != "mean":
+        if self.unit == "scan" and self.pooling not in (AUTO, "mean"):
             raise BadOption(
                 f"--pooling {self.pooling} has nothing to pool. Add --unit visit, eye or patient."
             )
 
-    @property
-    def pooled_as(self) -> str:
-        """The key of `Calibration.pooled` for this unit and pooling."""
-        return f"{self.unit} {self.pooling}"
+    def methods(self, possible: Sequence[str] = POOLINGS) -> Sequence[str]:
+        """Returns the pooling that was asked for if it is `possible`, or else all of those to choose from."""
+        return [self.pooling] if self.pooling in possible else possible
 
 
 def choose_goal(sensitivity: float | None, specificity: float | None) -> Goal | None:

@@ -1,6 +1,7 @@
 """Writes `predictions.csv` as the models are scored, since all its rows together may not fit in memory."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -21,10 +22,10 @@ _ROLES = ("path", "patient_id", "eye", "day", "slice")
 class PredictionsFile:
     """Its columns are those of all the test sets together, and a row is blank in those of the others."""
 
-    def __init__(self, file: BinaryIO, test_sets: Iterable[TestSet]) -> None:
-        self._file, self._of_scans = file, {test_set: _scan_columns(test_set) for test_set in test_sets}
-        names = _MODEL + [name for columns in self._of_scans.values() for name in columns]
-        for test_set in self._of_scans:
+    def __init__(self, file: BinaryIO, test_sets: Sequence[TestSet]) -> None:
+        self._file, self._of_scans = file, cache(_scan_columns)
+        names = _MODEL + [name for test_set in test_sets for name in self._of_scans(test_set)]
+        for test_set in test_sets:
             target = test_set.labels.target
             own = [*_names(test_set), *["threshold"] * bool(target.positive_class)]
             names += [prefix + name for prefix in _prefixes(test_set) for name in own]
@@ -41,7 +42,7 @@ class PredictionsFile:
         """Appends a row for each scan. Each pair is of the scans and the units. Thresholds are by fold."""
         target, count = test_set.labels.target, len(test_set.rows)
         columns = {name: pa.repeat(inert(value), count) for name, value in model.items()}
-        columns |= self._of_scans[test_set] | {"fold": _array(predictions[0].folds)}
+        columns |= self._of_scans(test_set) | {"fold": _array(predictions[0].folds)}
         for prefix, made, by_fold in zip(_prefixes(test_set), predictions, thresholds, strict=False):
             values = target.prediction_columns(made, test_set.store)
             values |= {"threshold": np.array(by_fold, float)[made.folds]}

@@ -1,6 +1,6 @@
 """Scores fitted models on their test sets, and writes the tables of `evaluate` and `validate`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -12,19 +12,20 @@ from flax.traverse_util import unflatten_dict
 from octjax.common.files import whole_file
 from octjax.errors import some
 from octjax.evaluation.scoring import predictions_file
-from octjax.evaluation.scoring.comparison import POINT, compare
+from octjax.evaluation.scoring.comparison import CENTRAL, POINT, compare
 from octjax.evaluation.scoring.flow import describe_cohort, describe_test_set
 from octjax.evaluation.scoring.scorer import DIFFERENCE, by_metric, estimates, score, score_predictions
 from octjax.evaluation.scoring.subgroups import FEWEST_IN_A_CLASS, score_groups
-from octjax.evaluation.scoring.test_sets import TestSet
+from octjax.evaluation.scoring.test_sets import Fitted, TestSet
 from octjax.inference.labels import Head
+from octjax.inference.pooling import Pooler
 from octjax.inference.reference import caution_of, internal_results
 from octjax.statistics import Estimate
 from octjax.storage.migrations.results import former_agreement
 from octjax.storage.run import Run
 from octjax.storage.summary import INSIDE, InternalResults, SavedModel, Summary, TaskSummary
 from octjax.storage.task import Task
-from octjax.targets.base import Outputs, Predictions
+from octjax.targets.base import Predictions
 from octjax.targets.survival.conversion import crossings
 
 _MODEL, _SCORE = [*POINT, "run", "repeat"], ["metric", *Estimate._fields]
@@ -47,12 +48,6 @@ class Entry(NamedTuple):
     """True for the one model of each encoder and task that the report describes in full."""
 
 
-class Fitted(NamedTuple):
-    head: Head
-    outputs: Callable[[str, np.ndarray], Outputs]
-    """Takes a cohort and rows of its store."""
-
-
 @dataclass(eq=False)
 class Scoreboard:
     run: Run
@@ -67,7 +62,7 @@ class Scoreboard:
     """Each model's columns and scores. They are joined at the end, as many wide tables are slow to make."""
     _parts: dict[str, list[pd.DataFrame]] = field(default_factory=lambda: {name: [] for name in _COLUMNS})
     _windows: dict[str, list[tuple[Task, pd.Series]]] = field(default_factory=dict)
-    """Each encoder's risks of conversion within a window, for the inside test scans."""
+    """Each encoder's risks of conversion within a window, for the inside test scans or units."""
 
     @classmethod
     @contextmanager
@@ -90,11 +85,8 @@ class Scoreboard:
         """
         cohort, labels, scoring = test_set.cohort, test_set.labels, test_set.scoring
         target, heads = labels.target, [fitted.head for fitted in by_fold]
-        calibrations = [head.calibration for head in heads]
         folds = test_set.folds[entry.repeat % len(test_set.folds)]
-        parts = [one.outputs(cohort, test_set.rows[folds == fold]) for fold, one in enumerate(by_fold)]
-        outputs = np.concatenate(parts)[folds.argsort(kind="stable").argsort()] if parts[1:] else parts[0]
-        of_scans, of_units = test_set.predict(outputs, folds, calibrations)
+        of_scans, of_units = test_set.predict(by_fold, folds)
 
         model: dict[str, Any] = {"cohort": cohort, "task": test_set.name, "labels": heads[0].labels}
         model |= entry._asdict()
@@ -108,25 +100,44 @@ class Scoreboard:
             "test_count": len(of_units.rows),
             "folds": test_set.fold_count,
         }
+        if scoring.unit != "scan":
+            methods = (head.pooler.method if head.pooler else scoring.pooling for head in heads)
+            facts["pooling"] = " ".join(dict.fromkeys(methods))
         table = score_predictions(labels, of_units, [test_set.all_units])
         self._repeats.append((model | facts, table))
 
-        pooled = [one and one.for_pooled(scoring.pooled_as) for one in calibrations]
-        plain, decisions = ([target.decisions(one) for one in side] for side in (calibrations, pooled))
+        plain, decisions = (
+            [target.decisions(head.calibration_for(per, scoring.pooling)) for head in heads]
+            for per in ("scan", scoring.unit)
+        )
         thresholds = [one["threshold"] for one in plain], [one["threshold"] for one in decisions]
         self.predictions.add(test_set, model, (of_scans, of_units), thresholds)
         if not entry.saved:
             return
         self._add_parts(test_set, of_units, model)
+        if entry.training == CENTRAL:
+            return
         self._add_figures(test_set, of_scans, of_units, entry.encoder)
         key = cohort, test_set.name, entry.encoder
         described = self.saved[key] = SavedModel(**model, **_over_folds(decisions), scores=estimates(table))
-        if scoring.unit != "scan" and any(x and x is y for x, y in zip(pooled, calibrations, strict=True)):
-            described.rule += f" Risks and decisions were fitted to single scans, not to {scoring.unit}s."
+        head = saved or heads[0]
+        described.labelled, own = head.labelled, head.pooler.unit if head.pooler else "scan"
+        if scoring.unit != "scan":
+            described.pooling = (head.pooler or Pooler(scoring.unit, scoring.pooling)).describe(target)
+        if (
+            scoring.unit != own
+            and head.calibration
+            and head.calibration is head.calibration_for(scoring.unit, scoring.pooling)
+        ):
+            whole = "single scans" if own == "scan" else f"{own}s"
+            described.rule += f" Risks and decisions were fitted to {whole}, not to {scoring.unit}s."
         if cohort == INSIDE:
-            described.inside = _internal_results(test_set, of_scans, described.scores)
+            described.inside = _internal_results(test_set, of_units, described.scores)
         internal = internal or self.saved[INSIDE, *key[1:]].inside
-        cautions = [caution_of(target, (saved or heads[0]).calibration, internal), _flat(decisions, plain)]
+        cautions = [
+            caution_of(target, head.calibration, internal),
+            _flat(decisions, target.decisions(head.calibration)),
+        ]
         described.caution = " ".join(filter(None, cautions))
 
     def table(self, name: str) -> pd.DataFrame:
@@ -207,19 +218,17 @@ class Scoreboard:
             examples = target.examples(of_scans, test_set.store, name)
             self.figures |= {(target.task.kind, task, *path): data for path, data in examples.items()}
         if cohort == INSIDE and target.task.window_days:
-            risks = pd.Series(of_scans.risks[:, 0], of_scans.rows)
+            risks = pd.Series(of_units.risks[:, 0], of_units.rows)
             self._windows.setdefault(name, []).append((target.task, risks))
 
 
 def _internal_results(
-    test_set: TestSet, of_scans: Predictions, of_units: dict[str, Estimate]
+    test_set: TestSet, of_units: Predictions, scores: dict[str, Estimate]
 ) -> InternalResults:
-    labels, pooled = test_set.labels, test_set.scoring.unit != "scan"
-    group = test_set.all_scans if pooled else test_set.all_units
-    scores = estimates(score_predictions(labels, of_scans, [group])) if pooled else of_units
-    split = "cross-validation" if test_set.fold_count else "test"
-    by_class = labels.target.class_scores(of_scans, group.weights)
-    return internal_results(split, labels, of_scans, scores, by_class)
+    labels, split = test_set.labels, "cross-validation" if test_set.fold_count else "test"
+    by_class = labels.target.class_scores(of_units, test_set.all_units.weights)
+    sizes = np.bincount(test_set.units.index)
+    return internal_results(split, labels, of_units, scores, by_class, test_set.scoring.unit, sizes)
 
 
 def _over_folds(decisions: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -229,10 +238,10 @@ def _over_folds(decisions: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return best if len(decisions) == 1 else best | {"threshold": None, "thresholds": thresholds}
 
 
-def _flat(decisions: Sequence[dict[str, Any]], of_scans: Sequence[dict[str, Any]]) -> str:
+def _flat(decisions: Sequence[dict[str, Any]], own: dict[str, Any]) -> str:
     """Tells of folds, or of pooled scores, that were all given one risk, where the saved model may not be."""
     flat = sum(one["no_signal"] for one in decisions)
-    already_said = len(of_scans) == 1 and of_scans[0]["no_signal"]
+    already_said = len(decisions) == 1 and own["no_signal"]
     where = f"In {flat} of {len(decisions)} folds" if len(decisions) > 1 else "For pooled scores"
     text = f"{where}, validation showed no signal, so all get one risk and one decision."
     return text if flat and not already_said else ""

@@ -1,8 +1,9 @@
 """A task's test scans in one cohort: which they are, what is doubtful about them, and their resamples."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,16 +13,24 @@ from octjax.evaluation.scoring.options import Scoring
 from octjax.evaluation.scoring.renaming import Renames, renamed, their_classes, unmatched_warning
 from octjax.evaluation.scoring.scorer import EVERYONE, FEWEST_TEST_PATIENTS, Group
 from octjax.evaluation.scoring.subgroups import column_of, group_units
+from octjax.inference.labels import Head
+from octjax.inference.pooling import Pooler
+from octjax.inference.reference import Features
 from octjax.metrics import Weights
 from octjax.statistics import patient_weights
 from octjax.storage.store import Store
 from octjax.storage.summary import OutsideClass
 from octjax.storage.task import Task, label_column
 from octjax.targets.base import Outputs, Predictions
-from octjax.targets.calibration import Calibration
 from octjax.targets.codes import check_codes
 from octjax.targets.kinds import Labels, check_label, read_labels
-from octjax.targets.units import Units
+from octjax.targets.units import Units, slice_positions, whole_units
+
+
+class Fitted(NamedTuple):
+    head: Head
+    inputs: Callable[[str, np.ndarray], Features]
+    """Gives what the head takes, for a cohort and rows of its store."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +49,8 @@ class TestSet:
     folds: np.ndarray
     """For each repeat, the fold in which each of `rows` is tested. Without folds, it is one row of zeros."""
     their_classes: list[OutsideClass] = field(default_factory=list)
+    unusual_slices: str = ""
+    """A warning if some units have far more or fewer slices than those in training."""
 
     @classmethod
     def of(
@@ -71,9 +82,12 @@ class TestSet:
 
     @classmethod
     def outside(
-        cls, name: str, cohort: str, store: Store, task: Task, scoring: Scoring, renames: Renames
+        cls, name: str, cohort: str, store: Store, task: Task, scoring: Scoring, renames: Renames, whole: bool
     ) -> "TestSet":
-        """Nothing is fitted on an outside cohort, so all its scans are tested, whatever its own splits."""
+        """Nothing is fitted on an outside cohort, so all its scans are tested, whatever its own splits.
+
+        A model of units needs them `whole`, with any scans that have no label of their own.
+        """
         # A class that the task lacks is left out, but a number would be scored.
         if task.kind == "regression":
             label_column(store, task.label)
@@ -89,7 +103,19 @@ class TestSet:
                 + unmatched,
                 "unknown-class",
             )
-        return replace(cls.of(name, cohort, store, labels, rows, scoring), their_classes=classes)
+        labels = whole_units(labels, store.scans, scoring.unit) if whole else labels
+        tested = cls.of(name, cohort, store, labels, np.flatnonzero(labels.known), scoring)
+        return replace(tested, their_classes=classes)
+
+    def met_by(self, pooler: Pooler) -> "TestSet":
+        """Refuses a store that lacks the slices which this pooler needs, and notes any unusual numbers."""
+        pooler.check_slices(self.store)
+        return replace(self, unusual_slices=pooler.caution(np.bincount(self.units.index)))
+
+    def among(self, scans: np.ndarray) -> "TestSet":
+        """Returns the same units and resamples, with only the marked scans of the store."""
+        kept = scans[self.rows]
+        return replace(self, units=self.units.among(kept), folds=self.folds[:, kept])
 
     @property
     def rows(self) -> np.ndarray:
@@ -104,6 +130,10 @@ class TestSet:
     def patients(self) -> np.ndarray:
         """A code for the patient of each of `rows`."""
         return np.unique(self.store.scans["patient_id"].to_numpy()[self.rows], return_inverse=True)[1]
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        return slice_positions(self.store.scans)[self.rows]
 
     @cached_property
     def all_units(self) -> Group:
@@ -142,7 +172,7 @@ class TestSet:
     def cautions(self) -> list[str]:
         """A warning for each reason to doubt the scores."""
         target = self.labels.target
-        warnings = [unmatched_warning(target, self.their_classes)]
+        warnings = [unmatched_warning(target, self.their_classes), self.unusual_slices]
         warnings += [f"{target.metrics[0].title} is {self.remark}."] * bool(self.remark)
         warnings += target.doubts(self.labels.targets[self.rows], self.patients)
         if self.units.excluded:
@@ -168,21 +198,39 @@ class TestSet:
                 "grade-order",
             )
 
-    def predict(
-        self, outputs: Outputs, folds: np.ndarray, calibrations: Sequence[Calibration | None]
-    ) -> tuple[Predictions, Predictions]:
-        """Returns the predictions for each scan and for each unit, given each fold's calibration."""
-        rows, patients, units, scoring = self.rows, self.patients, self.units, self.scoring
-        targets = units.targets if scoring.unit == "scan" else self.labels.targets[rows]
-        of_scans = Predictions.make(rows, patients, targets, outputs, folds, calibrations)
-        if scoring.unit == "scan":
-            return of_scans, of_scans
-        pooled, first = self.labels.target.pooling(scoring.pooling).outputs(outputs, units.index), units.first
-        for_units = [one and one.for_pooled(scoring.pooled_as) for one in calibrations]
-        of_units = Predictions.make(
-            rows[first], patients[first], units.targets, pooled, folds[first], for_units
+    def predict(self, by_fold: Sequence[Fitted], folds: np.ndarray) -> tuple[Predictions, Predictions]:
+        """Returns the predictions for each scan alone and for each unit, each by the model of its fold."""
+
+        def predict(per: str, index: np.ndarray, first: np.ndarray, targets: np.ndarray) -> Predictions:
+            parts = [
+                self._outputs(one, per, np.flatnonzero(folds == n), index) for n, one in enumerate(by_fold)
+            ]
+            outputs = (
+                np.concatenate(parts)[folds[first].argsort(kind="stable").argsort()]
+                if parts[1:]
+                else parts[0]
+            )
+            calibrations = [one.head.calibration_for(per, self.scoring.pooling) for one in by_fold]
+            return Predictions.make(
+                self.rows[first], self.patients[first], targets, outputs, folds[first], calibrations
+            )
+
+        units, each = self.units, np.arange(len(self.rows))
+        if self.scoring.unit == "scan":
+            return (of_scans := predict("scan", each, each, units.targets)), of_scans
+        of_scans = predict("scan", each, each, self.labels.targets[self.rows])
+        return of_scans, predict(self.scoring.unit, units.index, units.first, units.targets)
+
+    def _outputs(self, fitted: Fitted, per: str, places: np.ndarray, index: np.ndarray) -> Outputs:
+        """Returns the outputs for the units of the scans at these `places` among `rows`."""
+        head, rows = fitted.head, self.rows[places]
+        if not head.pooler and per == "scan":
+            return head.probe(fitted.inputs(self.cohort, rows))
+        pooler = head.pooler or Pooler(per, self.scoring.pooling)
+        slices = self.positions[places], index[places]
+        return pooler.over(
+            head.probe, self.labels.target, lambda x: fitted.inputs(self.cohort, rows[x]), *slices
         )
-        return of_scans, of_units
 
 
 def check_geometry(labels: Labels, size: tuple[int, ...], surfaces: int, tested: Store, who: str) -> None:

@@ -1,7 +1,7 @@
 """Which labelled scans each probe trains and validates on. No encoder has a say in it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -9,6 +9,7 @@ from jaxtyping import Int
 
 from octjax.errors import InputError
 from octjax.targets.kinds import Labels
+from octjax.targets.units import Units
 from octjax.training.config.evaluation_spec import Sampling
 
 Rows = Int[np.ndarray, " rows"]
@@ -19,7 +20,7 @@ RUNGS = 7
 @dataclass(frozen=True, eq=False)
 class Subset:
     labels: int
-    """The point on the curve of label efficiency that it belongs to."""
+    """The point on the curve of label efficiency that it belongs to. It counts scans, or units of them."""
     repeat: int
     train: Rows
     validation: Rows
@@ -32,11 +33,35 @@ def ladder(most: int) -> list[int]:
     return sorted({size for size in rounded if size >= FEWEST_LABELS} | {most})
 
 
-def draw_subsets(labels: Labels, scans: pd.DataFrame, sampling: Sampling, seed: int) -> list[Subset]:
-    """Returns a subset for each size, seed and fold. A seed's smaller subsets lie within its larger ones."""
+def draw_subsets(
+    labels: Labels, scans: pd.DataFrame, sampling: Sampling, seed: int, per: str = "scan"
+) -> list[Subset]:
+    """Returns a subset for each size, seed and fold. A seed's smaller subsets lie within its larger ones.
+
+    Sizes count what `per` names, and a subset has all the scans of each such unit, shuffled.
+    """
+    if per == "scan":
+        return _draw(labels, scans, sampling, seed, per)
+    units = Units.gather(scans, labels, np.flatnonzero(labels.known), per)
+    if units.excluded and not len(units.rows):
+        raise InputError(
+            f"No scan can be pooled for its {per} ({units.reasons}). Choose another --unit.", "no-unit"
+        )
+    of_units = replace(labels.take(units.rows[units.first]), targets=units.targets)
+    drawn = _draw(of_units, scans.iloc[units.rows[units.first]], sampling, seed, per)
+    check_validation(of_units, drawn, per)
+    shuffled = np.random.default_rng(seed).permutation(len(units.rows))
+    rows, index = units.rows[shuffled], units.index[shuffled]
+    return [
+        replace(one, train=rows[np.isin(index, one.train)], validation=rows[np.isin(index, one.validation)])
+        for one in drawn
+    ]
+
+
+def _draw(labels: Labels, scans: pd.DataFrame, sampling: Sampling, seed: int, per: str) -> list[Subset]:
     pools = _folds(labels, scans, sampling.folds, seed) if sampling.folds else [_given(labels, scans)]
     for train, validation in pools:
-        _check(labels, train, validation)
+        _check(labels, train, validation, per)
     share = sampling.validation_share
     available = max(len(train) + (len(validation) if share else 0) for train, validation in pools)
     most = min(sampling.max_size, available)
@@ -57,13 +82,13 @@ def draw_subsets(labels: Labels, scans: pd.DataFrame, sampling: Sampling, seed: 
     return subsets
 
 
-def check_validation(labels: Labels, subsets: Sequence[Subset]) -> None:
+def check_validation(labels: Labels, subsets: Sequence[Subset], per: str = "scan") -> None:
     """Refuses validation scans of one class, on which stopping, thresholds and risks mean nothing."""
     for subset in subsets if labels.target.class_names else ():
         if not labels.target.can_score(codes := labels.codes(subset.validation)):
             name = labels.target.class_names[codes[0]]
             raise InputError(
-                f"All {len(subset.validation):,} validation scans are {name!r}. "
+                f"All {len(subset.validation):,} validation {per}s are {name!r}. "
                 f"Prepare the store with a larger val in --split or with --stratify {labels.task.label}, or "
                 "use fewer folds.",
                 "one-class",
@@ -101,13 +126,13 @@ def _folds(labels: Labels, scans: pd.DataFrame, folds: int, seed: int) -> list[t
     return [(rows[fold != number], rows[fold == number]) for number in range(folds)]
 
 
-def _check(labels: Labels, train: Rows, validation: Rows) -> None:
+def _check(labels: Labels, train: Rows, validation: Rows, per: str) -> None:
     varied = labels.target.can_score(labels.codes(train))
     if len(train) < 2 or not len(validation) or not varied:
         left_out = "".join(f"; {n:,} left out: {reason}" for reason, n in labels.excluded.items() if n)
         alike = ", all of one class," if len(train) > 1 and not varied else ""
         raise InputError(
-            f"It has {len(train):,} labelled scans to train on{alike} and {len(validation):,} to validate on"
+            f"It has {len(train):,} labelled {per}s to train on{alike} and {len(validation):,} to validate on"
             f"{left_out}. Add labels, or prepare the store with another --split or with "
             f"--stratify {labels.task.label}.",
             "no-labels",
