@@ -2,7 +2,8 @@
 
 octjax train --config supervised --data STORE --workdir RUN --label COLUMN
 
-To fine-tune, add --config.start_from=ENCODER. To use fewer labels, add --config.label_count=100.
+To fine-tune, add --config.start_from=ENCODER. To use fewer labels, add --config.label_count=100. For
+differential privacy, start from a public ViT, and add --config.trainable.blocks=1 --config.privacy.epsilon=8.
 """
 
 from ml_collections import ConfigDict
@@ -12,7 +13,7 @@ from octjax.configs._base import base
 from octjax.configs._probes import WEAK_VIEWS, follow_up
 
 
-def get_config(size: str = "paper") -> ConfigDict:
+def get_config(size: str = "paper", private: bool = False) -> ConfigDict:
     config = base(size, "supervised")
     del config.monitor
     config.method = "supervised"
@@ -50,4 +51,7 @@ def get_config(size: str = "paper") -> ConfigDict:
     if size == "smoke":
         config.update(batch_size=8, validate_every=2)
         config.from_scratch.size = (16, 16)
+    if private:  # Each round is one step. The head starts from nothing, and noise would undo the blocks.
+        config.optimizer.update(learning_rate=2e-3, layer_decay=0.3, warmup=0.0)
+        config.rounds = 2 if size == "smoke" else 30
     return config

@@ -53,8 +53,11 @@ def load_config(config: str | Path, overrides: Mapping[str, Any] | None = None) 
     if size and not parameters:
         raise InputError(f"get_config() in {name} takes no size. Leave out :{size}.", "unknown-size")
     # Each method has keys of its own, so a config that offers a choice of method must know it first.
-    method = {"method": overrides["method"]} if "method" in overrides and "method" in parameters else {}
-    loaded = (get_config(size, **method) if size else get_config(**method)).lock()
+    choices = {"method": overrides["method"]} if "method" in overrides else {}
+    if overrides.get("privacy.epsilon") not in (None, "None"):  # Noisy steps want other defaults.
+        choices["private"] = True
+    choices = {name: value for name, value in choices.items() if name in parameters}
+    loaded = (get_config(size, **choices) if size else get_config(**choices)).lock()
     origin = origin_of(loaded)
     if not name.endswith(".py"):
         origin = Origin(f"{name}:{size or 'paper'}", flatten_dict(loaded.to_dict(), sep="."))
