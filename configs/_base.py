@@ -51,6 +51,7 @@ def base(size: str, kind: str) -> ConfigDict:
         "alpha": 0.5,
         "sites": (),
         "min_patients": placeholder(int),  # behind anything that a simulated site sends; unset is 5
+        "secure_aggregation": placeholder(bool),  # unset is on from three sites
         "fraction": 1.0,
         "local_steps": placeholder(int),
         "local_epochs": placeholder(int),

@@ -78,7 +78,7 @@ def _train(job: Job, message: Message, context: Context) -> Message:
     shared = jax.device_put(shared, simulation.transport.mesh.devices[0])
 
     client.state = first.sites[number]  # in the study, a site keeps nothing between rounds
-    update, _, reported = client.fit(
+    update, _, reported, *_ = client.trained(
         FitIns(shared, config := simulation.client_config(client.name, round_, round_))
     )
     metrics = MetricRecord({"num-examples": simulation.shares[client.name], "loss": reported.means["loss"]})

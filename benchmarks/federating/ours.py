@@ -63,7 +63,7 @@ def _federated(simulation: Simulation, run: Run, stopwatch: Stopwatch) -> float:
             jax.block_until_ready(state)
             stopwatch.lap()
             if state.round == self.spec.rounds:
-                losses.extend(metrics[name].means["loss"] for name in self.shares)
+                losses.extend(metrics.sites[name].means["loss"] for name in self.shares)
                 raise _Finished
             return state, metrics
 

@@ -50,7 +50,7 @@ def init(sites: Sequence[str], address: str, out: Location) -> dict[str, Path]:
 def run_init(**arguments: Any) -> None:
     for name, path in init(**arguments).items():
         print(f"{name}: {path}")
-    print("Each kit holds a private key. Hand it to its party by a safe way, and then delete your copy.")
+    print("Each kit holds a key. Hand it to its party by a safe way, and then delete your copy.")
 
 
 def serve(kit: Location) -> None:
@@ -82,11 +82,13 @@ def join(
     jobs: str | Sequence[str] | None = None,
     min_patients: int | None = None,
     rename_class: Mapping[str, str] | Sequence[str] | None = None,
+    fingerprints: Mapping[str, str] | Sequence[str] | None = None,
+    secure_aggregation: str | None = None,
 ) -> None:
     """Runs a hospital's site on its own store, until it is interrupted.
 
     It dials out to the coordinator, and listens on no port. The rules that are given are written to site.json
-    in the kit, and hold from then on.
+    in the kit, and hold from then on. The first time, it makes the site's own key.
 
     Args:
         kit (--kit DIR): This site's folder from `init`.
@@ -98,18 +100,24 @@ def join(
             all are.
         min_patients (--min-patients N): The fewest patients behind any figure that leaves, at first 5.
         rename_class (--rename-class [COLUMN:]THEIRS=OURS...): The store's class, then the consortium's.
+        fingerprints (--fingerprints SITE=FINGERPRINT...): Those of the other sites' keys, as their own
+            people tell you. The site then masks its sums with no other key.
+        secure_aggregation (--secure-aggregation RULE): At first `required`: in a consortium of three or more,
+            it refuses to train without masks. `optional` allows that.
     """
     from octjax.evaluation.scoring.options import as_names
     from octjax.evaluation.scoring.renaming import parse_renames
-    from octjax.federation.network import kits, site
+    from octjax.federation.network import identity, kits, site
 
     site.join(
-        kits.Kit.open(kit, "site"),
+        opened := kits.Kit.open(kit, "site"),
         store=store and str(local_path(store).absolute()),
         labels=None if label is None else as_names(label),
         jobs=None if jobs is None else as_names(jobs),
         min_patients=min_patients,
         rename_class=None if rename_class is None else parse_renames(rename_class),
+        fingerprints=None if fingerprints is None else identity.parse_fingerprints(fingerprints, opened),
+        secure_aggregation=secure_aggregation,
     )
 
 
@@ -190,13 +198,14 @@ def run_submit(kit: Location, workdir: Location | None = None, end: bool = False
 
 
 def status(kit: Location) -> "Status":
-    """Shows who is connected, the round, and when certificates expire.
+    """Shows who is connected, the round, when certificates expire, and a site's fingerprints.
 
     Args:
         kit (--kit DIR): Any party's folder from `init`.
 
     Returns:
-        An object with `connected`, `absent`, `job`, `state`, `round`, `rounds` and `expires`.
+        An object with `connected`, `absent`, `job`, `state`, `round`, `rounds`, `expires` and
+        `fingerprints`.
     """
     from octjax.federation.network import kits, organiser
 

@@ -38,6 +38,10 @@ class ConsortiumJob(BaseModel):
     lineage: dict[str, list[str]]
     """This job and those that its starting weights came from, each with its sites."""
     unknown_past: bool
+    masked: bool = False
+    """Whether all its sums were masked."""
+    checked_keys: list[str] = []
+    """The sites that were given the others' fingerprints."""
 
 
 class RunRecord(BaseModel):

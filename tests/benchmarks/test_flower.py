@@ -40,14 +40,14 @@ def one_round(store):
     overrides = {"federation.partition": "iid", "federation.shares": (1, 2, 4), "federation.local_steps": 2}
     spec = read_spec(octjax.load_config("supervised:smoke", overrides), "federate")
     simulation = plan_simulation(plan_task(spec, store, "stage"), DataMesh(jax.devices()[:1]))
-    sent, fit = [], Client.fit
+    sent, fit = [], Client.trained
 
     def listen(client, *arguments):
         reply = fit(client, *arguments)
         sent.append((jax.device_get(reply.weights), len(client.train)))
         return reply
 
-    with mock.patch.object(Client, "fit", listen):
+    with mock.patch.object(Client, "trained", listen):
         after, _ = simulation.round(simulation.init())
     assert len(sent) == 3
     return simulation.model(after), *zip(*sent, strict=True)

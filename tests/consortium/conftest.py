@@ -8,6 +8,7 @@ from functools import partial
 import jax
 import pandas as pd
 import pytest
+from keys import give_keys
 from safetensors.numpy import load_file
 
 import octjax
@@ -64,13 +65,17 @@ class Threads:
         self.folder, self.hub = folder, hub.Hub(Kit(folder, "coordinator", None, SITES, {}))
         self.link, self.sites = Link(partial(self.hub.answer, ORGANISER)), []
         for name in SITES:
-            (folder / name).mkdir()
+            give_keys(folder / name, name)
             self.allow(name, store=str(hospitals[name].path), labels=LABELS, min_patients=2)
             self.sites.append(Site(Kit(folder / name, name, None, SITES, {}), partial(self.hub.answer, name)))
             threading.Thread(target=self.sites[-1].run, daemon=True).start()
 
     def allow(self, site, **rules):
         Rules.read(self.folder / site, **rules)
+
+    def allow_unmasked(self):
+        for site in SITES:
+            self.allow(site, secure_aggregation="optional")
 
     def run(self, config=None, label="", model=None, **options):
         """Returns the coordinator's run. `state` and `notes` then have what the organiser would be told."""
@@ -80,6 +85,7 @@ class Threads:
         self.hub.finish(coordinator.run_job(self.hub, self.folder / "jobs" / job.name))
         now = self.link.ask("status")
         self.state, self.notes = now["state"], "\n".join(text for _, text, _ in now["notes"])
+        self.codes = {code for *_, code in now["notes"]}
         return Run(self.folder / "jobs" / job.name / "run")
 
 

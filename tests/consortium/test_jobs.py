@@ -6,7 +6,6 @@ import warnings
 from dataclasses import asdict, replace
 from functools import partial
 
-import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -32,7 +31,7 @@ from octjax.training.objectives.segmentation import Segmenting
 from octjax.training.tasks.base import Terms
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
-SITES = ("site0", "site1", "site2")
+SITES, PLAIN = ("site0", "site1", "site2"), {"federation.secure_aggregation": False}
 
 
 @pytest.mark.parametrize(
@@ -59,7 +58,9 @@ def test_a_simulation_and_a_consortium_give_the_same_weights_calibration_and_thr
         and "not calibrated" not in ours.calibration.caution
     )
     assert (ours.validation, ours.counts) == (theirs.validation, theirs.counts)
-    logs = (one.metrics.drop(columns="images_per_second") for one in (run, simulated))
+    own = list(run.metrics.filter(regex="^site/.*/(loss|validation_)"))  # which masks hide
+    assert own and run.metrics[own].isna().all(axis=None) and run.metrics["loss"].iloc[-1] > 0
+    logs = (one.metrics.drop(columns=["images_per_second", *own]) for one in (run, simulated))
     pd.testing.assert_frame_equal(*logs)
 
 
@@ -74,6 +75,7 @@ def test_nothing_reaches_a_transport_except_through_the_aggregator(threads, hosp
         return staticmethod(record) if name == "refusal" else record
 
     replying = {"acceptance", "survey", "description", "sums", "update", "validation", "scores", "refusal"}
+    replying |= {"mask_step"}
     for name in replying:
         monkeypatch.setattr(Aggregator, name, recording(name, getattr(Aggregator, name)))
 
@@ -104,8 +106,12 @@ def test_nothing_reaches_a_transport_except_through_the_aggregator(threads, hosp
 def test_a_site_sends_the_spreads_of_its_bins_only_for_the_calibration(threads):
     threads.run(octjax.load_config("supervised:smoke", {"rounds": 3}), "sex")
     sent = map(json.loads, (threads.folder / "site0" / "sent.jsonl").read_text("utf-8").splitlines())
-    bins = [line["content"]["bins"] for line in sent if line["answers"] == "evaluate"]
-    assert [one["spreads"] is not None for one in bins] == [False, False, True]
+    parts = [line["content"]["summand"] for line in sent if line["answers"] == "evaluate"]
+    assert [(bool(x["cells"]), bool(x["spreads"])) for x in parts] == [
+        (True, False),
+        (True, False),
+        (True, True),
+    ]
 
 
 def test_simulated_sites_that_are_too_small_to_calibrate_say_so(hospitals, tmp_path):
@@ -161,11 +167,14 @@ def test_adapting_with_a_readout_equals_the_simulation(threads, tc_run, hospital
     assert threads.state == "finished", threads.notes
     assert octjax.load_encoder(run).readout and difference(run, simulated) == 0
 
-    config.federation.min_patients = None
+    # Each site has 10 patients, and two features need 17.
     for site in SITES:
-        threads.allow(site, min_patients=5)
-    assert not octjax.load_encoder(threads.run(config, title="small")).readout
-    assert "readout came from site0, site1, site2: they must be of over 16 patients" in threads.notes
+        threads.allow(site, min_patients=5, secure_aggregation="optional")
+    config.federation.min_patients, config.readout.scans = None, 100  # It then embeds more.
+    assert octjax.load_encoder(threads.run(config, title="together")).readout
+    config.federation.secure_aggregation = False
+    assert not octjax.load_encoder(threads.run(config)).readout
+    assert "they must be of 17 patients at a site" in threads.notes
 
 
 def test_each_site_tests_a_model_on_its_own_patients_and_refuses_those_trained_on(threads, hospitals):
@@ -346,10 +355,10 @@ def test_bad_updates_never_reach_the_model_and_a_run_below_its_quorum_resumes(
 ):
     """Each round, site2 sends another kind of bad update, so the run must equal one that it never joins."""
     spoilers = [
-        lambda x: x[..., :1],
-        lambda x: x * np.nan,
-        lambda x: np.resize(x, 2**21),
-        lambda x: np.asarray(x, float),
+        lambda x: {name: one[..., :1] for name, one in x.items()},
+        lambda x: None,
+        lambda x: x | {"more": np.zeros(2**23, np.uint32)},
+        lambda x: {name: np.asarray(one, float) for name, one in x.items()},
     ]
     fit, failing = SiteJob.fit, {"site1": 2}
 
@@ -358,12 +367,12 @@ def test_bad_updates_never_reach_the_model_and_a_run_below_its_quorum_resumes(
             raise OSError("zqxmarker")
         reply = fit(self, message, on_step)
         if self.client.name == "site2":
-            weights = jax.tree.map(spoilers[message.config.round], reply.weights)
-            reply = reply._replace(weights=weights)
+            reply = reply._replace(summand=spoilers[message.config.round](reply.summand))
         return reply
 
     monkeypatch.setattr(SiteJob, "fit", spoilt)
-    config = octjax.load_config("supervised:smoke", {"rounds": 4, "federation.local_steps": 2})
+    threads.allow_unmasked()
+    config = octjax.load_config("supervised:smoke", {"rounds": 4, "federation.local_steps": 2} | PLAIN)
     run, notes = threads.run(config, "sex"), threads.notes
     assert (
         threads.state == "failed" and "Only 1 of 3 sites took part in round 3, and the quorum is 2" in notes
@@ -375,11 +384,41 @@ def test_bad_updates_never_reach_the_model_and_a_run_below_its_quorum_resumes(
     failing.clear()
     assert threads.run(config, "sex") == run and list(run.metrics["site/site2/left_out"]) == [1] * 4
     config.federation.sites = SITES[:2]
-    assert difference(run, threads.run(config, "sex")) == 0
+    assert difference(run, threads.run(config, "sex")) < 1e-5  # Its shares are rounded otherwise.
+
+
+def test_three_sites_unmask_nothing_without_one_and_begin_a_round_again_for_one_that_restarted(
+    threads, difference, monkeypatch
+):
+    config = octjax.load_config("supervised:smoke", {"rounds": 2})
+    fit, failures = SiteJob.fit, [1, 1, 1]
+
+    def restarting(self, request, on_step):
+        if (self.name, request.config.round) == ("site2", 1) and failures and failures.pop():
+            self.aggregator.masks._secrets = None
+        return fit(self, request, on_step)
+
+    monkeypatch.setattr(SiteJob, "fit", restarting)
+    threads.run(config, "sex")
+    assert threads.state == "failed" and {"party-lost", "site-left-out"} <= threads.codes
+    sent = map(json.loads, (threads.folder / "site0" / "sent.jsonl").read_text("utf-8").splitlines())
+    assert [line["answers"] for line in sent][-7:] == ["unmask", *["keys", "shares", "fit"] * 2]
+    run = threads.run(config, "sex")
+    assert threads.state == "finished" and not failures and "site-left-out" not in threads.codes
+    assert run.rounds_by_site()["site2"] == [1, 2]
+
+
+@pytest.mark.parametrize("changes", [PLAIN, {"federation.sites": SITES[:2]}, {"federation.fraction": 0.5}])
+def test_the_organiser_cannot_do_without_masks_unless_the_sites_allow_it(threads, changes):
+    threads.run(octjax.load_config("supervised:smoke", changes), "sex")
+    assert threads.state == "refused" and "--secure-aggregation optional" in threads.notes
 
 
 def test_a_slow_site_is_left_out_and_takes_part_again(threads, monkeypatch):
-    threads.run(config := octjax.load_config("supervised:smoke", {"rounds": 3}), "sex")  # which compiles
+    threads.allow_unmasked()
+    threads.run(
+        config := octjax.load_config("supervised:smoke", {"rounds": 3} | PLAIN), "sex"
+    )  # which compiles
     fit, first = SiteJob.fit, organiser.training_job(SITES, threads.folder, config, "sex").name
 
     def slow(self, message, on_step):

@@ -7,12 +7,16 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused
 from sklearn.metrics import roc_auc_score
 
 import octjax
 from octjax.federation.core.aggregator import Aggregator
 from octjax.federation.core.client import Client
-from octjax.federation.core.messages import ScatterIns
+from octjax.federation.core.fixed_point import decode
+from octjax.federation.core.messages import Cohort, Refusal, ScatterIns, ScoreIns, SurveyIns
+from octjax.federation.network import organiser
+from octjax.federation.network.rules import Rules
 from octjax.federation.network.site_jobs import SiteJob
 from octjax.storage.run import Run
 from octjax.training.tasks.whitening import PairedStatistics
@@ -30,6 +34,7 @@ def store(threads, hospitals):
 
 def alone(threads, label, changes=None, **options):
     """Trains for one round at site1 only, which is all that most of these tests need."""
+    threads.allow_unmasked()
     settings = {"rounds": 1, "federation.sites": ["site1"]} | (changes or {})
     return threads.run(octjax.load_config("supervised:smoke", settings), label, quorum=1, **options)
 
@@ -60,7 +65,7 @@ def test_two_jobs_sums_do_not_differ_by_one_patients_measurement(threads, store,
         relabel(store, "age", store.scans["age"] * ~theirs)
     for title in "second", "third":
         run = alone(threads, "age", title=title)
-    first, second, third = (np.ravel(reply["total"]) for reply in sent(threads, "sums"))
+    first, second, third = (np.ravel(reply["summand"]["total"]) for reply in sent(threads, "sums"))
     assert first[1] - second[1] != pytest.approx(store.scans["age"][theirs].sum())
     assert first[0] - second[0] >= 4 * store.scans.groupby("patient_id").size().min()
     assert second.all() and np.array_equal(second, third)
@@ -73,20 +78,20 @@ def test_two_tests_and_two_validations_do_not_differ_by_one_patients_class_and_l
     gone = [patients(store, f"split == '{split}' and sex == 'F'")[0] for split in ("test", "val")]
     octjax.prepare(store, withdraw=gone)
     results = threads.run(model=model).results
-    [before, after] = sent(threads, "test")
-    assert before["bins"] and "bins" not in after and "site1" not in set(results["site"])
+    [before] = sent(threads, "test")
+    assert before["bins"] and "refused" in sent(threads)[-1] and "site1" not in set(results["site"])
     assert "site1 is left out of the test: its patients differ from those of an earlier" in threads.notes
 
-    assert sent(threads, "evaluate")[-1]["bins"] and sent(threads, "fit")[-1]["metrics"]["score"]
+    assert sent(threads, "evaluate")[-1]["summand"]["cells"] and sent(threads, "fit")[-1]["metrics"]["score"]
     alone(threads, "sex", SEND_BEST, title="second")
     last = sent(threads, "evaluate")[-1]
-    assert (last["score"], last["scans"], last["bins"]) == (None, 0, None)
+    assert last["score"] is None and not any(np.any(x or 0) for x in last["summand"].values())
     assert sent(threads, "fit")[-1]["metrics"]["score"] is None
     assert threads.state == "finished" and "No validation score came from site1" in threads.notes
 
     octjax.prepare(store, withdraw=patients(store, "split == 'val' and sex == 'F'")[1])
     alone(threads, "sex", SEND_BEST, title="third")  # Two have now gone, which is this site's minimum.
-    assert sent(threads, "evaluate")[-1]["bins"]
+    assert sent(threads, "evaluate")[-1]["summand"]["cells"]
 
 
 def test_a_site_with_one_ill_validation_patient_sends_neither_their_rank_nor_their_scans(threads, store):
@@ -97,19 +102,27 @@ def test_a_site_with_one_ill_validation_patient_sends_neither_their_rank_nor_the
     replies = sent(threads, "evaluate")
     assert {x["score"] and x["score"]["metric"] for x in replies} == {None}
     assert {x["metrics"]["score"] for x in sent(threads, "fit")} == {None}
-    assert replies[-1]["scans"] == sum(replies[-1]["bins"]["scans"]) == (validated & ~ill).sum()
+    part = replies[-1]["summand"]
+    assert part["scans"] == sum(x for x, _ in part["cells"].values()) == (validated & ~ill).sum()
+    assert not part["score"]
     assert threads.state == "finished"
 
 
-def membership(members, directions=48, statistics=200):
+def membership(members, cohort=None, directions=48, statistics=200):
     """Returns the AUROC with which one scatter tells a site's patients from 100 others, if it is sent."""
     rng = np.random.default_rng(0)
     scans = rng.normal(size=(members + 100, statistics)) / np.sqrt(np.arange(1, statistics + 1))
     own = PairedStatistics(scans[:members], scans[:0], members)
-    site = Client("", 0, SimpleNamespace(store=None), None, Aggregator(), *[None] * 5, _embedded=own)
+    site = Client(
+        "", 0, SimpleNamespace(store=None), None, Aggregator(masked=bool(cohort)), *[None] * 5, _embedded=own
+    )
     mean = own.scans.mean(axis=0)
-    if not (total := site.scatter(ScatterIns(rng.normal(size=(statistics, directions)), mean)).total).any():
+    cohort = cohort or Cohort(sizes={"": members})
+    try:
+        reply = site.scatter(ScatterIns(rng.normal(size=(statistics, directions)), mean, cohort=cohort))
+    except Refusal:
         return None
+    total = decode(reply.summand)["total"]
     span, centred = np.linalg.svd(total, full_matrices=False)[0][:, : members - 1], scans - mean
     within = np.square(centred @ span).sum(axis=1) / np.square(centred).sum(axis=1)
     return roc_auc_score(np.arange(len(scans)) < members, within)
@@ -118,6 +131,14 @@ def membership(members, directions=48, statistics=200):
 def test_a_readouts_sums_do_not_span_the_patients_of_a_small_site():
     assert membership(30) is None and membership(4 * 48) is None
     assert membership(4 * 48 + 1) < 0.9
+
+
+def test_other_sites_patients_count_for_a_readout_only_if_none_of_them_can_be_left_out():
+    cohort = Cohort("", ("", "a", "b", "c"), 4, {"": 30, "a": 60, "b": 60, "c": 43})
+    assert membership(30, cohort) is not None
+    assert membership(30, cohort._replace(fewest=3)) is None
+    for sizes in {"c": 42}, {"": 31, "c": 42}, {"c": 42, "absent": 1}:
+        assert membership(30, cohort._replace(sizes=cohort.sizes | sizes)) is None
 
 
 @pytest.mark.parametrize("after_round", [1, 3])
@@ -132,6 +153,7 @@ def test_a_withdrawal_in_mid_run_stops_the_job_for_good(threads, store, monkeypa
         return reply
 
     monkeypatch.setattr(SiteJob, "fit", withdrawing)
+    threads.allow_unmasked()
     config = octjax.load_config("simclr_me:smoke", {"rounds": 3, "federation.sites": ["site0", "site1"]})
     for _ in range(2):
         run = threads.run(config, quorum=1)
@@ -147,6 +169,26 @@ def test_nothing_leaves_any_site_for_a_job_that_one_refuses(threads, rules):
     assert threads.state == "refused" and sent(threads) == [{}]
 
 
+def test_a_site_accepts_a_job_before_it_answers_anything_whatever_it_is_asked_first(threads):
+    job = organiser.training_job(threads.hub.kit.sites, threads.folder, "supervised:smoke", "age")
+
+    def answer(request, **changes):
+        rules = Rules.read((kit := threads.sites[1].kit).path, **changes)
+        return SiteJob(kit, job, None, rules.open_store(kit.path), rules).answer(request, None)
+
+    assert answer(SurveyIns()).size == (32, 40)
+    for request, changes in (ScoreIns(), {}), (SurveyIns(), {"min_patients": 11}):
+        with refused("refused"):
+            answer(request, **changes)
+
+
+def test_no_score_leaves_for_a_test_that_too_few_sites_accept(threads):
+    model = alone(threads, "sex").path
+    threads.allow("site0", jobs=["supervised"])
+    threads.run(model=model, quorum=3)
+    assert threads.state == "failed" and sent(threads, "test") == []
+
+
 def test_a_card_says_which_sites_took_part_in_which_rounds(threads, monkeypatch, tmp_path):
     fit = SiteJob.fit
 
@@ -154,7 +196,9 @@ def test_a_card_says_which_sites_took_part_in_which_rounds(threads, monkeypatch,
         return 1 / 0 if (self.name, request.config.round) == ("site2", 2) else fit(self, request, on_step)
 
     monkeypatch.setattr(SiteJob, "fit", failing)
-    run = threads.run(octjax.load_config("supervised:smoke", {"rounds": 4}), "sex")
+    threads.allow_unmasked()
+    config = octjax.load_config("supervised:smoke", {"rounds": 4, "federation.secure_aggregation": False})
+    run = threads.run(config, "sex")
     card = (
         octjax.export(run, tmp_path / "model.safetensors", model=True).with_suffix(".md").read_text("utf-8")
     )

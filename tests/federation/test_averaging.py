@@ -5,6 +5,7 @@ import pytest
 
 import octjax
 from octjax.federation.core.averaging import RunningMean
+from octjax.federation.core.in_process import reduction
 from octjax.federation.core.strategy import Strategy
 from octjax.runtime.devices import DataMesh
 from octjax.training.objectives.base import Weights
@@ -44,11 +45,8 @@ def test_the_running_mean_is_the_mean():
 
 
 def test_devices_average_by_a_reduction_and_gather_no_model():
-    server = Strategy("fedavg", None, 0.0)
-    received = model(np.ones((4, 999)), np.ones(4), np.ones(4)), np.ones(4)
-    text = (
-        DataMesh().jit(server.step).lower(server.init(model(np.ones(999), 1)), received).compile().as_text()
-    )
+    stacked = jax.device_put(np.ones((4, 999), np.uint32), (mesh := DataMesh()).split)
+    text = reduction(tuple(mesh.devices)).lower({"kernel": stacked}).compile().as_text()
     assert "all-reduce" in text and "[4,999]" not in text.partition("\n")[2]
 
 
@@ -56,7 +54,7 @@ def two_rounds(server):
     """From a kernel of 1, the sites' mean is 3 and then 4. Their variances collapse meanwhile."""
     current, found = server.init(model(1, 100)), []
     for kernels, variances in ([2, 4], [0, 0.02]), ([4, 4], [0, 0]):
-        current = server.step(current, (model(kernels, variances, [1, 3]), np.ones(2)))
+        current = server.step(current, octjax.fedavg(model(kernels, variances, [1, 3]), np.ones(2)))
         found.append(current[0])
     return found
 

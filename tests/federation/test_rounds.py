@@ -95,14 +95,14 @@ def three(store):
 @pytest.fixture
 def sent(monkeypatch):
     """The newest update of each site, and the device that made it."""
-    updates, train = {}, Client.fit
+    updates, train = {}, Client.trained
 
     def spy(client, *arguments):
         reply = train(client, *arguments)
         updates[client.name] = jax.device_get(reply.weights), jax.tree.leaves(reply.weights)[0].device
         return reply
 
-    monkeypatch.setattr(Client, "fit", spy)
+    monkeypatch.setattr(Client, "trained", spy)
     return updates
 
 
@@ -277,11 +277,11 @@ def test_a_site_sends_its_best_epoch(three, values, epoch):
 
     def work(epochs, send_best):
         config = three.client_config("C", 0, 0)._replace(steps=epochs * epoch_steps, send_best=send_best)
-        return replace(site, state=state.sites[0]).fit(
+        return replace(site, state=state.sites[0]).trained(
             FitIns(copy_on(jax.devices()[0], state.server[0]), config)
         )
 
-    update, _, metrics = work(3, send_best=True)
+    update, _, metrics, *_ = work(3, send_best=True)
     assert metrics.sent_step == epoch * epoch_steps
     np.testing.assert_array_equal(flat(update), flat(work(epoch, send_best=False).weights))
 
@@ -307,7 +307,10 @@ def test_a_site_whose_training_is_not_finite_is_named_and_left_out(three, tmp_pa
     a, b, c = three.clients
     with pytest.warns(OctjaxWarning, match="Site B's training was not finite in round [12]"):
         found = fit(changed(three, clients=[a, spoilt(b), c]), run := Run(tmp_path), checkpoint_every=1_000)
-    np.testing.assert_array_equal(flat(found), flat(after_rounds(changed(three, clients=[a, c])).server))
+    # The two runs round their shares to other steps of the fixed point.
+    np.testing.assert_allclose(
+        flat(found), flat(after_rounds(changed(three, clients=[a, c])).server), atol=1e-6
+    )
     assert run.metrics["site/B/left_out"].all() and run.metrics["loss"].notna().all()
 
     alone = changed(configured(three, rounds=5), clients=[spoilt(b)], steps={"B": 4})
@@ -335,7 +338,7 @@ def test_weights_that_overflow_in_a_sites_last_step_are_left_out_too(three, monk
     monkeypatch.setattr(training, "_step", overflowing)
     simulation = changed(three, clients=three.clients[:2], steps=three.steps | {"B": 1})
     state, counts = simulation.round(simulation.init())
-    assert [site.finite for site in counts.values()] == [True, False] and np.isfinite(
+    assert [site.finite for site in counts.sites.values()] == [True, False] and np.isfinite(
         flat(state.server)
     ).all()
 

@@ -1,39 +1,57 @@
-"""The one way out of a site. Every reply is made here, and here the coordinator puts the replies together."""
+"""The one way out of a site. Every reply is made here, and here the minimum and the masks are applied."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from octjax.common.spreadsheets import as_text
-from octjax.errors import InputError
-from octjax.federation.core.bins import make_bins, stand_ins, with_withheld_scans
+from octjax.federation.core.bins import make_bins, make_grid
+from octjax.federation.core.fixed_point import encode, encode_weights, widened
+from octjax.federation.core.masks import Masks
 from octjax.federation.core.memory import Coverage, Memory
 from octjax.federation.core.messages import (
     AcceptRes,
     ClientMetrics,
+    Cohort,
+    EmbedRes,
     EvaluateRes,
+    FitIns,
     FitRes,
+    MaskStep,
+    Part,
     Refusal,
+    Reply,
     ScoreRes,
     ScoreRow,
     SiteDescription,
     StoreChanged,
+    Summand,
     SumsRes,
     SurveyRes,
 )
+from octjax.federation.core.pooling import MEAN, by_name, weighted
 from octjax.metrics import Score
 from octjax.targets.base import Target
-from octjax.targets.kinds import Labels
 from octjax.training.objectives.base import Weights
-from octjax.training.tasks.base import ScanOutputs, Sums, Terms, TrainingTask, Validation
+from octjax.training.tasks.base import ScanOutputs, Sums, Terms, Validation
 from octjax.training.tasks.subsets import Rows
 
 MIN_PATIENTS = 5
 CHANGED = "its patients differ from those of an earlier report by too few, who could be found by subtraction"
+
+
+class Update(NamedTuple):
+    """What a round of training has found at a site."""
+
+    weights: Weights  # the shared ones
+    kept: Weights
+    metrics: ClientMetrics
+    patients: Mapping[str, int]  # behind each of the means
+    chosen_by: Validation | None  # any validation that chose the weights
 
 
 @dataclass(frozen=True)
@@ -44,6 +62,26 @@ class Aggregator:
     """No class name, count, sum, score or bin leaves unless it covers so many patients."""
     memory: Memory | None = None
     """Whom a real site has reported on. Two of its reports differ by `min_patients`, or by nobody."""
+    masked: bool = False
+    """Whether the coordinator gets only totals."""
+    masks: Masks | None = None
+    """A real site's. They cancel exactly, so a simulation gets the same totals without drawing them."""
+
+    def hidden_among(self, cohort: Cohort) -> int:
+        """Returns the fewest sites whose parts are in any total that has this site's."""
+        return cohort.fewest if self.masked else 1
+
+    def summand(self, values: Mapping[str, Any], cohort: Cohort, changes: Summand | None = None) -> Part:
+        """Returns the site's part of a sum of named arrays, and of any encoded `changes` of weights."""
+        encoded = (changes or {}) | encode(values, len(cohort.sites))
+        part = Part(self.masks.mask(encoded, cohort) if self.masks else encoded)
+        part.stands_for = {"masked": bool(self.masks), **values}
+        return part
+
+    def mask_step(self, request: MaskStep[Reply]) -> Reply:
+        if self.masks is None:
+            raise Refusal("this job has no masks")
+        return getattr(self.masks, request.verb)(request)
 
     def allows(self, patients: Any) -> Any:
         """Whether each of these numbers of patients is enough."""
@@ -57,6 +95,10 @@ class Aggregator:
     def check_training(self, patients: int) -> None:
         if not self.allows(patients):
             raise Refusal(f"it has fewer than {self.min_patients} patients to train on")
+
+    def check_fresh(self, covered: Coverage) -> None:
+        if not self._is_fresh(covered):
+            raise Refusal(CHANGED, "withheld")
 
     def scorable(self, codes: np.ndarray, patients: np.ndarray, classes: int) -> np.ndarray:
         """Returns which test scans may be scored. A sensitivity among two patients would be their results."""
@@ -84,45 +126,65 @@ class Aggregator:
 
     def description(self, patients: np.ndarray, **sizes: Any) -> SiteDescription:
         """`patients` has each training scan's."""
-        return SiteDescription(len(patients), len(set(patients)), **sizes)
+        checked = bool(self.masks and self.masks.signer.checked)
+        return SiteDescription(len(patients), len(set(patients)), **sizes, checked_keys=checked)
 
-    def sums(self, sums: Sums) -> SumsRes:
-        """Sends 0 for each entry that too few patients have a share in."""
-        return SumsRes(np.where(self.allows(sums.patients), sums.total, 0))
+    def common_sums(self, sums: Sums) -> np.ndarray:
+        """Returns 0 for each entry that too few patients have a share in."""
+        return np.where(self.allows(sums.patients), sums.total, 0)
 
-    def training_sums(self, sums_of: Callable[[Rows], Sums], covered: Coverage) -> SumsRes:
+    def sums(self, sums_of: Callable[[Rows], Sums], covered: Coverage, cohort: Cohort) -> SumsRes:
         """A task cannot start without these. So after a small change, they leave out a few more patients."""
-        if not (whole := sums_of(covered.rows)).total.any():
-            return self.sums(whole)
-        skipped = 0
-        while len(covered.rows_without(skipped)) and not self._remember(covered, skipped):
-            skipped += 1
-        return self.sums(sums_of(covered.rows_without(skipped)) if skipped else whole)
+        found, skipped = sums_of(covered.rows), 0
+        if found.total.any():
+            while len(covered.rows_without(skipped)) and not self._remember(covered, skipped):
+                skipped += 1
+        total = self.common_sums(sums_of(covered.rows_without(skipped)) if skipped else found)
+        part = self.summand({"total": widened(total)}, cohort)
+        part.stands_for["total"] = total
+        return SumsRes(part)
 
-    def readout(self, sums: Sums, directions: int, covered: Coverage) -> SumsRes:
-        """Sends a readout's sums only of several patients for each direction that they are taken in.
+    def embedding(self, patients: int, directions: int, finite: bool, covered: Coverage) -> EmbedRes:
+        """Says how many patients the site could add to a readout's sums, and how many their total needs."""
+        why = "" if self.allows(patients) else f"they would be of fewer than {self.min_patients} patients"
+        why = why or CHANGED * (not self._is_fresh(covered))
+        return EmbedRes(0 if why else patients, self._fewest_for(directions), finite, why)
+
+    def readout(self, name: str, sums: Sums, directions: int, covered: Coverage, cohort: Cohort) -> SumsRes:
+        """Sends a readout's sums only if their total is of several patients for each of their directions.
 
         With no more scans than directions, a scatter spans just those scans, and shows who is among them.
-        That test hardly errs with two patients for each direction. With four, the default, it begins to.
+        The other sites' patients count only if the total cannot be unmasked without every one of those sites.
         """
-        if sums.patients <= (most := (self.min_patients - 1) * directions):
-            return SumsRes(np.zeros_like(sums.total), f"they must be of over {most:,} patients")
-        return SumsRes(sums.total) if self._remember(covered) else SumsRes(np.zeros_like(sums.total), CHANGED)
+        if not cohort.sizes.get(name):
+            return SumsRes(self.summand({"total": np.zeros_like(sums.total)}, cohort))
+        together = self.hidden_among(cohort) == len(cohort.sites) and min(cohort.sizes.values()) >= 0
+        patients = sum(cohort.sizes.get(site, 0) for site in cohort.sites) if together else sums.patients
+        if cohort.sizes[name] != sums.patients or not self.allows(sums.patients):
+            raise Refusal("the sum counts on patients that it does not have")
+        if patients < (fewest := self._fewest_for(directions)):
+            raise Refusal(f"a readout's sums must be of {fewest:,} patients")
+        if not self._remember(covered):
+            raise Refusal(CHANGED, "withheld")
+        return SumsRes(self.summand({"total": sums.total}, cohort))
 
-    def update(
-        self,
-        weights: Weights,
-        kept: Weights,
-        metrics: ClientMetrics,
-        patients: Mapping[str, int],
-        chosen_by: Validation | None,
-        covered: Coverage,
-    ) -> FitRes:
-        """Takes the number of `patients` behind each mean, and any validation that chose the weights."""
+    def share(self, name: str, size: float, cohort: Cohort) -> float:
+        """Returns the site's share of a mean. If the others' could be set to 0, that would be its update."""
+        if self.masks and (cohort.sizes.get(name) != size or min(cohort.sizes.values()) <= 0):
+            raise Refusal("the round does not count it as the job says")
+        return cohort.sizes[name] / sum(cohort.sizes.values()) if cohort.sizes else 1.0
+
+    def update(self, found: Update, request: FitIns, share: float, covered: Coverage) -> FitRes:
+        """Sends the site's `share` of the mean weights, and its losses weighted by its steps."""
+        weights, kept, metrics, patients, chosen_by = found
         means = {name: mean for name, mean in metrics.means.items() if self.allows(patients[name])}
         scored = chosen_by and self.allows(chosen_by.patients) and self._remember(covered)
-        score = chosen_by.score if chosen_by and scored else None
-        return FitRes(weights, kept, metrics._replace(means=means, score=score))
+        score, summand = chosen_by.score if chosen_by and scored else None, None
+        if metrics.finite:
+            sums = {MEAN + name: weighted(means.get(name, np.nan), request.config.steps) for name in patients}
+            changes = encode_weights(weights, request.weights, share, len(request.cohort.sites))
+            summand = self.summand(sums, request.cohort, changes)
+        return FitRes(summand, kept, metrics._replace(means=self._own(means), score=self._own_score(score)))
 
     def validation(
         self,
@@ -131,31 +193,26 @@ class Aggregator:
         target: Target | None,
         calibrating: bool,
         figures: dict[str, float],
+        cohort: Cohort,
     ) -> EvaluateRes:
         """Sends bins only if they give the score or a calibration, and their spreads only for the latter.
 
         A rare class has no bin, score or count: the AUROC with one ill patient is that patient's rank.
+        A site with nothing to tell adds zeros, whose shapes follow from a `Validation` of no scans.
         """
-        if found is None:
-            return EvaluateRes(None, 0, None, figures)
-        if not self._remember(covered):
-            return EvaluateRes(None, 0, None, figures, withheld=CHANGED)
-        reply = EvaluateRes(found.score, found.scans, None, figures)
-        if not self.allows(found.patients):
+        sums = self._binned(target, found.outputs, calibrating) if found and target and found.outputs else {}
+        sums = {"scans": found.scans if found else 0} | sums
+        score, why = None, ""
+        if not (found and found.scans) or (why := CHANGED * (not self._remember(covered))):
+            sums = {name: np.zeros_like(x) for name, x in sums.items()}
+        elif self.allows(found.patients):
+            score = found.score
+        else:
             why = f"a part of it would rest on fewer than {self.min_patients} patients"
-            reply = reply._replace(score=None, withheld=why)
-        if not (target and target.class_names and found.outputs):
-            return reply
-        bins = None
-        if target.predicts_classes or calibrating:
-            bins = make_bins(target, found.outputs, self.min_patients, spreads=calibrating)
-        codes, patients = target.codes(found.outputs.targets), found.outputs.patients
-        common = self._common(codes, patients)
-        # A calibration needs the rare classes' size, so each counts as half the minimum of usual patients.
-        usual = common.sum() / max(len(set(patients[common])), 1)
-        guess = math.ceil(len(set(codes[~common])) * usual * self.min_patients / 2)
-        scans = max(common.sum(), bins.scans.sum() if bins else 0)  # A forecast's bins are weighted.
-        return reply._replace(scans=int(scans), bins=bins, rare_scans=guess)
+        sums["score"] = by_name({score.metric: score.value} if score else {}, sums["scans"])
+        summand = self.summand(sums | {"figures": by_name(figures, 1)}, cohort)
+        binned = bool(np.any(sums.get("cells", 0)))
+        return EvaluateRes(summand, self._own_score(score), self._own(figures), binned, why)
 
     def scores(
         self,
@@ -193,51 +250,41 @@ class Aggregator:
         """Returns which scans are of a class that enough patients have."""
         return self.allows(pd.Series(patients).groupby(codes).transform("nunique").to_numpy())
 
-    def _remember(self, covered: Coverage, skipped: int = 0) -> bool:
-        """Notes that these patients are reported on, unless only a few differ from an earlier report's."""
+    def _binned(self, target: Target, found: ScanOutputs, calibrating: bool) -> dict[str, Any]:
+        """Returns the scans of the common classes, their grid, and a guess at each class's other scans."""
+        if not target.class_names:
+            return {}
+        codes = target.codes(found.targets)
+        common = self._common(codes, found.patients)
+        if not (target.predicts_classes or calibrating):
+            return {"scans": common.sum()}
+        grid = make_grid(target, found, self.min_patients, spreads=calibrating)
+        binned = grid["cells"][:, 0].reshape(len(target.class_names), -1).sum(axis=1)
+        # A calibration needs the rare classes' size, so each counts as half the minimum of usual patients.
+        usual = common.sum() / max(len(set(found.patients[common])), 1)
+        guess = math.ceil(len(set(codes[~common])) * usual * self.min_patients / 2)
+        scans, lacks = max(common.sum(), binned.sum()), binned == 0  # A forecast's bins are weighted.
+        unbinned = lacks * binned.any() * (scans + guess - binned.sum()) / max(lacks.sum(), 1)
+        return grid | {"scans": scans, "unbinned": unbinned}
+
+    def _own(self, figures: Mapping[str, float]) -> dict[str, float]:
+        """Under masks, a site says which figures it has added, and not their values."""
+        return {name: np.nan if self.masks else value for name, value in figures.items()}
+
+    def _own_score(self, score: Score | None) -> Score | None:
+        return score._replace(value=np.nan) if score and self.masks else score
+
+    def _fewest_for(self, directions: int) -> int:
+        return (self.min_patients - 1) * directions + 1
+
+    def _is_fresh(self, covered: Coverage, skipped: int = 0) -> bool:
+        """Whether these patients differ from each earlier report's by nobody, or by enough."""
         if self.memory is None:
             return True
-        if fresh := self.allows(self.memory.changes(covered.topic, groups := covered.groups(skipped))).all():
-            self.memory.add(covered.topic, groups)
-        return bool(fresh)
+        return bool(self.allows(self.memory.changes(covered.topic, covered.groups(skipped))).all())
 
-
-def add_up(replies: Iterable[SumsRes]) -> np.ndarray:
-    return np.sum([reply.total for reply in replies], axis=0, dtype=float)
-
-
-def fit_task(task: TrainingTask, total: np.ndarray, advice: str = "") -> TrainingTask:
-    """Fits the task to the sites' total, in which what they all withheld looks like what nobody has."""
-    try:
-        return task.fitted(total)
-    except InputError:
-        raise InputError(
-            "At no site do enough training patients have what is to be learnt, and a site tells nothing of "
-            f"fewer than its min_patients.{advice}",
-            "few-patients",
-        ) from None
-
-
-def pool_validation(replies: Mapping[str, EvaluateRes], target: Target | None) -> Validation:
-    """Scores classes on all sites' bins together, and anything else by the sites' mean score."""
-    figures = {f"site/{site}/{key}": x for site, one in replies.items() for key, x in one.figures.items()}
-    figures |= pd.DataFrame([reply.figures for reply in replies.values()]).mean().to_dict()
-    score, outputs = _mean_score(replies.values(), target), None
-    if target and (binned := [(x.bins, x.scans + x.rare_scans) for x in replies.values() if x.bins]):
-        pooled = stand_ins([bins for bins, _ in binned])
-        if target.predicts_classes and len(set(target.codes(pooled.targets))) == len(target.class_names):
-            score = Labels(target, pooled.targets).score(np.arange(len(pooled.targets)), pooled.outputs)
-        if all(bins.spreads is not None for bins, _ in binned):
-            outputs = with_withheld_scans(target, binned)
-    return Validation(score, sum(reply.scans for reply in replies.values()), outputs, figures)
-
-
-def _mean_score(replies: Iterable[EvaluateRes], target: Target | None) -> Score:
-    """A site that lacks a class has another metric, which counts only if no site has the main one."""
-    unknown = target.metrics[0].score(np.nan) if target else Score("score", np.nan)
-    scored = [(reply.score, reply.scans) for reply in replies if reply.score]
-    main = [score for score, _ in scored if target and score.metric == target.metrics[0].name]
-    first = [*main, *(score for score, _ in scored), unknown][0]
-    alike = [(x.value, scans) for x, scans in scored if x.metric == first.metric and not np.isnan(x.value)]
-    values, scans = np.reshape(alike, (-1, 2)).T
-    return first._replace(value=float(np.average(values, weights=scans)) if alike else np.nan)
+    def _remember(self, covered: Coverage, skipped: int = 0) -> bool:
+        """Notes that these patients are reported on, unless only a few differ from an earlier report's."""
+        if (fresh := self._is_fresh(covered, skipped)) and self.memory:
+            self.memory.add(covered.topic, covered.groups(skipped))
+        return fresh

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
 
@@ -12,7 +12,8 @@ from flax.traverse_util import flatten_dict
 
 from octjax.data.loader import Loader
 from octjax.data.sampling import Sampler
-from octjax.federation.core.aggregator import Aggregator
+from octjax.federation.core.aggregator import Aggregator, Update
+from octjax.federation.core.fixed_point import within_range
 from octjax.federation.core.local_training import LocalTraining
 from octjax.federation.core.memory import Coverage
 from octjax.federation.core.messages import (
@@ -21,10 +22,12 @@ from octjax.federation.core.messages import (
     ClientMetrics,
     DescribeIns,
     EmbedIns,
+    EmbedRes,
     EvaluateIns,
     EvaluateRes,
     FitIns,
     FitRes,
+    MomentsIns,
     Refusal,
     Reply,
     Request,
@@ -103,9 +106,15 @@ class Client:
 
     def sums(self, request: SumsIns) -> SumsRes:
         covered = Coverage("sums", self.task.store, self.train, self.task.truth, by_class=False)
-        return self.aggregator.training_sums(self.task.sums, covered)
+        return self.aggregator.sums(self.task.sums, covered, request.cohort)
 
     def fit(self, request: FitIns, on_step: Callable[[], None] = lambda: None) -> FitRes:
+        size = len(self.train) if self.task.spec.federated.weighting == "size" else 1
+        share = self.aggregator.share(self.name, size, request.cohort)
+        request = replace(request, weights=jax.device_put(request.weights))
+        return self.aggregator.update(self.trained(request, on_step), request, share, self._validated)
+
+    def trained(self, request: FitIns, on_step: Callable[[], None] = lambda: None) -> Update:
         """Trains on the device of the weights. Schedules, batches and views go on from earlier rounds."""
         shared, config, kept = jax.device_put(request.weights), request.config, self.state
         assert kept is not None
@@ -125,7 +134,8 @@ class Client:
 
         reports = jax.device_get(reports)
         stalled = max(in_a_row for _, in_a_row in reports) >= min(config.max_skipped_in_a_row, config.steps)
-        if finite := bool(_is_finite(weights)) and not stalled:
+        start = shared if len(request.cohort.sites) > 1 else None
+        if finite := bool(within_range(weights, start)) and not stalled:
             optimizer = state.optimizer if config.keep_optimizer else None
             self.state = kept = jax.device_get(
                 ClientState(only(weights, kept.weights), optimizer, kept.rounds + 1)
@@ -135,26 +145,30 @@ class Client:
         patients = dict.fromkeys(means, self.task.patients_in(loader, batches[:BATCHES_COUNTED]))
         patients |= dict.fromkeys(health, self.task.patients_in(loader, batches[-1:]))
         metrics = ClientMetrics(finite, int(state.skipped), means | health, best.step or config.steps, None)
-        return self.aggregator.update(
-            only(weights, shared), kept.weights, metrics, patients, chosen_by, self._validated
-        )
+        return Update(only(weights, shared), kept.weights, metrics, patients, chosen_by)
 
     def evaluate(self, request: EvaluateIns) -> EvaluateRes:
         weights, target = jax.device_put(request.weights), self.task.label_target
         found = self.evaluate_fn(weights) if self.evaluate_fn else None
+        if not found and target and (blank := self.task.evaluate_fn(self.train[:1], self.seed)):
+            found = blank(weights)._replace(scans=0)  # for the shapes of its zeros
         figures = self.monitor(weights) if self.monitor else {}
-        return self.aggregator.validation(found, self._validated, target, request.calibrating, figures)
+        facts = target, request.calibrating, figures, request.cohort
+        return self.aggregator.validation(found, self._validated, *facts)
 
-    def embed(self, request: EmbedIns) -> SumsRes:
+    def embed(self, request: EmbedIns) -> EmbedRes:
         self._embedded = found = self.task.embed(jax.device_put(request.weights), self.train, request.share)
-        directions = most_directions(cast(PretrainingSpec, self.task.spec).readout, found.scans.shape[1])
-        return self.aggregator.readout(Sums(found.moments(), found.patients), directions, self._embeddable)
+        finite = bool(np.isfinite(found.moments()).all())
+        return self.aggregator.embedding(found.patients, self._directions, finite, self._embeddable)
+
+    def moments(self, request: MomentsIns) -> SumsRes:
+        sums = Sums(self._statistics.moments(), self._statistics.patients)
+        return self.aggregator.readout(self.name, sums, self._directions, self._embeddable, request.cohort)
 
     def scatter(self, request: ScatterIns) -> SumsRes:
-        if (found := self._embedded) is None:
-            raise Refusal("it was restarted while the readout was being fitted")
-        sums = Sums(found.scatter(request.matrix, request.mean), found.patients)
-        return self.aggregator.readout(sums, request.matrix.shape[1], self._embeddable)
+        sums = Sums(self._statistics.scatter(request.matrix, request.mean), self._statistics.patients)
+        directions = request.matrix.shape[1]
+        return self.aggregator.readout(self.name, sums, directions, self._embeddable, request.cohort)
 
     def loader(self, sharding: jax.sharding.Sharding | None = None) -> Loader:
         sharding = sharding or jax.sharding.make_single_device_sharding(jax.local_devices()[0])
@@ -165,6 +179,16 @@ class Client:
         return np.concatenate(
             [self.train, self.validation[: None if learns_from_validation(self.task) else 0]]
         )
+
+    @property
+    def _statistics(self) -> PairedStatistics:
+        if self._embedded is None:
+            raise Refusal("it was restarted while the readout was being fitted")
+        return self._embedded
+
+    @property
+    def _directions(self) -> int:
+        return most_directions(cast(PretrainingSpec, self.task.spec).readout, self._statistics.scans.shape[1])
 
     @cached_property
     def _validated(self) -> Coverage:
@@ -190,8 +214,3 @@ def held_rows(task: TrainingTask, held: np.ndarray) -> list[Rows]:
 @jax.jit
 def _copy(weights: Weights) -> Weights:
     return jax.tree.map(jax.numpy.copy, weights)
-
-
-@jax.jit
-def _is_finite(weights: Weights) -> jax.Array:
-    return jax.numpy.stack([jax.numpy.isfinite(leaf).all() for leaf in jax.tree.leaves(weights)]).all()

@@ -1,6 +1,6 @@
 """A server with its task: it starts, validates and saves the model, whatever transport reaches the sites."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -8,10 +8,19 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from octjax.errors import BadConfig, some, warn
-from octjax.federation.core.aggregator import CHANGED, add_up, pool_validation
+from octjax.federation.core.aggregator import CHANGED
 from octjax.federation.core.averaging import RunningMean
 from octjax.federation.core.local_training import LocalTraining
-from octjax.federation.core.messages import AcceptIns, EmbedIns, EvaluateIns, EvaluateRes, ScatterIns, SumsRes
+from octjax.federation.core.messages import (
+    AcceptIns,
+    EmbedIns,
+    EmbedRes,
+    EvaluateIns,
+    EvaluateRes,
+    MomentsIns,
+    ScatterIns,
+)
+from octjax.federation.core.pooling import pool_validation
 from octjax.federation.core.server import Server, ServerState, Transport
 from octjax.federation.core.sharing import shared_part, unite
 from octjax.storage.run import Run
@@ -62,18 +71,19 @@ class Federation(Server):
                 kept.add(site.weights, share)
         return unite(state.server[0], self.transport.mesh.replicate(kept.mean))
 
-    def validate(self, weights: Weights, saving: bool = False) -> Validation | None:
-        """Returns what the sites make of the weights. For `saving` a label's model, that needs a quorum."""
-        target = self.task.label_target
+    def validate(self, weights: Weights, saving: bool = False, number: int = 0) -> Validation | None:
+        """Returns what the sites make of round `number`. `saving` a label's model needs a quorum."""
+        target, found, replies = self.task.label_target, None, {}
         calibrating = saving and target is not None
-        requests = dict.fromkeys(self.validating, EvaluateIns(weights, calibrating))
-        if calibrating:
-            replies = self.transport.ask(requests, "calibration", "the job's")
-        else:
-            replies = self.transport.ask(requests, "this round's validation", "none")
-        if self.rules.result == "best" and len(replies) < len(requests):
+        if self.validating:
+            # Under masks, a site that does not validate adds zeros.
+            asked = self.transport.sites if self.transport.masked else self.validating
+            requests = dict.fromkeys(asked, EvaluateIns(weights, calibrating, number))
+            total = self.transport.add_up(requests, "the job's" if calibrating else "none")
+            replies = {name: reply for name, reply in total.replies.items() if name in self.validating}
+            found = pool_validation(total, target, calibrating) if replies else None
+        if self.rules.result == "best" and len(replies) < len(self.validating):
             warn("The choice of the best round thus compares scores of different patients.", "few-patients")
-        found = pool_validation(replies, target) if replies else None
         if saving:
             self._warn_of_withheld("validation score", replies)
             if self.rules.result == "best" and found and np.isnan(found.score.value):
@@ -81,7 +91,7 @@ class Federation(Server):
         if calibrating and target and target.class_names:
             if not (found and found.outputs):
                 warn(UNCALIBRATED + self.small_site_advice, "not-calibrated")
-            elif unbinned := [name for name, x in replies.items() if not x.bins and x.withheld != CHANGED]:
+            elif unbinned := [name for name, x in replies.items() if not x.binned and x.withheld != CHANGED]:
                 warn(
                     f"The calibration leaves out {some(unbinned)}, where no class has enough validation "
                     f"patients.{self.small_site_advice}",
@@ -120,18 +130,42 @@ class Federation(Server):
     def draw_pairs(self, log: Log) -> None:
         """Logs a picture of the first views, if any scans are at hand."""
 
-    def _warn_of_withheld(self, what: str, replies: Mapping[str, EvaluateRes | SumsRes]) -> None:
+    def _warn_of_withheld(self, what: str, replies: Mapping[str, EvaluateRes | EmbedRes]) -> None:
         for why in sorted({reply.withheld for reply in replies.values()} - {""}):
             names = [name for name, reply in replies.items() if reply.withheld == why]
             warn(f"No {what} came from {some(names)}: {why}.{self.small_site_advice}", "withheld")
 
     def _embed(self, weights: Weights, share: float) -> Embedded:
-        requests = dict.fromkeys(self.transport.sites, EmbedIns(weights, share))
-        replies = self.transport.ask(requests, "the readout", "the job's")
+        """Has the sites embed this `share` of their scans, or more if that makes the patients enough."""
+        everyone = {name: site.train_patients for name, site in self.transport.sites.items()}
+        while True:
+            requests = dict.fromkeys(self.transport.sites, EmbedIns(weights, share))
+            replies = self.transport.ask(requests, "the readout", "the job's")
+            sizes = self._sending({name: reply.patients for name, reply in replies.items()}, replies)
+            if share >= 1 or any(sizes.values()) or not any(self._sending(everyone, replies).values()):
+                break
+            share = min(2 * share, 1)
+        whose = "in all" if self.transport.masked else "at a site"
+        for name, reply in replies.items():
+            if reply.patients and not sizes[name]:
+                why = f"they must be of {reply.fewest:,} patients {whose}. Fewer readout.features need fewer"
+                replies[name] = reply._replace(withheld=why)
         self._warn_of_withheld("sums for the readout", replies)
-        senders = [name for name, reply in replies.items() if not reply.withheld]
-        return add_up(replies.values()), partial(self._scatter, senders)
+        total = partial(self._readout_total, sizes)
+        if not all(reply.finite for reply in replies.values()):
+            moments = np.full(1, np.nan)
+        else:
+            moments = total(MomentsIns()) if any(sizes.values()) else np.zeros(1)
+        return moments, lambda matrix, mean: total(ScatterIns(matrix, mean))
 
-    def _scatter(self, sites: Iterable[str], matrix: np.ndarray, mean: np.ndarray | None) -> np.ndarray:
-        requests = dict.fromkeys(sites, ScatterIns(matrix, mean))
-        return add_up(self.transport.ask(requests, "the readout", "all").values())
+    def _sending(self, patients: Mapping[str, int], replies: Mapping[str, EmbedRes]) -> dict[str, int]:
+        """Returns each site's `patients`, or 0 if too few for its rule. Under masks, their total counts."""
+        sizes = {name: 0 if reply.withheld else patients[name] for name, reply in replies.items()}
+        for name in sorted(sizes, key=lambda name: -replies[name].fewest):
+            if (sum(sizes.values()) if self.transport.masked else sizes[name]) < replies[name].fewest:
+                sizes[name] = 0
+        return sizes
+
+    def _readout_total(self, sizes: Mapping[str, int], request: MomentsIns | ScatterIns) -> np.ndarray:
+        asked = [name for name in sizes if sizes[name] or self.transport.masked]
+        return self.transport.add_up(dict.fromkeys(asked, request), "all", 0, sizes).values["total"]

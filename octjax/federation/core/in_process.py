@@ -4,29 +4,32 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from threading import Event
 from typing import Any
 
 import jax
-from jaxtyping import Array
+import numpy as np
 
 from octjax.common.hosts import gather
-from octjax.federation.core.averaging import RunningMean
 from octjax.federation.core.client import Client
+from octjax.federation.core.fixed_point import add_up, by_place, layout_of_weights
 from octjax.federation.core.messages import (
     ClientMetrics,
     DescribeIns,
     FitIns,
+    FitRes,
     Reply,
     Request,
     SiteDescription,
+    Summand,
+    Summed,
     from_bytes,
     to_bytes,
 )
 from octjax.federation.core.server import Abandoned, ClientState, Hooks, Quorum
+from octjax.federation.core.summing import Total, addressed, plan_cohort
 from octjax.runtime.devices import DataMesh
-from octjax.training.objectives.base import Weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +43,10 @@ class InProcess:
     def sites(self) -> dict[str, SiteDescription]:
         return {client.name: client.answer(DescribeIns()) for client in self.clients}
 
+    @property
+    def masked(self) -> bool:
+        return self.clients[0].aggregator.masked
+
     def ask(self, requests: Mapping[str, Request[Reply]], purpose: str, quorum: Quorum) -> dict[str, Reply]:
         replies = {}
 
@@ -51,39 +58,55 @@ class InProcess:
         replies = _from_all_hosts(replies)
         return {name: from_bytes(request.reply_type(), replies[name]) for name, request in requests.items()}
 
+    def add_up(
+        self,
+        requests: Mapping[str, Summed[Any]],
+        quorum: Quorum,
+        spare: int | None = None,
+        sizes: Mapping[str, float] | None = None,
+    ) -> Total:
+        cohort = plan_cohort(requests, self.masked, spare, sizes or {})
+        replies = self.ask(addressed(requests, cohort), cohort.purpose, quorum)
+        return Total.of(add_up(reply.summand for reply in replies.values()), replies, cohort)
+
     def fit(
         self,
         requests: Mapping[str, FitIns],
         states: dict[str, ClientState],
         shares: Mapping[str, float],
         hooks: Hooks,
-    ) -> tuple[tuple[Weights, Array], dict[str, ClientMetrics]]:
-        shared, news = next(iter(requests.values())).weights, {}
+    ) -> Total:
+        requests, news = addressed(requests, cohort := plan_cohort(requests, self.masked, None, shares)), {}
+        shared = next(iter(requests.values())).weights
 
-        def take_turns(clients: Iterator[Client], device: jax.Device, check: Callable[[], None]) -> Any:
+        def take_turns(clients: Iterator[Client], device: jax.Device, check: Callable[[], None]) -> Summand:
             def stepped() -> None:
                 check()
                 hooks.on_step()
 
-            updates = RunningMean(copy_on(device, shared))
-            for client in clients:
-                client.state = before = states[client.name]
-                reply = client.fit(_delivered(requests[client.name], device), stepped)
-                if reply.metrics.finite:
-                    updates.add(reply.weights, shares[client.name])
-                after = (client.state or before).replace(weights=reply.kept)
-                news[client.name] = [to_bytes(reply.metrics), jax.tree.leaves(after)]
-            return updates.mean, jax.device_put(updates.weight, jax.tree.leaves(updates.mean)[0].sharding)
+            def summands() -> Iterator[Summand]:
+                for client in clients:
+                    client.state = before = states[client.name]
+                    reply = client.fit(_delivered(requests[client.name], device), stepped)
+                    after = (client.state or before).replace(weights=reply.kept)
+                    news[client.name] = [to_bytes(reply.metrics), jax.tree.leaves(after)]
+                    yield from [reply.summand] if reply.summand else []
+
+            return add_up(summands())
 
         steps = {name: request.config.steps for name, request in requests.items()}
-        means, metrics = self._side_by_side(steps, take_turns, hooks), {}
+        totals, replies = self._side_by_side(steps, take_turns, hooks), {}
         for _ in range(sum(steps[name] for name in steps if name not in news)):
             hooks.on_step()  # the other hosts' steps
         # Every host holds every client's state, so that any can take it next round, or after a restart.
         for name, (encoded, leaves) in _from_all_hosts(news).items():
-            metrics[name] = from_bytes(ClientMetrics, encoded)
             states[name] = jax.tree.unflatten(jax.tree.structure(states[name]), leaves)
-        return _stacked(self.mesh, means), metrics
+            metrics = from_bytes(ClientMetrics, encoded)
+            replies[name] = FitRes({} if metrics.finite else None, states[name].weights, metrics)
+        on_devices, on_host = zip(*map(by_place, totals), strict=True)
+        total = add_up(gather(add_up(on_host)))
+        total |= _over_devices(self.mesh, on_devices, layout_of_weights(shared)) if total else {}
+        return Total.of(total, replies, cohort)
 
     def _side_by_side(self, loads: Mapping[str, int], work: Callable[..., Any], hooks: Hooks) -> list[Any]:
         """Calls `work` for each device of this host, with its clients, the device, and a check to call."""
@@ -143,14 +166,26 @@ def _from_all_hosts(by_name: dict[str, Any]) -> dict[str, Any]:
     return {name: value for host in gather(by_name) for name, value in host.items()}
 
 
-def _stacked(mesh: DataMesh, trees: Sequence[Any]) -> Any:
-    """Joins the local devices' trees into one with a leading axis over all devices. Nothing moves."""
+def _over_devices(mesh: DataMesh, totals: Sequence[Summand], layout: Mapping[str, Any]) -> Summand:
+    """Adds up all devices' changes of weights by one reduction. `totals` has each local device's, if any."""
+    zeros = {name: np.zeros(shape, dtype) for name, (dtype, shape) in layout.items() if dtype == "uint32"}
+    own = [x or jax.device_put(zeros, on) for x, on in zip(totals, mesh.local_devices, strict=True)]
+    if len(mesh.devices) == 1:
+        return own[0]
 
     def stack(*leaves: jax.Array) -> jax.Array:
         shape = (len(mesh.devices), *leaves[0].shape[1:])
         return jax.make_array_from_single_device_arrays(shape, mesh.split, list(leaves))
 
-    return jax.tree.map(stack, *map(_with_axis, trees))
+    return reduction(tuple(mesh.devices))(jax.tree.map(stack, *map(_with_axis, own)))
+
+
+@lru_cache(maxsize=8)
+def reduction(devices: tuple[jax.Device, ...]) -> Any:
+    def total(stacked: Summand) -> Summand:
+        return jax.tree.map(lambda leaf: leaf.sum(axis=0, dtype=leaf.dtype), stacked)
+
+    return jax.jit(total, out_shardings=DataMesh(devices).whole)
 
 
 @jax.jit

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 import jax
@@ -13,8 +13,7 @@ from octjax.common.hosts import gather, leads
 from octjax.common.progress import progress
 from octjax.errors import TrainingError, some, warn
 from octjax.federation.core.federation import Federation
-from octjax.federation.core.messages import ClientMetrics
-from octjax.federation.core.server import Abandoned, Hooks, ServerState
+from octjax.federation.core.server import Abandoned, Hooks, RoundMetrics, ServerState
 from octjax.storage.run import Run
 from octjax.training.checkpoints import Checkpoints
 from octjax.training.diagnostics import CollapseWatch
@@ -117,7 +116,7 @@ def _take_round(
 ) -> tuple[Saved, Weights, Validation | None, dict[str, float]]:
     """Returns the next state, the round's model, what validation made of that, and the log's row."""
     since, task = time.perf_counter(), federation.task
-    state, metrics = federation.round(saved.standing, hooks)
+    state, (metrics, means) = federation.round(saved.standing, hooks)
     number, steps = int(state.round), sum(federation.steps[name] for name in metrics)
     wasted = 0 if any(site.finite for site in metrics.values()) else saved.wasted_steps + steps
     if wasted >= federation.spec.max_skipped_in_a_row:
@@ -127,7 +126,7 @@ def _take_round(
             "not-finite",
         )
     saved = saved.replace(standing=state, wasted_steps=np.array(wasted, np.int32))
-    row = {"round": number} | _summarise(number, metrics, federation.steps)
+    row = {"round": number} | _summarise(number, RoundMetrics(metrics, means))
     row |= {f"site/{name}/left_out": 1 for name in federation.chosen(number - 1) if name not in metrics}
     model = jax.block_until_ready(federation.model(state))
 
@@ -138,7 +137,7 @@ def _take_round(
 
     if saved.best and saved.best_merit == -np.inf:  # Until a round has a score, the last one is the result.
         saved = saved.replace(best=model)
-    if found := federation.validate(model, saving):
+    if found := federation.validate(model, saving, number):
         row |= {f"validation_{found.score.metric}": found.score.value, **(found.figures or {})}
         score = np.array(found.score.signed, np.float32)
         if saved.best and Best(saved.best_merit).beaten_by(score, number):
@@ -146,15 +145,10 @@ def _take_round(
     return saved, model, found, row
 
 
-def _summarise(
-    number: int, metrics: Mapping[str, ClientMetrics], steps: Mapping[str, int]
-) -> dict[str, float]:
-    """Returns means over the steps of the sites that were averaged, and each site's own figures."""
-    row = dict.fromkeys(["loss", "feature_spread", "effective_rank"], np.nan)
-    for key in dict.fromkeys(key for site in metrics.values() for key in site.means):
-        used = [name for name, site in metrics.items() if site.finite and key in site.means]
-        means, weights = [metrics[name].means[key] for name in used], [steps[name] for name in used]
-        row[key] = np.average(means, weights=weights).item() if used else np.nan
+def _summarise(number: int, found: RoundMetrics) -> dict[str, float]:
+    """Returns the round's means, and each site's own figures. Under masks, its losses and score are NaN."""
+    metrics, row = found.sites, dict.fromkeys(["loss", "feature_spread", "effective_rank"], np.nan)
+    row |= dict(sorted(found.means.items()))
     if number == 1 and (silent := [name for name, site in metrics.items() if "loss" not in site.means]):
         warn(f"No loss came from {some(silent)}, as a round there covers too few patients.", "withheld")
     row["skipped"] = sum(site.skipped for site in metrics.values())

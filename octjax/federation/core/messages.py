@@ -4,7 +4,7 @@ The coordinator sends a `Request`, and the site's `Aggregator` makes the reply t
 """
 
 import unicodedata
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, field, is_dataclass
 from functools import cache
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
 
@@ -18,6 +18,14 @@ from octjax.metrics import Score
 from octjax.training.objectives.base import Weights
 
 Reply = TypeVar("Reply")
+Summand = dict[str, Any]
+"""A site's part of a sum: named arrays in fixed point, which a real site has also masked."""
+
+
+class Part(dict[str, Any]):
+    """A `Summand` as a site makes it. Only the site's own log has what it `stands_for`."""
+
+    stands_for: dict[str, Any]
 
 
 class Refusal(InputError):
@@ -56,15 +64,49 @@ class SiteDescription(NamedTuple):
     batch: dict[str, tuple[str, tuple[int, ...]]]  # each array's type and shape, by its path
     gaps_days: tuple[float, ...]  # the shortest and the longest that a forecaster learns from
     validates: bool
+    checked_keys: bool = False  # whether it has been given the other sites' fingerprints
 
     @property
     def epoch_steps(self) -> int:
         return -(-self.epoch_size // self.batch_size)
 
 
+class Cohort(NamedTuple):
+    """The sites of one sum, and the terms on which it is unmasked."""
+
+    purpose: str = ""  # which no other sum of the job has
+    sites: tuple[str, ...] = ("",)
+    fewest: int = 1  # of them, over whom it may be unmasked; 1 if it is not masked
+    sizes: dict[str, float] = {}  # noqa: RUF012
+    """What each site counts for, or its patients. Each checks its own, and all are told the same."""
+    sealed: dict[str, dict[str, bytes]] = {}  # noqa: RUF012
+    """The shares of the masks, by their sender and their receiver."""
+
+
 class SumsRes(NamedTuple):
-    total: np.ndarray
-    withheld: str = ""  # why the total is 0, if that is not the sum
+    summand: Summand
+
+
+class EmbedRes(NamedTuple):
+    patients: int  # whose scans it has embedded, or 0 if it will send no sums
+    fewest: int  # that must be behind any total of its sums
+    finite: bool
+    withheld: str = ""  # why it will send none
+
+
+class KeysRes(NamedTuple):
+    sealing: bytes
+    pairing: bytes
+    certificate: bytes
+    signature: bytes
+
+
+class SharesRes(NamedTuple):
+    shares: dict[str, bytes]  # sealed, by the site that each is for; or open, by the site whose secret it is
+
+
+class ConfirmRes(NamedTuple):
+    signature: bytes
 
 
 class ClientConfig(NamedTuple):
@@ -87,9 +129,9 @@ class ClientMetrics(NamedTuple):
 
 
 class FitRes(NamedTuple):
-    weights: Weights
+    summand: Summand | None  # its share of the mean weights and losses, if they are finite
     kept: Weights  # those that are not shared, whose mean completes the model
-    metrics: ClientMetrics
+    metrics: ClientMetrics  # under masks, its own losses and score are NaN
 
 
 class Bins(NamedTuple):
@@ -103,11 +145,12 @@ class Bins(NamedTuple):
 
 
 class EvaluateRes(NamedTuple):
+    """Under masks, the values of the site's own score and figures are NaN."""
+
+    summand: Summand  # its score, figures, counts and bins
     score: Score | None
-    scans: int  # of the classes that enough patients have
-    bins: Bins | None
     figures: dict[str, float]  # more to log
-    rare_scans: int = 0  # a guess at those of the other classes, which does not depend on their number
+    binned: bool = False  # whether it has added any bin
     withheld: str = ""  # why there is no score
 
 
@@ -133,10 +176,25 @@ class ScoreRes(NamedTuple):
 class Request(Generic[Reply]):
     verb: ClassVar[str]
     """The method that answers it."""
+    growth: ClassVar[int] = 1
+    """How many times as large as the request's arrays the reply's may be."""
 
     @classmethod
     def reply_type(cls) -> type[Reply]:
         return get_args(cls.__orig_bases__[0])[0]  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class Summed(Request[Reply]):
+    """Its reply has a `summand`, of which the coordinator gets only the sites' total."""
+
+    growth = 4
+    cohort: Cohort = field(default=Cohort(), kw_only=True)
+
+    @property
+    def purpose(self) -> str:
+        """Names the sum, for people and for the sites. Sums of one purpose must be over the same sites."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -159,29 +217,38 @@ class DescribeIns(Request[SiteDescription]):
 
 
 @dataclass(frozen=True)
-class SumsIns(Request[SumsRes]):
+class SumsIns(Summed[SumsRes]):
     """Asks for the sums over the training scans to which the task is fitted."""
 
-    verb = "sums"
+    verb, purpose = "sums", "the task's sums"
 
 
 @dataclass(frozen=True)
-class FitIns(Request[FitRes]):
-    verb = "fit"
+class FitIns(Summed[FitRes]):
+    verb, growth = "fit", 1
     weights: Weights  # the shared ones; those that stay at the sites are None
     config: ClientConfig
 
+    @property
+    def purpose(self) -> str:
+        return f"round {self.config.round + 1}"
+
 
 @dataclass(frozen=True)
-class EvaluateIns(Request[EvaluateRes]):
+class EvaluateIns(Summed[EvaluateRes]):
     verb = "evaluate"
     weights: Weights
     calibrating: bool
+    round: int = 0  # from 1
+
+    @property
+    def purpose(self) -> str:
+        return "calibration" if self.calibrating else f"the validation of round {self.round}"
 
 
 @dataclass(frozen=True)
-class EmbedIns(Request[SumsRes]):
-    """Has the site embed this share of its training scans for a readout, and asks for their moments."""
+class EmbedIns(Request[EmbedRes]):
+    """Has the site embed this share of its training scans for a readout."""
 
     verb = "embed"
     weights: Weights
@@ -189,10 +256,17 @@ class EmbedIns(Request[SumsRes]):
 
 
 @dataclass(frozen=True)
-class ScatterIns(Request[SumsRes]):
+class MomentsIns(Summed[SumsRes]):
+    """Asks for the `PairedStatistics.moments` of the scans that the site has embedded."""
+
+    verb, purpose = "moments", "the readout"
+
+
+@dataclass(frozen=True)
+class ScatterIns(Summed[SumsRes]):
     """Asks for the `PairedStatistics.scatter` of the scans that the site has embedded."""
 
-    verb = "scatter"
+    verb, purpose = "scatter", MomentsIns.purpose
     matrix: np.ndarray
     mean: np.ndarray | None
 
@@ -202,6 +276,41 @@ class ScoreIns(Request[ScoreRes]):
     """Has the site score the job's model on its test patients."""
 
     verb = "test"
+
+
+class MaskStep(Request[Reply]):
+    """One of the four exchanges around a masked sum, in which nothing depends on a patient."""
+
+
+@dataclass(frozen=True)
+class KeysIns(MaskStep[KeysRes]):
+    verb = "keys"
+    purpose: str
+
+
+@dataclass(frozen=True)
+class SharesIns(MaskStep[SharesRes]):
+    verb = "shares"
+    cohort: Cohort
+    keys: dict[str, KeysRes]
+
+
+@dataclass(frozen=True)
+class ConfirmIns(MaskStep[ConfirmRes]):
+    verb = "confirm"
+    sites: tuple[str, ...]  # whose masked parts have arrived
+
+
+@dataclass(frozen=True)
+class UnmaskIns(MaskStep[SharesRes]):
+    verb = "unmask"
+    signatures: dict[str, bytes]
+
+
+def request_types(base: type = Request) -> dict[str, Any]:
+    """Returns each kind of request, by its verb."""
+    own = {vars(base)["verb"]: base} if "verb" in vars(base) else {}
+    return own | {verb: x for kind in base.__subclasses__() for verb, x in request_types(kind).items()}
 
 
 def printable(text: object) -> str:

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 import optax
 from flax import struct
-from jaxtyping import Array
 
+from octjax.federation.core.fixed_point import mean_weights
 from octjax.federation.core.messages import (
     ClientConfig,
     ClientMetrics,
@@ -18,8 +18,11 @@ from octjax.federation.core.messages import (
     Reply,
     Request,
     SiteDescription,
+    Summed,
 )
+from octjax.federation.core.pooling import mean_losses
 from octjax.federation.core.strategy import GlobalModel, Strategy
+from octjax.federation.core.summing import Total, sites_per_round
 from octjax.runtime.devices import DataMesh
 from octjax.training.objectives.base import Weights
 
@@ -55,6 +58,11 @@ class Hooks(NamedTuple):
     """Once it is true, the round raises `Abandoned`."""
 
 
+class RoundMetrics(NamedTuple):
+    sites: dict[str, ClientMetrics]  # of those that replied
+    means: dict[str, float]  # over the steps of those that were averaged
+
+
 class Transport(Protocol):
     """Carries requests to the clients, by their names, and brings back their replies."""
 
@@ -65,8 +73,25 @@ class Transport(Protocol):
     def mesh(self) -> DataMesh:
         """The devices on which the server holds its weights."""
 
+    @property
+    def masked(self) -> bool:
+        """Whether a real coordinator would get only totals."""
+
     def ask(self, requests: Mapping[str, Request[Reply]], purpose: str, quorum: Quorum) -> dict[str, Reply]:
         """Returns the replies that came. It names the other sites, and fails if too few replied."""
+
+    def add_up(
+        self,
+        requests: Mapping[str, Summed[Any]],
+        quorum: Quorum,
+        spare: int | None = None,
+        sizes: Mapping[str, float] | None = None,
+    ) -> Total:
+        """Returns the total of the replies' summands, and otherwise does as `ask` does.
+
+        Under masks, the sites unmask no total from which more than `spare` of them have dropped out. It is
+        then begun again without those.
+        """
 
     def fit(
         self,
@@ -74,12 +99,8 @@ class Transport(Protocol):
         states: dict[str, ClientState],
         shares: Mapping[str, float],
         hooks: Hooks,
-    ) -> tuple[tuple[Weights, Array], dict[str, ClientMetrics]]:
-        """Returns a stack of the finite updates with their `shares`, and the metrics of each that replied.
-
-        To save memory, an entry of the stack may be the weighted mean of several updates. The `states` of
-        the sites that trained are replaced.
-        """
+    ) -> Total:
+        """Adds up the updates that are finite, and replaces the `states` of the sites that trained."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,9 +142,7 @@ class Server:
         options = rules.keep_optimizer, rules.send == "best", spec.max_skipped_in_a_row
         return ClientConfig(round_, spec.rounds, rounds_used, self.steps[name], mu, *options)
 
-    def round(
-        self, state: ServerState, hooks: Hooks | None = None
-    ) -> tuple[ServerState, dict[str, ClientMetrics]]:
+    def round(self, state: ServerState, hooks: Hooks | None = None) -> tuple[ServerState, RoundMetrics]:
         """Averages the chosen sites' updates that are finite. If none is, the weights stay as they were."""
         number, model = int(state.round), state.server
         states = dict(zip(self.transport.sites, state.sites, strict=True))
@@ -131,22 +150,22 @@ class Server:
             name: FitIns(model[0], self.client_config(name, number, int(states[name].rounds)))
             for name in self.chosen(number)
         }
-        updates, metrics = self.transport.fit(requests, states, self.shares, hooks or Hooks())
-        if any(reply.finite for reply in metrics.values()):
-            model = _compile(self._strategy, tuple(self.transport.mesh.devices))(model, updates)
+        total, mesh = self.transport.fit(requests, states, self.shares, hooks or Hooks()), self.transport.mesh
+        if total.sites:
+            sizes = total.cohort.sizes
+            share = sum(sizes[name] for name in total.sites) / sum(sizes.values())
+            mean = mean_weights(total.values, model[0], share, len(total.cohort.sites))
+            model = _compile(self._strategy, tuple(mesh.devices))(model, mesh.replicate(mean))
         after = ServerState(np.array(number + 1, np.int32), model, list(states.values()))
-        return after, {name: metrics[name] for name in requests if name in metrics}
+        metrics = {name: total.replies[name].metrics for name in requests if name in total.replies}
+        return after, RoundMetrics(metrics, mean_losses(total))
 
     @property
     def _strategy(self) -> Strategy:
         return Strategy(self.rules.algorithm, self.rules.server_learning_rate, self.rules.server_momentum)
 
 
-def sites_per_round(fraction: float, sites: int) -> int:
-    return max(round(fraction * sites), 1)
-
-
 @lru_cache(maxsize=8)
 def _compile(strategy: Strategy, devices: tuple[jax.Device, ...]) -> Callable[..., Any]:
     """The models of a study share one compiled step."""
-    return DataMesh(devices).jit(strategy.step)
+    return jax.jit(strategy.step, out_shardings=DataMesh(devices).whole)

@@ -10,12 +10,15 @@ import numpy as np
 import pandas as pd
 
 from octjax.errors import BadConfig, InputError, some, warn
-from octjax.federation.core.aggregator import MIN_PATIENTS, Aggregator, add_up, fit_task
+from octjax.federation.core.aggregator import MIN_PATIENTS, Aggregator
 from octjax.federation.core.client import Client, held_rows
 from octjax.federation.core.federation import Federation
+from octjax.federation.core.fixed_point import add_up, decode, encode, narrowed, widened
 from octjax.federation.core.in_process import InProcess
 from octjax.federation.core.local_training import LocalTraining
 from octjax.federation.core.partition import assign_sites
+from octjax.federation.core.pooling import fit_task
+from octjax.federation.core.summing import is_masked
 from octjax.runtime.devices import DataMesh
 from octjax.training.log import Log
 from octjax.training.tasks.base import TrainingTask
@@ -37,7 +40,7 @@ class Simulation(Federation):
         clients, faults = [], []
         for name, scans in held.items():
             try:
-                clients.append(Client.open(name, task, training, _aggregator(task), scans))
+                clients.append(Client.open(name, task, training, _aggregator(task, len(held)), scans))
             except InputError as error:
                 faults.append(f"Site {name}: {error}")
         if faults and (names := [client.name for client in clients]):
@@ -72,18 +75,19 @@ def plan_simulation(task: TrainingTask, mesh: DataMesh) -> Simulation:
 def _fitted(task: TrainingTask, held: Mapping[str, np.ndarray]) -> TrainingTask:
     """Fits the task to the sums that the sites send, and says where real sites would hold back."""
     rows = {name: held_rows(task, scans)[0] for name, scans in held.items()}
-    aggregator, sums = _aggregator(task), {name: task.sums(own) for name, own in rows.items()}
-    sent = {name: aggregator.sums(own) for name, own in sums.items()}
+    aggregator, sums = _aggregator(task, len(held)), {name: task.sums(own) for name, own in rows.items()}
+    sent = {name: aggregator.common_sums(own) for name, own in sums.items()}
     few = f"fewer than {aggregator.min_patients} training patients"
     if small := [name for name, own in rows.items() if not aggregator.allows(len(set(task.patients[own])))]:
         warn(f"A real site would refuse to train with {few}, as at {some(small)}.", "few-patients")
-    if silent := [name for name in sent if not np.array_equal(sent[name].total, sums[name].total)]:
+    if silent := [name for name in sent if not np.array_equal(sent[name], sums[name].total)]:
         warn(
             f"The sums from {some(silent)} leave out any class, surface or measurement that {few} have "
             f"there.{Simulation.small_site_advice}",
             "few-patients",
         )
-    return fit_task(task, add_up(sent.values()), Simulation.small_site_advice)
+    total = decode(add_up(encode({"total": widened(own)}, len(sent)) for own in sent.values()))
+    return fit_task(task, narrowed(total["total"]), Simulation.small_site_advice)
 
 
 def members(task: TrainingTask, site_of: pd.Series) -> list[str]:
@@ -104,8 +108,9 @@ def members(task: TrainingTask, site_of: pd.Series) -> list[str]:
     return [name for name in names if name not in idle]
 
 
-def _aggregator(task: TrainingTask) -> Aggregator:
-    return Aggregator(task.spec.federated.min_patients or MIN_PATIENTS)
+def _aggregator(task: TrainingTask, sites: int) -> Aggregator:
+    rules = task.spec.federated
+    return Aggregator(rules.min_patients or MIN_PATIENTS, masked=is_masked(rules, sites))
 
 
 def warn_of_idle_devices(mesh: DataMesh, sites: int, what: str) -> None:

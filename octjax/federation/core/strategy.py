@@ -1,11 +1,9 @@
-"""The server's step: the sites' mean, and then FedAvg's, FedAvgM's or FedAdam's move towards it."""
+"""The server's step: FedAvg's, FedAvgM's or FedAdam's move towards the sites' mean."""
 
 from dataclasses import dataclass
 
 import optax
-from jaxtyping import Array
 
-from octjax.federation.core.averaging import fedavg
 from octjax.training.objectives.base import Weights
 
 # As in Reddi et al., "Adaptive Federated Optimization".
@@ -29,9 +27,8 @@ class Strategy:
     def init(self, shared: Weights) -> GlobalModel:
         return shared, self._optimizer().init(shared.params)
 
-    def step(self, current: GlobalModel, received: tuple[Weights, Array]) -> GlobalModel:
-        """`received` is a stack of weights, and what each counts for."""
-        (shared, state), mean = current, fedavg(*received)
+    def step(self, current: GlobalModel, mean: Weights) -> GlobalModel:
+        shared, state = current
         if self.algorithm not in ("fedavgm", "fedadam") and self.rate in (None, 1):
             return mean, state  # exactly, where a step would round twice
         updates, state = self._optimizer().update(optax.tree.sub(shared.params, mean.params), state)

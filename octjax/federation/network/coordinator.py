@@ -12,8 +12,8 @@ from octjax.common.files import write_whole
 from octjax.common.locks import locked
 from octjax.common.wording import counted
 from octjax.errors import InputError, TrainingError, diverting_warnings, warn
-from octjax.federation.core.aggregator import add_up
 from octjax.federation.core.federation import Federation
+from octjax.federation.core.fixed_point import narrowed
 from octjax.federation.core.local_training import LocalTraining
 from octjax.federation.core.loop import fit
 from octjax.federation.core.messages import (
@@ -52,6 +52,7 @@ class Agreement(NamedTuple):
     terms: Terms
     sites: dict[str, SiteDescription]
     format_version: int = AGREEMENT_FORMAT
+    masked: bool = False  # from the first round on
 
 
 def serve(kit: Kit) -> None:
@@ -92,7 +93,8 @@ def _train(remote: Remote, run: Run) -> None:
     remote.check_unchanged()
     if not (folder / AGREED).exists():  # A resumed job then needs only a quorum.
         write_whole(folder / AGREED, to_bytes(_settle(remote)))
-    terms, sites, _ = typed(Agreement, upgrade_agreement(msgpack_restore((folder / AGREED).read_bytes())))
+    stored = upgrade_agreement(msgpack_restore((folder / AGREED).read_bytes()))
+    terms, sites, _, masked = typed(Agreement, stored)
     remote.terms, remote.sites = terms, {site: sites[site] for site in job.sites}
     task = job.task(terms, folder)
     federation = Federation.plan(remote, task, LocalTraining(task))
@@ -100,6 +102,11 @@ def _train(remote: Remote, run: Run) -> None:
         work = f"{counted(sites[site].train_scans, 'scan')}, {counted(steps, 'step')} a round"
         hub.note("info", f"Site {site}: {work}.")
     federation.warn_of_unvalidated()
+    checked = [site for site in job.sites if sites[site].checked_keys]
+    if not job.masked:
+        warn("Without secure aggregation, the coordinator sees each site's own update.", "unmasked")
+    elif unchecked := [site for site in job.sites if site not in checked]:
+        hub.note("info", f"Sums are masked. No fingerprints were checked at {', '.join(unchecked)}.")
 
     start = "weights from the organiser" if job.weights else None
     record: dict[str, Any] = task.spec.record() | federation.record() | {"start_from": start}
@@ -107,6 +114,7 @@ def _train(remote: Remote, run: Run) -> None:
         record |= {"start_digest": encoder.digest, "start_path": start}
     record |= {"task": asdict(terms.label)} if terms.label else {}
     past = {"lineage": job.lineage | {job.name: job.sites}, "unknown_past": job.unknown_past}
+    past |= {"masked": masked, "checked_keys": checked}
     # The job's name is a digest of all that could make this another run.
     record_without_store(run, record | {"consortium": {"job": job.name, **past}}, job.name, terms.simulated)
     if is_saved(run.path / Run.ENCODER, record["steps"]):
@@ -131,11 +139,13 @@ def _settle(remote: Remote) -> Agreement:
         hub.note("info", f"Classes: {found}.")
     remote.ask_all(AcceptIns())  # Nor does a count or a sum leave until all have accepted these terms.
     sites = remote.ask_all(DescribeIns())
-    return Agreement(replace(terms, sums=add_up(remote.ask_all(SumsIns()).values())), sites)
+    sums = narrowed(remote.add_up_all(SumsIns()).values["total"])
+    return Agreement(replace(terms, sums=sums), sites, masked=job.masked)
 
 
 def _test(remote: Remote, run: Run) -> None:
     model: Any = remote.job.model(run.path.parent)
-    replies = remote.ask(dict.fromkeys(remote.job.sites, ScoreIns()), "the test", "the job's")
+    willing = remote.ask(dict.fromkeys(remote.job.sites, AcceptIns()), "the test", "the job's")
+    replies = remote.ask(dict.fromkeys(willing, ScoreIns()), "the test", "the job's")
     run.path.mkdir(exist_ok=True)
     run.write_table("results", results_table(model.target, replies))

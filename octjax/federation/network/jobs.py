@@ -14,8 +14,9 @@ from pydantic import StringConstraints, ValidationError
 
 from octjax.common.files import write_whole
 from octjax.errors import InputError
-from octjax.federation.core.aggregator import fit_task
 from octjax.federation.core.messages import Refusal, typed
+from octjax.federation.core.pooling import fit_task
+from octjax.federation.core.summing import is_masked
 from octjax.inference.files import PREDICTORS, read_models
 from octjax.inference.load import load_encoder
 from octjax.inference.model import Model
@@ -75,11 +76,16 @@ class Job:
         }
         if reason := next((reason for reason, holds in unfit.items() if holds), "") or self.needs.pooled:
             raise Refusal(f"A consortium cannot run this config: {reason}.")
+        is_masked(self.spec.federated, len(self.sites))  # which may refuse
         return self
 
     @property
     def kind(self) -> str:
         return self.spec.kind if self.config else TEST
+
+    @property
+    def masked(self) -> bool:
+        return bool(self.config) and is_masked(self.spec.federated, len(self.sites))
 
     @cached_property
     def name(self) -> str:

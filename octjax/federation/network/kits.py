@@ -1,7 +1,7 @@
 """A kit: the folder that lets one party into one consortium.
 
 kit.json   the party's name, the coordinator's address and the sites' names
-keys/      its private key and certificate, and the consortium's root certificate
+keys/      its key and certificate for TLS, the consortium's root certificate, and a site's own key
 site.json  in a site's kit, its rules
 """
 

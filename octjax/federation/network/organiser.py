@@ -15,6 +15,7 @@ from octjax.common.progress import progress
 from octjax.errors import BadOption, InputError, TrainingError, warn
 from octjax.federation.core.messages import printable
 from octjax.federation.network.hub import Link
+from octjax.federation.network.identity import known_fingerprints
 from octjax.federation.network.jobs import FETCHED, Job
 from octjax.federation.network.kits import Kit
 from octjax.inference.files import save_encoder, save_models
@@ -124,6 +125,8 @@ class Status:
     """The number that are finished."""
     rounds: int
     expires: dict[str, str]
+    fingerprints: dict[str, str]
+    """In a site's kit, that of its own key, and those of the other sites' that it has seen."""
 
     def __str__(self) -> str:
         rounds = f", {self.round} of {self.rounds} rounds done" if self.rounds else ""
@@ -133,7 +136,8 @@ class Status:
             "job": f"{self.job}: {self.state}{rounds}" if self.job else "none",
             "certificates": f"the first expires on {min(self.expires.values())}",
         }
-        return "\n".join(f"{name:<14}{text}" for name, text in lines.items())
+        lines |= {f"key of {site}": text for site, text in self.fingerprints.items()}
+        return "\n".join(f"{name:<13} {text}" for name, text in lines.items())
 
 
 def status(kit: Kit) -> Status:
@@ -147,7 +151,8 @@ def status(kit: Kit) -> Status:
     present = [name for name in kit.sites if name in now["connected"]]
     absent = [name for name in kit.sites if name not in present]
     words = printable(now["job"]), printable(now["state"])
-    return Status(present, absent, *words, int(now["round"]), int(now["rounds"]), kit.expires)
+    rounds = int(now["round"]), int(now["rounds"])
+    return Status(present, absent, *words, *rounds, kit.expires, known_fingerprints(kit))
 
 
 def _past(runs: Sequence[Run | None]) -> tuple[dict[str, list[str]], bool]:

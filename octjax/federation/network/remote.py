@@ -2,30 +2,32 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array
 
 from octjax.common.files import write_whole
 from octjax.errors import InputError, TrainingError, warn
-from octjax.federation.core.averaging import RunningMean
-from octjax.federation.core.bins import stand_ins
+from octjax.federation.core.bins import MOST_SCANS, stand_ins
+from octjax.federation.core.fixed_point import layout, layout_of_weights
+from octjax.federation.core.masks import FEWEST_SITES, Unmasked
 from octjax.federation.core.messages import (
-    ClientMetrics,
+    Cohort,
     FitIns,
     FitRes,
     Reply,
     Request,
     SiteDescription,
     StoreChanged,
+    Summed,
     from_bytes,
     to_bytes,
 )
 from octjax.federation.core.server import ClientState, Hooks, Quorum
+from octjax.federation.core.summing import Summation, Total
 from octjax.federation.network.hub import Hub, Order
 from octjax.federation.network.jobs import Job, digest
 from octjax.runtime.devices import DataMesh
@@ -34,7 +36,6 @@ from octjax.training.tasks.base import Terms
 
 SPARE_BYTES = 2**24
 """How much larger than its request a reply may be, besides a site's own weights."""
-MOST_SCANS = 10**7
 
 
 @dataclass(eq=False)
@@ -45,6 +46,10 @@ class Remote:
     """They go with each order, so that a site that restarts needs nothing else."""
     sites: dict[str, SiteDescription] = field(default_factory=dict)
     mesh: DataMesh = field(default_factory=lambda: DataMesh(jax.devices()[:1]))
+
+    @property
+    def masked(self) -> bool:
+        return self.job.masked
 
     def check_unchanged(self) -> None:
         """Ends a job for good once a site's store has changed, even if that site is no longer there."""
@@ -60,27 +65,43 @@ class Remote:
     def ask_all(self, request: Request[Reply]) -> dict[str, Reply]:
         """Waits for the job's sites that have not joined yet. The job cannot begin unless all reply."""
         replies, faults = self._exchange(dict.fromkeys(self.job.sites, request), wait_for_all=True)
-        if faults:
-            raise InputError(
-                " ".join(f"Site {site} cannot take part: {why}." for site, why in faults.items()),
-                "site-faults",
-            )
+        self._refuse_for(faults)
         return replies
 
-    def ask(
-        self, requests: Mapping[str, Request[Reply]], purpose: str, quorum: Quorum, **options: Any
-    ) -> dict[str, Reply]:
-        replies, faults = self._exchange(requests, **options)
-        for site, why in faults.items():
-            warn(f"Site {site} is left out of {purpose}: {why}.", "site-left-out")
-        fewest = {"none": 0, "the job's": min(self.job.quorum, len(requests)), "all": len(requests)}[quorum]
-        if len(replies) < fewest:
-            raise TrainingError(
-                f"Only {len(replies)} of {len(requests)} sites took part in {purpose}, and the quorum is "
-                f"{fewest}. The same command goes on from the last finished round.",
-                "party-lost",
-            )
+    def ask(self, requests: Mapping[str, Request[Reply]], purpose: str, quorum: Quorum) -> dict[str, Reply]:
+        replies, faults = self._exchange(requests)
+        self._check_quorum(purpose, len(requests), faults, self._fewest(quorum, len(requests)))
         return replies
+
+    def add_up_all(self, request: Summed[Any]) -> Total:
+        """The job cannot begin unless all its sites are in this sum."""
+        summation = self._summation(len(self.job.sites), 0, {})
+        total = summation.total(dict.fromkeys(self.job.sites, request))
+        self._refuse_for(summation.faults)
+        assert total
+        return total
+
+    def add_up(
+        self,
+        requests: Mapping[str, Summed[Any]],
+        quorum: Quorum,
+        spare: int | None = None,
+        sizes: Mapping[str, float] | None = None,
+        **options: Any,
+    ) -> Total:
+        purpose, fewest = next(iter(requests.values())).purpose, self._fewest(quorum, len(requests))
+        summation = self._summation(fewest, spare, sizes or {}, **options)
+        total = summation.total(requests)
+        self._check_quorum(purpose, len(requests), summation.faults, 0 if total else fewest)
+        if total or quorum == "none":
+            return total or Total({}, {}, Cohort())
+        why = f"Masks hide a site only among {FEWEST_SITES} or more"
+        why = "It was first summed over those sites, and over no others" if summation.earlier else why
+        raise TrainingError(
+            f"Too few sites took part in {purpose}, so it was not unmasked. {why}. Once the sites are back, "
+            "the same command goes on from the last finished round.",
+            "party-lost",
+        )
 
     def fit(
         self,
@@ -88,47 +109,70 @@ class Remote:
         states: dict[str, ClientState],
         shares: Mapping[str, float],
         hooks: Hooks,
-    ) -> tuple[tuple[Weights, Array], dict[str, ClientMetrics]]:
+    ) -> Total:
         first, kept = next(iter(requests.values())), next(iter(states.values())).weights
-        updates = RunningMean(first.weights)
-
-        def take(site: str, reply: FitRes) -> ClientMetrics:
-            _check_update(reply, first.weights, kept)
-            updates.add(reply.weights, shares[site])
-            states[site] = ClientState(reply.kept, None, np.asarray(states[site].rounds + 1, np.int32))
-            return reply.metrics
-
         self.hub.stopping = hooks.stopping
         self.hub.progress |= {"round": first.config.round, "rounds": first.config.rounds}
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(kept))
-        metrics: Any = self.ask(
-            requests, f"round {first.config.round + 1}", "the job's", read=take, more_bytes=size
-        )
+        check = partial(_check_update, first.weights, kept)
+        total = self.add_up(requests, "the job's", sizes=shares, check=check, more_bytes=size)
+        for site, reply in total.replies.items():
+            states[site] = ClientState(reply.kept, None, np.asarray(states[site].rounds + 1, np.int32))
         for _ in range(sum(request.config.steps for request in requests.values())):
             hooks.on_step()
-        return jax.tree.map(lambda leaf: np.asarray(leaf)[None], (updates.mean, np.float32(1))), metrics
+        return total
+
+    def _summation(
+        self, quorum: int, spare: int | None, sizes: Mapping[str, float], **options: Any
+    ) -> Summation:
+        unmasked = Unmasked(self.hub.folder / self.job.name / Unmasked.FOLDER) if self.masked else None
+        return Summation(partial(self._exchange, **options), unmasked, quorum, spare, sizes)
+
+    def _fewest(self, quorum: Quorum, asked: int) -> int:
+        return {"none": 0, "the job's": min(self.job.quorum, asked), "all": asked}[quorum]
+
+    @staticmethod
+    def _refuse_for(faults: Mapping[str, str]) -> None:
+        if faults:
+            raise InputError(
+                " ".join(f"Site {site} cannot take part: {why}." for site, why in faults.items()),
+                "site-faults",
+            )
+
+    @staticmethod
+    def _check_quorum(purpose: str, asked: int, faults: Mapping[str, str], fewest: int) -> None:
+        for site, why in sorted(faults.items()):
+            warn(f"Site {site} is left out of {purpose}: {why}.", "site-left-out")
+        if asked - len(faults) < fewest:
+            raise TrainingError(
+                f"Only {asked - len(faults)} of {asked} sites took part in {purpose}, and the quorum is "
+                f"{fewest}. The same command goes on from the last finished round.",
+                "party-lost",
+            )
 
     def _exchange(
         self,
         requests: Mapping[str, Request[Any]],
-        read: Callable[[str, Any], Any] | None = None,
+        check: Callable[[Any], None] | None = None,
         more_bytes: int = 0,
         wait_for_all: bool = False,
     ) -> tuple[dict[str, Any], dict[str, str]]:
-        """Returns what `read` makes of each site's reply, in their order, and why the others have none."""
+        """Returns the sites' replies that pass the `check`, in their order, and why the others have none."""
         encoded = {id(request): request for request in requests.values()}  # sites may share one request
         contents = {key: to_bytes(request) for key, request in encoded.items()}
         orders, replies, faults = {}, {}, {}
         for site, request in requests.items():
             header = {"job": self.job.name, "edition": self._edition, "verb": request.verb}
             content = {"terms": self.terms and to_bytes(self.terms), "request": contents[id(request)]}
-            orders[site] = Order(header, content, len(contents[id(request)]) + more_bytes + SPARE_BYTES)
+            most = request.growth * len(contents[id(request)]) + more_bytes + SPARE_BYTES
+            orders[site] = Order(header, content, most)
         self.hub.exchange(orders, self.job.timeout, wait_for_all)
         for site, request in requests.items():
             try:
                 if (order := orders.pop(site)).fault:
                     raise InputError(order.fault, "bad-reply")
-                replies[site] = (read or _checked)(site, from_bytes(request.reply_type(), order.reply))
+                (check or _check_bins)(reply := from_bytes(request.reply_type(), order.reply))
+                replies[site] = reply
             except StoreChanged:
                 write_whole(self._changed, site.encode())
             except InputError as error:
@@ -149,26 +193,26 @@ class Remote:
         return digest(self.job.to_bytes())
 
 
-def _checked(site: str, reply: Any) -> Any:
-    fields = reply._asdict()
-    if not np.isfinite(fields.get("total", 0)).all():
-        raise InputError("its sums are not finite", "not-finite")
-    if (bins := fields.get("bins")) and not (
-        bins.scans.sum() <= fields.get("scans", MOST_SCANS) <= MOST_SCANS
-        and np.isfinite(stand_ins([bins], spread=bins.spreads is not None).outputs).all()
+def _check_bins(reply: Any) -> None:
+    if (bins := getattr(reply, "bins", None)) and not (
+        bins.scans.sum() <= MOST_SCANS and np.isfinite(stand_ins([bins]).outputs).all()
     ):
         raise InputError("its bins do not add up", "bad-reply")
-    return reply
 
 
-def _check_update(reply: FitRes, shared: Weights, kept: Weights) -> None:
+def _check_update(shared: Weights, kept: Weights, reply: Any) -> None:
     """Refuses weights that differ from the model's in any name, shape or type, or are not finite."""
 
-    def layout(tree: Any) -> Any:
+    def form(tree: Any) -> Any:
         leaves, structure = jax.tree.flatten(tree)
         return structure, [(np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves]
 
-    if layout(found := (reply.weights, reply.kept)) != layout((shared, kept)):
-        raise InputError("its update does not have the model's shape", "bad-reply")
-    if not (reply.metrics.finite and all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(found))):
+    if not isinstance(reply, FitRes):
+        return
+    if reply.summand is None or not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(reply.kept)):
         raise InputError("its training was not finite", "not-finite")
+    if (
+        form(reply.kept) != form(kept)
+        or not layout_of_weights(shared).items() <= layout(reply.summand).items()
+    ):
+        raise InputError("its update does not have the model's shape", "bad-reply")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from octjax.common.files import write_whole
 from octjax.common.ranges import TwoOrMore
@@ -32,6 +32,10 @@ class Rules:
     """No score and no bin leaves the site unless it covers so many patients."""
     rename_class: dict[str, str] = field(default_factory=dict)
     """The consortium's name for each class that the site spells otherwise: CLASS or COLUMN:CLASS."""
+    secure_aggregation: Literal["required", "optional"] = "required"
+    """Whether it refuses to train without masks, in a consortium that is large enough for them."""
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    """Those of the other sites' keys, as their people gave them."""
 
     @classmethod
     def read(cls, kit: Path, **changes: Any) -> "Rules":

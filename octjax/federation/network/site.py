@@ -12,10 +12,11 @@ from octjax.common.files import write_whole
 from octjax.common.locks import locked
 from octjax.errors import InputError, warn
 from octjax.federation.core.aggregator import Aggregator
-from octjax.federation.core.messages import Refusal, Request, from_bytes, printable, to_bytes
+from octjax.federation.core.messages import MaskStep, Refusal, from_bytes, printable, request_types, to_bytes
 from octjax.federation.core.server import Abandoned
 from octjax.federation.network import sent_log
 from octjax.federation.network.hub import Link
+from octjax.federation.network.identity import make_key
 from octjax.federation.network.jobs import Job
 from octjax.federation.network.kits import Kit
 from octjax.federation.network.rules import Rules
@@ -25,7 +26,7 @@ from octjax.training.tasks.base import Terms
 
 logger = logging.getLogger(__name__)
 
-REQUESTS = {kind.verb: kind for kind in Request.__subclasses__()}
+REQUESTS = request_types()
 
 
 def join(kit: Kit, **changes: Any) -> None:
@@ -34,6 +35,7 @@ def join(kit: Kit, **changes: Any) -> None:
         rules = Rules.read(kit.path, **changes)
         labels = ", ".join(rules.labels) or "none"
         logger.info(f"{kit.name} allows {', '.join(rules.jobs)}, with the labels: {labels}.")
+        logger.info(f"The fingerprint of its own key is {make_key(kit)}. Tell it to the other sites.")
         keep_compilations()
         Site(kit, call).run()
 
@@ -91,6 +93,7 @@ class Site:
 
     def _answer(self, order: dict[str, str]) -> None:
         verb, job = printable(order["verb"]), printable(order["job"])
+        is_step = issubclass(REQUESTS.get(verb, object), MaskStep)
 
         def on_step() -> None:
             if self.stopped.is_set() or self._order["name"] != order["name"]:
@@ -98,7 +101,9 @@ class Site:
 
         try:
             given = self._link.ask("order", name=order["name"])
-            working = self._open(order, given["terms"])
+            # A step of the masks tells nothing of the store, and the next sum looks at that again.
+            is_open = is_step and self._job and self._job[0] == order["edition"] and verb != "keys"
+            working = self._working[1] if is_open and self._working else self._open(order, given["terms"])
             reply = working.answer(from_bytes(REQUESTS[verb], given["request"]), on_step)
         except Abandoned:
             logger.info(f"Job {job}: the coordinator has gone on without this site.")
@@ -111,7 +116,8 @@ class Site:
             )
             reply = Aggregator.refusal(verb, error)
         sent_log.record(self.kit.path, job, verb, reply, content := to_bytes(reply))
-        logger.info(f"Job {job}: answering {verb!r} with {len(content):,} bytes.")
+        if not is_step:
+            logger.info(f"Job {job}: answering {verb!r} with {len(content):,} bytes.")
         with suppress(Refusal):  # The coordinator has gone on.
             self._link.ask("offer", name=order["name"], size=len(content))
             self._link.ask("reply", name=order["name"], content=content)
@@ -127,5 +133,6 @@ class Site:
             self._working = None  # frees the last job's memory first
             agreed = from_bytes(Terms, terms) if terms else None
             self._working = basis, SiteJob(self.kit, job, agreed, store, rules)
-        write_whole(self._working[1].folder / "job.json", job.as_json)
+        if not (file := self._working[1].folder / "job.json").exists() or file.read_bytes() != job.as_json:
+            write_whole(file, job.as_json)
         return self._working[1]

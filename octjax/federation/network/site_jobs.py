@@ -17,18 +17,25 @@ from octjax.evaluation.scoring.subgroups import names_patients
 from octjax.federation.core.aggregator import Aggregator
 from octjax.federation.core.client import Client
 from octjax.federation.core.local_training import LocalTraining
+from octjax.federation.core.masks import FEWEST_SITES, Masks, Unmasked
 from octjax.federation.core.memory import Coverage, Memory
 from octjax.federation.core.messages import (
     AcceptIns,
     DescribeIns,
+    EmbedIns,
     FitIns,
     FitRes,
+    MaskStep,
     Refusal,
     Request,
+    ScoreIns,
     StoreChanged,
+    Summed,
+    SurveyIns,
     SurveyRes,
 )
 from octjax.federation.network.agreement import class_column
+from octjax.federation.network.identity import Identity
 from octjax.federation.network.jobs import TEST, Job, digest
 from octjax.federation.network.kits import Kit
 from octjax.federation.network.rules import Rules
@@ -57,26 +64,57 @@ class SiteJob:
     def __init__(self, kit: Kit, job: Job, terms: Terms | None, store: Store, rules: Rules) -> None:
         agreed = terms.label.columns if terms and terms.label else []
         rules.check(job.kind, [*job.needs.columns, *agreed] if job.config else [])
+        if job.config and not job.masked:
+            _check_unmasked(kit, rules)
         self.name, self.job, self.terms, self.store, self.rules = kit.name, job, terms, store, rules
         self.folder = kit.path / "jobs" / job.name
         self.folder.mkdir(parents=True, exist_ok=True)
         self._check_unchanged(STORE, store.fingerprint.encode())  # A changed store may no longer make a task.
-        self.aggregator = Aggregator(rules.min_patients, Memory(self.folder.parent / REPORTED))
+        masks, unmasked = None, Unmasked(self.folder / Unmasked.FOLDER)
+        if job.masked:
+            masks = Masks(Identity(kit, rules.fingerprints, job.sites), job.name, job.sites, unmasked)
+        memory = Memory(self.folder.parent / REPORTED)
+        self.aggregator = Aggregator(rules.min_patients, memory, job.masked, masks)
+        self._accepted = False
 
     def answer(self, request: Request[Any], on_step: Callable[[], None]) -> Any:
+        """Whatever is asked, and in whatever order, the site first decides whether it accepts the job."""
+        if isinstance(request, AcceptIns) or not self._accepted:
+            self._accepted = False
+            self._only_answer, self._accepted = self._accept(), True
+        if isinstance(request, AcceptIns):
+            return self.aggregator.acceptance()
+        if not isinstance(request, self._expected):
+            raise Refusal(f"it does not answer {request.verb!r} at this stage of the job")
+        if self._only_answer:
+            return self._only_answer()
+        if isinstance(request, MaskStep):
+            return self.aggregator.mask_step(request)
+        if isinstance(request, Summed) and self.aggregator.masks:
+            self.aggregator.masks.expect(request.purpose, request.cohort)
+        if not (self.folder / STORE).exists():
+            write_whole(self.folder / DATA, self._data)
+            write_whole(self.folder / STORE, self.store.fingerprint.encode())
+        return self.fit(request, on_step) if isinstance(request, FitIns) else self.client.answer(request)
+
+    def _accept(self) -> Callable[[], Any] | None:
+        """Raises unless the site takes part. Before there is a task, it returns what gives its one answer."""
         if self.job.kind == TEST:
             return score_at_site(self.name, self.job, self.store, self.rules, self.aggregator, self.folder)
         if self.terms is None:
             scans = self.store.scans
             self.aggregator.check_training(scans["patient_id"][scans["split"].eq("train")].nunique())
             terms = Terms.of(self.store, names=self.job.task_class.names(self.job.spec, self.store))
-            found = survey(self.store, terms, self.job.needs.label, self.aggregator)  # which may refuse
-            return self.aggregator.acceptance() if isinstance(request, AcceptIns) else found
-        client = self.client
-        if not (isinstance(request, AcceptIns) or (self.folder / STORE).exists()):
-            write_whole(self.folder / DATA, self._data)
-            write_whole(self.folder / STORE, self.store.fingerprint.encode())
-        return self.fit(request, on_step) if isinstance(request, FitIns) else client.answer(request)
+            found = survey(self.store, terms, self.job.needs.label, self.aggregator)
+            return lambda: found
+        self.client  # noqa: B018 (Opening it checks the agreed task.)
+        return None
+
+    @property
+    def _expected(self) -> Any:
+        if self.job.kind == TEST:
+            return ScoreIns
+        return SurveyIns if self.terms is None else (DescribeIns, EmbedIns, Summed, MaskStep)
 
     @cached_property
     def client(self) -> Client:
@@ -125,6 +163,16 @@ class SiteJob:
     @cached_property
     def _first_weights(self) -> Weights:
         return self.client.training.first_weights(self.job.spec.seed, self.client.describe(DescribeIns()))
+
+
+def _check_unmasked(kit: Kit, rules: Rules) -> None:
+    """Otherwise the organiser could see a site's own update, just by naming fewer sites."""
+    if len(kit.sites) >= FEWEST_SITES and rules.secure_aggregation == "required":
+        raise Refusal(
+            f"it requires secure aggregation, which needs {FEWEST_SITES} sites in each round. For a job "
+            "without, it must join with --secure-aggregation optional",
+            "unmasked",
+        )
 
 
 def survey(store: Store, terms: Terms, task: Task | None, aggregator: Aggregator) -> SurveyRes:

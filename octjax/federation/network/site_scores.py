@@ -1,6 +1,6 @@
 """Tests a fixed model at every site. Each scores its own test patients, and sends scores and bins."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial, singledispatch
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,16 +45,20 @@ class Scored(NamedTuple):
 
 def score_at_site(
     site: str, job: Job, store: Store, rules: Rules, aggregator: Aggregator, folder: Path
-) -> ScoreRes:
+) -> Callable[[], ScoreRes]:
+    """Refuses the test, or scores it and returns what makes the reply."""
     model = job.model(folder)
     rows, covered, table, classified = _scored(model, job.label, store, rules, aggregator)
     others = np.setdiff1d(np.flatnonzero(store.scans["split"].eq("test")), rows)
-    return aggregator.scores(
+    overlap = _overlap(site, job, store, rows, folder.parent)
+    aggregator.check_fresh(covered)
+    return partial(
+        aggregator.scores,
         table,
         classified,
         covered,
         left_out=Coverage(f"left out of the {covered.topic}", store, others),
-        overlap=_overlap(site, job, store, rows, folder.parent),
+        overlap=overlap,
         preparation=model.warn_of_preparation(store),
     )
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from octjax.federation.core.server import sites_per_round
+from octjax.federation.core.summing import sites_per_round
 from octjax.training.config.specs import SupervisedSpec
 
 
@@ -41,6 +41,7 @@ def as_ordinary(spec: SupervisedSpec, sites: int, only: str = "") -> SupervisedS
     plain: dict[str, Any] = {"algorithm": "fedavg", "weighting": "size", "fraction": 1.0, "send": "last"}
     plain |= {"mu": 0.0, "server_learning_rate": None, "server_momentum": 0.0}
     plain |= {"local_epochs": 1, "keep_optimizer": True, "result": "best"}
+    plain |= {"secure_aggregation": None} if rules.secure_aggregation else {}
     return spec.updated(
         rounds=epochs, federation=replace(rules, sites=(only,) if only else rules.sites, **plain)
     )

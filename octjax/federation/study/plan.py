@@ -38,7 +38,7 @@ class PooledSimulation(Simulation):
 
     task: SupervisedTask
 
-    def validate(self, weights: Weights, saving: bool = False) -> Validation | None:
+    def validate(self, weights: Weights, saving: bool = False, number: int = 0) -> Validation | None:
         rows = np.concatenate([client.validation for client in self.clients])
         return self.task.evaluate_fn(rows, self.spec.seed, everywhere=True)(weights) if len(rows) else None
 

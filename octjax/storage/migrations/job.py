@@ -13,6 +13,7 @@ from octjax.storage.task import FOLLOW_UP_KEYS, Task
 
 AGREEMENT_FORMAT = 2
 _IMPLIED = {"ghost_batch_size": None, "readout.viewed": 1.0, "readout.largest_size": None}
+_IMPLIED |= {"federation.secure_aggregation": None}
 _IMPLIED |= dict.fromkeys(["federation.min_patients", *(f"task.{key}" for key in FOLLOW_UP_KEYS)])
 """The keys that configs have gained since jobs were first stored, each with what its absence meant."""
 

@@ -131,6 +131,8 @@ class FederationSpec:
     """The label whose classes `dirichlet` deals unevenly; by default, the task's."""
     min_patients: Count | None = None
     """The fewest patients behind anything that a simulated site sends. None is 5, as at a real site."""
+    secure_aggregation: bool | None = None
+    """Whether the coordinator gets only masked sums. If unset, it does from three sites in a round."""
 
 
 @dataclass(frozen=True)
