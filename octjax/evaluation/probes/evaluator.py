@@ -252,7 +252,9 @@ class Evaluator:
             options = units.fit(features, problems, methods, settings, reference, inputs.emphasis)
             advance(len(plans))
             heads = [
-                units.best_head(own, one.labels, x.validation, read, x.labels, self._counts(x))
+                units.best_head(
+                    own, one.labels, x.validation, read, x.labels, self._counts(x), settings.positive_weight
+                )
                 for (one, x), own in zip(plans, options, strict=True)
             ]
         else:
@@ -294,8 +296,8 @@ class Evaluator:
             )
             if self._units:
                 train = protocol.largest_subset.train
-                poolers = [self._units.pooler(method, train) for method in scoring.methods(OF_OUTPUTS)]
-                options = [(head.probe, pooler) for pooler in ([head.pooler] if head.pooler else poolers)]
+                options = [self._units.option(head.probe, x, train) for x in scoring.methods(OF_OUTPUTS)]
+                options = [(head.probe, head.pooler)] if head.pooler else options
                 head = self._units.best_head(options, labels, rows, read, head.labels, head.counts)
             else:
                 validated = labels.targets[rows], head.probe(read(rows)), self._patients[rows]

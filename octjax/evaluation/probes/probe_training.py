@@ -44,6 +44,8 @@ class Problem:
     train: Int[np.ndarray, " rows"]
     """In the order in which batches are cut from them."""
     validation: Int[np.ndarray, " rows"]
+    lean: int = 1
+    """With −1, any attention starts from the opposite of `initial_attention`."""
 
 
 class Bags(NamedTuple):
@@ -131,7 +133,9 @@ def train_probes(
 
     weight = settings.positive_weight
     bias = np.stack([one.target.initial_bias(one.targets[0, one.train], weight) for one in problems])
-    attention = bags and np.stack([initial_attention(bias.shape[1], one.target) for one in problems])
+    attention = bags and np.stack(
+        [one.lean * initial_attention(bias.shape[1], one.target) for one in problems]
+    )
     best = _Layer(np.zeros((*bias.shape, features.shape[2]), np.float32), bias, attention)  # type: ignore
     layer = jax.tree.map(lambda array: np.repeat(array[:, None], len(settings.penalties), axis=1), best)
     zero, zeros = np.int32(0), jax.tree.map(np.zeros_like, layer)

@@ -2,20 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
+import jax
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from octjax.evaluation.probes.fitting import fit_probes
 from octjax.evaluation.probes.probe_training import Attending, Bags, Problem
 from octjax.inference.labels import Head, Probe
 from octjax.inference.pooling import Pooler, pool_features
 from octjax.inference.reference import Features
-from octjax.statistics import patient_weights
 from octjax.storage.store import Store
-from octjax.targets.base import OF_OUTPUTS
+from octjax.targets.base import OF_OUTPUTS, Loss, Outputs, summed_loss
 from octjax.targets.calibration import Goal
 from octjax.targets.kinds import Labels
 from octjax.targets.units import Index, by_size, group_scans, slice_positions
@@ -24,7 +24,8 @@ from octjax.training.tasks.subsets import Rows
 
 MOST_PADDING = 4
 """Attention learns from at most so many times the mean number of slices in a unit, evenly spaced."""
-RESAMPLES = 200
+CLEAR_GAIN = 2.0
+"""In standard errors of the paired difference in loss."""
 
 Option = tuple[Probe, Pooler]
 ByView = Float[np.ndarray, "views scans features"]
@@ -32,7 +33,7 @@ ByView = Float[np.ndarray, "views scans features"]
 
 @dataclass(frozen=True, eq=False)
 class UnitProbes:
-    """Makes heads for the visits, eyes or patients of a store. Their rows must be those of whole units."""
+    """Makes heads for the visits, eyes or patients of a store."""
 
     store: Store
     unit: str
@@ -50,8 +51,10 @@ class UnitProbes:
     def _patients(self) -> np.ndarray:
         return self.store.scans["patient_id"].factorize()[0]
 
-    def pooler(self, method: str, train: Rows, attention: np.ndarray | None = None) -> Pooler:
-        return Pooler.for_training(self.store, self.unit, method, self.index[train], attention)
+    def option(self, probe: Probe, method: str, train: Rows) -> Option:
+        attention = probe.attention if isinstance(probe, Attending) else None
+        pooler = Pooler.for_training(self.store, self.unit, method, self.index[train], attention)
+        return Probe(probe.weights, probe.bias, probe.span, probe.steps), pooler
 
     def fit(
         self,
@@ -62,28 +65,35 @@ class UnitProbes:
         reference: Rows,
         emphasis: np.ndarray | None = None,
     ) -> list[list[Option]]:
-        """Returns each problem's probe for each of the `methods`. The arguments are those of `fit_probes`."""
-        probes, of_units = {}, self._of_units(problems)
-        if set(methods) & set(OF_OUTPUTS):
-            of_slices = fit_probes(features, problems, settings, reference, emphasis=emphasis)
-            probes |= dict.fromkeys(OF_OUTPUTS, of_slices)
+        """Returns what each problem may choose from. Apart from `methods`, see `fit_probes`."""
+        if "mean" in methods and self.index.max() + 1 == len(self.index):
+            methods = ["mean"]  # as no unit has a second scan
+        fit, of_units = partial(fit_probes, settings=settings, emphasis=emphasis), self._of_units(problems)
+        everyone, options = list(range(len(problems))), [list[Option]() for _ in problems]
+
+        def offer(method: str, probes: Sequence[Probe], numbers: Sequence[int] = everyone) -> None:
+            for number, probe in zip(numbers, probes, strict=True):
+                options[number].append(self.option(probe, method, problems[number].train))
+
+        if of_outputs := [method for method in OF_OUTPUTS if method in methods]:
+            of_slices = fit(features, problems, reference_rows=reference)
+            for method in of_outputs:
+                offer(method, of_slices)
         if "attention" in methods:
+            # Attention never turns round, so both ways are tried if either of two classes may be the lesion's.
+            unclear = [
+                n
+                for n, one in enumerate(problems)
+                if one.target.positive_class and not one.target.pooling().ordered
+            ]
+            both = of_units + [replace(of_units[number], lean=-1) for number in unclear]
             bags = as_bags(self.index, self.positions)
-            probes["attention"] = fit_probes(
-                features, of_units, settings, reference, emphasis=emphasis, bags=bags
-            )
+            offer("attention", fit(features, both, reference_rows=reference, bags=bags), everyone + unclear)
         if "features" in methods:
             pooled, units = pooled_features(features, self.index), np.unique(self.index[reference])
             tripled = None if emphasis is None else np.tile(emphasis, 3)
-            probes["features"] = fit_probes(pooled, of_units, settings, units, emphasis=tripled)
-
-        def option(method: str, probe: Probe, train: Rows) -> Option:
-            attention = probe.attention if isinstance(probe, Attending) else None
-            return Probe(probe.weights, probe.bias, probe.span, probe.steps), self.pooler(
-                method, train, attention
-            )
-
-        return [[option(x, probes[x][n], one.train) for x in methods] for n, one in enumerate(problems)]
+            offer("features", fit(pooled, of_units, reference_rows=units, emphasis=tripled))
+        return options
 
     def best_head(
         self,
@@ -93,24 +103,26 @@ class UnitProbes:
         inputs: Callable[[Rows], Features],
         labelled: int,
         counts: dict[str, int],
+        positive_weight: float = 1.0,
     ) -> Head:
         """Chooses on the validation units that these rows make up, and calibrates on them."""
         target, patients = labels.target, self._patients
         _, places, index = np.unique(self.index[rows], return_index=True, return_inverse=True)
-        first, truths = rows[places], target.pooling().targets(labels.targets[rows], index)
-        slices = lambda places: inputs(rows[places]), self.positions[rows]
-        outputs = [pooler.over(probe, target, *slices, index) for probe, pooler in options]
-        of_units, everyone = replace(labels.take(first), targets=truths), np.arange(len(first))
-        weights = patient_weights(patients[first], RESAMPLES, 0)
-        draws = np.array([of_units.weighted_scores(everyone, one, weights) for one in outputs])
-        best = choose(draws if target.metrics[0].greater_is_better else -draws)
-        probe, pooler = options[best]
-        calibration = target.calibrate(truths, outputs[best], patients[first], self.goal)
+        truths = target.pooling().targets(labels.targets[rows], index)
+        of_units = Labels(target, truths, unit_factor=labels.unit_factor, patients=patients[rows[places]])
+
+        def outputs(probe: Probe, pooler: Pooler, index: Index) -> Outputs:
+            return pooler.over(probe, target, lambda x: inputs(rows[x]), self.positions[rows], index)
+
+        answers = [outputs(*option, index) for option in options]
+        best = choose(of_units, answers, positive_weight) if options[1:] else 0
+        calibration = target.calibrate(truths, answers[best], of_units.patients, self.goal)
         if calibration:
-            alone = pooler.over(probe, target, *slices, np.arange(len(rows)))
+            alone = outputs(*options[best], np.arange(len(rows)))
             of_scans = target.calibrate(labels.targets[rows], alone, patients[rows], self.goal)
             calibration = calibration.with_pooled("scan", of_scans or calibration)
-        return Head(probe, calibration, float(draws[best, 0]), labelled, counts, pooler)
+        score, (probe, pooler) = of_units.score(np.arange(len(truths)), answers[best]), options[best]
+        return Head(probe, calibration, score.value, labelled, counts, pooler)
 
     def _of_units(self, problems: Sequence[Problem]) -> list[Problem]:
         """Returns the same problems, with a row for each unit."""
@@ -122,16 +134,38 @@ class UnitProbes:
             targets[key][0, np.unique(self.index[known])] = truths
         return [
             Problem(
-                targets[id(one.targets)],
-                one.target,
-                *(pd.unique(self.index[x]) for x in (one.train, one.validation)),
+                targets[id(x.targets)],
+                x.target,
+                pd.unique(self.index[x.train]),
+                np.unique(self.index[x.validation]),
             )
-            for one in problems
+            for x in problems
         ]
 
 
-def choose(draws: Float[np.ndarray, "options resamples"]) -> int:
-    return int(np.nan_to_num(draws[:, 0], nan=-np.inf).argmax())
+def choose(labels: Labels, outputs: Sequence[Outputs], positive_weight: float = 1.0) -> int:
+    """Returns which of these outputs have the least loss, or 0 unless their gain over the first is clear.
+
+    It is clear if their main metric is better too, or if it is beyond chance. That metric alone would
+    choose badly, as on few units it is often perfect for all, or rests on one unit.
+    """
+    count = len(labels.targets)
+    everyone, padded = np.arange(count), np.arange(1 << (count - 1).bit_length()) % count  # to compile less
+    targets, loss = labels.targets[padded], labels.target.loss
+    losses = np.array([_losses(loss, one[padded], targets, positive_weight) for one in outputs])[:, :count]
+    best = int(np.nan_to_num(losses.mean(axis=1), nan=np.inf).argmin())
+    gains = (
+        pd.Series(losses[0] - losses[best])
+        .groupby(everyone if labels.patients is None else labels.patients)
+        .sum()
+    )
+    first, other = (labels.score(everyone, outputs[number]).signed for number in (0, best))
+    return best if other > first + 1e-9 or gains.mean() > CLEAR_GAIN * gains.sem(ddof=0) else 0
+
+
+@partial(jax.jit, static_argnums=0)
+def _losses(loss: Loss, outputs: Array, targets: Array, positive_weight: float) -> Float[Array, " units"]:
+    return jax.vmap(lambda x, y: summed_loss(loss, x[None], y[None], positive_weight)[0])(outputs, targets)
 
 
 def pooled_features(features: ByView, index: Index) -> Float[np.ndarray, "views units statistics"]:
