@@ -67,9 +67,29 @@ def test_a_changed_store_keeps_its_withdrawn_patient_out(folder, tmp_path):
         assert again.fingerprint == store.fingerprint and again.scans["like"].equals(store.scans["like"])
 
 
-@pytest.mark.parametrize("name", [*writer.RUNS, *writer.MODEL_FILES, "consortium"])
+@pytest.mark.parametrize("name", [*writer.RUNS, *writer.MODEL_FILES, "consortium", "evaluation_eyes"])
 def test_it_opens_and_predicts_the_same(name, folder):
     assert_as_released(folder / name, folder, 1e-4)
+
+
+@pytest.mark.parametrize("pooling", ["mean", "max"])
+def test_a_model_that_was_made_with_a_unit_pools_its_outputs_as_it_did(
+    pooling, folder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("octjax.commands.validate.write_report", lambda run: None)
+    found = writer.validate_eyes(folder, tmp_path / "run", unit="eye", pooling=pooling)
+    pd.testing.assert_frame_equal(found, pd.read_csv(folder / "expected" / f"eyes_{pooling}.csv"), atol=1e-4)
+
+
+def test_an_evaluation_with_a_unit_keeps_the_mean_that_was_its_default(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("octjax.commands.evaluate.write_report", lambda run: None)
+    for name in "store", "adapted", "evaluation_eyes":
+        shutil.copytree(folder / name, tmp_path / name)
+    writer.first.relocate(tmp_path / "evaluation_eyes", str(folder), str(tmp_path))
+    assert octjax.report(tmp_path / "evaluation_eyes", tmp_path / "old.html").exists()
+    assert set(writer.evaluate_eyes(tmp_path).table("repeats").query("encoder == 'adapted'")["pooling"]) == {
+        "mean"
+    }
 
 
 @pytest.mark.parametrize("kind", ["adapted", "surfaces", "evaluation", "consortium"])

@@ -34,10 +34,10 @@ from octjax.networks.precision import activation_dtype
 from octjax.networks.pretrained.family import family_of
 from octjax.networks.pretrained.shapes import check_shapes, expected_variables
 from octjax.networks.pretrained.tensor_files import TensorFile, read_metadata, read_tensors, write_tensors
-from octjax.storage.migrations.model import from_format_1, is_format_1
+from octjax.storage.migrations.model import from_format_1, from_format_2, is_format_1
 from octjax.storage.summary import InternalResults
 
-ENCODER_FORMAT, MODEL_FORMAT = 1, 2
+ENCODER_FORMAT, MODEL_FORMAT = 1, 3
 ENCODER_KEY, MODEL_KEY = "octjax", "octjax_model"
 PREDICTORS = "predictors.safetensors"
 """The file of a run's heads."""
@@ -99,6 +99,8 @@ def read_models(path: Path, precision: str = "float32") -> list[Model]:
         about, tensors = _description(file.metadata), file.tensors
         if is_format_1(about):
             about, tensors = from_format_1(about, tensors)
+        if about["format_version"] == 2:
+            about = from_format_2(about)
         _check(path, about, "model", MODEL_FORMAT)
         encoders, models = [], []
         for number, description in enumerate(about["encoders"]):

@@ -281,9 +281,7 @@ class LabelModel(Model):
     def pack(self) -> tuple[dict[str, Any], dict[str, Any]]:
         head, statistics = asdict(self.head), self.statistics and asdict(self.statistics)
         arrays = {name: head["probe"].pop(name) for name in ("weights", "bias")}
-        if not head["pooler"]:
-            del head["pooler"]  # which keeps the fingerprints of models of scans
-        elif (attention := head["pooler"].pop("attention")) is not None:
+        if head["pooler"] and (attention := head["pooler"].pop("attention")) is not None:
             arrays["attention"] = attention
         arrays |= {name: statistics.pop(name) for name in ("mean", "std")} if statistics else {}
         settings = {"task": asdict(self.task), "head": head, "statistics": statistics}
@@ -294,7 +292,7 @@ class LabelModel(Model):
         task, head, statistics = Task(**settings["task"]), settings["head"], settings["statistics"]
         probe = Probe(arrays["weights"], arrays["bias"], **head["probe"])
         calibration = head["calibration"] and target_class(task.kind).calibration_class(**head["calibration"])
-        pooler = head.get("pooler") and Pooler(**head["pooler"], attention=arrays.get("attention"))
+        pooler = head["pooler"] and Pooler(**head["pooler"], attention=arrays.get("attention"))
         return settings | {
             "task": task,
             "head": Head(**head | {"probe": probe, "calibration": calibration, "pooler": pooler}),

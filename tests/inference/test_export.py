@@ -115,9 +115,9 @@ def test_a_changed_weight_or_threshold_and_a_short_file_are_refused(model, away,
 
 def test_a_newer_format_asks_for_a_newer_octjax(evaluation, away, tmp_path, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(files, "MODEL_FORMAT", 3)
+        later.setattr(files, "MODEL_FORMAT", 99)
         file = octjax.export(evaluation, tmp_path / "new.safetensors", model=True)
-    with refused("later-format", "model format 3"):
+    with refused("later-format", "model format 99"):
         octjax.predict(file, away)
 
 

@@ -1,4 +1,4 @@
-"""Gives models of format 1 the form of format 2. Format 1 had a layout for each kind of file."""
+"""Gives older models the form of format 3. Format 1 had a layout for each kind of file."""
 
 import json
 from typing import Any
@@ -32,11 +32,20 @@ def from_format_1(old: Any, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
     return {"format_version": 2, "encoders": encoders, "models": models}, tensors
 
 
+def from_format_2(old: dict[str, Any]) -> dict[str, Any]:
+    """No head had a pooler, so even one that was made with `--unit` answers for single scans."""
+    for model in old["models"]:
+        if model["kind"] == "labels":
+            model["settings"]["head"]["pooler"] = None
+    return old | {"format_version": 3}
+
+
 def as_fingerprinted(settings: Any) -> Any:
-    """Leaves out the fields that tasks and calibrations have gained, as validations record a fingerprint."""
+    """Leaves out the fields that tasks and heads have gained, as validations record a fingerprint."""
     if not isinstance(settings, dict):
         return settings
-    return {name: as_fingerprinted(value) for name, value in settings.items() if name not in _LATER_FIELDS}
+    later = _LATER_FIELDS if settings.get("pooler") else {*_LATER_FIELDS, "pooler"}
+    return {name: as_fingerprinted(value) for name, value in settings.items() if name not in later}
 
 
 def _label_model(old: dict[str, Any], encoder: int | None = None, provenance: Any = ()) -> dict[str, Any]:
