@@ -34,6 +34,7 @@ from octjax.storage.resume import claim
 from octjax.storage.run import Run
 from octjax.storage.store import Store
 from octjax.storage.summary import INSIDE, OUTSIDE
+from octjax.targets.units import is_of_volumes
 from octjax.training.config.resuming import spec_for
 
 
@@ -128,6 +129,11 @@ def evaluate(
         notes.append(
             f"The store kept only the central B-scan of each volume, so each {unit} is judged without the "
             "others. To use them, prepare it again with --slices all."
+        )
+    if unit == "scan" and any(is_of_volumes(one.labels, stores[INSIDE].scans) for one in protocols):
+        notes.append(
+            "Each volume has one label, but each slice is learnt from and scored alone, whether or not it "
+            "shows a lesion. For one result from all of a volume's slices, add --unit visit."
         )
     test_sets = [test_set for protocol in protocols for test_set in protocol.test_sets.values()]
     for test_set in test_sets:

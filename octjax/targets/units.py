@@ -85,6 +85,16 @@ def whole_units(labels: Labels, scans: pd.DataFrame, per: str) -> Labels:
     return replace(whole, excluded={reasons: int((~whole.known).sum())})
 
 
+def is_of_volumes(labels: Labels, scans: pd.DataFrame) -> bool:
+    """Whether there are volumes of three slices or more, and each one's slices all have its label."""
+    volumes = _volumes(scans)[labels.known]
+    if "visit" not in labels.target.pooling().units or not volumes.value_counts().ge(3).any():
+        return False
+    return bool(
+        pd.DataFrame(labels.targets[labels.known]).groupby(volumes.to_numpy()).nunique().le(1).all(axis=None)
+    )
+
+
 def group_scans(scans: pd.DataFrame, rows: np.ndarray, per: str) -> Index:
     """Returns the unit of each of these rows. It needs no labels, and leaves no scan out."""
     return _numbered(_keys(scans, per).iloc[rows])

@@ -14,6 +14,7 @@ from octjax.evaluation.probes.probe_training import Attending, Bags, Problem
 from octjax.inference.labels import Head, Probe
 from octjax.inference.pooling import Pooler, pool_features
 from octjax.inference.reference import Features
+from octjax.statistics import patient_weights
 from octjax.storage.store import Store
 from octjax.targets.base import OF_OUTPUTS, Loss, Outputs, summed_loss
 from octjax.targets.calibration import Goal
@@ -24,8 +25,7 @@ from octjax.training.tasks.subsets import Rows
 
 MOST_PADDING = 4
 """Attention learns from at most so many times the mean number of slices in a unit, evenly spaced."""
-CLEAR_GAIN = 2.0
-"""In standard errors of the paired difference in loss."""
+RESAMPLES = 100
 
 Option = tuple[Probe, Pooler]
 ByView = Float[np.ndarray, "views scans features"]
@@ -80,7 +80,7 @@ class UnitProbes:
             for method in of_outputs:
                 offer(method, of_slices)
         if "attention" in methods:
-            # Attention never turns round, so both ways are tried if either of two classes may be the lesion's.
+            # Attention never turns round, so both ways are tried if either class may be the lesion's.
             unclear = [
                 n
                 for n, one in enumerate(problems)
@@ -144,23 +144,27 @@ class UnitProbes:
 
 
 def choose(labels: Labels, outputs: Sequence[Outputs], positive_weight: float = 1.0) -> int:
-    """Returns which of these outputs have the least loss, or 0 unless their gain over the first is clear.
+    """Returns which of these outputs is best, or 0 unless its gain over the first is clear.
 
-    It is clear if their main metric is better too, or if it is beyond chance. That metric alone would
-    choose badly, as on few units it is often perfect for all, or rests on one unit.
+    The loss is asked first, as on few units the main metric is often perfect for all, or rests on one unit.
+    The metric is asked next, as the loss would miss outputs that rank well on the wrong scale.
     """
     count = len(labels.targets)
     everyone, padded = np.arange(count), np.arange(1 << (count - 1).bit_length()) % count  # to compile less
+    weights = patient_weights(everyone if labels.patients is None else labels.patients, RESAMPLES, 0)
     targets, loss = labels.targets[padded], labels.target.loss
     losses = np.array([_losses(loss, one[padded], targets, positive_weight) for one in outputs])[:, :count]
-    best = int(np.nan_to_num(losses.mean(axis=1), nan=np.inf).argmin())
-    gains = (
-        pd.Series(losses[0] - losses[best])
-        .groupby(everyone if labels.patients is None else labels.patients)
-        .sum()
+    sign = 1 if labels.target.metrics[0].greater_is_better else -1
+    return _clearly_best(-losses @ weights / weights.sum(axis=0)) or _clearly_best(
+        sign * np.array([labels.weighted_scores(everyone, one, weights) for one in outputs])
     )
-    first, other = (labels.score(everyone, outputs[number]).signed for number in (0, best))
-    return best if other > first + 1e-9 or gains.mean() > CLEAR_GAIN * gains.sem(ddof=0) else 0
+
+
+def _clearly_best(scores: Float[np.ndarray, "options draws"]) -> int:
+    """Returns the highest if it leads the first by over a standard error of their paired difference."""
+    best = int(np.nan_to_num(scores[:, 0], nan=-np.inf).argmax())
+    gains = pd.Series(scores[best] - scores[0])
+    return best if gains[0] > gains[1:].std() + 1e-9 else 0
 
 
 @partial(jax.jit, static_argnums=0)
