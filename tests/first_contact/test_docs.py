@@ -157,6 +157,14 @@ def visits(reader, path):
         table.to_csv(path, index=False)
 
 
+def volumes(reader, path):
+    table = reader.table().drop_duplicates(["patient_id", "eye"])
+    for number, file in enumerate(table["path"]):
+        np.save(f"cube{number}.npy", [np.roll(Image.open(file), rows, axis=0) for rows in range(3)])
+    cubes = {"path": [f"cube{n}.npy" for n in range(len(table))], "diagnosis": table["stage"]}
+    table[["patient_id", "eye", "date"]].assign(**cubes).to_csv(path, index=False)
+
+
 def traced(reader, path):
     table = reader.table().head(120)
     layers = pd.read_csv("cohort/manifest.csv")["layers_path"]
@@ -224,6 +232,7 @@ GIVEN = {
     "new_scans.csv": lambda reader, path: reader.table().head(8).to_csv(path, index=False),
     "traced.csv": traced,
     "visits.csv": visits,
+    "volumes.csv": volumes,
     **dict.fromkeys(
         ["north.csv", "south.csv"], lambda reader, path: reader.table().head(60).to_csv(path, index=False)
     ),
