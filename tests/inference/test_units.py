@@ -1,6 +1,7 @@
 """Models of whole volumes, from `evaluate` to `predict`, `validate` and a model file."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -11,10 +12,13 @@ from causes import refused, warned
 from PIL import Image
 
 import octjax
-from octjax.evaluation.probes.unit_probes import choose
+from octjax.evaluation.probes.probe_training import Problem
+from octjax.evaluation.probes.unit_probes import UnitProbes, choose
 from octjax.inference.load import load_model
+from octjax.metrics import auroc
 from octjax.storage.task import Task
 from octjax.targets.kinds import Labels, target_class
+from octjax.training.config.reading import read_spec
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
 ENCODER = Path(__file__).parents[1] / "fixtures" / "release_v1" / "tc"
@@ -167,6 +171,31 @@ def test_scoring_the_slices_of_labelled_volumes_alone_points_to_the_unit(evaluat
     monkeypatch.setattr("octjax.commands.evaluate.write_report", lambda run: None)
     with warned("left-out", "add --unit visit"):
         evaluate(unit="scan")
+
+
+@pytest.mark.parametrize("positive", ["b", "a"])
+def test_attention_learns_where_to_look_whichever_class_has_the_lesion(positive, volumes):
+    """The class b has a lesion in the second slice. The last often has the like, whatever the class."""
+    rng, (unit, place) = np.random.default_rng(0), np.divmod(np.arange(1_500), 5)
+    scans = pd.DataFrame({"path": unit, "patient_id": unit, "frame": place, "slice": place})
+    units = UnitProbes(replace(volumes, scans=scans.assign(eye="L", day=0)), "visit")
+    shown = ((place == 1) & (unit % 2 == 1)) | ((place == 4) & (rng.random(300) < 0.6)[unit])
+    views = (rng.normal(size=(3, 1_500, 2)) + 5 * shown[:, None]).astype(np.float32)
+    target = target_class("binary")(
+        Task("dx", "binary", positive=(positive,), negative=("ab".strip(positive),))
+    )
+    truth, (train, validation, test) = (unit % 2 == (positive == "b")), np.arange(1_500).reshape(3, -1)
+    problem = Problem(truth.astype(np.float32)[None, :, None], target, train, validation)
+    settings = read_spec(octjax.load_config("label_efficiency:small"), "evaluate").probes["standard"]
+    [options] = units.fit(views, [problem], ["attention"], settings, train)
+    labels = Labels(target, problem.targets[0])
+    head = units.best_head(options, labels, validation, views[0].__getitem__, 100, {})
+    outputs = head.pooler.over(head.probe, target, views[0, test], units.positions[test], unit[test])
+    assert auroc(truth[test][::5], outputs[:, 0], np.ones((100, 1)))[0] > 0.97
+    assert (
+        auroc(unit[test][::5] % 2 == 1, views[0, test].sum(1).reshape(-1, 5).max(1), np.ones((100, 1)))[0]
+        < 0.85
+    )
 
 
 def test_the_mean_is_kept_unless_another_pooling_is_clearly_better():

@@ -207,8 +207,9 @@ def _loop(
 
     def read(view: Array | int, rows: Array) -> tuple[Array, Bags | None]:
         """Returns the features of these scans or, one after another, of these units' slices."""
-        bags = jax.tree.map(lambda x: x[rows], data.bags)
-        return data.features[view, bags.rows.ravel() if bags else rows], bags
+        if not (bags := jax.tree.map(lambda x: x[rows], data.bags)):
+            return data.features[view, rows], None
+        return data.features[jnp.reshape(view, (-1, 1)), bags.rows].reshape(bags.rows.size, -1), bags
 
     validation_features, validation_bags = read(0, data.validation)
     validation_targets = data.targets[:, 0, data.validation]
