@@ -45,7 +45,7 @@ METHODS = ("byol_me", "simclr_me", "tc")
 # Those of a group share a process, so that they are compiled side by side.
 VARIANT_GROUPS = (
     ("fused_resnet", "joined_views"),
-    ("fused_attention", "prefetch"),
+    ("fused_attention", "merged_layers", "prefetch"),
     ("matmul_convolution", "flat_products", "onednn_matmul", "onednn_convolution"),
 )
 LAST_SECONDS = 15  # kept back for ending the parts, removing their files and leaving

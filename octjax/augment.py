@@ -275,8 +275,14 @@ def _centre(shape: tuple[int, ...], fraction: tuple[float, float]) -> tuple[slic
 
 def resized_crop(image: Image, box: Array, size: Size, flip: ArrayLike) -> Image:
     """The box (top, left, height, width), resized bilinearly with antialiasing, and mirrored if `flip`."""
-    by_sums, by_products = partial(crop_by_sums, size=size), partial(crop_by_products, size=size)
-    return jax.lax.platform_dependent(image, box, flip, cpu=by_sums, default=by_products)
+
+    def by_products(image: Image, box: Array, flip: ArrayLike) -> Image:
+        # XLA would spend seconds on tiling the box's draw together with the weights.
+        return crop_by_products(image, jax.lax.optimization_barrier(box), flip, size=size)
+
+    return jax.lax.platform_dependent(
+        image, box, flip, cpu=partial(crop_by_sums, size=size), default=by_products
+    )
 
 
 def crop_by_products(image: Image, box: Array | tuple[int, ...], flip: ArrayLike, *, size: Size) -> Image:

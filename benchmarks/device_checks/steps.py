@@ -17,6 +17,7 @@ WORKLOADS = {
     "fused_resnet": "resnet50",
     "matmul_convolution": "resnet50",
     "fused_attention": "vit_small",
+    "merged_layers": "vit_small",
     "joined_views": "byol_me",
     "flat_products": "vit_small",
     "onednn_matmul": "vit_small",

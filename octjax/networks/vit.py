@@ -14,8 +14,8 @@ from jaxtyping import Array, Float
 from octjax.errors import BadConfig, InputError
 from octjax.networks import vit_parts
 from octjax.networks.backbone import Adjustable, FeatureMap, Images, Pooled
-from octjax.networks.kernels import flat
-from octjax.networks.kernels.attention import attend
+from octjax.networks.kernels import flat, merged
+from octjax.networks.kernels.attention import attend, evenly_long
 from octjax.networks.layers import parameter_dtype, recomputed
 from octjax.networks.positions import Angles, resample, rotary_angles, rotary_periods, rotate
 from octjax.networks.vit_layouts import LAYOUTS, Layout
@@ -33,30 +33,50 @@ class Midway(struct.PyTreeNode):
     grid: tuple[int, int] = struct.field(pytree_node=False)
 
 
+class _Product(nn.Module):
+    """It is a layer, so that `activations_stay` brings sharded weights to it."""
+
+    dtype: DTypeLike
+
+    def __call__(self, x: Array, y: Array, axes: str) -> Array:
+        exact = parameter_dtype(self.dtype)
+        return jnp.einsum(axes, x.astype(self.dtype), y.astype(self.dtype), preferred_element_type=exact)
+
+
 class Block(nn.Module):
     """Attention and then an MLP, each after a LayerNorm and added to its input."""
 
     layout: Layout
     dtype: DTypeLike
     variants: Variants
+    tokens: int  # any after these are padding
     class_token_only: bool = False  # where nothing reads the other tokens' outputs
 
     @nn.compact
     def __call__(self, x: Tokens, angles: Angles | None) -> Float[Array, "batch outputs width"]:
-        attended = self._attention(_layer_norm(self, "norm1")(x), angles)
-        x = x[:, : attended.shape[1]] + self._scaled("scale1", attended)
-        return x + self._scaled("scale2", self._mlp(_layer_norm(self, "norm2")(x)))
+        if self.merges:  # The padding stays from block to block, which saves copies for cuDNN.
+            x, angles = merged.stored(evenly_long(x)), None if angles is None else evenly_long(angles, 0)
+        attended = self._attention(x if self.merges else x[:, : self.tokens], angles)
+        x = x[:, : attended.shape[1]] + self._projected("proj", "scale1", attended, x.shape[-1])
+        return x + self._projected("fc2", "scale2", self._hidden(x), x.shape[-1])
+
+    @property
+    def merges(self) -> bool:
+        return "merged_layers" in self.variants and not self.class_token_only
 
     @nn.nowrap
     def _attention(self, x: Tokens, angles: Angles | None) -> Array:
-        width, asking = x.shape[-1], 1 if self.class_token_only else x.shape[1]
+        width, fused = x.shape[-1], "fused_attention" in self.variants and not self.class_token_only
         qkv = _dense(self, "qkv", 3 * width, use_bias=self.layout.biases == "qkv")
+        normalised, asking = self._normalised("norm1", x), 1 if self.class_token_only else None
         if self.class_token_only and angles is None and self.layout.biases == "qkv":
-            return _dense(self, "proj", width)(self._attended_by_class_token(qkv, x))
-        if isinstance(qkv, flat.FlatDense):
-            query, key, value = qkv.in_parts(x[:, :asking], x, x)
+            return self._attended_by_class_token(qkv, normalised)
+        if isinstance(qkv, merged.MergedDense):
+            query, key, value = qkv.in_parts(normalised, 3)
+        elif isinstance(qkv, flat.FlatDense):
+            query, key, value = qkv.in_parts(normalised[:, :asking], normalised, normalised)
         else:
-            query, key, value = jnp.split(qkv(x), 3, axis=-1)
+            query, key, value = jnp.split(qkv(normalised), 3, axis=-1)
         if self.layout.biases == "qv":
             q, v = (_parameter(self, f"{part}_bias", (width,), nn.initializers.zeros) for part in "qv")
             query, value = (y + bias.astype(y.dtype)[None, None] for y, bias in ((query, q), (value, v)))
@@ -66,44 +86,45 @@ class Block(nn.Module):
         if angles is not None:
             query, key = rotate(query, angles), rotate(key, angles)
         if "flat_products" in self.variants:
-            attended = flat.attend(query, key, value, self.dtype)
-        else:
-            attended = attend(query, key, value, fused="fused_attention" in self.variants and asking > 1)
-        return _dense(self, "proj", width)(attended.reshape(len(x), asking, width))
+            return jax.lax.collapse(flat.attend(query, key, value, self.dtype), 2)
+        return jax.lax.collapse(attend(query, key, value, fused=fused, tokens=self.tokens), 2)
 
     @nn.nowrap
     def _attended_by_class_token(self, qkv: nn.Module, x: Tokens) -> Float[Array, "batch 1 width"]:
         """With one query, no token needs a key or a value: q·(Kx) = (Kᵀq)·x, and Σ a·(Vx) = V(Σ a·x)."""
-        heads = self.layout.heads, -1
-        query = jnp.split(qkv(x[:, :1]), 3, axis=-1)[0].reshape(len(x), *heads)
-        _, keys, values = jnp.unstack(
-            qkv.variables["params"]["kernel"].reshape(x.shape[-1], 3, *heads), axis=1
-        )
+        query, features = jnp.split(qkv(x[:, :1]), 3, axis=-1)[0], x.shape[-1] // self.layout.heads
+        # A mask picks each head's features, as a kernel that is sharded cannot be cut into heads in place.
+        own = jnp.eye(self.layout.heads, dtype=x.dtype).repeat(features, axis=1)[None]
+        _, keys, values = jnp.split(qkv.variables["params"]["kernel"], 3, axis=1)
         bias = jnp.split(qkv.variables["params"]["bias"], 3)[2]  # That of the keys cancels in the softmax.
-
-        def product(axes: str, *factors: Array) -> Array:
-            rounded = (factor.astype(self.dtype) for factor in factors)
-            return jnp.einsum(axes, *rounded, preferred_element_type=x.dtype)
-
-        asked = product("bhd,whd->bhw", query * query.shape[-1] ** -0.5, keys)
-        mixed = product("bht,btw->bhw", jax.nn.softmax(product("bhw,btw->bht", asked, x)), x)
-        return product("bhw,whd->bhd", mixed, values).reshape(len(x), 1, -1) + bias[None, None]
+        product = _Product(self.dtype)
+        asked = product(own * query * features**-0.5, keys, "bhd,wd->bhw")
+        mixed = product(jax.nn.softmax(product(asked, x, "bhw,btw->bht")), x, "bht,btw->bhw")
+        return (own * product(mixed, values, "bhw,wd->bhd")).sum(axis=1, keepdims=True) + bias[None, None]
 
     @nn.nowrap
-    def _mlp(self, x: Tokens) -> Tokens:
-        width = x.shape[-1]
-        features = round(self.layout.mlp_ratio * width)
+    def _hidden(self, x: Tokens) -> Tokens:
+        features, normalised = round(self.layout.mlp_ratio * x.shape[-1]), self._normalised("norm2", x)
         if self.layout.gated:
-            gate, hidden = jnp.split(_dense(self, "fc1", 2 * features)(x), 2, axis=-1)
-            return _dense(self, "fc2", width)(nn.silu(gate) * hidden)
-        return _dense(self, "fc2", width)(_gelu(_dense(self, "fc1", features)(x)))
+            gate, hidden = jnp.split(_dense(self, "fc1", 2 * features)(normalised), 2, axis=-1)
+            return nn.silu(gate) * hidden
+        hidden = _dense(self, "fc1", features)(normalised)
+        return merged.gelu(hidden) if self.merges and hidden.dtype == jnp.bfloat16 else _gelu(hidden)
 
     @nn.nowrap
-    def _scaled(self, name: str, x: Tokens) -> Tokens:
-        """LayerScale (Touvron et al.)."""
+    def _normalised(self, name: str, x: Tokens) -> Any:
+        if self.merges:
+            return merged.MergedNorm(self.layout.epsilon, self.dtype, name=name)(x)
+        return _layer_norm(self, name)(x)
+
+    @nn.nowrap
+    def _projected(self, name: str, scale: str, x: Tokens, width: int) -> Tokens:
+        """A dense layer, and any LayerScale (Touvron et al.)."""
+        layer = _dense(self, name, width)
         if not self.layout.layer_scale:
-            return x
-        return x * _parameter(self, name, x.shape[-1:], nn.initializers.ones)[None, None]
+            return layer(x)
+        gain = _parameter(self, scale, (width,), nn.initializers.ones)
+        return layer(x, gain) if isinstance(layer, merged.MergedDense) else layer(x) * gain[None, None]
 
 
 class ViT(Adjustable):
@@ -143,8 +164,7 @@ class ViT(Adjustable):
         grid, read = self._grid(images), self._intermediate_depths if self.readout else ()
         tokens, angles = [self._tokens(images, *grid)], self._angles(*grid)
         for number in range(blocks):
-            block = Block(self.layout, self.dtype, self.variants, name=f"block{number}")
-            tokens.append(block(tokens[-1], angles))
+            tokens.append(self._block(number, grid)(tokens[-1], angles))
         return Midway({depth: x for depth, x in enumerate(tokens) if depth == blocks or depth in read}, grid)
 
     @property
@@ -154,33 +174,39 @@ class ViT(Adjustable):
     @nn.compact
     def _encode(self, images: Images | Midway, depths: Container[int]) -> tuple[Pooled, list[FeatureMap]]:
         """Returns the pooled features, and the patches after so many blocks, through the last LayerNorm."""
-        layout, block = self.layout, recomputed(Block, self.remat)
+        layout = self.layout
         if not isinstance(images, Midway):
             images = Midway({0: self._tokens(images, *(grid := self._grid(images)))}, grid)
         (rows, columns), passed = images.grid, max(images.tokens)
         x, angles = images.tokens[passed], self._angles(rows, columns)
         norm, leading = _layer_norm(self, "norm"), 1 + layout.registers
+        patches = slice(leading, leading + rows * columns)
 
         def as_map(x: Tokens) -> FeatureMap:
-            return norm(x[:, leading:]).reshape(len(x), rows, columns, -1)
+            return norm(x[:, patches]).reshape(len(x), rows, columns, -1)
 
         maps = [as_map(images.tokens[depth]) for depth in range(1, passed + 1) if depth in depths]
         for depth in range(passed + 1, layout.blocks + 1):
             only_class = depth == layout.blocks and depth not in depths and not self.mean_pool
-            x = block(layout, self.dtype, self.variants, only_class, name=f"block{depth - 1}")(x, angles)
+            x = self._block(depth - 1, images.grid, only_class)(x, angles)
             if depth in depths:
                 maps.append(as_map(x))
         if not self.mean_pool:
             return norm(x[:, 0]), maps
-        patches = x[:, leading:]
-        return norm(patches).mean(axis=1) if self.norm_before_pool else norm(patches.mean(axis=1)), maps
+        x = x[:, patches]
+        return norm(x).mean(axis=1) if self.norm_before_pool else norm(x.mean(axis=1)), maps
+
+    @nn.nowrap
+    def _block(self, number: int, grid: tuple[int, int], class_token_only: bool = False) -> Block:
+        block, tokens = recomputed(Block, self.remat), 1 + self.layout.registers + math.prod(grid)
+        return block(self.layout, self.dtype, self.variants, tokens, class_token_only, name=f"block{number}")
 
     @nn.compact
     def pooled_parts(self, images: Images) -> tuple[FeatureMap, Pooled]:
         layout, params, (rows, columns) = self.layout, self.variables["params"], self._grid(images)
         tokens, angles = [self._tokens(images, rows, columns)], self._angles(rows, columns)
         for number in range(layout.blocks):
-            tokens.append(Block(layout, self.dtype, self.variants, name=f"block{number}")(tokens[-1], angles))
+            tokens.append(self._block(number, (rows, columns))(tokens[-1], angles)[:, : tokens[0].shape[1]])
         if self.mean_pool:
             parts = vit_parts.of_mean(tokens[-1], params, layout, bool(self.norm_before_pool))
         else:
@@ -200,7 +226,9 @@ class ViT(Adjustable):
         # The tokens between blocks are sums of many terms, so they stay at least float32.
         exact, patch = parameter_dtype(self.dtype), layout.patch
         images = jax.image.resize(images, (batch, rows * patch, columns * patch, images.shape[3]), "linear")
-        embed = nn.Conv(width, (patch, patch), patch, dtype=self.dtype, param_dtype=exact, name="patches")
+        how: dict[str, Any] = {"dtype": self.dtype, "param_dtype": exact}
+        how["conv_general_dilated"] = merged.by_patches if "merged_layers" in self.variants else None
+        embed = nn.Conv(width, (patch, patch), patch, name="patches", **how)
         x = embed(images).astype(exact)
         if not layout.rotary:
             learnt = (*(layout.grid or (rows, columns)), width)
@@ -265,7 +293,9 @@ def _parameter(parent: Any, name: str, shape: tuple[int, ...], initializer: Any 
     return parent.param(name, initializer, shape, parameter_dtype(parent.dtype))
 
 
-def _dense(parent: Block, name: str, features: int, use_bias: bool = True) -> nn.Dense | flat.FlatDense:
+def _dense(parent: Block, name: str, features: int, use_bias: bool = True) -> nn.Module:
+    if parent.merges:
+        return merged.MergedDense(features, use_bias, parent.dtype, _NORMAL, name=name)
     if "flat_products" in parent.variants:
         return flat.FlatDense(features, use_bias, parent.dtype, _NORMAL, name=name)
     exact = parameter_dtype(parent.dtype)

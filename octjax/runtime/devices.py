@@ -1,6 +1,5 @@
 """The devices on which a step runs, and how its arrays are laid out over them."""
 
-import os
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
@@ -11,7 +10,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from octjax.errors import InputError
 from octjax.runtime.sharding import AXIS, Sharded, partition
-from octjax.runtime.variants import Variants, compiler_options
+from octjax.runtime.variants import Variants, compiler_options, unless_in_flags
 
 OVERLAP_OPTIONS: dict[str, Any] = {"xla_gpu_enable_latency_hiding_scheduler": True} | {
     f"xla_gpu_{kind}_combine_threshold_bytes": 2**26
@@ -72,7 +71,7 @@ class DataMesh:
         """Returns none but for several GPUs, and leaves out those that the user has set in XLA_FLAGS."""
         if len(self.devices) == 1 or self.devices[0].platform != "gpu":
             return {}
-        return {name: x for name, x in OVERLAP_OPTIONS.items() if name not in os.environ.get("XLA_FLAGS", "")}
+        return unless_in_flags(OVERLAP_OPTIONS)
 
     def layout(self, state: Any, sharded: Sharded) -> Any:
         """Returns the sharding of each array of a training state, which may be abstract."""

@@ -1,5 +1,6 @@
 """Variants are other ways to compute the same result. The defaults depend on the processor."""
 
+import os
 import platform
 from collections.abc import Iterable
 from typing import Any
@@ -16,8 +17,9 @@ VARIANTS = {
     "flat_products": "On CPUs, computes a ViT's layers as plain matrix products.",
     "onednn_matmul": "On x86 CPUs without AVX-512, gives float32 products to oneDNN.",
     "onednn_convolution": "On x86 Linux from JAX 0.12, a ResNet embeds through oneDNN, with folded norms.",
-    "fused_resnet": "Makes fewer passes over a ResNet's largest activations. It is untimed, and no default.",
-    "fused_attention": "On GPUs in bfloat16, a ViT's attention is one cuDNN kernel. It is untimed.",
+    "fused_resnet": "On GPUs, makes fewer passes over a ResNet's largest activations.",
+    "fused_attention": "On GPUs in bfloat16, a ViT's attention is one cuDNN kernel.",
+    "merged_layers": "On GPUs, a ViT's norms, scales and GELU join its products. It is no default.",
     "joined_views": "On CPUs, BYOL takes both views in one pass, each with its own BatchNorm statistics.",
     "prefetch": "Everywhere, `embed` reads and starts the next batch while it waits for this one.",
 }
@@ -37,8 +39,10 @@ def choose_variants(
     """Returns the variants named or, for None, the defaults of this processor, precision and network."""
     if names is None:
         backend, half = jax.default_backend(), jnp.dtype(dtype) == jnp.bfloat16
-        if backend != "cpu":  # fused attention is untimed, but stores no scores; cuDNN has none in float32
-            return frozenset(["prefetch", *["fused_attention"] * (backend == "gpu" and half)])
+        if backend == "gpu":  # cuDNN has no attention in float32
+            return frozenset(["prefetch", "fused_resnet", *["fused_attention"] * half])
+        if backend != "cpu":
+            return frozenset(["prefetch"])
         chosen, instructions = {for_cpu, "joined_views", "prefetch"}, accelerators.cpu_instructions()
         if not 0 < width < NARROWEST_FOR_ONEDNN:
             # With AVX-512, YNNPACK is as fast as oneDNN, and it fuses the steps around a product.
@@ -59,9 +63,18 @@ def compiler_options(variants: Variants, embedding: bool = False) -> dict[str, A
 
     Convolutions go there only in an `embedding`, as that option slows the bfloat16 products of training.
     """
+    if jax.default_backend() == "gpu":
+        # Triton's products take a minute to tune, and are no faster than cuBLAS's. Joined ones cost copies.
+        apart = {"xla_gpu_dot_merger_threshold_mb": 0} if "merged_layers" in variants else {}
+        return unless_in_flags({"xla_gpu_enable_triton_gemm": False, **apart})
     products, convolutions = "onednn_matmul" in variants, embedding and "onednn_convolution" in variants
     if not (_X86 and (products or convolutions)):
         return {}
     kinds = "LIBRARY_FUSION_TYPE_REDUCE" + ",LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT" * (not products)
     calls = {"xla_cpu_experimental_onednn_custom_call": True} if convolutions else {}
     return {"xla_cpu_experimental_ynn_fusion_type": kinds, **calls}
+
+
+def unless_in_flags(options: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out the options that the user has set in XLA_FLAGS."""
+    return {name: x for name, x in options.items() if name not in os.environ.get("XLA_FLAGS", "")}

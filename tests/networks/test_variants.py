@@ -15,16 +15,17 @@ from octjax.inference import embedding
 from octjax.inference.encoder import Encoder
 from octjax.networks import resnet, vit
 from octjax.networks.batch_norm import BatchNorm
-from octjax.networks.kernels import fused
+from octjax.networks.kernels import fused, merged
 from octjax.networks.kernels.convolution import Window
 from octjax.networks.kernels.products import product
 from octjax.networks.layers import Conv
 from octjax.runtime import accelerators
 from octjax.runtime.devices import DataMesh
-from octjax.runtime.variants import VARIANTS, XLA_HAS_ONEDNN_CONVOLUTION, choose_variants
+from octjax.runtime.variants import VARIANTS, XLA_HAS_ONEDNN_CONVOLUTION, compiler_options
 
 PLAIN, MATMUL, FUSED = frozenset(), frozenset({"matmul_convolution"}), frozenset({"fused_resnet"})
 FLAT, FOLDED = frozenset({"flat_products"}), frozenset({"onednn_convolution"})
+MERGED = frozenset({"merged_layers"})
 
 
 def flat(tree):
@@ -168,13 +169,33 @@ def test_variances_stay_positive_in_bfloat16_on_inputs_with_a_large_mean(variant
 
 
 @pytest.mark.parametrize("architecture", ["dinov2_small", "dinov3_small_plus"])
-def test_a_transformer_of_flat_products_is_the_plain_one(architecture):
-    x = normal(2, 28, 48, 3)
+def test_a_transformer_of_flat_products_or_merged_layers_is_the_plain_one(architecture):
+    x = normal(2, 28, 48, 3)  # an odd number of tokens, so the merged layers pad them
     with jax.enable_x64():
         plain = vit.ViT.changed(architecture, blocks=2, width=24, grid=None).clone(dtype=jnp.float64)
-        ours, variables = plain.clone(variants=FLAT), random_variables(plain, x)
-        assert jax.tree.structure(random_variables(ours, x)) == jax.tree.structure(variables)
-        assert error(trained(ours, variables, x), trained(plain, variables, x)) < 1e-10
+        expected = trained(plain, variables := random_variables(plain, x), x)
+        for ours in plain.clone(variants=FLAT), plain.clone(variants=MERGED):
+            assert jax.tree.structure(random_variables(ours, x)) == jax.tree.structure(variables)
+            assert error(trained(ours, variables, x), expected) < 1e-10
+
+
+def test_no_padding_of_merged_layers_reaches_a_map_or_a_mean():
+    x = normal(2, 28, 42, 3).astype(np.float32)
+    plain = vit.ViT.changed("dinov2_small", blocks=2, width=24, grid=None).clone(mean_pool=True)
+
+    @partial(jax.jit, static_argnums=0)
+    def outputs(network, variables):
+        methods = network.forward_intermediates, network.pooled_parts
+        return [network.apply(variables, x, method=method.__name__) for method in methods]
+
+    variables = random_variables(plain, x)
+    assert error(outputs(plain.clone(variants=MERGED), variables), outputs(plain, variables)) < 1e-5
+
+
+def test_the_gelu_of_merged_layers_is_within_a_rounding_of_the_exact_one():
+    x = np.linspace(-8, 8, 1_001, dtype=np.float32)
+    found, expected = (jax.jvp(gelu, (x,), (np.ones_like(x),)) for gelu in (merged.gelu, vit._gelu))
+    assert abs(found[0] - expected[0]).max() < 5e-4 and abs(found[1] - expected[1]).max() < 1e-3
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -242,8 +263,11 @@ def test_the_defaults_follow_the_processor_and_the_network(monkeypatch):
     assert defaults(wide) == MATMUL | FOLDED and defaults(transformer) == FLAT
     assert defaults(narrow) == defaults(wide.clone(dtype=jnp.bfloat16)) == MATMUL
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert choose_variants(None) == {"prefetch"}
-    assert choose_variants(None, jnp.bfloat16) == {"prefetch", "fused_attention"}
+    assert defaults(wide) == FUSED
+    assert defaults(transformer.clone(dtype=jnp.bfloat16)) == FUSED | {"fused_attention"}
+    assert jax.jit(abs, compiler_options=compiler_options(MERGED))(-1) == 1  # XLA refuses an unknown option
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=true")
+    assert list(compiler_options(MERGED)) == ["xla_gpu_dot_merger_threshold_mb"]
 
 
 def test_an_unknown_variant_is_refused_before_anything_is_written(store, cli, tmp_path):

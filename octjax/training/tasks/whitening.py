@@ -6,10 +6,12 @@ those in which patients differ. Sites give only sums over their scans, so the sa
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import scipy.linalg
 from jaxtyping import Float
+from threadpoolctl import threadpool_limits
 
 from octjax.training.config.specs import ReadoutSpec
 
@@ -74,17 +76,24 @@ def fit_whitening(
     basis = rng.normal(size=(len(mean), min(most_directions(spec, len(mean)), count - 1)))
     for _ in range(SUBSPACE_ITERATIONS):
         stretched = (scale * covariance_times(scale * basis)).astype(np.float32)  # as the sites' sums are
-        basis = scipy.linalg.qr(stretched, mode="economic")[0]
+        basis = _factors(scipy.linalg.qr, stretched, mode="economic")[0]
     basis = scale * basis
 
-    within, directions = np.linalg.eigh(scatter(basis, None))
+    within, directions = _factors(np.linalg.eigh, scatter(basis, None))
     # Views that change nothing, of scans without partners, leave no differences to whiten.
     white = basis @ directions / np.sqrt(within + (spec.shrinkage * within.mean() or 1))
-    total, directions = (x[..., -spec.features :] for x in np.linalg.eigh(white.T @ covariance_times(white)))
+    spread = _factors(np.linalg.eigh, white.T @ covariance_times(white))
+    total, directions = (x[..., -spec.features :] for x in spread)
     # Each direction is weighted by how far patients spread along it, in units of the pairs' differences.
     weights = np.sqrt(np.maximum(total, 0))
     weights /= np.sqrt(np.mean(total * weights**2))
     # Probes standardise each feature, which would undo the weights. After a rotation, it changes little.
-    rotation = np.linalg.qr(rng.normal(size=(len(total), len(total))))[0]
+    rotation = _factors(np.linalg.qr, rng.normal(size=(len(total), len(total))))[0]
     matrix = white @ (directions * weights) @ rotation
     return {"mean": mean.astype(np.float32), "matrix": matrix.astype(np.float32)}
+
+
+def _factors(decompose: Callable[..., Any], matrix: np.ndarray, **options: Any) -> Any:
+    """Many threads wait on each other at every column, which takes minutes on a busy server."""
+    with threadpool_limits(2, "blas"):
+        return decompose(matrix, **options)
