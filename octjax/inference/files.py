@@ -122,8 +122,8 @@ def holds_models(metadata: dict[str, str]) -> bool:
 
 def is_export(path: Path) -> bool:
     """Whether `octjax export` wrote the file, for PyTorch or as a model file."""
-    about = header(path)
-    return "names" in about or (MODEL_KEY in read_metadata(path) and not about.get("steps"))
+    about = _description(metadata := read_metadata(path))
+    return "names" in about or (MODEL_KEY in metadata and not about.get("steps"))
 
 
 def check_replaceable(out: Path, overwrite: bool) -> None:

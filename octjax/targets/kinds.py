@@ -38,6 +38,11 @@ class Labels:
     def known(self) -> np.ndarray:
         return ~np.isnan(self.targets).all(axis=1)
 
+    @property
+    def head_size(self) -> int:
+        """The number of outputs that a head gives for a scan."""
+        return len(self.target.initial_bias(np.ones((1, self.targets.shape[1]), np.float32), 1.0))
+
     def codes(self, rows: np.ndarray) -> Int[np.ndarray, " rows"]:
         return self.target.codes(self.targets[rows])
 

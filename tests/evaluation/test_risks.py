@@ -41,7 +41,7 @@ def cohort(label, scenario, eyes=12_000, **task):
 
 def head(labels, feature):
     """Returns outputs that rank well, but whose risks are far off."""
-    size = len(labels.target.initial_bias(labels.targets, 1.0))
+    size = labels.head_size
     return np.pad(2 * feature + 1, ((0, 0), (0, size - 1)))
 
 

@@ -55,7 +55,7 @@ class PredictionsFile:
 def _names(test_set: TestSet) -> list[str]:
     """Returns the columns of its kind of label, by asking for those of no scan."""
     target, targets, none = test_set.labels.target, test_set.labels.targets, np.zeros(0, int)
-    outputs = np.zeros((0, len(target.initial_bias(targets[test_set.rows], 1.0))))
+    outputs = np.zeros((0, test_set.labels.head_size))
     empty = Predictions.make(none, none, targets[:0], outputs, none, [target.calibrate(targets[:0], outputs)])
     return list(target.prediction_columns(empty, test_set.store))
 

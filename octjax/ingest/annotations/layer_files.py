@@ -103,7 +103,7 @@ def _cells(path: Path) -> pd.DataFrame:
         return pd.read_excel(path, header=None, dtype=str, keep_default_na=False)
     if path.suffix.lower() not in (".csv", ".tsv", ".txt", ".dat"):
         raise BadFile("is not a file of surfaces: give .npy, .npz, .mat, .csv, .tsv, .txt or .xlsx.")
-    text = decode_text("is not text: it", path.read_bytes())[0]
+    text = decode_text("cannot be read: it", path.read_bytes())[0]
     lines = [line for line in text.splitlines() if line.strip() and not line.startswith(("# ", "sep="))]
     most = {mark: max((line.count(mark) for line in lines), default=0) for mark in "\t;|,"}
     mark = next((mark for mark in most if most[mark] and 2 * most[mark] >= most[","] - 1), None)

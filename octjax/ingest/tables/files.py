@@ -35,6 +35,7 @@ TEXT_TABLES = (".csv", ".tsv", ".tab", ".txt")
 
 UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 CODE_PAGES = tuple(f"cp{page}" for page in (874, 932, 936, 949, 950, *range(1250, 1259)))
+WESTERN = "Windows-1252"
 CLEAR_LEAD = 0.005
 """With less of a lead in chardet's confidence, which is low for a table, its choice is in doubt."""
 DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
@@ -183,21 +184,21 @@ def _code_page(name: str, data: bytes) -> str:
     cells = b", ".join(cell for cell in dict.fromkeys(re.split(rb"[,;\t\r\n]", data)) if not cell.isascii())
     # The line's end is needed, or chardet would forgive half a character there.
     found = chardet.detect_all(cells + b"\n", True, include_encodings=CODE_PAGES, max_bytes=MAX_TABLE_BYTES)
-    close = [
-        x["encoding"] or "Windows-1252"
-        for x in found
-        if x["confidence"] > found[0]["confidence"] - CLEAR_LEAD
-    ]
-    close.sort(key=lambda page: page != "Windows-1252")  # In doubt, the commonest is taken.
+    close = [x["encoding"] or WESTERN for x in found if x["confidence"] > found[0]["confidence"] - CLEAR_LEAD]
+    close.sort(key=lambda page: page != WESTERN)  # In doubt, the commonest is taken.
+    western = cells.decode(WESTERN, "replace")
+    # Accents and signs among ASCII mislead chardet, whatever its lead: it takes "20 µm, 250 µm" for Korean.
+    if "\ufffd" not in western and 2 * len(cells.decode("ascii", "ignore")) >= len(cells):
+        close.append(WESTERN)
     readings: dict[str, str] = {}
     for page in close:
         readings.setdefault(cells.decode(page, "replace"), page)
     if len(readings) > 1:
-        choices = [f"{text[:40]!r} (--encoding {page})" for text, page in readings.items()]
-        warn(
-            f"{name} has too few words to tell its encoding. It is read as the first of {some(choices)}.",
-            "encoding",
-        )
+        choices = some([f"{text[:40]!r} (--encoding {page})" for text, page in readings.items()])
+        doubt = f"{name} has too few words to tell its encoding."
+        if next(iter(readings)) != western:
+            raise InputError(f"{doubt} Save it as UTF-8, or choose among {choices}.", "encoding")
+        warn(f"{doubt} It is read as the first of {choices}.", "encoding")
     return close[0]
 
 

@@ -39,7 +39,7 @@ def from_format_1(old: dict[str, Any]) -> dict[str, Any]:
     elif record["kind"] != "segmentation":
         task = record["task"]
         if _had_emres_protocol(task):
-            record["task"] = task | {"protocol": "emre"}
+            record["task"] = upgrade_task(task)
             record["bundled_defaults"] = {ANY_CONFIG: {"task.protocol": "emre"}}
         else:  # No value was taken for a code.
             record["task"] = {"codes": [f"{task['label']}=numbers"]} | task
@@ -82,8 +82,8 @@ def _kind(record: dict[str, Any]) -> str:
 
 
 def _tested(record: dict[str, Any]) -> dict[str, Any]:
-    if forecasts := {name: x for name, x in record.get("tasks", {}).items() if _had_emres_protocol(x)}:
-        record["tasks"] = record["tasks"] | {name: x | {"protocol": "emre"} for name, x in forecasts.items()}
+    if forecasts := [name for name, task in record.get("tasks", {}).items() if _had_emres_protocol(task)]:
+        record["tasks"] = {name: upgrade_task(task) for name, task in record["tasks"].items()}
         keys = ["outcome.protocol", *(f"tasks.{name}.protocol" for name in forecasts)]
         record["bundled_defaults"] = {ANY_CONFIG: dict.fromkeys(keys, "emre")}
     return _EVALUATION | record if record["kind"] == "evaluation" else record

@@ -276,7 +276,7 @@ def _objective(spec: SupervisedSpec, labels: Labels, scaler: TargetScaler, heigh
         return scaler.transform(target.in_view(draw, annotation, height))
 
     return Supervised(
-        len(target.initial_bias(np.ones((1, labels.targets.shape[1]), np.float32), spec.positive_weight)),
+        labels.head_size,
         partial(mean_loss, target.loss, positive_weight=spec.positive_weight),
         None if type(target).in_view is Target.in_view else move,
     )

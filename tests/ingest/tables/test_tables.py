@@ -9,6 +9,7 @@ from pathlib import Path
 import openpyxl
 import pandas as pd
 import pytest
+from causes import refused
 
 import octjax
 from octjax import InputError
@@ -158,6 +159,12 @@ def test_a_single_word_among_paths_and_dates_is_read(encoding, word):
 def test_a_word_that_several_code_pages_fit_is_shown_in_each(word):
     with pytest.warns(OctjaxWarning, match=rf"first of '{word}' \(--encoding Windows-1252\), '.*--encoding"):
         assert word in decode_text("a.csv", among_paths([word] * 6, "cp1252"))[0]
+
+
+@pytest.mark.parametrize("words", ["5 µm, 20 µm, 250 µm", "à droite", "½, ¼", "Tromsø, mm³, Müller"])
+def test_western_text_that_looks_like_another_language_stops_with_its_own_reading_on_offer(words):
+    with refused("encoding", f"'{words}' (--encoding Windows-1252)"):
+        decode_text("a.csv", among_paths(words.split(", "), "cp1252"))
 
 
 def test_a_letter_far_down_a_table_is_not_missed():
