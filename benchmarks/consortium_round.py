@@ -4,6 +4,7 @@
 
 Each site takes one step on two tiny scans, so a round is nearly all overhead. Its time is everything between
 two rounds' ends: that step, sending, averaging, validating at each site, and saving a checkpoint.
+The same processes run the job with masks, which is the default, and then without.
 """
 
 import argparse
@@ -16,14 +17,37 @@ from pathlib import Path
 import jax
 import numpy as np
 import psutil
+from ml_collections import ConfigDict
+from safetensors.numpy import load_file
 
 import octjax
 from octjax import consortium
 from octjax.federation.network.hub import Link
 from octjax.federation.network.kits import COORDINATOR, Kit
-from octjax.federation.network.local import running
+from octjax.federation.network.local import LocalConsortium, running
+from octjax.storage.run import Run
 
 WARM_UP = 2  # rounds, in which everything is compiled
+
+
+def follow(
+    parties: LocalConsortium, config: ConfigDict, workdir: Path
+) -> tuple[Run, dict[str, float], list[int]]:
+    """Returns the run, its rounds' seconds, and the coordinator's peak megabytes in each round."""
+    coordinator, ends, memory, peak = psutil.Process(parties.processes[COORDINATOR].pid), [], [], 0
+    with ThreadPoolExecutor() as pool, Kit.open(parties.kit(COORDINATOR)).dial() as call:
+        earlier = Link(call).ask("status")["job"]
+        job = pool.submit(consortium.submit, parties.kit(), workdir, config=config, label="age")
+        while not job.done():
+            peak = max(peak, coordinator.memory_info().rss)
+            if (now := Link(call).ask("status"))["job"] != earlier and now["round"] > len(ends):
+                ends.append(time.monotonic())
+                memory.append(round(peak / 1e6))
+                peak = 0
+            time.sleep(0.1)
+    seconds = np.diff(ends)[WARM_UP - 1 :]
+    spread = {"median": np.median(seconds), "shortest": seconds.min(), "longest": seconds.max()}
+    return job.result(), {name: round(float(x), 2) for name, x in spread.items()}, memory
 
 
 def main() -> None:
@@ -39,38 +63,27 @@ def main() -> None:
         )
         store = octjax.prepare(manifest, args.workdir / f"{site}-store", size=(32, 40), split="80/20/0")
         flags[site] = ["--data", store.path, "--label", "age", "--min-patients", 2]
+        flags[site] += ["--secure-aggregation", "optional"]
     changes = {"encoder.architecture": "resnet50", "batch_size": 2, "federation.local_steps": 1}
     config = octjax.load_config("supervised:smoke", changes | {"rounds": args.rounds})
 
     os.environ["JAX_LOG_COMPILES"] = "1"
-    ends, memory = [], []
-    with running(args.workdir, flags) as parties, ThreadPoolExecutor() as pool:
-        coordinator = psutil.Process(parties.processes[COORDINATOR].pid)
-        job = pool.submit(consortium.submit, parties.kit(), args.workdir / "run", config=config, label="age")
-        with Kit.open(parties.kit(COORDINATOR)).dial() as call:
-            peak = 0
-            while not job.done():
-                peak = max(peak, coordinator.memory_info().rss)
-                if Link(call).ask("status")["round"] > len(ends):
-                    ends.append(time.monotonic())
-                    memory.append(round(peak / 1e6))
-                    peak = 0
-                time.sleep(0.1)
-        run = job.result()
-    seconds = np.diff(ends)[WARM_UP - 1 :]
+    with running(args.workdir, flags) as parties:
+        run, seconds, memory = follow(parties, config, args.workdir / "run")
+        logs = {site: (args.workdir / f"{site}.log").read_text() for site in flags}
+        config.federation.secure_aggregation = False
+        plain, plain_seconds, _ = follow(parties, config, args.workdir / "plain")
+    ours, theirs = (load_file(one.path / Run.ENCODER) for one in (run, plain))
     found = {
         "jax": jax.__version__,
         "cores": os.cpu_count(),
         "megabytes_of_weights": round((run.path / run.ENCODER).stat().st_size / 1e6, 1),
-        "seconds_a_round": {
-            "median": round(float(np.median(seconds)), 2),
-            "longest": round(seconds.max(), 2),
-        },
+        "seconds_a_round": seconds,
+        "seconds_a_round_without_masks": plain_seconds,
+        "share_added_by_masks": round(seconds["median"] / plain_seconds["median"] - 1, 3),
+        "largest_difference_of_weights": float(max(abs(ours[name] - theirs[name]).max() for name in ours)),
         "compilations_of_the_step": {
-            site: (args.workdir / f"{site}.log")
-            .read_text()
-            .count("Finished XLA compilation of jit(_one_step)")
-            for site in flags
+            site: log.count("Finished XLA compilation of jit(_one_step)") for site, log in logs.items()
         },
         "coordinator_peak_megabytes_by_round": memory,
     }

@@ -5,10 +5,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from octjax.common.wording import with_article, with_interval
+from octjax.common.wording import listed, paragraph, with_article, with_interval
 from octjax.inference.model import Model
 from octjax.reporting.rendering import TEMPLATES
 from octjax.reporting.results import metric_title
+from octjax.storage.run_record import RunRecord
 
 MARK = "<!-- A model card, written by octjax"
 _AUTHORS = "\n## For the authors to fill in\n"
@@ -24,6 +25,7 @@ def model_card(models: Sequence[Model], file: Path, earlier: str = "") -> str:
         "title_of": metric_title,
         "interval": with_interval,
         "spans": _spans,
+        "aggregation": _aggregation,
         "with_article": with_article,
     }
     card = template.render(models=models, sha256=sha256, **helpers) + "\n"
@@ -33,6 +35,26 @@ def model_card(models: Sequence[Model], file: Path, earlier: str = "") -> str:
 
 def is_model_card(path: Path) -> bool:
     return path.is_file() and path.read_bytes().startswith(MARK.encode())
+
+
+def _aggregation(record: RunRecord) -> str:
+    """Says what a consortium's coordinator saw, and whose keys that rests on."""
+    job = record.consortium
+    assert job
+    if not job.masked:
+        return "It was trained without secure aggregation, so the coordinator saw each site's own updates."
+    unchecked = [site for site, *_ in record.sites_scans_steps if site not in job.checked_keys]
+    fedbn = record.federation and record.federation["algorithm"] == "fedbn"
+    return paragraph(
+        [
+            "With secure aggregation, the coordinator saw only sums over three or more sites"
+            + (", apart from each site's own norm layers." if fedbn else "."),
+            f"The organiser made the keys by which {listed(unchecked)} knew the other sites, and no "
+            "fingerprints were checked there, so the organiser could have stood in for a site."
+            if unchecked
+            else "Each site made its own key, and checked the fingerprints of the others'.",
+        ]
+    )
 
 
 def _spans(rounds: Sequence[int]) -> str:

@@ -16,6 +16,7 @@ from octjax.federation.core.client import Client
 from octjax.federation.core.fixed_point import decode
 from octjax.federation.core.messages import Cohort, Refusal, ScatterIns, ScoreIns, SurveyIns
 from octjax.federation.network import organiser
+from octjax.federation.network.identity import make_key
 from octjax.federation.network.rules import Rules
 from octjax.federation.network.site_jobs import SiteJob
 from octjax.storage.run import Run
@@ -203,6 +204,21 @@ def test_a_card_says_which_sites_took_part_in_which_rounds(threads, monkeypatch,
         octjax.export(run, tmp_path / "model.safetensors", model=True).with_suffix(".md").read_text("utf-8")
     )
     assert "| site0 | 1 to 4 |\n| site1 | 1 to 4 |\n| site2 | 1 to 2, 4 |" in card
+    assert "without secure aggregation" in card
+
+
+def test_a_card_says_whose_keys_the_masks_rest_on(threads, tmp_path):
+    fingerprints = {site.kit.name: make_key(site.kit) for site in threads.sites}
+    for checking, words in (
+        (["site1"], "organiser made the keys by which site0 and site2"),
+        (fingerprints, "own key"),
+    ):
+        for site in checking:
+            threads.allow(site, fingerprints=fingerprints)
+        run = threads.run(octjax.load_config("supervised:smoke", {"rounds": 1}), "sex", title=words)
+        card = octjax.export(run, tmp_path / f"{words}.safetensors", model=True).with_suffix(".md")
+        assert "only sums over three or more sites." in (text := card.read_text("utf-8")) and words in text
+    assert "organiser" not in text
 
 
 def test_without_any_score_the_best_round_is_the_last(hospitals, difference, tmp_path):

@@ -12,15 +12,17 @@ from dataclasses import replace
 
 import jax
 import msgpack
+import numpy as np
 import psutil
 import pytest
 from causes import refused, warned
 from flax.serialization import msgpack_restore, msgpack_serialize
 from loopback import only_loopback
+from wiretap import assert_is_noise, without_pairs_masks
 
 import octjax
 from octjax import consortium
-from octjax.federation.core.messages import Refusal
+from octjax.federation.core.messages import FitIns, FitRes, KeysIns, Refusal, UnmaskIns, from_bytes
 from octjax.federation.network import flare
 from octjax.federation.network.hub import Link
 from octjax.federation.network.jobs import digest
@@ -36,8 +38,9 @@ pytestmark = [
     ),
     pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning"),
 ]
-SITES, MARKER = ("site0", "site1", "site2"), b"zqxmarker"
-# With this on its path, the coordinator writes down every request that reaches it.
+SITES, MARKER = ("site0", "site1", "site2", "site3"), b"zqxmarker"
+# With this on its path, the coordinator writes down every request that reaches it. In a job whose title
+# begins with "killed", site3 writes down its second update, and is killed before it can send that.
 WIRETAP = """
 import os, sys
 if "serve" in sys.orig_argv:
@@ -48,6 +51,18 @@ if "serve" in sys.orig_argv:
             file.write(request)
         return answer(self, sender, request)
     Hub.answer = tapped
+if sys.orig_argv[-1].endswith("site3"):
+    from octjax.federation.core.messages import to_bytes
+    from octjax.federation.network.site_jobs import SiteJob
+    fit = SiteJob.fit
+    def killed(self, request, on_step):
+        reply = fit(self, request, on_step)
+        if self.job.title.startswith("killed") and request.config.round == 1:
+            with open(os.environ["WIRETAP"] + self.job.title, "wb") as file:
+                file.write(to_bytes(reply))
+            os.kill(os.getpid(), 9)
+        return reply
+    SiteJob.fit = killed
 """
 
 
@@ -55,7 +70,9 @@ if "serve" in sys.orig_argv:
 def parties(hospitals, tmp_path_factory):
     folder = tmp_path_factory.mktemp("parties")
     (folder / "sitecustomize.py").write_text(WIRETAP)
-    flags = {name: ["--data", hospitals[name].path, "--label", "sex", "--min-patients", 2] for name in SITES}
+    rules = ["--label", "sex", "--min-patients", 2, "--secure-aggregation", "optional"]
+    # A fourth site lets a round go on without one. Its scans are the first site's.
+    flags = {name: ["--data", hospitals.get(name, hospitals["site0"]).path, *rules] for name in SITES}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
         patch.setenv("WIRETAP", str(folder / "wire-"))
@@ -72,6 +89,26 @@ def wait_for_round(parties, number):
             time.sleep(0.02)
 
 
+def arrived(parties, site):
+    with (parties.folder / f"wire-{site}").open("rb") as file:
+        return [one["fields"]["content"] for one in msgpack.Unpacker(file) if one["verb"] == "reply"]
+
+
+def logged(parties, site):
+    return [json.loads(line) for line in (parties.kit(site) / "sent.jsonl").read_text().splitlines()]
+
+
+def recorded(parties, site, run, request):
+    """Returns the site's replies to one kind of request, as they reached the coordinator."""
+    wire, wanted = {digest(x): x for x in arrived(parties, site)}, (run.info.consortium.job, request.verb)
+    lines = [x for x in logged(parties, site) if (x["job"], x["answers"]) == wanted]
+    return [from_bytes(request.reply_type(), wire[x["sha256"]]) for x in lines]
+
+
+def changes_of(summand):
+    return np.concatenate([x.ravel() for _, x in sorted(summand.items()) if x.dtype == np.uint32])
+
+
 @pytest.mark.parametrize(
     ("name", "label", "algorithm"), [("supervised", "sex", "fedavg"), ("simclr_me", "", "fedbn")]
 )
@@ -79,6 +116,7 @@ def test_three_stores_give_the_weights_of_the_pooled_one(
     parties, hospitals, difference, tmp_path, name, label, algorithm
 ):
     config = octjax.load_config(f"{name}:smoke", {"federation.algorithm": algorithm})
+    config.federation.sites = SITES[:3]
     run = consortium.submit(parties.kit(), tmp_path / "real", config=config, label=label)
     config.federation.min_patients = 2  # as the sites have it
     simulated = octjax.federate(config, hospitals["pooled"], tmp_path / "simulated", label=label)
@@ -87,6 +125,46 @@ def test_three_stores_give_the_weights_of_the_pooled_one(
     if label:
         ours, theirs = (load_model(one).head.probe.weights for one in (run, simulated))
         assert ours == pytest.approx(theirs, abs=1e-6) and abs(ours).max() > 1e-4
+
+
+def test_masks_change_no_weight_and_hide_each_update_even_that_of_a_killed_site(
+    parties, difference, tmp_path
+):
+    def run(title, masked, **options):
+        changes = {"rounds": 3, "federation.secure_aggregation": masked}
+        config = octjax.load_config("supervised:smoke", changes)
+        return consortium.submit(parties.kit(), tmp_path / title, config=config, label="sex", **options)
+
+    masked, plain = run("masked", None), run("plain", False)
+    assert difference(masked, plain) == 0
+    for site in SITES:
+        hidden, clear = (
+            [changes_of(x.summand) for x in recorded(parties, site, y, FitIns)] for y in (masked, plain)
+        )
+        assert_is_noise(hidden[0], clear[0])
+        assert_is_noise(hidden[1] - hidden[0], clear[1] - clear[0])
+        with pytest.raises(AssertionError):
+            assert_is_noise(clear[0], hidden[0])
+
+    seen, broken = consortium.status(parties.kit("site0")).fingerprints, []
+    parties.flags["site3"] += ["--fingerprints", *map("=".join, seen.items())]
+    assert seen["site3"] in (parties.folder / "site3.log").read_text()
+    for title, secure in ("killed-plain", False), ("killed", None):
+        with warned("site-left-out", "site3", "round 2"):
+            broken.append(run(title, secure, timeout=20))
+        assert parties.processes["site3"].wait() == -9 and broken[-1].rounds_by_site()["site3"] == [1]
+        parties.start("site3")
+        parties.wait_for_all()
+    print("difference", difference(*broken), difference(broken[1], masked))
+    assert difference(*broken) < 1e-6 < difference(broken[1], masked) / 100
+    assert broken[1].info.consortium.checked_keys == ["site3"]
+
+    # Its update turns up after all. The sums before it were the task's, and round 1's and its validation's.
+    clear, late = (from_bytes(FitRes, (parties.folder / f"wire-{x.path.name}").read_bytes()) for x in broken)
+    keys = {site: recorded(parties, site, broken[1], KeysIns)[3] for site in SITES}
+    given = [recorded(parties, site, broken[1], UnmaskIns)[3] for site in SITES[:3]]
+    late = without_pairs_masks(late.summand, "site3", keys, given)
+    assert_is_noise(changes_of(late), changes_of(clear.summand))
 
 
 def test_runs_outlive_a_killed_coordinator_and_a_killed_site(parties, difference, tmp_path):
@@ -184,10 +262,8 @@ def test_no_id_or_path_reaches_the_coordinator_and_each_site_logs_what_it_sent(p
     pixels = hospitals["site0"].images[hospitals["site0"].scans["split"].eq("train").argmax(), 16].tobytes()
     assert [path for path in files if MARKER in path.read_bytes() or pixels in path.read_bytes()] == []
 
-    with (parties.folder / "wire-site0").open("rb") as file:
-        arrived = [one["fields"]["content"] for one in msgpack.Unpacker(file) if one["verb"] == "reply"]
-    logged = [json.loads(line) for line in (parties.kit("site0") / "sent.jsonl").read_text().splitlines()]
-    assert arrived and {(digest(x), len(x)) for x in arrived} <= {(x["sha256"], x["bytes"]) for x in logged}
+    lines = {(x["sha256"], x["bytes"]) for x in logged(parties, "site0")}
+    assert set() < {(digest(x), len(x)) for x in arrived(parties, "site0")} <= lines
 
 
 def test_the_demo_trains_and_tests_at_three_sites(cli, tmp_path):

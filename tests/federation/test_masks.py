@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from causes import refused
 from keys import give_keys
-from scipy import stats
+from wiretap import assert_is_noise, without_pairs_masks
 
 from octjax.federation.core import masks
 from octjax.federation.core.aggregator import Aggregator
@@ -83,16 +83,6 @@ def sites(tmp_path):
     return Sites(tmp_path)
 
 
-def assert_is_noise(words):
-    """Each test would fail once in a million times for true noise."""
-    words = np.ravel(words).view(np.uint32)
-    assert stats.chisquare(np.bincount(words.view(np.uint8), minlength=256)).pvalue > 1e-6
-    ones = np.unpackbits(words.view(np.uint8)).reshape(-1, 32).mean(axis=0)
-    assert np.abs(ones - 0.5).max() < 5.6 * 0.5 / np.sqrt(len(words))
-    for one, other in (words[1:], words[:-1]), (words, np.resize(CHANGES, len(words))):
-        assert stats.pearsonr(one.astype(float), other.astype(float)).pvalue > 1e-6
-
-
 def test_fixed_point_adds_exactly_in_any_order():
     values = np.random.default_rng(0).normal(size=(7, 200)) * 10.0 ** np.linspace(-2, 15, 200)
     exact = [float(sum(map(Fraction, column))) for column in values.T]
@@ -125,9 +115,9 @@ def test_a_recorded_message_looks_like_noise_and_so_does_its_difference_from_the
     first = sites.sent["A", "sums"].summand["changes"]
     sites.total()
     for words in first, first - sites.sent["A", "sums"].summand["changes"]:
-        assert_is_noise(words)
+        assert_is_noise(words, CHANGES)
     with pytest.raises(AssertionError):
-        assert_is_noise(CHANGES)
+        assert_is_noise(CHANGES, CHANGES[::-1])
 
 
 def test_a_message_that_comes_after_its_site_was_dropped_reveals_nothing(sites):
@@ -137,10 +127,9 @@ def test_a_message_that_comes_after_its_site_was_dropped_reveals_nothing(sites):
     own_seed = sites.aggregators["E"].masks._secrets.own
 
     # The coordinator has been given E's key for its pairs, and takes those masks off.
-    key = masks.join({n: sites.sent[site, "unmask"].shares["E"] for n, site in enumerate("ABCD", 1)})
-    pairs = masks._pairs_masks("E", key, SITES, sites.asked["A", "shares"].keys)
-    masks._apply(late, [(seed, not subtracts) for seed, subtracts in pairs])
-    assert_is_noise(late["changes"])
+    given = [sites.sent[site, "unmask"] for site in "ABCD"]
+    late = without_pairs_masks(late, "E", sites.asked["A", "shares"].keys, given)
+    assert_is_noise(late["changes"], CHANGES)
 
     # It asks for the shares of E's own mask, as if E had been in time.
     for site, request in [(x, y) for x in "ABCD" for y in (ConfirmIns(SITES), sites.asked[x, "unmask"])]:
