@@ -81,6 +81,8 @@ def join(
     label: str | Sequence[str] | None = None,
     jobs: str | Sequence[str] | None = None,
     min_patients: int | None = None,
+    max_epsilon: float | None = None,
+    other_sites: str | None = None,
     rename_class: Mapping[str, str] | Sequence[str] | None = None,
     fingerprints: Mapping[str, str] | Sequence[str] | None = None,
     secure_aggregation: str | None = None,
@@ -99,6 +101,10 @@ def join(
         jobs (--jobs KIND...): Those allowed, of pretraining, supervised, segmentation and test. At first
             all are.
         min_patients (--min-patients N): The fewest patients behind any figure that leaves, at first 5.
+        max_epsilon (--max-epsilon E): The most that all jobs together may spend. It then takes only private
+            jobs, until it is given `inf`.
+        other_sites (--other-sites {trusted,untrusted}): Whether that ε counts on their shares of the noise,
+            as it does at first.
         rename_class (--rename-class [COLUMN:]THEIRS=OURS...): The store's class, then the consortium's.
         fingerprints (--fingerprints SITE=FINGERPRINT...): Those of the other sites' keys, as their own
             people tell you. The site then masks its sums with no other key.
@@ -115,6 +121,8 @@ def join(
         labels=None if label is None else as_names(label),
         jobs=None if jobs is None else as_names(jobs),
         min_patients=min_patients,
+        max_epsilon=max_epsilon,
+        other_sites=other_sites,
         rename_class=None if rename_class is None else parse_renames(rename_class),
         fingerprints=None if fingerprints is None else identity.parse_fingerprints(fingerprints, opened),
         secure_aggregation=secure_aggregation,
@@ -147,7 +155,8 @@ def submit(
         kit (--kit DIR): The organiser's folder from `init`.
         config (--config CONFIG): Any config of `pretrain` or `train`, to train across the sites.
         model (--model RUN|FILE): A model to test on each site's test split.
-        quorum (--quorum N): The fewest sites in a round. By default, it is over half of them.
+        quorum (--quorum N): The fewest sites in a round. By default, it is over half of them, and for a
+            private job all.
         timeout (--timeout SECONDS): A site that has not answered by then is left out of that round.
         allow_missing_classes (--allow-missing-classes): Goes on if a site truly has none of a class.
 
@@ -165,7 +174,8 @@ def submit(
         raise BadOption(
             "Give --config and any --codes to train across the sites, or --model to test one at each."
         )
-    quorum = len(job.sites) // 2 + 1 if quorum is None else quorum
+    if quorum is None:
+        quorum = len(job.sites) if job.budget else len(job.sites) // 2 + 1
     job = replace(job, quorum=quorum, timeout=timeout, allow_missing_classes=allow_missing_classes)
     with opened.dial() as call:
         return organiser.follow(hub.Link(call, timeout), job, folder)

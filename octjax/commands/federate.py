@@ -1,36 +1,27 @@
 """`octjax federate`: any training config, learnt across sites whose scans never meet."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from ml_collections import ConfigDict
 
-from octjax.commands.train import score_test_patients
+from octjax.commands.train import simulate_sites
 from octjax.common.files import Location
-from octjax.common.wording import counted
 from octjax.data.pairs import PairRule
 from octjax.errors import BadOption
-from octjax.evaluation.probes.monitor import monitor_for
-from octjax.federation.core.loop import fit
-from octjax.federation.core.simulation import plan_simulation, warn_of_idle_devices
 from octjax.federation.study.plan import StudyPlan
 from octjax.federation.study.training import run_study
 from octjax.reporting.page import write_report
 from octjax.reporting.text import text_table
 from octjax.runtime.compilations import keep_compilations
 from octjax.runtime.devices import DataMesh
-from octjax.storage.resume import claim
 from octjax.storage.run import Run
 from octjax.storage.store import Store, open_store
 from octjax.training.config.resuming import spec_for
 from octjax.training.objectives.base import Objective
 from octjax.training.tasks.planning import plan_task, with_codes
 from octjax.training.tasks.pretraining import supplied
-
-logger = logging.getLogger(__name__)
 
 
 def federate(
@@ -63,27 +54,8 @@ def federate(
         return run_study(StudyPlan.make(spec, store, labels, DataMesh()), Path(workdir), write_report)
     if len(labels) > 1:
         raise BadOption("Only a study takes more than one --label.")
-
-    simulation = plan_simulation(plan_task(spec, store, *labels), mesh := DataMesh())
-    task, model, rows = simulation.task, simulation.task.model, simulation.learnt_from
-    monitor = monitor_for(task)
-    record, seen = task.record(rows) | simulation.record(), task.initial.seen(store, rows)
-    with claim(Path(workdir), record, store, seen, supplied(model, objective, pairs)) as run:
-        logger.info(
-            f"{type(model.objective).__name__} with {model.encoder.architecture}: {spec.rounds:,} rounds of "
-            f"{simulation.rules.algorithm}, in {model.encoder.dtype} on {mesh}."
-        )
-        for client in simulation.clients:
-            steps = simulation.steps[client.name]
-            logger.info(f"Site {client.name}, {counted(steps, 'step')} a round. {client.sampler.describe()}")
-        simulation.warn_of_unvalidated()
-        warn_of_idle_devices(mesh, len(simulation.chosen(0)), "A round")
-        fit(simulation, run, spec.checkpoint_every, monitor=monitor, profile=spec.profile)
-    train = np.concatenate([client.train for client in simulation.clients])
-    task.add_reference(run, train, np.setdiff1d(rows, train))
-    if spec.kind == "segmentation":
-        score_test_patients(run, store)
-    return run
+    task = plan_task(spec, store, *labels)
+    return simulate_sites(task, DataMesh(), Path(workdir), supplied(task.model, objective, pairs))
 
 
 def run_federate(**arguments: Any) -> None:

@@ -23,6 +23,7 @@ from octjax.inference.reference import Features, FeatureStatistics, caution_of
 from octjax.inference.scans import identifying_columns, scans_for, unit_columns
 from octjax.metrics import Score
 from octjax.networks.pretrained.tensor_files import checksum
+from octjax.privacy.budget import in_words
 from octjax.runtime.compiler import full_precision
 from octjax.statistics import Estimate
 from octjax.storage.migrations.model import as_fingerprinted
@@ -69,6 +70,8 @@ class Head:
     counts: dict[str, int]
     pooler: Pooler | None = None
     """With one, it answers for a whole visit, eye or patient, and the calibration is of those answers."""
+    privacy: dict[str, Any] | None = None
+    """A private run's `Budget.guarantee`, and any `caution`. Only the patients were then counted."""
 
     @property
     def labelled(self) -> str:
@@ -262,6 +265,8 @@ class LabelModel(Model):
     @property
     def caution(self) -> str:
         """Any warning that it may be no better than chance."""
+        if self.head.privacy:
+            return self.head.privacy["caution"]
         return caution_of(self.target, self.head.calibration, self.internal)
 
     def describe(self) -> dict[str, Any]:
@@ -269,6 +274,7 @@ class LabelModel(Model):
         own = {"threshold": decisions["threshold"], "threshold_rule": decisions["rule"]}
         own |= {"network": self.backbone.summary, "caution": self.caution}
         own |= {"pooling": self.head.pooler.describe(self.target) if self.head.pooler else ""}
+        own |= {"privacy": in_words(self.head.privacy)} if self.head.privacy else {}
         return super().describe() | own | self.head.counts
 
     @property

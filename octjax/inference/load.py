@@ -224,6 +224,7 @@ def _training(model: "LabelModel", run: Run | None) -> str:
         own = cast("LabelModel", read_models(run.path / PREDICTORS)[0])
         if np.array_equal(own.head.probe.weights, model.head.probe.weights):
             how = "fine-tuned" if run.info.start_from else "trained from scratch"
+            how = "a linear head on a frozen encoder" if run.info.method == "private_head" else how
             return f"{how}, federated {run.federation}" if run.federation else how
     days = model.synthesis_days
     forecast = "" if days is None else f", with features averaged with their forecast for {days:g} days later"

@@ -75,7 +75,9 @@ class Source(NamedTuple):
         origin = encoder and encoder.origin
         if self.untrained:
             words = "untrained"
-        elif run := self.run:
+        elif (run := self.run) and run.info.method == "private_head":
+            words = "frozen under a private head"
+        elif run:
             record = run.info
             pairs = f" on {record.pairs['rule']} pairs" if record.pairs else ""
             method = "a user's method" if record.supplied else f"{record.method}{pairs}"

@@ -19,15 +19,26 @@ class Mechanism:
 
     @classmethod
     @lru_cache
-    def within(cls, epsilon: float, delta: float, sampling_rate: float, releases: int) -> "Mechanism":
-        """Returns the one with the least noise, in four digits, that spends no more than this."""
+    def within(
+        cls,
+        epsilon: float,
+        delta: float,
+        sampling_rate: float,
+        releases: int,
+        beside: tuple["Mechanism", ...] = (),
+    ) -> "Mechanism":
+        """Returns the one with the least noise, in four digits, that spends no more than this.
+
+        That includes what is spent by those `beside` it, which sample no patients.
+        """
         import dp_accounting  # slow to import
 
-        noise = dp_accounting.get_sigma_gaussian(epsilon, delta) * math.sqrt(releases)
+        left = dp_accounting.get_sigma_gaussian(epsilon, delta) ** -2 - _precision(beside)
+        noise, others = math.sqrt(releases / left), [one.event() for one in beside]
         if sampling_rate < 1:  # Sampling only lowers the noise that is needed.
             noise = dp_accounting.calibrate_dp_mechanism(
                 lambda: dp_accounting.pld.PLDAccountant(value_discretization_interval=epsilon / 1_000),
-                lambda noise: cls(noise, sampling_rate, releases).event(),
+                lambda x: dp_accounting.ComposedDpEvent([cls(x, sampling_rate, releases).event(), *others]),
                 epsilon,
                 delta,
                 dp_accounting.LowerEndpointAndGuess(noise * sampling_rate / 2, noise),
@@ -59,10 +70,14 @@ def epsilon_of(mechanisms: Sequence[Mechanism], delta: float) -> float:
     if not all(one.noise_multiplier for one in mechanisms):
         return math.inf
     if all(one.sampling_rate == 1 for one in mechanisms):  # They then make one Gaussian, whose ε is exact.
-        noise = sum(one.releases / one.noise_multiplier**2 for one in mechanisms) ** -0.5
-        return float(dp_accounting.get_epsilon_gaussian(noise, delta))
+        return float(dp_accounting.get_epsilon_gaussian(_precision(mechanisms) ** -0.5, delta))
     event = dp_accounting.ComposedDpEvent([one.event() for one in mechanisms])
     # The grid of a privacy loss distribution must widen with ε, or a weak guarantee takes gigabytes.
     rough = dp_accounting.rdp.RdpAccountant([2, 4, 8, 16, 32, 64]).compose(event).get_epsilon(delta)
     accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=rough / 10_000)
     return float(accountant.compose(event).get_epsilon(delta))
+
+
+def _precision(mechanisms: Sequence[Mechanism]) -> float:
+    """Returns one over the variance of the one Gaussian that these make together."""
+    return sum(one.releases / one.noise_multiplier**2 for one in mechanisms)

@@ -91,11 +91,14 @@ def leakage(run: RunResults) -> pd.DataFrame:
 
 
 def _fixed_model(run: RunResults, model: Mapping[str, Any]) -> Iterator[str]:
+    patients, held_out = counted(model["train_patients"], "patient"), f"{model['validation_scans']:,} more"
+    learnt = f"{counted(model['train_scans'], 'scan')} of {patients}, with {held_out} for validation."
+    if "privacy" in model:
+        learnt = f"about {patients}, with {model['privacy']}"
     yield (
         f"A fixed model ({model['training']}; {model['network']}) was tested on all included scans of an "
         f"outside cohort, prepared at {run.summary.cohorts[OUTSIDE].size} pixels. It had learnt from "
-        f"{counted(model['train_scans'], 'scan')} of {counted(model['train_patients'], 'patient')}, with "
-        f"{model['validation_scans']:,} more for validation. Nothing was refitted or recalibrated."
+        f"{learnt} Nothing was refitted or recalibrated."
     )
     yield model["threshold_rule"]
 

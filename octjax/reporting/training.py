@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from octjax.common.drawing import Styles, styles, training_curves
+from octjax.privacy.budget import in_words
 from octjax.reporting.rendering import Drawn
 from octjax.storage.run import Run
 from octjax.targets.kinds import target_classes
@@ -38,7 +39,7 @@ def settings(runs: Sequence[Run], logs: Logs) -> pd.DataFrame:
         {
             "method": ", ".join(filter(None, [(record := run.info).method, run.federation])),
             "network": record.encoder["architecture"],
-            "batch": record.batch_size,
+            "batch": "patients" if record.guarantee else record.batch_size,
             "seed": record.seed,
             "steps": f"{run.step:,} of {record.steps:,}",
             "scans": "simulated" if record.store.simulated else "real",
@@ -48,8 +49,18 @@ def settings(runs: Sequence[Run], logs: Logs) -> pd.DataFrame:
     return pd.DataFrame(rows, [name for name, _ in logs])
 
 
+def guarantees(runs: Sequence[Run], logs: Logs) -> Iterator[tuple[str, str]]:
+    for run, (name, _) in zip(runs, logs, strict=True):
+        if "epsilon" in (guarantee := run.info.guarantee or {}):
+            yield name, in_words(guarantee)
+
+
 def curves(logs: Logs, looks: Styles | None = None) -> Iterator[Drawn]:
-    if not (logged := [(name, pd.DataFrame(rows, dtype=float)) for name, rows in logs if rows]):
+    # A private run logs only its rounds.
+    logs = [
+        (name, rows) for name, rows in logs if any("images_per_second" in x or x.get("loss") for x in rows)
+    ]
+    if not (logged := [(name, pd.DataFrame(rows, dtype=float)) for name, rows in logs]):
         return
     names = {
         one.name: one.title.partition(" (")[0] for cls in target_classes().values() for one in cls.metrics

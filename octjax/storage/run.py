@@ -5,6 +5,7 @@ trained_on.parquet   the cohort, patient and pixel hashes of every scan that it 
 metrics.jsonl        a row per logged step; tensorboard/ has the same
 checkpoints/         the whole training state
 encoder.safetensors  the encoder and its preprocessing, as of the newest checkpoint
+noisy_sums/          a private run's latest, which it reads back if it resumes
 
 An evaluation has the first two, and results.csv, summary.json and report.html with the tables beside them.
 So has a federated study, and under models/ a run for each model that it trained.
@@ -49,6 +50,7 @@ class Run:
     SUMMARY: ClassVar[str] = "summary.json"
     REPORT: ClassVar[str] = "report.html"
     BOARD: ClassVar[str] = "tensorboard"
+    RELEASED: ClassVar[str] = "noisy_sums"
     MODELS: ClassVar[str] = "models"
 
     def __post_init__(self) -> None:
@@ -142,7 +144,8 @@ class Run:
     def federation(self) -> str:
         """Says how the run was federated. It is empty unless several sites trained."""
         sites = len((record := self.info).sites_scans_steps)
-        return f"by {record.federation['algorithm']} over {sites} sites" if sites > 1 else ""
+        algorithm = "sums of clipped gradients" if record.guarantee else record.federation.get("algorithm")
+        return f"by {algorithm} over {sites} sites" if sites > 1 else ""
 
     def rounds_by_site(self) -> dict[str, list[int]]:
         """Returns the rounds in which each site's update was averaged, if the run was federated."""
@@ -170,7 +173,7 @@ class Run:
     def has_results(self) -> bool:
         """Whether there is anything that another run in this folder would destroy."""
         checkpointed = any(step.name.isdigit() for step in (self.path / self.CHECKPOINTS).glob("*"))
-        results = self.ENCODER, self.RESULTS, self.MODELS
+        results = self.ENCODER, self.RESULTS, self.MODELS, self.RELEASED
         return checkpointed or any((self.path / name).exists() for name in results)
 
     def _repr_html_(self) -> str:

@@ -73,6 +73,7 @@ class RunRecord(BaseModel):
     rounds: int | None = None
     federation: Section = {}
     sites_scans_steps: list[tuple[str, int, int]] = []
+    guarantee: Section | None = None
     study: Section = {}
     consortium: ConsortiumJob | None = None
 

@@ -21,6 +21,8 @@ NO_SIGNAL = (
 WEAK_SIGNAL = (
     "Validation did not show that the model beats chance, so its risks and decisions may mean nothing."
 )
+BY_SHARE = "share"
+"""The `goal` of a private run's threshold."""
 ONE_SIDED_95 = 1.645
 _THRESHOLDS = {
     "sensitivity": metrics.threshold_for_sensitivity,
@@ -72,6 +74,8 @@ class Calibration:
             threshold = float(expit(self.slope * self.threshold + self.offset))
             aim = f"a {self.goal}" if self.goal else "the best balanced accuracy"
             rule = f"The threshold was chosen on validation, for {aim}."
+            if self.goal == BY_SHARE:
+                rule = "The threshold is the share of positive training patients, for a balanced accuracy."
         elif binary:
             threshold, rule = 0.5, "No threshold could be chosen, as validation showed no signal."
         caution = self.caution if self.slope else NO_SIGNAL

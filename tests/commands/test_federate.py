@@ -239,7 +239,7 @@ def test_grades_order_two_classes_too_and_misspelt_ones_are_warned_of(store):
 
 
 def test_sites_that_are_empty_or_cannot_validate_are_warned_of(store, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("octjax.commands.federate.fit", lambda *_, **__: None)
+    monkeypatch.setattr("octjax.commands.train.fit", lambda *_, **__: None)
     flags = "partition=iid", "shares=1,1e-6,1", "result=best"
     command = f"federate --config tc:smoke --config.batch_size=6 --data {store.path} --workdir {tmp_path}"
     err = cli(" --config.federation.".join([command, *flags])).err

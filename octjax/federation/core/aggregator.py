@@ -1,4 +1,4 @@
-"""The one way out of a site. Every reply is made here, and here the minimum and the masks are applied."""
+"""The one way out of a site. Every reply is made here, and here minimums, noise and masks are applied."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,7 +10,7 @@ import pandas as pd
 
 from octjax.common.spreadsheets import as_text
 from octjax.federation.core.bins import make_bins, make_grid
-from octjax.federation.core.fixed_point import encode, encode_weights, widened
+from octjax.federation.core.fixed_point import decode_noisy, encode, encode_noisy, encode_weights, widened
 from octjax.federation.core.masks import Masks
 from octjax.federation.core.memory import Coverage, Memory
 from octjax.federation.core.messages import (
@@ -22,6 +22,7 @@ from octjax.federation.core.messages import (
     FitIns,
     FitRes,
     MaskStep,
+    NoisyIns,
     Part,
     Refusal,
     Reply,
@@ -35,6 +36,8 @@ from octjax.federation.core.messages import (
 )
 from octjax.federation.core.pooling import MEAN, by_name, weighted
 from octjax.metrics import Score
+from octjax.privacy import randomness
+from octjax.privacy.budget import Budget
 from octjax.targets.base import Target
 from octjax.training.objectives.base import Weights
 from octjax.training.tasks.base import ScanOutputs, Sums, Terms, Validation
@@ -66,6 +69,10 @@ class Aggregator:
     """Whether the coordinator gets only totals."""
     masks: Masks | None = None
     """A real site's. They cancel exactly, so a simulation gets the same totals without drawing them."""
+    budget: Budget | None = None
+    """A private run's. No class's name and no count then leaves, and no sum without noise."""
+    once: Callable[[str, int, Callable[[], np.ndarray]], np.ndarray] | None = None
+    """A real site's. It charges a noisy sum to the ledger, and repeats one that it has drawn before."""
 
     def hidden_among(self, cohort: Cohort) -> int:
         """Returns the fewest sites whose parts are in any total that has this site's."""
@@ -77,6 +84,24 @@ class Aggregator:
         part = Part(self.masks.mask(encoded, cohort) if self.masks else encoded)
         part.stands_for = {"masked": bool(self.masks), **values}
         return part
+
+    def noisy(self, request: NoisyIns, sum_over: Callable[[float], np.ndarray]) -> SumsRes:
+        """Adds the site's share of the noise to a clipped sum, which takes the rate of sampling patients."""
+        mechanism = self.budget and self.budget.mechanisms.get(request.name)
+        if not (self.budget and mechanism and request.number < mechanism.releases):
+            raise Refusal("the job's ε does not cover that sum")
+        if self.hidden_among(request.cohort) < self.budget.sites:
+            raise Refusal("the sum would lack some sites' share of the noise")
+        own = mechanism.share(self.budget.sites)
+
+        def draw() -> np.ndarray:
+            total = sum_over(own.sampling_rate)
+            return encode_noisy(total + own.noise_multiplier * randomness.normal(len(total)))
+
+        total = self.once(request.name, request.number, draw) if self.once else draw()
+        part = self.summand({}, request.cohort, {"noisy": total})
+        part.stands_for["noisy"] = decode_noisy(total)
+        return SumsRes(part)
 
     def mask_step(self, request: MaskStep[Reply]) -> Reply:
         if self.masks is None:
@@ -117,7 +142,7 @@ class Aggregator:
     ) -> SurveyRes:
         """Names only the common classes: a rare value may be a patient's measurement, date or note."""
         found = terms.size, terms.channels, terms.surfaces, terms.preparation, terms.simulated, terms.names
-        if classes is None:
+        if classes is None or self.budget:
             return SurveyRes(*found, kind, geometry)
         common = self.allows(patients.groupby(classes).transform("nunique"))
         names = tuple(as_text(value) for value in sorted(classes[common].unique()))
@@ -127,6 +152,9 @@ class Aggregator:
     def description(self, patients: np.ndarray, **sizes: Any) -> SiteDescription:
         """`patients` has each training scan's."""
         checked = bool(self.masks and self.masks.signer.checked)
+        if self.budget:  # Every site then counts as one scan, and validates nothing.
+            sizes |= {"epoch_size": 1, "validates": False}
+            return SiteDescription(1, 0, **sizes, checked_keys=checked)
         return SiteDescription(len(patients), len(set(patients)), **sizes, checked_keys=checked)
 
     def common_sums(self, sums: Sums) -> np.ndarray:

@@ -28,6 +28,7 @@ from octjax.federation.core.messages import (
     FitIns,
     FitRes,
     MomentsIns,
+    NoisyIns,
     Refusal,
     Reply,
     Request,
@@ -43,6 +44,7 @@ from octjax.training.diagnostics import feature_health
 from octjax.training.objectives.base import Weights
 from octjax.training.step import finite_means
 from octjax.training.tasks.base import Sums, TrainingTask, Validation, gaps_of
+from octjax.training.tasks.private_sums import PrivateSums
 from octjax.training.tasks.selection import Best
 from octjax.training.tasks.subsets import Rows
 from octjax.training.tasks.whitening import PairedStatistics, most_directions
@@ -80,6 +82,9 @@ class Client:
         train, validation = held_rows(task, np.broadcast_to(held, len(task.store)))
         wanted = learns_from_validation(task) or task.spec.validate_every
         validates = wanted and aggregator.allows(len(set(task.patients[validation])))
+        if task.spec.sums_gradients:  # Its validation patients are only in the noisy sums that calibrate.
+            scans = task.arrays, train, task.sampler(train), validation
+            return cls(name, seed, task, training, aggregator, *scans, None)
         evaluate_fn = task.evaluate_fn(validation, seed) if validates else None
         scans = task.arrays, train, task.sampler(train), validation if evaluate_fn else validation[:0]
         return cls(name, seed, task, training, aggregator, *scans, evaluate_fn)
@@ -156,6 +161,10 @@ class Client:
         facts = target, request.calibrating, figures, request.cohort
         return self.aggregator.validation(found, self._validated, *facts)
 
+    def noisy(self, request: NoisyIns) -> SumsRes:
+        weights = jax.device_put(request.weights)
+        return self.aggregator.noisy(request, lambda rate: self._private(request.name, weights, rate))
+
     def embed(self, request: EmbedIns) -> EmbedRes:
         self._embedded = found = self.task.embed(jax.device_put(request.weights), self.train, request.share)
         finite = bool(np.isfinite(found.moments()).all())
@@ -189,6 +198,10 @@ class Client:
     @property
     def _directions(self) -> int:
         return most_directions(cast(PretrainingSpec, self.task.spec).readout, self._statistics.scans.shape[1])
+
+    @cached_property
+    def _private(self) -> PrivateSums:
+        return PrivateSums(cast(Any, self.task), self.train, self.validation)
 
     @cached_property
     def _validated(self) -> Coverage:

@@ -57,6 +57,15 @@ class Federation(Server):
     def validating(self) -> list[str]:
         return [name for name, site in self.transport.sites.items() if site.validates]
 
+    @property
+    def guarantee(self) -> dict[str, Any] | None:
+        """A private run's ε and δ, and the sums that they come from."""
+        return None
+
+    def saving_in(self, run: Run, checkpoint_every: int, only_last_model: bool) -> tuple[Self, int, bool]:
+        """Returns the federation for this folder, and when it saves. A private one has rules for that."""
+        return self, checkpoint_every, only_last_model
+
     def init(self) -> ServerState:
         weights = self.training.first_weights(self.spec.seed, next(iter(self.transport.sites.values())))
         shared = shared_part(weights, self.task.model.objective, self.rules.algorithm == "fedbn")
@@ -108,7 +117,8 @@ class Federation(Server):
         sites = self.transport.sites.values()
         counts = {key: sum(getattr(site, key) for site in sites) for key in ("train_scans", "train_patients")}
         gaps = [gap for site in sites for gap in site.gaps_days]
-        self.task.save(run, weights, Position(step, self.steps_before[-1], counts, gaps, self._embed), found)
+        at = Position(step, self.steps_before[-1], counts, gaps, self._embed, guarantee=self.guarantee)
+        self.task.save(run, weights, at, found)
 
     def record(self) -> dict[str, Any]:
         """Returns what `config.json` adds to the task's record. `steps` are those of all sites together."""

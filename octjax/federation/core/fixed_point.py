@@ -18,6 +18,8 @@ from octjax.training.objectives.base import Weights
 MOST_CHANGE, STEP = 31.0, 2.0**-26
 """Of a weight in one round. 32 bits hold ±32 in such steps, which leaves room for each site's rounding."""
 MOST_TOTAL, WIDTH = 2.0**62, 2.0**48
+NOISY_STEP = 2.0**-10
+"""Of a sum to which a patient adds at most 1. 32 bits then hold two million patients."""
 STATISTICS = "statistics"
 """The name of the weights that take 128 bits. BatchNorm's variances can be of any size."""
 
@@ -45,6 +47,15 @@ def decode(total: Summand) -> dict[str, Any]:
         return whole + (fraction < 0) + fraction * 2.0**-64
 
     return {name: numbers(x) if x.dtype == np.uint64 else x for name, x in total.items()}
+
+
+def encode_noisy(total: np.ndarray) -> np.ndarray:
+    """Rounding to steps far above a float's own also removes the traces of how the noise was drawn."""
+    return np.rint(total / NOISY_STEP).astype(np.int64).astype(np.uint32)
+
+
+def decode_noisy(total: np.ndarray) -> np.ndarray:
+    return total.view(np.int32) * NOISY_STEP
 
 
 def widened(values: np.ndarray) -> np.ndarray:

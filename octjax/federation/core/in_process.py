@@ -69,6 +69,10 @@ class InProcess:
         replies = self.ask(addressed(requests, cohort), cohort.purpose, quorum)
         return Total.of(add_up(reply.summand for reply in replies.values()), replies, cohort)
 
+    def begin_round(self, number: int, rounds: int, hooks: Hooks) -> None:
+        if any(gather(hooks.stopping())):
+            raise Abandoned
+
     def fit(
         self,
         requests: Mapping[str, FitIns],

@@ -52,6 +52,9 @@ def fit(
     With `only_last_model`, earlier rounds save only checkpoints, so the sites calibrate only once.
     SIGTERM gives up the round under way, saves the one before, and exits.
     """
+    federation, checkpoint_every, only_last_model = federation.saving_in(
+        run, checkpoint_every, only_last_model
+    )
     rounds, before, watch = federation.spec.rounds, federation.steps_before, CollapseWatch()
     with ExitStack() as stack:
         stack.enter_context(explaining_memory())
@@ -131,7 +134,8 @@ def _take_round(
     model = jax.block_until_ready(federation.model(state))
 
     images = steps * task.spec.batch_size * len(task.model.objective.view_rows)
-    row["images_per_second"] = images / (time.perf_counter() - since)
+    if not task.spec.sums_gradients:
+        row["images_per_second"] = images / (time.perf_counter() - since)
     shared_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(state.server[0]))
     row["bytes_sent"] = number * len(metrics) * 2 * shared_bytes  # so far, there and back
 

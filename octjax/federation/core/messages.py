@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
 import jax
 import numpy as np
 from flax.serialization import msgpack_restore, msgpack_serialize
-from pydantic import ConfigDict, PositiveInt, TypeAdapter
+from pydantic import ConfigDict, NonNegativeInt, PositiveInt, TypeAdapter
 
 from octjax.errors import InputError
 from octjax.metrics import Score
@@ -244,6 +244,20 @@ class EvaluateIns(Summed[EvaluateRes]):
     @property
     def purpose(self) -> str:
         return "calibration" if self.calibrating else f"the validation of round {self.round}"
+
+
+@dataclass(frozen=True)
+class NoisyIns(Summed[SumsRes]):
+    """Asks for one of a private run's sums, by its name in the run's `Budget` and its number."""
+
+    verb = "noisy"
+    weights: Weights
+    name: str
+    number: NonNegativeInt
+
+    @property
+    def purpose(self) -> str:
+        return f"the private sum {self.name} {self.number + 1}"
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,9 @@ class Transport(Protocol):
         then begun again without those.
         """
 
+    def begin_round(self, number: int, rounds: int, hooks: Hooks) -> None:
+        """Lets the sums of a round that is no `fit` be followed, and be stopped."""
+
     def fit(
         self,
         requests: Mapping[str, FitIns],

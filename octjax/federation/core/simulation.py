@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -18,10 +18,12 @@ from octjax.federation.core.in_process import InProcess
 from octjax.federation.core.local_training import LocalTraining
 from octjax.federation.core.partition import assign_sites
 from octjax.federation.core.pooling import fit_task
+from octjax.federation.core.private import PrivateFederation
 from octjax.federation.core.summing import is_masked
 from octjax.runtime.devices import DataMesh
 from octjax.training.log import Log
 from octjax.training.tasks.base import TrainingTask
+from octjax.training.tasks.private_sums import plan_budget
 from octjax.training.tasks.subsets import Rows
 
 
@@ -48,7 +50,8 @@ class Simulation(Federation):
             faults.append(f"Or train at the other sites alone, with --config.federation.sites={others}.")
         if faults:
             raise InputError("\n".join(faults), "site-faults")
-        return cls.plan(InProcess(clients, mesh), task, training)
+        kind: Any = PrivateSimulation if task.spec.sums_gradients else cls
+        return kind.plan(InProcess(clients, mesh), task, training)
 
     @property
     def clients(self) -> Sequence[Client]:
@@ -64,10 +67,21 @@ class Simulation(Federation):
         log.pairs(self.training.first_views(self.clients[0].loader()))
 
 
-def plan_simulation(task: TrainingTask, mesh: DataMesh) -> Simulation:
-    spec = task.spec
-    site_of = assign_sites(spec, task.store, task.label_target.task.label if task.label_target else "")
-    held = {name: site_of.eq(name).to_numpy() for name in members(task, site_of)}
+@dataclass(frozen=True, eq=False)
+class PrivateSimulation(PrivateFederation, Simulation):  # type: ignore[misc]
+    def draw_pairs(self, log: Log) -> None:
+        """It takes no random views."""
+
+
+def plan_simulation(task: TrainingTask, mesh: DataMesh, pooled: bool = False) -> Simulation:
+    """With `pooled`, one site has all the scans."""
+    if pooled:
+        held = {"all": np.ones(len(task.store), bool)}
+    else:
+        site_of = assign_sites(
+            task.spec, task.store, task.label_target.task.label if task.label_target else ""
+        )
+        held = {name: site_of.eq(name).to_numpy() for name in members(task, site_of)}
     task = _fitted(task, held)
     return Simulation.open(task, LocalTraining(task), held, mesh)
 
@@ -109,8 +123,11 @@ def members(task: TrainingTask, site_of: pd.Series) -> list[str]:
 
 
 def _aggregator(task: TrainingTask, sites: int) -> Aggregator:
-    rules = task.spec.federated
-    return Aggregator(rules.min_patients or MIN_PATIENTS, masked=is_masked(rules, sites))
+    rules, budget = task.spec.federated, None
+    masked = is_masked(rules, sites)
+    if task.spec.sums_gradients and task.label_target:
+        budget = plan_budget(task.spec, task.label_target.continuous, sites if masked else 1)
+    return Aggregator(rules.min_patients or MIN_PATIENTS, masked=masked, budget=budget)
 
 
 def warn_of_idle_devices(mesh: DataMesh, sites: int, what: str) -> None:

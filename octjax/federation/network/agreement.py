@@ -33,8 +33,16 @@ class ClassNames:
     path: str = "All sites"
 
 
-def agree(surveys: Mapping[str, SurveyRes], label: Task | None, allow_missing: bool) -> Terms:
-    """Returns the terms of the job. It refuses differences that matter, and warns of the others."""
+def agree(
+    surveys: Mapping[str, SurveyRes], label: Task | None, allow_missing: bool, private: bool = False
+) -> Terms:
+    """Returns the terms of the job. It refuses differences that matter, and warns of the others.
+
+    The sites of a `private` job name no class, so each is taken to have those that the label names.
+    """
+    if private and label:
+        named = label.at_risk if label.is_forecast else label.positive + label.negative + label.classes
+        surveys = {site: survey._replace(classes=named) for site, survey in surveys.items()}
     for key, advice in _MUST_AGREE.items():
         if found := _differences(surveys, key):
             raise InputError(f"The sites differ in {advice}: {found}.", "sites-differ")

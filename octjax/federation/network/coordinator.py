@@ -26,6 +26,7 @@ from octjax.federation.core.messages import (
     to_bytes,
     typed,
 )
+from octjax.federation.core.private import PrivateFederation
 from octjax.federation.core.server import Abandoned
 from octjax.federation.network.agreement import agree
 from octjax.federation.network.flare import listening
@@ -35,6 +36,7 @@ from octjax.federation.network.kits import Kit
 from octjax.federation.network.remote import Remote
 from octjax.federation.network.site_scores import results_table
 from octjax.inference.files import is_saved
+from octjax.privacy.budget import in_words
 from octjax.runtime.compilations import keep_compilations
 from octjax.storage.migrations.job import AGREEMENT_FORMAT, upgrade_agreement
 from octjax.storage.resume import record_without_store
@@ -97,11 +99,13 @@ def _train(remote: Remote, run: Run) -> None:
     terms, sites, _, masked = typed(Agreement, stored)
     remote.terms, remote.sites = terms, {site: sites[site] for site in job.sites}
     task = job.task(terms, folder)
-    federation = Federation.plan(remote, task, LocalTraining(task))
-    for site, steps in federation.steps.items():
+    federation = (PrivateFederation if job.budget else Federation).plan(remote, task, LocalTraining(task))
+    for site, steps in () if job.budget else federation.steps.items():
         work = f"{counted(sites[site].train_scans, 'scan')}, {counted(steps, 'step')} a round"
         hub.note("info", f"Site {site}: {work}.")
     federation.warn_of_unvalidated()
+    if federation.guarantee:
+        hub.note("info", in_words(federation.guarantee))
     checked = [site for site in job.sites if sites[site].checked_keys]
     if not job.masked:
         warn("Without secure aggregation, the coordinator sees each site's own update.", "unmasked")
@@ -133,7 +137,7 @@ def _settle(remote: Remote) -> Agreement:
         hub.note("info", f"Waiting up to {job.timeout:g} s for {', '.join(absent)} to join.")
     remote.ask_all(AcceptIns())  # No site says anything of its store while another may yet refuse the job.
     surveys = remote.ask_all(SurveyIns())
-    remote.terms = terms = agree(surveys, job.needs.label, job.allow_missing_classes)
+    remote.terms = terms = agree(surveys, job.needs.label, job.allow_missing_classes, bool(job.budget))
     if any(survey.classes for survey in surveys.values()):
         found = "; ".join(f"{site} has {', '.join(survey.classes)}" for site, survey in surveys.items())
         hub.note("info", f"Classes: {found}.")

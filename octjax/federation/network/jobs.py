@@ -5,9 +5,11 @@ import json
 import math
 from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import safetensors.numpy
 from flax.serialization import msgpack_restore, msgpack_serialize
 from ml_collections import ConfigDict
 from pydantic import StringConstraints, ValidationError
@@ -21,6 +23,7 @@ from octjax.inference.files import PREDICTORS, read_models
 from octjax.inference.load import load_encoder
 from octjax.inference.model import Model
 from octjax.networks.pretrained.tensor_files import split_header
+from octjax.privacy.budget import Budget
 from octjax.storage.differences import FREE_TO_CHANGE
 from octjax.storage.migrations.job import keys_of_format_1, upgrade_config
 from octjax.storage.run import Run
@@ -29,7 +32,9 @@ from octjax.training.config.reading import read_spec
 from octjax.training.config.specs import TrainingSpec
 from octjax.training.tasks.base import Needs, Terms, TrainingTask
 from octjax.training.tasks.initial_weights import InitialWeights
-from octjax.training.tasks.planning import TASKS
+from octjax.training.tasks.planning import task_class
+from octjax.training.tasks.private_checks import name_the_classes
+from octjax.training.tasks.private_sums import plan_budget
 
 JOB_FILE = "job.msgpack"
 FETCHED = (Run.ENCODER, PREDICTORS, Run.METRICS, Run.TRAINED_ON, Run.RESULTS, Run.RECORD)
@@ -58,6 +63,8 @@ class Job:
     allow_missing_classes: bool = False
     weights: bytes = field(default=b"", repr=False)
     """A safetensors file: the encoder to start from, or the model to test."""
+    reduction: bytes = field(default=b"", repr=False)
+    """Another, with what the organiser has fitted to public scans for `private_head`."""
 
     def check(self) -> "Job":
         """Returns the job, unless a consortium cannot run it."""
@@ -77,7 +84,42 @@ class Job:
         if reason := next((reason for reason, holds in unfit.items() if holds), "") or self.needs.pooled:
             raise Refusal(f"A consortium cannot run this config: {reason}.")
         is_masked(self.spec.federated, len(self.sites))  # which may refuse
+        if self.spec.sums_gradients:
+            self._check_private()
         return self
+
+    def _check_private(self) -> None:
+        label = self.needs.label
+        assert label is not None
+        named, advice = (label.positive and label.negative) or label.classes, name_the_classes(label.label)
+        if not self.budget:
+            reason = "Real sites send sums of gradients only with noise. Set config.privacy.epsilon."
+        elif self.quorum < len(self.sites):
+            reason = "Every site adds a share of the noise, so leave out --quorum."
+        elif set(self.sites) & set(chain(*self.lineage.values())):
+            reason = (
+                "The weights to start from were learnt at these sites, and ε would not cover what they keep "
+                "of the patients. Start from a public encoder."
+            )
+        elif not (named or label.is_forecast or self._continuous):
+            reason = (
+                f"The sites of a private job do not say which values they have. {advice} "
+                "For a measurement, pass --config.task.kind=regression."
+            )
+        else:
+            return
+        raise Refusal(reason, "not-private")
+
+    @property
+    def _continuous(self) -> bool:
+        return bool((label := self.needs.label) and label.kind in ("regression", "layers"))
+
+    @cached_property
+    def budget(self) -> Budget | None:
+        """Each site works it out from the config, so no coordinator can ask for less noise."""
+        if not (self.config and self.spec.is_private):
+            return None
+        return plan_budget(self.spec, self._continuous, len(self.sites) if self.masked else 1)
 
     @property
     def kind(self) -> str:
@@ -93,6 +135,7 @@ class Job:
         config = {key: x for key, x in self.config.items() if key not in FREE_TO_CHANGE}
         header, tensors = split_header(self.weights) if self.weights else ({}, b"")
         decisive = [self.title, self.sites, keys_of_format_1(config), self.label, [header, digest(tensors)]]
+        decisive += [digest(self.reduction)] if self.reduction else []
         return digest(json.dumps(decisive, sort_keys=True).encode())[:16]
 
     @cached_property
@@ -102,6 +145,8 @@ class Job:
             raise Refusal(
                 "A job cannot set start_from or custom. Starting weights travel with the job itself."
             )
+        if self.config.get("privacy", {}).get("public_data"):
+            raise Refusal("A job cannot set privacy.public_data. What is fitted to it travels with the job.")
         # The weights are no file of the receiver's, but some configs insist on having a start.
         config = upgrade_config(self.config) | ({"start_from": "job"} if self.weights else {})
         try:
@@ -111,7 +156,7 @@ class Job:
 
     @property
     def task_class(self) -> type[TrainingTask]:
-        return TASKS[self.kind]
+        return task_class(self.spec)
 
     @property
     def needs(self) -> Needs:
@@ -120,7 +165,8 @@ class Job:
     def task(self, terms: Terms, folder: Path, store: Store | None = None) -> TrainingTask:
         """Returns the agreed task, on a site's store or, for the coordinator, on none."""
         encoder = load_encoder(self._file(folder), precision=self.spec.precision) if self.weights else None
-        initial = InitialWeights(encoder, None, encoder.origin if encoder else None)
+        reduction = safetensors.numpy.load(self.reduction) if self.reduction else None
+        initial = InitialWeights(encoder, None, encoder.origin if encoder else None, reduction)
         task = self.task_class.build(self.spec, terms, initial, store, self.label)
         return task if terms.sums is None else fit_task(task, terms.sums)
 
@@ -131,12 +177,21 @@ class Job:
     @cached_property
     def as_json(self) -> bytes:
         """The job for people to read, with a digest in place of its weights."""
-        weights = digest(self.weights) if self.weights else None
-        return json.dumps({"name": self.name, **asdict(self), "weights": weights}, indent=2).encode()
+        files = {"weights": None} | {
+            name: digest(content) for name, content in self._files.items() if content
+        }
+        return json.dumps({"name": self.name, **self._values, **files}, indent=2).encode()
 
     def to_bytes(self) -> bytes:
-        values = {name: value for name, value in asdict(self).items() if name != "weights"}
-        return msgpack_serialize({"json": json.dumps(values), "weights": self.weights})
+        return msgpack_serialize({"json": json.dumps(self._values), **self._files})
+
+    @property
+    def _files(self) -> dict[str, bytes]:
+        return {"weights": self.weights} | ({"reduction": self.reduction} if self.reduction else {})
+
+    @property
+    def _values(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if not isinstance(value, bytes)}
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Job":

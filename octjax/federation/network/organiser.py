@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 
+import safetensors.numpy
 from ml_collections import ConfigDict
 
 from octjax.common.files import Location, write_whole
@@ -22,6 +23,7 @@ from octjax.inference.files import save_encoder, save_models
 from octjax.inference.labels import LabelModel
 from octjax.inference.load import load_model
 from octjax.ingest.staging import temporary_folder
+from octjax.privacy.ledger import Ledger
 from octjax.storage.migrations.run import former_defaults
 from octjax.storage.run import Run
 from octjax.targets.codes import as_codes
@@ -68,12 +70,14 @@ def training_job(
         weights = _as_bytes(lambda file: save_encoder(replace(encoder, origin=initial.origin), file, 0, 0))
     values = {key: x for key, x in loaded.to_dict().items() if key != "custom" and key in spec.values}
     values |= {"start_from": None} if "start_from" in values else {}
+    values |= {"privacy": values["privacy"] | {"public_data": ""}} if "privacy" in values else {}
     if codes:
         if "task" not in values:
             raise BadOption("--codes is for a --config that learns from a label.")
         values["task"]["codes"] = as_codes(codes)
     sites = sorted(set(map(str, spec.federated.sites or sites)))
-    return Job(workdir.resolve().name, sites, json.loads(json.dumps(values)), label, *past, weights=weights)
+    files = {"weights": weights, "reduction": safetensors.numpy.save(x) if (x := initial.reduction) else b""}
+    return Job(workdir.resolve().name, sites, json.loads(json.dumps(values)), label, *past, **files)  # type: ignore[arg-type]
 
 
 def follow(link: Link, job: Job, workdir: Path) -> Run:
@@ -127,6 +131,8 @@ class Status:
     expires: dict[str, str]
     fingerprints: dict[str, str]
     """In a site's kit, that of its own key, and those of the other sites' that it has seen."""
+    spent: str = ""
+    """In a site's kit, what its ledger says."""
 
     def __str__(self) -> str:
         rounds = f", {self.round} of {self.rounds} rounds done" if self.rounds else ""
@@ -137,6 +143,7 @@ class Status:
             "certificates": f"the first expires on {min(self.expires.values())}",
         }
         lines |= {f"key of {site}": text for site, text in self.fingerprints.items()}
+        lines |= {"spent": self.spent} if self.spent else {}
         return "\n".join(f"{name:<13} {text}" for name, text in lines.items())
 
 
@@ -151,8 +158,9 @@ def status(kit: Kit) -> Status:
     present = [name for name in kit.sites if name in now["connected"]]
     absent = [name for name in kit.sites if name not in present]
     words = printable(now["job"]), printable(now["state"])
+    spent = str(Ledger(kit.path)) if kit.name in kit.sites else ""
     rounds = int(now["round"]), int(now["rounds"])
-    return Status(present, absent, *words, *rounds, kit.expires, known_fingerprints(kit))
+    return Status(present, absent, *words, *rounds, kit.expires, known_fingerprints(kit), spent)
 
 
 def _past(runs: Sequence[Run | None]) -> tuple[dict[str, list[str]], bool]:

@@ -103,6 +103,10 @@ class Remote:
             "party-lost",
         )
 
+    def begin_round(self, number: int, rounds: int, hooks: Hooks) -> None:
+        self.hub.stopping = hooks.stopping
+        self.hub.progress |= {"round": number, "rounds": rounds}
+
     def fit(
         self,
         requests: Mapping[str, FitIns],
@@ -111,8 +115,7 @@ class Remote:
         hooks: Hooks,
     ) -> Total:
         first, kept = next(iter(requests.values())), next(iter(states.values())).weights
-        self.hub.stopping = hooks.stopping
-        self.hub.progress |= {"round": first.config.round, "rounds": first.config.rounds}
+        self.begin_round(first.config.round, first.config.rounds, hooks)
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(kept))
         check = partial(_check_update, first.weights, kept)
         total = self.add_up(requests, "the job's", sizes=shares, check=check, more_bytes=size)

@@ -1,18 +1,21 @@
 """A site's own rules, in the file site.json of its kit. No job can change them."""
 
 import json
+import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from octjax.common.files import write_whole
-from octjax.common.ranges import TwoOrMore
+from octjax.common.ranges import Range, TwoOrMore
 from octjax.common.spreadsheets import as_text
 from octjax.errors import BadOption, InputError
 from octjax.federation.core.aggregator import MIN_PATIENTS
 from octjax.federation.core.messages import Refusal
-from octjax.federation.network.jobs import Kind
+from octjax.federation.network.jobs import Job, Kind
+from octjax.privacy.budget import rounded_up
+from octjax.privacy.ledger import DELTA, Ledger
 from octjax.storage.roles import label_columns
 from octjax.storage.store import Store, open_store
 from octjax.storage.task import label_column
@@ -36,6 +39,10 @@ class Rules:
     """Whether it refuses to train without masks, in a consortium that is large enough for them."""
     fingerprints: dict[str, str] = field(default_factory=dict)
     """Those of the other sites' keys, as their people gave them."""
+    max_epsilon: Annotated[float, Range("above 0", lambda x: x > 0)] | None = None
+    """The most that all private jobs together may spend. With it, the site takes no other job."""
+    other_sites: Literal["trusted", "untrusted"] = "trusted"
+    """Whether `max_epsilon` counts on the other sites' shares of the noise."""
 
     @classmethod
     def read(cls, kit: Path, **changes: Any) -> "Rules":
@@ -81,6 +88,18 @@ class Rules:
         hidden += [role for array, role in _ARRAYS.items() if array not in self.labels]
         arrays: dict[str, Any] = {name: None for name in _ARRAYS if name not in self.labels}
         return replace(store, scans=scans.drop(columns=hidden, errors="ignore"), **arrays)
+
+    def check_budget(self, ledger: Ledger, job: Job) -> None:
+        if (most := self.max_epsilon or math.inf) == math.inf:
+            return
+        if not job.budget:
+            raise Refusal(f"it takes only private jobs, up to ε = {most:g} in all", "over-budget")
+        if (total := ledger.epsilon(trusted := self.other_sites == "trusted", job.name, job.budget)) > most:
+            raise Refusal(
+                f"its patients would then have spent ε = {rounded_up(total):g} at δ = {DELTA:g}"
+                f"{' without trust in the other sites' * (not trusted)}, and it allows {most:g}",
+                "over-budget",
+            )
 
     def check(self, kind: str, columns: Iterable[str]) -> None:
         """Tells a job what it lacks. `open_store` hides a label even if `columns` leaves it out."""

@@ -21,6 +21,7 @@ from octjax.federation.network.jobs import Job
 from octjax.federation.network.kits import Kit
 from octjax.federation.network.rules import Rules
 from octjax.federation.network.site_jobs import SiteJob
+from octjax.privacy.ledger import Ledger
 from octjax.runtime.compilations import keep_compilations
 from octjax.training.tasks.base import Terms
 
@@ -36,6 +37,7 @@ def join(kit: Kit, **changes: Any) -> None:
         labels = ", ".join(rules.labels) or "none"
         logger.info(f"{kit.name} allows {', '.join(rules.jobs)}, with the labels: {labels}.")
         logger.info(f"The fingerprint of its own key is {make_key(kit)}. Tell it to the other sites.")
+        logger.info(f"Its patients have spent {Ledger(kit.path)}.")
         keep_compilations()
         Site(kit, call).run()
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import numpy as np
 from flax import serialization
 
 from octjax.common.files import whole_file, write_whole
@@ -26,13 +27,16 @@ from octjax.federation.core.messages import (
     FitIns,
     FitRes,
     MaskStep,
+    NoisyIns,
     Refusal,
     Request,
     ScoreIns,
     StoreChanged,
     Summed,
+    SumsIns,
     SurveyIns,
     SurveyRes,
+    printable,
 )
 from octjax.federation.network.agreement import class_column
 from octjax.federation.network.identity import Identity
@@ -40,6 +44,7 @@ from octjax.federation.network.jobs import TEST, Job, digest
 from octjax.federation.network.kits import Kit
 from octjax.federation.network.rules import Rules
 from octjax.federation.network.site_scores import score_at_site
+from octjax.privacy.ledger import Ledger, Released
 from octjax.storage.learnt_from import identities
 from octjax.storage.migrations.job import digests_of_format_1, read_site_state
 from octjax.storage.run import Run
@@ -54,6 +59,8 @@ from octjax.training.tasks.subsets import Rows
 
 STATES_KEPT = 4
 """The coordinator may go back to an earlier checkpoint, and ask for the state that goes with it."""
+SUMS_KEPT = 10
+"""Of each name, of a private job. One round may ask for eight."""
 DATA, STORE = "data", "store"
 """The files with digests of the scans and labels, and of the scans alone, with which the job began here."""
 REPORTED = "reported.json"
@@ -66,6 +73,8 @@ class SiteJob:
         rules.check(job.kind, [*job.needs.columns, *agreed] if job.config else [])
         if job.config and not job.masked:
             _check_unmasked(kit, rules)
+        self.ledger = Ledger(kit.path)
+        rules.check_budget(self.ledger, job)
         self.name, self.job, self.terms, self.store, self.rules = kit.name, job, terms, store, rules
         self.folder = kit.path / "jobs" / job.name
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -74,7 +83,7 @@ class SiteJob:
         if job.masked:
             masks = Masks(Identity(kit, rules.fingerprints, job.sites), job.name, job.sites, unmasked)
         memory = Memory(self.folder.parent / REPORTED)
-        self.aggregator = Aggregator(rules.min_patients, memory, job.masked, masks)
+        self.aggregator = Aggregator(rules.min_patients, memory, job.masked, masks, job.budget, self._once)
         self._accepted = False
 
     def answer(self, request: Request[Any], on_step: Callable[[], None]) -> Any:
@@ -86,6 +95,7 @@ class SiteJob:
             return self.aggregator.acceptance()
         if not isinstance(request, self._expected):
             raise Refusal(f"it does not answer {request.verb!r} at this stage of the job")
+        self.ledger.begin(self.job.name, printable(self.job.title), self.job.budget)
         if self._only_answer:
             return self._only_answer()
         if isinstance(request, MaskStep):
@@ -114,7 +124,24 @@ class SiteJob:
     def _expected(self) -> Any:
         if self.job.kind == TEST:
             return ScoreIns
-        return SurveyIns if self.terms is None else (DescribeIns, EmbedIns, Summed, MaskStep)
+        if self.terms is None:
+            return SurveyIns
+        return DescribeIns, MaskStep, *((SumsIns, NoisyIns) if self.job.budget else (EmbedIns, Summed))
+
+    def _once(self, name: str, number: int, draw: Callable[[], np.ndarray]) -> np.ndarray:
+        """Charges a new sum to the ledger before it can leave, and repeats one that is asked for again."""
+        spent = Refusal("it has sent that sum before and no longer has it, and another would spend ε twice")
+
+        def charged() -> np.ndarray:
+            assert self.job.budget
+            total = draw()
+            if not self.ledger.charge(self.job.name, self.job.budget, name, number):
+                raise spent
+            return total
+
+        if (total := Released(self.folder / Run.RELEASED, SUMS_KEPT).once(name, number, charged)) is None:
+            raise spent
+        return total
 
     @cached_property
     def client(self) -> Client:
@@ -189,6 +216,8 @@ def survey(store: Store, terms: Terms, task: Task | None, aggregator: Aggregator
         raise Refusal(
             "its label seems to hold codes, which its log names. Settle them with --codes"
         ) from None
+    if aggregator.budget and task.kind == "auto" and not task.is_forecast:  # The job names its classes.
+        task = replace(task, kind="multiclass")
     target = target_class(kind := choose_kind(task, store))(replace(task, kind=kind))
     classes = label_column(store, name) if (name := class_column(target)) else None
     if classes is not None and (classes.nunique() > MOST_CLASSES or names_patients(classes, patients)):

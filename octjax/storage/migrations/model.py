@@ -36,7 +36,7 @@ def from_format_2(old: dict[str, Any]) -> dict[str, Any]:
     """No head had a pooler, so even one that was made with `--unit` answers for single scans."""
     for model in old["models"]:
         if model["kind"] == "labels":
-            model["settings"]["head"]["pooler"] = None
+            model["settings"]["head"] |= {"pooler": None, "privacy": None}
     return old | {"format_version": 3}
 
 
@@ -44,7 +44,7 @@ def as_fingerprinted(settings: Any) -> Any:
     """Leaves out the fields that tasks and heads have gained, as validations record a fingerprint."""
     if not isinstance(settings, dict):
         return settings
-    later = _LATER_FIELDS if settings.get("pooler") else {*_LATER_FIELDS, "pooler"}
+    later = {*_LATER_FIELDS, *(name for name in ("pooler", "privacy") if not settings.get(name))}
     return {name: as_fingerprinted(value) for name, value in settings.items() if name not in later}
 
 

@@ -145,6 +145,8 @@ class PrivacySpec:
     """The chance that ε does not hold. Keep it well below one over the number of patients."""
     public_data: OptionalText = ""
     """A store of other, public scans, to which `private_head` fits the centring and reduction of features."""
+    components: Count = 48
+    """How many of those scans' principal components `private_head` keeps."""
     clip_norm: Positive = 1.0
     """Each patient's mean gradient is scaled down to this norm."""
     sampling_rate: Share = 1.0
@@ -231,7 +233,7 @@ class TrainingSpec(Spec):
     @property
     def sums_gradients(self) -> bool:
         """Whether sites send sums of their patients' gradients, and not weights that they have trained."""
-        return self.is_private
+        return self.is_private or self.method == "private_head"
 
     @property
     def private_steps(self) -> int:
@@ -421,8 +423,17 @@ class SupervisedSpec(TrainingSpec):
     def check(self) -> None:
         super().check()
         self._check_start()
-        if self.is_private:
+        if self.method == "private_head":
+            self._check_head()
+        if self.sums_gradients:
             self._check_private()
+
+    def _check_head(self) -> None:
+        if not self.start_from or self.trainable.freezes or self.input_size:
+            raise BadConfig(
+                "private_head takes a public encoder as it is. Give one as --config.start_from=ENCODER, and "
+                "leave config.trainable and config.input_size unset."
+            )
 
     def _check_start(self) -> None:
         if self.trainable.freezes and not self.start_from:

@@ -108,6 +108,7 @@ class Position(NamedTuple):
     embed: Callable[[Weights, float], Embedded] | None = (
         None  # has a federation's sites embed scans for a readout
     )
+    guarantee: dict[str, Any] | None = None  # of a private run
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,6 @@
 """Where a run's encoder starts: at random, from another run, or from pretrained weights."""
 
+import hashlib
 import logging
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -23,6 +24,7 @@ from octjax.storage.store import Store
 from octjax.training.config.specs import EncoderSpec, TrainingSpec
 from octjax.training.learner import Learner
 from octjax.training.objectives.base import Objective
+from octjax.training.tasks.reduction import fit_reduction
 
 logger = logging.getLogger(__name__)
 AnySpec = TypeVar("AnySpec", bound=TrainingSpec)
@@ -35,6 +37,10 @@ class InitialWeights:
     run: Run | None = None
     origin: str | None = None
     """Names any weights in its past whose training scans are unknown."""
+    reduction: dict[str, np.ndarray] | None = None
+    """The `mean` and the `matrix` that `private_head` has fitted to the features of public scans."""
+    public: pd.DataFrame | None = None
+    """The identities of those scans."""
 
     @classmethod
     def load(cls, spec: TrainingSpec) -> "InitialWeights":
@@ -48,7 +54,11 @@ class InitialWeights:
             unknown = "a consortium's run, whose patients only its sites know" if run.at_sites else None
         else:
             unknown = None if found.untrained else "a weights file without its run"
-        return cls(encoder, run, encoder.origin or unknown)
+        initial = cls(encoder, run, encoder.origin or unknown)
+        if not spec.privacy.public_data:
+            return initial
+        reduction, public = fit_reduction(encoder, spec.privacy.public_data, spec.privacy.components)
+        return replace(initial, reduction=reduction, public=public)
 
     def adopt(self, spec: AnySpec) -> AnySpec:
         """Returns the spec with the architecture of these weights, and their usual layer decay."""
@@ -96,14 +106,20 @@ class InitialWeights:
         source = Source.parse(spec.start_from)
         if not source.place.startswith(("hf:", "random:")):
             source = source._replace(place=str(local_path(source.place).absolute()))
-        return {"start_digest": self.encoder.digest, "start_path": str(source)}
+        found = {"start_digest": self.encoder.digest, "start_path": str(source)}
+        if self.public is not None:
+            found["public_digest"] = hashlib.sha256("".join(self.public["pixel_hash"]).encode()).hexdigest()[
+                :32
+            ]
+        return found
 
     def seen(self, store: Store, rows: np.ndarray, check: bool = True) -> pd.DataFrame:
         """Returns all scans that a run on these rows will have learnt from. `check` warns of overlap."""
+        own = pd.concat([identities(store, rows), self.public])
         if self.run is None or self.run.at_sites:
-            return identities(store, rows)
+            return own
         earlier, tested = completed(seen_by(self.run), store), np.flatnonzero(store.scans["split"] == "test")
         if check and len(tested):
             # `octjax evaluate` will refuse it, which is better known before training than after.
             check_overlap("The run in config.start_from", earlier, store, tested, allow=True)
-        return pd.concat([identities(store, rows), earlier]).drop_duplicates()
+        return pd.concat([own, earlier]).drop_duplicates()

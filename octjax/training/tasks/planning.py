@@ -12,6 +12,7 @@ from octjax.targets.codes import as_codes
 from octjax.training.config.specs import TrainingSpec
 from octjax.training.tasks.base import TrainingTask
 from octjax.training.tasks.pretraining import PretrainingTask
+from octjax.training.tasks.private_head import PrivateHeadTask
 from octjax.training.tasks.segmentation import SegmentationTask
 from octjax.training.tasks.supervised import SupervisedTask
 
@@ -24,8 +25,12 @@ TASKS: dict[str, type[TrainingTask]] = {
 """By a config's `kind`."""
 
 
+def task_class(spec: TrainingSpec) -> type[TrainingTask]:
+    return PrivateHeadTask if spec.method == "private_head" else TASKS[spec.kind]
+
+
 def plan_task(spec: TrainingSpec, store: Store, label: str = "") -> TrainingTask:
-    return TASKS[spec.kind].plan(spec, store, label)
+    return task_class(spec).plan(spec, store, label)
 
 
 def with_codes(spec: Any, label: str, codes: str | Sequence[str], workdir: Path) -> Any:

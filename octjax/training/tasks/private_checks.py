@@ -3,12 +3,16 @@
 import numpy as np
 import pandas as pd
 
+from octjax.common.spreadsheets import as_text
 from octjax.errors import BadConfig, InputError, some
 from octjax.networks.vit import ViT
 from octjax.storage.learnt_from import has_no_patient, seen_by
 from octjax.storage.overlap import patients_seen
+from octjax.storage.task import Task, label_column
 from octjax.training.learner import Learner
 from octjax.training.tasks.base import TrainingTask
+
+FEWEST_TO_NAME = 5
 
 
 def check_network(model: Learner) -> None:
@@ -38,6 +42,44 @@ def check_patients(task: TrainingTask) -> None:
         )
     if (run := task.initial.run) and not run.at_sites:
         check_other_patients("The run in config.start_from learnt from", seen_by(run), task)
+    if (public := task.initial.public) is not None:
+        check_other_patients("The store in config.privacy.public_data has", public, task)
+
+
+def check_label(task: Task) -> None:
+    """Refuses a forecast whose reading of one eye's follow-up depends on other patients' visits."""
+    exact = task.event_times == "exact" or task.protocol == "emre"
+    if task.is_forecast and (
+        not exact or task.last_free_label or task.competes or task.left_stage in ("event", "censored")
+    ):
+        raise BadConfig(
+            "A private forecast takes each event's time as exact, and has no competing event. The other "
+            "readings learn from all patients' visits, which ε would not cover. Leave config.task's "
+            "event_times, last_free_label, left_stage and competing events unset.",
+            "not-private",
+        )
+
+
+def check_classes(task: TrainingTask, declared: Task) -> None:
+    """The model names its classes, so one that the user has not named must be too common to be a secret."""
+    assert task.terms.label
+    label, scans = task.terms.label, task.store.scans
+    named = {*declared.positive, *declared.negative, *declared.classes, *declared.at_risk}
+    if not (found := [name for name in label.source_classes if name not in named]):
+        return
+    patients = scans["patient_id"].groupby(label_column(task.store, label.label).map(as_text, "ignore"))
+    if rare := [name for name in found if patients.nunique().get(name, 0) < FEWEST_TO_NAME]:
+        raise InputError(
+            f"Fewer than {FEWEST_TO_NAME} patients have the class {some(rare)}, so a model that names it "
+            f"would tell of them. {name_the_classes(label.label)}",
+            "not-private",
+        )
+
+
+def name_the_classes(column: str) -> str:
+    return (
+        f"Name the classes to learn, as in --label {column}=POSITIVE:NEGATIVE or --config.task.classes=A,B,C."
+    )
 
 
 def check_other_patients(who_has: str, seen: pd.DataFrame, task: TrainingTask) -> None:

@@ -18,7 +18,7 @@ from octjax.errors import InputError, warn
 from octjax.inference.files import PREDICTORS, read_models, save_encoder, save_models
 from octjax.inference.labels import Head, LabelModel, Probe
 from octjax.inference.load import load_encoder
-from octjax.inference.reference import FeatureStatistics, internal_results
+from octjax.inference.reference import Features, FeatureStatistics, internal_results
 from octjax.statistics import estimate, patient_weights
 from octjax.storage.run import Run
 from octjax.storage.store import Store
@@ -41,7 +41,8 @@ from octjax.training.tasks.base import (
     split_rows,
 )
 from octjax.training.tasks.initial_weights import InitialWeights
-from octjax.training.tasks.private_checks import check_network, check_patients
+from octjax.training.tasks.private_checks import check_classes, check_label, check_network, check_patients
+from octjax.training.tasks.private_sums import SCALING, as_paid_for
 from octjax.training.tasks.selection import Best
 from octjax.training.tasks.subsets import Rows, check_validation, draw_subsets
 
@@ -112,6 +113,8 @@ class SupervisedTask(TrainingTask):
             declared_task(spec.task, label),
             "label_count and validation_share draw from all sites' scans",
         )
+        if spec.is_private and task.is_forecast:  # Otherwise all eyes' visits decide how each is read.
+            task = replace(task, event_times=task.event_times or "exact")
         return Needs(
             task.columns, task, f"{reason} together" * bool(spec.label_count or spec.validation_share)
         )
@@ -135,7 +138,9 @@ class SupervisedTask(TrainingTask):
         spec.trainable.check(model.encoder, model.start)
         model, splits = replace(model, trainable=spec.trainable), split_rows(store, labels.known)
         task = cls(initial.adopt(spec), terms, initial, store, splits, model, name, labels, inputs.crop)
-        return task.made_private() if spec.is_private else task
+        if spec.is_private:
+            check_label(target.task)
+        return task.made_private() if spec.sums_gradients else task
 
     def made_private(self) -> Self:
         """Returns the task with its private step, or refuses it."""
@@ -152,6 +157,10 @@ class SupervisedTask(TrainingTask):
 
     def pooled_splits(self) -> dict[str, Rows]:
         """Returns the very scans that `evaluate` gives a probe with this seed and number of labels."""
+        if self.spec.is_private:
+            check_classes(self, declared_task(self.spec.task, self.name))
+        if self.spec.sums_gradients:  # It needs no validation patients.
+            return dict(self.splits)
         spec, labels, sizes = (
             self.spec,
             self.labels,
@@ -167,15 +176,18 @@ class SupervisedTask(TrainingTask):
         return {"train": subsets[0].train, "val": rows}
 
     def sums(self, rows: Rows) -> Sums:
-        """Returns the moments of each column of a measurement. Those of any other label are 0."""
-        if not self.labels.target.continuous:
+        """Returns the moments of each column of a measurement. Those of any other label are 0.
+
+        So are a private run's, which pays for its scale in its first round.
+        """
+        if not self.labels.target.continuous or self.spec.sums_gradients:
             return Sums(np.zeros((3, self.labels.targets.shape[1])), 0)
         targets = pd.DataFrame(self.labels.targets[rows], dtype=float)
         patients = targets.notna().groupby(self.patients[rows]).any().sum().to_numpy()
         return Sums(np.array([targets.count(), targets.sum(), (targets**2).sum()]), patients)
 
     def fitted(self, total: np.ndarray) -> Self:
-        if not self.labels.target.continuous:
+        if not self.labels.target.continuous or self.spec.sums_gradients:
             return self
         objective = _objective(self.spec, self.labels, scaler := TargetScaler.fit(total), self.terms.size[0])
         return replace(self, scaler=scaler, model=replace(self.model, objective=objective))
@@ -183,6 +195,35 @@ class SupervisedTask(TrainingTask):
     def clipped_gradients(self, weights: Weights, rows: Rows, targets: Targets) -> dict[str, Any]:
         assert self.clipping is not None
         return self.clipping(weights, rows, targets)
+
+    def first_weights(self) -> Weights | None:
+        """Returns those of a private run, unless they are the `model`'s."""
+        return None
+
+    def first_bias(self, counts: Float[np.ndarray, " classes"]) -> Float[np.ndarray, " outputs"]:
+        """Returns the head's bias for a private run, which knows only the classes' counts."""
+        logs = np.log(counts)
+        bias = np.eye(self.output_count)[0] * (logs[1] - logs[0]) if len(logs) == 2 else logs - logs.mean()
+        return np.broadcast_to(bias, self.output_count).astype(np.float32)
+
+    def features(self, rows: Rows) -> Features:
+        """Returns what a head on a frozen encoder learns from."""
+        raise NotImplementedError
+
+    @property
+    def output_count(self) -> int:
+        return cast(Supervised, self.model.objective).outputs
+
+    def scaler_for(self, weights: Weights) -> TargetScaler:
+        """A private run's weights bring the scale that it has found, and then its calibration too."""
+        if not (found := jax.device_get(weights.frozen.get(SCALING))):
+            return self.scaler
+        mean, size = found["label_centre"], found["label_size"]
+        offset = found["offset"] if found["offset"].any() else 0  # which has a column for each output
+        return TargetScaler(mean + size * offset, float(size * found["slope"]))
+
+    def probe(self, weights: Weights, step: int = 0) -> Probe:
+        return self.scaler_for(weights).probe(weights.params["head"], step)
 
     @property
     def label_target(self) -> Target:
@@ -205,7 +246,7 @@ class SupervisedTask(TrainingTask):
         """Returns the model's outputs, computed on the one device that holds the weights, or on all."""
         device = None if everywhere else jax.tree.leaves(weights)[0].device
         features = self.as_encoder(weights, self.crop).embed_rows(self.store.images, rows, device=device)
-        return self.scaler.probe(weights.params["head"])(features)
+        return self.probe(weights)(features)
 
     def evaluate_fn(self, rows: Rows, seed: int, everywhere: bool = False) -> Callable[[Weights], Validation]:
         def evaluate(weights: Weights) -> Validation:
@@ -232,7 +273,7 @@ class SupervisedTask(TrainingTask):
         return Best((saved := _saved(run)).score.signed, saved.head.probe.steps)
 
     def save(self, run: Run, weights: Weights, at: Position, found: Validation | None) -> None:
-        target, probe = self.labels.target, self.scaler.probe(weights.params["head"], at.step)
+        target, probe = self.labels.target, self.probe(weights, at.step)
         if found and found.outputs:
             calibration = target.calibrate(*found.outputs)
         elif calibration := target.calibrate(self.labels.targets[:0], np.empty((0, len(probe.bias)))):
@@ -241,6 +282,8 @@ class SupervisedTask(TrainingTask):
         counts = at.counts | {"validation_scans": found.scans if found else 0}
         labels = counts["train_scans"] + counts["validation_scans"] * bool(self.spec.validation_share)
         head = Head(probe, calibration, value, labels, counts)
+        if self.spec.sums_gradients:
+            head = as_paid_for(head, target, jax.device_get(weights.frozen[SCALING]), at.guarantee)
         encoder, terms = self.as_encoder(weights, self.crop), self.terms
         scans: dict[str, Any] = {"preparation": terms.preparation, "surfaces": terms.surfaces}
         model = LabelModel(task_name=self.name, task=target.task, head=head, digest=encoder.digest, **scans)
@@ -248,7 +291,7 @@ class SupervisedTask(TrainingTask):
         save_models([model], run.path / PREDICTORS)
 
     def add_reference(self, run: Run, train: Rows, validation: Rows) -> None:
-        if (saved := _saved(run)).internal or not len(validation):
+        if (saved := _saved(run)).internal or not len(validation) or self.spec.is_private:
             return
         encoder = load_encoder(run.path, precision=self.spec.precision, variants=self.spec.variants)
         sample = np.random.default_rng(self.spec.seed).permutation(train)[:MOST_REFERENCE_SCANS]
