@@ -2,8 +2,9 @@
 
 octjax train --config supervised --data STORE --workdir RUN --label COLUMN
 
-To fine-tune, add --config.start_from=ENCODER. To use fewer labels, add --config.label_count=100. For
-differential privacy, start from a public ViT, and add --config.trainable.blocks=1 --config.privacy.epsilon=8.
+To fine-tune, add --config.start_from=ENCODER. To use fewer labels, add --config.label_count=100. To learn
+from whole volumes, add --unit visit. For differential privacy, start from a public ViT, and add
+--config.trainable.blocks=1 --config.privacy.epsilon=8.
 """
 
 from ml_collections import ConfigDict
@@ -30,6 +31,7 @@ def get_config(size: str = "paper", private: bool = False) -> ConfigDict:
     }
     config.label_count = placeholder(int)
     config.validation_share = 0.0
+    config.update(unit="scan", pooling="attention", slices_per_unit=placeholder(int))
     config.trainable = {"blocks": placeholder(int), "lora_rank": placeholder(int)}
 
     config.batch_size = 384

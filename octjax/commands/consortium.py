@@ -144,6 +144,8 @@ def submit(
     model: Location | None = None,
     label: str = "",
     codes: str | Sequence[str] = (),
+    unit: str = "",
+    pooling: str = "",
     task: str | None = None,
     quorum: int | None = None,
     timeout: float = 3_600.0,
@@ -155,6 +157,8 @@ def submit(
         kit (--kit DIR): The organiser's folder from `init`.
         config (--config CONFIG): Any config of `pretrain` or `train`, to train across the sites.
         model (--model RUN|FILE): A model to test on each site's test split.
+        unit (--unit {scan,visit,eye,patient}): What gets one answer. By default, it is the config's `unit`.
+        pooling (--pooling {attention,max,mean,features}): How a unit's slices give that answer.
         quorum (--quorum N): The fewest sites in a round. By default, it is over half of them, and for a
             private job all.
         timeout (--timeout SECONDS): A site that has not answered by then is left out of that round.
@@ -167,12 +171,13 @@ def submit(
 
     opened, folder = kits.Kit.open(kit, kits.ORGANISER), local_path(workdir)
     if config is not None and model is None:
-        job = organiser.training_job(opened.sites, folder, config, label, codes)
-    elif model is not None and config is None and not codes:
+        job = organiser.training_job(opened.sites, folder, config, label, codes, unit, pooling)
+    elif model is not None and config is None and not (codes or unit or pooling):
         job = organiser.scoring_job(opened.sites, folder, model, label, task)
     else:
         raise BadOption(
-            "Give --config and any --codes to train across the sites, or --model to test one at each."
+            "Give --config and any --codes, --unit or --pooling to train across the sites, or --model to "
+            "test one at each."
         )
     if quorum is None:
         quorum = len(job.sites) if job.budget else len(job.sites) // 2 + 1

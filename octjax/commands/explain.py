@@ -9,10 +9,11 @@ from octjax.common.files import Location, local_path, tidy_on_sigterm
 from octjax.common.hosts import check_one_host
 from octjax.evaluation.explain.activation_maps import activation_maps
 from octjax.evaluation.explain.explanations import Explanations, LabelledScans
+from octjax.evaluation.explain.slices import explain_slices
 from octjax.evaluation.scoring.renaming import parse_renames
 from octjax.inference.feature_cache import FeatureCache
 from octjax.inference.load import load_model
-from octjax.inference.scans import identifying_columns, scans_for
+from octjax.inference.scans import identifying_columns, scans_for, unit_columns
 from octjax.ingest.staging import staged_folder
 from octjax.ingest.tables.opening import Sources
 from octjax.reporting.explanations import INDEX, holds_only_explanations, write_explanations
@@ -38,7 +39,8 @@ def explain(
     """Shows what in each scan a model's result rests on.
 
     It writes pages with a heat map over each scan. Where scans have labels, they also show the most similar
-    labelled scans and the worst errors. Unlike a report, the pages show scans and name patients.
+    labelled scans and the worst errors. For a model of a unit, they show which slices decided, on an en-face
+    view. Unlike a report, the pages show scans and name patients.
 
     Args:
         out (--out DIR): The folder to write.
@@ -46,29 +48,34 @@ def explain(
         similar_from (--similar-from STORE): Where to look for similar labelled scans, in place of `--data`.
 
     Returns:
-        A DataFrame with a row for each scan. The other keywords say how `prepare` reads a source.
+        A DataFrame with a row for each scan or unit. The other keywords say how `prepare` reads a source.
     """
     check_one_host("explain")
     out, renames = local_path(out), parse_renames(rename_class)
     check_output_folder(out, [model, source, similar_from, options.get("labels")])
     keep_compilations()
     fixed = load_model(model, encoder, task, label).with_heat_maps()
-    wanted, among = fixed.task_in(label), None
+    wanted, among, pooler = fixed.task_in(label), None, fixed.head.pooler
     if similar_from is not None:
         among = LabelledScans.for_comparison(fixed, open_store(similar_from), label, renames)
     with (
         staged_folder(out, "set of explanations", holds_only_explanations, overwrite) as folder,
-        scans_for(fixed, source, options) as store,
+        scans_for(fixed, source, options, pooler) as store,
     ):
         labelled = label or renames or wanted.label in store.scans
-        truth = LabelledScans.read(wanted, store, renames) if labelled else None
-        maps, similar = activation_maps(fixed, store.images), None
+        truth = LabelledScans.read(wanted, store, renames, fixed.per) if labelled else None
+        maps, slices = (
+            explain_slices(fixed, store) if pooler else (activation_maps(fixed, store.images), None)
+        )
+        rows, similar = slices.deciding[:, 0] if slices else slice(None), None
+        sought = store.scans.iloc[rows], maps.features[rows]
         if among:
-            similar = among.search(store, maps.features, FeatureCache(among.store, None).plain(fixed.encoder))
+            similar = among.search(*sought, FeatureCache(among.store, None).plain(fixed.encoder))
         elif truth and len(truth.rows):
-            similar = truth.search(store, maps.features, maps.features)
-        found = Explanations(fixed, store, maps, truth, similar)
-        return write_explanations(found, pd.DataFrame(identifying_columns(store)).join(found.table()), folder)
+            similar = truth.search(*sought, maps.features)
+        found = Explanations(fixed, store, maps, truth, similar, slices)
+        names = unit_columns(store, pooler) if pooler else identifying_columns(store)
+        return write_explanations(found, pd.DataFrame(names).join(found.table()), folder)
 
 
 def run_explain(out: Location, **arguments: Any) -> None:

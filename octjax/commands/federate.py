@@ -20,7 +20,7 @@ from octjax.storage.run import Run
 from octjax.storage.store import Store, open_store
 from octjax.training.config.resuming import spec_for
 from octjax.training.objectives.base import Objective
-from octjax.training.tasks.planning import plan_task, with_codes
+from octjax.training.tasks.planning import plan_task, with_codes, with_unit
 from octjax.training.tasks.pretraining import supplied
 
 
@@ -31,6 +31,8 @@ def federate(
     *,
     label: str | Sequence[str] = (),
     codes: str | Sequence[str] = (),
+    unit: str = "",
+    pooling: str = "",
     objective: Objective | None = None,
     pairs: PairRule | None = None,
 ) -> Run:
@@ -42,13 +44,15 @@ def federate(
     Args:
         label (--label COLUMN...): What to predict, written as for `train`. A study takes the reference label,
             and then any that the clinics gave.
+        unit (--unit {scan,visit,eye,patient}): What gets one answer. By default, it is the config's `unit`.
+        pooling (--pooling {attention,max,mean,features}): How a unit's slices give that answer.
 
     Returns:
         The run, which is one that the central command could have written, or a study.
     """
     spec, store = spec_for(Path(workdir), config, "federate", objective, pairs), open_store(store)
     labels = list(filter(None, [label] if isinstance(label, str) else label))
-    spec = with_codes(spec, "".join(labels[:1]), codes, Path(workdir))
+    spec = with_unit(with_codes(spec, "".join(labels[:1]), codes, Path(workdir)), unit, pooling)
     keep_compilations()
     if spec.kind == "study":
         return run_study(StudyPlan.make(spec, store, labels, DataMesh()), Path(workdir), write_report)

@@ -26,7 +26,7 @@ from octjax.storage.store import Store, open_store
 from octjax.training.config.resuming import spec_for
 from octjax.training.tasks.base import TrainingTask
 from octjax.training.tasks.central import train_to_best
-from octjax.training.tasks.planning import plan_task, with_codes
+from octjax.training.tasks.planning import plan_task, with_codes, with_unit
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +38,8 @@ def train(
     *,
     label: str = "",
     codes: str | Sequence[str] = (),
+    unit: str = "",
+    pooling: str = "",
 ) -> Run:
     """Trains or fine-tunes an encoder on a label, or a U-Net on surfaces or masks.
 
@@ -45,11 +47,15 @@ def train(
     add `--config.start_from=ENCODER`. With the config layer_surfaces, segmentation or vessel_unet, it trains
     a U-Net on the store's surfaces or masks instead, and scores the test patients.
 
+    Args:
+        unit (--unit {scan,visit,eye,patient}): What gets one answer. By default, it is the config's `unit`.
+        pooling (--pooling {attention,max,mean,features}): How a unit's slices give that answer.
+
     Returns:
         The run.
     """
     spec = with_codes(spec_for(Path(workdir), config, "train"), label, codes, Path(workdir))
-    task = plan_task(spec, open_store(store), label)
+    task = plan_task(with_unit(spec, unit, pooling), open_store(store), label)
     if spec.sums_gradients:
         keep_compilations()
         return simulate_sites(task, DataMesh(), Path(workdir), {}, pooled=True)

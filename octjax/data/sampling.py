@@ -1,7 +1,7 @@
 """Samplers choose the rows of a table of scans that make up a batch."""
 
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
@@ -27,6 +27,15 @@ class Sampler(Protocol):
 
     def describe(self) -> str:
         """Tells the user how many scans or pairs there are to draw from."""
+
+
+class UnitCounts(NamedTuple):
+    """The visits, eyes or patients that one site trains on. Sites send these fields by name."""
+
+    units: int
+    slices: tuple[int, int] | None
+    central_only: bool
+    """With `slices`, as a `Pooler` of that site alone would have it."""
 
 
 class PartnerSampler:

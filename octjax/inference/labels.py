@@ -258,8 +258,8 @@ class LabelModel(Model):
     def results(self) -> InternalResults:
         """Its `internal` results or, if it was not scored in full, its main metric on validation."""
         scores = {self.score.metric: Estimate(self.head.validation, np.nan, np.nan)}
-        counts: dict[str, Any] = {"scans": self.head.counts["validation_scans"], "patients": None}
-        counts["per"] = self.per
+        held_out = self.head.counts.get("validation_scans", self.head.counts.get("validation_units"))
+        counts: dict[str, Any] = {"scans": held_out, "patients": None, "per": self.per}
         return self.internal or InternalResults(split="validation", classes=[], scores=scores, **counts)
 
     @property

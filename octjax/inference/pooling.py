@@ -73,10 +73,9 @@ class Pooler:
             scores = self._scores(probe, target, features)
             return self._weights(target, scores, positions, mask) * scores
         xp, even, pooled = features.__array_namespace__(), _even(mask), pool_features(features, mask)
-        mean, _, spread = (x[:, None] for x in xp.split(pooled, 3, axis=1))
-        # A statistic is a sum over the slices' distances from their mean. What is left is shared evenly.
-        factors = even, _highest(features, mask), even * (features - mean) / spread
-        own = xp.concatenate([factor * (features - mean) for factor in factors], axis=2) @ probe.weights
+        # What the slices do not add by their distances from their mean is shared evenly.
+        apart = features - pooled[:, None, : features.shape[2]]
+        own = xp.concatenate([x * apart for x in statistic_weights(features, mask)], axis=2) @ probe.weights
         return own + even * (probe(pooled) - own.sum(axis=1))[:, None]
 
     def weights(
@@ -157,6 +156,12 @@ def pool_features(features: Slices, mask: Mask) -> Float[np.ndarray, "units stat
     # The plain root has no gradient at zero.
     spread = xp.sqrt((even * (features - mean[:, None]) ** 2).sum(axis=1) + 1e-20)
     return xp.concatenate([mean, most, spread], axis=1)
+
+
+def statistic_weights(features: Slices, mask: Mask) -> tuple[Slices, Slices, Slices]:
+    """Returns the weights by which each of those three is a sum over the slices' features."""
+    mean, _, spread = features.__array_namespace__().split(pool_features(features, mask)[:, None], 3, axis=2)
+    return _even(mask), _highest(features, mask), _even(mask) * (features - mean) / spread
 
 
 def attend(attention: Any, scores: Slices, positions: Positions, mask: Mask) -> Slices:

@@ -91,7 +91,8 @@ def leakage(run: RunResults) -> pd.DataFrame:
 
 
 def _fixed_model(run: RunResults, model: Mapping[str, Any]) -> Iterator[str]:
-    patients, held_out = counted(model["train_patients"], "patient"), f"{model['validation_scans']:,} more"
+    patients, units = counted(model["train_patients"], "patient"), model.get("validation_units")
+    held_out = f"{model['validation_scans']:,} more" if units is None else f"{units:,} sets of scans"
     learnt = f"{counted(model['train_scans'], 'scan')} of {patients}, with {held_out} for validation."
     if "privacy" in model:
         learnt = f"about {patients}, with {model['privacy']}"

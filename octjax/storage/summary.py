@@ -214,6 +214,7 @@ class Study(BaseModel):
     margin: float
     origin: str | None
     maps: dict[str, Any] | None
+    unit: str = "scan"
 
 
 class Segmentation(BaseModel):

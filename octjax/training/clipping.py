@@ -26,8 +26,10 @@ from octjax.runtime import cpu
 from octjax.runtime.compiler import full_precision
 from octjax.runtime.devices import DataMesh
 from octjax.runtime.variants import compiler_options
+from octjax.targets.units import Index
 from octjax.training.learner import Learner
 from octjax.training.objectives.base import Batch, Weights
+from octjax.training.objectives.units import UnitSlices
 
 logger = logging.getLogger(__name__)
 Tree = dict[str, Any]
@@ -54,6 +56,8 @@ class Clipping:
     """The number of sums in which a patient is expected."""
     piece: int | None = None
     """A device's patients in one call of the compiled function. By default, it follows from the memory."""
+    units: tuple[Index, Float[np.ndarray, " all"]] | None = None
+    """Each scan's unit and position. A patient then gives slices from across one random unit."""
     _fixed: Tree | None = None
     _kept: Midway | None = None
     _lock: Lock = field(default_factory=Lock)  # Simulated sites call it at once, and take turns.
@@ -61,14 +65,15 @@ class Clipping:
     def __post_init__(self) -> None:
         self.rows, self._mesh = np.sort(self.rows), DataMesh(jax.local_devices())
         most = np.bincount(self.patients[self.rows]).max(initial=1)
-        self.scans_per_patient = min(self.scans_per_patient, int(most))  # More would only be padding.
+        if not self.units:
+            self.scans_per_patient = min(self.scans_per_patient, int(most))  # More would only be padding.
 
     def __call__(self, weights: Weights, rows: np.ndarray, targets: Float[np.ndarray, "rows n"]) -> Tree:
         """Returns the sum over the patients of `rows`.
 
         Each adds their mean gradient divided by `clip_norm`, and scaled down to a norm of 1 if it is longer.
         """
-        places, is_scan = group_by_patient(self.patients[rows], self.scans_per_patient)
+        places, is_scan, columns = self._choose(rows)
         targets = np.where(is_scan[..., None], targets[places], np.nan).astype(np.float32)
         with self._lock:
             if self._fixed is None:
@@ -79,10 +84,21 @@ class Clipping:
             dealt = np.arange(devices * (self.piece or 1)).reshape(-1, devices).T.ravel()
             for start in range(0, len(places), len(dealt)):
                 piece = np.minimum(start + dealt, len(places) - 1)
-                patients = self._tokens(rows[places[piece]]), targets[piece], piece != start + dealt
+                truth = targets[piece], {name: column[piece] for name, column in columns.items()}
+                patients = self._tokens(rows[places[piece]]), truth, piece != start + dealt
                 jax.block_until_ready(totals)  # or the pieces' tokens would pile up
                 totals = self._add(totals, *jax.device_put(patients, self._mesh.split), *given)
         return jax.tree.map(lambda x: x.sum(axis=0) if devices > 1 else x[0], jax.device_get(totals))
+
+    def _choose(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+        """Returns what `group_by_patient` does, and any columns of those scans that the loss reads."""
+        if not self.units:
+            return *group_by_patient(self.patients[rows], self.scans_per_patient), {}
+        units, positions = (x[rows] for x in self.units)
+        slices = UnitSlices(np.unique(units, return_inverse=True)[1], positions)
+        chosen = group_by_patient(self.patients[rows[slices.first]], 1)[0][:, 0]
+        places = slices.across(chosen, self.scans_per_patient, randomness.uniform(len(chosen)))
+        return places, np.ones(places.shape, bool), {"position": positions[places]}
 
     def _prepare(self, weights: Weights) -> None:
         """Keeps all scans' tokens if that saves work and they fit in ⅛ of memory. Pieces take up to ¼."""
@@ -139,8 +155,9 @@ class Clipping:
         network = self.model.encoder  # cuDNN's attention cannot be mapped over patients.
         model = replace(self.model, encoder=network.clone(variants=network.variants - {"fused_attention"}))
 
-        def gradient(tokens: Any, targets: Array, weights: Weights, fixed: Tree) -> Tree:
-            batch = Batch(model.rule, {}, {"targets": targets[:, None]}, (tokens,))
+        def gradient(tokens: Any, truth: Any, weights: Weights, fixed: Tree) -> Tree:
+            targets, columns = truth
+            batch = Batch(model.rule, columns, {"targets": targets[:, None]}, (tokens,))
             return model.starting_from(fixed).gradients(weights, batch)[0]
 
         clipped_sum = clipped_fun(
@@ -153,8 +170,8 @@ class Clipping:
             microbatch_size=1 if jax.default_backend() == "cpu" else None,
         )
 
-        def add(total: Tree, tokens: Any, targets: Array, padding: Array, *given: Any) -> Tree:
-            added = clipped_sum(tokens, targets, *given, is_padding_example=padding)
+        def add(total: Tree, tokens: Any, truth: Any, padding: Array, *given: Any) -> Tree:
+            added = clipped_sum(tokens, truth, *given, is_padding_example=padding)
             return jax.tree.map(lambda x, y: x + y[None], total, added)
 
         return self._on_each_device(add, split=(True, True, True, True, False, False), donate_argnums=0)

@@ -13,8 +13,8 @@ from octjax.federation.core.bins import from_grid, stand_ins
 from octjax.federation.core.fixed_point import add_up, decode
 from octjax.federation.core.memory import Coverage, Memory
 from octjax.federation.core.messages import ClientMetrics, Cohort, EvaluateRes, FitRes, from_bytes, to_bytes
-from octjax.federation.core.pooling import by_name, pool_validation, table_means
 from octjax.federation.core.summing import Total
+from octjax.federation.core.totals import by_name, pool_validation, table_means
 from octjax.federation.network.site_scores import results_table
 from octjax.metrics import Score
 from octjax.storage.task import Task

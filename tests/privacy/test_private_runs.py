@@ -24,7 +24,8 @@ from octjax.runtime.devices import DataMesh
 from octjax.training.config.reading import read_spec
 from octjax.training.tasks.initial_weights import InitialWeights
 from octjax.training.tasks.private_head import PrivateHeadTask
-from octjax.training.tasks.private_sums import SCALING, PrivateSums
+from octjax.training.tasks.private_scaling import SCALING
+from octjax.training.tasks.private_sums import PrivateSums
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
 LATE = "stage=late:healthy,early,intermediate"
@@ -78,12 +79,14 @@ def run(store, tmp_path_factory):
         return octjax.federate(config(THREE_SITES), store, tmp_path_factory.mktemp("head"), label=LATE), asked
 
 
-@pytest.mark.parametrize("label", [LATE, "age", "conversion_date@time"])
-def test_removing_any_one_patient_changes_each_sum_by_no_more_than_the_bound(store, initial, label):
+@pytest.mark.parametrize(
+    ("label", "unit"), [(LATE, "scan"), (LATE, "eye"), ("age", "scan"), ("conversion_date@time", "scan")]
+)
+def test_removing_any_one_patient_changes_each_sum_by_no_more_than_the_bound(store, initial, label, unit):
     rng = np.random.default_rng(0)
     features = rng.standard_cauchy((len(store), 4))
     features[store.scans["split"].eq("train").argmax()] = np.nan
-    simulation = planned(store, initial, label, features)
+    simulation = planned(store, initial, label, features, {"unit": unit})
     task, [client], weights = simulation.task, simulation.clients, simulation.init().server[0]
     weights = weights.replace(params=jax.tree.map(lambda x: rng.normal(0, 0.1, x.shape), weights.params))
     both = client.train, client.validation

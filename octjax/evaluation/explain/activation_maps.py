@@ -70,47 +70,59 @@ def activation_maps(
     The constant is the output for the training scans' mean features, so that a map is the scan's departure
     from them. If the model does not record those, it is the head's bias. What no cell adds is spread evenly.
     """
-    encoder, probe, statistics, names = model.backbone, model.head.probe, model.statistics, model.output_names
+    probe, statistics, names = model.head.probe, model.statistics, model.output_names
+    weights = np.broadcast_to(probe.weights, (len(images), *probe.weights.shape))
+    features, cells, axes = weighted_cells(model, images, weights)
+    outputs = features @ probe.weights + probe.bias
+    scans, explained = np.arange(len(images)), outputs.argmax(axis=1)
+    constant = (probe.bias if statistics is None else statistics.mean @ probe.weights + probe.bias)[explained]
+    maps = summing_to(outputs[scans, explained] - constant, cells[scans, :, :, explained])
+    return ActivationMaps(maps, constant, outputs[scans, explained], explained, names, features, *axes)
+
+
+def summing_to(
+    totals: Float[np.ndarray, " scans"], maps: np.ndarray
+) -> Float[np.ndarray, "scans rows columns"]:
+    """Spreads evenly over each map what it lacks of its total."""
+    return maps + ((totals - maps.sum(axis=(1, 2), dtype=float)) / maps[0].size)[:, None, None]
+
+
+def weighted_cells(
+    model: LabelModel, images: np.ndarray, weights: Float[np.ndarray, "scans features outputs"]
+) -> tuple[Features, Float[np.ndarray, "scans rows columns outputs"], list[Axis]]:
+    """Returns the scans' features, each cell's part of them times its scan's weights, and where cells lie."""
+    encoder, mesh, batches = model.backbone, DataMesh(), []
     prepare = encoder.preprocessing_for(images.shape[1:3]).for_channels(encoder.channels)
-    mesh, batches = DataMesh(), []
-    state = mesh.replicate((encoder.variables["encoder"], probe.weights.astype(np.float32)))
+    state = mesh.replicate(encoder.variables["encoder"])
     split, size = _compile(encoder.network, prepare), SCANS_PER_DEVICE * len(mesh.devices)
     with progress("Mapping", len(images)) as advance:
         for start in range(0, len(images), size):
             rows = np.arange(start, start + size)  # the last batch is padded, to share a compilation
-            batch = split(state, images[rows.clip(max=len(images) - 1)])
+            padded = rows.clip(max=len(images) - 1)
+            batch = split(state, (images[padded], weights[padded].astype(np.float32)))
             batches.append([np.asarray(array)[rows < len(images)] for array in batch])
             advance(len(batches[-1][0]))
-    features, cells, rest, misses = map(np.concatenate, zip(*batches, strict=True))
+    features, cells, misses = map(np.concatenate, zip(*batches, strict=True))
     if not misses.max() <= TOLERANCE * np.abs(features).max():
         raise InputError(
             f"The features of {model.name} are not finite, or are not the sum of the parts that "
             f"{type(encoder.network).__name__}.pooled_parts gives, so no map would be true.",
             "untrue-map",
         )
-    outputs = features @ probe.weights + probe.bias
-    scans, explained = np.arange(len(images)), outputs.argmax(axis=1)
-    constant = (probe.bias if statistics is None else statistics.mean @ probe.weights + probe.bias)[explained]
-    maps, spread = (
-        cells[scans, :, :, explained].astype(float),
-        (rest + probe.bias)[scans, explained] - constant,
-    )
-    maps += spread[:, None, None] / maps[0].size
-    axes = _axes(encoder.network, prepare, images.shape[1:3], maps.shape[1:])
-    return ActivationMaps(maps, constant, outputs[scans, explained], explained, names, features, *axes)
+    return features, cells, _axes(encoder.network, prepare, images.shape[1:3], cells.shape[1:3])
 
 
 @lru_cache(maxsize=8)
 def _compile(network: Backbone, prepare: Preprocessing) -> Callable[..., Any]:
-    def split(state: tuple[Any, Array], scans: Array) -> Any:
-        """Returns the features, the outputs of their parts and of the rest, and by how much those miss."""
-        variables, weights = state
+    def split(variables: Any, batch: tuple[Array, Array]) -> Any:
+        """Returns the features, the outputs of their cells, and by how much their parts miss them."""
+        scans, weights = batch
         with full_precision():
             inputs = jax.vmap(prepare)(scans)
             features: Any = network.apply(variables, inputs)
             cells, rest = cast(Any, network.apply(variables, inputs, method="feature_parts"))
             misses = abs(cells.sum((1, 2)) + rest - features).max(axis=1)
-            return features, cells @ weights, rest @ weights, misses
+            return features, cells @ weights[:, None], misses
 
     return DataMesh().jit(split, variants=network.variants)
 

@@ -11,12 +11,15 @@ from jaxtyping import Float, Int
 from octjax.common.spreadsheets import as_text
 from octjax.errors import InputError, warn
 from octjax.evaluation.explain.activation_maps import ActivationMaps
+from octjax.evaluation.explain.slices import Slices
 from octjax.evaluation.scoring.renaming import renamed, renames_by_task, their_classes, unmatched_warning
 from octjax.inference.labels import LabelModel
 from octjax.inference.reference import Features
 from octjax.storage.store import Store
 from octjax.storage.task import Task
-from octjax.targets.kinds import read_labels
+from octjax.targets.kinds import Labels, read_labels
+from octjax.targets.units import group_scans
+from octjax.training.tasks.units import labels_of_units
 
 SIMILAR, WORST = 3, 24
 BLOCK = 2**24
@@ -35,20 +38,20 @@ class LabelledScans:
     """The same, but with a class as the store names it."""
 
     @classmethod
-    def read(cls, task: Task, store: Store, renames: Mapping[str, str]) -> Self:
-        """Warns of classes that the model does not know, whose scans count as unlabelled."""
+    def read(cls, task: Task, store: Store, renames: Mapping[str, str], per: str = "scan") -> Self:
+        """Gives each scan the label of its unit. It warns of classes that the model does not know."""
         own_renames = renames_by_task({"": task}, [store], renames)[""]
         labels = read_labels(task, renamed(store, task, own_renames))
-        known, names = np.flatnonzero(labels.known), labels.target.class_names
-        known = known[labels.target.is_certain(labels.targets[known])]
-        values = pd.Series(np.array(names)[labels.codes(known)] if names else labels.targets[known, 0], known)
-        values = values.reindex(store.scans.index)
+        own = _values(labels)
+        values = own if per == "scan" else _values(labels_of_units(labels, store, per)[0])
         if not (classes := their_classes(labels.target, store, own_renames)):
             return cls(store, values, values)
         if warning := unmatched_warning(labels.target, classes):
             warn(f"{store.path}: {warning}", "unknown-class")
-        cells = store.scans[task.label].map(as_text, "ignore")
-        return cls(store, values, cells.where(values.notna()))
+        cells = store.scans[task.label].map(as_text, "ignore").where(values.notna() & own.eq(values))
+        if per != "scan":
+            cells = cells.groupby(group_scans(store.scans, np.arange(len(store)), per)).transform("first")
+        return cls(store, values, cells)
 
     @property
     def rows(self) -> Int[np.ndarray, " labelled"]:
@@ -67,15 +70,15 @@ class LabelledScans:
         model.warn_of_preparation(store)
         return truth
 
-    def search(self, store: Store, features: Features, own_features: Features) -> "Similar":
-        """Finds its labelled scans that are most like each of the store's.
+    def search(self, scans: pd.DataFrame, features: Features, own_features: Features) -> "Similar":
+        """Finds its labelled scans that are most like each of these `scans`.
 
         Similarity is the cosine between features, taken from the labelled scans' mean. A scan is never
         matched with a copy of itself, or with its own patient or group, which are alike whatever the disease.
         """
         known = own_features[labelled := self.rows]
         ours, theirs = (_unit(values - known.mean(axis=0)) for values in (features, known))
-        both = pd.concat([store.scans, self.store.scans.iloc[labelled]]).reindex(columns=KIN)
+        both = pd.concat([scans, self.store.scans.iloc[labelled]]).reindex(columns=KIN)
         codes = [np.split(both[name].factorize()[0], [len(ours)]) for name in KIN]
         rows, similarities = np.full((len(ours), SIMILAR), -1), np.full((len(ours), SIMILAR), np.nan)
         for start in range(0, len(ours), step := max(BLOCK // len(theirs), 1)):
@@ -116,19 +119,23 @@ class Explanations:
     maps: ActivationMaps
     truth: LabelledScans | None
     similar: Similar | None
+    """For a model of a unit, the scans like the slice that decided most."""
+    slices: Slices | None = None
 
     def table(self) -> pd.DataFrame:
-        """Returns a row for each scan. `error_rank` is 1 for the worst error, and blank for no error."""
-        columns = self.model.answers(self.model.head.probe((maps := self.maps).features))
+        """Returns a row for each scan or unit. `error_rank` is 1 for the worst error, and blank for none."""
+        maps, slices = self.maps, self.slices
+        rows, index = (slices.deciding[:, 0], slices.index) if slices else (np.arange(len(self.store)),) * 2
+        columns = self.model.answers(slices.outputs if slices else self.model.head.probe(maps.features))
         table = pd.DataFrame({"predicted": next(iter(columns.values()))} | columns)
         if self.truth:
-            table = table.assign(truth=self.truth.values, label=self.truth.labels)
+            table = table.assign(truth=self.truth.values.array[rows], label=self.truth.labels.array[rows])
             errors = self._errors(table).rank(method="first", ascending=False)
             table = table.assign(error_rank=errors.astype("Int64"))
-        sums, names = maps.maps.sum(axis=(1, 2)), np.array(maps.names)
-        table = table.assign(
-            map_of=names[maps.explained], map_sum=sums, constant=maps.constant, output=maps.outputs
-        )
+        parts = {"map_sum": maps.maps.sum(axis=(1, 2)), "constant": maps.constant, "output": maps.outputs}
+        table = table.assign(map_of=np.array(maps.names)[maps.explained[rows]])
+        table = table.assign(**{name: np.bincount(index, part) for name, part in parts.items()})
+        table = table.assign(**slices.columns(self.store)) if slices else table
         return table.assign(**self.similar.columns()) if self.similar else table
 
     def _errors(self, table: pd.DataFrame) -> pd.Series:
@@ -148,6 +155,14 @@ def worst_errors(table: pd.DataFrame, by_class: bool) -> Int[np.ndarray, " error
     errors = table.dropna(subset="error_rank").sort_values("error_rank")
     turns = errors.groupby("truth").cumcount() if by_class else errors["error_rank"]
     return turns.sort_values(kind="stable").index[:WORST].to_numpy()
+
+
+def _values(labels: Labels) -> pd.Series:
+    """Returns each scan's measurement or class, where it is certain."""
+    known, names = np.flatnonzero(labels.known), labels.target.class_names
+    known = known[labels.target.is_certain(labels.targets[known])]
+    values = pd.Series(np.array(names)[labels.codes(known)] if names else labels.targets[known, 0], known)
+    return values.reindex(range(len(labels.targets)))
 
 
 def _unit(features: Features) -> Features:

@@ -40,7 +40,7 @@ def compare(
     means = [mean_over(rows, "run", keys, [seed, 2, number]) for number, (_, rows) in enumerate(by_encoder)]
     by_point = repeats.groupby(keys, sort=False, as_index=False)
     spread = by_point.agg(sd=("value", "std"), repeats=("value", "size"), runs=("run", "nunique"))
-    spread[COUNTS] = by_point[COUNTS].mean()[COUNTS].round().astype(int)
+    spread[COUNTS] = by_point[COUNTS].mean()[COUNTS].round().astype("Int64")
     spread["validation"] = by_point["validation"].mean()["validation"].mask(spread.duplicated(POINT))
 
     results = pd.concat(means).drop(columns=[*COUNTS, "validation"]).merge(spread)

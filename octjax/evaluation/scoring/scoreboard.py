@@ -90,7 +90,10 @@ class Scoreboard:
 
         model: dict[str, Any] = {"cohort": cohort, "task": test_set.name, "labels": heads[0].labels}
         model |= entry._asdict()
-        facts = {name: round(np.mean([head.counts[name] for head in heads])) for name in heads[0].counts} | {
+        counts = {name: round(np.mean([head.counts[name] for head in heads])) for name in heads[0].counts}
+        facts = {
+            "validation_scans": np.nan,  # Of a model of a unit, a federation knows only the units.
+            **counts,
             "test_scans": len(test_set.rows),
             "test_patients": test_set.patients.max() + 1,
             "validation": np.mean([head.validation for head in heads]),

@@ -34,7 +34,8 @@ from octjax.federation.core.messages import (
     SumsRes,
     SurveyRes,
 )
-from octjax.federation.core.pooling import MEAN, by_name, weighted
+from octjax.federation.core.summing import MEAN, weighted
+from octjax.federation.core.totals import by_name
 from octjax.metrics import Score
 from octjax.privacy import randomness
 from octjax.privacy.budget import Budget

@@ -107,6 +107,7 @@ class Client:
             },
             gaps_days=gaps_of(self.sampler) if "forecaster" in self.task.model.networks() else (),
             validates=bool(self.evaluate_fn or self.monitor),
+            units=self.task.unit_counts(self.train),
         )
 
     def sums(self, request: SumsIns) -> SumsRes:

@@ -20,9 +20,9 @@ from octjax.federation.core.messages import (
     MomentsIns,
     ScatterIns,
 )
-from octjax.federation.core.pooling import pool_validation
 from octjax.federation.core.server import Server, ServerState, Transport
 from octjax.federation.core.sharing import shared_part, unite
+from octjax.federation.core.totals import pool_validation
 from octjax.storage.run import Run
 from octjax.training.log import Log
 from octjax.training.objectives.base import Weights
@@ -117,7 +117,8 @@ class Federation(Server):
         sites = self.transport.sites.values()
         counts = {key: sum(getattr(site, key) for site in sites) for key in ("train_scans", "train_patients")}
         gaps = [gap for site in sites for gap in site.gaps_days]
-        at = Position(step, self.steps_before[-1], counts, gaps, self._embed, guarantee=self.guarantee)
+        units = [site.units for site in sites if site.units]
+        at = Position(step, self.steps_before[-1], counts, gaps, self._embed, units, self.guarantee)
         self.task.save(run, weights, at, found)
 
     def record(self) -> dict[str, Any]:

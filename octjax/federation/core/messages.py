@@ -13,6 +13,7 @@ import numpy as np
 from flax.serialization import msgpack_restore, msgpack_serialize
 from pydantic import ConfigDict, NonNegativeInt, PositiveInt, TypeAdapter
 
+from octjax.data.sampling import UnitCounts
 from octjax.errors import InputError
 from octjax.metrics import Score
 from octjax.training.objectives.base import Weights
@@ -65,6 +66,7 @@ class SiteDescription(NamedTuple):
     gaps_days: tuple[float, ...]  # the shortest and the longest that a forecaster learns from
     validates: bool
     checked_keys: bool = False  # whether it has been given the other sites' fingerprints
+    units: UnitCounts | None = None  # for a model of a unit
 
     @property
     def epoch_steps(self) -> int:

@@ -26,7 +26,8 @@ from octjax.privacy.ledger import Released
 from octjax.storage.run import Run
 from octjax.training.objectives.base import Weights
 from octjax.training.tasks.base import TrainingTask, Validation
-from octjax.training.tasks.private_sums import OCTAVES, REACH, SCALING, plan_budget, uncalibrated
+from octjax.training.tasks.private_scaling import SCALING, uncalibrated
+from octjax.training.tasks.private_sums import OCTAVES, REACH, plan_budget
 from octjax.training.tasks.supervised import SupervisedTask
 
 logger = logging.getLogger(__name__)

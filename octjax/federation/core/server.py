@@ -20,9 +20,8 @@ from octjax.federation.core.messages import (
     SiteDescription,
     Summed,
 )
-from octjax.federation.core.pooling import mean_losses
 from octjax.federation.core.strategy import GlobalModel, Strategy
-from octjax.federation.core.summing import Total, sites_per_round
+from octjax.federation.core.summing import Total, mean_losses, sites_per_round
 from octjax.runtime.devices import DataMesh
 from octjax.training.objectives.base import Weights
 

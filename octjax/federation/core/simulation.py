@@ -17,9 +17,9 @@ from octjax.federation.core.fixed_point import add_up, decode, encode, narrowed,
 from octjax.federation.core.in_process import InProcess
 from octjax.federation.core.local_training import LocalTraining
 from octjax.federation.core.partition import assign_sites
-from octjax.federation.core.pooling import fit_task
 from octjax.federation.core.private import PrivateFederation
 from octjax.federation.core.summing import is_masked
+from octjax.federation.core.totals import fit_task
 from octjax.runtime.devices import DataMesh
 from octjax.training.log import Log
 from octjax.training.tasks.base import TrainingTask

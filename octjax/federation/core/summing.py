@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from octjax.errors import BadConfig
-from octjax.federation.core.fixed_point import add_up, decode, layout
+from octjax.federation.core.fixed_point import MOST_TOTAL, add_up, decode, layout
 from octjax.federation.core.masks import FEWEST_SITES, Unmasked, fewest_sites, remove_masks
 from octjax.federation.core.messages import (
     Cohort,
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 Exchange = Callable[[Mapping[str, Request[Any]]], tuple[dict[str, Any], dict[str, str]]]
 """Returns the sites' replies, and why the others have none."""
+MEAN = "mean of "
 TRIES = 2
 """Of each site for one sum. One that restarts has lost its keys, and can only join in from the start."""
 
@@ -45,6 +46,21 @@ class Total(NamedTuple):
     @property
     def sites(self) -> list[str]:
         return [site for site, reply in self.replies.items() if reply.summand is not None]
+
+
+def weighted(value: float, weight: float) -> np.ndarray:
+    """Returns a value's part of a mean, which is none if it is not finite or has run away."""
+    return np.array([weight * value, weight] if abs(weight * value) < MOST_TOTAL / 2**12 else [0, 0], float)
+
+
+def weighted_mean(sums: np.ndarray) -> float:
+    return float(sums[0] / sums[1]) if sums[1] else np.nan
+
+
+def mean_losses(total: Total) -> dict[str, float]:
+    return {
+        name.removeprefix(MEAN): weighted_mean(x) for name, x in total.values.items() if name.startswith(MEAN)
+    }
 
 
 def sites_per_round(fraction: float, sites: int) -> int:

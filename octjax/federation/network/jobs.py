@@ -17,8 +17,8 @@ from pydantic import StringConstraints, ValidationError
 from octjax.common.files import write_whole
 from octjax.errors import InputError
 from octjax.federation.core.messages import Refusal, typed
-from octjax.federation.core.pooling import fit_task
 from octjax.federation.core.summing import is_masked
+from octjax.federation.core.totals import fit_task
 from octjax.inference.files import PREDICTORS, read_models
 from octjax.inference.load import load_encoder
 from octjax.inference.model import Model

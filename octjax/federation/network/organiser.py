@@ -30,7 +30,9 @@ from octjax.targets.codes import as_codes
 from octjax.training.config.loading import load_config
 from octjax.training.config.reading import read_spec
 from octjax.training.config.resuming import with_defaults
+from octjax.training.config.specs import UNIT_KEYS
 from octjax.training.tasks.initial_weights import InitialWeights
+from octjax.training.tasks.planning import with_unit
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +59,8 @@ def training_job(
     config: ConfigDict | str,
     label: str = "",
     codes: str | Sequence[str] = (),
+    unit: str = "",
+    pooling: str = "",
 ) -> Job:
     """Reads any starting weights here, so that the job names no file."""
     marker = workdir / MARKER
@@ -64,11 +68,12 @@ def training_job(
     loaded = with_defaults(
         load_config(config) if isinstance(config, str) else config, former_defaults(begun), workdir
     )
-    spec, weights, past = read_spec(loaded, "federate"), b"", _past([])
+    spec, weights, past = with_unit(read_spec(loaded, "federate"), unit, pooling), b"", _past([])
     if encoder := (initial := InitialWeights.load(spec)).encoder:
         past = past if str(spec.start_from).startswith("random:") else _past([initial.run])
         weights = _as_bytes(lambda file: save_encoder(replace(encoder, origin=initial.origin), file, 0, 0))
     values = {key: x for key, x in loaded.to_dict().items() if key != "custom" and key in spec.values}
+    values |= {key: spec.values[key] for key in UNIT_KEYS if key in spec.values}
     values |= {"start_from": None} if "start_from" in values else {}
     values |= {"privacy": values["privacy"] | {"public_data": ""}} if "privacy" in values else {}
     if codes:

@@ -28,7 +28,9 @@ from octjax.storage.store import Store
 from octjax.targets.base import Predictions, Target
 from octjax.targets.kinds import Labels, read_labels
 from octjax.targets.segmentation.base import scales
+from octjax.targets.units import Units
 from octjax.training.tasks.base import ScanOutputs
+from octjax.training.tasks.units import labels_of_units
 
 RESAMPLES, ALL_SITES = 2_000, "all sites, from bins"
 COLUMNS = ["site", "metric", "value", "low", "high", "from_bins", "scans", "patients", "left_out", "overlap"]
@@ -41,6 +43,7 @@ class Scored(NamedTuple):
     table: pd.DataFrame
     """The scorer's, with the `scans` and `patients` behind each score."""
     classified: tuple[Target, ScanOutputs] | None = None
+    caution: str = ""
 
 
 def score_at_site(
@@ -48,7 +51,7 @@ def score_at_site(
 ) -> Callable[[], ScoreRes]:
     """Refuses the test, or scores it and returns what makes the reply."""
     model = job.model(folder)
-    rows, covered, table, classified = _scored(model, job.label, store, rules, aggregator)
+    rows, covered, table, classified, caution = _scored(model, job.label, store, rules, aggregator)
     others = np.setdiff1d(np.flatnonzero(store.scans["split"].eq("test")), rows)
     overlap = _overlap(site, job, store, rows, folder.parent)
     aggregator.check_fresh(covered)
@@ -59,7 +62,7 @@ def score_at_site(
         covered,
         left_out=Coverage(f"left out of the {covered.topic}", store, others),
         overlap=overlap,
-        preparation=model.warn_of_preparation(store),
+        preparation=f"{model.warn_of_preparation(store)} {caution}".strip(),
     )
 
 
@@ -74,19 +77,25 @@ def _labels(model: LabelModel, label: str, store: Store, rules: Rules, aggregato
     rules.check(TEST, (task := model.task_in(label)).columns)
     labels, everyone = read_labels(task, store), store.scans["patient_id"].to_numpy()
     check_geometry(labels, model.preparation["size"], model.surfaces, store, "The model")
+    if pooler := model.head.pooler:
+        pooler.check_slices(store)
+        labels, _ = labels_of_units(labels, store, pooler.unit)
     rows = np.flatnonzero(labels.known & store.scans["split"].eq("test"))
     covered = Coverage(TEST, store, rows, labels)
     rows = rows[aggregator.scorable(labels.codes(rows), everyone[rows], len(model.target.class_names))]
-    patients = pd.factorize(everyone[rows], sort=True)[0]
-    found = ScanOutputs(labels.targets[rows], model.outputs(store, rows), patients)
+    first = rows[(units := Units.gather(store.scans, labels, rows, model.per)).first]
+    patients = pd.factorize(everyone[first], sort=True)[0]
+    found = ScanOutputs(labels.targets[first], model.outputs(store, rows), patients)
     if not np.isfinite(found.outputs).all():
         raise Refusal("the model's outputs are not finite there")
-    calibrations, folds = [model.head.calibration], np.zeros(len(rows), int)
-    predictions = Predictions.make(rows, patients, found.targets, found.outputs, folds, calibrations)
+    calibrations, folds = [model.head.calibration], np.zeros(len(first), int)
+    predictions = Predictions.make(first, patients, found.targets, found.outputs, folds, calibrations)
     table = score_predictions(labels, predictions, [Group.of(patients, RESAMPLES, 0)])
     table = table.assign(scans=len(rows), patients=len(set(patients)))
     classified = (labels.target, found) if labels.target.predicts_classes else None
-    return Scored(rows, covered, table, classified)
+    unusual = set(patients[pooler.unusual(np.bincount(units.index))]) if pooler else ()
+    caution = f"Its {model.per}s differ much in their number of slices from those that the model learnt from."
+    return Scored(rows, covered, table, classified, caution * aggregator.allows(len(unusual)))
 
 
 @_scored.register

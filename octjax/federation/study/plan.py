@@ -29,7 +29,7 @@ from octjax.training.tasks.subsets import Rows
 from octjax.training.tasks.supervised import SupervisedTask, declared_task
 
 TEST_LOGITS = "test_logits.npy"
-"""In a finished model's folder, for every scan of the test split."""
+"""In a finished model's folder, for every scan or unit of the test split."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -31,12 +31,14 @@ def write_results(run: Run, plan: StudyPlan, leakage: list[OverlapCheck]) -> Non
     store, labels = plan.reference.store, {name: task.labels for name, task in plan.tasks.items()}
     scores = _scores(run, plan)
     local = scores["results"].query("training == 'local' and scope == 'pooled' and metric == 'kappa'")
-    sites = site_table(store, plan.site_of, labels, plan.ordered)
+    first = plan.reference.first_scans(np.arange(len(store)))
+    sites = site_table(store, plan.site_of, labels, plan.ordered, first)
     sites["chooses_by"] = sites["site"].map(_choices(plan))
     sites["local_kappa"] = sites["site"].map(local.set_index("trained_at")["value"])
     study = Study(
         classes=list(labels["reference"].target.class_names),
         ordered=plan.ordered,
+        unit=plan.spec.unit,
         labels={name: one.task.label for name, one in labels.items()},
         excluded={name: one.excluded for name, one in labels.items()},
         margin=plan.spec.study.margin,  # A rerun changes the run's record before its tables.
@@ -51,7 +53,8 @@ def write_results(run: Run, plan: StudyPlan, leakage: list[OverlapCheck]) -> Non
 
 def _scores(run: Run, plan: StudyPlan) -> dict[str, pd.DataFrame]:
     spec, store, labels = plan.spec, plan.reference.store, plan.reference.labels
-    known = labels.known[plan.tested]
+    first = plan.reference.first_scans(plan.tested)
+    known = labels.known[first]
 
     def logits(arm: Arm, seed: int) -> Outputs:
         folder = plan.folder(run, arm, seed)
@@ -62,8 +65,9 @@ def _scores(run: Run, plan: StudyPlan) -> dict[str, pd.DataFrame]:
                 f"{folder} is damaged ({error}). Delete it, and it is trained again.", "damaged-run"
             ) from error
 
-    rows = plan.tested[known]
+    rows = first[known]
     tested = store.scans.assign(site=plan.site_of).iloc[rows].assign(code=labels.codes(rows))
+    tested["scans"] = np.bincount(plan.reference.examples(plan.tested).index)[known]
     outputs = {arm: [logits(arm, seed) for seed in plan.seeds] for arm in plan.arms}
     return score_study(tested, outputs, plan.ordered, spec.study.resamples, spec.seed, spec.study.margin)
 
@@ -73,7 +77,7 @@ def _choices(plan: StudyPlan) -> dict[str, str]:
     labels, choices = plan.arms[-1].trained_on, {}
     truth = plan.tasks[labels].labels
     for site in plan.sites[labels]:
-        _, validation = plan.rows(labels, [site])
+        validation = plan.tasks[labels].first_scans(plan.rows(labels, [site])[1])
         blank = np.zeros_like(truth.targets[validation])  # the metric depends on the labels alone
         choices[site] = truth.site_score(validation, blank).metric if len(validation) else "last"
     return choices
@@ -94,9 +98,19 @@ def _curves(run: Run, plan: StudyPlan) -> pd.DataFrame:
     return pd.concat(curves, ignore_index=True)
 
 
-def site_table(store: Store, site_of: pd.Series, labels: Mapping[str, Labels], ordered: bool) -> pd.DataFrame:
-    """Returns a row for each site. In the "reference" and "clinical" labels, the last grade is positive."""
+def site_table(
+    store: Store,
+    site_of: pd.Series,
+    labels: Mapping[str, Labels],
+    ordered: bool,
+    first: np.ndarray | None = None,
+) -> pd.DataFrame:
+    """Returns a row for each site. In the "reference" and "clinical" labels, the last grade is positive.
+
+    The two labels' agreement counts only the `first` scan of each unit.
+    """
     everything = np.arange(len(store))
+    graded = np.isin(everything, everything if first is None else first)
     codes = {name: np.where(one.known, _codes(one, everything), -1) for name, one in labels.items()}
     last, split = len(labels["reference"].target.class_names) - 1, store.scans["split"].to_numpy()
     learnable = codes.get("clinical", codes["reference"]) >= 0
@@ -111,7 +125,7 @@ def site_table(store: Store, site_of: pd.Series, labels: Mapping[str, Labels], o
             row |= {f"positive_{name}": np.sum(held & (one == last)) for name, one in codes.items()}
             row["positive_train_scans"] = np.sum(held & (codes["reference"] == last) & (split == "train"))
         if "clinical" in codes:
-            both = [one[held & learnable & (codes["reference"] >= 0)] for one in codes.values()]
+            both = [one[held & graded & learnable & (codes["reference"] >= 0)] for one in codes.values()]
             row["label_agreement"] = metrics.kappa(both[0], both[1], np.ones((len(both[0]), 1)), ordered)[0]
         table.append(row)
     return pd.DataFrame(table)

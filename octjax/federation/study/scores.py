@@ -37,8 +37,8 @@ def score_study(
 ) -> dict[str, pd.DataFrame]:
     """Returns the tables of repeats, differences and results, by name.
 
-    `tested` has each scan's `site`, `patient_id` and reference `code`. `outputs` has an arm's logits for
-    those scans, once for each seed.
+    `tested` has each scan's `site`, `patient_id` and reference `code`, or each unit's with its number of
+    `scans`. `outputs` has an arm's logits for those, once for each seed.
     """
     codes, classes = tested["code"].to_numpy(), max(next(iter(outputs.values()))[0].shape[1], 2)
     pooled, *sites = _groups(tested, classes, ordered, resamples, seed)
@@ -104,7 +104,8 @@ def _groups(tested: pd.DataFrame, classes: int, ordered: bool, resamples: int, s
         positive = _positive(tested["code"].to_numpy()[members], patients, classes, ordered)
         withheld = len(patients) < len(tested) and len(set(patients)) < FEWEST_TO_SHOW
         sides = [np.nan if withheld else len(set(patients[side])) for side in (positive, ~positive)]
-        counts = dict(zip(_COUNTS, [len(patients), len(set(patients)), *sides], strict=True))
+        scans = tested["scans"].to_numpy()[members].sum() if "scans" in tested else len(patients)
+        counts = dict(zip(_COUNTS, [scans, len(set(patients)), *sides], strict=True))
         columns = {"scope": "site" if number else "pooled", "site": site, **counts}
         yield replace(group, columns=columns, withheld=withheld)
 

@@ -12,6 +12,7 @@ from octjax.training.config.evaluation_spec import EvaluationSpec
 from octjax.training.config.loading import load_config, origin_of
 from octjax.training.config.parsing import Keys, parse
 from octjax.training.config.specs import (
+    UNIT_KEYS,
     MasksSpec,
     PretrainingSpec,
     PrivacySpec,
@@ -75,6 +76,8 @@ def read_spec(
             values[name] = asdict(section) | values.get(name, {})  # type: ignore[arg-type]
     if isinstance(spec, SupervisedSpec) and not spec.trainable.freezes:  # Older jobs lack it too.
         values.pop("trainable", None)
+    if isinstance(spec, SupervisedSpec) and spec.unit == "scan":  # likewise
+        values = {key: x for key, x in values.items() if key not in UNIT_KEYS}
     spec.values.update(values)
     return spec
 

@@ -46,6 +46,7 @@ DistanceWeight = Annotated[
     NonNegative, "The weight of the surfaces' error in rows, beside the cross-entropy."
 ]
 DiceWeight = Annotated[NonNegative, "The weight of the masks' soft Dice loss, beside the cross-entropy."]
+UNIT_KEYS = ("unit", "pooling", "slices_per_unit")
 FEWEST_READOUT_SCANS = 100
 """Fewer span so few directions that a readout loses more than it gains."""
 
@@ -419,10 +420,37 @@ class SupervisedSpec(TrainingSpec):
     """The steps without gain on validation after which the run stops. With `None`, it never does."""
     trainable: Trainable = field(default_factory=Trainable)
     """Which weights of `start_from` train; by default, all."""
+    unit: Literal["scan", "visit", "eye", "patient"] = "scan"
+    """What gets one answer. `--unit` takes its place, and `label_count` counts these."""
+    pooling: Literal["attention", "max", "mean", "features"] = "attention"
+    """How a unit's slices give that answer. `--pooling` takes its place."""
+    slices_per_unit: TwoOrMore | None = None
+    """How many of a step's scans come from one unit. By default, it is about the root of `batch_size`."""
+
+    @property
+    def slices(self) -> int:
+        """The slices that a step draws from each unit."""
+        if self.is_private and (given := self.privacy.scans_per_patient):
+            return given
+        sizes = range(1, math.isqrt(self.batch_size) + 1)
+        return self.slices_per_unit or max(size for size in sizes if self.batch_size % size == 0)
+
+    def _check_unit(self) -> None:
+        if (
+            self.unit != "scan"
+            and not self.sums_gradients
+            and (self.slices == 1 or self.batch_size % self.slices)
+        ):
+            raise BadConfig(
+                f"config.batch_size counts scans, so it must be a multiple of the {max(self.slices, 2)} that "
+                f"a step takes of each {self.unit}, unlike {self.batch_size}. Change it, or "
+                "config.slices_per_unit."
+            )
 
     def check(self) -> None:
         super().check()
         self._check_start()
+        self._check_unit()
         if self.method == "private_head":
             self._check_head()
         if self.sums_gradients:
@@ -434,6 +462,8 @@ class SupervisedSpec(TrainingSpec):
                 "private_head takes a public encoder as it is. Give one as --config.start_from=ENCODER, and "
                 "leave config.trainable and config.input_size unset."
             )
+        if self.pooling == "features":
+            raise BadConfig("private_head pools the slices' outputs. Use --pooling attention, max or mean.")
 
     def _check_start(self) -> None:
         if self.trainable.freezes and not self.start_from:
@@ -493,6 +523,7 @@ class StudySpec(SupervisedSpec):
     def check(self) -> None:
         self._check_pieces()
         self._check_start()
+        self._check_unit()
         if self.is_private:
             raise BadConfig("A study also trains models without privacy, so it has no ε.", "not-private")
         if self.federation and (self.federation.local_steps or not self.federation.local_epochs):

@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from octjax.augment import Preprocessing
 from octjax.data.loader import Loader
-from octjax.data.sampling import PatientSampler, Sampler
+from octjax.data.sampling import PatientSampler, Sampler, UnitCounts
 from octjax.errors import BadOption, InputError
 from octjax.inference.encoder import Encoder
 from octjax.inference.model import preparation
@@ -108,6 +108,7 @@ class Position(NamedTuple):
     embed: Callable[[Weights, float], Embedded] | None = (
         None  # has a federation's sites embed scans for a readout
     )
+    units: Sequence[UnitCounts] = ()  # of each site, for a model of a unit
     guarantee: dict[str, Any] | None = None  # of a private run
 
 
@@ -200,6 +201,10 @@ class TrainingTask:
     @property
     def truth(self) -> "Labels | Segmentation | None":
         """What it reads of each scan besides the pixels."""
+        return None
+
+    def unit_counts(self, rows: Rows) -> UnitCounts | None:
+        """Describes the units of these training scans, if it learns from whole visits, eyes or patients."""
         return None
 
     def patients_in(self, loader: Loader, batches: Iterable[int]) -> int:

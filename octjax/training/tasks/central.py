@@ -54,7 +54,9 @@ class Central(NamedTuple):
     def position(self, step: int) -> Position:
         patients = self.task.patients[self.loader.rows]
         counts = {"train_scans": len(patients), "train_patients": len(set(patients))}
-        return Position(step, self.steps, counts, gaps_of(self.loader.sampler))
+        units = list(filter(None, [self.task.unit_counts(self.loader.rows)]))
+        counts |= {"validation_scans": len(self.task.rows("val"))} if units else {}
+        return Position(step, self.steps, counts, gaps_of(self.loader.sampler), units=units)
 
     def fit(self, run: Run, callbacks: Sequence[Callback], **hooks: Any) -> None:
         spec, model = self.task.spec, self.task.model

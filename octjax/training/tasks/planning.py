@@ -8,8 +8,9 @@ from typing import Any
 from octjax.errors import BadOption
 from octjax.storage.run import Run
 from octjax.storage.store import Store
+from octjax.targets.base import POOLINGS, UNITS
 from octjax.targets.codes import as_codes
-from octjax.training.config.specs import TrainingSpec
+from octjax.training.config.specs import SupervisedSpec, TrainingSpec
 from octjax.training.tasks.base import TrainingTask
 from octjax.training.tasks.pretraining import PretrainingTask
 from octjax.training.tasks.private_head import PrivateHeadTask
@@ -31,6 +32,25 @@ def task_class(spec: TrainingSpec) -> type[TrainingTask]:
 
 def plan_task(spec: TrainingSpec, store: Store, label: str = "") -> TrainingTask:
     return task_class(spec).plan(spec, store, label)
+
+
+def with_unit(spec: Any, unit: str, pooling: str) -> Any:
+    """Returns the spec with any `--unit` and `--pooling` in place of its own."""
+    if not isinstance(spec, SupervisedSpec):
+        if unit or pooling:
+            raise BadOption("This config learns from no label column, so it takes no --unit or --pooling.")
+        return spec
+    for flag, value, choices in (("--unit", unit, UNITS), ("--pooling", pooling, POOLINGS)):
+        if value and value not in choices:
+            raise BadOption(f"{flag} is one of {', '.join(choices)}, not {value!r}.")
+    if (unit := unit or spec.unit) != "scan":
+        spec = spec.updated(unit=unit, pooling=pooling or spec.pooling, slices_per_unit=spec.slices_per_unit)
+        spec.check()
+    elif pooling or spec.slices_per_unit or (spec.unit, spec.pooling) != ("scan", SupervisedSpec.pooling):
+        raise BadOption(
+            "Single scans cannot be pooled. Add --unit visit, or leave out the settings of units."
+        )
+    return spec
 
 
 def with_codes(spec: Any, label: str, codes: str | Sequence[str], workdir: Path) -> Any:

@@ -1,15 +1,13 @@
 """All that a private run learns of its patients: sums to which each adds a vector whose norm is at most 1.
 
 Before the first gradient, it counts the classes and finds the centre and the size of any measurement, and of
-a frozen encoder's features. After the last, it calibrates. `federation/core/private.py` asks in that order,
-and keeps what it finds in the weights, under `SCALING`.
+a frozen encoder's features. After the last, it calibrates. `federation/core/private.py` asks in that order.
 """
 
 import math
-import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -17,22 +15,16 @@ import pandas as pd
 from jaxtyping import Array, Float, Int
 from scipy.sparse import csr_array
 
-from octjax.errors import warn
-from octjax.inference.labels import Head
 from octjax.networks.pretrained.tensor_files import checksum
 from octjax.privacy import randomness
 from octjax.privacy.budget import Budget, Portion
-from octjax.targets.base import Loss, Outputs, Target, Targets, summed_loss
-from octjax.targets.calibration import BY_SHARE
-from octjax.targets.survival.hazards import HazardCalibration
+from octjax.targets.base import Loss, Outputs, Targets, summed_loss
 from octjax.training.config.specs import TrainingSpec
 from octjax.training.objectives.base import Weights
+from octjax.training.tasks.private_scaling import SCALING, uncalibrated
 from octjax.training.tasks.subsets import Rows
+from octjax.training.tasks.supervised import SupervisedTask
 
-if TYPE_CHECKING:
-    from octjax.training.tasks.supervised import SupervisedTask
-
-SCALING = "scaling"
 OCTAVES = np.arange(-24, 40)
 """The powers of 2 among which a size is sought, as a measurement may be in any unit."""
 REACH = {"label": 2.0, "feature": 1.0}
@@ -40,10 +32,6 @@ REACH = {"label": 2.0, "feature": 1.0}
 SLOPE_UNIT = 2.0
 """The gradient of a calibration's slope is divided by this, so that few patients' are clipped."""
 PATIENTS_AT_ONCE = 128
-TOO_FEW = (
-    "The patients, or those of a class, were so few that the noise may outweigh them. Test the model before "
-    "any use. More sites or a larger ε would help."
-)
 
 
 def plan_budget(spec: TrainingSpec, continuous: bool, sites: int) -> Budget:
@@ -62,7 +50,7 @@ def plan_budget(spec: TrainingSpec, continuous: bool, sites: int) -> Budget:
 class PrivateSums:
     """One site's. What a patient adds depends only on that patient, and on the weights."""
 
-    task: "SupervisedTask"
+    task: SupervisedTask
     train: Rows
     validation: Rows
     _outputs: tuple[str, Outputs] | None = None
@@ -75,11 +63,11 @@ class PrivateSums:
         if name == "calibration":
             return self._calibration(weights)
         task, scaling = self.task, jax.device_get(weights.frozen[SCALING])
-        rows = self.train
+        rows = self.train if subject == "feature" else task.first_scans(self.train)
         if name == "classes":
             return self._mean(rows, np.eye(len(scaling["classes"]))[task.labels.codes(rows)])
         if subject == "feature":
-            values = task.features(rows)
+            values = cast(Any, task).features(rows)  # Only a head on a frozen encoder has this sum.
         else:
             values = np.nanmean(task.labels.targets[rows], axis=1, keepdims=True)
         offsets = values.astype(float) - scaling[f"{subject}_centre"]
@@ -97,9 +85,9 @@ class PrivateSums:
         return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(total)])
 
     def _calibration(self, weights: Weights) -> np.ndarray:
-        """Returns the loss's gradient for the log of the outputs' slope about the first bias, and for offsets."""
+        """Returns the loss's gradient for offsets, after that for the log of a slope about the first bias."""
         task, rows = self.task, np.concatenate([self.train, self.validation])
-        scaling, first = jax.device_get(weights.frozen[SCALING]), rows
+        scaling, first = jax.device_get(weights.frozen[SCALING]), task.first_scans(rows)
         plain = weights.replace(frozen={SCALING: scaling | uncalibrated(len(scaling["offset"]))})
         digest = checksum({str(n): x for n, x in enumerate(jax.tree.leaves(jax.device_get(plain)))}, "")
         scaler = task.scaler_for(plain)
@@ -113,28 +101,6 @@ class PrivateSums:
     def _mean(self, rows: Rows, vectors: Float[np.ndarray, "rows n"]) -> np.ndarray:
         patients = self.task.patients[rows]
         return clipped_sum(patients, vectors, 1 / np.bincount(patients)[patients, None]).ravel()
-
-
-def as_paid_for(
-    head: Head, target: Target, scaling: dict[str, Any], guarantee: dict[str, Any] | None
-) -> Head:
-    """Returns the head with noisy counts. Its outputs are calibrated, so its threshold follows from those."""
-    classes, calibration, caution = scaling["classes"], head.calibration, TOO_FEW * bool(scaling["doubtful"])
-    if isinstance(calibration, HazardCalibration):  # How long anybody was followed is not known.
-        calibration = replace(calibration, followed_days=sys.float_info.max, caution="")
-    elif calibration:
-        threshold = math.log(classes[1] / classes[0]) if target.positive_class else 0.0
-        calibration = replace(calibration, threshold=threshold, goal=BY_SHARE, caution="")
-    if caution:
-        warn(caution, "few-patients")
-    patients = round(float(classes.sum()))
-    counts = dict.fromkeys(head.counts, 0) | {"train_patients": patients}
-    privacy = guarantee and guarantee | {"caution": caution}
-    return replace(head, calibration=calibration, labels=0, counts=counts, privacy=privacy)
-
-
-def uncalibrated(outputs: int) -> dict[str, np.ndarray]:
-    return {"slope": np.ones((), np.float32), "offset": np.zeros(outputs, np.float32)}
 
 
 def clipped_sum(

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Self, cast
@@ -14,10 +14,12 @@ from jaxtyping import Array, Float
 
 from octjax.augment import Draw, Preprocessing
 from octjax.data.pairs import SameScan
+from octjax.data.sampling import UnitCounts
 from octjax.errors import InputError, warn
 from octjax.inference.files import PREDICTORS, read_models, save_encoder, save_models
 from octjax.inference.labels import Head, LabelModel, Probe
 from octjax.inference.load import load_encoder
+from octjax.inference.pooling import Pooler, has_only_centres
 from octjax.inference.reference import Features, FeatureStatistics, internal_results
 from octjax.statistics import estimate, patient_weights
 from octjax.storage.run import Run
@@ -25,11 +27,13 @@ from octjax.storage.store import Store
 from octjax.storage.task import Task
 from octjax.targets.base import Outputs, Predictions, Target, Targets, mean_loss
 from octjax.targets.kinds import Labels, read_labels, target_class
+from octjax.targets.units import Units, group_scans, slice_positions
 from octjax.training.clipping import Clipping
 from octjax.training.config.evaluation_spec import Sampling
 from octjax.training.config.specs import SupervisedSpec
 from octjax.training.objectives.base import Weights
 from octjax.training.objectives.supervised import CLASS_COLUMN, Supervised
+from octjax.training.objectives.units import SupervisedUnits
 from octjax.training.tasks.base import (
     Needs,
     Position,
@@ -42,13 +46,15 @@ from octjax.training.tasks.base import (
 )
 from octjax.training.tasks.initial_weights import InitialWeights
 from octjax.training.tasks.private_checks import check_classes, check_label, check_network, check_patients
-from octjax.training.tasks.private_sums import SCALING, as_paid_for
+from octjax.training.tasks.private_scaling import SCALING, as_paid_for
 from octjax.training.tasks.selection import Best
 from octjax.training.tasks.subsets import Rows, check_validation, draw_subsets
+from octjax.training.tasks.units import labels_to_learn, pooler_fields
 
 logger = logging.getLogger(__name__)
 
 RESAMPLES, MOST_REFERENCE_SCANS = 1_000, 2_000
+FEWEST_REFERENCE_UNITS = 50
 SCANS_PER_PATIENT = 2
 UNCALIBRATED = (
     "The sites had too few validation patients of some class to send their bins, so the risks are not "
@@ -102,6 +108,7 @@ class SupervisedTask(TrainingTask):
     spec: SupervisedSpec
     name: str
     labels: Labels
+    """For a model of a unit, each scan has its unit's."""
     crop: tuple[float, float]
     scaler: TargetScaler = field(default_factory=TargetScaler)
     clipping: Clipping | None = None
@@ -127,6 +134,9 @@ class SupervisedTask(TrainingTask):
         labels = (
             Labels(target, np.array(terms.sums)[:0]) if store is None else read_labels(terms.label, store)
         )
+        if store is not None and spec.unit != "scan":
+            sides_chosen = "=" in label or bool(spec.task.positive + spec.task.negative)
+            labels = labels_to_learn(labels, store, spec.unit, spec.pooling, sides_chosen)
         if target.positive_class:
             logger.info(f"{name}: the positive class is {target.positive_class!r}.")
         scratch = Preprocessing(spec.from_scratch.size, spec.from_scratch.embedding_crop)
@@ -151,9 +161,11 @@ class SupervisedTask(TrainingTask):
         views, privacy = self.model.views, self.spec.privacy
         inputs = Preprocessing(views.size, self.crop, views.mean, views.std)
         scans = self.store.images, self.patients, self.rows("train")
-        bounds = privacy.clip_norm, privacy.scans_per_patient or SCANS_PER_PATIENT
+        units = None if self.spec.unit == "scan" else (self._units, self.positions)
+        most = self.spec.slices if units else privacy.scans_per_patient or SCANS_PER_PATIENT
         work = self.spec.private_steps * privacy.sampling_rate, self.spec.microbatch_size
-        return replace(self, clipping=Clipping(self.model, inputs, *scans, *bounds, *work))
+        clipping = Clipping(self.model, inputs, *scans, privacy.clip_norm, most, *work, units)
+        return replace(self, clipping=clipping)
 
     def pooled_splits(self) -> dict[str, Rows]:
         """Returns the very scans that `evaluate` gives a probe with this seed and number of labels."""
@@ -168,7 +180,8 @@ class SupervisedTask(TrainingTask):
         )
         sampling = Sampling(sizes, len(self.store), seeds=1, folds=0, validation_share=spec.validation_share)
         try:
-            check_validation(labels, subsets := draw_subsets(labels, self.store.scans, sampling, spec.seed))
+            subsets = draw_subsets(labels, self.store.scans, sampling, spec.seed, spec.unit)
+            check_validation(labels, subsets)
         except InputError as error:
             raise InputError(f"Task {labels.task.label}: {error}", error.code) from None
         for doubt in labels.target.doubts(labels.targets[rows := subsets[0].validation], self.patients[rows]):
@@ -182,7 +195,7 @@ class SupervisedTask(TrainingTask):
         """
         if not self.labels.target.continuous or self.spec.sums_gradients:
             return Sums(np.zeros((3, self.labels.targets.shape[1])), 0)
-        targets = pd.DataFrame(self.labels.targets[rows], dtype=float)
+        targets = pd.DataFrame(self.labels.targets[rows := self.first_scans(rows)], dtype=float)
         patients = targets.notna().groupby(self.patients[rows]).any().sum().to_numpy()
         return Sums(np.array([targets.count(), targets.sum(), (targets**2).sum()]), patients)
 
@@ -202,17 +215,9 @@ class SupervisedTask(TrainingTask):
 
     def first_bias(self, counts: Float[np.ndarray, " classes"]) -> Float[np.ndarray, " outputs"]:
         """Returns the head's bias for a private run, which knows only the classes' counts."""
-        logs = np.log(counts)
-        bias = np.eye(self.output_count)[0] * (logs[1] - logs[0]) if len(logs) == 2 else logs - logs.mean()
-        return np.broadcast_to(bias, self.output_count).astype(np.float32)
-
-    def features(self, rows: Rows) -> Features:
-        """Returns what a head on a frozen encoder learns from."""
-        raise NotImplementedError
-
-    @property
-    def output_count(self) -> int:
-        return cast(Supervised, self.model.objective).outputs
+        logs, size = np.log(counts), self.labels.head_size
+        bias = np.eye(size)[0] * (logs[1] - logs[0]) if len(logs) == 2 else logs - logs.mean()
+        return np.broadcast_to(bias, size).astype(np.float32)
 
     def scaler_for(self, weights: Weights) -> TargetScaler:
         """A private run's weights bring the scale that it has found, and then its calibration too."""
@@ -239,28 +244,74 @@ class SupervisedTask(TrainingTask):
         targets = self.scaler.transform(self.labels.targets) if annotations is None else annotations
         return {"images": self.store.images, "targets": targets}
 
+    def examples(self, rows: Rows) -> Units:
+        """Groups these rows into what gets one answer: each scan by itself, or the scans of each unit."""
+        index = np.arange(len(rows)) if self.spec.unit == "scan" else pd.factorize(self._units[rows])[0]
+        return Units(rows, index, self.labels.targets[rows[np.unique(index, return_index=True)[1]]], 0, {})
+
+    def first_scans(self, rows: Rows) -> Rows:
+        """Returns a row for each of the `examples`, which has its label and its patient."""
+        return rows[self.examples(rows).first]
+
+    @cached_property
+    def _units(self) -> np.ndarray:
+        return group_scans(self.store.scans, np.arange(len(self.store)), self.spec.unit)
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        return slice_positions(self.store.scans)
+
+    def unit_counts(self, rows: Rows) -> UnitCounts | None:
+        if self.spec.unit == "scan":
+            return None
+        if self.spec.is_private:  # No ε is spent on counting.
+            return UnitCounts(0, None, has_only_centres(self.store))
+        units = self.examples(rows)
+        pooler = Pooler.for_training(self.store, self.spec.unit, self.spec.pooling, units.index)
+        return UnitCounts(len(units.targets), pooler.slices, pooler.central_only)
+
     def table(self, rows: Rows) -> pd.DataFrame:
-        return pd.DataFrame({CLASS_COLUMN: self.labels.codes(rows)})
+        table = pd.DataFrame({CLASS_COLUMN: self.labels.codes(rows)})
+        if self.spec.unit == "scan":
+            return table
+        return table.assign(unit=self.examples(rows).index, position=self.positions[rows])
+
+    def pooler(self, weights: Weights, counts: Sequence[UnitCounts] = ()) -> Pooler | None:
+        if self.spec.unit == "scan":
+            return None
+        learnt = weights.params.get("attention", {}).get("embedding")
+        pooler = Pooler(self.spec.unit, self.spec.pooling, learnt, **pooler_fields(counts))
+        return pooler.rescaled(self.scaler_for(weights).scale)
 
     def outputs(self, weights: Weights, rows: Rows, everywhere: bool = False) -> Outputs:
-        """Returns the model's outputs, computed on the one device that holds the weights, or on all."""
+        """Returns a row for each of the `examples`, computed on the device of the weights, or on all."""
         device = None if everywhere else jax.tree.leaves(weights)[0].device
         features = self.as_encoder(weights, self.crop).embed_rows(self.store.images, rows, device=device)
-        return self.probe(weights)(features)
+        return self.answer(self.probe(weights), self.pooler(weights), features, rows)
+
+    def answer(self, probe: Probe, pooler: Pooler | None, features: Features, rows: Rows) -> Outputs:
+        """Returns a head's outputs for the `examples` of these rows, given their features."""
+        if not (pooler and len(rows)):
+            return probe(features) if len(rows) else np.empty((0, len(probe.bias)))
+        return pooler.over(
+            probe, self.labels.target, features, self.positions[rows], self.examples(rows).index
+        )
 
     def evaluate_fn(self, rows: Rows, seed: int, everywhere: bool = False) -> Callable[[Weights], Validation]:
+        first = self.first_scans(rows)
+
         def evaluate(weights: Weights) -> Validation:
             outputs = self.outputs(weights, rows, everywhere)
-            found = ScanOutputs(self.labels.targets[rows], outputs, self.patients[rows])
-            fewest = min(pd.Series(found.patients).groupby(self.labels.codes(rows)).nunique(), default=0)
-            return Validation(self.labels.site_score(rows, outputs), len(rows), found, patients=fewest)
+            found = ScanOutputs(self.labels.targets[first], outputs, self.patients[first])
+            fewest = min(pd.Series(found.patients).groupby(self.labels.codes(first)).nunique(), default=0)
+            return Validation(self.labels.site_score(first, outputs), len(first), found, patients=fewest)
 
         return evaluate
 
     def validate(self, weights: Weights) -> Validation:
         found = self.evaluate_fn(rows := self.rows("val"), self.spec.seed, everywhere=True)(weights)
         assert found.outputs is not None
-        return found._replace(score=self.labels.score(rows, found.outputs.outputs))
+        return found._replace(score=self.labels.score(self.first_scans(rows), found.outputs.outputs))
 
     def record(self, rows: Rows) -> dict[str, Any]:
         # A store's labels can be updated, and a run must not be resumed on other ones.
@@ -279,9 +330,11 @@ class SupervisedTask(TrainingTask):
         elif calibration := target.calibrate(self.labels.targets[:0], np.empty((0, len(probe.bias)))):
             calibration = replace(calibration, caution=UNCALIBRATED)
         value = found.score.value if found and found.score.metric == target.metrics[0].name else np.nan
-        counts = at.counts | {"validation_scans": found.scans if found else 0}
-        labels = counts["train_scans"] + counts["validation_scans"] * bool(self.spec.validation_share)
-        head = Head(probe, calibration, value, labels, counts)
+        noun, held_out = "scans" if self.spec.unit == "scan" else "units", found.scans if found else 0
+        counts = {f"train_{noun}": sum(site.units for site in at.units), **at.counts}
+        counts[f"validation_{noun}"] = held_out
+        labels = counts[f"train_{noun}"] + held_out * bool(self.spec.validation_share)
+        head = Head(probe, calibration, value, labels, counts, self.pooler(weights, at.units))
         if self.spec.sums_gradients:
             head = as_paid_for(head, target, jax.device_get(weights.frozen[SCALING]), at.guarantee)
         encoder, terms = self.as_encoder(weights, self.crop), self.terms
@@ -294,15 +347,23 @@ class SupervisedTask(TrainingTask):
         if (saved := _saved(run)).internal or not len(validation) or self.spec.is_private:
             return
         encoder = load_encoder(run.path, precision=self.spec.precision, variants=self.spec.variants)
-        sample = np.random.default_rng(self.spec.seed).permutation(train)[:MOST_REFERENCE_SCANS]
-        features = encoder.embed_rows(self.store.images, np.concatenate([np.sort(sample), validation]))
+        count = len((units := self.examples(train)).targets)
+        most = max(MOST_REFERENCE_SCANS * count // len(train), FEWEST_REFERENCE_UNITS)
+        chosen = np.random.default_rng(self.spec.seed).permutation(count)[:most]
+        sample = np.sort(train[np.isin(units.index, chosen)])
+        features = encoder.embed_rows(self.store.images, np.concatenate([sample, validation]))
         labels, head, (learnt, held_out) = self.labels, saved.head, np.split(features, [len(sample)])
-        patients = pd.factorize(self.store.scans["patient_id"].to_numpy()[validation], sort=True)[0]
-        answers = head.probe(held_out), np.zeros_like(patients), [head.calibration]
-        scans = Predictions.make(validation, patients, labels.targets[validation], *answers)
+        first, outputs = (
+            self.first_scans(validation),
+            self.answer(head.probe, head.pooler, held_out, validation),
+        )
+        patients = pd.factorize(self.store.scans["patient_id"].to_numpy()[first], sort=True)[0]
+        answers = outputs, np.zeros_like(patients), [head.calibration]
+        scans = Predictions.make(first, patients, labels.targets[first], *answers)
         draws = labels.scores(scans, patient_weights(patients, RESAMPLES, self.spec.seed))
         scores = {metric: estimate(one) for metric, one in draws.items()}
-        inside = internal_results("validation", labels, scans, scores)
+        sizes = np.bincount(self.examples(validation).index)
+        inside = internal_results("validation", labels, scans, scores, per=self.spec.unit, sizes=sizes)
         statistics = FeatureStatistics.fit(learnt, held_out)
         save_models([replace(saved, statistics=statistics, internal=inside)], run.path / PREDICTORS)
 
@@ -318,8 +379,10 @@ def _objective(spec: SupervisedSpec, labels: Labels, scaler: TargetScaler, heigh
     def move(draw: Draw, annotation: Array) -> Array:
         return scaler.transform(target.in_view(draw, annotation, height))
 
-    return Supervised(
-        labels.head_size,
-        partial(mean_loss, target.loss, positive_weight=spec.positive_weight),
-        None if type(target).in_view is Target.in_view else move,
+    outputs = labels.head_size
+    criterion = partial(mean_loss, target.loss, positive_weight=spec.positive_weight)
+    if spec.unit == "scan":
+        return Supervised(outputs, criterion, None if type(target).in_view is Target.in_view else move)
+    return SupervisedUnits(
+        outputs, criterion, target=target, unit=spec.unit, pooling=spec.pooling, slices=spec.slices
     )

@@ -1,4 +1,4 @@
-"""What the coordinator makes of the sites' totals: a fitted task, mean losses and a validation."""
+"""What the coordinator makes of the sites' totals: a fitted task, and a validation."""
 
 import zlib
 from collections.abc import Collection, Mapping
@@ -7,8 +7,7 @@ import numpy as np
 
 from octjax.errors import InputError
 from octjax.federation.core.bins import from_grid, stand_ins, with_withheld_scans
-from octjax.federation.core.fixed_point import MOST_TOTAL
-from octjax.federation.core.summing import Total
+from octjax.federation.core.summing import Total, weighted, weighted_mean
 from octjax.metrics import Score
 from octjax.targets.base import Target
 from octjax.targets.kinds import Labels
@@ -16,12 +15,6 @@ from octjax.training.tasks.base import TrainingTask, Validation
 
 ROWS = 509
 """Of a table `by_name`. They are so many that a few names each get their own."""
-MEAN = "mean of "
-
-
-def weighted(value: float, weight: float) -> np.ndarray:
-    """Returns a value's part of a mean, which is none if it is not finite or has run away."""
-    return np.array([weight * value, weight] if abs(weight * value) < MOST_TOTAL / 2**12 else [0, 0], float)
 
 
 def by_name(values: Mapping[str, float], weight: float) -> np.ndarray:
@@ -35,11 +28,10 @@ def by_name(values: Mapping[str, float], weight: float) -> np.ndarray:
 def table_means(total: np.ndarray, names: Collection[str]) -> dict[str, float]:
     """Reads a total of tables. A name has NaN if no site had its value, or another name shares its row."""
     rows = {name: _row(name) for name in names}
-    return {name: _mean(total[x]) if [*rows.values()].count(x) == 1 else np.nan for name, x in rows.items()}
-
-
-def mean_losses(total: Total) -> dict[str, float]:
-    return {name.removeprefix(MEAN): _mean(x) for name, x in total.values.items() if name.startswith(MEAN)}
+    return {
+        name: weighted_mean(total[x]) if [*rows.values()].count(x) == 1 else np.nan
+        for name, x in rows.items()
+    }
 
 
 def fit_task(task: TrainingTask, total: np.ndarray, advice: str = "") -> TrainingTask:
@@ -80,7 +72,3 @@ def _mean_score(total: Total, target: Target | None) -> Score:
 
 def _row(name: str) -> int:
     return zlib.crc32(name.encode()) % ROWS
-
-
-def _mean(sums: np.ndarray) -> float:
-    return float(sums[0] / sums[1]) if sums[1] else np.nan
