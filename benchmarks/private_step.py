@@ -5,7 +5,7 @@
 A step clips each patient's gradient, sums them, adds noise and takes a step of AdamW. Each patient has one
 scan, as Opacus protects rows. Neither system's time includes the frozen blocks, whose outputs both keep.
 
-octjax               the step of a private run, with secure noise
+octjax               a round of a private `train`, with secure noise, less the writing of its files
 opacus               timm's block
 opacus-class-token   that block rewritten to compute only the class token, as octjax's does
 
@@ -36,20 +36,18 @@ if __name__ == "__main__":
 # isort: split
 import jax
 import numpy as np
-import optax
 import pandas as pd
 from backbones import take_turns
-from jax.flatten_util import ravel_pytree
 from PIL import Image
 from throughput.peers import private_step as peer
 from throughput.records import hardware, save, versions
 
 import octjax
-from octjax.privacy import randomness
+from octjax.federation.core.simulation import plan_simulation
+from octjax.runtime.devices import DataMesh
 from octjax.storage.store import Store
 from octjax.training.config.reading import read_spec
-from octjax.training.objectives.base import Weights
-from octjax.training.tasks.supervised import SupervisedTask
+from octjax.training.tasks.planning import plan_task
 
 SIZE = (224, 224)
 HELD_OUT_PATIENTS = 8
@@ -119,26 +117,9 @@ def our_step(store: Store) -> tuple[Callable[[], object], str]:
     """Returns a turn, and the precision that a user gets."""
     changes = {"start_from": "random:dinov2_small", "input_size": SIZE, "trainable.blocks": 1}
     spec = read_spec(octjax.load_config("supervised", changes | {"privacy.epsilon": 8.0}), "train")
-    task = SupervisedTask.plan(spec, store, "ill")
-    rows, direction = task.rows("train"), spec.optimizer.direction()
-    targets, model = task.labels.targets[rows], task.model
-    head = {"kernel": np.zeros((model.encoder.layout.width, 1), "f"), "bias": np.zeros(1, "f")}
-    block = model.trainable.select(jax.random.key(0), model.encoder, model.start or {})["params"]
-    weights = jax.device_put(Weights({"encoder": block, "head": head}, {}, {}))
-    state = [weights, direction.init(weights.params)]
-    flat, unravel = ravel_pytree(weights.params)
-
-    @jax.jit
-    def update(weights: Weights, moments: Any, total: Any, noise: np.ndarray) -> list[Any]:
-        mean = optax.tree.scale(1 / len(rows), optax.tree.add(total, unravel(noise)))
-        change, moments = direction.update(mean, moments, weights.params)
-        return [weights.replace(params=optax.tree.add_scale(weights.params, 1e-4, change)), moments]
-
-    def turn() -> None:
-        total = task.clipped_gradients(state[0], rows, targets)
-        state[:] = jax.block_until_ready(update(*state, total, randomness.normal(flat.size).astype("f")))
-
-    return turn, np.dtype(model.encoder.dtype).name
+    run = plan_simulation(plan_task(spec, store, "ill"), DataMesh(), pooled=True)
+    state = run.round(run.init())[0]  # The first round also counts the patients.
+    return lambda: jax.block_until_ready(run.round(state)[0]), np.dtype(run.task.model.encoder.dtype).name
 
 
 if __name__ == "__main__":

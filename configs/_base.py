@@ -40,7 +40,7 @@ def base(size: str, kind: str) -> ConfigDict:
     config.monitor = {"label": placeholder(str), "every": placeholder(int)}
 
     config.privacy = {"epsilon": placeholder(float), "delta": 1e-5, "public_data": "", "clip_norm": 1.0}
-    config.privacy.update(sampling_rate=1.0, scans_per_patient=placeholder(int))
+    config.privacy.update(components=48, sampling_rate=1.0, scans_per_patient=placeholder(int))
 
     # The rest is read by `octjax federate` alone.
     config.rounds = 10

@@ -14,7 +14,7 @@ from octjax.configs import supervised
 def get_config(size: str = "paper") -> ConfigDict:
     config = supervised.get_config(size)
     config.update(method="private_head", precision="float32", rounds=3 if size == "smoke" else 20)
-    config.privacy.update(epsilon=1.0, components=48)
+    config.privacy.epsilon = 1.0
     config.optimizer.update(name="sgd", learning_rate=0.55, cosine=False, warmup=0.0, weight_decay=0.0)
     config.start_from = "random:resnet_tiny" if size == "smoke" else "hf:facebook/dinov2-small"
     return config

@@ -21,6 +21,7 @@ def get_config(size: str = "paper") -> ConfigDict:
         "seeds": 10,
         "resamples": 2_000,
         "margin": 0.05,
+        "epsilons": (),
     }
     config.allow_overlap = False
     config.shared_ids = "unknown"

@@ -249,6 +249,19 @@ def _of_study(run: RunResults) -> str:
         f"On all sites' {counted(gap['test_patients'], 'test patient')}, the {model} has an AUROC of "
         f"{_with_level(score)}.{chance} It {_AGAINST_CENTRAL[gap['verdict']]} a model trained on all sites' "
         f"scans in one place: the difference is {_plainly(gap['difference'], gap['low'], gap['high'], '+')}."
+        + _of_privacy(run)
+    )
+
+
+def _of_privacy(run: RunResults) -> str:
+    rows = run.table("results").query(POOLED_AUROC)
+    private, alone = rows.query("training == 'private'"), rows.query("training == 'local'")["value"]
+    if private.empty:
+        return ""
+    each = [f"{_plainly(value)} at ε = {x:g}" for value, x in private[["value", "epsilon"]].to_numpy()]
+    return (
+        f" With privacy for each patient, the federated AUROC is {listed(each)}. A site alone gets from "
+        f"{_plainly(alone.min())} to {_plainly(alone.max())}."
     )
 
 

@@ -14,10 +14,10 @@ from octjax.evaluation.scoring.scorer import FEWEST_TO_SHOW
 from octjax.reporting.figures import decode_png
 from octjax.reporting.rendering import SCANS_ARE_APART, Drawn
 from octjax.reporting.results import RunResults
-from octjax.reporting.tables import WITHHELD, intervals, pivot
+from octjax.reporting.tables import POOLED_AUROC, WITHHELD, intervals, pivot
 
 METRICS = {"auroc": "AUROC", "kappa": "kappa"}
-_COLOURS = {"federated": "#0072b2", "central": "#d55e00", "local": "#555555"}
+_COLOURS = {"federated": "#0072b2", "central": "#d55e00", "local": "#555555", "private": "#009e73"}
 _CHOICES = {"auroc": "AUROC", "abnormal_auroc": "abnormal AUROC", "loss": "loss", "last": "the last epoch"}
 _COVARIATES = {
     "train_scans": "training scans",
@@ -82,6 +82,33 @@ def pooled_gains(run: RunResults) -> pd.DataFrame:
     )
 
 
+def privacy_costs(run: RunResults) -> pd.DataFrame:
+    """Returns each ε's AUROC on all test scans, what it costs, and how many sites alone it beats."""
+    scores = run.table("results").query(f"{POOLED_AUROC} and training == 'private'")
+    gaps = run.table("privacy").query(POOLED_AUROC)
+    costs, alone = (gaps[gaps["training"] == way] for way in ("federated", "local"))
+    table = {"AUROC": intervals(scores), "minus no privacy": _with_verdicts(run, costs)}
+    for verdict in "better", "worse":
+        found = alone["verdict"].eq(verdict).groupby(alone["model"], sort=False).agg(["sum", "size"])
+        table[f"{verdict} than sites alone"] = [f"{n} of {sites}" for n, sites in found.to_numpy()]
+    assert run.summary.study
+    untrusting = (one["epsilon_without_trust"] for one in run.summary.study.privacy)
+    table["ε without trust"] = [f"{math.ceil(100 * x - 1e-9) / 100:g}" for x in untrusting]
+    return pd.DataFrame(table, _epsilons(scores["model"]))
+
+
+def private_gains(run: RunResults) -> pd.DataFrame:
+    """Compares each private model's AUROC with the local one's, on each site's test scans."""
+    rows = run.table("privacy").query("scope == 'site' and metric == 'auroc' and training == 'local'")
+    table = pivot(rows.assign(title=_epsilons(rows["model"])), ["site"], _with_verdicts(run, rows))
+    table.loc[rows["site"][rows["test_patients"] < FEWEST_TO_SHOW]] = WITHHELD
+    return table
+
+
+def _epsilons(models: pd.Series) -> list[str]:
+    return [name.rpartition(", ")[2] for name in models]
+
+
 def _with_verdicts(run: RunResults, rows: pd.DataFrame) -> list[str]:
     verdicts = rows["verdict"].replace("level", f"equivalent (within ±{run.record.study['margin']})")
     gaps = zip(intervals(rows, ["difference", "low", "high"]), verdicts, strict=True)
@@ -118,6 +145,25 @@ def comparison(run: RunResults) -> Iterator[Drawn]:
         axes.set(xlabel=title, ylim=(len(names) - 0.4, -0.6))
         axes.grid(axis="x", color="#eeeeee")
     yield Drawn(figure, "comparison", "The mean over seeds with its 95% interval. Ticks are single seeds.")
+
+
+def privacy(run: RunResults) -> Iterator[Drawn]:
+    rows = run.table("results").query(POOLED_AUROC)
+    rows = rows[rows["trained_on"] == rows["trained_on"].iloc[-1]]
+    private, plain, local = (rows[rows["training"] == way] for way in ("private", "federated", "local"))
+    together = pd.concat([private, plain])
+    figure, [axes] = panels(1, width=2.4 + 0.6 * (len(together) + len(local)), height=3.2)
+    places = np.r_[np.arange(len(together)), len(together) + 0.6 + np.arange(len(local))]
+    axes.axhspan(local["value"].min(), local["value"].max(), color="#eeeeee", zorder=0)
+    axes.plot(places[: len(together)], together["value"], color=_COLOURS["private"], linewidth=1)
+    for place, row in zip(places, pd.concat([together, local]).to_dict("records"), strict=True):
+        axes.plot([place, place], [row["low"], row["high"]], color=_COLOURS[row["training"]])
+        axes.plot(place, row["value"], "o", color=_COLOURS[row["training"]], markersize=5)
+    names = [*_epsilons(private["model"]), "no\nprivacy", *(f"{x}\nalone" for x in local["trained_at"])]
+    axes.set_xticks(places, names, rotation=90 * (local["trained_at"].str.len().max() > 7))
+    axes.set(ylabel="AUROC on all sites' test scans")
+    caption = "The federated model at each ε, and each site's own, with 95% intervals. "
+    yield Drawn(figure, "privacy", caption + "The grey band spans the sites alone.")
 
 
 def by_site(run: RunResults) -> Iterator[Drawn]:

@@ -40,6 +40,8 @@ def text_table(run: Run) -> str:
         simulated = " (simulated scans)" * results.record.store.simulated
         tables[f"On all test scans{simulated}"] = study.models(results).iloc[:, :2]
         tables[f"AUROC on each site's own test scans{simulated}"] = study.site_gains(results, "auroc")
+        if results.summary.study.privacy:
+            tables[f"What privacy costs{simulated}"] = study.privacy_costs(results)
     return "\n".join(f"{title}\n{table.to_string()}\n" for title, table in tables.items())
 
 

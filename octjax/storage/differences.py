@@ -38,6 +38,7 @@ FREE_TO_CHANGE = (
     "subgroups",
     "task.codes",  # `labels_digest` shows whether the labels differ
     "outcome",  # the tasks that follow it are recorded too
+    "study.epsilons",
     "study.seeds",
     "study.resamples",
     "study.margin",

@@ -214,6 +214,8 @@ class Study(BaseModel):
     margin: float
     origin: str | None
     maps: dict[str, Any] | None
+    privacy: list[dict[str, Any]] = []
+    """The guarantee of each private model, by rising ε."""
     unit: str = "scan"
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,8 @@ from octjax.federation.core.client import held_rows
 from octjax.federation.core.local_training import LocalTraining
 from octjax.federation.core.partition import assign_sites
 from octjax.federation.core.simulation import Simulation, members
-from octjax.federation.study.arms import Arm, as_ordinary, plan_arms
+from octjax.federation.study.arms import Arm, as_ordinary, as_private, plan_arms
+from octjax.networks.vit import ViT
 from octjax.runtime.devices import DataMesh
 from octjax.storage.run import Run
 from octjax.storage.store import Store
@@ -25,6 +27,8 @@ from octjax.training.config.specs import StudySpec
 from octjax.training.objectives.base import Weights
 from octjax.training.tasks.base import Validation
 from octjax.training.tasks.initial_weights import InitialWeights
+from octjax.training.tasks.planning import task_class
+from octjax.training.tasks.private_checks import check_label
 from octjax.training.tasks.subsets import Rows
 from octjax.training.tasks.supervised import SupervisedTask, declared_task
 
@@ -54,6 +58,8 @@ class StudyPlan:
     sites: Mapping[str, list[str]]
     """The sites that train on the "reference" labels, and on any "clinical" ones."""
     mesh: DataMesh
+    private: SupervisedTask | None = None
+    """Its copies for each ε share the outputs of the frozen layers."""
 
     @classmethod
     def make(cls, spec: StudySpec, store: Store, labels: Sequence[str], mesh: DataMesh) -> "StudyPlan":
@@ -61,7 +67,8 @@ class StudyPlan:
         ordered, initial = _is_ordered(spec, store, declared["reference"]), InitialWeights.load(spec)
         names = {source: task.label for source, task in declared.items()}
         names["reference"] = labels[0] if labels else names["reference"]
-        tasks = {key: SupervisedTask.plan(spec, store, names[key], initial, declared[key]) for key in names}
+        kind = cast(type[SupervisedTask], task_class(spec))
+        tasks = {key: kind.plan(spec, store, names[key], initial, declared[key]) for key in names}
         site_of = assign_sites(spec, store, declared["reference"].label)
         plan = cls(spec, tasks, ordered, site_of, {key: members(tasks[key], site_of) for key in tasks}, mesh)
         if not plan.reference.labels.known[plan.tested].any():
@@ -70,7 +77,9 @@ class StudyPlan:
                 "Prepare it with another --split.",
                 "no-labels",
             )
-        return plan
+        if not spec.study.epsilons:
+            return plan
+        return replace(plan, private=_made_private([*tasks.values()][-1], spec.study.epsilons[0]))
 
     @property
     def reference(self) -> SupervisedTask:
@@ -82,7 +91,7 @@ class StudyPlan:
 
     @cached_property
     def arms(self) -> list[Arm]:
-        return plan_arms(list(self.tasks), [*self.sites.values()][-1])
+        return plan_arms(list(self.tasks), [*self.sites.values()][-1], self.spec.study.epsilons or ())
 
     @cached_property
     def tested(self) -> Rows:
@@ -93,13 +102,18 @@ class StudyPlan:
         return held_rows(self.tasks[labels], self.site_of.isin(sites).to_numpy())
 
     def folder(self, run: Run, arm: Arm, seed: int) -> Path:
+        if self.spec.sums_gradients and self.spec.privacy.sampling_rate == 1 and arm.training != "private":
+            seed = self.spec.seed  # Nothing is drawn at random, so all seeds would give this model.
         return run.path / Run.MODELS / arm.folder(self.arms.index(arm) + 1, seed)
 
-    def simulation(self, arm: Arm, seed: int) -> PooledSimulation:
+    def simulation(self, arm: Arm, seed: int) -> Simulation:
         task, everyone, rules = self.tasks[arm.trained_on], self.sites[arm.trained_on], self.spec.federated
         spec = task.spec.updated(seed=seed, federation=replace(rules, min_patients=rules.min_patients or 1))
         sites = {name: [name] for name in everyone}
-        if arm.training != "federated":
+        if arm.training == "private":
+            assert self.private
+            task, spec = self.private, as_private(spec, arm.epsilon)
+        elif arm.training != "federated":
             sites = {arm.trained_at: [arm.trained_at]} if arm.trained_at else {"pooled": everyone}
             spec = as_ordinary(spec, len(everyone), arm.trained_at)
         held = {name: self.site_of.isin(own).to_numpy() for name, own in sites.items()}
@@ -109,6 +123,20 @@ class StudyPlan:
     def _training(self) -> LocalTraining:
         """The labels are data, so one compiled step serves every model."""
         return LocalTraining(self.reference)
+
+
+def _made_private(task: SupervisedTask, epsilon: float) -> SupervisedTask:
+    """Refuses, before any model is trained, what a run with an ε would."""
+    if not (task.spec.sums_gradients or (isinstance(task.model.encoder, ViT) and task.model.fixed)):
+        raise BadConfig(
+            "config.study.epsilons needs a network that can be trained privately. Use --config "
+            "privacy_study, which trains a head on any encoder, or start from a ViT with "
+            "--config.trainable.blocks=1.",
+            "not-private",
+        )
+    check_label(task.labels.task)
+    task = replace(task, spec=as_private(task.spec, epsilon)).made_private()
+    return replace(task, splits=task.pooled_splits())
 
 
 def _tasks(spec: StudySpec, store: Store, labels: Sequence[str]) -> dict[str, Task]:

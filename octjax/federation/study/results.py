@@ -35,6 +35,7 @@ def write_results(run: Run, plan: StudyPlan, leakage: list[OverlapCheck]) -> Non
     sites = site_table(store, plan.site_of, labels, plan.ordered, first)
     sites["chooses_by"] = sites["site"].map(_choices(plan))
     sites["local_kappa"] = sites["site"].map(local.set_index("trained_at")["value"])
+    private = [arm for arm in plan.arms if arm.training == "private"]
     study = Study(
         classes=list(labels["reference"].target.class_names),
         ordered=plan.ordered,
@@ -43,10 +44,13 @@ def write_results(run: Run, plan: StudyPlan, leakage: list[OverlapCheck]) -> Non
         excluded={name: one.excluded for name, one in labels.items()},
         margin=plan.spec.study.margin,  # A rerun changes the run's record before its tables.
         origin=plan.reference.initial.origin,
+        privacy=[plan.simulation(arm, plan.spec.seed).record()["guarantee"] for arm in private],
         maps=describe_maps(store, plan.site_of, labels["reference"]),
     )
     Summary(cohorts={INSIDE: describe_cohort(INSIDE, store)}, leakage=leakage, study=study).write(run)
-    tables = {"sites": sites, "tests": seed_tests(scores["repeats"]), "correlations": correlations(sites)}
+    tests = seed_tests(scores["repeats"].query("training != 'private'"))
+    tables = {"sites": sites, "tests": tests, "correlations": correlations(sites)}
+    (run.path / "privacy.csv").unlink(missing_ok=True)  # The list of ε may have been emptied.
     for name, table in (tables | {"curves": _curves(run, plan)} | scores).items():
         run.write_table(name, table)
 
@@ -78,15 +82,16 @@ def _choices(plan: StudyPlan) -> dict[str, str]:
     truth = plan.tasks[labels].labels
     for site in plan.sites[labels]:
         validation = plan.tasks[labels].first_scans(plan.rows(labels, [site])[1])
+        chooses = len(validation) and not plan.spec.sums_gradients
         blank = np.zeros_like(truth.targets[validation])  # the metric depends on the labels alone
-        choices[site] = truth.site_score(validation, blank).metric if len(validation) else "last"
+        choices[site] = truth.site_score(validation, blank).metric if chooses else "last"
     return choices
 
 
 def _curves(run: Run, plan: StudyPlan) -> pd.DataFrame:
     """Central and local epochs count as the rounds that a federation would have taken by then."""
     curves = []
-    for arm, seed in product(plan.arms, plan.seeds):
+    for arm, seed in product((arm for arm in plan.arms if arm.training != "private"), plan.seeds):
         log = Run(plan.folder(run, arm, seed)).metrics
         rounds = log["round"] * plan.spec.rounds / len(log)
         drawn = log.filter(regex=r"^(loss|validation_\w+|bytes_sent|skipped)$")

@@ -35,7 +35,7 @@ def score_study(
     seed: int,
     margin: float,
 ) -> dict[str, pd.DataFrame]:
-    """Returns the tables of repeats, differences and results, by name.
+    """Returns the tables of repeats, differences, results and any cost of privacy, by name.
 
     `tested` has each scan's `site`, `patient_id` and reference `code`, or each unit's with its number of
     `scans`. `outputs` has an arm's logits for those, once for each seed.
@@ -59,11 +59,14 @@ def score_study(
     repeats = ordered_by(pd.concat(tables, ignore_index=True), ["model", "metric", "scope", "site"])
     spread = repeats.groupby(_KEYS, sort=False, as_index=False)["value"].agg(sd="std", seeds="size")
     results = mean_over(repeats, "seed", _KEYS, [seed, 1]).merge(spread)
-    return {
+    found = {
         "repeats": repeats[[*_KEYS, "seed", "value"]],
-        "differences": _differences(results, margin),
+        "differences": _differences(results, "federated", "central", margin),
         "results": results[[*_KEYS, *Estimate._fields, "sd", "seeds", *_COUNTS]],
     }
+    if any(arm.training == "private" for arm in outputs):
+        return {"privacy": _differences(results, "private", "federated", margin)} | found
+    return found
 
 
 def grading_scores(codes: np.ndarray, logits: Outputs, ordered: bool, group: Group) -> dict[str, Draws]:
@@ -115,21 +118,21 @@ def _positive(codes: np.ndarray, patients: np.ndarray, classes: int, ordered: bo
     return codes == (classes - 1 if ordered else pd.Series(patients).groupby(codes).nunique().idxmin())
 
 
-def _differences(results: pd.DataFrame, margin: float) -> pd.DataFrame:
-    """Returns federated minus central and minus local, on the labels that the sites have.
+def _differences(results: pd.DataFrame, training: str, versus: str, margin: float) -> pd.DataFrame:
+    """Returns the models of one way of `training` minus another's and minus local, on the sites' labels.
 
     At a site, the local model is its own. On the pooled scans, it is each in turn.
     """
     rows = results[results["trained_on"] == results["trained_on"].iloc[-1]].query("scope != 'mean of sites'")
     keys, found = ["scope", "site", "model", "versus", "training", "metric"], ["difference", "low", "high"]
     others = rows.query(
-        "training == 'central' or training == 'local' and (scope == 'pooled' or trained_at == site)"
+        "training == @versus or training == 'local' and (scope == 'pooled' or trained_at == site)"
     )
-    federated = rows.query("training == 'federated'")[["scope", "site", "model", "metric", "draws", *_COUNTS]]
+    models = rows.query("training == @training")[["scope", "site", "model", "metric", "draws", *_COUNTS]]
     others = others[["scope", "site", "model", "training", "metric", "draws"]].rename(
         columns={"model": "versus"}
     )
-    pairs = ordered_by(subtract(federated, others, found), ["scope", "site", "versus"])
+    pairs = ordered_by(subtract(models, others, found), ["scope", "site", "versus", "model"])
     fewest = pairs[_COUNTS[2:]].min(axis=1)
     verdicts = [
         verdict(Estimate(*x), margin, n) for x, n in zip(pairs[found].to_numpy(), fewest, strict=True)

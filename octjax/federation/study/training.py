@@ -3,6 +3,7 @@
 import logging
 import shutil
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from itertools import product
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from octjax.evaluation.leakage.checks import TestPatients, check_leakage
 from octjax.evaluation.leakage.used_labels import save_labels, warn_of_new_labels
 from octjax.federation.core.in_process import copy_on
 from octjax.federation.core.loop import fit
-from octjax.federation.core.simulation import warn_of_idle_devices
+from octjax.federation.core.simulation import Simulation, warn_of_idle_devices
 from octjax.federation.study.arms import Arm
 from octjax.federation.study.plan import TEST_LOGITS, StudyPlan
 from octjax.federation.study.results import write_results
@@ -48,6 +49,10 @@ def run_study(plan: StudyPlan, workdir: Path, write_report: Callable[[Run], None
             if not by_leader((folder / TEST_LOGITS).exists):
                 _train(plan, arm, seed, folder, f"{number}/{len(models)}: {arm.model}, seed {seed}", profile)
                 profile = False
+            elif arm.training == "private":  # The study's own record may lack config.privacy.
+                (folder / Run.CHECKPOINTS).mkdir(exist_ok=True)  # A claim takes their absence for a loss.
+                with _claim(plan.simulation(arm, seed), folder):
+                    pass
             shutil.rmtree(folder / Run.CHECKPOINTS, ignore_errors=True)  # a finished model needs none
         by_leader(lambda: write_results(run, plan, leakage))
         tasks = {task.name: task.labels.task for task in plan.tasks.values()}
@@ -56,13 +61,17 @@ def run_study(plan: StudyPlan, workdir: Path, write_report: Callable[[Run], None
     return run
 
 
-def _train(plan: StudyPlan, arm: Arm, seed: int, folder: Path, description: str, profile: bool) -> None:
-    """Leaves an ordinary run in `folder`, whose record has the rules that it really followed."""
-    simulation = plan.simulation(arm, seed)
+def _claim(simulation: Simulation, folder: Path) -> AbstractContextManager[Run]:
+    """Makes `folder` an ordinary run, whose record has the rules that it really follows."""
     task, rows = simulation.task, simulation.learnt_from
     record = task.record(rows) | simulation.record() | {"kind": "supervised"}
     del record["study"]
-    with claim(folder, record, task.store, task.initial.seen(task.store, rows, check=False), {}) as run:
+    return claim(folder, record, task.store, task.initial.seen(task.store, rows, check=False), {})
+
+
+def _train(plan: StudyPlan, arm: Arm, seed: int, folder: Path, description: str, profile: bool) -> None:
+    task = (simulation := plan.simulation(arm, seed)).task
+    with _claim(simulation, folder) as run:
         weights = fit(simulation, run, plan.spec.checkpoint_every, description, profile=profile)
 
         def test() -> None:

@@ -96,6 +96,8 @@ def _override(config: ConfigDict, key: str, value: Any) -> None:
         value = tuple(filter(None, map(str.strip, value.split(","))))
     if isinstance(value, str) and value == "None":
         value = None
+    if kind is tuple and isinstance(value, int | float):
+        value = (value,)
     try:
         section[name] = _parse(value, kind) if isinstance(value, str) and kind is not str else value
     except (SyntaxError, TypeError, ValueError):

@@ -501,6 +501,10 @@ class StudySection:
     """The difference in AUROC or kappa within which two models count as equivalent."""
     clinical_label: OptionalText = ""
     """The labels that local models learn from. If it is empty, all learn from `task.label`."""
+    epsilons: (
+        tuple[Annotated[float, Range("from 0.01 to 1,000", lambda x: 0.01 <= x <= 1_000)], ...] | None
+    ) = ()
+    """A private federated model is added for each ε, as in `1,3,8`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -525,8 +529,16 @@ class StudySpec(SupervisedSpec):
         self._check_start()
         self._check_unit()
         if self.is_private:
-            raise BadConfig("A study also trains models without privacy, so it has no ε.", "not-private")
-        if self.federation and (self.federation.local_steps or not self.federation.local_epochs):
+            raise BadConfig(
+                "A study also trains models without privacy, so it has no ε of its own. List those of its "
+                "private models, as in --config.study.epsilons=1,3,8.",
+                "not-private",
+            )
+        if self.sums_gradients:
+            self._check_head()
+        if self.sums_gradients or self.privacy.public_data:
+            self._check_private()
+        elif self.federation and (self.federation.local_steps or not self.federation.local_epochs):
             raise BadConfig(
                 "A study gives every model equal epochs, so it needs config.federation.local_epochs."
             )
