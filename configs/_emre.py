@@ -13,7 +13,7 @@ def emre(size: str, method: str) -> ConfigDict:
     config.method = method
     config.batch_size = 128  # pairs, each of another patient
     config.optimizer.update(weight_decay=1e-6, warmup=10 / 300)
-    config.pairs = {"rule": "later_visit", "min_gap_days": 30.0, "max_gap_days": 360.0}
+    config.pairs = {"rule": "later_visit", "min_gap_days": 30.0, "max_gap_days": 360.0, "register": True}
     config.sampler = {"pairs_per_patient": 25}  # in an epoch
     config.views = {
         "size": (224, 224),

@@ -14,6 +14,7 @@ def holland(size: str) -> ConfigDict:
         "rule": "same_scan",
         "min_gap_days": 7.305,
         "max_gap_days": FieldReference(365.25, float),
+        "register": True,
     }
     config.sampler = {"drop_unpaired": False}
     # Crops are fractions of the paper's 208×256 scans, so they scale with the store.

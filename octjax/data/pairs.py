@@ -6,7 +6,7 @@ two cannot disagree. A rule's relations therefore use operators only: `==`, `<`,
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -80,6 +80,8 @@ class PairRule:
     """Scans are positive only if they agree in these columns, so partners are sought in small groups."""
     needs_partners: ClassVar[bool] = True
     """Whether it is an error that no scan has a partner."""
+    registers: ClassVar[bool] = False
+    """Whether an eye's volumes are first registered, so that equal `slice`s show the same place."""
 
     def columns(self, scans: pd.DataFrame) -> dict[str, np.ndarray]:
         """Returns the columns that `positive` and `negative` read. Extend it to read other columns.
@@ -151,6 +153,7 @@ class _Visits(PairRule):
 
     min_gap_days: float
     max_gap_days: float
+    registers: bool = field(default=False, repr=False, kw_only=True)  # type: ignore[misc]
     within = ("patient", "eye", "slice")
     remedy: ClassVar[str] = ""
 
@@ -210,6 +213,10 @@ class Auto(PairRule):
     within = ("patient", "eye", "layer")
     needs_partners = False
 
+    @property
+    def registers(self) -> bool:  # type: ignore[override]
+        return self.visits.registers
+
     def columns(self, scans: pd.DataFrame) -> dict[str, np.ndarray]:
         columns, followed = scan_columns(scans), PartnerIndex(scans, self.visits).counts > 0
         place, step = _places(scans)
@@ -226,7 +233,9 @@ class Auto(PairRule):
         return visit | (near & ~far & ~a["followed"])
 
 
-def named_rule(rule: str, min_gap_days: NonNegative, max_gap_days: float | None) -> PairRule:
+def named_rule(
+    rule: str, min_gap_days: NonNegative, max_gap_days: float | None, register: bool = False
+) -> PairRule:
     """Returns the rule that a config names.
 
     Args:
@@ -234,6 +243,8 @@ def named_rule(rule: str, min_gap_days: NonNegative, max_gap_days: float | None)
             best partners that it has.
         min_gap_days: The shortest gap between two visits that the last three rules pair.
         max_gap_days: The longest. 182.6, 365.25 and `None`, which is no bound, are Holland et al.'s windows.
+        register: Whether those rules pair the slices that show the same place, by registering an eye's
+            volumes. Otherwise they pair equal numbers, which is right only if the scanner tracked the eye.
     """
     gaps = min_gap_days, math.inf if max_gap_days is None else max_gap_days
     match rule:
@@ -242,11 +253,11 @@ def named_rule(rule: str, min_gap_days: NonNegative, max_gap_days: float | None)
         case "same_patient":
             return SamePatient()
         case "same_eye":
-            return SameEye(*gaps)
+            return SameEye(*gaps, registers=register)
         case "later_visit":
-            return LaterVisit(*gaps)
+            return LaterVisit(*gaps, registers=register)
         case "auto":
-            return Auto(SameEye(*gaps))
+            return Auto(SameEye(*gaps, registers=register))
     raise InputError(
         f"Unknown pairing rule {rule!r}. Use auto, same_scan, same_patient, same_eye or later_visit.",
         "unknown-name",

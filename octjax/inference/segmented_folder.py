@@ -5,7 +5,7 @@ outlines/          a .npy file of surfaces, or a .png mask, for each scan, at th
 confidence/        for each point or pixel of those, from 0 to 1
 scans/             copies of the B-scans that had no picture file of their own
 measurements.csv   a row for each scan; volumes.csv and visits.csv have one for each volume and visit
-maps/              each volume's thicknesses in µm: layers or classes × slices × columns
+maps/              each volume's thicknesses in µm, and their change: layers or classes × slices × columns
 measurements.html  the first maps and courses, drawn
 
 For vessels, it has only maps/, with each photograph's probabilities, and a manifest of those maps.
@@ -30,6 +30,7 @@ from octjax.common.files import sync
 from octjax.common.progress import progress
 from octjax.common.spreadsheets import as_csv
 from octjax.common.threads import in_order
+from octjax.data.registration import en_face
 from octjax.errors import BadOption, InputError, some, warn
 from octjax.inference.model import Request
 from octjax.ingest.decoding import scaled_uncropped
@@ -48,7 +49,8 @@ from octjax.storage.roles import (
 from octjax.storage.volumes import is_plausible
 from octjax.targets.segmentation import Segmentation, Vessels
 from octjax.targets.segmentation.base import Segmented, measure_name, scales
-from octjax.targets.segmentation.maps import MOST_SHOWN, VISIT, Raster, courses, volumes
+from octjax.targets.segmentation.following import courses, describe, follow, is_unplaced
+from octjax.targets.segmentation.maps import MOST_SHOWN, VISIT, Profile, Raster, given_foveas, volumes
 from octjax.targets.segmentation.masks import VESSEL_FRACTION
 
 logger = logging.getLogger(__name__)
@@ -65,7 +67,7 @@ Segment = Callable[[Iterable[np.ndarray]], Iterator[Segmented]]
 class _Written(NamedTuple):
     files: dict[str, str]
     measures: dict[str, float]
-    profile: np.ndarray | None = None
+    profile: Profile | None = None
 
 
 _Write = Callable[[Segmented], _Written]
@@ -90,6 +92,7 @@ def write_folder(
         defaults = preparation if vessels else preparation | {"slices": "all"}
         new = NewScans.open(request.source, defaults, request.options, folder.parent / "scratch")
         check_output_folder(out, new.folders)
+        given_foveas(new.scans)  # A wrong one stops it before any work.
         (folder / what).mkdir()
         begin = _map_writer(folder) if vessels else _outline_writer(target, new, folder)
         written = _segment_each(target, segment, new, Options(**preparation | request.options), begin)
@@ -102,6 +105,7 @@ def write_folder(
         (folder / MANIFEST).write_bytes(as_csv(manifest))
         if not vessels:
             profiles = {row: one.profile for row, one in written.items() if one.profile is not None}
+            written.clear()
             _write_measurements(target, new, measures, profiles, request, folder)
             logger.info(f"The measurements of {len(manifest):,} scans are in {out / SCANS_TABLE}.")
     _say_how_to_prepare(manifest, new.options, out, what)
@@ -174,15 +178,17 @@ def _outline_writer(target: Segmentation, new: NewScans, folder: Path) -> _Begin
             (folder / COPIES).mkdir(exist_ok=True)
             picture = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
             picture.save(folder / (path := f"{COPIES}/{name}.png"))
-        return partial(write, row, name, path, _scanned_columns(pixels))
+        scanned, in_volume = _scanned_columns(pixels), pd.notna(cells[row]["slice"])
+        views = np.where(scanned, en_face(pixels), np.nan) if in_volume else None
+        return partial(write, row, name, path, scanned, views)
 
-    def write(row: int, name: str, path: str, scanned: np.ndarray, found: Segmented) -> _Written:
+    def write(row: int, name: str, path: str, scanned: np.ndarray, views: Any, found: Segmented) -> _Written:
         target.write(found.values, folder / (outlines := f"{OUTLINES}/{name}{target.suffix}"))
         np.save(folder / CONFIDENCE / f"{name}.npy", found.confidence.astype(np.float16))
         seen, scale = target.within(found.values, scanned), scale_of[row]
         headers = (measure_name(target.measure, x, target.unit(scale)[0]) for x in target.measured)
         measures = dict(zip(headers, target.measures(seen, scale).tolist(), strict=True))
-        profile = target.profiles(seen).astype(np.float32) if pd.notna(cells[row]["slice"]) else None
+        profile = None if views is None else Profile(target.profiles(seen).astype(np.float32), views)
         return _Written({"path": path, target.role: outlines}, measures, profile)
 
     return begin
@@ -206,7 +212,7 @@ def _write_measurements(
     target: Segmentation,
     new: NewScans,
     measures: pd.DataFrame,
-    profiles: dict[int, np.ndarray],
+    profiles: dict[int, Profile],
     request: Request,
     folder: Path,
 ) -> None:
@@ -219,12 +225,22 @@ def _write_measurements(
     scans, measured, described, shown = new.scans, {}, {}, []
     write(SCANS_TABLE, scans.assign(slice=source_slices(scans)), ["path", *VISIT[:3], "slice"], measures)
     named = pd.DataFrame(given_roles(scans, ["path", *VISIT], new.time))
-    for number, volume in enumerate(volumes(scans, profiles, request.raster) if target.measured else (), 1):
+    found = []
+    for volume in volumes(scans, profiles, request.raster) if target.measured else ():
+        found.append(volume)
+        for row in volume.rows:  # or all would be in memory twice
+            del profiles[row]
+    for number, volume in enumerate(found := follow(scans, found, target), 1):
         (folder / MAPS).mkdir(exist_ok=True)
         np.save(folder / (name := f"{MAPS}/{number:06}_map.npy"), volume.maps)
         measured[row := volume.rows[0]] = volume.measures(target)
         described[row] = {"map": name, "slices": len(volume.rows)}
-        described[row] |= {"map_row_um": volume.slice_um, "map_column_um": volume.column_um}
+        described[row] |= {"map_row_um": volume.slice_um, "map_column_um": volume.column_um} | describe(
+            volume
+        )
+        if volume.change:
+            described[row]["change_map"] = name = f"{MAPS}/{number:06}_change.npy"
+            np.save(folder / name, volume.change.values.astype(np.float32))
         if number <= MOST_SHOWN:
             shown.append((", ".join(map(str, named.loc[row].dropna())), volume))
     of_volumes = pd.DataFrame.from_dict(measured, "index")
@@ -234,7 +250,8 @@ def _write_measurements(
         keys = ["path"] * bool(scans.reindex(columns=["frame"]).loc[table.index].notna().all(axis=None))
         keys = VISIT + keys if scans["patient_id"][table.index].notna().all() else ["path", *VISIT]
         write(VOLUMES_TABLE, scans, keys, table)
-    if len(visits := courses(scans, measures, of_volumes)):
+    unplaced = [volume.rows[0] for volume in found if is_unplaced(volume)]
+    if len(visits := courses(scans, measures, of_volumes, unplaced)):
         write(VISITS_TABLE, visits, VISIT, visits.drop(columns=VISIT))
     if measured or len(visits):
         request.draw_measurements(target, shown, len(measured), visits, folder / PAGE)

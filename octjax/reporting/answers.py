@@ -254,10 +254,10 @@ def _of_study(run: RunResults) -> str:
 
 
 def _of_privacy(run: RunResults) -> str:
+    if not (run.summary.study and run.summary.study.privacy):
+        return ""
     rows = run.table("results").query(POOLED_AUROC)
     private, alone = rows.query("training == 'private'"), rows.query("training == 'local'")["value"]
-    if private.empty:
-        return ""
     each = [f"{_plainly(value)} at ε = {x:g}" for value, x in private[["value", "epsilon"]].to_numpy()]
     return (
         f" With privacy for each patient, the federated AUROC is {listed(each)}. A site alone gets from "

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 OVERLAYS = "overlays.html"
 _MOST_PANELS = 6
+_LEAST_CHANGE_UM = 20.0
+"""The colours span at least this, so that noise does not look like change."""
 _LEADING = ("volume_", "area_", "thickness_total_central_", "thickness_total_um", "thickness_total_px")
 
 
@@ -49,41 +51,53 @@ def write_measurements(
     """Shows these of the `total` volumes' maps, by their captions, and the first eyes' courses."""
     eyes = visits.groupby(["patient_id", "eye", "protocol"], dropna=False)
     maps = Gallery().show(_maps(target, volume, caption) for caption, volume in volumes)
+    changes = Gallery().show(_maps(target, x, caption, change=True) for caption, x in volumes if x.change)
     courses = Gallery().show(_courses(islice(eyes, MOST_SHOWN)))
     parts = [(f"Maps of {len(maps):,} of {total:,} volumes", maps)]
+    parts += [("Change since each eye's first visit", changes)]
     parts += [(f"The course of {len(courses):,} of {eyes.ngroups:,} eyes", courses)]
     lead = (
         "Maps are seen as the fundus is, with superior at the top where that is known. The grid lies on the "
-        "middle of the scan, which need not be the fovea. All figures are a model's, and no grader has "
-        "checked them."
+        "fovea, or on the middle of the scan if none was found. A change is drawn on the first visit's "
+        "places. All figures are a model's, and no grader has checked them."
     )
     _write(path, "Measurements", lead, [part for part in parts if part[1]])
 
 
-def _maps(target: Segmentation, volume: Volume, caption: str) -> Drawn:
+def _maps(target: Segmentation, volume: Volume, caption: str, change: bool = False) -> Drawn:
     layers = target.measure == "thickness"
     names = target.measured[: 1 if layers else _MOST_PANELS]
     figure, drawn = panels(len(names), width=5.2 if layers else 3.6, height=4.2 if layers else 3.0)
-    y, x = volume.maps.shape[1] * volume.slice_um / 2e3, volume.maps.shape[2] * volume.column_um / 2e3
+    plane = volume.change if change and volume.change else volume.plane(volume.maps)
+    y, x = plane.values.shape[1] * plane.slice_um / 2e3, plane.values.shape[2] * plane.column_um / 2e3
     sides = {"R": "temporal ← mm → nasal", "L": "nasal ← mm → temporal"}.get(volume.eye or "", "mm")
-    for axes, name, values in zip(drawn, names, volume.maps, strict=False):
-        shown = axes.imshow(values, "viridis", extent=(-x, x, -y, y), vmin=None if layers else 0)
-        figure.colorbar(shown, ax=axes, label="thickness (µm)")
+    for axes, name, values in zip(drawn, names, plane.values, strict=False):
+        colours: dict[str, Any] = {"cmap": "viridis", "vmin": None if layers else 0}
+        if change:
+            most = max(np.nan_to_num(abs(values)).max(), _LEAST_CHANGE_UM)
+            colours = {"cmap": "RdBu_r", "vmin": -most, "vmax": most}
+            axes.set_facecolor("#bbbbbb")  # where only one of the visits was scanned
+        shown = axes.imshow(values, extent=(-x, x, -y, y), **colours)
+        figure.colorbar(shown, ax=axes, label="change (µm)" if change else "thickness (µm)")
         axes.set(title=name, xlabel=sides, ylabel="inferior ← mm → superior" if volume.upright else "mm")
-        if layers and volume.macular:
+        if layers and volume.macular and not change:
             _grid(axes, volume)
-    return Drawn(figure, "maps", caption)
+    if volume.fovea and not change:
+        caption += f". Fovea: {'from ' * volume.fovea.found}{volume.fovea.source}"
+    return Drawn(figure, "change" if change else "maps", caption)
 
 
 def _grid(axes: "Axes", volume: Volume) -> None:
     radii, turn = np.array(RADII_UM) / 1e3, np.exp(2j * np.pi * np.linspace(0, 1, 97))
+    centre = volume.centre_um.conjugate() / 1e3
+    axes.set_autoscale_on(False)
     for line in [*(radius * turn for radius in radii), *(radii[[0, -1]] * x for x in turn[12::24])]:
-        axes.plot(line.real, line.imag, color="#dddddd", linewidth=0.8)
+        axes.plot((centre + line).real, (centre + line).imag, color="#dddddd", linewidth=0.8)
     sides = np.array([1j, 1, -1j, -1]) * np.array([1, 1 if volume.eye == "R" else -1] * 2)
     places = [0j, *sides * radii[:2].mean(), *sides * radii[1:].mean()]
     [means] = volume.sectors(1)
     box = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}
-    for place, mean in zip(places, means, strict=True):
+    for place, mean in zip(centre + np.array(places), means, strict=True):
         text = "?" if np.isnan(mean) else f"{mean:.0f}"
         axes.text(place.real, place.imag, text, ha="center", va="center", bbox=box)
 

@@ -137,7 +137,7 @@ def test_the_report_draws_the_curves_and_says_that_risks_are_too_low_where_event
 def test_cross_validation_by_visit_and_a_horizon_beyond_follow_up(clinic, evaluate_clinic):
     options = {"label": f"{LABEL}:365,2000", "cross_validate": 2, "unit": "visit"}
     run, said = evaluate_clinic(followed(clinic), config=ALL_LABELS, **options)
-    scores = run.results.set_index("metric")["value"]
+    scores = run.results.query("encoder == 'x'").set_index("metric")["value"]
     assert scores["c_index"] > 0.75 and scores["auroc@365"] > 0.8 and np.isnan(scores["brier@2000"])
     assert "Scores at 2000 days are undefined, as no scan is followed so long" in said
 

@@ -4,38 +4,22 @@ import numpy as np
 import pandas as pd
 import pytest
 from causes import refused
+from phantoms import RETINA, measure
 from PIL import Image
 
 import octjax
 from octjax.errors import InputError, OctjaxWarning
-from octjax.inference.model import Request
-from octjax.inference.segmented_folder import write_folder
 from octjax.reporting.segmentation_pages import write_measurements
 from octjax.storage.migrations.store import with_whole_volumes
 from octjax.storage.options import StoreOptions
 from octjax.storage.store_record import StoreRecord
 from octjax.storage.volumes import pattern_of
-from octjax.targets.segmentation import Masks, Surfaces
-from octjax.targets.segmentation.base import Scale, Segmented, scales
+from octjax.targets.segmentation import Masks
+from octjax.targets.segmentation.base import Scale, scales
 from octjax.targets.segmentation.maps import SECTORS, Raster, sector_means
 
-RETINA = Surfaces(("ILM", "BM"), (True, True))
 SLICES, HEIGHT, WIDTH = 13, 80, 25
 SPACINGS = {"spacing_y_um": 5.0, "spacing_x_um": 250.0}
-
-
-def measure(target, source, out, raster, size=(HEIGHT, WIDTH), draw=lambda *_: None, **options):
-    """Writes what `predict` does, with a stand-in for the network: the tissue is what is bright."""
-
-    def read(image):
-        bright = image[..., 0] > 127
-        if isinstance(target, Masks):
-            return Segmented(bright.astype(np.uint8), np.ones(bright.shape))
-        top = bright.argmax(axis=0)
-        return Segmented(np.array([top, top + bright.sum(axis=0)]) - 0.5, np.ones((2, len(top))))
-
-    request = Request(source, options, out, True, (), raster, draw)
-    return write_folder(target, {"size": size}, lambda images: map(read, images), request)
 
 
 def phantom(folder, eye, date, extra=0):
@@ -51,6 +35,9 @@ def phantom(folder, eye, date, extra=0):
     return pd.DataFrame(rows).assign(patient_id="007", protocol="Macular Cube", **SPACINGS)
 
 
+MIDDLE = {"fovea_x_um": 0, "fovea_z_um": 0}  # That phantom has no pit.
+
+
 def predict(target, table, folder, raster, **options):
     measure(target, table, folder / "out", raster, root=folder, **options)
     return {file.stem: pd.read_csv(file) for file in (folder / "out").glob("*.csv")}
@@ -58,7 +45,7 @@ def predict(target, table, folder, raster, **options):
 
 def test_a_phantoms_thickness_sectors_and_course_are_those_worked_by_hand(tmp_path):
     visits = [("R", "2021-01-01", 0), ("R", "2021-03-02", 4), ("L", "2021-01-01", 0)]
-    table = pd.concat([phantom(tmp_path, *visit) for visit in visits], ignore_index=True)
+    table = pd.concat([phantom(tmp_path, *visit) for visit in visits], ignore_index=True).assign(**MIDDLE)
     tables = predict(RETINA, table, tmp_path, Raster(500, "superior"), draw=write_measurements)
     assert "Maps of 3 of 3 volumes" in (tmp_path / "out/measurements.html").read_text("utf-8")
     assert list(tables["measurements"]["thickness_total_um"][:SLICES]) == list(range(170, 235, 5))
@@ -174,7 +161,9 @@ def test_a_spacing_in_mm_gives_the_right_thickness_or_a_stop(tmp_path):
 def test_a_change_is_not_one_of_coverage(tmp_path):
     table = pd.concat([phantom(tmp_path, "R", "2021-01-01"), phantom(tmp_path, "R", "2021-03-02")[:8]])
     with pytest.warns(OctjaxWarning, match="those changes are blank"):
-        later = predict(RETINA, table.assign(volume_slices=SLICES), tmp_path, Raster(500))["visits"].iloc[1]
+        later = predict(RETINA, table.assign(volume_slices=SLICES, **MIDDLE), tmp_path, Raster(500))[
+            "visits"
+        ].iloc[1]
     assert np.isnan(later["thickness_total_um_change"])
     assert later["thickness_total_central_um_change"] == pytest.approx(0)
 

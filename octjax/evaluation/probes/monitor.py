@@ -37,7 +37,7 @@ def monitor_for(
     if task.spec.monitor.label:
         monitors.append(Monitor(task.spec.monitor.label, task.store, task.spec.seed))
     if isinstance(head := task.model.networks().get("forecaster"), Forecaster):
-        monitors.append(ForecastMonitor(task.store, LaterVisit(head.min_gap_days, head.max_gap_days)))
+        monitors.append(ForecastMonitor(task.paired_store, LaterVisit(head.min_gap_days, head.max_gap_days)))
 
     def measure(weights: Weights) -> dict[str, float]:
         encoder = task.encoder(weights)

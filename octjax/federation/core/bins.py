@@ -45,7 +45,10 @@ def make_grid(target: Target, found: ScanOutputs, min_patients: int, spreads: bo
             codes, kinds = codes * kinds + others.argmax(axis=1), kinds**2
     columns = sum(x.shape[1] for x in rows.values())
     count = np.clip(GRID_NUMBERS // (kinds * columns), FEWEST_EDGES, MOST_EDGES)
-    edges = np.sinh(np.linspace(-1, 1, count - 1) * np.arcsinh(LAST_EDGE))  # closest where decisions fall
+    # They are closest near 0, where decisions fall, and where all the outputs of a weak model lie.
+    edges = (scale := FEWEST_EDGES / count) * np.sinh(
+        np.linspace(-1, 1, count - 1) * np.arcsinh(LAST_EDGE / scale)
+    )
     grid = {name: np.zeros((kinds * count, x.shape[1])) for name, x in rows.items()}
     for name, x in rows.items():
         np.add.at(grid[name], codes * count + np.searchsorted(edges, places), x)

@@ -91,7 +91,14 @@ def _for_sources(
     ):
         return options
     peeking = replace(options, columns={**stored.columns, **options.columns})
-    tables = [open_source(one, 0, peeking, Problems(), scratch).table for one in given]
+    try:
+        tables = [open_source(one, 0, peeking, Problems(), scratch).table for one in given]
+    except InputError as error:
+        if error.code == "encoding" and "encoding" in unsaid:
+            raise InputError(
+                f"{error} The store's was read with --encoding {stored.encoding}.", "encoding"
+            ) from None
+        raise
     options = _with_headers(stored, tables, options) if with_headers else options
     for name in unsaid:
         flag = f"--{name.replace('_', '-')} {(value := getattr(stored, name))!r}"

@@ -64,6 +64,9 @@ def former_defaults(config: dict[str, Any]) -> Defaults:
         defaults["tc:small"] = {"objective.same_view": False, **rates}
     if "readout" in config and "viewed" not in config["readout"]:
         defaults["adapt:small"] = {"batch_size": 24, "readout.viewed": 1.0, "readout.largest_size": None}
+    pairs = config.get("pairs") or {}
+    if pairs.get("rule") in ("same_eye", "later_visit", "auto") and "register" not in pairs:
+        defaults[ANY_CONFIG] = {"pairs.register": False}
     return defaults
 
 

@@ -1,4 +1,4 @@
-"""Lays a raster's B-scans side by side as a map, measures its sectors or lesions, and follows an eye."""
+"""Lays a raster's B-scans side by side as a map, and measures its sectors or lesions."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -10,6 +10,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from octjax.common.ranges import is_count
+from octjax.data.registration import Plane, Registered
 from octjax.errors import BadOption, InputError, warn
 from octjax.ingest.limits import MAX_FRAMES
 from octjax.storage.roles import FIRST_SLICES, SPACING_ROLES, VOLUME_ROLES, source_slices
@@ -23,8 +24,11 @@ from octjax.storage.volumes import (
     with_places,
 )
 from octjax.targets.segmentation.base import Segmentation, measure_name
+from octjax.targets.segmentation.fovea import Fovea
 
 VISIT = ["patient_id", "eye", "day", "protocol"]
+FOVEA_COLUMNS = ("fovea_x_um", "fovea_z_um")
+"""They count from a volume's middle: to the right, and towards its last slice."""
 SECTORS = (
     "central",
     *(
@@ -68,6 +72,13 @@ class Raster:
             raise BadOption(f"--volume-slices takes a whole number, 2 or more, not {self.volume_slices!r}.")
 
 
+class Profile(NamedTuple):
+    """What a map needs of each column of one B-scan."""
+
+    thickness: Float[np.ndarray, "measured width"]  # in rows
+    views: Float[np.ndarray, "3 width"]  # see `en_face`
+
+
 class Volume(NamedTuple):
     rows: pd.Index
     maps: np.ndarray
@@ -78,9 +89,30 @@ class Volume(NamedTuple):
     upright: bool
     """Whether superior is known to be at the top. If not, the first slice is."""
     macular: bool
+    views: np.ndarray
+    """Its `en_face` views, laid out as the maps are."""
+    flipped: bool
+    """Whether the last slice is at the top."""
+    fovea: Fovea | None = None
+    """It is None if none is needed. Until one is found, the grid lies on the middle."""
+    registered: Registered | None = None
+    """Its motion to the eye's first volume. It is None for that one."""
+    change: Plane | None = None
+    """The maps less the first volume's, at that one's places."""
+
+    def plane(self, values: np.ndarray) -> Plane:
+        return Plane(values, self.slice_um, self.column_um)
+
+    def as_scanned(self, value: complex) -> complex:
+        """Turns a place or a turn on the map into one that counts towards the last slice, and back."""
+        return value.conjugate() if self.flipped else value
+
+    @property
+    def centre_um(self) -> complex:
+        return self.fovea.place_um if self.fovea else 0j
 
     def sectors(self, layers: int | None = None) -> np.ndarray:
-        means = sector_means(self.maps[:layers], self.slice_um, self.column_um, self.eye)
+        means = sector_means(self.maps[:layers], self.slice_um, self.column_um, self.eye, self.centre_um)
         known = [self.macular and (self.upright or not x.endswith(("superior", "inferior"))) for x in SECTORS]
         return np.where(known, means, np.nan)
 
@@ -96,23 +128,27 @@ class Volume(NamedTuple):
         }
 
 
-def volumes(scans: pd.DataFrame, profiles: Mapping[int, np.ndarray], raster: Raster) -> Iterator[Volume]:
+def volumes(scans: pd.DataFrame, profiles: Mapping[int, Profile], raster: Raster) -> Iterator[Volume]:
     """Yields the volumes that can be mapped, and then warns of the others. `profiles` are by row."""
     notes: Counter[str] = Counter()
     table = scans.reindex(columns=["path", "frame", "eye", "protocol", *SPACING_ROLES, *VOLUME_ROLES])
+    table = table.join(given_foveas(scans))
     codes = volume_codes(scans)
     for _, group in table.assign(slice=source_slices(scans)).loc[codes.index].groupby(codes):
+        if group["slice"].nunique() < 2:
+            continue
         try:
-            if group["slice"].nunique() > 1:
-                yield _volume(group, profiles, raster, notes)
+            volume = _volume(group, profiles, raster, notes)
         except InputError as error:
             notes[f"have no map, as {error}"] += 1
+        else:
+            yield volume._replace(fovea=_given_fovea(group, volume))
     for note, count in notes.items():
         warn(f"Of the volumes, {count:,} {note}", "no-thickness")
 
 
 def _volume(
-    group: pd.DataFrame, profiles: Mapping[int, np.ndarray], raster: Raster, notes: Counter[str]
+    group: pd.DataFrame, profiles: Mapping[int, Profile], raster: Raster, notes: Counter[str]
 ) -> Volume:
     pattern = pattern_of(*group["volume_pattern"].unique(), group["protocol"].iloc[0])
     if pattern == OTHER:
@@ -127,7 +163,7 @@ def _volume(
     if len(read) < 2 or group["slice"].duplicated().any() or (group["slice"] % 1).any():
         raise InputError("their slices cannot be read, repeat or are not whole numbers.", "no-thickness")
     axial_um, column_um, step_um = (_spacing(group[name]) for name in (*SPACING_ROLES, "spacing_z_um"))
-    if not (axial_um and column_um) or len({profiles[row].shape for row in read.index}) > 1:
+    if not (axial_um and column_um) or len({profiles[row].views.shape for row in read.index}) > 1:
         raise InputError(
             "their B-scans have no one known size of pixel. Pass --source-spacing-um.", "no-thickness"
         )
@@ -137,11 +173,11 @@ def _volume(
             "no-thickness",
         )
 
-    layers, width = profiles[read.index[0]].shape
+    layers, width = profiles[read.index[0]].thickness.shape
     count, places = _places(group, slice_um, width * column_um, raster.volume_slices)
-    maps = np.full((layers, count, width), np.nan, np.float32)
+    maps, views = (np.full((size, count, width), np.nan, np.float32) for size in (layers, 3))
     for row in read.index:
-        maps[:, places[row]] = profiles[row] * axial_um
+        maps[:, places[row]], views[:, places[row]] = profiles[row].thickness * axial_um, profiles[row].views
     stated = str(group["first_slice"].iloc[0]).lower()
     first = stated if stated in FIRST_SLICES else raster.first_slice
     eye = group["eye"].iloc[0] if pd.notna(group["eye"].iloc[0]) else None
@@ -155,8 +191,34 @@ def _volume(
         f"may be of the macula or of the disc, and so have no ETDRS sectors. {_IF_MACULAR}": not macular,
     }
     notes.update(note for note, holds in doubts.items() if holds)
-    maps = maps[:, ::-1] if first == "inferior" else maps
-    return Volume(read.index, maps, slice_um, column_um, eye, first is not None, macular)
+    if flipped := first == "inferior":
+        maps, views = maps[:, ::-1], views[:, ::-1]
+    return Volume(read.index, maps, slice_um, column_um, eye, first is not None, macular, views, flipped)
+
+
+def given_foveas(scans: pd.DataFrame) -> pd.DataFrame:
+    """Returns any columns that place the fovea as numbers. A scan has both, or neither."""
+    given = scans.reindex(columns=FOVEA_COLUMNS)
+    numbers = given.apply(pd.to_numeric, errors="coerce").astype(float)
+    wrong = given.notna().any(axis=1) & ~(numbers.abs() < TALLEST_UM / 2).all(axis=1)
+    if wrong.any():
+        raise InputError(
+            f"{' and '.join(FOVEA_COLUMNS)} are two distances in µm from a volume's middle, unlike "
+            f"{given[wrong].iloc[0].tolist()} of {scans['path'][wrong].iloc[0]!r}. Give both, or neither.",
+            "bad-fovea",
+        )
+    return numbers
+
+
+def _given_fovea(group: pd.DataFrame, volume: Volume) -> Fovea | None:
+    places = group[list(FOVEA_COLUMNS)].dropna().drop_duplicates().to_numpy()
+    if len(places) > 1:
+        raise InputError(
+            f"The slices of the volume of {group['path'].iloc[0]!r} place its fovea differently. Give them "
+            f"the same {' and '.join(FOVEA_COLUMNS)}.",
+            "bad-fovea",
+        )
+    return Fovea("manifest", volume.as_scanned(complex(*places[0])), 1.0) if len(places) else None
 
 
 def _places(
@@ -199,9 +261,13 @@ def _spacing(column: pd.Series) -> float | None:
 
 
 def sector_means(
-    maps: Float[np.ndarray, "layers slices width"], slice_um: float, column_um: float, eye: str | None
+    maps: Float[np.ndarray, "layers slices width"],
+    slice_um: float,
+    column_um: float,
+    eye: str | None,
+    centre_um: complex = 0j,
 ) -> Float[np.ndarray, "layers 9"]:
-    """Returns the mean of each map in each of `SECTORS`, about the map's centre.
+    """Returns the mean of each map in each of `SECTORS`, about a place on it.
 
     A map is seen as the fundus is: superior at the top, and so nasal to the right in a right eye. Without
     an `eye`, "R" or "L", the nasal and temporal sectors are NaN.
@@ -215,9 +281,10 @@ def sector_means(
     used = (ring < len(RADII_UM)) & ((ring == 0) | (abs(down) != abs(right)))
     sector = np.where(ring == 0, 0, 4 * ring - 3 + side)[used]
 
+    rows, columns = (places + centre_um.imag) / slice_um, (places + centre_um.real) / column_um
     means = np.full((len(maps), len(SECTORS)), np.nan)
     for number, coarse in enumerate(maps):
-        fine = _sampled(_sampled(coarse, places / slice_um).T, places / column_um).T[used]
+        fine = _sampled(_sampled(coarse, rows).T, columns).T[used]
         known, sums = (np.bincount(sector, x) for x in (~np.isnan(fine), np.nan_to_num(fine)))
         np.divide(sums, known, out=means[number], where=known >= LEAST_COVER * np.bincount(sector))
     if eye not in ("R", "L"):
@@ -231,32 +298,3 @@ def _sampled(values: np.ndarray, from_middle: np.ndarray) -> np.ndarray:
     before = np.floor(places).astype(int).clip(0, len(values) - 2)
     part = np.where((places < 0) | (places > len(values) - 1), np.nan, places - before)[:, None]
     return (1 - part) * values[before] + part * values[before + 1]
-
-
-def courses(scans: pd.DataFrame, of_scans: pd.DataFrame, of_volumes: pd.DataFrame) -> pd.DataFrame:
-    """Returns a row for each visit of each eye that has several, with the means of its measurements.
-
-    Both tables of measurements are indexed by rows of `scans`. Protocols are never mixed.
-    """
-    table = scans.reindex(columns=VISIT).loc[of_scans.index].assign(scans=1).join([of_scans, of_volumes])
-    measures, eye = [*of_scans, *of_volumes], ["patient_id", "eye", "protocol"]
-    visits = table.dropna(subset=VISIT[:3]).groupby([*eye, "day"], dropna=False)
-    table = visits[["scans"]].sum().join(visits[measures].mean()).reset_index()
-    table = table[table.groupby(eye, dropna=False)["day"].transform("size") > 1].reset_index(drop=True)
-    eyeless = scans.loc[of_scans.index].query("eye.isna()").groupby("patient_id")["day"].nunique()
-    if patients := (eyeless > 1).sum():
-        warn(
-            f"{patients:,} patients have several visits but no eye, so their course is not followed.",
-            "missing-role",
-        )
-    first = table.groupby(eye, dropna=False)[["day", "scans", *measures]].transform("first", skipna=False)
-    changes = table[measures] - first[measures]
-    if (uneven := table["scans"] != first["scans"]).any():
-        changes.loc[uneven, list(of_scans)] = np.nan
-        warn(
-            f"{uneven.sum():,} visits have more or fewer B-scans than their eye's first, so the means of "
-            "their scans cover other places, and those changes are blank.",
-            "uneven-visits",
-        )
-    days = (table["day"] - first["day"]).rename("days_since_first")
-    return pd.concat([table, days, changes.add_suffix("_change")], axis=1)

@@ -78,6 +78,8 @@ def read_spec(
         values.pop("trainable", None)
     if isinstance(spec, SupervisedSpec) and spec.unit == "scan":  # likewise
         values = {key: x for key, x in values.items() if key not in UNIT_KEYS}
+    if isinstance(spec, PretrainingSpec) and not spec.pairs.registers and values.get("pairs"):  # likewise
+        values["pairs"].pop("register", None)
     spec.values.update(values)
     return spec
 

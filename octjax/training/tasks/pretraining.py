@@ -4,14 +4,17 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import jax
+import pandas as pd
 
 from octjax.common.hosts import by_leader
 from octjax.data.pairs import Auto, PairRule
 from octjax.data.partners import PartnerIndex
+from octjax.data.same_places import registered_slices
 from octjax.data.sampling import partners_chosen
 from octjax.errors import BadConfig
 from octjax.inference.encoder import Encoder
 from octjax.inference.files import is_saved, save_encoder
+from octjax.storage.roles import source_slices
 from octjax.storage.run import Run
 from octjax.storage.store import Store
 from octjax.storage.task import Task
@@ -28,6 +31,8 @@ from octjax.training.tasks.whitening import PairedStatistics
 @dataclass(frozen=True, eq=False)
 class PretrainingTask(TrainingTask):
     spec: PretrainingSpec
+    slices: pd.Series | None = None
+    """Each scan's number among the slices of its eye's first volume, if the volumes are registered."""
 
     @classmethod
     def needs(cls, spec: PretrainingSpec, label: str) -> Needs:
@@ -48,7 +53,21 @@ class PretrainingTask(TrainingTask):
             )
         spec.trainable.check(model.encoder, model.start)
         model = replace(model, trainable=spec.trainable)
-        return cls(initial.adopt(spec), terms, initial, store, split_rows(store), model)
+        slices = None
+        if store is not None and spec.pairs.registers:
+            slices = registered_slices(store.scans[store.scans["split"] != "test"], store.images)
+        return cls(initial.adopt(spec), terms, initial, store, split_rows(store), model, slices)
+
+    @property
+    def paired_store(self) -> Store:
+        """The store as the pairing rule is to see it."""
+        if self.slices is None:
+            return self.store
+        scans = self.store.scans
+        return replace(self.store, scans=scans.assign(source_slice=source_slices(scans), slice=self.slices))
+
+    def table(self, rows: Rows) -> pd.DataFrame:
+        return self.paired_store.scans.iloc[rows].reset_index(drop=True)
 
     def record(self, rows: Rows) -> dict[str, Any]:
         if not isinstance(rule := self.model.rule, Auto):
@@ -67,7 +86,7 @@ class PretrainingTask(TrainingTask):
     def embed(self, weights: Weights, rows: Rows, share: float) -> PairedStatistics:
         encoder, device = self.encoder(weights), jax.tree.leaves(weights)[0].device
         encoder = at_stored_size(encoder, self.spec, self.terms.size)
-        return paired_statistics(encoder, self.spec, self.store, rows, share, device=device)
+        return paired_statistics(encoder, self.spec, self.paired_store, rows, share, device=device)
 
     def save(self, run: Run, weights: Weights, at: Position, found: Validation | None) -> None:
         gaps, spec = at.gaps_days, self.spec
@@ -80,7 +99,7 @@ class PretrainingTask(TrainingTask):
                 encoder = fit_readout(encoder, spec, size, scans, lambda _, x: embed(weights, x))
             else:
                 encoder = with_fitted_readout(
-                    encoder, spec, self.store, self.rows("train"), self.initial.encoder
+                    encoder, spec, self.paired_store, self.rows("train"), self.initial.encoder
                 )
         save_encoder(encoder, run.path / Run.ENCODER, at.step, at.steps)
 
