@@ -176,8 +176,9 @@ def attend(attention: Any, scores: Slices, positions: Positions, mask: Mask) -> 
     )
     odd = np.arange(WAVES)[None, None] % 2 == 0
     waves = xp.where(odd, xp.sin(rates * positions[..., None]), xp.cos(rates * positions[..., None]) - 1)
-    logits = xp.where(mask[..., None], attention[None, :1] * scores + waves @ attention[1:], -np.inf)
-    return jax.nn.softmax(logits, axis=1) if isinstance(logits, jax.Array) else softmax(logits, axis=1)
+    logits: Any = xp.where(mask[..., None], attention[None, :1] * scores + waves @ attention[1:], -np.inf)
+    normalise: Any = jax.nn.softmax if isinstance(logits, jax.Array) else softmax
+    return normalise(logits, axis=1)
 
 
 def initial_attention(outputs: int, target: Target | None = None) -> Float[np.ndarray, "terms outputs"]:

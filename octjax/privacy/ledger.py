@@ -63,7 +63,7 @@ class Ledger:
     def begin(self, job: str, title: str, budget: Budget | None) -> None:
         """Lists a job, unless it is listed already."""
         if job not in self._file.jobs:
-            nothing = budget and {name: replace(x, releases=0) for name, x in budget.mechanisms.items()}
+            nothing = {n: replace(x, releases=0) for n, x in budget.mechanisms.items()} if budget else None
             sites = budget.sites if budget else 1
             self._file.jobs[job] = Entry(title=title, began=date.today(), sites=sites, spent=nothing)
             self._write()

@@ -36,7 +36,7 @@ def write_explanations(found: Explanations, table: pd.DataFrame, folder: Path) -
     # One scale for all scans, or each healthy one would get a hot spot too.
     limit = float(np.percentile(np.abs(maps.maps[scans]), SATURATED_PERCENTILE)) or 1.0
     with progress("Drawing", len(scans)) as advance:
-        for row in scans:
+        for row in scans.tolist():
             _save(scan := found.store.images[row], folder / _picture("scans", row))
             _save(overlay(scan, maps, row, limit), folder / _picture("maps", row))
             advance()

@@ -115,7 +115,7 @@ def _bins(target: Target, found: ScanOutputs, min_patients: int, spreads: bool) 
         if finite and len(set(patients[members])) >= min_patients:
             bins += _split(members, outputs, patients, min_patients, len(members) / MOST_BINS)
 
-    def of_each(figure: Callable[..., np.ndarray], values: np.ndarray, dtype: type) -> np.ndarray:
+    def of_each(figure: Callable[..., object], values: np.ndarray, dtype: type) -> np.ndarray:
         return np.array([figure(values[one]) for one in bins], dtype).reshape(len(bins), values.shape[1])
 
     return Bins(

@@ -141,7 +141,7 @@ def within_range(weights: Weights, start: Weights | None) -> jax.Array:
 
 def _by_size(weights: Weights | None) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns, by their paths, the arrays that take 32 bits, and those that take 128."""
-    short, long = {}, {}
+    short, long = dict[str, Any](), dict[str, Any]()
     for path, leaf in jax.tree.leaves_with_path(weights):
         is_short = path[0].name != "batch_stats" and leaf.dtype == np.float32
         (short if is_short else long)[jax.tree_util.keystr(path)] = leaf

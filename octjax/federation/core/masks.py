@@ -59,9 +59,11 @@ class Signer(Protocol):
     """A site's lasting key, and what it knows of the other sites'."""
 
     name: str
-    certificate: bytes
     checked: bool
     """Whether it has been given the others' fingerprints."""
+
+    @property
+    def certificate(self) -> bytes: ...
 
     def sign(self, message: bytes) -> bytes: ...
 

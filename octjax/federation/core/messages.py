@@ -323,7 +323,7 @@ class UnmaskIns(MaskStep[SharesRes]):
     signatures: dict[str, bytes]
 
 
-def request_types(base: type = Request) -> dict[str, Any]:
+def request_types(base: Any = Request) -> dict[str, Any]:
     """Returns each kind of request, by its verb."""
     own = {vars(base)["verb"]: base} if "verb" in vars(base) else {}
     return own | {verb: x for kind in base.__subclasses__() for verb, x in request_types(kind).items()}

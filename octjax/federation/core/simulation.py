@@ -68,7 +68,7 @@ class Simulation(Federation):
 
 
 @dataclass(frozen=True, eq=False)
-class PrivateSimulation(PrivateFederation, Simulation):  # type: ignore[misc]
+class PrivateSimulation(PrivateFederation, Simulation):
     def draw_pairs(self, log: Log) -> None:
         """It takes no random views."""
 

@@ -120,9 +120,9 @@ class Summation:
             if len(left) < (needed := len(earlier) or max(self.quorum, FEWEST_SITES)):
                 return None
             self.faults = {site: why for site, why in self.faults.items() if site not in left}
-            if total := self._masked(left, self.unmasked, needed):
-                self.faults = {site: why for site, why in self.faults.items() if site not in total.replies}
-                return total
+            if found := self._masked(left, self.unmasked, needed):
+                self.faults = {site: why for site, why in self.faults.items() if site not in found.replies}
+                return found
             failures.update(left.keys() & self.faults.keys())
 
     def _masked(self, requests: Mapping[str, Summed[Any]], unmasked: Unmasked, needed: int) -> Total | None:

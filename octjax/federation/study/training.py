@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from itertools import product
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from octjax.federation.study.results import write_results
 from octjax.storage.resume import claim
 from octjax.storage.run import Run
 from octjax.storage.summary import INSIDE
+from octjax.training.tasks.supervised import SupervisedTask
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +72,7 @@ def _claim(simulation: Simulation, folder: Path) -> AbstractContextManager[Run]:
 
 
 def _train(plan: StudyPlan, arm: Arm, seed: int, folder: Path, description: str, profile: bool) -> None:
-    task = (simulation := plan.simulation(arm, seed)).task
+    task = cast(SupervisedTask, (simulation := plan.simulation(arm, seed)).task)
     with _claim(simulation, folder) as run:
         weights = fit(simulation, run, plan.spec.checkpoint_every, description, profile=profile)
 

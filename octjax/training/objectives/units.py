@@ -45,7 +45,9 @@ class SupervisedUnits(Supervised):
         heads = super().heads(encoder, rule)
         if self.attends:
             terms = initial_attention(self.outputs, self.target).astype(parameter_dtype(encoder.dtype))
-            heads["attention"] = nn.Embed(*terms.shape, embedding_init=lambda *_: jnp.asarray(terms))
+            heads["attention"] = nn.Embed(
+                len(terms), self.outputs, embedding_init=lambda *_: jnp.asarray(terms)
+            )
         return heads
 
     def loss(self, net: Networks, batch: Batch) -> tuple[Array, Metrics]:

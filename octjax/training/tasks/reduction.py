@@ -37,7 +37,7 @@ def fit_reduction(
             f"{components} directions. Give more scans, or lower config.privacy.components.",
             "few-scans",
         )
-    kept = min(components, np.count_nonzero(spreads > 1e-5 * spreads[0]))
+    kept = min(components, int(np.count_nonzero(spreads > 1e-5 * spreads[0])))
     spreads, directions = spreads[:kept] / np.sqrt(len(rows)), directions[:kept].T
     # A direction's sign is arbitrary, and a run that resumes elsewhere must find the same.
     directions *= np.sign(directions[abs(directions).argmax(axis=0), np.arange(kept)])
