@@ -7,7 +7,7 @@ from octjax.common.progress import progress
 from octjax.common.threads import in_order
 from octjax.data.registration import FEWEST_SLICES, Motion, Plane, en_face, register_visits
 from octjax.errors import warn
-from octjax.storage.roles import protocols, source_slices
+from octjax.storage.roles import FIRST_SLICES, protocols, source_slices
 from octjax.storage.volumes import OTHER, is_plausible, pattern_of, volume_codes
 
 FIELD_UM = 6_000.0
@@ -17,13 +17,12 @@ FIELD_UM = 6_000.0
 def registered_slices(scans: pd.DataFrame, images: np.ndarray) -> pd.Series | None:
     """Returns, for each row, the slice of its eye's first volume that crosses the middle at the same place.
 
-    The index of `scans` has their rows of `images`. A volume that cannot be registered keeps its numbers.
-    It returns None if all do.
+    The index of `scans` has their rows of `images`. It returns None if no eye has two volumes.
     """
     slices = scans["slice"].astype(float)
     if slices.nunique() < FEWEST_SLICES:
         return None
-    columns = ["patient_id", "eye", "day", "volume_pattern", "spacing_x_um", "spacing_z_um"]
+    columns = ["patient_id", "eye", "day", "volume_pattern", "spacing_x_um", "spacing_z_um", "first_slice"]
     table = scans.reindex(columns=columns).assign(protocol=protocols(scans), slice=source_slices(scans))
     table = table.assign(volume=volume_codes(scans)).dropna(subset=["eye", "day", "volume"])
     table = table[table.groupby("volume")["slice"].transform("size") >= FEWEST_SLICES]
@@ -33,34 +32,41 @@ def registered_slices(scans: pd.DataFrame, images: np.ndarray) -> pd.Series | No
     if not (eyes := [eye for _, eye in grouped if eye["day"].nunique() > 1]):
         return None
 
-    def renumber(eye: pd.DataFrame) -> list[pd.Series | None]:
+    def renumber(eye: pd.DataFrame) -> list[tuple[pd.Series, bool]]:
         volumes = [one for _, one in eye.groupby("volume", sort=False) if _is_raster(one)]
         if len(volumes) < 2:
             return []
+        first, step, sides = volumes[0]["slice"].iloc[0], _step(volumes[0]), [_side(x) for x in volumes]
+        opposite = [{side, sides[0]} == set(FIRST_SLICES) for side in sides]
+        volumes = [x[::-1] if reverse else x for x, reverse in zip(volumes, opposite, strict=True)]
         planes = [_views(one, images) for one in volumes]
-        first, step = volumes[0]["slice"].iloc[0], _step(volumes[0])
 
         def numbers(volume: pd.DataFrame, plane: Plane, motion: Motion) -> pd.Series:
             down_um = motion(1j * plane.places[:, 0].imag).imag - planes[0].places[0, 0].imag
             return pd.Series(first + step * np.rint(down_um / planes[0].slice_um), volume.index)
 
         found = zip(volumes[1:], planes[1:], register_visits(planes)[1:], strict=True)
-        return [motion and numbers(volume, plane, motion) for volume, plane, (motion, _) in found]
+        return [
+            (numbers(volume, plane, motion or Motion()), motion is None)
+            for volume, plane, (motion, _) in found
+        ]
 
     renumbered = []
     with progress("Registering eyes", len(eyes)) as advance:
         for of_eye in in_order(renumber, eyes):
             renumbered += of_eye
             advance()
-    good = [one for one in renumbered if one is not None]
-    if failed := len(renumbered) - len(good):
+    if failed := sum(lost for _, lost in renumbered):
         warn(
             f"{failed:,} of {len(renumbered):,} later volumes could not be registered to their eye's first, "
-            "so they pair by their slices' numbers. Those show the same place only if the scanner tracked "
-            "the eye.",
+            "so they pair as if the eye had not moved, which is right only if the scanner tracked it.",
             "not-registered",
         )
-    return pd.concat(good).reindex(slices.index).fillna(slices) if good else None
+    return pd.concat([x for x, _ in renumbered]).reindex(slices.index).fillna(slices) if renumbered else None
+
+
+def _side(volume: pd.DataFrame) -> str:
+    return str(volume["first_slice"].iloc[0]).lower()
 
 
 def _step(volume: pd.DataFrame) -> float:
@@ -79,5 +85,7 @@ def _views(volume: pd.DataFrame, images: np.ndarray) -> Plane:
     column_um = column_um if is_plausible("spacing_x_um", column_um) else FIELD_UM / views.shape[2]
     square_um = column_um * views.shape[2] / (len(volume) - 1)
     return Plane(
-        views, slice_um * _step(volume) if is_plausible("spacing_z_um", slice_um) else square_um, column_um
+        views,
+        slice_um * abs(_step(volume)) if is_plausible("spacing_z_um", slice_um) else square_um,
+        column_um,
     )

@@ -129,13 +129,13 @@ class Pooler:
         fewest, most = self.slices or (0, np.inf)
         return (counts * TOLERATED_FACTOR < fewest) | (counts > most * TOLERATED_FACTOR)
 
-    def caution(self, counts: np.ndarray) -> str:
+    def caution(self, counts: np.ndarray, unit: str = "") -> str:
         """Returns a warning if any of these numbers of slices is unusual."""
         if not len(odd := counts[self.unusual(counts)]) or not self.slices:
             return ""
         return (
             f"The model learnt from {self.unit}s of {_span(*self.slices)}, so it may be wrong for the "
-            f"{counted(len(odd), self.unit)} with {_span(odd.min(), odd.max())}."
+            f"{counted(len(odd), unit or self.unit)} with {_span(odd.min(), odd.max())}."
         )
 
     def check_slices(self, store: Store) -> None:

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import takewhile
+from operator import eq
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -99,11 +101,18 @@ def identifying_columns(store: Store) -> dict[str, pd.Series]:
     return columns
 
 
+def _common_folder(paths: set[str]) -> str | None:
+    """Returns a unit's one file, or else any folder that holds all its files."""
+    first, last = min(paths).split("/"), max(paths).split("/")
+    return "/".join(x for x, _ in takewhile(lambda pair: eq(*pair), zip(first, last, strict=False))) or None
+
+
 def unit_columns(store: Store, pooler: Pooler) -> dict[str, Any]:
     """Returns the columns that tell which unit a row is of, and flags any unusual number of slices."""
     index = group_scans(store.scans, np.arange(len(store)), pooler.unit)
     by_unit, counts = pd.DataFrame(identifying_columns(store)).groupby(index), np.bincount(index)
     shared = by_unit.first().where(by_unit.nunique() == 1).drop(columns="slice", errors="ignore")
+    shared["path"] = by_unit["path"].agg(lambda paths: _common_folder(set(paths)))
     if caution := pooler.caution(counts):
         warn(f"{caution} The column unusual_slices marks them.", "unusual-slices")
     named = dict(shared.dropna(axis="columns", how="all").items())

@@ -241,7 +241,7 @@ def _write_measurements(
         if volume.change:
             described[row]["change_map"] = name = f"{MAPS}/{number:06}_change.npy"
             np.save(folder / name, volume.change.values.astype(np.float32))
-        if number <= MOST_SHOWN:
+        if number <= MOST_SHOWN or (volume.change and sum(bool(x.change) for _, x in shown) < MOST_SHOWN):
             shown.append((", ".join(map(str, named.loc[row].dropna())), volume))
     of_volumes = pd.DataFrame.from_dict(measured, "index")
     if measured:
@@ -250,7 +250,7 @@ def _write_measurements(
         keys = ["path"] * bool(scans.reindex(columns=["frame"]).loc[table.index].notna().all(axis=None))
         keys = VISIT + keys if scans["patient_id"][table.index].notna().all() else ["path", *VISIT]
         write(VOLUMES_TABLE, scans, keys, table)
-    unplaced = [volume.rows[0] for volume in found if is_unplaced(volume)]
+    unplaced = [row for volume in found if is_unplaced(volume) for row in volume.rows]
     if len(visits := courses(scans, measures, of_volumes, unplaced)):
         write(VISITS_TABLE, visits, VISIT, visits.drop(columns=VISIT))
     if measured or len(visits):

@@ -50,7 +50,7 @@ def write_measurements(
 ) -> None:
     """Shows these of the `total` volumes' maps, by their captions, and the first eyes' courses."""
     eyes = visits.groupby(["patient_id", "eye", "protocol"], dropna=False)
-    maps = Gallery().show(_maps(target, volume, caption) for caption, volume in volumes)
+    maps = Gallery().show(_maps(target, volume, caption) for caption, volume in volumes[:MOST_SHOWN])
     changes = Gallery().show(_maps(target, x, caption, change=True) for caption, x in volumes if x.change)
     courses = Gallery().show(_courses(islice(eyes, MOST_SHOWN)))
     parts = [(f"Maps of {len(maps):,} of {total:,} volumes", maps)]
@@ -105,11 +105,17 @@ def _grid(axes: "Axes", volume: Volume) -> None:
 def _courses(eyes: Iterable[tuple[Any, pd.DataFrame]]) -> Iterator[Drawn]:
     for key, eye in eyes:
         changing = [name.removesuffix("_change") for name in eye.columns if name.endswith("_change")]
-        names = [x for start in _LEADING for x in changing if x.startswith(start) and eye[x].notna().any()]
+        names = [
+            x
+            for start in _LEADING
+            for x in changing
+            if x.startswith(start) and eye[f"{x}_change"].count() > 1
+        ]
         if names := names[:_MOST_PANELS]:
             figure, drawn = panels(len(names), height=2.0)
             for axes, name in zip(drawn, names, strict=True):
-                axes.plot(eye["days_since_first"], eye[name], marker="o", color=COLOURS[1])
+                comparable = eye[eye[f"{name}_change"].notna()]
+                axes.plot(comparable["days_since_first"], comparable[name], marker="o", color=COLOURS[1])
                 axes.set(title=name, xlabel="days since the first visit")
             yield Drawn(figure, "course", ", ".join(part for part in key if isinstance(part, str)))
 

@@ -22,7 +22,7 @@ FOLLOW_UP_KEYS = (
 """The fields that say how a forecast is read, which a `--label` takes from its config."""
 _CHOICES = {
     "time_unit": tuple(f"{unit}s" for unit in DAYS_PER_UNIT),
-    "event_times": ("visits", "exact"),
+    "event_times": ("visits", "exact", "own"),
     "left_stage": ("event", "censored", "free"),
     "protocol": ("emre",),
 }
@@ -74,7 +74,8 @@ class Task:
     counted_from: str | None = None
     """Where durations start: "first_scan", "each_scan", "zero" or a column."""
     event_times: str | None = None
-    """`visits` or `exact`. Unset, events lie between the scans' visits if those cover the follow-up."""
+    """`visits` or `exact`. Unset, events lie between the scans' visits if those cover the follow-up. A
+    private run has `own`, which is exact, and lets no patient's cells decide how another's are read."""
     left_stage: str | None = None
     """`event`, `censored` or `free`, for an eye that leaves the classes at risk with no event's time."""
     protocol: str | None = None

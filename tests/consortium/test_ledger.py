@@ -30,7 +30,14 @@ def sent(threads):
     return list(map(json.loads, (threads.folder / "site1" / "sent.jsonl").read_text("utf-8").splitlines()))
 
 
-def test_a_private_job_sends_only_noisy_sums_and_is_charged_once(threads, store, monkeypatch):
+def test_a_private_job_sends_only_noisy_sums_and_is_charged_once(threads, hospitals, tmp_path, monkeypatch):
+    threads.run(
+        head({"privacy.public_data": str(hospitals["site0"].path), "privacy.components": 4}), LABEL, quorum=3
+    )
+    assert threads.state == "refused" and "site0" in threads.notes and "public scans" in threads.notes
+
+    manifest = octjax.simulate("oct", tmp_path / "scans", patients=3, size=(32, 40), seed=1)
+    store = octjax.prepare(manifest, tmp_path / "public", (32, 40))
     threads.allow("site1", max_epsilon=1.2)
     config = head({"privacy.public_data": str(store.path), "privacy.components": 4})
     run = threads.run(config, LABEL, quorum=3)

@@ -234,3 +234,17 @@ def test_a_rare_class_must_be_named_and_a_forecast_must_read_each_patient_alone(
         planned(replace(store, scans=store.scans.assign(stage=rare)), initial, "stage=late", None)
     with refused("not-private", "event_times"):
         planned(store, initial, "conversion_date@time", None, {"task.event_times": "visits"})
+
+
+def test_one_patients_fraction_of_a_month_moves_no_other_patients_event(store, initial):
+    first = store.scans.groupby(["patient_id", "eye"])["day"].transform("min")
+    last = store.scans.groupby(["patient_id", "eye"])["day"].transform("max")
+    months, one = ((last - first) / 30.44).round(), store.scans["patient_id"].eq(store.scans["patient_id"][0])
+    changes = {"task.time_unit": "months", "task.follow_up_label": "followed"}
+
+    def targets(months):
+        scans = store.scans.assign(followed=months + 12, months=months.where(store.scans["eye"] == "R"))
+        task = planned(replace(store, scans=scans), initial, "months@time", None, changes).task
+        return task.labels.targets[~one]
+
+    np.testing.assert_array_equal(targets(months), targets(months + 0.5 * one))

@@ -13,7 +13,7 @@ from octjax.data.partners import PartnerIndex
 from octjax.data.registration import Motion, Plane
 from octjax.reporting.segmentation_pages import write_measurements
 from octjax.targets.segmentation import Masks
-from octjax.targets.segmentation.fovea import find_fovea
+from octjax.targets.segmentation.fovea import Fovea, find_fovea
 from octjax.targets.segmentation.maps import Raster
 from octjax.training.config.reading import read_spec
 from octjax.training.tasks.planning import plan_task
@@ -82,12 +82,34 @@ def test_another_eye_is_not_registered_and_a_lesions_map_needs_no_fovea(tmp_path
     assert list(volumes["change_map"].notna()) == [False, False, True]
 
 
+def test_a_retake_without_a_fovea_is_left_out_of_its_visit(tmp_path):
+    blank = replace(EYE, depth_um=0, vessels=0).scan(seed=2)
+    table = listed(tmp_path, [EYE.scan(), EYE.scan(ASIDE, seed=1), blank], day=[0, 30, 30])
+    with warned("no-fovea"):
+        _, visits = followed(tmp_path, table)
+    assert abs(visits[f"{CENTRAL}_change"][1]) < 1.5 and list(visits["scans"]) == [25, 25]
+
+
+@pytest.mark.parametrize(
+    ("confidence", "error_um", "source"), [(0.9, 150, "layers"), (0.6, 500, "not found")]
+)
+def test_a_registration_that_the_foveas_contradict_has_failed(
+    confidence, error_um, source, tmp_path, monkeypatch
+):
+    found = iter([Fovea("layers", 0j, 1.0), Fovea("layers", ASIDE + error_um, confidence)])
+    monkeypatch.setattr("octjax.targets.segmentation.following.find_fovea", lambda _: next(found))
+    with warned("not-registered"):
+        volumes, _ = followed(tmp_path, listed(tmp_path, [EYE.scan(), EYE.scan(ASIDE, seed=1)]))
+    assert (volumes["registration"][1], volumes["fovea"][1]) == ("failed", source)
+
+
 def test_the_inner_layers_show_the_pit_where_the_total_is_thinner_elsewhere():
     places = Plane(np.empty((0, 25, 60)), 250, 100).places
     inner = 100 - 80 * np.exp(-(abs((places - ASIDE) / 500) ** 2))
     outer = 200 + 200 * np.exp(-(abs((places - ASIDE) / 900) ** 2)) - 150 * (abs(places + 900) < 500)
     assert abs(find_fovea(Plane(np.array([inner + outer, inner, outer]), 250, 100)).place_um - ASIDE) < 10
     assert not find_fovea(Plane(np.full((3, 25, 60), np.nan), 250, 100)).found
+    assert not find_fovea(Plane(inner[None, ::3], 750, 100)).found
 
 
 def test_motions_compose_and_undo():
@@ -96,11 +118,14 @@ def test_motions_compose_and_undo():
 
 
 @pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
-@pytest.mark.parametrize(("changes", "shift"), [({}, -2), ({"pairs.register": False}, 0)])
-@pytest.mark.parametrize("config", ["byol_me:smoke", "tc:smoke"])
-def test_pairs_join_the_slices_that_show_the_same_place(config, changes, shift, tmp_path):
-    table = listed(tmp_path, [EYE.scan(), EYE.scan(ASIDE, seed=1)], split="train")
+@pytest.mark.parametrize(
+    ("config", "changes", "order", "shift"),
+    [("byol_me:smoke", {}, 1, -2), ("tc:smoke", {}, -1, -2), ("tc:smoke", {"pairs.register": False}, 1, 0)],
+)
+def test_pairs_join_the_slices_that_show_the_same_place(config, changes, order, shift, tmp_path):
+    sides = ["superior", "superior" if order == 1 else "inferior"]
+    table = listed(tmp_path, [EYE.scan(), EYE.scan(ASIDE, seed=1)[::order]], split="train", first_slice=sides)
     store = octjax.prepare(table, tmp_path / "store", (80, 128), slices="all")
     task = plan_task(read_spec(octjax.load_config(config, changes), "pretrain"), store)
     first, later = PartnerIndex(task.table(task.rows("train")), task.model.rule).partners(np.arange(25))
-    assert len(first) == 25 + shift and set(later - 25 - first) == {shift}
+    assert len(first) == 25 + shift and set(np.arange(25)[::order][later - 25] - first) == {shift}

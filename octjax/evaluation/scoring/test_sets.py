@@ -14,7 +14,7 @@ from octjax.evaluation.scoring.renaming import Renames, renamed, their_classes, 
 from octjax.evaluation.scoring.scorer import EVERYONE, FEWEST_TEST_PATIENTS, Group
 from octjax.evaluation.scoring.subgroups import column_of, group_units
 from octjax.inference.labels import Head
-from octjax.inference.pooling import Pooler
+from octjax.inference.pooling import Pooler, has_only_centres
 from octjax.inference.reference import Features
 from octjax.metrics import Weights
 from octjax.statistics import patient_weights
@@ -68,7 +68,7 @@ class TestSet:
         if not len(units.rows):
             raise InputError(
                 f"No test scan of {store.path} can be pooled for its {scoring.unit} ({units.reasons}). "
-                "Choose another --unit.",
+                + ("Prepare it with --slices all." if has_only_centres(store) else "Choose another --unit."),
                 "no-unit",
             )
         subgroups = {column_of(x): group_units(x, store, units, labels.task.codes) for x in scoring.subgroups}
@@ -110,7 +110,7 @@ class TestSet:
     def met_by(self, pooler: Pooler) -> "TestSet":
         """Refuses a store that lacks the slices which this pooler needs, and notes any unusual numbers."""
         pooler.check_slices(self.store)
-        return replace(self, unusual_slices=pooler.caution(np.bincount(self.units.index)))
+        return replace(self, unusual_slices=pooler.caution(np.bincount(self.units.index), self.scoring.unit))
 
     def among(self, scans: np.ndarray) -> "TestSet":
         """Returns the same units and resamples, with only the marked scans of the store."""

@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import pandas as pd
 import safetensors.numpy
 from flax.serialization import msgpack_restore, msgpack_serialize
 from ml_collections import ConfigDict
@@ -65,6 +66,8 @@ class Job:
     """A safetensors file: the encoder to start from, or the model to test."""
     reduction: bytes = field(default=b"", repr=False)
     """Another, with what the organiser has fitted to public scans for `private_head`."""
+    public: bytes = field(default=b"", repr=False)
+    """Of a private job, short digests of the scans that it takes to be public, with spaces between them."""
 
     def check(self) -> "Job":
         """Returns the job, unless a consortium cannot run it."""
@@ -170,6 +173,17 @@ class Job:
         task = self.task_class.build(self.spec, terms, initial, store, self.label)
         return task if terms.sums is None else fit_task(task, terms.sums)
 
+    def check_other_scans(self, store: Store) -> None:
+        """Refuses a private job whose start or reduction has learnt from this site's patients."""
+        if self.public and short_digests(store.scans[store.scans["split"] != "test"]) & {
+            *self.public.split()
+        }:
+            raise Refusal(
+                "some of its scans are among those of config.start_from or privacy.public_data, so ε would "
+                "not cover them. Use other, public scans",
+                "not-private",
+            )
+
     def model(self, folder: Path) -> Model:
         """Returns the model to test."""
         return read_models(self._file(folder), "float32")[0]
@@ -187,7 +201,8 @@ class Job:
 
     @property
     def _files(self) -> dict[str, bytes]:
-        return {"weights": self.weights} | ({"reduction": self.reduction} if self.reduction else {})
+        optional = {"reduction": self.reduction, "public": self.public}
+        return {"weights": self.weights} | {name: content for name, content in optional.items() if content}
 
     @property
     def _values(self) -> dict[str, Any]:
@@ -209,6 +224,11 @@ class Job:
         if not (path := folder / "weights.safetensors").exists():
             write_whole(path, self.weights)
         return path
+
+
+def short_digests(scans: pd.DataFrame) -> set[bytes]:
+    hashes = scans.reindex(columns=["source_hash", "pixel_hash"]).stack().dropna()
+    return {text[:16].encode() for text in hashes}
 
 
 def digest(content: bytes | memoryview) -> str:

@@ -17,13 +17,14 @@ from octjax.errors import BadOption, InputError, TrainingError, warn
 from octjax.federation.core.messages import printable
 from octjax.federation.network.hub import Link
 from octjax.federation.network.identity import known_fingerprints
-from octjax.federation.network.jobs import FETCHED, Job
+from octjax.federation.network.jobs import FETCHED, Job, short_digests
 from octjax.federation.network.kits import Kit
 from octjax.inference.files import save_encoder, save_models
 from octjax.inference.labels import LabelModel
 from octjax.inference.load import load_model
 from octjax.ingest.staging import temporary_folder
 from octjax.privacy.ledger import Ledger
+from octjax.storage.learnt_from import seen_by
 from octjax.storage.migrations.run import former_defaults
 from octjax.storage.run import Run
 from octjax.targets.codes import as_codes
@@ -82,6 +83,11 @@ def training_job(
         values["task"]["codes"] = as_codes(codes)
     sites = sorted(set(map(str, spec.federated.sites or sites)))
     files = {"weights": weights, "reduction": safetensors.numpy.save(x) if (x := initial.reduction) else b""}
+    if spec.is_private:
+        seen = [initial.public, seen_by(initial.run) if initial.run else None]
+        files["public"] = b" ".join(
+            sorted({x for one in seen if one is not None for x in short_digests(one)})
+        )
     return Job(workdir.resolve().name, sites, json.loads(json.dumps(values)), label, *past, **files)  # type: ignore[arg-type]
 
 

@@ -75,6 +75,7 @@ class SiteJob:
             _check_unmasked(kit, rules)
         self.ledger = Ledger(kit.path)
         rules.check_budget(self.ledger, job)
+        job.check_other_scans(store)
         self.name, self.job, self.terms, self.store, self.rules = kit.name, job, terms, store, rules
         self.folder = kit.path / "jobs" / job.name
         self.folder.mkdir(parents=True, exist_ok=True)

@@ -10,11 +10,12 @@ from octjax.common.threads import in_order
 from octjax.data.registration import Motion, register_visits
 from octjax.errors import warn
 from octjax.targets.segmentation.base import Segmentation
-from octjax.targets.segmentation.fovea import Fovea, find_fovea
+from octjax.targets.segmentation.fovea import SPARSEST_UM, SURE, Fovea, find_fovea
 from octjax.targets.segmentation.maps import FOVEA_COLUMNS, VISIT, Volume
 
-MOST_APART_UM = 400.0
-"""A registration that leaves two foveas further apart has failed, however well the images match."""
+SURE_APART_UM, DOUBTFUL_APART_UM = 100.0, 400.0
+"""A registration that leaves two foveas further apart has failed, however well the images match. A doubtful
+fovea is then given up too, as either may be the one that is wrong."""
 CLEARLY_SURER = 0.05
 
 
@@ -31,7 +32,7 @@ def follow(scans: pd.DataFrame, volumes: Sequence[Volume], target: Segmentation)
         warn(
             f"No fovea was found in {lost:,} of the volumes, so their grid lies on the middle, and they have "
             f"no change in visits.csv. Give the columns {' and '.join(FOVEA_COLUMNS)}, or use a model that "
-            "traces an inner layer too.",
+            f"traces an inner layer too. The B-scans must lie within {SPARSEST_UM:g} µm of each other.",
             "no-fovea",
         )
     if failed := sum(bool(one.registered and not one.registered.motion) for one in found):
@@ -58,12 +59,18 @@ def _follow(visits: list[Volume], of_layers: bool) -> list[Volume]:
     places = first.plane(first.maps).places
     for number, found in enumerate(register_visits([x.plane(x.views) for x in visits])[1:], 1):
         own, motion = visits[number], found.motion
-        both = all(x.fovea and x.fovea.found for x in (first, own))
-        if motion and both and abs(motion(own.centre_um) - first.centre_um) > MOST_APART_UM:
-            motion = None
+        if motion and first.fovea and own.fovea and first.fovea.found and own.fovea.found:
+            sure = min(first.fovea.confidence, own.fovea.confidence) >= SURE
+            if abs(motion(own.centre_um) - first.centre_um) > (SURE_APART_UM if sure else DOUBTFUL_APART_UM):
+                motion, own, visits[0] = None, _unless_doubtful(own), _unless_doubtful(first)
         change = motion and first.plane(own.plane(own.maps).at(motion.inverse(places)) - first.maps)
         visits[number] = own._replace(registered=found._replace(motion=motion), change=change)
     return _with_surest_fovea(visits)
+
+
+def _unless_doubtful(volume: Volume) -> Volume:
+    confidence = volume.fovea.confidence if volume.fovea else 1.0
+    return volume if confidence >= SURE else volume._replace(fovea=Fovea(confidence=confidence))
 
 
 def _with_surest_fovea(visits: list[Volume]) -> list[Volume]:
@@ -110,10 +117,12 @@ def courses(
     """Returns a row for each visit of each eye that has several, with the means of its measurements.
 
     Both tables of measurements are indexed by rows of `scans`. Protocols are never mixed. A visit has no
-    change if it, or the eye's first, has a row that is `unplaced` for want of a fovea.
+    change if it, or the eye's first, has only rows that are `unplaced` for want of a fovea.
     """
     table = scans.reindex(columns=VISIT).loc[of_scans.index].assign(scans=1).join([of_scans, of_volumes])
     table["unplaced"] = table.index.isin(unplaced)
+    retaken = ~table.groupby(VISIT, dropna=False)["unplaced"].transform("all")
+    table = table[~(table["unplaced"] & retaken)]
     measures, eye = [*of_scans, *of_volumes], ["patient_id", "eye", "protocol"]
     visits = table.dropna(subset=VISIT[:3]).groupby([*eye, "day"], dropna=False)
     table = visits[["scans", "unplaced"]].sum().join(visits[measures].mean()).reset_index()

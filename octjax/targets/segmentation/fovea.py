@@ -16,6 +16,8 @@ FOUND, SURE = 0.5, 0.8
 """Below the first confidence a pit is not believed, and from the second no other is sought."""
 REACH_UM, RIMS_UM = 1_800.0, (750.0, 1_250.0)
 """A pit is sought so far from the middle. The wider rim is for shallow pits, as after a premature birth."""
+SPARSEST_UM = 600.0
+"""With B-scans further apart, the central sector depends on where they happen to cut the pit."""
 INNER_SHARE = 1 / 3
 """Of the retina's thickness. The layers down to the inner plexiform make up about so much."""
 _STEP_UM = 75.0
@@ -34,6 +36,8 @@ class Fovea(NamedTuple):
 
 def find_fovea(thickness: Plane) -> Fovea:
     """Takes the total thickness in µm, and then that of any layers from the top down."""
+    if thickness.slice_um > SPARSEST_UM:
+        return Fovea()
     total, *layers = thickness.values
     maps = [total]
     if layers:

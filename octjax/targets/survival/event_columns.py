@@ -102,7 +102,10 @@ class EventTable:
         else:
             days = self._of_eye(days, cells) + self._origin(cells, duration)
         # A rounded duration means the visit that it rounds from, whose scan must not seem to come before it.
-        precision = DAYS_PER_UNIT[unit] / (20 if (numbers % 1).any() else 2)
+        fine = (numbers % 1).any()
+        if self.task.event_times == "own":
+            fine = (numbers % 1 > 0).groupby(self.store.scans["patient_id"]).transform("any")
+        precision = DAYS_PER_UNIT[unit] / (2 + 18 * fine)
         return days if unit == self.clock else self.visits.nearest(days, precision)
 
     def _unit(self, cells: pd.Series) -> str:
@@ -143,6 +146,7 @@ class EventTable:
         plain = {code.lower() for code in others} <= _NO and not _INVERTED.search(task.label)
         plain &= task.follow_up_label != Task.follow_up_label
         unclear = len(others) > 1 and not task.negative if task.positive else not plain
+        unclear |= task.event_times == "own" and not (others or task.negative)
         if unclear or not events & present:
             codes = sorted(present)
             example = (

@@ -126,7 +126,7 @@ class Forecast(Target):
         sentence = (
             "An event lies between the visit that found it and the last one free of it, if that is known."
         )
-        if task.event_times == "exact" or task.protocol == "emre":
+        if task.event_times in ("exact", "own") or task.protocol == "emre":
             sentence = "The time of each event is taken as exact."
         competing = task.competing_label or f"{task.label} {' or '.join(task.competing_status or ())}"
         if task.competes:
@@ -202,7 +202,7 @@ def _last_free(
 ) -> tuple[pd.Series, pd.Series]:
     """Returns when each eye was last known to be free of the event, and whether its scans show that."""
     task, exact, nowhere = table.task, event.fillna(seen), pd.Series(False, event.index)
-    if task.event_times == "exact" or task.protocol == "emre":
+    if task.event_times in ("exact", "own") or task.protocol == "emre":
         return exact, nowhere
     last, end_is_visit = table.visits.last_free(event, seen, trusted=task.event_times == "visits")
     free = last.mask(end_is_visit & event.isna() & (seen != competing)).fillna(exact)

@@ -24,6 +24,10 @@ from octjax.targets.survival.hazards import HazardCalibration
 from octjax.targets.survival.intervals import Times, cut_spans, without_thin_intervals
 
 DEFAULT_HORIZONS_DAYS = (183.0, 365.0)
+_FITTED = {
+    False: "It was fitted by maximum likelihood, and its hazards were calibrated on validation.",
+    True: "It was fitted to its likelihood, and its hazards were then calibrated.",
+}
 
 
 class TimeToEvent(Forecast):
@@ -61,8 +65,8 @@ class TimeToEvent(Forecast):
             f"The outcome is the time from a scan to its eye's {self.task.label}, censored at "
             f"{self.task.follow_up_label}. Only scans before the event{self.at_risk_clause} are used. The "
             "model gives a constant hazard in each of six intervals, which begin 0, 3, 6, 12, 24 and 48 "
-            "months after the scan. It was fitted by maximum likelihood, and its hazards were calibrated "
-            f"on validation. {self.timing}"
+            "months after the scan. "
+            f"{_FITTED[self.task.event_times == 'own']} {self.timing}"
         )
 
     def read(self, store: Store) -> tuple[Targets, dict[str, int]]:
@@ -149,9 +153,12 @@ class TimeToEvent(Forecast):
         assert isinstance(calibration, HazardCalibration)
         for days in filter(len, [self.horizons, fit.horizons_days]):
             if max(days) > calibration.followed_days:
+                who = (
+                    "scan is known to have been" if self.task.event_times == "own" else "validation scan was"
+                )
                 warn(
-                    f"No validation scan was followed for over {calibration.followed_days:g} days, so the "
-                    f"risk by {max(days):g} days is extrapolated.",
+                    f"No {who} followed for over {calibration.followed_days:g} days, so the risk by "
+                    f"{max(days):g} days is extrapolated.",
                     "extrapolated",
                 )
             columns |= dict(zip(map(_risk_by, days), calibration.risks_by(outputs, days).T, strict=True))

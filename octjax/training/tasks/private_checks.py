@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from octjax.common.spreadsheets import as_text
-from octjax.errors import BadConfig, InputError, some
+from octjax.errors import BadConfig, InputError, some, warn
 from octjax.networks.vit import ViT
 from octjax.storage.learnt_from import has_no_patient, seen_by
 from octjax.storage.overlap import patients_seen
@@ -42,13 +42,19 @@ def check_patients(task: TrainingTask) -> None:
         )
     if (run := task.initial.run) and not run.at_sites:
         check_other_patients("The run in config.start_from learnt from", seen_by(run), task)
+    elif run:
+        warn(
+            "Only its sites know whom the run in config.start_from learnt from. If this hospital was one of "
+            "them, ε does not cover what it keeps of these patients.",
+            "not-private",
+        )
     if (public := task.initial.public) is not None:
         check_other_patients("The store in config.privacy.public_data has", public, task)
 
 
 def check_label(task: Task) -> None:
     """Refuses a forecast whose reading of one eye's follow-up depends on other patients' visits."""
-    exact = task.event_times == "exact" or task.protocol == "emre"
+    exact = task.event_times == "own"
     if task.is_forecast and (
         not exact or task.last_free_label or task.competes or task.left_stage in ("event", "censored")
     ):

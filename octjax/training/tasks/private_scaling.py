@@ -1,7 +1,6 @@
 """What a private run has found besides its weights: noisy counts, centres, sizes and a calibration."""
 
 import math
-import sys
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +26,7 @@ def as_paid_for(
     """Returns the head with noisy counts. Its outputs are calibrated, so its threshold follows from those."""
     classes, calibration, caution = scaling["classes"], head.calibration, TOO_FEW * bool(scaling["doubtful"])
     if isinstance(calibration, HazardCalibration):  # How long anybody was followed is not known.
-        calibration = replace(calibration, followed_days=sys.float_info.max, caution="")
+        calibration = replace(calibration, followed_days=calibration.horizons_days[-1], caution="")
     elif calibration:
         threshold = math.log(classes[1] / classes[0]) if target.positive_class else 0.0
         calibration = replace(calibration, threshold=threshold, goal=BY_SHARE, caution="")

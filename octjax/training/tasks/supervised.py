@@ -120,8 +120,8 @@ class SupervisedTask(TrainingTask):
             declared_task(spec.task, label),
             "label_count and validation_share draw from all sites' scans",
         )
-        if spec.is_private and task.is_forecast:  # Otherwise all eyes' visits decide how each is read.
-            task = replace(task, event_times=task.event_times or "exact")
+        if spec.is_private and task.is_forecast and task.event_times != "visits":
+            task = replace(task, event_times="own")
         return Needs(
             task.columns, task, f"{reason} together" * bool(spec.label_count or spec.validation_share)
         )
