@@ -2,7 +2,7 @@
 
     python benchmarks/loopback.py python benchmarks/consortium_round.py --workdir DIR --json FILE
 
-Each site takes one step on two tiny scans, so a round is nearly all overhead. Its time is everything between
+Each site takes one step on four tiny scans, so a round is nearly all overhead. Its time is everything between
 two rounds' ends: that step, sending, averaging, validating at each site, and saving a checkpoint.
 The same processes run the job with masks, which is the default, and then without.
 """
@@ -45,9 +45,10 @@ def follow(
                 memory.append(round(peak / 1e6))
                 peak = 0
             time.sleep(0.1)
+    run = job.result()
     seconds = np.diff(ends)[WARM_UP - 1 :]
     spread = {"median": np.median(seconds), "shortest": seconds.min(), "longest": seconds.max()}
-    return job.result(), {name: round(float(x), 2) for name, x in spread.items()}, memory
+    return run, {name: round(float(x), 2) for name, x in spread.items()}, memory
 
 
 def main() -> None:
@@ -64,7 +65,7 @@ def main() -> None:
         store = octjax.prepare(manifest, args.workdir / f"{site}-store", size=(32, 40), split="80/20/0")
         flags[site] = ["--data", store.path, "--label", "age", "--min-patients", 2]
         flags[site] += ["--secure-aggregation", "optional"]
-    changes = {"encoder.architecture": "resnet50", "batch_size": 2, "federation.local_steps": 1}
+    changes = {"encoder.architecture": "resnet50", "batch_size": 4, "federation.local_steps": 1}
     config = octjax.load_config("supervised:smoke", changes | {"rounds": args.rounds})
 
     os.environ["JAX_LOG_COMPILES"] = "1"

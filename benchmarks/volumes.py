@@ -35,6 +35,7 @@ from backbones import take_turns
 from throughput.records import hardware, save, versions
 
 import octjax
+from octjax.inference.files import save_encoder
 
 SLICES = 25
 
@@ -85,27 +86,30 @@ def rates(folder: Path, count: int, seconds: float) -> dict[str, Any]:
     bare, pixels = octjax.load_encoder(encoder), np.array(store.images)
     turns = {"bare": lambda: bare.embed(pixels), "store": lambda: octjax.predict(model, store)}
     taken = take_turns(turns | {"files": lambda: octjax.predict(model, manifest)}, seconds)
-    ratios = {name: round(statistics.median(np.divide(taken["bare"], x)), 3) for name, x in taken.items()}
+    ratios = {name: round(float(np.median(np.divide(taken["bare"], x))), 3) for name, x in taken.items()}
     speeds = {name: round(len(store) / statistics.median(x), 1) for name, x in taken.items()}
     return {"volumes": count, "slices_per_second": speeds, "over_bare": ratios}
 
 
 def peaks(folder: Path, count: int, seed: int = 0) -> dict[str, int]:
     manifest, store, model = generate(folder, count, (96, 128), seed), folder / "store", folder / "model"
-    evaluating = "--config label_efficiency:smoke --label ill --unit visit --encoder x=random:resnet_tiny"
+    evaluating = "--config label_efficiency:smoke --label ill --unit visit --encoder"
+    tiny = octjax.load_encoder("random:resnet_tiny").at_size((48, 64))
+    save_encoder(tiny, encoder := folder / "tiny.safetensors", 1, 1)
     commands = {
         "prepare": [manifest, "--out", store, "--slices", "all", "--size", "96x128"],
-        "embed": ["--encoder", "random:resnet_tiny", "--data", store, "--out", folder / "features.npz"],
-        "evaluate": [*evaluating.split(), "--data", store, "--workdir", model],
-        "predict": ["--model", model, "--data", manifest, "--out", folder / "risks.csv"],
+        "embed": ["--encoder", encoder, "--data", store, "--out", folder / "features.npz"],
+        "evaluate": [*evaluating.split(), f"x={encoder}", "--data", store, "--workdir", model],
+        "predict": ["--model", model, "--data", store, "--out", folder / "stored.csv"],
+        "predict, from files": ["--model", model, "--data", manifest, "--out", folder / "risks.csv"],
     }
-    return {name: peak_mb([name, *words]) for name, words in commands.items()}
+    return {name: peak_mb([name.partition(",")[0], *words]) for name, words in commands.items()}
 
 
 def peak_mb(words: list[Any]) -> int:
     """A child's `ru_maxrss` would start at this process's size, so it reads its own high-water mark."""
     code = (
-        "import re, sys; from octjax.__main__ import main; assert not main(sys.argv[1:]); "
+        "import re, sys; from octjax.__main__ import main; assert not main(); "
         r"print(re.search(r'VmHWM:\s*(\d+)', open('/proc/self/status').read())[1])"
     )
     ended = subprocess.run([sys.executable, "-c", code, *words], cwd=throughput.CHECKOUT, capture_output=True)

@@ -71,6 +71,8 @@ def _tune_own_process() -> None:
     atexit.register(gc.freeze)
     # After each small product, OpenBLAS's idle threads would keep their cores busy for far longer.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")  # 2¹⁶ cycles
+    # Arrow's own allocator would hold a second heap, which grows with the table of scans.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
 
 
 def _remove_what_killed_commands_left() -> None:

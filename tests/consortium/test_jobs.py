@@ -387,6 +387,20 @@ def test_bad_updates_never_reach_the_model_and_a_run_below_its_quorum_resumes(
     assert difference(run, threads.run(config, "sex")) < 1e-5  # Its shares are rounded otherwise.
 
 
+def test_a_round_that_is_not_finite_at_one_of_three_masked_sites_changes_nothing(threads, monkeypatch):
+    fit, seen = SiteJob.fit, {}
+
+    def spoilt(self, message, on_step):
+        seen[message.config.round] = message.weights.params["head"]["kernel"], message.config.rounds_used
+        reply = fit(self, message, on_step)
+        return reply._replace(summand=None) if (self.name, message.config.round) == ("site2", 1) else reply
+
+    monkeypatch.setattr(SiteJob, "fit", spoilt)
+    threads.run(octjax.load_config("supervised:smoke", {"rounds": 3}), "sex")
+    assert threads.state == "finished" and "in round 2 to unmask it" in threads.notes
+    np.testing.assert_equal(seen[2], seen[1])
+
+
 def test_three_sites_unmask_nothing_without_one_and_begin_a_round_again_for_one_that_restarted(
     threads, difference, monkeypatch
 ):

@@ -15,6 +15,7 @@ from octjax.federation.core.bins import MOST_SCANS, stand_ins
 from octjax.federation.core.fixed_point import layout, layout_of_weights
 from octjax.federation.core.masks import FEWEST_SITES, Unmasked
 from octjax.federation.core.messages import (
+    ClientMetrics,
     Cohort,
     FitIns,
     FitRes,
@@ -34,6 +35,7 @@ from octjax.runtime.devices import DataMesh
 from octjax.training.objectives.base import Weights
 from octjax.training.tasks.base import Terms
 
+NOT_FINITE = "its training was not finite"
 SPARE_BYTES = 2**24
 """How much larger than its request a reply may be, besides a site's own weights."""
 
@@ -92,6 +94,14 @@ class Remote:
         purpose, fewest = next(iter(requests.values())).purpose, self._fewest(quorum, len(requests))
         summation = self._summation(fewest, spare, sizes or {}, **options)
         total = summation.total(requests)
+        if not total and self.masked and set(summation.faults.values()) == {NOT_FINITE}:
+            # Trying again would end alike, so the round is wasted, as one without any finite update is.
+            warn(
+                f"Too few sites' training was finite in {purpose} to unmask it, so it changed nothing.",
+                "not-finite",
+            )
+            wasted = FitRes(None, Weights({}, {}, {}), ClientMetrics(False, 0, {"loss": np.nan}, 0, None))
+            return Total({}, dict.fromkeys(summation.faults, wasted), Cohort())
         self._check_quorum(purpose, len(requests), summation.faults, 0 if total else fewest)
         if total or quorum == "none":
             return total or Total({}, {}, Cohort())
@@ -117,10 +127,11 @@ class Remote:
         first, kept = next(iter(requests.values())), next(iter(states.values())).weights
         self.begin_round(first.config.round, first.config.rounds, hooks)
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(kept))
-        check = partial(_check_update, first.weights, kept)
-        total = self.add_up(requests, "the job's", sizes=shares, check=check, more_bytes=size)
-        for site, reply in total.replies.items():
-            states[site] = ClientState(reply.kept, None, np.asarray(states[site].rounds + 1, np.int32))
+        options = {"check": partial(_check_update, first.weights, kept), "more_bytes": size}
+        total = self.add_up(requests, "the job's", sizes=shares, **options)
+        for site in total.sites:
+            kept = total.replies[site].kept
+            states[site] = ClientState(kept, None, np.asarray(states[site].rounds + 1, np.int32))
         for _ in range(sum(request.config.steps for request in requests.values())):
             hooks.on_step()
         return total
@@ -213,7 +224,7 @@ def _check_update(shared: Weights, kept: Weights, reply: Any) -> None:
     if not isinstance(reply, FitRes):
         return
     if reply.summand is None or not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(reply.kept)):
-        raise InputError("its training was not finite", "not-finite")
+        raise InputError(NOT_FINITE, "not-finite")
     if (
         form(reply.kept) != form(kept)
         or not layout_of_weights(shared).items() <= layout(reply.summand).items()
