@@ -8,7 +8,17 @@ from typing import Any
 __version__ = "0.1.0"
 
 # Each name is imported when first used, so that `import octjax` and `octjax --help` are quick.
-STARTING_JAX = ("evaluate", "explain", "export", "federate", "predict", "pretrain", "train", "validate")
+STARTING_JAX: tuple[str, ...] = (
+    "evaluate",
+    "explain",
+    "export",
+    "federate",
+    "predict",
+    "pretrain",
+    "train",
+    "validate",
+)
+STARTING_JAX += ("audit", "select")
 _HOMES = {name: f"commands.{name}" for name in (*STARTING_JAX, "inspect", "prepare", "report", "simulate")}
 _HOMES |= {
     "InputError": "errors",

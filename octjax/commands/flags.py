@@ -41,6 +41,8 @@ COMMANDS: dict[str, tuple[str, ...]] = {
     "pretrain": _TRAINING,
     "train": _TRAINING,
     "federate": _TRAINING,
+    "select": (),
+    "audit": (),
     "evaluate": (_CONFIG,),
     "embed": (HOSTS,),
     "predict": (_SCANS,),
