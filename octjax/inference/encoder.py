@@ -137,6 +137,9 @@ class Encoder:
             self, network=self.network.clone(dtype=jnp.dtype("float32"), remat=False).with_variants(None)
         )
 
+    def without_variants(self) -> "Encoder":
+        return replace(self, network=self.network.with_variants(()))
+
     def shares_layers(self, other: "Encoder", shape: tuple[int, ...]) -> bool:
         """Whether the two do the same to scans of this shape, at least in their first layers."""
         ours, theirs = (one.variables["encoder"] for one in (self, other))

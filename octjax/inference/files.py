@@ -43,6 +43,8 @@ PREDICTORS = "predictors.safetensors"
 """The file of a run's heads."""
 READOUT_KEY = "readout"
 """An export's readout, in its metadata, as PyTorch's strict loading refuses any further tensor."""
+READOUT_MARK = "these_features_need_octjax_or_export_with_backbone"
+"""A tensor by which that loading fails, unless the backbone was asked for."""
 _PLAIN_FIELDS = ("name", "task_name", "preparation", "source", "digest")
 
 Tensors = dict[str, np.ndarray]
@@ -78,7 +80,8 @@ def save_models(
 def read_encoder(file: TensorFile, dtype: DTypeLike) -> Encoder:
     """Reads a run's file, or an export, whose weights have PyTorch's names."""
     with _refusing_damage(file.path):
-        encoder = _restore(file.path, json.loads(file.metadata[ENCODER_KEY]), file.tensors, dtype)
+        tensors = {name: x for name, x in file.tensors.items() if name != READOUT_MARK}
+        encoder = _restore(file.path, json.loads(file.metadata[ENCODER_KEY]), tensors, dtype)
         if encoded := file.metadata.get(READOUT_KEY):
             return encoder.with_readout(safetensors.numpy.load(base64.b64decode(encoded)))
     return encoder

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -17,7 +18,7 @@ from octjax.common.spreadsheets import as_csv
 from octjax.common.wording import risk_text, with_article
 from octjax.errors import BadOption, InputError, warn
 from octjax.inference.encoder import Encoder
-from octjax.inference.model import Model, Request
+from octjax.inference.model import Model, Portable, Request
 from octjax.inference.pooling import Pooler
 from octjax.inference.reference import Features, FeatureStatistics, caution_of
 from octjax.inference.scans import identifying_columns, scans_for, unit_columns
@@ -132,29 +133,67 @@ class LabelModel(Model):
         `shares` have one row. Without `positions`, they are one whole volume, from its superior end.
         `predict` takes the same steps, but those after the encoder on the host, in float64.
         """
+        features = self._features(variables, scans)
+        return {"features": features} | self._answer(features, len(scans), positions)
+
+    def _features(self, variables: Any, scans: Array) -> Array:
         features, forecaster = self.backbone.apply(variables, scans), self.backbone.forecaster
+        if not forecaster or self.synthesis_days is None:
+            return features
         with full_precision():
-            if forecaster and self.synthesis_days is not None:
-                days = jnp.full(len(scans), self.synthesis_days, jnp.float32)
-                features = (features + forecaster.apply(variables["forecaster"], features, days)) / 2
-            answers: dict[str, Any] = {"features": features}
+            days = jnp.full(len(scans), self.synthesis_days, jnp.float32)
+            return (features + forecaster.apply(variables["forecaster"], features, days)) / 2
+
+    def _answer(self, features: Any, count: Any, positions: Array | None = None) -> dict[str, Any]:
+        """Of a unit's features, any rows after the first `count` are padding."""
+        with full_precision():
             if pooler := self.head.pooler:
-                count = len(scans)
-                places = jnp.linspace(-1, 1, count) * (count > 1) if positions is None else positions
-                unit: Any = (
-                    self.head.probe,
-                    self.target,
-                    features[None],
-                    places[None],
-                    np.ones((1, count), bool),
+                rows = jnp.arange(len(features))
+                places = (
+                    (2 * rows - count + 1) / jnp.maximum(count - 1, 1) if positions is None else positions
                 )
-                answers |= {"outputs": pooler(*unit), "shares": pooler.shares(*unit)[0]}
+                unit: Any = self.head.probe, self.target, features[None], places[None], (rows < count)[None]
+                answers = {"outputs": pooler(*unit), "shares": pooler.shares(*unit)[0]}
             else:
-                answers["outputs"] = self.head.probe(features)
+                answers = {"outputs": self.head.probe(features)}
         if calibration := self.head.calibration:
             answers["risks"] = calibration.risks(answers["outputs"])
             answers["decisions"] = calibration.decide(answers["outputs"])
         return answers
+
+    def portable(self) -> Portable:
+        target, plain = self.target, replace(self, encoder=self.backbone.without_variants())
+
+        def named(answers: dict[str, Array]) -> dict[str, Array]:
+            if "risks" not in answers:
+                return {"predicted": x[:, 0] if (x := answers["outputs"]).shape[1] == 1 else x}
+            found = {"risks": (risks := answers["risks"]), "logits": answers["outputs"]}
+            found |= {"predicted": answers["decisions"]} if target.predicts_classes else {}
+            return found | (
+                {"risk": risks[:, -1]} if target.positive_class or not target.predicts_classes else {}
+            )
+
+        def each(scans: Array) -> dict[str, Array]:
+            if self.head.pooler:
+                return {"features": plain._features(self.variables, scans)}
+            return named(plain.apply(self.variables, scans))
+
+        about: dict[str, Any] = {
+            "task": self.task_name,
+            "per": self.per,
+            "classes": target.class_names * target.predicts_classes,
+        }
+        about |= {"horizons_days": getattr(self.head.calibration, "horizons_days", [])}
+        about |= {"threshold": self.describe()["threshold"], "preparation": self.preparation}
+        return Portable(
+            each,
+            lambda scans: named(jax.jit(self.apply)(self.variables, scans)),
+            tuple(self.preparation["size"]),
+            3,
+            not (self.preparation["spacing_um"] or self.preparation["remove_white_borders"]),
+            about,
+            (lambda features, count: named(self._answer(features, count))) if self.head.pooler else None,
+        )
 
     def inputs(self, features: Features) -> Features:
         """Returns what the head takes, given the encoder's features."""

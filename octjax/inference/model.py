@@ -51,6 +51,25 @@ class Request(NamedTuple):
     """Writes the page of maps and courses."""
 
 
+Answers = dict[str, Array]
+
+
+class Portable(NamedTuple):
+    """A model as plain functions that hold its weights, for another runtime."""
+
+    each: Callable[[Array], Answers]
+    """Gives a row for each of a batch of scans."""
+    reference: Callable[[Array], Answers]
+    """Gives the final answers as octjax usually computes them."""
+    size: tuple[int, int]
+    channels: int
+    resizes: bool
+    """Whether scans of any other size are simply resized."""
+    about: dict[str, Any]
+    together: Callable[[Array, Array], Answers] | None = None
+    """Gives one row for a unit, from the one output of `each` with padding, and the number of its slices."""
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Model:
     """All that answers one task from a scan. A subclass in a file of `inference/` is chosen by its `kind`."""
@@ -85,6 +104,10 @@ class Model:
 
     def apply(self, variables: Any, scans: UInt8[Array, "batch height width channels"]) -> dict[str, Array]:
         """Returns the answers for prepared scans, with a row for each. It is pure, so JAX can trace it."""
+        raise NotImplementedError
+
+    def portable(self) -> Portable:
+        """Returns the steps of `apply` without any faster kernels, and with the names that users see."""
         raise NotImplementedError
 
     @classmethod

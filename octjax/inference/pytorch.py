@@ -15,7 +15,14 @@ import safetensors.numpy
 from octjax.augment import LUMA
 from octjax.errors import InputError, warn
 from octjax.inference.encoder import Encoder
-from octjax.inference.files import ENCODER_KEY, READOUT_KEY, check_replaceable, describe_encoder, is_export
+from octjax.inference.files import (
+    ENCODER_KEY,
+    READOUT_KEY,
+    READOUT_MARK,
+    check_replaceable,
+    describe_encoder,
+    is_export,
+)
 from octjax.ingest.staging import staged_folder
 from octjax.networks.pretrained.checkpoint import CONFIG, PREPROCESSOR_CONFIG, WEIGHTS
 from octjax.networks.pretrained.family import family_of
@@ -31,8 +38,20 @@ logger = logging.getLogger(__name__)
 PICKLE_SUFFIX = ".pth"
 
 
-def export_encoder(encoder: Encoder, out: Path, reads: Sequence[object], overwrite: bool) -> None:
-    """Writes the file or the folder that `out` names, unless that would replace what the command `reads`."""
+def export_encoder(
+    encoder: Encoder, out: Path, reads: Sequence[object], overwrite: bool, bare: bool = False
+) -> None:
+    """Writes the file or the folder that `out` names, unless that would replace what the command `reads`.
+
+    An adapted encoder is written so that PyTorch takes it for a stock network only if it is asked for `bare`.
+    """
+    if encoder.readout and not bare and out.suffix != ".safetensors":
+        raise InputError(
+            "This encoder's features come from a readout, which PyTorch would silently leave out. Export a "
+            "whole model with --model --out FILE.onnx, or this encoder as FILE.safetensors. For the bare "
+            "network, whose own features are others, pass --backbone.",
+            "readout-lost",
+        )
     if out.suffix in (".safetensors", PICKLE_SUFFIX):
         if out.suffix == ".safetensors":
             check_replaceable(out, overwrite)
@@ -42,7 +61,7 @@ def export_encoder(encoder: Encoder, out: Path, reads: Sequence[object], overwri
             )
         check_output(out, reads, overwrite)
         out.parent.mkdir(parents=True, exist_ok=True)
-        _write_file(encoder, out)
+        _write_file(encoder, out, bare)
     elif out.suffix in PICKLE_SUFFIXES:
         raise InputError(
             f"A checkpoint's name ends in {PICKLE_SUFFIX} here, unlike {out}. Choose another --out.",
@@ -60,7 +79,7 @@ def export_encoder(encoder: Encoder, out: Path, reads: Sequence[object], overwri
         )
 
 
-def _write_file(encoder: Encoder, path: Path) -> None:
+def _write_file(encoder: Encoder, path: Path, bare: bool = True) -> None:
     """Writes the network alone. It takes three channels, like the stock models, even if trained on grey.
 
     A safetensors file loads back into octjax as it was. A pickle has the prefix that the weights came under,
@@ -86,13 +105,16 @@ def _write_file(encoder: Encoder, path: Path) -> None:
     }
     if readout := jax.tree.map(np.ascontiguousarray, encoder.readout):
         metadata[READOUT_KEY] = base64.b64encode(safetensors.numpy.save(readout)).decode()
+        tensors |= {} if bare else {READOUT_MARK: np.zeros(1, np.float32)}
     if path.suffix == PICKLE_SUFFIX:
         prefix = source["prefix"] if source else ""
         write_pickle(path, {prefix + name: array for name, array in family.as_state_dict(tensors).items()})
         logger.info(f"{path.name} cannot record its preprocessing, which is {metadata['preprocessing']}.")
     else:
         write_tensors(path, tensors, metadata)
-    if model:
+    if encoder.readout and not bare:
+        logger.info("octjax opens this file with its readout. For PyTorch, export it with --backbone.")
+    elif model:
         logger.info(f"The weights fit {model}{', with one input channel' * (channels == 1)}.")
     else:
         width = f" of width {network.width}" if network.width else ""
@@ -113,7 +135,7 @@ def _write_file(encoder: Encoder, path: Path) -> None:
             "encoder's. To keep the readout, export to a file that ends in .safetensors.",
             "readout-lost",
         )
-    elif encoder.readout:
+    elif encoder.readout and bare:
         warn(
             "PyTorch loads the backbone alone, whose pooled features are not this encoder's. The readout is "
             "in the file's metadata: octjax applies it. For PyTorch, see docs/how-to/pytorch.md.",

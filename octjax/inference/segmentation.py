@@ -17,7 +17,7 @@ from jaxtyping import Array
 from octjax.augment import Levels, normalise
 from octjax.errors import BadFile, InputError
 from octjax.inference.batches import InBatches
-from octjax.inference.model import Model, Request
+from octjax.inference.model import Model, Portable, Request
 from octjax.inference.segmented_folder import write_folder
 from octjax.ingest.decoding import scaled_uncropped
 from octjax.ingest.options import Options
@@ -74,6 +74,24 @@ class SegmentationModel(Model):
 
     def apply(self, variables: Any, scans: Array) -> dict[str, Array]:
         return dict(zip((self.target.array, "confidence"), self._function(variables, scans), strict=True))
+
+    def portable(self) -> Portable:
+        encoder = self.encoder and self.encoder.without_variants()
+        plain = replace(self, unet=self.unet.with_variants(()), encoder=encoder)
+
+        def settled(model: SegmentationModel, variables: Any, scans: Array) -> dict[str, Any]:
+            found = model.apply(variables, scans)
+            values, confidence = jax.vmap(self.target.settle)(found[self.target.array], found["confidence"])
+            return {self.target.array: values, "confidence": confidence}
+
+        return Portable(
+            partial(settled, plain, self.variables),
+            partial(jax.jit(partial(settled, self)), self.variables),
+            tuple(self.preparation["size"]),
+            3,
+            False,  # Its answers are in its own pixels.
+            {"task": self.task_name, "names": self.target.names, "preparation": self.preparation},
+        )
 
     def segment(self, images: Iterable[np.ndarray]) -> Iterator[Segmented]:
         """Yields what it finds in each uint8 scan of any size, which must be at the scale that it learnt."""

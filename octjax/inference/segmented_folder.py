@@ -222,7 +222,7 @@ def _write_measurements(
         named = pd.DataFrame(given_roles(scans.loc[values.index], roles, new.time))
         (folder / name).write_bytes(as_csv(named.join(values.round(_DIGITS))))
 
-    scans, measured, described, shown = new.scans, {}, {}, []
+    scans, measured, described, shown = new.scans, {}, {}, list[Any]()
     write(SCANS_TABLE, scans.assign(slice=source_slices(scans)), ["path", *VISIT[:3], "slice"], measures)
     named = pd.DataFrame(given_roles(scans, ["path", *VISIT], new.time))
     found = []

@@ -236,7 +236,7 @@ class ViT(Adjustable):
             x += resample(_parameter(self, "positions", learnt), (rows, columns), layout.resampling)[None]
         leading = _parameter(self, "class_token", (width,))[None]
         if layout.grid:  # kept apart, so that an export can give back the tensors that came in
-            leading += _parameter(self, "class_position", (width,))[None]
+            leading = leading + _parameter(self, "class_position", (width,))[None]
         if layout.registers:
             leading = jnp.concatenate([leading, _parameter(self, "registers", (layout.registers, width))])
         leading = jnp.broadcast_to(leading, (batch, *leading.shape))

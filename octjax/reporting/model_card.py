@@ -28,7 +28,7 @@ def model_card(models: Sequence[Model], file: Path, earlier: str = "") -> str:
         "aggregation": _aggregation,
         "with_article": with_article,
     }
-    card = template.render(models=models, sha256=sha256, **helpers) + "\n"
+    card = template.render(models=models, sha256=sha256, onnx=file.suffix == ".onnx", **helpers) + "\n"
     ours, heading, blank = card.partition(_AUTHORS)
     return ours + heading + (earlier.partition(_AUTHORS)[2] or blank)
 

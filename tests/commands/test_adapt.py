@@ -10,6 +10,7 @@ import pytest
 import scipy.linalg
 from causes import refused, warned
 from flax.traverse_util import flatten_dict
+from safetensors.numpy import load_file
 
 import octjax
 from octjax.augment import Preprocessing
@@ -84,8 +85,12 @@ def test_features_are_the_whitened_statistics_of_several_depths(run, store):
 
 
 def test_an_export_keeps_the_readout(run, store, tmp_path):
+    with refused("readout-lost", "--backbone"):
+        octjax.export(run, tmp_path / "adapted.pth")
     with warned("readout-lost"):
-        octjax.export(run, tmp_path / "adapted.safetensors")
+        bare = load_file(octjax.export(run, tmp_path / "bare.safetensors", backbone=True))
+    # One tensor more makes PyTorch's strict loading fail.
+    assert len(load_file(octjax.export(run, tmp_path / "adapted.safetensors"))) == len(bare) + 1
     original, exported = map(octjax.load_encoder, (run, tmp_path / "adapted.safetensors"))
     jax.tree.map(np.testing.assert_array_equal, exported.readout, original.readout)
     assert exported.network == original.network

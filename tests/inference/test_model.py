@@ -21,6 +21,7 @@ from octjax.inference.files import read_models, save_models
 from octjax.inference.labels import Probe
 from octjax.inference.load import load_model, load_models
 from octjax.inference.model import Model
+from octjax.networks.architectures import build_network
 from octjax.targets.segmentation.base import Segmented
 from octjax.targets.survival.hazards import OUTPUTS
 
@@ -147,3 +148,13 @@ def test_a_released_model_keeps_the_fingerprint_that_its_validations_recorded():
         "572175303d3e9006c9b35a4516c59745",
         "2e8d20962beda1bb11acdc05287d5565",
     ]  # by that release
+
+
+def test_applying_a_network_to_numpys_arrays_leaves_them_as_they_were():
+    network, images = build_network("dinov2_small"), np.zeros((1, 28, 28, 3), np.float32)
+    variables = jax.tree.map(
+        lambda x: np.broadcast_to(np.float32(1), x.shape),
+        jax.eval_shape(network.init, jax.random.key(0), images),
+    )
+    # These arrays are read-only, so adding to one in place would raise.
+    assert jax.eval_shape(lambda x: network.apply(variables, x), images).shape == (1, 384)

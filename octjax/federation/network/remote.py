@@ -127,7 +127,7 @@ class Remote:
         first, kept = next(iter(requests.values())), next(iter(states.values())).weights
         self.begin_round(first.config.round, first.config.rounds, hooks)
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(kept))
-        options = {"check": partial(_check_update, first.weights, kept), "more_bytes": size}
+        options: dict[str, Any] = {"check": partial(_check_update, first.weights, kept), "more_bytes": size}
         total = self.add_up(requests, "the job's", sizes=shares, **options)
         for site in total.sites:
             kept = total.replies[site].kept

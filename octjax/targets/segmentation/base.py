@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -163,6 +163,10 @@ class Segmentation:
     def decode(self, logits: Float[Array, "passes height width outputs"]) -> tuple[Array, Array]:
         """Returns the surfaces or mask, and the confidence, given several opinions of one scan."""
         raise NotImplementedError
+
+    def settle(self, values: Any, confidence: Any) -> Segmented:
+        """Applies any rule that what `decode` gave must obey, in NumPy or JAX."""
+        return Segmented(values, confidence)
 
     def finish(self, found: Segmented, scaled: Shape, size: Shape) -> Segmented:
         """Takes what `decode` gave for a scan that was `scaled` back to the scan's own `size`."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -137,11 +137,14 @@ class Surfaces(Segmentation):
         positions = (joined * rows).sum(axis=0, where=near) / joined.sum(axis=0, where=near)
         return positions.T, chances.sum(axis=0, where=near).clip(0, 1).T
 
+    def settle(self, values: Any, confidence: Any) -> Segmented:
+        xp, learnt = values.__array_namespace__(), np.array(self.learnt)
+        rows = in_order(values[learnt], confidence[learnt])[(learnt.cumsum() - 1).clip(0)]
+        return Segmented(*(xp.where(learnt[:, None], x, np.nan) for x in (rows, confidence)))
+
     def finish(self, found: Segmented, scaled: Shape, size: Shape) -> Segmented:
         learnt = np.array(self.learnt)
-        rows, confidence = np.full((2, *found.values.shape), np.nan)
-        confidence[learnt] = found.confidence[learnt]
-        rows[learnt] = in_order(found.values[learnt], confidence[learnt])
+        rows, confidence = self.settle(*(x.astype(float) for x in found))
         across = Resizing((1, scaled[1]), (1, size[1]), (1, size[1]))
         # Rounding could part two surfaces that meet, in the wrong order.
         rows = Resizing(scaled, size, size).layers(rows)
@@ -244,8 +247,10 @@ def in_order(rows: Rows, confidence: Rows) -> Rows:
 
     This is weighted isotonic regression down each column, by its formula of means over ranges.
     """
-    weights = np.maximum(confidence, 1e-6)
-    sums, totals = (np.pad(x.cumsum(axis=0), [(1, 0), (0, 0)]) for x in (weights * rows, weights))
-    means = ratio(sums[None, 1:] - sums[:-1, None], totals[None, 1:] - totals[:-1, None])  # first × last
-    lowest = np.fmin.accumulate(means[:, ::-1], axis=1)[:, ::-1]
-    return np.where(np.tri(len(rows), dtype=bool).T[..., None], lowest, -np.inf).max(axis=0)
+    xp, count = rows.__array_namespace__(), len(rows)
+    first, last, each = np.ogrid[:count, :count, :count]
+    within = ((first <= each) & (each <= np.maximum(first, last))).astype(np.float32)
+    weights = xp.maximum(confidence, 1e-6)
+    sums, totals = (xp.tensordot(within, x, 1) for x in (weights * rows, weights))
+    means = sums / totals  # first × last × columns
+    return xp.stack([means[: n + 1, n:].min(axis=1).max(axis=0) for n in range(count)])

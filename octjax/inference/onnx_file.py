@@ -1,0 +1,111 @@
+"""A model as an ONNX file, which runs without JAX. Each is checked before it is kept."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import onnx
+import onnxruntime
+from scipy.ndimage import gaussian_filter
+
+from octjax import __version__
+from octjax.common.files import write_whole
+from octjax.errors import InputError
+from octjax.inference.model import Portable
+from octjax.inference.onnx_graph import IR_VERSION, OPSET, Graph, describe, integers
+
+PRODUCER, INPUT = "octjax", "scans"
+TOLERANCE, LEAST_AGREEMENT = 1e-3, 0.999
+"""That share of each output must agree so closely. A pixel may lie on the edge between two classes."""
+MOST_SLICES = 2_048
+MOST_BYTES = 2**31 - 2**24
+
+
+def check_replaceable(out: Path) -> None:
+    if out.exists() and not (out.is_file() and PRODUCER.encode() in out.read_bytes()[:16]):
+        raise InputError(
+            f"{out} exists and was not written by `octjax export`. Choose another --out.", "out-taken"
+        )
+
+
+def write_onnx(portable: Portable, out: Path) -> None:
+    with jax.enable_x64(False):
+        content = _translate(portable).SerializeToString()
+        _compare(portable, content)
+    write_whole(out, content)
+
+
+def _translate(portable: Portable) -> onnx.ModelProto:
+    """One scan's steps are traced, and become a loop, so that a batch may have any length."""
+    graph, (height, width) = Graph(), portable.size
+    scans = _resized(graph, _resized(graph, INPUT, 2, width), 1, height) if portable.resizes else INPUT
+    scans = graph("Expand", scans, integers([1, 1, 1, portable.channels]))
+
+    def of_one(scan: jax.Array) -> dict[str, jax.Array]:
+        return jax.tree.map(lambda x: x[0], portable.each(scan[None]))
+
+    scan = jax.ShapeDtypeStruct((height, width, portable.channels), np.uint8)
+    traced, shapes = jax.make_jaxpr(of_one, return_shape=True)(scan)
+    found: list[Any] = graph.loop(traced, [], 0, [scans])
+    forms: dict[str, Any] = {name: (x.dtype, ("batch", *x.shape)) for name, x in shapes.items()}
+    if portable.together:
+        # A unit's slices are padded to a fixed number, and the pooling is told how many are real.
+        [features], [(dtype, (_, length))], slices = found, forms.values(), graph("Shape", INPUT, end=1)
+        ends = graph(
+            "Concat", integers([0, 0]), graph("Sub", integers([MOST_SLICES]), slices), integers([0]), axis=0
+        )
+        given = np.zeros((MOST_SLICES, length), dtype), np.zeros((), np.int32)
+        traced, shapes = jax.make_jaxpr(portable.together, return_shape=True)(*given)
+        found = graph.call(
+            traced, [graph("Pad", features, ends), graph.reshape(graph.cast(slices, np.int32), [])]
+        )
+        forms = {name: (x.dtype, x.shape) for name, x in shapes.items()}
+
+    sides = ("height", "width") if portable.resizes else portable.size
+    outputs = [(x, describe(name, *forms[name])) for x, name in zip(found, sorted(forms), strict=True)]
+    whole = graph.finish([describe(INPUT, np.uint8, ("batch", *sides, "channels"))], outputs)
+    if sum(array.nbytes for array, _ in graph.constants.values()) > MOST_BYTES:
+        raise InputError("One ONNX file holds at most 2 GB. Export it as .safetensors.", "no-onnx")
+    whole.initializer.extend(tensor for _, tensor in graph.constants.values())
+    model = onnx.helper.make_model(whole, producer_name=PRODUCER, producer_version=__version__)
+    model.ir_version, model.opset_import[0].version = IR_VERSION, OPSET
+    onnx.helper.set_model_props(model, {name: json.dumps(value) for name, value in portable.about.items()})
+    return model
+
+
+def _resized(graph: Graph, scans: str, axis: int, length: int) -> str:
+    """Resizes one axis as Pillow does for `prepare`. ONNX's own rounding would move a risk by up to 0.01."""
+    zero, half, one, unit = map(np.array, (0.0, 0.5, 1.0, 2.0**22))
+    given = graph.reshape(graph.cast(graph("Shape", scans, start=axis, end=axis + 1), float), [])
+    scale, sources = (
+        graph("Div", given, np.array(float(length))),
+        graph.reshape(graph("Range", half, given, one), [-1, 1]),
+    )
+    apart = graph("Abs", graph("Sub", sources, graph("Mul", np.arange(length) + 0.5, scale)))
+    weights = graph("Max", graph("Sub", one, graph("Div", apart, graph("Max", scale, one))), zero)
+    weights = graph("Div", weights, graph("ReduceSum", weights, integers([0])))
+    weights = graph("Div", graph("Floor", graph("Add", graph("Mul", weights, unit), half)), unit)
+    order = [other for other in range(4) if other != axis] + [axis]
+    sums = graph("MatMul", graph.cast(graph.transpose(scans, order), float), weights)
+    return graph.cast(
+        graph.transpose(graph("Floor", graph("Add", sums, half)), np.argsort(order).tolist()), np.uint8
+    )
+
+
+def _compare(portable: Portable, content: bytes) -> None:
+    noise = np.random.default_rng(0).normal(size=(3, *portable.size, portable.channels))
+    blotches = gaussian_filter(noise, (0, 2, 8, 0))
+    scans = (90 + 50 * blotches / blotches.std() + 10 * noise).clip(0, 255).astype(np.uint8)
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    expected = jax.device_get(portable.reference(scans))
+    for output, found in zip(session.get_outputs(), session.run(None, {INPUT: scans}), strict=True):
+        wanted = expected[output.name].astype(float)
+        bound = TOLERANCE * max(np.nan_to_num(abs(wanted)).mean(), 1)
+        if found.shape != wanted.shape or np.isclose(found, wanted, 0, bound, True).mean() < LEAST_AGREEMENT:
+            raise InputError(
+                f"In onnxruntime, the model's {output.name} differs from octjax's, so no file was written. "
+                "Export it as .safetensors.",
+                "onnx-differs",
+            )
