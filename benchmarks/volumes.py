@@ -57,7 +57,7 @@ def main() -> None:
                 folder / "rate", 24 if device.platform == "cpu" else 400, arguments.seconds
             )
         if "memory" in arguments.parts:
-            peaks(folder / "warm", 200, seed=1)
+            peaks(folder / "warm", 40, seed=1)
             small, large = (peaks(folder / str(count), count) for count in (200, 2_000))
             report["peak_mb"] = {x: {"200": small[x], "2000": large[x]} for x in small}
             report["growth"] = {x: round(large[x] / small[x] - 1, 3) for x in small}
@@ -92,18 +92,21 @@ def rates(folder: Path, count: int, seconds: float) -> dict[str, Any]:
 
 
 def peaks(folder: Path, count: int, seed: int = 0) -> dict[str, int]:
-    manifest, store, model = generate(folder, count, (96, 128), seed), folder / "store", folder / "model"
+    manifest, store, model = generate(folder, count, (48, 64), seed), folder / "store", folder / "model"
     evaluating = "--config label_efficiency:smoke --label ill --unit visit --encoder"
     tiny = octjax.load_encoder("random:resnet_tiny").at_size((48, 64))
     save_encoder(tiny, encoder := folder / "tiny.safetensors", 1, 1)
     commands = {
-        "prepare": [manifest, "--out", store, "--slices", "all", "--size", "96x128"],
+        "prepare": [manifest, "--out", store, "--slices", "all", "--size", "48x64"],
         "embed": ["--encoder", encoder, "--data", store, "--out", folder / "features.npz"],
         "evaluate": [*evaluating.split(), f"x={encoder}", "--data", store, "--workdir", model],
         "predict": ["--model", model, "--data", store, "--out", folder / "stored.csv"],
         "predict, from files": ["--model", model, "--data", manifest, "--out", folder / "risks.csv"],
     }
-    return {name: peak_mb([name.partition(",")[0], *words]) for name, words in commands.items()}
+    found = {name: peak_mb([name.partition(",")[0], *words]) for name, words in commands.items()}
+    # The probes' shapes follow the number of volumes, so their first run compiles. Features are not reused.
+    again = [*commands["evaluate"][:-1], folder / "again", f"--config.cache={folder / 'features'}"]
+    return found | {"evaluate": peak_mb(["evaluate", *again])}
 
 
 def peak_mb(words: list[Any]) -> int:
