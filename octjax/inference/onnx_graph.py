@@ -93,7 +93,8 @@ class Graph:
         )
 
         def read(x: Any) -> Value:
-            return np.asarray(x.val, x.aval.dtype) if isinstance(x, Literal) else known[x]
+            form: Any = x.aval
+            return np.asarray(x.val, form.dtype) if isinstance(x, Literal) else known[x]
 
         for step in jaxpr.eqns:
             found = self._step(step, list(map(read, step.invars)))

@@ -227,12 +227,14 @@ def test_a_run_from_pretrained_weights_exports_to_their_library(saved, model, st
 def test_a_readout_travels_beside_the_tensors(encoder, tmp_path):
     rng = np.random.default_rng(0)
     whitened = encoder.with_readout({"mean": rng.random(48, "f"), "matrix": rng.random((48, 4), "f")})
+    with refused("readout-lost", "--backbone"):
+        octjax.export(whitened, tmp_path / "out")
     with pytest.warns(OctjaxWarning, match="PyTorch loads the backbone alone"):
-        out = octjax.export(whitened, tmp_path / "out")
+        out = octjax.export(whitened, tmp_path / "out", backbone=True)
     assert not any(transformers.AutoModel.from_pretrained(out, output_loading_info=True)[1].values())
     assert octjax.load_encoder(out).fingerprint == whitened.fingerprint
     with pytest.warns(OctjaxWarning, match="To keep the readout"):
-        octjax.export(whitened, tmp_path / "out.pth")
+        octjax.export(whitened, tmp_path / "out.pth", backbone=True)
 
 
 class AttributeDict(dict):
