@@ -117,7 +117,9 @@ def load_model(
     fitting = named or [model for model in models if model.label == label] or models
     if len(fitting) > 1:
         names = ", ".join(model.task_name for model in fitting)
-        raise InputError(f"{source} predicts several tasks ({names}). Choose one with --task.", "which-task")
+        raise InputError(
+            f"{local_path(source)} predicts several tasks ({names}). Choose one with --task.", "which-task"
+        )
     return fitting[0]
 
 
