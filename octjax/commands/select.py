@@ -19,7 +19,7 @@ from octjax.storage.outputs import check_output_folder
 from octjax.storage.roles import NOT_LABELS, column_name
 from octjax.storage.store import Store, open_store
 
-MOST_CLASSES = 20
+MOST_VALUES = 20
 """A label with more values is taken for a measurement."""
 _LEAD = f"Write each scan's label in {SHEET}, and then add them with: octjax prepare STORE --labels {SHEET}"
 
@@ -77,7 +77,7 @@ def select(
             None,
         )
         if len(known):
-            classes = pd.factorize(given[known])[0] if given.nunique() <= MOST_CLASSES else None
+            classes = pd.factorize(given[known])[0] if given.nunique() <= MOST_VALUES else None
             doubt = doubt_of(features[pool], features[known], classes)
         purposes = dict.fromkeys(pool[choose(features[pool], patients[pool], count, seed, doubt)], "train")
         wanted = (count + 1) // 2 if random is None else random

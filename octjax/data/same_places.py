@@ -3,8 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from octjax.common.progress import progress
-from octjax.common.threads import in_order
+from octjax.common.threads import with_progress
 from octjax.data.registration import FEWEST_SLICES, Motion, Plane, en_face, register_visits
 from octjax.errors import warn
 from octjax.storage.roles import FIRST_SLICES, protocols, source_slices
@@ -51,11 +50,7 @@ def registered_slices(scans: pd.DataFrame, images: np.ndarray) -> pd.Series | No
             for volume, plane, (motion, _) in found
         ]
 
-    renumbered = []
-    with progress("Registering eyes", len(eyes)) as advance:
-        for of_eye in in_order(renumber, eyes):
-            renumbered += of_eye
-            advance()
+    renumbered = [one for of_eye in with_progress("Registering eyes", renumber, eyes) for one in of_eye]
     if failed := sum(lost for _, lost in renumbered):
         warn(
             f"{failed:,} of {len(renumbered):,} later volumes could not be registered to their eye's first, "

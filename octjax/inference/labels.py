@@ -189,7 +189,6 @@ class LabelModel(Model):
             each,
             lambda scans: named(jax.jit(self.apply)(self.variables, scans)),
             tuple(self.preparation["size"]),
-            3,
             not (self.preparation["spacing_um"] or self.preparation["remove_white_borders"]),
             about,
             (lambda features, count: named(self._answer(features, count))) if self.head.pooler else None,

@@ -62,7 +62,6 @@ class Portable(NamedTuple):
     reference: Callable[[Array], Answers]
     """Gives the final answers as octjax usually computes them."""
     size: tuple[int, int]
-    channels: int
     resizes: bool
     """Whether scans of any other size are simply resized."""
     about: dict[str, Any]

@@ -19,6 +19,8 @@ from octjax.inference.onnx_graph import IR_VERSION, OPSET, Graph, describe, inte
 PRODUCER, INPUT = "octjax", "scans"
 TOLERANCE, LEAST_AGREEMENT = 1e-3, 0.999
 """That share of each output must agree so closely. A pixel may lie on the edge between two classes."""
+CHANNELS = 3
+"""A grey scan is repeated in each."""
 MOST_SLICES = 2_048
 MOST_BYTES = 2**31 - 2**24
 
@@ -41,12 +43,12 @@ def _translate(portable: Portable) -> onnx.ModelProto:
     """One scan's steps are traced, and become a loop, so that a batch may have any length."""
     graph, (height, width) = Graph(), portable.size
     scans = _resized(graph, _resized(graph, INPUT, 2, width), 1, height) if portable.resizes else INPUT
-    scans = graph("Expand", scans, integers([1, 1, 1, portable.channels]))
+    scans = graph("Expand", scans, integers([1, 1, 1, CHANNELS]))
 
     def of_one(scan: jax.Array) -> dict[str, jax.Array]:
         return jax.tree.map(lambda x: x[0], portable.each(scan[None]))
 
-    scan = jax.ShapeDtypeStruct((height, width, portable.channels), np.uint8)
+    scan = jax.ShapeDtypeStruct((height, width, CHANNELS), np.uint8)
     traced, shapes = jax.make_jaxpr(of_one, return_shape=True)(scan)
     found: list[Any] = graph.loop(traced, [], 0, [scans])
     forms: dict[str, Any] = {name: (x.dtype, ("batch", *x.shape)) for name, x in shapes.items()}
@@ -95,7 +97,7 @@ def _resized(graph: Graph, scans: str, axis: int, length: int) -> str:
 
 
 def _compare(portable: Portable, content: bytes) -> None:
-    noise = np.random.default_rng(0).normal(size=(3, *portable.size, portable.channels))
+    noise = np.random.default_rng(0).normal(size=(3, *portable.size, CHANNELS))
     blotches = gaussian_filter(noise, (0, 2, 8, 0))
     scans = (90 + 50 * blotches / blotches.std() + 10 * noise).clip(0, 255).astype(np.uint8)
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])

@@ -88,7 +88,6 @@ class SegmentationModel(Model):
             partial(settled, plain, self.variables),
             partial(jax.jit(partial(settled, self)), self.variables),
             tuple(self.preparation["size"]),
-            3,
             False,  # Its answers are in its own pixels.
             {"task": self.task_name, "names": self.target.names, "preparation": self.preparation},
         )
