@@ -116,3 +116,27 @@ def test_the_server_cannot_reach_a_store():
 )
 def test_an_import_against_the_order_is_found(module, source, fault):
     assert faults(module, source) == [module + fault]
+
+
+def test_only_the_modules_of_an_extra_need_it():
+    """The suite runs with every extra installed, so here they are hidden."""
+    code = """
+import importlib, pkgutil, sys
+extras = "eyepy h5py nvflare oct_converter onnx onnxruntime pydicom tensorflow_datasets torch"
+class Hidden:
+    def find_spec(self, name, *others):
+        if name in extras.split():
+            raise ModuleNotFoundError(name, name=name)
+sys.meta_path.insert(0, Hidden())
+import octjax
+for module in pkgutil.walk_packages(octjax.__path__, "octjax."):
+    try:
+        module.name.endswith("__main__") or importlib.import_module(module.name)
+    except ModuleNotFoundError:
+        print(module.name)
+from octjax.common.registry import implementations
+from octjax.inference.model import Model
+assert implementations("octjax.inference", Model)
+"""
+    needy = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert needy.split() == ["octjax.inference.exports.onnx_file", "octjax.inference.exports.onnx_graph"]

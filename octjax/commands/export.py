@@ -7,9 +7,9 @@ from octjax.common.extras import require
 from octjax.common.files import Location, local_path, write_whole
 from octjax.errors import BadOption, InputError
 from octjax.inference.encoder import Encoder
+from octjax.inference.exports.pytorch import export_encoder
 from octjax.inference.files import check_replaceable, save_models
 from octjax.inference.load import load_encoder, load_model, load_models
-from octjax.inference.pytorch import export_encoder
 from octjax.inference.sources import Source
 from octjax.ingest.staging import staged_folder
 from octjax.ingest.tables.tfds import write_dataset
@@ -82,7 +82,7 @@ def _export_model(
             "out-suffix",
         )
     if portable := out.suffix == ".onnx":
-        onnx_file = require("octjax.inference.onnx_file", "onnx", "An ONNX file")
+        onnx_file = require("octjax.inference.exports.onnx_file", "onnx", "An ONNX file")
         onnx_file.check_replaceable(out)
     else:
         check_replaceable(out, overwrite)

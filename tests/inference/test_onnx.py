@@ -125,7 +125,7 @@ def test_a_segmentation_gives_what_predict_writes(run, tmp_path):
 
 
 def test_a_wrong_translation_is_not_kept_and_no_other_file_is_replaced(tmp_path, monkeypatch):
-    from octjax.inference import onnx_graph
+    from octjax.inference.exports import onnx_graph
 
     run, _ = fixture("second_release/time")
     shutil.copy(__file__, tmp_path / "mine.onnx")

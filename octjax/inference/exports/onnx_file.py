@@ -13,8 +13,8 @@ from scipy.ndimage import gaussian_filter
 from octjax import __version__
 from octjax.common.files import write_whole
 from octjax.errors import InputError
+from octjax.inference.exports.onnx_graph import IR_VERSION, OPSET, Graph, describe, integers
 from octjax.inference.model import Portable
-from octjax.inference.onnx_graph import IR_VERSION, OPSET, Graph, describe, integers
 
 PRODUCER, INPUT = "octjax", "scans"
 TOLERANCE, LEAST_AGREEMENT = 1e-3, 0.999
