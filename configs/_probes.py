@@ -40,6 +40,7 @@ def probes(size: str) -> ConfigDict:
     config.probes.standard.update(
         penalties=(1e-4, 1e-3, 1e-2, 1e-1, 1.0), steps=1_000, warmup=0.05, validate_every=20, patience=300
     )
+    config.probes.standard.small_cohort = 300
 
     if size == "small":
         config.resamples = 1_000
@@ -85,6 +86,7 @@ def settings(**fields: object) -> ConfigDict:
             "validate_every": placeholder(int),
             "validate_epochs": (),
             "patience": placeholder(int),
+            "small_cohort": placeholder(int),
         }
     )
     config.update(fields)

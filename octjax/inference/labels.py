@@ -17,6 +17,7 @@ from octjax.common.files import write_whole
 from octjax.common.spreadsheets import as_csv
 from octjax.common.wording import risk_text, with_article
 from octjax.errors import BadOption, InputError, warn
+from octjax.inference.covariates import Covariate
 from octjax.inference.encoder import Encoder
 from octjax.inference.model import Model, Portable, Request
 from octjax.inference.pooling import Pooler
@@ -73,6 +74,8 @@ class Head:
     """With one, it answers for a whole visit, eye or patient, and the calibration is of those answers."""
     privacy: dict[str, Any] | None = None
     """A private run's `Budget.guarantee`, and any `caution`. Only the patients were then counted."""
+    covariates: tuple[Covariate, ...] = ()
+    """The clinical columns, whose terms the probe takes after any features of the image."""
 
     @property
     def labelled(self) -> str:
@@ -337,6 +340,7 @@ class LabelModel(Model):
         probe = Probe(arrays["weights"], arrays["bias"], **head["probe"])
         calibration = head["calibration"] and target_class(task.kind).calibration_class(**head["calibration"])
         pooler = head["pooler"] and Pooler(**head["pooler"], attention=arrays.get("attention"))
+        head["covariates"] = tuple(Covariate(**one) for one in head.get("covariates", ()))
         return settings | {
             "task": task,
             "head": Head(**head | {"probe": probe, "calibration": calibration, "pooler": pooler}),

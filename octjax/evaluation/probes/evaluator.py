@@ -15,6 +15,7 @@ from octjax.errors import InputError
 from octjax.evaluation.candidates import Candidate
 from octjax.evaluation.forecast_checks import displacements, distance_by_gap
 from octjax.evaluation.leakage.checks import PROBES, TestPatients, check_leakage, in_short
+from octjax.evaluation.probes.exact_probes import LINEAR, ExactProbes, Sample
 from octjax.evaluation.probes.fitting import fit_probes
 from octjax.evaluation.probes.inputs import (
     COVARIATES,
@@ -39,10 +40,11 @@ from octjax.inference.reference import Features, FeatureStatistics
 from octjax.storage.learnt_from import identities
 from octjax.storage.store import Store
 from octjax.storage.summary import INSIDE, EncoderSummary, OverlapCheck
-from octjax.targets.base import OF_OUTPUTS, POOLINGS
+from octjax.targets.base import OF_OUTPUTS, POOLINGS, Outputs
 from octjax.targets.calibration import Goal
+from octjax.targets.kinds import Labels
 from octjax.targets.units import Units, is_central
-from octjax.training.config.evaluation_spec import EvaluationSpec, Settings
+from octjax.training.config.evaluation_spec import EvaluationSpec
 from octjax.training.tasks.subsets import Rows, Subset
 
 Plans = list[tuple[Protocol, Subset]]
@@ -142,14 +144,12 @@ class Evaluator:
             self._add_probes(central, inputs, list(self.central.values()), OF_OUTPUTS)
         if self.covariates:
             combined = Entry(combined_name(name), candidate.member, training="combined")
-            self._add_probes(combined, inputs, self.protocols, covariates=self.covariates)
+            self._add_clinical(combined, inputs, fitted)
 
     def add_covariates(self) -> None:
         """Fits and scores the baseline that has the clinical columns alone."""
         nothing = {cohort: np.zeros((len(store), 0), np.float32) for cohort, store in self.stores.items()}
-        inputs = Inputs(nothing, [nothing[INSIDE]])
-        entry = Entry(COVARIATES, training="covariates")
-        self._add_probes(entry, inputs, self.protocols, OF_OUTPUTS, self.covariates)
+        self._add_clinical(Entry(COVARIATES, training="covariates"), Inputs(nothing, [nothing[INSIDE]]), {})
 
     def add_trained(self, name: str, protocol: Protocol, runs: Sequence[Candidate]) -> None:
         """Scores whole trained models. Each run's seed is a repeat, and its labels a point on the curve."""
@@ -195,32 +195,46 @@ class Evaluator:
         return features
 
     def _add_probes(
-        self,
-        entry: Entry,
-        inputs: Inputs,
-        protocols: Sequence[Protocol],
-        poolings: Sequence[str] = POOLINGS,
-        covariates: Covariates | None = None,
+        self, entry: Entry, inputs: Inputs, protocols: Sequence[Protocol], poolings: Sequence[str] = POOLINGS
     ) -> dict[Subset, Fitted]:
-        """Fits and scores the probes of one row of the comparison. With `covariates`, only the largest."""
-        models = [(one, *model) for one in protocols for model in one.models(covariates is not None)]
-        needed = {subset for _, _, subsets, _ in models for subset in subsets}
-        needed |= set() if covariates else {protocol.largest_subset for protocol in protocols}
-        # A paper's own optimiser does not standardise, and could not learn from an age in years.
-        settings = self.spec.probes[self.spec.probe]
-        if covariates:
-            settings = self.spec.probes.get("standard", replace(settings, standardise=True))
+        """Fits and scores the probes of one row of the comparison."""
+        needed = {subset for one in protocols for subset in one.needed()}
         fitted: dict[Subset, Fitted] = {}
         with progress(f"Probes of {entry.encoder}", len(needed)) as advance:
             for reference, plans in self._batches(protocols):
-                if plans := [(protocol, subset) for protocol, subset in plans if subset in needed]:
-                    joined = replace(inputs, clinical=covariates.encode(reference)) if covariates else inputs
-                    fitted |= self._fit(plans, joined, poolings, settings, reference, advance)
-        for protocol, test_set, subsets, largest in models:
-            tested = entry._replace(repeat=subsets[0].repeat, saved=largest and entry.run == 0)
-            saved = fitted.get(protocol.largest_subset)
-            self.board.add(test_set, tested, [fitted[x] for x in subsets], saved and saved.head)
+                plans = [(protocol, subset) for protocol, subset in plans if subset in needed]
+                small = [plan for plan in plans if self._exact.is_small(*plan)]
+                # For units, the validation split still chooses the pooling.
+                if usual := [plan for plan in plans if self._units or plan not in small]:
+                    fitted |= self._fit(usual, inputs, poolings, reference, advance)
+                linear = [(one, x) for one, x in small if _pooling(fitted.get(x)) in LINEAR]
+                fitted |= self._solve(linear, inputs, fitted)
+                advance(len(plans) - len(usual))
+        self._score(entry, protocols, fitted)
         return fitted
+
+    def _add_clinical(
+        self, entry: Entry, inputs: Inputs, of_image: Mapping[Subset, Fitted]
+    ) -> dict[Subset, Fitted]:
+        """Does the same with the clinical columns, and only for the most labels."""
+        plans = [(one, subset) for one in self.protocols for subset in one.needed(only_largest=True)]
+        fitted = self._solve(plans, inputs, of_image, self.covariates)
+        self._score(entry, self.protocols, fitted, only_largest=True)
+        return fitted
+
+    def _score(
+        self,
+        entry: Entry,
+        protocols: Sequence[Protocol],
+        fitted: Mapping[Subset, Fitted],
+        only_largest: bool = False,
+    ) -> None:
+        for protocol in protocols:
+            for test_set, subsets, largest in protocol.models(only_largest):
+                tested = entry._replace(repeat=subsets[0].repeat, saved=largest and entry.run == 0)
+                self.board.add(
+                    test_set, tested, [fitted[x] for x in subsets], fitted[protocol.largest_subset].head
+                )
 
     def _batches(self, protocols: Sequence[Protocol]) -> Iterator[tuple[Rows, Plans]]:
         """Yields probes that are fitted together, with the rows by which their inputs are standardised."""
@@ -237,7 +251,6 @@ class Evaluator:
         plans: Plans,
         inputs: Inputs,
         poolings: Sequence[str],
-        settings: Settings,
         reference: Rows,
         advance: Callable[..., None],
     ) -> dict[Subset, Fitted]:
@@ -246,36 +259,80 @@ class Evaluator:
             Problem(targets[protocol.name], protocol.labels.target, subset.train, subset.validation)
             for protocol, subset in plans
         ]
-        features, read = inputs.stacked(), partial(inputs.read, INSIDE)
+        features, read, settings = inputs.stacked(), partial(inputs.read, INSIDE), self._exact.settings
+        counts = {x: self._counts(x.train, x.validation) for _, x in plans}
         if units := self._units:
-            methods = plans[0][0].scoring.methods(poolings)
-            options = units.fit(features, problems, methods, settings, reference, inputs.emphasis)
+            options = units.fit(
+                features, problems, plans[0][0].scoring.methods(poolings), settings, reference
+            )
             advance(len(plans))
             heads = [
                 units.best_head(
-                    own, one.labels, x.validation, read, x.labels, self._counts(x), settings.positive_weight
+                    own, one.labels, x.validation, read, x.labels, counts[x], settings.positive_weight
                 )
                 for (one, x), own in zip(plans, options, strict=True)
             ]
         else:
-            probes = fit_probes(features, problems, settings, reference, advance, inputs.emphasis)
-            heads = [self._head(probe, read, *plan) for plan, probe in zip(plans, probes, strict=True)]
+            probes = fit_probes(features, problems, settings, reference, advance)
+            heads = [
+                self._head(probe, one.labels, x.validation, probe(read(x.validation)), x.labels, counts[x])
+                for (one, x), probe in zip(plans, probes, strict=True)
+            ]
         return {subset: Fitted(head, inputs.read) for (_, subset), head in zip(plans, heads, strict=True)}
 
-    def _head(
-        self, probe: Probe, read: Callable[[Rows], Features], protocol: Protocol, subset: Subset
-    ) -> Head:
-        """Calibrates and scores a probe of single scans on the subset's validation scans."""
-        labels, rows, outputs = protocol.labels, subset.validation, probe(read(subset.validation))
-        calibration = labels.target.calibrate(labels.targets[rows], outputs, self._patients[rows], self.goal)
-        return Head(
-            probe, calibration, labels.score(rows, outputs).value, subset.labels, self._counts(subset)
-        )
+    def _solve(
+        self,
+        plans: Plans,
+        inputs: Inputs,
+        pooled_as: Mapping[Subset, Fitted],
+        clinic: Covariates | None = None,
+    ) -> dict[Subset, Fitted]:
+        """Fits probes exactly, with any clinical columns. Units are `pooled_as` in an earlier fit."""
 
-    def _counts(self, subset: Subset) -> dict[str, int]:
-        counts = {"train_scans": len(subset.train), "train_patients": len(set(self._patients[subset.train]))}
-        counts |= {"train_units": len(np.unique(self._units.index[subset.train]))} if self._units else {}
-        return counts | {"validation_scans": len(subset.validation)}
+        def solve(protocol: Protocol, sample: Sample, method: str, labelled: int) -> Fitted:
+            covariates = clinic.fit(sample.train, self._patients) if clinic else ()
+            columns = clinic.encode(covariates, INSIDE, sample.rows) if clinic else None
+            features = np.stack([view[sample.rows] for view in inputs.views])
+            probe, outputs = self._exact.solve(protocol, sample, features, columns, method)
+            rows, counts = sample.validation, self._counts(sample.train, sample.validation)
+            counts |= {"inner_folds": folds} if (folds := len(sample.folds.learns) - 1) else {}
+            if units := self._units:
+                option = units.option(probe, method, sample.train)
+                head = units.head(option, protocol.labels, rows, outputs, labelled, counts)
+            else:
+                head = self._head(
+                    probe, protocol.labels, rows, outputs(np.arange(len(rows))), labelled, counts
+                )
+            read = partial(clinic.joined, covariates, inputs) if clinic else inputs.read
+            return Fitted(replace(head, covariates=covariates), read)
+
+        fitted, solved = {}, {}
+        for protocol, subset in plans:
+            sample, method = self._exact.sample(protocol, subset), _pooling(pooled_as.get(subset))
+            # Like attention and the maximum, pooled features can find a lesion that few slices show.
+            method = method if method in LINEAR else "features"
+            if (key := (protocol, sample.key, method, subset.labels)) not in solved:
+                solved[key] = solve(protocol, sample, method, subset.labels)
+            fitted[subset] = solved[key]
+        return fitted
+
+    def _head(
+        self,
+        probe: Probe,
+        labels: Labels,
+        rows: Rows,
+        outputs: Outputs,
+        labelled: int,
+        counts: dict[str, int],
+    ) -> Head:
+        """Calibrates and scores a probe of single scans, by the held-out `outputs` of these rows."""
+        calibration = labels.target.calibrate(labels.targets[rows], outputs, self._patients[rows], self.goal)
+        return Head(probe, calibration, labels.score(rows, outputs).value, labelled, counts)
+
+    def _counts(self, train: Rows, validation: Rows) -> dict[str, int]:
+        counts = {"train_scans": len(train), "train_patients": len(set(self._patients[train]))}
+        counts |= {"train_units": len(np.unique(self._units.index[train]))} if self._units else {}
+        return counts | {"validation_scans": len(validation)}
 
     def _add_head(self, entry: Entry, fitted: Fitted, protocol: Protocol) -> Fitted:
         """Tests a trained head. It is calibrated anew for a goal, or for slices that it is not used to."""
@@ -316,6 +373,10 @@ class Evaluator:
         return None if unit == "scan" else UnitProbes(self.stores[INSIDE], unit, self.goal)
 
     @cached_property
+    def _exact(self) -> ExactProbes:
+        return ExactProbes(self.stores[INSIDE].scans, self.spec.probes[self.spec.probe], self._targets)
+
+    @cached_property
     def _caches(self) -> dict[str, FeatureCache]:
         return {cohort: FeatureCache(store, self.spec.cache) for cohort, store in self.stores.items()}
 
@@ -334,3 +395,7 @@ class Evaluator:
 
     def _views(self, preprocessing: Preprocessing) -> Views:
         return preprocessing.weak_views(**{name: x for name, x in self.spec.views.items() if name != "count"})
+
+
+def _pooling(fitted: Fitted | None) -> str:
+    return fitted.head.pooler.method if fitted and fitted.head.pooler else "mean"

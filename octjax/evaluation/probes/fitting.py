@@ -30,19 +30,18 @@ def fit_probes(
     settings: Settings,
     reference_rows: Int[np.ndarray, " rows"],
     advance: Advance = lambda amount=1, note=None: None,
-    emphasis: Float[np.ndarray, " features"] | None = None,
     bags: Bags | None = None,
 ) -> list[Probe]:
     """Returns a probe for each problem. View 0 is the plain scan, and any others are augmented for training.
 
-    Features are standardised by their spread over `reference_rows`, which need no labels. They are
-    then multiplied by any `emphasis`, which lightens their penalty. With `bags`, each probe is `Attending`.
+    Features are standardised by their spread over `reference_rows`, which need no labels. With `bags`,
+    each probe is `Attending`.
     """
     mean, inverse_std = np.zeros(features.shape[2]), np.ones(features.shape[2])
     if settings.standardise:
         mean, std = _moments(features[0], reference_rows)
         # A feature that varies only by rounding is left out rather than magnified.
-        inverse_std = (1 if emphasis is None else emphasis) / np.where(std > 1e-6 * abs(mean), std, np.inf)
+        inverse_std = 1 / np.where(std > 1e-6 * abs(mean), std, np.inf)
         features = features - mean.astype(np.float32)
         features *= inverse_std.astype(np.float32)
 
@@ -90,7 +89,7 @@ def ridge(features: Float[np.ndarray, "views scans features"], problem: Problem)
     y = np.broadcast_to(y, (len(views), *y.shape[1:])).reshape(len(x), -1)
     centre = x.mean(axis=0)
     x -= centre
-    variances, axes = _principal_axes(x)
+    variances, axes = principal_axes(x)
     # From here single precision is enough, and layer surfaces have thousands of outputs.
     scores = (x @ axes).astype(np.float32)
     held_out = ((features[0, problem.validation] - centre) @ axes).astype(np.float32)
@@ -119,7 +118,7 @@ def ridge(features: Float[np.ndarray, "views scans features"], problem: Problem)
     return Probe(weights, mean - centre @ weights)
 
 
-def _principal_axes(x: Float[np.ndarray, "rows features"]) -> tuple[np.ndarray, np.ndarray]:
+def principal_axes(x: Float[np.ndarray, "rows features"]) -> tuple[np.ndarray, np.ndarray]:
     """The variances and unit directions of centred rows, from the smaller of their two Gram matrices."""
     wide = len(x) < x.shape[1]
     squares, vectors = np.linalg.eigh(x @ x.T if wide else x.T @ x)

@@ -11,9 +11,9 @@ import pandas as pd
 from jaxtyping import Float
 
 from octjax.augment import Views
-from octjax.common.spreadsheets import as_text
 from octjax.errors import BadOption, InputError, some
 from octjax.evaluation.probes.protocol import Protocol
+from octjax.inference.covariates import Covariate, as_table, encode, read_column
 from octjax.inference.reference import Features
 from octjax.storage.store import Store
 from octjax.storage.summary import INSIDE
@@ -32,28 +32,12 @@ class Inputs:
     """By cohort."""
     views: Sequence[Features]
     """The inside cohort's features, and then those of each augmented view."""
-    clinical: Mapping[str, Features] | None = None
 
-    def stacked(self) -> Float[np.ndarray, "views scans inputs"]:
-        views = [self._joined(view, INSIDE, slice(None)) for view in self.views]
-        return np.stack(views) if len(views) > 1 else views[0][None]  # which copies nothing
+    def stacked(self) -> Float[np.ndarray, "views scans features"]:
+        return np.stack(self.views) if len(self.views) > 1 else self.views[0][None]  # which copies nothing
 
     def read(self, cohort: str, rows: np.ndarray) -> Features:
-        return self._joined(self.features[cohort][rows], cohort, rows)
-
-    @property
-    def emphasis(self) -> Float[np.ndarray, " inputs"] | None:
-        """Gives the clinical columns as much variance in all as the image's features have.
-
-        Otherwise the penalty that hundreds of features need would leave nothing of a few columns.
-        """
-        if self.clinical is None:
-            return None
-        features, columns = self.features[INSIDE].shape[1], self.clinical[INSIDE].shape[1]
-        return np.r_[np.ones(features), np.full(columns, max(features / columns, 1) ** 0.5)]
-
-    def _joined(self, features: Features, cohort: str, rows: np.ndarray | slice) -> Features:
-        return features if self.clinical is None else np.hstack([features, self.clinical[cohort][rows]])
+        return self.features[cohort][rows]
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,16 +70,15 @@ class Covariates:
             }
         )
 
-    def encode(self, reference: np.ndarray) -> dict[str, Features]:
-        """Returns each cohort's inputs. Means and levels come from the inside `reference` rows alone.
+    def fit(self, rows: np.ndarray, patients: np.ndarray) -> tuple[Covariate, ...]:
+        """Takes means and levels from these inside rows alone."""
+        return tuple(Covariate.fit(x, patients[rows]) for _, x in self.tables[INSIDE].iloc[rows].items())
 
-        A blank number takes the mean, and sets a feature of its own. Text has a feature for each level.
-        """
-        learnt = self.tables[INSIDE].iloc[reference]
-        return {
-            cohort: np.hstack([_encode(table[name], learnt[name]) for name in table], dtype=np.float32)
-            for cohort, table in self.tables.items()
-        }
+    def encode(self, fitted: Sequence[Covariate], cohort: str, rows: np.ndarray) -> Features:
+        return encode(fitted, as_table(fitted, self.tables[cohort].iloc[rows]))
+
+    def joined(self, fitted: Sequence[Covariate], inputs: Inputs, cohort: str, rows: np.ndarray) -> Features:
+        return np.hstack([inputs.read(cohort, rows), self.encode(fitted, cohort, rows)])
 
     def notes(self, protocols: Sequence[Protocol]) -> list[str]:
         """Counts the tested scans whose value is blank, or is a level that no probe learnt from."""
@@ -131,27 +114,14 @@ def _read(name: str, store: Store, inside: Store, codes: Sequence[str] | None) -
             f'--covariate {name}: no scan of {store.path} has a value of "{name}". Leave it out.',
             "bad-covariate",
         )
-    if pd.api.types.is_numeric_dtype(inside.scans[name]):
-        if not pd.api.types.is_numeric_dtype(column) or np.isinf(numbers := column.astype(float)).any():
-            raise InputError(
-                f'--covariate {name}: in {store.path}, "{name}" must hold finite numbers or blanks.',
-                "bad-covariate",
-            )
-        return numbers
-    if column.nunique() > MOST_LEVELS:
+    numeric = pd.api.types.is_numeric_dtype(label_column(inside, name))
+    if not numeric and column.nunique() > MOST_LEVELS:
         raise InputError(
             f"--covariate {name}: in {store.path} it is text with {column.nunique():,} values, and "
             f"{MOST_LEVELS} is the most. If it is a measurement, leave only numbers and blanks in it.",
             "bad-covariate",
         )
-    return column.map(as_text, "ignore").astype("str")
-
-
-def _encode(values: pd.Series, learnt: pd.Series) -> np.ndarray:
-    if values.dtype == float:
-        # Centred in float64, as float32 would blur a number such as a date.
-        return np.column_stack([(values - learnt.mean()).fillna(0), values.isna()])
-    return np.column_stack([*(values == level for level in sorted(learnt.dropna().unique())), values.isna()])
+    return read_column(store, name, numeric)
 
 
 def targets_in_views(target: Target, annotations: np.ndarray, views: Views, seed: int) -> np.ndarray:

@@ -138,6 +138,11 @@ class Protocol:
                 if not only_largest or subsets[0].labels == largest[0].labels:
                     yield test_set, subsets, subsets is largest
 
+    def needed(self, only_largest: bool = False) -> list[Subset]:
+        """Returns the subsets of those tests, and the one whose probe is saved."""
+        tested = (subset for _, subsets, _ in self.models(only_largest) for subset in subsets)
+        return list(dict.fromkeys([self.largest_subset, *tested]))
+
 
 @contextmanager
 def naming_task(name: str) -> Iterator[None]:

@@ -63,12 +63,11 @@ class UnitProbes:
         methods: Sequence[str],
         settings: Settings,
         reference: Rows,
-        emphasis: np.ndarray | None = None,
     ) -> list[list[Option]]:
         """Returns what each problem may choose from. Apart from `methods`, see `fit_probes`."""
         if "mean" in methods and self.index.max() + 1 == len(self.index):
             methods = ["mean"]  # as no unit has a second scan
-        fit, of_units = partial(fit_probes, settings=settings, emphasis=emphasis), self._of_units(problems)
+        fit, of_units = partial(fit_probes, settings=settings), self._of_units(problems)
         everyone, options = list(range(len(problems))), [list[Option]() for _ in problems]
 
         def offer(method: str, probes: Sequence[Probe], numbers: Sequence[int] = everyone) -> None:
@@ -91,8 +90,7 @@ class UnitProbes:
             offer("attention", fit(features, both, reference_rows=reference, bags=bags), everyone + unclear)
         if "features" in methods:
             pooled, units = pooled_features(features, self.index), np.unique(self.index[reference])
-            tripled = None if emphasis is None else np.tile(emphasis, 3)
-            offer("features", fit(pooled, of_units, reference_rows=units, emphasis=tripled))
+            offer("features", fit(pooled, of_units, reference_rows=units))
         return options
 
     def best_head(
@@ -106,23 +104,40 @@ class UnitProbes:
         positive_weight: float = 1.0,
     ) -> Head:
         """Chooses on the validation units that these rows make up, and calibrates on them."""
-        target, patients = labels.target, self._patients
-        _, places, index = np.unique(self.index[rows], return_index=True, return_inverse=True)
-        truths = target.pooling().targets(labels.targets[rows], index)
-        of_units = Labels(target, truths, unit_factor=labels.unit_factor, patients=patients[rows[places]])
+        of_units, index = self._gathered(labels, rows)
 
         def outputs(probe: Probe, pooler: Pooler, index: Index) -> Outputs:
-            return pooler.over(probe, target, lambda x: inputs(rows[x]), self.positions[rows], index)
+            return pooler.over(probe, labels.target, lambda x: inputs(rows[x]), self.positions[rows], index)
 
-        answers = [outputs(*option, index) for option in options]
-        best = choose(of_units, answers, positive_weight) if options[1:] else 0
-        calibration = target.calibrate(truths, answers[best], of_units.patients, self.goal)
+        best = choose(of_units, [outputs(*x, index) for x in options], positive_weight) if options[1:] else 0
+        return self.head(options[best], labels, rows, partial(outputs, *options[best]), labelled, counts)
+
+    def head(
+        self,
+        option: Option,
+        labels: Labels,
+        rows: Rows,
+        outputs: Callable[[Index], Outputs],
+        labelled: int,
+        counts: dict[str, int],
+    ) -> Head:
+        """Calibrates and scores a probe, given its `outputs` for any units of these validation rows."""
+        (of_units, index), target = self._gathered(labels, rows), labels.target
+        answers = outputs(index)
+        calibration = target.calibrate(of_units.targets, answers, of_units.patients, self.goal)
         if calibration:
-            alone = outputs(*options[best], np.arange(len(rows)))
-            of_scans = target.calibrate(labels.targets[rows], alone, patients[rows], self.goal)
+            alone = outputs(np.arange(len(rows)))
+            of_scans = target.calibrate(labels.targets[rows], alone, self._patients[rows], self.goal)
             calibration = calibration.with_pooled("scan", of_scans or calibration)
-        score, (probe, pooler) = of_units.score(np.arange(len(truths)), answers[best]), options[best]
-        return Head(probe, calibration, score.value, labelled, counts, pooler)
+        score = of_units.score(np.arange(len(answers)), answers)
+        return Head(option[0], calibration, score.value, labelled, counts, option[1])
+
+    def _gathered(self, labels: Labels, rows: Rows) -> tuple[Labels, Index]:
+        _, places, index = np.unique(self.index[rows], return_index=True, return_inverse=True)
+        truths, patients = labels.target.pooling().targets(labels.targets[rows], index), self._patients
+        return Labels(
+            labels.target, truths, unit_factor=labels.unit_factor, patients=patients[rows[places]]
+        ), index
 
     def _of_units(self, problems: Sequence[Problem]) -> list[Problem]:
         """Returns the same problems, with a row for each unit."""

@@ -90,7 +90,7 @@ class Scoreboard:
 
         model: dict[str, Any] = {"cohort": cohort, "task": test_set.name, "labels": heads[0].labels}
         model |= entry._asdict()
-        counts = {name: round(np.mean([head.counts[name] for head in heads])) for name in heads[0].counts}
+        counts = {x: round(np.mean([head.counts.get(x, 0) for head in heads])) for x in heads[0].counts}
         facts = {
             "validation_scans": np.nan,  # Of a model of a unit, a federation knows only the units.
             **counts,

@@ -44,7 +44,10 @@ def as_fingerprinted(settings: Any) -> Any:
     """Leaves out the fields that tasks and heads have gained, as validations record a fingerprint."""
     if not isinstance(settings, dict):
         return settings
-    later = {*_LATER_FIELDS, *(name for name in ("pooler", "privacy") if not settings.get(name))}
+    later = {
+        *_LATER_FIELDS,
+        *(name for name in ("pooler", "privacy", "covariates") if not settings.get(name)),
+    }
     return {name: as_fingerprinted(value) for name, value in settings.items() if name not in later}
 
 

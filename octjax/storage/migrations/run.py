@@ -89,7 +89,10 @@ def _tested(record: dict[str, Any]) -> dict[str, Any]:
         record["tasks"] = {name: upgrade_task(task) for name, task in record["tasks"].items()}
         keys = ["outcome.protocol", *(f"tasks.{name}.protocol" for name in forecasts)]
         record["bundled_defaults"] = {ANY_CONFIG: dict.fromkeys(keys, "emre")}
-    return _EVALUATION | record if record["kind"] == "evaluation" else record
+    if record["kind"] != "evaluation":
+        return record
+    defaults = record.get("bundled_defaults", {}).get(ANY_CONFIG, {}) | {"probes.standard.small_cohort": None}
+    return _EVALUATION | record | {"bundled_defaults": {ANY_CONFIG: defaults}}
 
 
 def upgrade_task(task: dict[str, Any]) -> dict[str, Any]:

@@ -79,6 +79,9 @@ class Settings:
     """Later validations, as pairs of (from this step on, every so many epochs)."""
     patience: Count | None
     """The steps without gain on validation after which the fit stops."""
+    small_cohort: Natural | None = None
+    """With at most so many training and validation patients, the probe that has all labels is solved exactly
+    on both together, and inner cross-validation takes the place of validation."""
 
 
 @dataclass(frozen=True, kw_only=True)

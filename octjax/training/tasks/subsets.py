@@ -24,6 +24,8 @@ class Subset:
     repeat: int
     train: Rows
     validation: Rows
+    whole: bool = False
+    """Whether its size would stay true if it learnt from both: it has every label, or counts both."""
 
 
 def ladder(most: int) -> list[int]:
@@ -78,7 +80,8 @@ def _draw(labels: Labels, scans: pd.DataFrame, sampling: Sampling, seed: int, pe
                     wanted = min(max(round(share * size), 2), size - 1)
                     spent = min(max(wanted, size - len(train)), len(validation))
                 kept = validation[:spent] if share else validation
-                subsets.append(Subset(size, number * len(pools) + fold, train[: size - spent], kept))
+                repeat, whole = number * len(pools) + fold, bool(share) or size >= len(train)
+                subsets.append(Subset(size, repeat, train[: size - spent], kept, whole))
     return subsets
 
 
