@@ -74,7 +74,8 @@ def evaluate(
             the same labels and the same seed, the best on validation is tested. In Python, it is a dict too.
         label (--label COLUMN...): What to predict, in place of the config's tasks: `COLUMN`, `COLUMN=A,B`
             (against all others), `COLUMN=A,B:C,D`, `COLUMN=:C` (all others against C), `COLUMN@DAYS`
-            (conversion within), `COLUMN@time` (time to that event) or `layers`.
+            (conversion within), `COLUMN@time` (time to that event), `layers`, or a formula such as
+            `'va>=70'`, `va_6m-va_0` or `'change(va)>=15'`.
         test_store (--test-data STORE...): Outside cohorts, on all of whose scans every model is also tested,
             unchanged. In Python, it is one store, a list, or a dict by name.
         sensitivity (--sensitivity SHARE): Chooses the threshold that has this sensitivity on validation,
@@ -85,7 +86,7 @@ def evaluate(
         pooling (--pooling {auto,features,attention,mean,max}): How a unit's scans give one result: by their
             pooled features, by attention, or by the mean or the maximum of their outputs. With `auto`,
             validation chooses.
-        covariate (--covariate COLUMN...): Clinical columns for a baseline, to which each encoder is added.
+        covariate (--covariate COLUMN...): Clinical columns, which make a model alone and with each encoder.
         cross_validate (--cross-validate K): Tests every labelled patient once, in K folds, in place of the
             store's splits.
 
@@ -167,9 +168,8 @@ def evaluate(
                 evaluator.add_covariates()
             save_models(evaluator.models, run.path / PREDICTORS)
             more = {"leakage": leakage, "encoders": described, "notes": notes + board.crossings()}
-            board.write(
-                board.summary(evaluator.best_encoders(), columns, **more), baseline, candidates.versus
-            )
+            summary = board.summary(evaluator.best_models(), columns, evaluator.best_models(True), **more)
+            board.write(summary, baseline, candidates.versus)
         write_tables(run)
         # After the tables, so that a kill cannot leave old results that seem to have the new labels.
         save_labels(run, stores, tasks, renames)

@@ -18,6 +18,7 @@ from octjax.ingest.staging import staged_folder
 from octjax.ingest.tables.opening import Sources
 from octjax.reporting.explanations import INDEX, holds_only_explanations, write_explanations
 from octjax.runtime.compilations import keep_compilations
+from octjax.storage.derived import source_columns
 from octjax.storage.outputs import check_output_folder
 from octjax.storage.store import Store, open_store
 
@@ -54,7 +55,7 @@ def explain(
     out, renames = local_path(out), parse_renames(rename_class)
     check_output_folder(out, [model, source, similar_from, options.get("labels")])
     keep_compilations()
-    fixed = load_model(model, encoder, task, label).with_heat_maps()
+    fixed = load_model(model, encoder, task, label, image_alone=True).with_heat_maps()
     wanted, among, pooler = fixed.task_in(label), None, fixed.head.pooler
     if similar_from is not None:
         among = LabelledScans.for_comparison(fixed, open_store(similar_from), label, renames)
@@ -62,7 +63,7 @@ def explain(
         staged_folder(out, "set of explanations", holds_only_explanations, overwrite) as folder,
         scans_for(fixed, source, options, pooler) as store,
     ):
-        labelled = label or renames or wanted.label in store.scans
+        labelled = label or renames or set(source_columns(wanted.label)) <= set(store.scans)
         truth = LabelledScans.read(wanted, store, renames, fixed.per) if labelled else None
         maps, slices = (
             explain_slices(fixed, store) if pooler else (activation_maps(fixed, store.images), None)

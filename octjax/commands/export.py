@@ -44,7 +44,8 @@ def export(
             nobody, and a model card beside it.
         backbone (--backbone): Of an adapted encoder, writes what PyTorch loads as a stock network. Its own
             features are not the adapted ones.
-        encoder (--encoder NAME): With `--model`, which encoder. By default, it is the best on validation.
+        encoder (--encoder NAME): With `--model`, which row of the report, such as an encoder's name,
+            `covariates` or `'NAME + covariates'`. By default, it is the best on validation.
         task (--task NAME): With `--model`, the one task to keep. By default, the file has all of them, but
             an ONNX file holds only one.
 

@@ -16,7 +16,8 @@ Args:
         whose scans differ.
     model (--model RUN|FILE): A run of `train`, `federate` or `evaluate`, or a file from
         `octjax export RUN --model`.
-    encoder (--encoder NAME): Which of an evaluation's encoders. By default, it is the best on validation.
+    encoder (--encoder NAME): Which row of an evaluation, such as an encoder or `covariates`. By default, it
+        is the best on validation.
     task (--task NAME): Which task, of a model that predicts several.
     rename_class (--rename-class THEIRS=OURS...): Counts a class of the outside scans as one of the model's,
         as in `NORMAL=NO`. In Python, it may be a dict.

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from octjax.common.files import Location, local_path
 from octjax.errors import BadConfig, InputError
-from octjax.evaluation.probes.inputs import COVARIATES, central_name, combined_name
+from octjax.evaluation.probes.inputs import central_name
 from octjax.evaluation.probes.protocol import Protocol
 from octjax.evaluation.scoring.test_sets import check_geometry
 from octjax.inference.encoder import Encoder
@@ -19,6 +19,7 @@ from octjax.inference.load import load_encoder, load_model
 from octjax.inference.sources import Source
 from octjax.storage.run import Run
 from octjax.storage.run_record import RunRecord
+from octjax.storage.summary import COVARIATES, combined_name
 from octjax.training.config.evaluation_spec import EvaluationSpec
 
 Given = str | os.PathLike[str] | Encoder

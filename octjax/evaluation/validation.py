@@ -18,6 +18,7 @@ from octjax.evaluation.scoring.scoreboard import Entry, Scoreboard
 from octjax.evaluation.scoring.segmentation import rows_to_test, score_segmentation
 from octjax.evaluation.scoring.test_sets import Fitted, TestSet, check_geometry
 from octjax.evaluation.transfer import judge_saved_model
+from octjax.inference.covariates import Table
 from octjax.inference.feature_cache import FeatureCache
 from octjax.inference.labels import LabelModel
 from octjax.inference.model import Model
@@ -100,12 +101,13 @@ def _plan_for_labels(
         if "=" not in name:  # with which the user chose its sides
             test_set.check_order()
     check_geometry(test_set.labels, model.preparation["size"], model.surfaces, store, "The model")
+    table = model.table(store, task.codes)
     for message in test_set.cautions:
         warn(message, "test-set")
 
     def write(run: Run, leakage: list[OverlapCheck], preparation: str) -> list[Overlay]:
         warn_of_new_labels(run, {OUTSIDE: store})
-        _score(model, test_set, run, leakage, preparation)
+        _score(model, test_set, table, run, leakage, preparation)
         save_labels(run, {OUTSIDE: store}, {name: task}, renames)
         return []
 
@@ -114,11 +116,18 @@ def _plan_for_labels(
 
 
 def _score(
-    model: LabelModel, test_set: TestSet, run: Run, leakage: list[OverlapCheck], preparation: str
+    model: LabelModel,
+    test_set: TestSet,
+    table: Table | None,
+    run: Run,
+    leakage: list[OverlapCheck],
+    preparation: str,
 ) -> None:
     """Writes the tables, and a summary that sets the results here beside the model's own and judges them."""
-    features = model.inputs(FeatureCache(test_set.store, None).plain(model.backbone))
-    if not np.isfinite(features).all():
+    features = np.zeros((len(test_set.store), 0), np.float32)
+    if model.encoder:
+        features = model.inputs(FeatureCache(test_set.store, None).plain(model.encoder))
+    if not np.isfinite(inputs := model.joined(features, table)).all():
         raise InputError(
             f"Some features of {model.name} are NaN or infinite, so it cannot be tested.", "not-finite"
         )
@@ -127,14 +136,14 @@ def _score(
         own = own.model_copy(update={"unit": unit})
     shift = _feature_shift(model.statistics, features[test_set.rows], test_set) if model.statistics else None
     fixed = Validation(model=model.describe(), inside=own, shift=shift, preparation=preparation)
-    kind, network = model.provenance.encoder, model.backbone.summary
+    kind, network = model.provenance.encoder, fixed.model["network"]
     encoder = EncoderSummary(name=model.name, kind=kind, network=network, overlap=in_short(leakage))
     with Scoreboard.open(run, [test_set]) as board:
-        fitted = Fitted(model.head, lambda cohort, rows: features[rows])
+        fitted = Fitted(model.head, lambda cohort, rows: inputs[rows])
         entry = Entry(model.name, training=model.provenance.training, saved=True)
         board.add(test_set, entry, [fitted], internal=own)
         main = {test_set.name: model.name}
-        summary = board.summary(main, encoders=[encoder], leakage=leakage, validation=fixed)
+        summary = board.summary(main, model.covariates, encoders=[encoder], leakage=leakage, validation=fixed)
         where = OUTSIDE, test_set.name, model.name
         fixed.verdicts = judge_saved_model(summary, board.table("classes"), test_set.remark, *where)
         board.write(summary, model.name, {})

@@ -70,6 +70,14 @@ def as_table(covariates: Sequence[Covariate], columns: Any) -> Table:
     return np.column_stack([one.numbers(columns[one.name]) for one in covariates])
 
 
+def example_table(covariates: Sequence[Covariate]) -> Table:
+    """Returns three rows to test an export on: two that differ, and a blank one."""
+    rows = [
+        (0, 1) if x.levels is not None else (x.mean - x.reach / 10, x.mean + x.reach / 20) for x in covariates
+    ]
+    return np.vstack([np.transpose(rows), np.full(len(rows), np.nan)], dtype=np.float32)
+
+
 def read_column(store: Store, name: str, numeric: bool) -> pd.Series:
     """Returns a column of a decoded store as floats, or as text."""
     column = label_column(store, name)

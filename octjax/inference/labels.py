@@ -1,4 +1,4 @@
-"""A model of a label: an encoder with a linear head, any pooling, a calibration and a threshold."""
+"""A model of a label: a linear head on an encoder, clinical columns or both, and how it pools and decides."""
 
 import json
 import logging
@@ -15,9 +15,9 @@ from jaxtyping import Array, Float
 
 from octjax.common.files import write_whole
 from octjax.common.spreadsheets import as_csv
-from octjax.common.wording import risk_text, with_article
+from octjax.common.wording import listed, risk_text, with_article
 from octjax.errors import BadOption, InputError, warn
-from octjax.inference.covariates import Covariate
+from octjax.inference.covariates import Covariate, Table, encode, example_table, read_table
 from octjax.inference.encoder import Encoder
 from octjax.inference.model import Model, Portable, Request
 from octjax.inference.pooling import Pooler
@@ -121,23 +121,43 @@ class LabelModel(Model):
         return self.encoder
 
     @property
+    def covariates(self) -> tuple[str, ...]:
+        return tuple(one.name for one in self.head.covariates)
+
+    @property
+    def takes_scans(self) -> bool:
+        return bool(self.encoder or self.source or self.digest or not self.covariates)
+
+    @property
     def variables(self) -> dict[str, Any]:
-        return self.backbone.variables
+        return self.backbone.variables if self.takes_scans else {}
 
     @property
     def per(self) -> str:
         """What gets one answer: a scan, a visit, an eye or a patient."""
         return self.head.pooler.unit if self.head.pooler else "scan"
 
-    def apply(self, variables: Any, scans: Array, positions: Array | None = None) -> dict[str, Array]:
+    def apply(
+        self, variables: Any, scans: Any, positions: Array | None = None, covariates: Any = None
+    ) -> dict[str, Array]:
         """Returns the `features`, the head's `outputs` and, if it is calibrated, `risks` and `decisions`.
 
         A model of a unit takes the batch as the slices of one unit, so all but its `features` and the slices'
         `shares` have one row. Without `positions`, they are one whole volume, from its superior end.
         `predict` takes the same steps, but those after the encoder on the host, in float64.
+
+        A model with clinical columns takes their `Table` as `covariates`, and with those alone no `scans`.
         """
-        features = self._features(variables, scans)
-        return {"features": features} | self._answer(features, len(scans), positions)
+        features = self._inputs(variables, scans, covariates)
+        return {"features": features} | self._answer(features, len(features), positions)
+
+    def _inputs(self, variables: Any, scans: Any, covariates: Any) -> Array:
+        parts = [self._features(variables, scans)] if self.takes_scans else []
+        if self.covariates:
+            if covariates is None:
+                raise BadOption(f"The model also takes {listed(self.covariates)}. Pass them as `covariates`.")
+            parts.append(encode(self.head.covariates, jnp.asarray(covariates)))
+        return jnp.concatenate(parts, axis=1)
 
     def _features(self, variables: Any, scans: Array) -> Array:
         features, forecaster = self.backbone.apply(variables, scans), self.backbone.forecaster
@@ -165,7 +185,7 @@ class LabelModel(Model):
         return answers
 
     def portable(self) -> Portable:
-        target, plain = self.target, replace(self, encoder=self.backbone.without_variants())
+        target, plain = self.target, replace(self, encoder=self.encoder and self.encoder.without_variants())
 
         def named(answers: dict[str, Array]) -> dict[str, Array]:
             if "risks" not in answers:
@@ -176,10 +196,10 @@ class LabelModel(Model):
                 {"risk": risks[:, -1]} if target.positive_class or not target.predicts_classes else {}
             )
 
-        def each(scans: Array) -> dict[str, Array]:
+        def each(scans: Any = None, covariates: Any = None) -> dict[str, Array]:
             if self.head.pooler:
-                return {"features": plain._features(self.variables, scans)}
-            return named(plain.apply(self.variables, scans))
+                return {"features": plain._inputs(self.variables, scans, covariates)}
+            return named(plain.apply(self.variables, scans, None, covariates))
 
         about: dict[str, Any] = {
             "task": self.task_name,
@@ -188,23 +208,41 @@ class LabelModel(Model):
         }
         about |= {"horizons_days": getattr(self.head.calibration, "horizons_days", [])}
         about |= {"threshold": self.describe()["threshold"], "preparation": self.preparation}
+        about |= {"covariates": {one.name: one.levels for one in self.head.covariates}}
         return Portable(
             each,
-            lambda scans: named(jax.jit(self.apply)(self.variables, scans)),
-            tuple(self.preparation["size"]),
+            lambda scans=None, covariates=None: named(
+                jax.jit(self.apply)(self.variables, scans, None, covariates)
+            ),
+            tuple(self.preparation["size"]) * self.takes_scans,
             not (self.preparation["spacing_um"] or self.preparation["remove_white_borders"]),
             about,
             (lambda features, count: named(self._answer(features, count))) if self.head.pooler else None,
+            example_table(self.head.covariates) if self.covariates else None,
         )
 
     def inputs(self, features: Features) -> Features:
         """Returns what the head takes, given the encoder's features."""
         return synthesise(self.encoder, features, self.synthesis_days)
 
+    def table(self, store: Store, codes: Sequence[str] | None = None) -> Table | None:
+        """Reads any clinical columns that it takes, as `apply` takes them."""
+        return read_table(self.head.covariates, store, codes or self.task.codes) if self.covariates else None
+
+    def joined(self, inputs: Features | None, table: Table | None) -> Features:
+        """Puts the terms of any clinical columns after any `inputs` from the scans."""
+        parts = [
+            x
+            for x in (inputs, None if table is None else encode(self.head.covariates, table))
+            if x is not None
+        ]
+        return np.hstack(parts) if parts[1:] else parts[0]
+
     def outputs(self, store: Store, rows: np.ndarray) -> Outputs:
         """Returns the head's outputs for these scans or, in the order of `group_scans`, for their units."""
-        inputs = self.inputs(self.backbone.embed_rows(store.images, rows, quiet=False))
-        return self.outputs_of(inputs, store.scans, rows)
+        table = self.table(replace(store, scans=store.scans.iloc[rows]))
+        inputs = self.encoder and self.inputs(self.encoder.embed_rows(store.images, rows, quiet=False))
+        return self.outputs_of(self.joined(inputs, table), store.scans, rows)
 
     def outputs_of(self, inputs: Features, scans: pd.DataFrame, rows: np.ndarray) -> Outputs:
         """Does the same, given the head's `inputs` for these rows."""
@@ -233,11 +271,12 @@ class LabelModel(Model):
             )
         pooler = models[0].head.pooler  # The tasks of one run have one unit.
         with scans_for(models[0], request.source, request.options, pooler) as store:
-            features = {one: one.embed(store.images) for one in dict.fromkeys(x.backbone for x in models)}
+            tables = {model: model.table(store) for model in models}
+            features = {x: x.embed(store.images) for x in dict.fromkeys(one.encoder for one in models) if x}
         columns: dict[str, Any] = unit_columns(store, pooler) if pooler else identifying_columns(store)
         for model in models:
             model._say_how_it_decides()
-            inputs = model.inputs(features[model.backbone])
+            inputs = model.joined(model.encoder and model.inputs(features[model.encoder]), tables[model])
             outputs = model.outputs_of(inputs, store.scans, np.arange(len(store)))
             answers = model.answers(outputs, request.horizons_days)
             columns |= {f"{model.task_name} {column}": values for column, values in answers.items()}
@@ -268,7 +307,7 @@ class LabelModel(Model):
             codes = {name: getattr(given, name) for name in ("positive", "negative", "competing_status")}
             if given.horizons_days in (None, own.horizons_days):
                 return replace(own, label=given.label, **codes)
-        if "=" in label or "@" in label:
+        if given != Task(label):
             raise BadOption(
                 f"The model's task, {self.task_name}, is fixed, so --label takes a column's name alone, "
                 f"unlike {label}. Match that column's classes to the model's with --rename-class THEIRS=OURS."
@@ -281,6 +320,12 @@ class LabelModel(Model):
         return (positive,) if positive else self.target.class_names or (self.label,)
 
     def with_heat_maps(self) -> Self:
+        if self.covariates:
+            raise InputError(
+                f"{self.name} takes clinical columns, which a heat map cannot show. Explain a model of the "
+                "image alone, from the run.",
+                "no-map",
+            )
         if self.synthesis_days is not None:
             raise InputError(
                 f"{self.name} passes its features through a forecaster, which is not linear, so it has no "
@@ -313,7 +358,7 @@ class LabelModel(Model):
     def describe(self) -> dict[str, Any]:
         decisions = self.target.decisions(self.head.calibration)
         own = {"threshold": decisions["threshold"], "threshold_rule": decisions["rule"]}
-        own |= {"network": self.backbone.summary, "caution": self.caution}
+        own |= {"network": self.encoder.summary if self.encoder else "no network", "caution": self.caution}
         own |= {"pooling": self.head.pooler.describe(self.target) if self.head.pooler else ""}
         own |= {"privacy": in_words(self.head.privacy)} if self.head.privacy else {}
         return super().describe() | own | self.head.counts

@@ -27,7 +27,7 @@ from octjax.networks.pretrained import hub
 from octjax.networks.pretrained.checkpoint import USUAL_FILES, read_whole, weights_among
 from octjax.networks.pretrained.tensor_files import PICKLE_SUFFIXES
 from octjax.storage.run import Run
-from octjax.storage.summary import INSIDE, Summary
+from octjax.storage.summary import INSIDE, Summary, combined_name
 
 if TYPE_CHECKING:
     from octjax.inference.labels import LabelModel
@@ -73,18 +73,23 @@ def load_encoder(
 
 
 def load_models(
-    source: Location, encoder: str | None = None, task: str | None = None, precision: str = "float32"
+    source: Location,
+    encoder: str | None = None,
+    task: str | None = None,
+    precision: str = "float32",
+    image_alone: bool = False,
 ) -> list[Model]:
     """Returns a model for each task of a run or a model file, or for the `task` named.
 
-    Of an evaluation, each has the `encoder` named, or else the one that did best on validation.
+    Of an evaluation, each has the `encoder` named, or else is the one that did best on validation. With
+    `image_alone`, that choice leaves out those that take clinical columns.
     """
     if not (path := local_path(source)).exists():
         raise InputError(
             f"{path} does not exist. Give a run of `train` or `evaluate`, or a model file.", "no-model"
         )
     if path.is_file():
-        models = _choose(read_models(path, precision), encoder, task)
+        models = _choose(read_models(path, precision), encoder, task, image_alone)
         if any((model.source or model.digest) and not model.encoder for model in models):
             raise InputError(
                 f"{path} holds a run's heads, without their encoders. Give the run itself.", "heads-alone"
@@ -97,9 +102,12 @@ def load_models(
     summary = Summary.read(run) if kind == "evaluation" and (path / Run.SUMMARY).exists() else None
     load = cache(lambda place: load_encoder(str(place), precision=precision))  # Tasks share their encoders.
     models = []
-    for model in _choose(read_models(file, precision), encoder, task):
+    for model in _choose(read_models(file, precision), encoder, task, image_alone):
         model = replace(model, runs=(run,))
         model = _with_encoder(model, run, load) if model.source or model.digest else model
+        if not model.takes_scans:
+            how = Provenance("a linear model of clinical columns", simulated=run.info.store.simulated)
+            model = replace(model, provenance=how)
         models.append(_as_tested(model, summary) if summary else model.with_results(run))
     return models
 
@@ -110,9 +118,10 @@ def load_model(
     task: str | None = None,
     label: str = "",
     precision: str = "float32",
+    image_alone: bool = False,
 ) -> Model:
     """Returns one model. Of several, it is the `task` named, or the only one that predicts `label`."""
-    models = load_models(source, encoder, task, precision)
+    models = load_models(source, encoder, task, precision, image_alone)
     named = [model for model in models if model.task_name == label]
     fitting = named or [model for model in models if model.label == label] or models
     if len(fitting) > 1:
@@ -121,6 +130,11 @@ def load_model(
             f"{local_path(source)} predicts several tasks ({names}). Choose one with --task.", "which-task"
         )
     return fitting[0]
+
+
+def best_on_validation(models: Sequence[Model]) -> Model:
+    """In a tie, the first wins of those that take the fewest kinds of input."""
+    return max(models, key=lambda x: (round(x.score.signed, 9), not (x.covariates and x.takes_scans)))
 
 
 def _read_encoder(place: str, layout: str | None, dtype: DTypeLike) -> Encoder:
@@ -163,7 +177,7 @@ def _find_file(place: str) -> Path:
     return path / Run.ENCODER
 
 
-def _choose(models: Sequence[Model], encoder: str | None, task: str | None) -> list[Model]:
+def _choose(models: Sequence[Model], encoder: str | None, task: str | None, image_alone: bool) -> list[Model]:
     for what, wanted, field in ("task", task, "task_name"), ("encoder", encoder, "name"):
         names = list(dict.fromkeys(getattr(model, field) for model in models))
         if wanted not in (None, *names):
@@ -177,7 +191,10 @@ def _choose(models: Sequence[Model], encoder: str | None, task: str | None) -> l
     for name in dict.fromkeys(model.task_name for model in models):
         if len(group := [model for model in models if model.task_name == name]) > 1:
             # Features from a file cannot be had for new scans.
-            group = [max(group, key=lambda model: (bool(model.digest), model.score.signed))]
+            usable = [
+                x for x in group if (x.digest or not x.takes_scans) and not (image_alone and x.covariates)
+            ]
+            group = [best_on_validation(usable or group)]
             logger.info(f"{name}: using {group[0].name}, the best on validation.")
         chosen += group
     return chosen
@@ -230,13 +247,15 @@ def _training(model: "LabelModel", run: Run | None) -> str:
             return f"{how}, federated {run.federation}" if run.federation else how
     days = model.synthesis_days
     forecast = "" if days is None else f", with features averaged with their forecast for {days:g} days later"
-    return f"a linear probe on a frozen encoder{forecast}"
+    added = ", added to a model of clinical columns" * bool(model.covariates)
+    return f"a linear probe on a frozen encoder{forecast}{added}"
 
 
 def _as_tested(model: Model, summary: Summary) -> Model:
     """Adds an evaluation's results on its test patients, and what it said of overlap with them."""
     saved = summary.models.get(INSIDE, {}).get(model.task_name, {}).get(model.name)
-    name = model.name if cast("LabelModel", model).synthesis_days is None else model.name.removesuffix("-syn")
+    name = model.name.removesuffix(combined_name("")) if model.covariates else model.name
+    name = name if cast("LabelModel", model).synthesis_days is None else name.removesuffix("-syn")
     cautions = list(dict.fromkeys(x for one in summary.encoders if one.name == name for x in one.cautions))
     internal = (saved and saved.inside) or model.internal
     return replace(model, internal=internal, provenance=replace(model.provenance, cautions=cautions))

@@ -57,16 +57,19 @@ Answers = dict[str, Array]
 class Portable(NamedTuple):
     """A model as plain functions that hold its weights, for another runtime."""
 
-    each: Callable[[Array], Answers]
-    """Gives a row for each of a batch of scans."""
-    reference: Callable[[Array], Answers]
+    each: Callable[..., Answers]
+    """Gives a row for each of a batch of `scans`, with any `covariates`."""
+    reference: Callable[..., Answers]
     """Gives the final answers as octjax usually computes them."""
-    size: tuple[int, int]
+    size: tuple[int, ...]
+    """It is empty if the model takes no scans."""
     resizes: bool
     """Whether scans of any other size are simply resized."""
     about: dict[str, Any]
     together: Callable[[Array, Array], Answers] | None = None
     """Gives one row for a unit, from the one output of `each` with padding, and the number of its slices."""
+    covariates: Any = None
+    """If it takes clinical columns, three rows of them to test with."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -127,6 +130,16 @@ class Model:
     def label(self) -> str:
         """The store's column that it learnt."""
         return self.task_name
+
+    @property
+    def covariates(self) -> tuple[str, ...]:
+        """The clinical columns that it takes."""
+        return ()
+
+    @property
+    def takes_scans(self) -> bool:
+        """It is false for a model of clinical columns alone."""
+        return True
 
     @property
     def score(self) -> Score:

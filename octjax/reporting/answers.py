@@ -12,7 +12,7 @@ from octjax.inference.reference import CHANCE, against_chance
 from octjax.reporting.results import RunResults, TaskResults, at_most_labels, directions
 from octjax.reporting.tables import POOLED_AUROC, VERSUS, few_and_most, with_central
 from octjax.statistics import Estimate
-from octjax.storage.summary import INSIDE
+from octjax.storage.summary import COVARIATES, INSIDE
 
 _RESTS_ON = {"threshold": "decisions", "calibration": "risks"}
 _AGAINST_CENTRAL = {
@@ -71,9 +71,11 @@ def by_adapting(results: TaskResults) -> dict[str, str]:
 
 def by_adding_the_image(results: TaskResults) -> str:
     rows = results.rows[results.rows["metric"].eq(results.task.metric)]
-    for row in rows[rows["encoder"] == f"{results.encoder} + covariates"].to_dict("records"):
-        cause = f"Adding the image to {listed(results.run.summary.covariates)}"
+    for row in rows[rows["encoder"] == results.combined].to_dict("records"):
+        cause = f"Adding the image to {(columns := listed(results.run.summary.covariates))}"
         gap, after = Estimate(*(row[name] for name in VERSUS)), row["value"]
+        if np.allclose(gap, 0, atol=1e-6):
+            return f"On validation, the image added nothing clear to {columns}, and so got no weight."
         change = f"from {_plainly(after - gap.value)} to {_plainly(after)}{_over_repeats(results)}"
         return f"{_change(cause, results, row['labels'], gap)} The {_spelt_out(results)} went {change}."
     return ""
@@ -81,7 +83,7 @@ def by_adding_the_image(results: TaskResults) -> str:
 
 def by_using_every_slice(results: TaskResults) -> str:
     rows = at_most_labels(with_central(results))
-    for row in rows[rows["encoder"].eq(results.encoder)].dropna(subset=VERSUS).to_dict("records"):
+    for row in rows[rows["encoder"].eq(results.image.encoder)].dropna(subset=VERSUS).to_dict("records"):
         gap, cause = (
             Estimate(*(row[name] for name in VERSUS)),
             "Using every slice, and not only the central one,",
@@ -122,14 +124,22 @@ def _harm(results: TaskResults) -> str:
 
 def _inside(results: TaskResults) -> Answer:
     adapted = by_adapting(results)
-    compared = [adapted.get(results.encoder), *adapted.values(), by_adding_the_image(results)]
-    details = paragraph([_errors(results), next(filter(None, compared), "") or _by_choosing_it(results)])
-    details = paragraph([details, by_using_every_slice(results)])
+    compared = next(filter(None, [adapted.get(results.image.encoder), *adapted.values()]), "")
+    compared = paragraph([by_adding_the_image(results), compared]) or _by_choosing_it(results.image)
+    details = paragraph([_errors(results), _inputs(results), compared, by_using_every_slice(results)])
     details = (
         details or f"It learnt from {counted(results.model.labels, f'labelled {results.model.labelled}')}."
     )
     alarm = paragraph([results.model.caution, _harm(results)])
     return Answer(results.task.name, alarm, f"{_main_score(results)} {details}")
+
+
+def _inputs(results: TaskResults) -> str:
+    if not results.task.image_encoder:
+        return ""
+    columns = listed(results.run.summary.covariates)
+    taken = {COVARIATES: f"{columns}, and no image", results.combined: f"the image with {columns}"}
+    return f"It did best on validation, and takes {taken.get(results.encoder, 'the image alone')}."
 
 
 def _outside(results: TaskResults, with_caution: bool) -> Iterator[Answer]:

@@ -197,7 +197,7 @@ def _surfaces(results: TaskResults) -> Iterator[Drawn]:
     images = list(map(decode_png, examples["images"]))
     height, width = images[0].shape[:2]
     caption = f"True (blue) and predicted (orange) surfaces of evenly spaced test scans. {SCANS_ARE_APART}"
-    for names, on_scans in (list(examples["predicted"]), True), ([results.encoder], False):
+    for names, on_scans in (list(examples["predicted"]), True), ([results.image.encoder], False):
         figure, drawn = panels(len(names) * len(images), None, len(images), 2.8, 0.3 + 2.7 * height / width)
         for axes, (name, number) in zip(drawn, product(names, range(len(images))), strict=True):
             if on_scans:

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from octjax.common.wording import counted, listed, paragraph, quoted, risk_text, with_article
+from octjax.evaluation.probes.exact import CLEAR_GAIN
 from octjax.evaluation.probes.protocol import VALIDATION_FOLDS
 from octjax.evaluation.scoring.comparison import CENTRAL, YARDSTICKS
 from octjax.evaluation.scoring.options import AUTO
@@ -94,6 +95,8 @@ def _fixed_model(run: RunResults, model: Mapping[str, Any]) -> Iterator[str]:
     patients, units = counted(model["train_patients"], "patient"), model.get("validation_units")
     held_out = f"{model['validation_scans']:,} more" if units is None else f"{units:,} sets of scans"
     learnt = f"{counted(model['train_scans'], 'scan')} of {patients}, with {held_out} for validation."
+    if "inner_folds" in model:
+        learnt = f"{counted(model['train_scans'], 'scan')} of {patients}, with inner cross-validation."
     if "privacy" in model:
         learnt = f"about {patients}, with {model['privacy']}"
     yield (
@@ -137,24 +140,39 @@ def _development(run: RunResults) -> Iterator[str]:
         )
     if training.eq(CENTRAL).any():
         yield "Each model was compared with one that had only the central slice of each volume."
-    if columns := summary.covariates:
-        yield (
-            f"A clinical baseline was fitted on {listed(columns)}, alone and beside each frozen encoder's "
-            "features. A blank value was marked as missing, and a blank number took the training mean."
-        )
+    yield from _exact_fits(run)
     class_counts = {len(cohorts[0].class_names) for cohorts in run.tasks}
     ways = ["by Platt's scaling for two classes"] * (2 in class_counts)
     ways += ["by a temperature for more than two classes"] * (max(class_counts) > 2)
     if ways:
         yield f"Risks were calibrated on validation, {listed(ways)}."
     yield from _by_task(run, lambda results: results.model.rule)
-    if (~training.isin(YARDSTICKS)).sum() > 1:
-        yield "The main model of a task is that of the encoder that did best on validation."
+    if (~training.isin(YARDSTICKS)).sum() > 1 or run.tasks[0][0].task.image_encoder:
+        yield "The main model of a task is the one that did best on validation."
         if folds:
             yield "Those validation patients were also tested, in their folds, so that choice may flatter it."
     if outside := len(summary.cohorts) - 1:
         refitted = ", fitted once more on all patients," * bool(folds)
         yield f"The models{refitted} were then tested unchanged on {counted(outside, 'outside cohort')}."
+
+
+def _exact_fits(run: RunResults) -> Iterator[str]:
+    if columns := listed(run.summary.covariates):
+        yield (
+            f"A clinical model was fitted on {columns}, with an L2 penalty. Each frozen encoder's features, "
+            "less their regression on those columns, were then fitted with its outputs as an offset. They "
+            f"were kept if they lowered the validation loss by over {CLEAR_GAIN:g} × its standard error. "
+            "Coefficients are from a fit without a penalty, with Wald intervals clustered by patient."
+            if run.tasks[0][0].task.image_encoder  # which earlier releases did not record
+            else f"A clinical baseline was fitted on {columns}, alone and beside each encoder's features."
+        )
+        yield "A blank value was marked as missing, and a blank number took the training mean."
+    if inner := max(one.model.inner_folds for first, *_ in run.tasks for one in first.by_encoder.values()):
+        yield (
+            "As the cohort is small, a linear model with all labels pooled its training and validation "
+            f"patients. Their {inner}-fold inner cross-validation chose its L2 penalty, and served as "
+            "validation for all else. It was then solved on all of them, by L-BFGS."
+        )
 
 
 def _by_task(run: RunResults, sentence: Callable[[TaskResults], str]) -> Iterator[str]:

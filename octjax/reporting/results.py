@@ -12,7 +12,7 @@ from octjax.evaluation.transfer import judge_saved_model
 from octjax.metrics import Metric
 from octjax.storage import summary as stored
 from octjax.storage.run import Run
-from octjax.storage.summary import INSIDE, OUTSIDE, Summary
+from octjax.storage.summary import INSIDE, OUTSIDE, Summary, combined_name
 from octjax.targets.base import Target
 from octjax.targets.kinds import find_metric, target_class
 from octjax.targets.segmentation import KINDS, Segmentation
@@ -128,6 +128,17 @@ class TaskResults:
 
     def of(self, encoder: str) -> "TaskResults":
         return self if encoder == self.encoder else replace(self, encoder=encoder)
+
+    @property
+    def image(self) -> "TaskResults":
+        """The results of the best model that has the image alone."""
+        return self.of(self.task.image_encoder or self.encoder)
+
+    @property
+    def combined(self) -> str:
+        """The name of the model, with both the image and the clinical columns, that the report speaks of."""
+        both = self.encoder.endswith(combined_name(""))
+        return self.encoder if both else combined_name(self.image.encoder)
 
     @cached_property
     def by_encoder(self) -> dict[str, "TaskResults"]:

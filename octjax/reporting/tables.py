@@ -181,10 +181,19 @@ def with_central(results: TaskResults) -> pd.DataFrame:
 
 def against_covariates(results: TaskResults) -> pd.DataFrame:
     """Returns a row for each model with clinical columns, and for the main model each headline metric."""
-    rows, main = results.rows.query("training == 'combined'"), f"{results.encoder} + covariates"
+    rows, main = results.rows.query("training == 'combined'"), results.combined
     of_main = rows["encoder"].eq(main) & rows["metric"].isin(_headline_metrics(rows))
     rows = rows[rows["metric"].eq(results.task.metric) | of_main]
     return _paired(results, rows, "clinical columns alone", "with the image", metric=rows["title"])
+
+
+def coefficients(results: TaskResults) -> pd.DataFrame:
+    rows = [
+        {"term": x.term, "title": x.effect, "cell": "{:.3g} ({:.3g} to {:.3g})".format(*x.estimate)}
+        for x in results.task.coefficients
+    ]
+    table = pd.DataFrame(rows, columns=["term", "title", "cell"])
+    return pivot(table, ["term"], list(table["cell"])) if rows else table
 
 
 def _paired(results: TaskResults, rows: pd.DataFrame, before: str, after: str, **first: Any) -> pd.DataFrame:

@@ -15,6 +15,12 @@ from octjax.storage.run import Run
 FORMAT_VERSION = 2
 INSIDE, OUTSIDE = "test", "outside"
 """The cohort that the models are made on, and the name of an only outside one."""
+COVARIATES = "covariates"
+"""The name of the model that has the clinical columns alone."""
+
+
+def combined_name(encoder: str) -> str:
+    return f"{encoder} + {COVARIATES}"
 
 
 def _read_interval(given: Any) -> Any:
@@ -104,6 +110,16 @@ class TaskInCohort(Counts):
     their_classes: list[OutsideClass] = []
 
 
+class Coefficient(BaseModel):
+    """One term of a regression on the clinical columns."""
+
+    term: str
+    effect: str
+    """What the `estimate` is, such as "odds ratio"."""
+    estimate: Interval
+    p: float
+
+
 class TaskSummary(BaseModel):
     name: str
     kind: str
@@ -112,7 +128,10 @@ class TaskSummary(BaseModel):
     definition: str = ""
     metric: str
     main_encoder: str
-    """The one whose model did best on validation."""
+    """The name of the model that did best on validation."""
+    image_encoder: str = ""
+    """With clinical columns, that of the best that has the image alone."""
+    coefficients: list[Coefficient] = []
     cohorts: dict[str, TaskInCohort]
 
 
@@ -137,6 +156,8 @@ class SavedModel(BaseModel):
     labels: int
     labelled: str = "scan"
     """What `labels` counts."""
+    inner_folds: int = 0
+    """In a small cohort, the folds that took the place of validation. `labels` then counts both splits."""
     pooling: str = ""
     """Sentences on how it pools the scans of a unit."""
     run: int = 0

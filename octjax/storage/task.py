@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
@@ -12,7 +13,8 @@ import pandas as pd
 from octjax.common.ranges import OptionalText, Positive, Share, Unchecked
 from octjax.common.spreadsheets import as_text
 from octjax.errors import BadConfig, BadOption, InputError, some
-from octjax.storage.roles import DAYS_PER_UNIT, label_choices
+from octjax.storage.derived import Formula, source_columns
+from octjax.storage.roles import DAYS_PER_UNIT, column_name, label_choices
 from octjax.storage.store import Store
 
 FOLLOW_UP_KEYS = (
@@ -35,7 +37,8 @@ class Task:
     """One of a config's `tasks`. Runs store these fields by name."""
 
     label: str
-    """A column of the store, or "layers". For a forecast, the column with the event's time or status."""
+    """A column of the store, a formula such as `va>=70`, or "layers". For a forecast, the column with the
+    event's time or status."""
     kind: str = "auto"
     """`auto`, `binary`, `multiclass`, `regression`, `layers`, `window`, `time`, or `conversion`, which is a
     window by Emre et al.'s protocol."""
@@ -106,7 +109,10 @@ class Task:
     @classmethod
     def parse(cls, text: str) -> "Task":
         """Reads a `--label`: `COLUMN`, `COLUMN=A,B:C,D` with either side left open, `COLUMN@DAYS`, or
-        `COLUMN@time` with any `:DAYS,DAYS`. Before the @, a status may have `=EVENT:CENSORED:COMPETING`."""
+        `COLUMN@time` with any `:DAYS,DAYS`. Before the @, a status may have `=EVENT:CENSORED:COMPETING`.
+        A `Formula` may stand for the column."""
+        if Formula.parse(text):
+            return cls(text)
         label, _, sides = text.partition("=")
         if "@" not in label and not re.search(r"@(?:time(?::.*)?|[\d.]+)$", sides):
             positive, negative = (tuple(filter(None, side.split(","))) for side in sides.partition(":")[::2])
@@ -174,7 +180,7 @@ class Task:
     def columns(self) -> list[str]:
         """Every label column that it reads."""
         if not (self.is_forecast or self.kind in ("window", "conversion")):
-            return ["layers" if self.kind == "layers" else self.label]
+            return ["layers"] if self.kind == "layers" else source_columns(self.label)
         origin = None if self.counted_from in ("first_scan", "each_scan", "zero") else self.counted_from
         return [self.label, *self.outcome_columns, *filter(None, [self.at_risk_label, origin])]
 
@@ -189,6 +195,9 @@ def checked_horizons(days: Any) -> tuple[float, ...]:
 
 def label_column(store: Store, name: str) -> pd.Series:
     known = [*label_choices(store.scans), "site", "eye"]
+    formula = None if name in known else Formula.parse(name)
+    if formula and (formula.comparison or column_name(name) not in known):  # or it is a header, misspelt
+        return formula.values(store.scans, partial(label_column, store)).rename(name)
     if name not in known:
         close = difflib.get_close_matches(name.lower(), known, n=1)
         hint = f"Did you mean {close[0]}?" if close else f"It has {', '.join(known)}."

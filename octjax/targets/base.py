@@ -188,6 +188,13 @@ class Target:
         """Returns what a ridge regression should fit, for its predictions to serve as outputs."""
         return targets
 
+    def effects(self) -> dict[str, int]:
+        """Returns the outputs whose coefficients mean something, each by the name of what one gives.
+
+        Unless the target is `continuous`, that is the coefficient's exponential.
+        """
+        return {}
+
     def annotations(self, store: Store) -> np.ndarray | None:
         """Returns the store's array from which the targets come, if they move with the image."""
         return None

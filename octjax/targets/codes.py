@@ -14,6 +14,7 @@ import pandas as pd
 
 from octjax.common.spreadsheets import as_text
 from octjax.errors import BadOption, InputError, some
+from octjax.storage.derived import Formula
 from octjax.storage.splits import MAX_GRADES, is_measurement
 from octjax.storage.store import Store
 
@@ -78,6 +79,10 @@ def check_codes(
 
     Values that the user has `named` as classes are none. `measured` says that it is a measurement.
     """
+    if name not in store.scans and (formula := Formula.parse(name)):
+        for source in formula.columns:
+            check_codes(store, source, codes, measured=True)
+        return
     if {NUMBERS, CLASSES} & set(said := said_of(name, codes)):
         return
     column, opening = store.scans[name], f'{store.path}, column "{name}":'

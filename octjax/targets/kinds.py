@@ -9,6 +9,7 @@ from octjax.common.registry import implementations
 from octjax.errors import BadConfig, InputError
 from octjax.metrics import Metric, Score, Weights
 from octjax.statistics import Draws
+from octjax.storage.derived import Formula
 from octjax.storage.splits import is_measurement
 from octjax.storage.store import Store
 from octjax.storage.task import Task, label_column
@@ -114,7 +115,7 @@ def check_label(task: Task, store: Store) -> None:
             check_times(decoded(store, task.codes), name, task.codes, task.negative * (name == task.label))
     elif target.predicts_classes or target.kind == "regression":
         label_column(store, task.label)
-        if not (task.positive and task.negative) and not task.classes:
+        if Formula.parse(task.label) or not ((task.positive and task.negative) or task.classes):
             named = task.positive + task.negative + (task.grades or ())
             check_codes(decoded(store, task.codes), task.label, task.codes, named, task.kind == "regression")
 
@@ -127,7 +128,9 @@ def choose_kind(task: Task, store: Store) -> str:
         kind = "conversion" if task.protocol or task.censored != "drop" else "window"
     elif kind == "auto":
         column = label_column(decoded(store, task.codes), task.label)
-        measured = is_measurement(column) and not task.positive + task.negative
+        formula = Formula.parse(task.label)
+        measured = not formula.comparison if formula else is_measurement(column)
+        measured &= not task.positive + task.negative
         kind = "regression" if measured else "multiclass"
     return kind
 

@@ -22,6 +22,7 @@ from octjax.storage.run import Run
 from octjax.targets.calibration import WEAK_SIGNAL
 
 ODD = "<i>$\\frac$</i>"
+MAIN = "x + covariates"
 
 
 def said(run):
@@ -31,7 +32,7 @@ def said(run):
 def predictions(run, task, cohort="test"):
     table = pd.read_csv(run.path / "predictions.csv", low_memory=False)
     return table[
-        table["saved"] & table["task"].eq(task) & table["cohort"].eq(cohort) & table["encoder"].eq("x")
+        table["saved"] & table["task"].eq(task) & table["cohort"].eq(cohort) & table["encoder"].eq(MAIN)
     ]
 
 
@@ -66,7 +67,7 @@ def page(run, tmp_path_factory):
 
 
 def test_each_answer_has_short_sentences_with_the_predictions_own_numbers(run):
-    of_main_models = [answer.text for answer in said(run) if "the model “x” has" in answer.text]
+    of_main_models = [answer.text for answer in said(run) if f"the model “{MAIN}” has" in answer.text]
     assert len(of_main_models) == 6
     assert all(len(sentence.split()) <= 32 for text in of_main_models for sentence in sentences(text))
     inside = {answer.task: answer.text for answer in said(run) if answer.text.startswith("In the test split")}

@@ -160,7 +160,11 @@ def test_the_image_adds_to_the_covariates_what_they_lack(run, clinic):
     assert rows["value"]["covariates"] == pytest.approx(by_age, abs=0.02)
     assert both["versus"] == "covariates" and both["versus_low"] > 0 and both["value"] > rows["value"]["x"]
     assert both["versus_difference"] == pytest.approx(both["value"] - rows["value"]["covariates"])
-    assert {model.name for model in read_models(run.path / PREDICTORS)} == {"x"}
+    assert {model.name for model in read_models(run.path / PREDICTORS)} == {
+        "x",
+        "covariates",
+        "x + covariates",
+    }
 
 
 def test_results_keep_one_row_for_each_metric_of_a_point_and_a_measurements_agreement_is_among_them(run):

@@ -16,7 +16,7 @@ from octjax.evaluation.scoring.renaming import renamed, renames_by_task, their_c
 from octjax.inference.labels import LabelModel
 from octjax.inference.reference import Features
 from octjax.storage.store import Store
-from octjax.storage.task import Task
+from octjax.storage.task import Task, label_column
 from octjax.targets.kinds import Labels, read_labels
 from octjax.targets.units import group_scans
 from octjax.training.tasks.units import labels_of_units
@@ -48,7 +48,7 @@ class LabelledScans:
             return cls(store, values, values)
         if warning := unmatched_warning(labels.target, classes):
             warn(f"{store.path}: {warning}", "unknown-class")
-        cells = store.scans[task.label].map(as_text, "ignore").where(values.notna() & own.eq(values))
+        cells = label_column(store, task.label).map(as_text, "ignore").where(values.notna() & own.eq(values))
         if per != "scan":
             cells = cells.groupby(group_scans(store.scans, np.arange(len(store)), per)).transform("first")
         return cls(store, values, cells)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import combinations
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -15,14 +15,13 @@ from octjax.errors import InputError
 from octjax.evaluation.candidates import Candidate
 from octjax.evaluation.forecast_checks import displacements, distance_by_gap
 from octjax.evaluation.leakage.checks import PROBES, TestPatients, check_leakage, in_short
+from octjax.evaluation.probes.coefficients import coefficients
 from octjax.evaluation.probes.exact_probes import LINEAR, ExactProbes, Sample
 from octjax.evaluation.probes.fitting import fit_probes
 from octjax.evaluation.probes.inputs import (
-    COVARIATES,
     Covariates,
     Inputs,
     central_name,
-    combined_name,
     read_features,
     targets_in_views,
 )
@@ -35,11 +34,12 @@ from octjax.evaluation.scoring.test_sets import Fitted
 from octjax.inference.encoder import Encoder
 from octjax.inference.feature_cache import FeatureCache
 from octjax.inference.labels import Head, LabelModel, Probe, synthesise
+from octjax.inference.load import best_on_validation
 from octjax.inference.model import preparation
 from octjax.inference.reference import Features, FeatureStatistics
 from octjax.storage.learnt_from import identities
 from octjax.storage.store import Store
-from octjax.storage.summary import INSIDE, EncoderSummary, OverlapCheck
+from octjax.storage.summary import COVARIATES, INSIDE, EncoderSummary, OverlapCheck, combined_name
 from octjax.targets.base import OF_OUTPUTS, POOLINGS, Outputs
 from octjax.targets.calibration import Goal
 from octjax.targets.kinds import Labels
@@ -144,12 +144,31 @@ class Evaluator:
             self._add_probes(central, inputs, list(self.central.values()), OF_OUTPUTS)
         if self.covariates:
             combined = Entry(combined_name(name), candidate.member, training="combined")
-            self._add_clinical(combined, inputs, fitted)
+            fitted = self._add_clinical(combined, inputs, fitted)
+            alone = self.models[-len(self.protocols) :]
+            for model, protocol in zip(alone, self.protocols, strict=True) if candidate.member == 0 else ():
+                head = fitted[protocol.largest_subset].head
+                self.models.append(replace(model, name=combined.encoder, head=head))
 
     def add_covariates(self) -> None:
         """Fits and scores the baseline that has the clinical columns alone."""
         nothing = {cohort: np.zeros((len(store), 0), np.float32) for cohort, store in self.stores.items()}
-        self._add_clinical(Entry(COVARIATES, training="covariates"), Inputs(nothing, [nothing[INSIDE]]), {})
+        entry, store = Entry(COVARIATES, training="covariates"), self.stores[INSIDE]
+        fitted = self._add_clinical(entry, Inputs(nothing, [nothing[INSIDE]]), {})
+        shared: dict[str, Any] = {
+            "name": COVARIATES,
+            "preparation": preparation(store),
+            "surfaces": store.surfaces,
+        }
+        for one in self.protocols:
+            head = fitted[one.largest_subset].head
+            self.models.append(LabelModel(task_name=one.name, task=one.task, head=head, **shared))
+            sample = self._exact.sample(one, one.largest_subset)
+            assert self.covariates
+            columns = self.covariates.encode(head.covariates, INSIDE, sample.rows)
+            self.board.coefficients[one.name] = coefficients(
+                head.covariates, columns, sample, one.labels.target
+            )
 
     def add_trained(self, name: str, protocol: Protocol, runs: Sequence[Candidate]) -> None:
         """Scores whole trained models. Each run's seed is a repeat, and its labels a point on the curve."""
@@ -168,10 +187,11 @@ class Evaluator:
                 )
                 self.models.append(replace(saved, task=protocol.task, task_name=protocol.name))
 
-    def best_encoders(self) -> dict[str, str]:
-        """Returns each task's encoder whose saved model did best on validation. The first wins a tie."""
-        ranked = sorted(self.models, key=lambda model: -model.score.signed)
-        return {model.task_name: model.name for model in reversed(ranked)}
+    def best_models(self, image_alone: bool = False) -> dict[str, str]:
+        """Returns the name of each task's saved model that did best on validation."""
+        models = [model for model in self.models if not (image_alone and model.covariates)]
+        tasks = dict.fromkeys(model.task_name for model in models)
+        return {task: best_on_validation([x for x in models if x.task_name == task]).name for task in tasks}
 
     def embed(self, candidate: Candidate) -> dict[str, Features]:
         """Returns the features of each cohort's scans."""

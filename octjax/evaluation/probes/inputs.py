@@ -15,14 +15,13 @@ from octjax.errors import BadOption, InputError, some
 from octjax.evaluation.probes.protocol import Protocol
 from octjax.inference.covariates import Covariate, as_table, encode, read_column
 from octjax.inference.reference import Features
+from octjax.storage.derived import giving_away
 from octjax.storage.store import Store
 from octjax.storage.summary import INSIDE
 from octjax.storage.task import label_column
 from octjax.targets.base import Target
 from octjax.targets.codes import check_codes, decoded
 
-COVARIATES = "covariates"
-"""The name of the baseline that has the clinical columns alone."""
 MOST_LEVELS = 50
 
 
@@ -52,9 +51,9 @@ class Covariates:
         cls, columns: Sequence[str], stores: Mapping[str, Store], protocols: Sequence[Protocol]
     ) -> "Covariates":
         for protocol in protocols:
-            if protocol.task.label in columns:
+            if given := giving_away(columns, protocol.task.label):
                 raise BadOption(
-                    f"--covariate {protocol.task.label} is what {protocol.name} predicts. Leave it out."
+                    f"--covariate {' '.join(given)} is what {protocol.name} predicts. Leave it out."
                 )
             if protocol.task.is_forecast and (ends := set(protocol.task.outcome_columns) & set(columns)):
                 raise BadOption(
@@ -96,10 +95,6 @@ class Covariates:
                     if values.dtype != float and (new := (values.notna() & ~values.isin(learnt[name])).sum()):
                         notes.append(f"{opening} {new:,} have a value of {name} that no training scan has.")
         return notes
-
-
-def combined_name(encoder: str) -> str:
-    return f"{encoder} + {COVARIATES}"
 
 
 def central_name(encoder: str) -> str:

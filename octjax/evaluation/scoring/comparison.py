@@ -15,7 +15,7 @@ CLINICAL = ("covariates", "combined")
 CENTRAL = "central slice"
 """Its value in a row that has only the central slice of each volume."""
 YARDSTICKS = (*CLINICAL, CENTRAL)
-"""These rows are set beside the encoders', and are never the main model."""
+"""These rows are set beside the encoders', and have no curve of labels."""
 POINT = ["cohort", "task", "encoder", "labels"]
 """The columns that name one point of one curve."""
 COUNTS = ["train_scans", "train_patients", "validation_scans", "test_scans", "test_patients"]

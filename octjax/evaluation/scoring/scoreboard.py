@@ -23,13 +23,22 @@ from octjax.inference.reference import caution_of, internal_results
 from octjax.statistics import Estimate
 from octjax.storage.migrations.results import former_agreement
 from octjax.storage.run import Run
-from octjax.storage.summary import INSIDE, InternalResults, SavedModel, Summary, TaskSummary
+from octjax.storage.summary import (
+    COVARIATES,
+    INSIDE,
+    Coefficient,
+    InternalResults,
+    SavedModel,
+    Summary,
+    TaskSummary,
+)
 from octjax.storage.task import Task
 from octjax.targets.base import Predictions
 from octjax.targets.survival.conversion import crossings
 
 _MODEL, _SCORE = [*POINT, "run", "repeat"], ["metric", *Estimate._fields]
 _SIZES = ["scans", "patients", "count", "too_small"]
+_COEFFICIENTS = ["cohort", "task", "encoder", "term", "effect", *Estimate._fields, "p"]
 _COLUMNS = {
     "classes": [*_MODEL, "class", *_SCORE, *_SIZES],
     "subgroups": [*_MODEL, "column", "group", *_SCORE, *DIFFERENCE, *_SIZES, "rest_too_small"],
@@ -58,6 +67,8 @@ class Scoreboard:
     """By their path in the summary."""
     saved: dict[tuple[str, str, str], SavedModel] = field(default_factory=dict)
     """By cohort, task and encoder."""
+    coefficients: dict[str, list[Coefficient]] = field(default_factory=dict)
+    """By task."""
     _repeats: list[tuple[dict[str, Any], pd.DataFrame]] = field(default_factory=list)
     """Each model's columns and scores. They are joined at the end, as many wide tables are slow to make."""
     _parts: dict[str, list[pd.DataFrame]] = field(default_factory=lambda: {name: [] for name in _COLUMNS})
@@ -124,6 +135,9 @@ class Scoreboard:
         key = cohort, test_set.name, entry.encoder
         described = self.saved[key] = SavedModel(**model, **_over_folds(decisions), scores=estimates(table))
         head = saved or heads[0]
+        described.inner_folds = heads[0].counts.get("inner_folds", 0)
+        if described.inner_folds:
+            described.labels = counts.get("train_units", counts["train_scans"])
         described.labelled, own = head.labelled, head.pooler.unit if head.pooler else "scan"
         if scoring.unit != "scan":
             described.pooling = (head.pooler or Pooler(scoring.unit, scoring.pooling)).describe(target)
@@ -162,7 +176,11 @@ class Scoreboard:
         return [f"{name}: {text}{others}" for name, text in list(found.items())[:1]]
 
     def summary(
-        self, main_encoders: Mapping[str, str], covariates: Sequence[str] = (), **more: Any
+        self,
+        main_encoders: Mapping[str, str],
+        covariates: Sequence[str] = (),
+        of_images: Mapping[str, str] = {},
+        **more: Any,
     ) -> Summary:
         """Returns what the board knows of cohorts, tasks, models and figures, with `more` fields."""
         tasks = [
@@ -172,6 +190,8 @@ class Scoreboard:
                 definition=target.definition,
                 metric=target.metrics[0].name,
                 main_encoder=main_encoders[name],
+                image_encoder=of_images.get(name, "") if covariates else "",
+                coefficients=self.coefficients.get(name, []),
                 cohorts={
                     x.cohort: describe_test_set(x, covariates) for x in self.test_sets if x.name == name
                 },
@@ -199,6 +219,15 @@ class Scoreboard:
         repeats = pd.DataFrame(models).join(pd.concat(dict(enumerate(scores))).droplevel(1))
         repeats, seed = repeats.reset_index(drop=True), self.test_sets[0].scoring.seed
         tables = {name: self.table(name) for name in _COLUMNS} | compare(repeats, baseline, versus, seed)
+        if self.coefficients:
+            rows = [
+                {"cohort": INSIDE, "task": task, "encoder": COVARIATES, "term": x.term, "effect": x.effect}
+                | x.estimate._asdict()
+                | {"p": x.p}
+                for task, terms in self.coefficients.items()
+                for x in terms
+            ]
+            tables = {"coefficients": pd.DataFrame(rows, columns=_COEFFICIENTS)} | tables
         for name, table in tables.items():
             self.run.write_table(name, table)
 

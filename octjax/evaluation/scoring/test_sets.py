@@ -18,6 +18,7 @@ from octjax.inference.pooling import Pooler, has_only_centres
 from octjax.inference.reference import Features
 from octjax.metrics import Weights
 from octjax.statistics import patient_weights
+from octjax.storage.derived import Formula
 from octjax.storage.store import Store
 from octjax.storage.summary import OutsideClass
 from octjax.storage.task import Task, label_column
@@ -89,7 +90,7 @@ class TestSet:
         A model of units needs them `whole`, with any scans that have no label of their own.
         """
         # A class that the task lacks is left out, but a number would be scored.
-        if task.kind == "regression":
+        if task.kind == "regression" or Formula.parse(task.label):
             label_column(store, task.label)
             check_codes(store, task.label, task.codes, measured=True)
         elif task.is_forecast:

@@ -45,6 +45,7 @@ from octjax.federation.network.kits import Kit
 from octjax.federation.network.rules import Rules
 from octjax.federation.network.site_scores import score_at_site
 from octjax.privacy.ledger import Ledger, Released
+from octjax.storage.derived import source_columns
 from octjax.storage.learnt_from import identities
 from octjax.storage.migrations.job import digests_of_format_1, read_site_state
 from octjax.storage.run import Run
@@ -211,7 +212,7 @@ def survey(store: Store, terms: Terms, task: Task | None, aggregator: Aggregator
     try:
         check_label(task, store := decoded(store, task.codes))
     except InputError as error:
-        if task.label not in store.scans:
+        if not set(source_columns(task.label)) <= set(store.scans):
             raise
         warn(str(error), error.code)
         raise Refusal(

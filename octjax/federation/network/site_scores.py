@@ -74,7 +74,7 @@ def _scored(model: Model, label: str, store: Store, rules: Rules, aggregator: Ag
 
 @_scored.register
 def _labels(model: LabelModel, label: str, store: Store, rules: Rules, aggregator: Aggregator) -> Scored:
-    rules.check(TEST, (task := model.task_in(label)).columns)
+    rules.check(TEST, [*(task := model.task_in(label)).columns, *model.covariates])
     labels, everyone = read_labels(task, store), store.scans["patient_id"].to_numpy()
     check_geometry(labels, model.preparation["size"], model.surfaces, store, "The model")
     if pooler := model.head.pooler:

@@ -16,7 +16,7 @@ from octjax.errors import InputError
 from octjax.inference.exports.onnx_graph import IR_VERSION, OPSET, Graph, describe, integers
 from octjax.inference.model import Portable
 
-PRODUCER, INPUT = "octjax", "scans"
+PRODUCER, INPUT, COVARIATES = "octjax", "scans", "covariates"
 TOLERANCE, LEAST_AGREEMENT = 1e-3, 0.999
 """That share of each output must agree so closely. A pixel may lie on the edge between two classes."""
 CHANNELS = 3
@@ -41,20 +41,28 @@ def write_onnx(portable: Portable, out: Path) -> None:
 
 def _translate(portable: Portable) -> onnx.ModelProto:
     """One scan's steps are traced, and become a loop, so that a batch may have any length."""
-    graph, (height, width) = Graph(), portable.size
-    scans = _resized(graph, _resized(graph, INPUT, 2, width), 1, height) if portable.resizes else INPUT
-    scans = graph("Expand", scans, integers([1, 1, 1, CHANNELS]))
+    graph, inputs, rows, sources = Graph(), [], {}, {}
+    if portable.size:
+        (height, width), sides = portable.size, ("height", "width") if portable.resizes else portable.size
+        scans = _resized(graph, _resized(graph, INPUT, 2, width), 1, height) if portable.resizes else INPUT
+        sources[INPUT] = graph("Expand", scans, integers([1, 1, 1, CHANNELS]))
+        rows[INPUT] = jax.ShapeDtypeStruct((height, width, CHANNELS), np.uint8)
+        inputs.append(describe(INPUT, np.uint8, ("batch", *sides, "channels")))
+    if portable.covariates is not None:
+        sources[COVARIATES], rows[COVARIATES] = COVARIATES, portable.covariates[0]
+        inputs.append(describe(COVARIATES, np.float32, ("batch", portable.covariates.shape[1])))
 
-    def of_one(scan: jax.Array) -> dict[str, jax.Array]:
-        return jax.tree.map(lambda x: x[0], portable.each(scan[None]))
+    def of_one(*row: jax.Array) -> dict[str, jax.Array]:
+        batch = {name: x[None] for name, x in zip(rows, row, strict=True)}
+        return jax.tree.map(lambda x: x[0], portable.each(**batch))
 
-    scan = jax.ShapeDtypeStruct((height, width, CHANNELS), np.uint8)
-    traced, shapes = jax.make_jaxpr(of_one, return_shape=True)(scan)
-    found: list[Any] = graph.loop(traced, [], 0, [scans])
+    traced, shapes = jax.make_jaxpr(of_one, return_shape=True)(*rows.values())
+    found: list[Any] = graph.loop(traced, [], 0, list(sources.values()))
     forms: dict[str, Any] = {name: (x.dtype, ("batch", *x.shape)) for name, x in shapes.items()}
     if portable.together:
         # A unit's slices are padded to a fixed number, and the pooling is told how many are real.
-        [features], [(dtype, (_, length))], slices = found, forms.values(), graph("Shape", INPUT, end=1)
+        [features], [(dtype, (_, length))] = found, forms.values()
+        slices = graph("Shape", inputs[0].name, end=1)
         ends = graph(
             "Concat", integers([0, 0]), graph("Sub", integers([MOST_SLICES]), slices), integers([0]), axis=0
         )
@@ -65,9 +73,8 @@ def _translate(portable: Portable) -> onnx.ModelProto:
         )
         forms = {name: (x.dtype, x.shape) for name, x in shapes.items()}
 
-    sides = ("height", "width") if portable.resizes else portable.size
     outputs = [(x, describe(name, *forms[name])) for x, name in zip(found, sorted(forms), strict=True)]
-    whole = graph.finish([describe(INPUT, np.uint8, ("batch", *sides, "channels"))], outputs)
+    whole = graph.finish(inputs, outputs)
     if sum(array.nbytes for array, _ in graph.constants.values()) > MOST_BYTES:
         raise InputError("One ONNX file holds at most 2 GB. Export it as .safetensors.", "no-onnx")
     whole.initializer.extend(tensor for _, tensor in graph.constants.values())
@@ -97,12 +104,14 @@ def _resized(graph: Graph, scans: str, axis: int, length: int) -> str:
 
 
 def _compare(portable: Portable, content: bytes) -> None:
-    noise = np.random.default_rng(0).normal(size=(3, *portable.size, CHANNELS))
-    blotches = gaussian_filter(noise, (0, 2, 8, 0))
-    scans = (90 + 50 * blotches / blotches.std() + 10 * noise).clip(0, 255).astype(np.uint8)
+    given = {} if portable.covariates is None else {COVARIATES: portable.covariates}
+    if portable.size:
+        noise = np.random.default_rng(0).normal(size=(3, *portable.size, CHANNELS))
+        blotches = gaussian_filter(noise, (0, 2, 8, 0))
+        given[INPUT] = (90 + 50 * blotches / blotches.std() + 10 * noise).clip(0, 255).astype(np.uint8)
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    expected = jax.device_get(portable.reference(scans))
-    for output, found in zip(session.get_outputs(), session.run(None, {INPUT: scans}), strict=True):
+    expected = jax.device_get(portable.reference(**given))
+    for output, found in zip(session.get_outputs(), session.run(None, given), strict=True):
         wanted = expected[output.name].astype(float)
         bound = TOLERANCE * max(np.nan_to_num(abs(wanted)).mean(), 1)
         if found.shape != wanted.shape or np.isclose(found, wanted, 0, bound, True).mean() < LEAST_AGREEMENT:

@@ -99,6 +99,12 @@ class Classification(Target):
             "brier": with_a_guess(brier, guess, predictions.patients, weights),
         }
 
+    def effects(self) -> dict[str, int]:
+        if self.positive_class:
+            return {"odds ratio": 0}
+        first, *others = self.class_names
+        return {f"odds ratio of {name} to {first}": code for code, name in enumerate(others, 1)}
+
     def calibrate(
         self, targets: Targets, outputs: Outputs, patients: np.ndarray | None = None, goal: Goal | None = None
     ) -> Calibration:

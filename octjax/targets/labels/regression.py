@@ -62,6 +62,9 @@ class Regression(Measured):
             )
         return column.to_numpy(np.float32, na_value=np.nan)[:, None], {"no label": int(column.isna().sum())}
 
+    def effects(self) -> dict[str, int]:
+        return {"difference": 0}
+
     def unit(self, store: Store) -> tuple[str, float]:
         return self.task.label, 1.0
 

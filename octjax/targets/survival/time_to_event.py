@@ -91,6 +91,10 @@ class TimeToEvent(Forecast):
     def loss(outputs: Array, targets: Array, positive_weight: float) -> Array:
         return hazards.negative_log_likelihood(outputs, targets)
 
+    def effects(self) -> dict[str, int]:
+        competing = {"hazard ratio of the competing event": hazards.OUTPUTS} if self.task.competes else {}
+        return {"hazard ratio": 0} | competing
+
     def for_least_squares(self, targets: Targets) -> Targets:
         return hazards.residuals(targets)[:, None]
 

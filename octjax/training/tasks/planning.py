@@ -61,7 +61,11 @@ def with_codes(spec: Any, label: str, codes: str | Sequence[str], workdir: Path)
         return spec
     task, run = replace(spec.task, codes=as_codes(spec.task.codes) + as_codes(codes)), Run(workdir)
     then = record.task if (record := run.begun()) else None
-    if then and then.label == (label or task.label).partition("=")[0] and not task.is_forecast:
+    if (
+        then
+        and then.label in (named := label or task.label, named.partition("=")[0])
+        and not task.is_forecast
+    ):
         pair = then.negative + then.positive  # which fixes the positive one of two classes
         task = replace(task, classes=task.classes or (pair if len(pair) == 2 else ()))
         task = replace(task, codes=task.codes or then.codes)
