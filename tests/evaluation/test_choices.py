@@ -7,12 +7,14 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from causes import refused
 
 import octjax
 from octjax.errors import InputError
 from octjax.evaluation.probes.protocol import plan_folds
 from octjax.inference.feature_cache import FeatureCache
 from octjax.statistics import patient_weights
+from octjax.storage.summary import Summary
 from octjax.storage.task import Task
 from octjax.targets.calibration import WEAK_SIGNAL, Calibration, Goal, calibrate
 from octjax.targets.kinds import read_labels, resolve
@@ -103,6 +105,25 @@ def test_cross_validation_refuses_an_encoder_that_learnt_from_any_patient(store,
         octjax.evaluate(
             "label_efficiency:smoke", store, tmp_path, encoders={"tc": tc_run}, label="age", cross_validate=3
         )
+
+
+def test_an_encoder_that_kept_the_labelled_patients_out_can_be_cross_validated(store, tmp_path):
+    """Only a patient's first scan has the label, and yet all their scans stay out."""
+    scans, config = store.scans, octjax.load_config("tc:smoke", {"steps": 1})
+    operated = scans["patient_id"].factorize()[0] % 3 == 0
+    store = replace(
+        store, scans=scans.assign(va=scans["age"].where(operated & ~scans.duplicated("patient_id")))
+    )
+    run = octjax.pretrain(config, store, tmp_path / "run", exclude_labelled="va>=70")
+    learnt = set(pd.read_parquet(run.path / run.TRAINED_ON)["patient_id"])
+    assert learnt == set(scans["patient_id"][~operated & scans["split"].eq("train")])
+    asked = {"encoders": {"tc": run}, "label": "va", "cross_validate": 2}
+    evaluation = octjax.evaluate("label_efficiency:smoke", store, tmp_path / "evaluation", **asked)
+    assert {check.status for check in Summary.read(evaluation).leakage} == {"checked"}
+    with refused("changed-run", "exclude_labelled"):
+        octjax.pretrain(config, store, run.path)
+    with refused("all-labelled"):
+        octjax.pretrain(config, store, tmp_path / "none", exclude_labelled="age")
 
 
 @pytest.mark.parametrize(

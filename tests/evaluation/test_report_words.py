@@ -29,10 +29,10 @@ def said(run):
     return answers(RunResults(run))
 
 
-def predictions(run, task, cohort="test"):
+def predictions(run, task, cohort="test", name=MAIN):
     table = pd.read_csv(run.path / "predictions.csv", low_memory=False)
     return table[
-        table["saved"] & table["task"].eq(task) & table["cohort"].eq(cohort) & table["encoder"].eq(MAIN)
+        table["saved"] & table["task"].eq(task) & table["cohort"].eq(cohort) & table["encoder"].eq(name)
     ]
 
 
@@ -172,7 +172,7 @@ def test_no_signal_and_few_patients_are_in_the_answer(make_clinic, evaluate_clin
     few = make_clinic("few", 30)
     run, _ = evaluate_clinic(replace(few, features=0 * few.features), label="ill")
     [answer] = said(run)
-    fewest = predictions(run, "ill").groupby("truth")["patient_id"].nunique()
+    fewest = predictions(run, "ill", name="x").groupby("truth")["patient_id"].nunique()
     assert answer.alarm.startswith("Validation showed no signal")
     assert "not clearly above chance" in answer.text
     assert f"only {fewest.min()} patients in the class “{fewest.idxmin()}”" in answer.text

@@ -46,7 +46,10 @@ class TestPatients:
             return check_overlap(who, seen, self.store, self.rows, self.allow_overlap, self.shared_ids, whose)
         except InputError as error:
             why = "Cross-validation tests every labelled patient, whatever their split. "
-            raise InputError(why * self.cross_validated + str(error), error.code) from None
+            remedy = " `pretrain --exclude-labelled COLUMN` keeps them out."
+            raise InputError(
+                f"{why}{error}{remedy}" if self.cross_validated else str(error), error.code
+            ) from None
 
 
 def check_leakage(

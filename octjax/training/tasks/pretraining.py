@@ -1,9 +1,12 @@
 """Self-supervised pretraining of an encoder."""
 
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import jax
+import numpy as np
 import pandas as pd
 
 from octjax.common.hosts import by_leader
@@ -11,13 +14,14 @@ from octjax.data.pairs import Auto, PairRule
 from octjax.data.partners import PartnerIndex
 from octjax.data.same_places import registered_slices
 from octjax.data.sampling import partners_chosen
-from octjax.errors import BadConfig
+from octjax.errors import BadConfig, InputError
 from octjax.inference.encoder import Encoder
 from octjax.inference.files import is_saved, save_encoder
 from octjax.storage.roles import source_slices
 from octjax.storage.run import Run
 from octjax.storage.store import Store
-from octjax.storage.task import Task
+from octjax.storage.task import Task, label_column
+from octjax.targets.kinds import choose_kind, read_labels, resolve
 from octjax.training.config.specs import PretrainingSpec
 from octjax.training.learner import Learner
 from octjax.training.objectives.base import Objective, Weights
@@ -26,6 +30,8 @@ from octjax.training.tasks.initial_weights import InitialWeights
 from octjax.training.tasks.readout import at_stored_size, fit_readout, paired_statistics, with_fitted_readout
 from octjax.training.tasks.subsets import Rows
 from octjax.training.tasks.whitening import PairedStatistics
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +108,26 @@ class PretrainingTask(TrainingTask):
                     encoder, spec, self.paired_store, self.rows("train"), self.initial.encoder
                 )
         save_encoder(encoder, run.path / Run.ENCODER, at.step, at.steps)
+
+
+def without_labelled(store: Store, labels: Sequence[str]) -> Store:
+    """Moves to the test split each patient who has any of these labels, with all others of their group."""
+    scans, labelled = store.scans, np.zeros(len(store), bool)
+    for task in map(Task.parse, labels):
+        if task.is_forecast or choose_kind(task, store) == "layers":  # A blank date is a label too.
+            labelled |= read_labels(resolve(task, store), store).known
+        else:
+            labelled |= label_column(store, task.label).notna().to_numpy()
+    kept_out = scans["group_id"].isin(scans["group_id"][labelled])
+    if not (left := scans["patient_id"][scans["split"].eq("train") & ~kept_out].nunique()):
+        raise InputError(
+            f"Every training patient of {store.path} has a label of {' or '.join(labels)}, so none is left "
+            "to learn from. Add patients without one, or evaluate without --cross-validate.",
+            "all-labelled",
+        )
+    out = scans["patient_id"][kept_out].nunique()
+    logger.info(f"Keeping {out:,} labelled patients out, which leaves {left:,} to train on.")
+    return replace(store, scans=scans.assign(split=scans["split"].mask(kept_out, "test")))
 
 
 def supplied(model: Learner, objective: Objective | None, pairs: PairRule | None) -> dict[str, object]:
