@@ -15,6 +15,7 @@ from octjax.evaluation.probes.fitting import principal_axes
 from octjax.inference.labels import Probe
 from octjax.inference.reference import Features
 from octjax.targets.base import Loss, Outputs, Target, Targets, summed_loss
+from octjax.targets.calibration import ONE_SIDED_95
 
 ByView = Float[np.ndarray, "views rows features"]
 PENALTIES = np.logspace(1, -6, 22)
@@ -23,8 +24,9 @@ PATIENCE = 3
 """The search ends once so many penalties in a row have done worse than the best."""
 BIAS_PENALTY = 1e-4
 """So that the bias of a class that a fold lacks stays finite."""
-CLEAR_GAIN = 1.0
-"""The standard errors by which an image must lower the clinical model's held-out loss, to be used."""
+CLEAR_GAIN = ONE_SIDED_95
+"""The standard errors by which an image must lower the clinical model's held-out loss, to be used. Noise does
+so in about one fit in fifty."""
 
 
 class Folds(NamedTuple):
@@ -52,6 +54,8 @@ class Solution:
     bias: Float[np.ndarray, "fits outputs"]
     losses: Float[np.ndarray, " rows"]
     """Each row's when it is held out, and 0 if it never is."""
+    shrinkage: float = 0.0
+    """Its penalty, as that of a ridge regression that would shrink about as much, for each row."""
 
     @property
     def probe(self) -> Probe:
@@ -97,7 +101,7 @@ def fit_exact(
         target.loss, np.tile(np.vstack(list(y)), (fits, 1)) / unit, positive_weight
     )
     shares = np.tile(folds.learns / (views * folds.learns.sum(axis=1, keepdims=True)), views)
-    curvature = np.r_[variances, 1][:, None] * (2 if target.continuous else 0.15)
+    curvature = 2 if target.continuous else 0.15  # of the loss, roughly
 
     def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
         weights = flat.reshape(shape) * steps
@@ -108,7 +112,7 @@ def fit_exact(
     weights, path = np.zeros(shape := (fits, x.shape[1], len(start))), list[Solution]()
     for number, penalty in enumerate(PENALTIES * max(np.count_nonzero(inverse_std), 1)):
         penalties = np.r_[np.full(len(variances), penalty), BIAS_PENALTY][:, None]
-        steps = (curvature + penalties) ** -0.5
+        steps = (curvature * np.r_[variances, 1][:, None] + penalties) ** -0.5
         options = {"maxiter": 200, "ftol": 1e-7, "gtol": 1e-5}
         weights = minimize(
             objective, (weights / steps).ravel(), jac=True, method="L-BFGS-B", options=options
@@ -119,7 +123,7 @@ def fit_exact(
         losses = differentiate(_each(x, shared) + base)[0][folds.judge, np.arange(rows)] * (folds.judge >= 0)
         raw = unit * axes @ shared[:, :-1]
         bias = unit * shared[:, -1] - mean @ raw + start * (offsets is None)
-        path.append(Solution(raw, bias, losses))
+        path.append(Solution(raw, bias, losses, penalty / curvature))
         if number - (best := int(np.argmin([one.losses.sum() for one in path]))) >= PATIENCE:
             break
     return path[best]
@@ -136,13 +140,13 @@ def add_image(
 ) -> Solution:
     """Fits the features to what the clinical model leaves. The weights are of the features, then the columns.
 
-    The features first lose what the columns say of them, so that nothing is counted twice. Unless they then
-    clearly lower the held-out loss, their weights are 0 and the clinical model is unchanged.
+    The features first lose what the columns say of them, as far as the clinical model uses those. Unless they
+    then clearly lower the held-out loss, their weights are 0 and the clinical model is unchanged.
     """
     learnt = folds.learns[-1]
     centred, spread = columns - columns[learnt].mean(axis=0, dtype=float), columns[learnt].std(axis=0)
     scaled = centred[learnt] / (spread := np.where(spread > 1e-6 * abs(columns).max(axis=0), spread, np.inf))
-    gram = scaled.T @ scaled + np.eye(len(spread))
+    gram = scaled.T @ scaled + (1 + len(scaled) * clinical.shrinkage) * np.eye(len(spread))
     explained = np.linalg.solve(gram, scaled.T @ features[0, learnt]) / spread[:, None]
     left = features - (columns @ explained).astype(np.float32)
     image = fit_exact(left, targets, target, folds, positive_weight, clinical.outputs(columns))
