@@ -12,6 +12,7 @@ from octjax.evaluation.explain.explanations import Explanations, LabelledScans
 from octjax.evaluation.explain.slices import explain_slices
 from octjax.evaluation.scoring.renaming import parse_renames
 from octjax.inference.feature_cache import FeatureCache
+from octjax.inference.input_check import Checked
 from octjax.inference.load import load_model
 from octjax.inference.scans import identifying_columns, scans_for, unit_columns
 from octjax.ingest.staging import staged_folder
@@ -76,7 +77,9 @@ def explain(
             similar = truth.search(*sought, maps.features)
         found = Explanations(fixed, store, maps, truth, similar, slices)
         names = unit_columns(store, pooler) if pooler else identifying_columns(store)
-        return write_explanations(found, pd.DataFrame(names).join(found.table()), folder)
+        checked = Checked.by(fixed.check, store.images)
+        checks = (checked.by_unit(slices.index) if slices else checked).columns()
+        return write_explanations(found, pd.DataFrame(names).join(found.table()).assign(**checks), folder)
 
 
 def run_explain(out: Location, **arguments: Any) -> None:

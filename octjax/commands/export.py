@@ -97,7 +97,7 @@ def _export_model(
     models = [load_model(source, encoder, task)] if portable else load_models(source, encoder, task)
     out.parent.mkdir(parents=True, exist_ok=True)
     if portable:
-        onnx_file.write_onnx(models[0].portable(), out)
+        onnx_file.write_onnx(models[0], out)
     else:
         save_models(models, out)
     write_whole(card, model_card(models, out, earlier).encode())

@@ -9,7 +9,7 @@ from octjax.common.hosts import check_one_host
 from octjax.evaluation.leakage.checks import TestPatients, check_leakage
 from octjax.evaluation.scoring.options import Scoring, as_names
 from octjax.evaluation.scoring.renaming import parse_renames
-from octjax.evaluation.validation import Truth, plan_test
+from octjax.evaluation.validation import Truth, add_input_checks, plan_test
 from octjax.inference.load import load_model
 from octjax.reporting.page import write_report
 from octjax.reporting.segmentation_pages import write_overlays
@@ -87,6 +87,8 @@ def validate(
     record |= {"precision": precision, "allow_overlap": allow_overlap, "shared_ids": shared_ids}
     with claim(Path(workdir), record, store, identities(store, []), {}) as run:
         write_overlays(run, test.write(run, leakage, preparation))
+        if fixed.takes_scans:
+            add_input_checks(fixed, store, test.rows, run)
         write_tables(run)
         write_report(run)
     return run

@@ -20,6 +20,7 @@ from octjax.evaluation.scoring.test_sets import Fitted, TestSet, check_geometry
 from octjax.evaluation.transfer import judge_saved_model
 from octjax.inference.covariates import Table
 from octjax.inference.feature_cache import FeatureCache
+from octjax.inference.input_check import STATUSES, Checked
 from octjax.inference.labels import LabelModel
 from octjax.inference.model import Model
 from octjax.inference.reference import PERCENTILES, Features, FeatureStatistics
@@ -27,7 +28,7 @@ from octjax.inference.segmentation import SegmentationModel
 from octjax.statistics import estimate, share
 from octjax.storage.run import Run
 from octjax.storage.store import Store
-from octjax.storage.summary import OUTSIDE, EncoderSummary, FeatureShift, OverlapCheck, Validation
+from octjax.storage.summary import OUTSIDE, EncoderSummary, FeatureShift, OverlapCheck, Summary, Validation
 from octjax.storage.task import label_column
 from octjax.targets.base import OF_OUTPUTS
 from octjax.targets.codes import NUMBERS, as_codes, decoded
@@ -150,6 +151,22 @@ def _score(
     for verdict in fixed.verdicts:
         if verdict.status == "failed":
             warn(verdict.text, "weak-result")
+
+
+def add_input_checks(model: Model, store: Store, rows: np.ndarray, run: Run) -> None:
+    """Lists what the model's input check makes of the tested scans, and counts that in the summary."""
+    checked, summary = Checked.by(model.check, store.images, rows), Summary.read(run)
+    run.write_table(
+        "input_checks", store.scans.iloc[rows][["path", "patient_id"]].assign(**checked.columns())
+    )
+    summary.input_check = {x: int((checked.statuses == x).sum()) for x in STATUSES} if model.check else {}
+    summary.write(run)
+    if count := checked.rejected.sum():
+        warn(
+            f"The input check rejects {count:,} of the {len(rows):,} scans, which input_checks.csv lists. "
+            "They are scored like any other, though `predict` would give them no answer.",
+            "rejected-scans",
+        )
 
 
 def _feature_shift(statistics: FeatureStatistics, features: Features, test_set: TestSet) -> FeatureShift:

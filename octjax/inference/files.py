@@ -1,9 +1,9 @@
 """Encoders and models as safetensors files, with all else that defines them as JSON in the metadata.
 
 An encoder's file has its variables, `encoder/…` and any `forecaster/…`, and their description.
-A model file has any number of models and encoders: `0/…` are the first model's arrays, and `encoder0/…` the
-first encoder's variables. An export holds all that its models need, and names no patient and no path. A run's
-heads instead say where their encoders are, as a copy of each would be large.
+A model file has any number of models and encoders: `0/…` are the first model's arrays, `check0/…` its input
+check, and `encoder0/…` the first encoder's variables. An export holds all that its models need, and names no
+patient and no path. A run's heads instead say where their encoders are, as a copy of each would be large.
 """
 
 import base64
@@ -27,6 +27,7 @@ from octjax.common.hosts import leader_only
 from octjax.common.registry import implementations
 from octjax.errors import InputError, warn
 from octjax.inference.encoder import Encoder
+from octjax.inference.input_check import InputCheck
 from octjax.inference.model import Model, Provenance
 from octjax.networks.architectures import build_network
 from octjax.networks.heads import Forecaster
@@ -66,6 +67,7 @@ def save_models(
     arrays, entries = {f"encoder{n}": encoder.variables for n, encoder in enumerate(encoders)}, []
     for number, model in enumerate(models):
         settings, arrays[str(number)] = model.pack()
+        arrays |= {f"check{number}": asdict(model.check)} if model.check else {}
         entry = {name: getattr(model, name) for name in ("kind", *_PLAIN_FIELDS)} | {"settings": settings}
         entry |= {"provenance": asdict(model.provenance)}
         entry |= {"internal": model.internal and model.internal.model_dump()}
@@ -115,6 +117,7 @@ def read_models(path: Path, precision: str = "float32") -> list[Model]:
             fields["encoder"] = None if entry["encoder"] is None else encoders[entry["encoder"]]
             fields["provenance"] = Provenance(**entry["provenance"])
             fields["internal"] = entry["internal"] and InternalResults(**entry["internal"])
+            fields["check"] = InputCheck(**check) if (check := _under(f"check{number}/", tensors)) else None
             models.append(kind(**fields | kind.unpack(entry["settings"], arrays, dtype)))
     return models
 

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
@@ -19,6 +19,7 @@ from octjax.common.wording import listed, risk_text, with_article
 from octjax.errors import BadOption, InputError, warn
 from octjax.inference.covariates import Covariate, Table, encode, example_table, read_table
 from octjax.inference.encoder import Encoder
+from octjax.inference.input_check import STATUSES, Checked, unit_status, withheld
 from octjax.inference.model import Model, Portable, Request
 from octjax.inference.pooling import Pooler
 from octjax.inference.reference import Features, FeatureStatistics, caution_of
@@ -148,16 +149,17 @@ class LabelModel(Model):
 
         A model with clinical columns takes their `Table` as `covariates`, and with those alone no `scans`.
         """
-        features = self._inputs(variables, scans, covariates)
-        return {"features": features} | self._answer(features, len(features), positions)
+        of_slices = self._of_slices(variables, scans, covariates)
+        return self._answer(of_slices, len(of_slices["features"]), positions)
 
-    def _inputs(self, variables: Any, scans: Any, covariates: Any) -> Array:
+    def _of_slices(self, variables: Any, scans: Any, covariates: Any) -> dict[str, Array]:
         parts = [self._features(variables, scans)] if self.takes_scans else []
         if self.covariates:
             if covariates is None:
                 raise BadOption(f"The model also takes {listed(self.covariates)}. Pass them as `covariates`.")
             parts.append(encode(self.head.covariates, jnp.asarray(covariates)))
-        return jnp.concatenate(parts, axis=1)
+        checked = {"findings": self.check.apply(scans)} if self.check else {}
+        return {"features": jnp.concatenate(parts, axis=1)} | checked
 
     def _features(self, variables: Any, scans: Array) -> Array:
         features, forecaster = self.backbone.apply(variables, scans), self.backbone.forecaster
@@ -167,18 +169,25 @@ class LabelModel(Model):
             days = jnp.full(len(scans), self.synthesis_days, jnp.float32)
             return (features + forecaster.apply(variables["forecaster"], features, days)) / 2
 
-    def _answer(self, features: Any, count: Any, positions: Array | None = None) -> dict[str, Any]:
-        """Of a unit's features, any rows after the first `count` are padding."""
+    def _answer(self, of_slices: Mapping[str, Any], count: Any, positions: Any = None) -> dict[str, Any]:
+        """Of a unit's slices, any rows after the first `count` are padding."""
+        answers, features = dict(of_slices), of_slices["features"]
         with full_precision():
             if pooler := self.head.pooler:
                 rows = jnp.arange(len(features))
                 places = (
                     (2 * rows - count + 1) / jnp.maximum(count - 1, 1) if positions is None else positions
                 )
-                unit: Any = self.head.probe, self.target, features[None], places[None], (rows < count)[None]
-                answers = {"outputs": pooler(*unit), "shares": pooler.shares(*unit)[0]}
+                used = rows < count
+                if self.check:
+                    statuses = jnp.minimum(of_slices["findings"], 2)
+                    counts = [(used & (statuses == status)).sum() for status in range(3)]
+                    answers["findings"] = unit_status(*counts)[None]
+                    used &= (statuses < 2) | (counts[2] == count)
+                unit: Any = self.head.probe, self.target, features[None], places[None], used[None]
+                answers |= {"outputs": pooler(*unit), "shares": pooler.shares(*unit)[0]}
             else:
-                answers = {"outputs": self.head.probe(features)}
+                answers["outputs"] = self.head.probe(features)
         if calibration := self.head.calibration:
             answers["risks"] = calibration.risks(answers["outputs"])
             answers["decisions"] = calibration.decide(answers["outputs"])
@@ -188,6 +197,9 @@ class LabelModel(Model):
         target, plain = self.target, replace(self, encoder=self.encoder and self.encoder.without_variants())
 
         def named(answers: dict[str, Array]) -> dict[str, Array]:
+            return withheld(unchecked(answers), answers["findings"]) if self.check else unchecked(answers)
+
+        def unchecked(answers: dict[str, Array]) -> dict[str, Array]:
             if "risks" not in answers:
                 return {"predicted": x[:, 0] if (x := answers["outputs"]).shape[1] == 1 else x}
             found = {"risks": (risks := answers["risks"]), "logits": answers["outputs"]}
@@ -198,7 +210,7 @@ class LabelModel(Model):
 
         def each(scans: Any = None, covariates: Any = None) -> dict[str, Array]:
             if self.head.pooler:
-                return {"features": plain._inputs(self.variables, scans, covariates)}
+                return plain._of_slices(self.variables, scans, covariates)
             return named(plain.apply(self.variables, scans, None, covariates))
 
         about: dict[str, Any] = {
@@ -209,6 +221,7 @@ class LabelModel(Model):
         about |= {"horizons_days": getattr(self.head.calibration, "horizons_days", [])}
         about |= {"threshold": self.describe()["threshold"], "preparation": self.preparation}
         about |= {"covariates": {one.name: one.levels for one in self.head.covariates}}
+        about |= {"input_check": STATUSES} if self.check else {}
         return Portable(
             each,
             lambda scans=None, covariates=None: named(
@@ -217,7 +230,7 @@ class LabelModel(Model):
             tuple(self.preparation["size"]) * self.takes_scans,
             not (self.preparation["spacing_um"] or self.preparation["remove_white_borders"]),
             about,
-            (lambda features, count: named(self._answer(features, count))) if self.head.pooler else None,
+            (lambda slices, count: named(self._answer(slices, count))) if self.head.pooler else None,
             example_table(self.head.covariates) if self.covariates else None,
         )
 
@@ -244,12 +257,15 @@ class LabelModel(Model):
         inputs = self.encoder and self.inputs(self.encoder.embed_rows(store.images, rows, quiet=False))
         return self.outputs_of(self.joined(inputs, table), store.scans, rows)
 
-    def outputs_of(self, inputs: Features, scans: pd.DataFrame, rows: np.ndarray) -> Outputs:
-        """Does the same, given the head's `inputs` for these rows."""
+    def outputs_of(
+        self, inputs: Features, scans: pd.DataFrame, rows: np.ndarray, usable: np.ndarray | None = None
+    ) -> Outputs:
+        """Does the same, given the head's `inputs` for these rows. Units pool only any `usable` places."""
         if not (pooler := self.head.pooler):
             return self.head.probe(inputs)
-        index = group_scans(scans, rows, pooler.unit)
-        return pooler.over(self.head.probe, self.target, inputs, slice_positions(scans)[rows], index)
+        kept = np.arange(len(rows)) if usable is None else usable
+        index, positions = group_scans(scans, rows, pooler.unit), slice_positions(scans)[rows[kept]]
+        return pooler.over(self.head.probe, self.target, lambda x: inputs[kept[x]], positions, index[kept])
 
     def answers(self, outputs: Outputs, horizons_days: Sequence[float] = ()) -> dict[str, np.ndarray]:
         """Returns the columns that `predict` writes, given the head's outputs."""
@@ -273,14 +289,25 @@ class LabelModel(Model):
         with scans_for(models[0], request.source, request.options, pooler) as store:
             tables = {model: model.table(store) for model in models}
             features = {x: x.embed(store.images) for x in dict.fromkeys(one.encoder for one in models) if x}
+            checks = [model.check for model in models if model.takes_scans]  # They are of the same scans.
+            checked = Checked.by(checks[0], store.images) if checks else None
         columns: dict[str, Any] = unit_columns(store, pooler) if pooler else identifying_columns(store)
+        rows, usable = np.arange(len(store)), None
+        if checked and pooler:
+            index = group_scans(store.scans, rows, pooler.unit)
+            checked, usable = checked.by_unit(index), checked.usable(index)
         for model in models:
             model._say_how_it_decides()
             inputs = model.joined(model.encoder and model.inputs(features[model.encoder]), tables[model])
-            outputs = model.outputs_of(inputs, store.scans, np.arange(len(store)))
+            outputs = model.outputs_of(inputs, store.scans, rows, usable)
             answers = model.answers(outputs, request.horizons_days)
-            columns |= {f"{model.task_name} {column}": values for column, values in answers.items()}
-        table, windows = pd.DataFrame(columns), [model for model in models if model.task.window_days]
+            withhold = checked.blanked if checked and model.takes_scans else np.asarray
+            columns |= {f"{model.task_name} {name}": withhold(x) for name, x in answers.items()}
+        if checked:
+            checked.warn_of_rejected(models[0].per)
+            columns |= checked.columns()
+        table = pd.DataFrame(columns)
+        windows = [model for model in models if model.task.window_days]
         for text in crossings([(model.task, table[f"{model.task_name} risk"]) for model in windows]):
             warn(text, "crossed-risks")
         if out:

@@ -13,6 +13,7 @@ from jaxtyping import Array, UInt8
 
 from octjax.errors import BadOption, InputError, warn
 from octjax.inference.encoder import Encoder
+from octjax.inference.input_check import InputCheck
 from octjax.metrics import Score
 from octjax.networks.pretrained.tensor_files import checksum
 from octjax.storage.run import Run
@@ -66,8 +67,8 @@ class Portable(NamedTuple):
     resizes: bool
     """Whether scans of any other size are simply resized."""
     about: dict[str, Any]
-    together: Callable[[Array, Array], Answers] | None = None
-    """Gives one row for a unit, from the one output of `each` with padding, and the number of its slices."""
+    together: Callable[[Answers, Array], Answers] | None = None
+    """Gives one row for a unit, from the outputs of `each` with padding, and the number of its slices."""
     covariates: Any = None
     """If it takes clinical columns, three rows of them to test with."""
 
@@ -90,6 +91,8 @@ class Model:
     provenance: Provenance = field(default_factory=Provenance)
     internal: InternalResults | None = None
     """Its results in its own cohort."""
+    check: InputCheck | None = None
+    """It finds the pictures that the model cannot judge."""
     runs: tuple[Run, ...] = ()
     """The runs that list whom it learnt from. A model from a file has none."""
 
@@ -105,7 +108,10 @@ class Model:
         raise NotImplementedError
 
     def apply(self, variables: Any, scans: UInt8[Array, "batch height width channels"]) -> dict[str, Array]:
-        """Returns the answers for prepared scans, with a row for each. It is pure, so JAX can trace it."""
+        """Returns the answers for prepared scans, with a row for each. It is pure, so JAX can trace it.
+
+        With a `check`, the `findings` say which of those answers must not be used.
+        """
         raise NotImplementedError
 
     def portable(self) -> Portable:
@@ -163,6 +169,7 @@ class Model:
     def describe(self) -> dict[str, Any]:
         """Returns what a report or a model card says of it."""
         names = {"name": self.name, "task": self.task_name, "from_file": not self.runs}
+        names["checks_inputs"] = bool(self.check)
         return names | asdict(self.provenance)
 
     def check_flags(self, given: Mapping[str, Any]) -> None:

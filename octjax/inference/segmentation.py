@@ -17,6 +17,7 @@ from jaxtyping import Array
 from octjax.augment import Levels, normalise
 from octjax.errors import BadFile, InputError
 from octjax.inference.batches import InBatches
+from octjax.inference.input_check import STATUSES, withheld
 from octjax.inference.model import Model, Portable, Request
 from octjax.inference.segmented_folder import write_folder
 from octjax.ingest.decoding import scaled_uncropped
@@ -73,7 +74,8 @@ class SegmentationModel(Model):
         return checksum(flatten_dict(jax.device_get(self.unet_variables), sep="/"), "")[:32]
 
     def apply(self, variables: Any, scans: Array) -> dict[str, Array]:
-        return dict(zip((self.target.array, "confidence"), self._function(variables, scans), strict=True))
+        found = dict(zip((self.target.array, "confidence"), self._function(variables, scans), strict=True))
+        return found | ({"findings": self.check.apply(scans)} if self.check else {})
 
     def portable(self) -> Portable:
         encoder = self.encoder and self.encoder.without_variants()
@@ -82,14 +84,16 @@ class SegmentationModel(Model):
         def settled(model: SegmentationModel, variables: Any, scans: Array) -> dict[str, Any]:
             found = model.apply(variables, scans)
             values, confidence = jax.vmap(self.target.settle)(found[self.target.array], found["confidence"])
-            return {self.target.array: values, "confidence": confidence}
+            answers = {self.target.array: values, "confidence": confidence}
+            return withheld(answers, found["findings"]) if self.check else answers
 
         return Portable(
             partial(settled, plain, self.variables),
             partial(jax.jit(partial(settled, self)), self.variables),
             tuple(self.preparation["size"]),
             False,  # Its answers are in its own pixels.
-            {"task": self.task_name, "names": self.target.names, "preparation": self.preparation},
+            {"task": self.task_name, "names": self.target.names, "preparation": self.preparation}
+            | ({"input_check": STATUSES} if self.check else {}),
         )
 
     def segment(self, images: Iterable[np.ndarray]) -> Iterator[Segmented]:
@@ -130,7 +134,7 @@ class SegmentationModel(Model):
     @classmethod
     def predict(cls, models: Sequence[Self], request: Request) -> pd.DataFrame:
         [model] = models
-        return write_folder(model.target, model.preparation, model.segment, request)
+        return write_folder(model.target, model.preparation, model.segment, model.check, request)
 
     def pack(self) -> tuple[dict[str, Any], dict[str, Any]]:
         [kind] = (name for name, kind in KINDS.items() if kind is type(self.target))

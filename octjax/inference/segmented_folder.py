@@ -8,7 +8,8 @@ measurements.csv   a row for each scan; volumes.csv and visits.csv have one for 
 maps/              each volume's thicknesses in µm, and their change: layers or classes × slices × columns
 measurements.html  the first maps and courses, drawn
 
-For vessels, it has only maps/, with each photograph's probabilities, and a manifest of those maps.
+For vessels, it has only maps/, with each photograph's probabilities, a manifest of those maps, and
+measurements.csv. A scan that the input check rejects has a row of blanks there, and no other file or row.
 """
 
 import logging
@@ -32,6 +33,7 @@ from octjax.common.spreadsheets import as_csv
 from octjax.common.threads import in_order
 from octjax.data.registration import en_face
 from octjax.errors import BadOption, InputError, some, warn
+from octjax.inference.input_check import Checked, InputCheck
 from octjax.inference.model import Request
 from octjax.ingest.decoding import scaled_uncropped
 from octjax.ingest.new_scans import THREADS, NewScans
@@ -76,9 +78,13 @@ _Begin = Callable[[int, str, np.ndarray], _Write | None]
 
 
 def write_folder(
-    target: Segmentation, preparation: dict[str, Any], segment: Segment, request: Request
+    target: Segmentation,
+    preparation: dict[str, Any],
+    segment: Segment,
+    check: InputCheck | None,
+    request: Request,
 ) -> pd.DataFrame:
-    """Writes the folder `request.out`, whole or not at all, and returns its manifest."""
+    """Writes the folder `request.out`, whole or not at all. Returns its manifest, with rejected scans."""
     out, vessels = request.out, isinstance(target, Vessels)
     if out is None or out.suffix == ".csv":
         raise InputError("This model writes a file for each scan, so give a folder as --out.", "out-suffix")
@@ -95,36 +101,58 @@ def write_folder(
         given_foveas(new.scans)  # A wrong one stops it before any work.
         (folder / what).mkdir()
         begin = _map_writer(folder) if vessels else _outline_writer(target, new, folder)
-        written = _segment_each(target, segment, new, Options(**preparation | request.options), begin)
+        written, findings = _segment_each(
+            target, segment, check, new, Options(**preparation | request.options), begin
+        )
+        rows = sorted(findings) if check else list(written)
+        checked = Checked.of(np.array([findings[x] for x in rows])) if check else Checked.unknown(len(rows))
+        checked.warn_of_rejected()
 
-        scans = new.scans.loc[list(written)]
-        files = pd.DataFrame([one.files for one in written.values()], scans.index)
-        measures = pd.DataFrame([one.measures for one in written.values()], scans.index).round(_DIGITS)
-        carried = _carried_columns(scans, new.time, [source, *measures])
-        manifest = pd.concat([files, carried, scans["path"].rename(source), measures], axis=1)
-        (folder / MANIFEST).write_bytes(as_csv(manifest))
-        if not vessels:
+        scans, checks = new.scans.loc[rows], pd.DataFrame(checked.columns(), rows)
+        files = pd.DataFrame([one.files for one in written.values()], list(written)).reindex(rows)
+        measures = pd.DataFrame([one.measures for one in written.values()], list(written)).round(_DIGITS)
+        carried = _carried_columns(scans, new.time, [source, *measures, *checks])
+        table = pd.concat([files, carried, scans["path"].rename(source), measures, checks], axis=1)
+        (folder / MANIFEST).write_bytes(
+            as_csv(manifest := table[~checked.rejected].drop(columns=checks.columns))
+        )
+        roles = given_roles(
+            scans.assign(slice=source_slices(new.scans)), ["path", *VISIT[:3], "slice"], new.time
+        )
+        (folder / SCANS_TABLE).write_bytes(as_csv(pd.DataFrame(roles).join([measures, checks])))
+        if written and not vessels:
             profiles = {row: one.profile for row, one in written.items() if one.profile is not None}
             written.clear()
             _write_measurements(target, new, measures, profiles, request, folder)
-            logger.info(f"The measurements of {len(manifest):,} scans are in {out / SCANS_TABLE}.")
-    _say_how_to_prepare(manifest, new.options, out, what)
-    return manifest.reset_index(drop=True)
+        logger.info(f"The measurements of {len(manifest):,} scans are in {out / SCANS_TABLE}.")
+    if len(manifest):
+        _say_how_to_prepare(manifest, new.options, out, what)
+    return table.reset_index(drop=True)
 
 
 def _segment_each(
-    target: Segmentation, segment: Segment, new: NewScans, settings: Options, begin: _Begin
-) -> dict[int, _Written]:
-    """Writes the files of each scan. Threads read and write while the network runs."""
-    paths, blank = new.usable["path"], []
+    target: Segmentation,
+    segment: Segment,
+    check: InputCheck | None,
+    new: NewScans,
+    settings: Options,
+    begin: _Begin,
+) -> tuple[dict[int, _Written], dict[int, int]]:
+    """Writes the files of each scan that passes any `check`, and returns that check's findings too.
+
+    Threads read and write while the network runs.
+    """
+    paths, blank, findings = new.usable["path"], [], {}
     # The files are numbered, as the sources' names may repeat.
     stems = (re.sub(r"[^A-Za-z0-9_-]+", "_", PurePosixPath(path).stem)[-80:] for path in paths)
     names = {row: f"{n:06}_{stem}" for n, (row, stem) in enumerate(zip(paths.index, stems, strict=True), 1)}
 
     def read(row: int, pixels: np.ndarray, spacing_um: tuple[float, float]) -> tuple[int, Any, Any]:
-        if not (write := begin(row, names[row], pixels)):
-            return row, None, None
         scaled, size = scaled_uncropped(pixels, spacing_um, settings), pixels.shape[:2]
+        if check:
+            findings[row] = check.one(scaled)
+        if findings.get(row, 0) > 1 or not (write := begin(row, names[row], pixels)):
+            return row, None, None
         return row, scaled, lambda found: (row, write(target.finish(found, scaled.shape[:2], size)))
 
     def not_blank() -> Generator[tuple[np.ndarray, Any], None, None]:
@@ -132,7 +160,8 @@ def _segment_each(
             for row, scaled, finish in new.each(read):
                 if finish:
                     yield scaled, finish
-                else:
+                elif findings.get(row, 0) < 2:
+                    findings.pop(row, None)
                     blank.append(paths[row])
                 advance()
 
@@ -140,13 +169,13 @@ def _segment_each(
         behind, ahead = tee(scans)
         pairs = zip(behind, segment(scaled for scaled, _ in ahead), strict=True)
         written = dict(in_order(call, (partial(finish, found) for (_, finish), found in pairs), THREADS))
-    if not written:
+    if not (written or findings):
         raise InputError(
             "Every scan is blank, so there is nothing to segment. Check --pixel-range.", "blank-scans"
         )
     if blank:
         warn(f"Left out {len(blank):,} blank scans: {some(list(dict.fromkeys(blank)))}.", "blank-scans")
-    return written
+    return written, findings
 
 
 def _map_writer(folder: Path) -> _Begin:
@@ -216,14 +245,13 @@ def _write_measurements(
     request: Request,
     folder: Path,
 ) -> None:
-    """Writes the tables of scans, volumes and visits, with the volumes' maps and their page."""
+    """Writes the tables of volumes and visits, with the volumes' maps and their page."""
 
     def write(name: str, scans: pd.DataFrame, roles: list[str], values: pd.DataFrame) -> None:
         named = pd.DataFrame(given_roles(scans.loc[values.index], roles, new.time))
         (folder / name).write_bytes(as_csv(named.join(values.round(_DIGITS))))
 
     scans, measured, described, shown = new.scans, {}, {}, list[Any]()
-    write(SCANS_TABLE, scans.assign(slice=source_slices(scans)), ["path", *VISIT[:3], "slice"], measures)
     named = pd.DataFrame(given_roles(scans, ["path", *VISIT], new.time))
     found = []
     for volume in volumes(scans, profiles, request.raster) if target.measured else ():
@@ -293,10 +321,11 @@ def _contents(folder: Path) -> set[str]:
 
 def _only_maps(folder: Path) -> bool:
     try:
-        listed = pd.read_csv(folder / MANIFEST, usecols=["path", "photograph", VESSEL_FRACTION], dtype="str")
+        listed = pd.read_csv(folder / MANIFEST, dtype="str")
     except (OSError, ValueError):
         return False
-    return _contents(folder) <= {MANIFEST, MAPS, *listed["path"]}
+    ours = {"photograph", *["path", VESSEL_FRACTION] * bool(len(listed))} <= set(listed)
+    return ours and _contents(folder) <= {MANIFEST, SCANS_TABLE, MAPS, *listed.get("path", ())}
 
 
 def _only_outlines(folder: Path) -> bool:

@@ -266,6 +266,8 @@ class Summary(BaseModel):
     """Whether each repeat had folds of its own."""
     small_sample_correction: bool = True
     """False where each resample drew all patients, as earlier releases' did."""
+    input_check: dict[str, int] = {}
+    """Of a validation, how many of the tested scans have each status."""
     validation: Validation | None = None
     study: Study | None = None
     segmentation: Segmentation | None = None

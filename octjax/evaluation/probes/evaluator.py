@@ -33,6 +33,7 @@ from octjax.evaluation.scoring.scoreboard import Entry, Scoreboard
 from octjax.evaluation.scoring.test_sets import Fitted
 from octjax.inference.encoder import Encoder
 from octjax.inference.feature_cache import FeatureCache
+from octjax.inference.input_check import InputCheck
 from octjax.inference.labels import Head, LabelModel, Probe, synthesise
 from octjax.inference.load import best_on_validation
 from octjax.inference.model import preparation
@@ -45,6 +46,7 @@ from octjax.targets.calibration import Goal
 from octjax.targets.kinds import Labels
 from octjax.targets.units import Units, is_central
 from octjax.training.config.evaluation_spec import EvaluationSpec
+from octjax.training.tasks.input_fitting import fit_input_check
 from octjax.training.tasks.subsets import Rows, Subset
 
 Plans = list[tuple[Protocol, Subset]]
@@ -136,6 +138,7 @@ class Evaluator:
                 head=fitted[subset].head,
                 preparation=preparation(store),
                 surfaces=store.surfaces,
+                check=self._check,
                 statistics=FeatureStatistics.fit(views[0][subset.train], views[0][subset.validation]),
             )
             self.models.append(model)
@@ -386,6 +389,14 @@ class Evaluator:
     @cached_property
     def _patients(self) -> np.ndarray:
         return self.stores[INSIDE].scans["patient_id"].to_numpy()
+
+    @cached_property
+    def _check(self) -> InputCheck | None:
+        """All the saved probes share one, of the scans that they learnt from."""
+        subsets = [protocol.largest_subset for protocol in self.protocols]
+        train = np.unique(np.concatenate([subset.train for subset in subsets]))
+        held_out = np.setdiff1d(np.concatenate([subset.validation for subset in subsets]), train)
+        return fit_input_check(self.stores[INSIDE], train, held_out)
 
     @cached_property
     def _units(self) -> UnitProbes | None:

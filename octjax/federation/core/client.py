@@ -19,6 +19,7 @@ from octjax.federation.core.memory import Coverage
 from octjax.federation.core.messages import (
     AcceptIns,
     AcceptRes,
+    CheckIns,
     ClientMetrics,
     DescribeIns,
     EmbedIns,
@@ -44,6 +45,7 @@ from octjax.training.diagnostics import feature_health
 from octjax.training.objectives.base import Weights
 from octjax.training.step import finite_means
 from octjax.training.tasks.base import Sums, TrainingTask, Validation, gaps_of
+from octjax.training.tasks.input_fitting import as_sums, fit_input_check
 from octjax.training.tasks.private_sums import PrivateSums
 from octjax.training.tasks.selection import Best
 from octjax.training.tasks.subsets import Rows
@@ -113,6 +115,16 @@ class Client:
     def sums(self, request: SumsIns) -> SumsRes:
         covered = Coverage("sums", self.task.store, self.train, self.task.truth, by_class=False)
         return self.aggregator.sums(self.task.sums, covered, request.cohort)
+
+    def check(self, request: CheckIns) -> SumsRes:
+        def sums(rows: Rows) -> Sums:
+            """A quarter of the patients set the limits, and must be enough by themselves."""
+            patients = len(set(self.task.patients[rows])) // 4
+            allowed = self.aggregator.allows(patients)
+            return Sums(as_sums(fit_input_check(store, rows, rows[:0], 0) if allowed else None), patients)
+
+        covered = Coverage("input check", store := self.task.store, self.train)
+        return self.aggregator.sums(sums, covered, request.cohort)
 
     def fit(self, request: FitIns, on_step: Callable[[], None] = lambda: None) -> FitRes:
         size = len(self.train) if self.task.spec.federated.weighting == "size" else 1

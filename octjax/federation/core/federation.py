@@ -10,9 +10,11 @@ import numpy as np
 from octjax.errors import BadConfig, some, warn
 from octjax.federation.core.aggregator import CHANGED
 from octjax.federation.core.averaging import RunningMean
+from octjax.federation.core.fixed_point import narrowed
 from octjax.federation.core.local_training import LocalTraining
 from octjax.federation.core.messages import (
     AcceptIns,
+    CheckIns,
     EmbedIns,
     EmbedRes,
     EvaluateIns,
@@ -23,10 +25,12 @@ from octjax.federation.core.messages import (
 from octjax.federation.core.server import Server, ServerState, Transport
 from octjax.federation.core.sharing import shared_part, unite
 from octjax.federation.core.totals import pool_validation
+from octjax.inference.input_check import InputCheck
 from octjax.storage.run import Run
 from octjax.training.log import Log
 from octjax.training.objectives.base import Weights
 from octjax.training.tasks.base import Position, TrainingTask, Validation
+from octjax.training.tasks.input_fitting import from_sums
 from octjax.training.tasks.supervised import UNCALIBRATED
 from octjax.training.tasks.whitening import Embedded
 
@@ -111,6 +115,7 @@ class Federation(Server):
     def save(self, run: Run, weights: Weights, step: int, found: Validation | None) -> None:
         """Writes the model as a central run would. Passing what `validate` `found` for saving saves work."""
         found = (found or self.validate(weights, saving=True)) if self.task.label_target else None
+        check = self._input_check() if step == self.steps_before[-1] and self.task.answers else None
         if step == self.steps_before[-1]:  # A store may have changed since its site was last asked anything.
             everyone = dict.fromkeys(self.transport.sites, AcceptIns())
             self.transport.ask(everyone, "the last check for withdrawals", "none")
@@ -118,7 +123,7 @@ class Federation(Server):
         counts = {key: sum(getattr(site, key) for site in sites) for key in ("train_scans", "train_patients")}
         gaps = [gap for site in sites for gap in site.gaps_days]
         units = [site.units for site in sites if site.units]
-        at = Position(step, self.steps_before[-1], counts, gaps, self._embed, units, self.guarantee)
+        at = Position(step, self.steps_before[-1], counts, gaps, self._embed, units, self.guarantee, check)
         self.task.save(run, weights, at, found)
 
     def record(self) -> dict[str, Any]:
@@ -145,6 +150,15 @@ class Federation(Server):
         for why in sorted({reply.withheld for reply in replies.values()} - {""}):
             names = [name for name, reply in replies.items() if reply.withheld == why]
             warn(f"No {what} came from {some(names)}: {why}.{self.small_site_advice}", "withheld")
+
+    def _input_check(self) -> InputCheck | None:
+        """Returns the check of any public scans or, unless the run is private, the mean of the sites'."""
+        if public := self.task.initial.reduction:
+            return from_sums(public["check"])
+        if self.spec.sums_gradients:
+            return None
+        total = self.transport.add_up(dict.fromkeys(self.transport.sites, CheckIns()), "none")
+        return from_sums(narrowed(total.values["total"])) if total.values else None
 
     def _embed(self, weights: Weights, share: float) -> Embedded:
         """Has the sites embed this `share` of their scans, or more if that makes the patients enough."""

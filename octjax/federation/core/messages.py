@@ -226,6 +226,13 @@ class SumsIns(Summed[SumsRes]):
 
 
 @dataclass(frozen=True)
+class CheckIns(Summed[SumsRes]):
+    """Asks for an input check that is fitted to the site's training scans. The model takes their mean."""
+
+    verb, purpose = "check", "the input check"
+
+
+@dataclass(frozen=True)
 class FitIns(Summed[FitRes]):
     verb, growth = "fit", 1
     weights: Weights  # the shared ones; those that stay at the sites are None

@@ -1,6 +1,7 @@
 """A model as an ONNX file, which runs without JAX. Each is checked before it is kept."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from octjax import __version__
 from octjax.common.files import write_whole
 from octjax.errors import InputError
 from octjax.inference.exports.onnx_graph import IR_VERSION, OPSET, Graph, describe, integers
-from octjax.inference.model import Portable
+from octjax.inference.model import Model, Portable
 
 PRODUCER, INPUT, COVARIATES = "octjax", "scans", "covariates"
 TOLERANCE, LEAST_AGREEMENT = 1e-3, 0.999
@@ -32,10 +33,12 @@ def check_replaceable(out: Path) -> None:
         )
 
 
-def write_onnx(portable: Portable, out: Path) -> None:
+def write_onnx(model: Model, out: Path) -> None:
+    """The input check rejects the pictures that are compared, so the model is first compared without it."""
     with jax.enable_x64(False):
-        content = _translate(portable).SerializeToString()
-        _compare(portable, content)
+        for version in [replace(model, check=None)] * bool(model.check) + [model]:
+            content = _translate(portable := version.portable()).SerializeToString()
+            _compare(portable, content)
     write_whole(out, content)
 
 
@@ -61,16 +64,14 @@ def _translate(portable: Portable) -> onnx.ModelProto:
     forms: dict[str, Any] = {name: (x.dtype, ("batch", *x.shape)) for name, x in shapes.items()}
     if portable.together:
         # A unit's slices are padded to a fixed number, and the pooling is told how many are real.
-        [features], [(dtype, (_, length))] = found, forms.values()
-        slices = graph("Shape", inputs[0].name, end=1)
-        ends = graph(
-            "Concat", integers([0, 0]), graph("Sub", integers([MOST_SLICES]), slices), integers([0]), axis=0
-        )
-        given = np.zeros((MOST_SLICES, length), dtype), np.zeros((), np.int32)
-        traced, shapes = jax.make_jaxpr(portable.together, return_shape=True)(*given)
-        found = graph.call(
-            traced, [graph("Pad", features, ends), graph.reshape(graph.cast(slices, np.int32), [])]
-        )
+        slices, padded = graph("Shape", inputs[0].name, end=1), []
+        for values, name in zip(found, sorted(shapes), strict=True):
+            rank, missing = shapes[name].ndim, graph("Sub", integers([MOST_SLICES]), slices)
+            ends = graph("Concat", integers([0] * (rank + 1)), missing, integers([0] * rank), axis=0)
+            padded.append(graph("Pad", values, ends))
+        given = {name: np.zeros((MOST_SLICES, *x.shape), x.dtype) for name, x in shapes.items()}
+        traced, shapes = jax.make_jaxpr(portable.together, return_shape=True)(given, np.zeros((), np.int32))
+        found = graph.call(traced, [*padded, graph.reshape(graph.cast(slices, np.int32), [])])
         forms = {name: (x.dtype, x.shape) for name, x in shapes.items()}
 
     outputs = [(x, describe(name, *forms[name])) for x, name in zip(found, sorted(forms), strict=True)]

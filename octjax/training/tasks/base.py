@@ -16,6 +16,7 @@ from octjax.data.loader import Loader
 from octjax.data.sampling import PatientSampler, Sampler, UnitCounts
 from octjax.errors import BadOption, InputError
 from octjax.inference.encoder import Encoder
+from octjax.inference.input_check import InputCheck
 from octjax.inference.model import preparation
 from octjax.metrics import Score
 from octjax.networks.backbone import Backbone
@@ -110,6 +111,7 @@ class Position(NamedTuple):
     )
     units: Sequence[UnitCounts] = ()  # of each site, for a model of a unit
     guarantee: dict[str, Any] | None = None  # of a private run
+    check: InputCheck | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -202,6 +204,11 @@ class TrainingTask:
     def truth(self) -> "Labels | Segmentation | None":
         """What it reads of each scan besides the pixels."""
         return None
+
+    @property
+    def answers(self) -> bool:
+        """Whether it ends in a model, which needs an input check, and not in an encoder."""
+        return self.truth is not None
 
     def unit_counts(self, rows: Rows) -> UnitCounts | None:
         """Describes the units of these training scans, if it learns from whole visits, eyes or patients."""

@@ -24,6 +24,7 @@ from octjax.storage.run import Run
 from octjax.training.loop import Callback, Loop
 from octjax.training.step import State, Trainer
 from octjax.training.tasks.base import Position, TrainingTask, gaps_of
+from octjax.training.tasks.input_fitting import fit_input_check
 from octjax.training.tasks.selection import Best
 
 logger = logging.getLogger(__name__)
@@ -86,13 +87,15 @@ def train_to_best(task: TrainingTask, workdir: Path) -> Run:
     with claim(workdir, task.record(rows), task.store, task.initial.seen(task.store, rows), {}) as run:
         best = task.saved_best(run)  # a resumed run takes the same steps again, so it would reach this best
 
+        check = fit_input_check(task.store, loader.rows, validation)
+
         def validate(step: int, state: State) -> dict[str, float]:
             nonlocal best
             found = task.validate(state.weights)
             score = found.score if found else Score("", math.nan)
             if best.beaten_by(score.signed, step):
                 best = Best(score.signed, step)
-                task.save(run, state.weights, central.position(step), found)
+                task.save(run, state.weights, central.position(step)._replace(check=check), found)
             return {f"validation_{score.metric}": score.value} if found else {}
 
         def stops_at(step: int) -> bool:

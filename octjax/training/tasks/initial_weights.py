@@ -38,7 +38,7 @@ class InitialWeights:
     origin: str | None = None
     """Names any weights in its past whose training scans are unknown."""
     reduction: dict[str, np.ndarray] | None = None
-    """The `mean` and the `matrix` that `private_head` has fitted to the features of public scans."""
+    """The `mean`, the `matrix` and the input `check` that `private_head` has fitted to public scans."""
     public: pd.DataFrame | None = None
     """The identities of those scans."""
 

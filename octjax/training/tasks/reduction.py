@@ -8,6 +8,7 @@ from octjax.inference.encoder import Encoder
 from octjax.inference.feature_cache import FeatureCache
 from octjax.storage.learnt_from import identities
 from octjax.storage.store import open_store
+from octjax.training.tasks.input_fitting import as_sums, fit_input_check
 
 MOST_SCANS = 5_000
 
@@ -16,6 +17,8 @@ def fit_reduction(
     encoder: Encoder, place: str, components: int
 ) -> tuple[dict[str, np.ndarray], pd.DataFrame]:
     """Returns a `mean` and a `matrix`, which give features a mean squared norm of 1, and the scans used.
+
+    With them comes the model's input `check`, in the form of `as_sums`.
 
     The principal components are whitened halfway: a few steps then reach the weak ones too, and the noise
     does not swamp the strong ones.
@@ -42,4 +45,6 @@ def fit_reduction(
     # A direction's sign is arbitrary, and a run that resumes elsewhere must find the same.
     directions *= np.sign(directions[abs(directions).argmax(axis=0), np.arange(kept)])
     matrix = directions / np.sqrt(spreads * spreads.sum())
-    return {"mean": mean.astype(np.float32), "matrix": matrix.astype(np.float32)}, identities(store, rows)
+    fitted = {"mean": mean.astype(np.float32), "matrix": matrix.astype(np.float32)}
+    check = as_sums(fit_input_check(store, rows, rows[:0], rank=0))
+    return fitted | {"check": check}, identities(store, rows)

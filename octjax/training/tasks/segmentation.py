@@ -178,7 +178,7 @@ class SegmentationTask(TrainingTask):
     def save(self, run: Run, weights: Weights, at: Position, found: Validation | None) -> None:
         score = found.score.signed if found and np.isfinite(found.score.value) else None
         save_models(
-            [replace(self.as_model(weights), validation=score, counts=at.counts)],
+            [replace(self.as_model(weights), validation=score, counts=at.counts, check=at.check)],
             run.path / Run.ENCODER,
             at.step,
             at.steps,

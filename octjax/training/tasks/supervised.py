@@ -338,7 +338,11 @@ class SupervisedTask(TrainingTask):
         if self.spec.sums_gradients:
             head = as_paid_for(head, target, jax.device_get(weights.frozen[SCALING]), at.guarantee)
         encoder, terms = self.as_encoder(weights, self.crop), self.terms
-        scans: dict[str, Any] = {"preparation": terms.preparation, "surfaces": terms.surfaces}
+        scans: dict[str, Any] = {
+            "preparation": terms.preparation,
+            "surfaces": terms.surfaces,
+            "check": at.check,
+        }
         model = LabelModel(task_name=self.name, task=target.task, head=head, digest=encoder.digest, **scans)
         save_encoder(encoder, run.path / Run.ENCODER, at.step, at.steps)
         save_models([model], run.path / PREDICTORS)
