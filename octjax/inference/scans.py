@@ -41,11 +41,12 @@ def scans_for(
             # Nothing is learnt here, so neither patients nor splits are needed.
             defaults: dict[str, Any] = FOR_PREDICTING | {"split": "0/0/100"}
             defaults |= {"slices": "all"} if pooler and not pooler.central_only else {}
+            settings = Options(**model.preparation | defaults | options)
+            if model.check:  # It gives a blank picture a row, where `prepare` would stop.
+                settings = replace(settings, accept=(*settings.accept, "blank-scans"))
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "No scan is in|The label .* is confounded", OctjaxWarning)
-                store = make_store(
-                    source, scratch / "store", Options(**model.preparation | defaults | options)
-                )
+                store = make_store(source, scratch / "store", settings)
             # The memory map outlives its file, so from here on a kill leaves no scan behind.
             shutil.rmtree(store.path, ignore_errors=True)
             if pooler and pooler.unusual(np.ones(1))[0] and not options.get("patient_per_image"):

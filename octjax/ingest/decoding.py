@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -169,7 +169,9 @@ def _decode_file(rows: list[Row], options: Options, drawn: Annotations) -> list[
                 _preprocess(pixels, row, options, drawn) for row, pixels in zip(rows, pictures, strict=True)
             ]
             levels = [scan.levels for scan in scans if isinstance(scan, Decoded) and scan.blank]
-            if len(levels) == len(scans):
+            if len(levels) == len(scans) and "blank-scans" in options.accept:
+                scans = [cast(Decoded, scan)._replace(blank=False) for scan in scans]
+            elif len(levels) == len(scans):
                 low, high = np.min(levels), np.max(levels)
                 flags = "--pixel-range" + ", --spacing-um and --remove-white-borders" * bool(low < high)
                 raise BadFile(

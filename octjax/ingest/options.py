@@ -16,7 +16,16 @@ from octjax.storage.splits import parse_shares
 SCANNER_LAYERS = ("ILM", "RNFL", "GCL", "IPL", "INL", "OPL", "ELM", "PR1", "PR2", "RPE", "BM")
 """Heidelberg's names of its surfaces, from the top down."""
 AXES = {"slices": "z", "rows": "y", "columns": "x", "colours": "c"}
-DOUBTS = ("blanks", "eyes", "multiline-cells", "patient-ids", "stored-scans", "new-patients", "spacing")
+DOUBTS = (
+    "blanks",
+    "eyes",
+    "multiline-cells",
+    "patient-ids",
+    "stored-scans",
+    "new-patients",
+    "spacing",
+    "blank-scans",
+)
 FOR_PREDICTING: dict[str, Any] = {
     "patient_per_image": True,
     "accept": "patient-ids",

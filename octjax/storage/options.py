@@ -26,9 +26,9 @@ class ScanOptions:
         hidden_rows (--hidden-rows): What to do with the rows that a workbook does not show.
         swapped_dates (--swapped-dates): What to do with dates whose day and month seem to be swapped.
         doubtful_dates (--doubtful-dates): What to do with headers' dates that may not be the visit's.
-        accept (--accept DOUBT,...): Goes on despite these doubts: `blanks`, `eyes`, `multiline-cells` and
-            `patient-ids`; `stored-scans` and `new-patients` when a store changes; and `spacing`, when a
-            model is given a store whose scans show another field than its own.
+        accept (--accept DOUBT,...): Goes on despite these doubts: `blanks`, `blank-scans`, `eyes`,
+            `multiline-cells` and `patient-ids`; `stored-scans` and `new-patients` when a store changes; and
+            `spacing`, when a model is given a store whose scans show another field than its own.
 
     Patients:
         patient_per_image (--patient-per-image): A scan without a patient id is its own patient.

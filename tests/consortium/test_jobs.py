@@ -57,6 +57,11 @@ def test_a_simulation_and_a_consortium_give_the_same_weights_calibration_and_thr
         asdict(ours.calibration) == asdict(theirs.calibration)
         and "not calibrated" not in ours.calibration.caution
     )
+    checks = load_model(run).check, load_model(simulated).check
+    if fewest:
+        np.testing.assert_equal(*map(asdict, checks))
+    else:  # A site's ten patients are too few to tell of.
+        assert checks == (None, None)
     assert (ours.validation, ours.counts) == (theirs.validation, theirs.counts)
     own = list(run.metrics.filter(regex="^site/.*/(loss|validation_)"))  # which masks hide
     assert own and run.metrics[own].isna().all(axis=None) and run.metrics["loss"].iloc[-1] > 0

@@ -23,6 +23,7 @@ from octjax.privacy.budget import Budget, Portion
 from octjax.runtime.devices import DataMesh
 from octjax.training.config.reading import read_spec
 from octjax.training.tasks.initial_weights import InitialWeights
+from octjax.training.tasks.input_fitting import fit_input_check
 from octjax.training.tasks.private_head import PrivateHeadTask
 from octjax.training.tasks.private_scaling import SCALING
 from octjax.training.tasks.private_sums import PrivateSums
@@ -226,6 +227,16 @@ def test_public_scans_give_the_reduction_unless_they_are_these_patients(store, t
     assert (reduced**2).sum(axis=1).mean() == pytest.approx(1, rel=1e-3)
     with refused("not-private", "public_data"):
         PrivateHeadTask.plan(spec, store, LATE, initial)
+
+
+def test_a_private_model_checks_its_inputs_by_public_scans_or_not_at_all(store, run, tmp_path):
+    manifest = octjax.simulate("oct", tmp_path / "scans", patients=8, size=(32, 40), seed=5)
+    public = octjax.prepare(manifest, tmp_path / "public", size=(32, 40))
+    changes = {"privacy.public_data": str(public.path), "privacy.components": 3}
+    check = load_model(octjax.train(config(changes), store, tmp_path / "run", label=LATE)).check
+    expected = fit_input_check(public, np.arange(len(public)), np.arange(0), rank=0)
+    np.testing.assert_array_equal(check.weights, expected.weights)
+    assert load_model(run[0]).check is None
 
 
 def test_a_rare_class_must_be_named_and_a_forecast_must_read_each_patient_alone(store, initial):

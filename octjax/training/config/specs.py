@@ -145,7 +145,7 @@ class PrivacySpec:
     delta: Annotated[float, Range("from 1e-12 to 0.01", lambda x: 1e-12 <= x <= 0.01)] = 1e-5
     """The chance that ε does not hold. Keep it well below one over the number of patients."""
     public_data: OptionalText = ""
-    """A store of other, public scans, to which `private_head` fits the centring and reduction of features."""
+    """A store of other, public scans, for a private model's input check and `private_head`'s reduction."""
     components: Count = 48
     """How many of those scans' principal components `private_head` keeps."""
     clip_norm: Positive = 1.0
@@ -470,8 +470,8 @@ class SupervisedSpec(TrainingSpec):
             raise BadConfig("config.trainable keeps weights of an encoder, so it needs config.start_from.")
 
     def _check_private(self) -> None:
-        if self.privacy.public_data and self.method != "private_head":
-            raise BadConfig("Only --config private_head reads config.privacy.public_data, so leave it out.")
+        if self.privacy.public_data and not self.sums_gradients:
+            raise BadConfig("Only a private run reads config.privacy.public_data, so leave it out.")
         rules, drawn = self.federated, "a patient's presence would change who else is drawn"
         chosen, stepped = "no ε is spent on choosing by validation", "each round is one step of all sites"
         for key, value, needed, why in (

@@ -24,7 +24,7 @@ from octjax.storage.store import Store
 from octjax.training.config.specs import EncoderSpec, TrainingSpec
 from octjax.training.learner import Learner
 from octjax.training.objectives.base import Objective
-from octjax.training.tasks.reduction import fit_reduction
+from octjax.training.tasks.reduction import fit_to_public_scans
 
 logger = logging.getLogger(__name__)
 AnySpec = TypeVar("AnySpec", bound=TrainingSpec)
@@ -38,7 +38,7 @@ class InitialWeights:
     origin: str | None = None
     """Names any weights in its past whose training scans are unknown."""
     reduction: dict[str, np.ndarray] | None = None
-    """The `mean`, the `matrix` and the input `check` that `private_head` has fitted to public scans."""
+    """What was fitted to public scans: an input `check`, and `private_head`'s `mean` and `matrix`."""
     public: pd.DataFrame | None = None
     """The identities of those scans."""
 
@@ -57,7 +57,8 @@ class InitialWeights:
         initial = cls(encoder, run, encoder.origin or unknown)
         if not spec.privacy.public_data:
             return initial
-        reduction, public = fit_reduction(encoder, spec.privacy.public_data, spec.privacy.components)
+        components = spec.privacy.components if spec.method == "private_head" else None
+        reduction, public = fit_to_public_scans(encoder, spec.privacy.public_data, components)
         return replace(initial, reduction=reduction, public=public)
 
     def adopt(self, spec: AnySpec) -> AnySpec:

@@ -1,4 +1,4 @@
-"""Fits the centring and the reduction of an encoder's features to public scans, which costs no ε."""
+"""Fits a private model's input check, and a reduction of its features, to public scans. That costs no ε."""
 
 import numpy as np
 import pandas as pd
@@ -7,27 +7,33 @@ from octjax.errors import InputError
 from octjax.inference.encoder import Encoder
 from octjax.inference.feature_cache import FeatureCache
 from octjax.storage.learnt_from import identities
-from octjax.storage.store import open_store
+from octjax.storage.store import Store, open_store
 from octjax.training.tasks.input_fitting import as_sums, fit_input_check
 
 MOST_SCANS = 5_000
 
 
-def fit_reduction(
-    encoder: Encoder, place: str, components: int
+def fit_to_public_scans(
+    encoder: Encoder, place: str, components: int | None
 ) -> tuple[dict[str, np.ndarray], pd.DataFrame]:
-    """Returns a `mean` and a `matrix`, which give features a mean squared norm of 1, and the scans used.
-
-    With them comes the model's input `check`, in the form of `as_sums`.
-
-    The principal components are whitened halfway: a few steps then reach the weak ones too, and the noise
-    does not swamp the strong ones.
-    """
+    """Returns an input `check` as sums, with any reduction to so many `components`, and the scans used."""
     try:
         store = open_store(place)
     except InputError as error:
         raise InputError(f"config.privacy.public_data: {error}", error.code) from None
     rows = np.linspace(0, len(store) - 1, min(len(store), MOST_SCANS)).round().astype(int)
+    fitted = _reduction(encoder, store, rows, components) if components else {}
+    return fitted | {"check": as_sums(fit_input_check(store, rows, rows[:0], rank=0))}, identities(
+        store, rows
+    )
+
+
+def _reduction(encoder: Encoder, store: Store, rows: np.ndarray, components: int) -> dict[str, np.ndarray]:
+    """Returns a `mean` and a `matrix`, which give features a mean squared norm of 1.
+
+    The principal components are whitened halfway: a few steps then reach the weak ones too, and the noise
+    does not swamp the strong ones.
+    """
     if len(rows) == len(store):
         features = FeatureCache(store, None).plain(encoder).astype(float)
     else:
@@ -45,6 +51,4 @@ def fit_reduction(
     # A direction's sign is arbitrary, and a run that resumes elsewhere must find the same.
     directions *= np.sign(directions[abs(directions).argmax(axis=0), np.arange(kept)])
     matrix = directions / np.sqrt(spreads * spreads.sum())
-    fitted = {"mean": mean.astype(np.float32), "matrix": matrix.astype(np.float32)}
-    check = as_sums(fit_input_check(store, rows, rows[:0], rank=0))
-    return fitted | {"check": check}, identities(store, rows)
+    return {"mean": mean.astype(np.float32), "matrix": matrix.astype(np.float32)}

@@ -1,0 +1,197 @@
+"""The input check: junk gets no answer, whatever the model, and good scans keep theirs."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from causes import warned
+from PIL import Image
+from sklearn.metrics import roc_auc_score
+
+import octjax
+from octjax.inference.files import save_models
+from octjax.inference.input_check import batches_of_textures, thumbnail
+from octjax.inference.load import load_model
+from octjax.inference.pooling import Pooler
+from octjax.training.tasks.input_fitting import as_sums, fit_input_check, from_sums
+
+pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def rows(store, split):
+    return np.flatnonzero(store.scans["split"] == split)
+
+
+def spoilt(scans):
+    rng = np.random.default_rng(0)
+    return {
+        "upside down": scans[:, ::-1],
+        "turned": np.rot90(scans, axes=(1, 2)),
+        "negative": 255 - scans,
+        "blank": rng.normal(20, 5, scans.shape).clip(0).astype(np.uint8),
+        "noise": rng.integers(256, size=scans.shape, dtype=np.uint8),
+    }
+
+
+def as_files(scans, folder):
+    folder.mkdir()
+    for number, scan in enumerate(scans):
+        Image.fromarray(scan[..., 0]).save(folder / f"{number:02}.png")
+    return folder
+
+
+def in_onnx(file, scans):
+    onnxruntime = pytest.importorskip("onnxruntime", reason="it needs the extra `onnx`")
+    octjax.export(file, file.with_suffix(".onnx"), model=True)
+    session = onnxruntime.InferenceSession(file.with_suffix(".onnx"))
+    return lambda part=slice(None): {
+        x.name: y
+        for x, y in zip(session.get_outputs(), session.run(None, {"scans": scans[part]}), strict=True)
+    }
+
+
+@pytest.fixture(scope="module")
+def model(supervised_run):
+    return load_model(supervised_run.path)
+
+
+@pytest.fixture(scope="module")
+def mixed(store):
+    """Five good scans, and then a blink and a negative."""
+    good = store.images[rows(store, "train")[:5]]
+    return np.concatenate([good, spoilt(good[:1])["blank"], 255 - good[:1]])
+
+
+def test_spoilt_scans_are_rejected_and_mirrored_ones_are_not(model, store):
+    scans = store.images[rows(store, "test")]
+    assert np.mean(model.check(scans) > 1) < 0.05 and np.mean(model.check(scans[:, :, ::-1]) > 1) < 0.05
+    for name, junk in spoilt(scans).items():
+        assert np.mean(model.check(junk) > 1) > 0.9, name
+    both = np.concatenate([scans[:9], 255 - scans[:9]])
+    np.testing.assert_array_equal(jax.jit(model.check.apply)(both), model.check(both))
+
+
+def test_a_rejected_scan_has_a_reason_and_no_answer_in_a_file_or_in_onnx(supervised_run, mixed, tmp_path):
+    octjax.export(supervised_run.path, file := tmp_path / "model.safetensors", model=True)
+    with warned("rejected-scans"):
+        table = octjax.predict(file, as_files(mixed, tmp_path / "scans"))
+    assert list(table["input_check"] == "rejected") == [False] * 5 + [True] * 2
+    assert table["input_check_reason"][6] == "it looks like a negative"
+    answers = table.filter(like="stage ")
+    assert answers[:5].notna().all(axis=None) and answers[5:].isna().all(axis=None)
+    found = in_onnx(file, mixed)()
+    np.testing.assert_allclose(found["risks"], table.filter(like="risk of"), atol=1e-3)
+    assert list(np.array(["ok", "unfamiliar", "rejected"])[found["input_check"]]) == list(
+        table["input_check"]
+    )
+    assert list(found["predicted"][5:]) == [-1, -1]
+    assert list(octjax.predict(file, as_files(0 * mixed[:1], tmp_path / "black"))["input_check"]) == [
+        "rejected"
+    ]
+
+
+def test_a_volume_is_judged_on_its_usable_slices(model, mixed, tmp_path):
+    head = replace(model.head, pooler=Pooler("visit", "mean"))
+    save_models([replace(model, head=head)], file := tmp_path / "model.safetensors")
+    for name, part in {"a": mixed[:5], "b": mixed, "c": mixed[4:]}.items():
+        np.save(tmp_path / f"{name}.npy", part[..., 0])
+    pd.DataFrame({"path": ["a.npy", "b.npy", "c.npy"], "patient_id": list("abc")}).to_csv(
+        tmp_path / "volumes.csv", index=False
+    )
+    table = octjax.predict(file, tmp_path / "volumes.csv")
+    risks = table.filter(like="risk of").to_numpy()
+    np.testing.assert_allclose(risks[1], risks[0], atol=1e-6)
+    assert np.isfinite(risks[0]).all() and np.isnan(risks[2]).all()
+    assert list(table["input_check"] == "rejected") == [False, False, True]
+    assert table["input_check_reason"][1].startswith("2 of its 7 scans were rejected")
+    answer = in_onnx(file, mixed)
+    np.testing.assert_allclose(np.r_[answer()["risks"], answer(slice(4, 7))["risks"]], risks[1:], atol=1e-3)
+
+
+@pytest.mark.parametrize("run", ["second_release/surfaces", "release_v1/unet"])
+def test_a_segmentation_draws_and_measures_nothing_on_junk(run, model, mixed, tmp_path):
+    older = load_model(FIXTURES / run)
+    preparation = older.preparation | {"size": [32, 40], "spacing_um": None}
+    save_models(
+        [replace(older, check=model.check, preparation=preparation)], file := tmp_path / "m.safetensors"
+    )
+    table = octjax.predict(file, as_files(mixed, tmp_path / "scans"), out := tmp_path / "out")
+    measured = pd.read_csv(out / "measurements.csv")
+    assert list(measured["input_check"]) == list(table["input_check"])
+    assert list(table["input_check"] == "rejected") == [False] * 5 + [True] * 2
+    values = measured.filter(regex="^thickness|^vessel")
+    assert values[:5].notna().all(axis=None) and values.size and values[5:].isna().all(axis=None)
+    assert len(pd.read_csv(out / "manifest.csv")) == 5 and not list(out.glob("*/*_0[56].*"))
+    for _ in range(2):
+        only_junk = octjax.predict(file, tmp_path / "scans" / "06.png", out, overwrite=True)
+        assert list(only_junk["input_check"]) == ["rejected"]
+
+
+def test_validate_counts_rejected_scans_and_still_scores_them(supervised_run, store, tmp_path):
+    tested = np.intersect1d(rows(store, "test"), np.flatnonzero(store.scans["stage"].notna()))
+    scans = store.images[tested].copy()
+    scans[:4] = 255 - scans[:4]
+    table = store.scans.iloc[tested][["patient_id", "stage"]].assign(
+        path=[f"{n:02}.png" for n in range(len(scans))]
+    )
+    table.to_csv(manifest := as_files(scans, tmp_path / "scans") / "manifest.csv", index=False)
+    outside = octjax.prepare(manifest, tmp_path / "store", size=(32, 40))
+    with warned("rejected-scans"):
+        run = octjax.validate(supervised_run.path, outside, tmp_path / "run", resamples=20)
+    listed, counts = (
+        run.table("input_checks"),
+        json.loads((run.path / "summary.json").read_text())["input_check"],
+    )
+    assert set(listed["input_check"][:4]) == {"rejected"} and sum(counts.values()) == len(scans)
+    assert counts["rejected"] == listed["input_check"].eq("rejected").sum() < 8
+    assert len(run.table("predictions").dropna(axis="columns", how="all").dropna()) == len(scans)
+    assert f"rejected {counts['rejected']}." in (run.path / "report.html").read_text("utf-8")
+
+
+def test_an_older_model_answers_with_a_blank_column_and_says_why():
+    with warned("no-input-check"):
+        table = octjax.predict(FIXTURES / "release_v1/federated", FIXTURES / "release_v1/store")
+    assert (
+        table["input_check"].isna().all() and table["input_check_reason"].str.contains("no input check").all()
+    )
+    assert table.filter(like="risk").notna().all(axis=None)
+
+
+def test_the_stored_directions_do_not_span_the_training_patients(model, store):
+    """This is the test of a federation's readout, which a covariance of full rank fails."""
+    textures = np.concatenate([*batches_of_textures(map(thumbnail, store.images))])
+    z, members = (textures - model.check.mean) / model.check.std, store.scans["split"] == "train"
+
+    def membership(directions):
+        return roc_auc_score(members, np.square(z @ np.linalg.qr(directions)[0]).sum(1) / np.square(z).sum(1))
+
+    assert membership(z[members].T) > 0.95 and membership(model.check.directions) < 0.7
+    assert 20 * model.check.directions.shape[1] <= store.scans["patient_id"][members].nunique()
+
+
+def test_the_mean_of_checks_leaves_out_sites_that_have_none(model, store):
+    own = replace(model.check, directions=model.check.directions[:, :0])
+    shifted = replace(own, mean=own.mean + 2 * own.std, bias=own.bias + 2)
+    mean = from_sums(as_sums(own) + as_sums(None) + as_sums(shifted))
+    np.testing.assert_allclose(mean.std, 2**0.5 * own.std, rtol=1e-3)
+    np.testing.assert_allclose(mean.bias, own.bias + 1, atol=1e-4)
+    assert from_sums(as_sums(None)) is None
+    assert fit_input_check(store, rows(store, "train")[:4], rows(store, "val")) is None
+
+
+def test_real_junk_is_rejected_and_another_makers_scans_are_not(real_data, tmp_path):
+    def read(name, step):
+        table = pd.read_csv(real_data / name / "manifest.csv")[["path", "patient_id"]][::step]
+        table.assign(path=str(real_data / name) + "/" + table["path"]).to_csv(tmp_path / "m.csv", index=False)
+        return octjax.prepare(tmp_path / "m.csv", tmp_path / name, size=(208, 256))
+
+    home, other, photographs = read("octdl", 5), read("kermany", 7), read("grape", 12)
+    check = fit_input_check(home, rows(home, "train"), rows(home, "val"))
+    assert np.mean(check(other.images) > 1) <= 0.03
+    for name, junk in (spoilt(np.asarray(other.images)) | {"photographs": photographs.images}).items():
+        assert np.mean(check(junk) > 1) >= 0.9, name
