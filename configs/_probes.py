@@ -19,6 +19,7 @@ def probes(size: str) -> ConfigDict:
     config.baseline = ""
     config.with_starts = placeholder(bool)
     config.resamples = 2_000
+    config.fewest_tested = 30
     config.precision = "float32"
     config.allow_overlap = False
     config.shared_ids = "unknown"
@@ -40,7 +41,7 @@ def probes(size: str) -> ConfigDict:
     config.probes.standard.update(
         penalties=(1e-4, 1e-3, 1e-2, 1e-1, 1.0), steps=1_000, warmup=0.05, validate_every=20, patience=300
     )
-    config.probes.standard.small_cohort = 300
+    config.probes.standard.update(small_cohort=300, self_training=True, balanced_decisions=True)
 
     if size == "small":
         config.resamples = 1_000
@@ -87,6 +88,8 @@ def settings(**fields: object) -> ConfigDict:
             "validate_epochs": (),
             "patience": placeholder(int),
             "small_cohort": placeholder(int),
+            "self_training": placeholder(bool),
+            "balanced_decisions": placeholder(bool),
         }
     )
     config.update(fields)

@@ -11,9 +11,10 @@ from ml_collections import ConfigDict
 from octjax.common.files import Location, tidy_on_sigterm
 from octjax.common.hosts import check_one_host
 from octjax.common.ranges import is_count
-from octjax.errors import BadOption, warn
-from octjax.evaluation.candidates import Candidates, Sources
+from octjax.errors import BadOption, InputError, warn
+from octjax.evaluation.candidates import Candidates, Sources, sources_of
 from octjax.evaluation.choices import TestStores, choose_tasks, open_cohorts, resolve_tasks
+from octjax.evaluation.few_labels import Testing, testing_for
 from octjax.evaluation.leakage.used_labels import save_labels, warn_of_new_labels
 from octjax.evaluation.probes.evaluator import Evaluator, central_protocols, check_evaluation
 from octjax.evaluation.probes.inputs import Covariates
@@ -112,10 +113,25 @@ def evaluate(
     tasks = resolve_tasks(declared, stores[INSIDE], grades, codes)
     named = {name: bool(task.positive + task.negative) for name, task in declared.items()}
     renames = renames_by_task(tasks, list(stores.values())[1:], parse_renames(rename_class))
-    protocols = [
-        Protocol.plan(name, task, stores, spec.subsets, scoring, cross_validate, renames[name], named[name])
-        for name, task in tasks.items()
-    ]
+
+    def plan(testing: Testing) -> list[Protocol]:
+        planned = [
+            Protocol.plan(name, task, stores, spec.subsets, scoring, testing, renames[name], named[name])
+            for name, task in tasks.items()
+        ]
+        return (
+            [one.with_unlabelled() for one in planned] if spec.probes[spec.probe].self_training else planned
+        )
+
+    testing = Testing(cross_validate)
+    if not (cross_validate or trained):
+        testing = testing_for(stores[INSIDE], tasks, sources_of(encoders or {}), spec)
+    try:
+        protocols = plan(testing)
+    except InputError:
+        if not testing.note:
+            raise
+        protocols = plan(testing := Testing(few=True))  # A fold may lack a class that the splits have.
     if goal and not any(protocol.labels.target.positive_class for protocol in protocols):
         raise BadOption(
             f"--{goal.metric} sets the threshold between two classes. Choose two with --label COLUMN=A,B."
@@ -126,6 +142,7 @@ def evaluate(
     baseline, models = candidates.baseline(spec.baseline), candidates.trained_by_task(protocols)
 
     notes = [*candidates.notes, *(covariates.notes(protocols) if covariates else ())]
+    notes += filter(None, dict.fromkeys([testing.note, *(one.note for one in protocols)]))
     if unit != "scan" and has_only_centres(stores[INSIDE]):
         notes.append(
             f"The store kept only the central B-scan of each volume, so each {unit} is judged without the "

@@ -271,5 +271,11 @@ def _protocol_of(model: LabelModel, source: Source, protocols: Sequence[Protocol
     return nearest
 
 
+def sources_of(encoders: Sources) -> list[Source]:
+    """Returns where each encoder comes from, without loading it."""
+    given = [one for members in encoders.values() for one in _listed(members)]
+    return [Source("") if isinstance(one, Encoder) else Source.parse(one).located() for one in given]
+
+
 def _listed(sources: Any) -> Sequence[Any]:
     return sources if isinstance(sources, list | tuple) else [sources]

@@ -83,6 +83,11 @@ class Head:
         """What `labels` counts: scans, or the pooler's units."""
         return self.pooler.unit if self.pooler and "train_units" in self.counts else "scan"
 
+    def leading_output(self, outputs: Outputs) -> np.ndarray:
+        """Returns the only output's number or, of several classes, that of the one which it predicts."""
+        fitted = self.calibration
+        return fitted.decide(outputs) if fitted and fitted.usual_risks else outputs.argmax(axis=1)
+
     def calibration_for(self, unit: str, pooling: str) -> Calibration | None:
         """Returns any calibration that was fitted to answers for this unit, or else its own."""
         return self.calibration and self.calibration.for_pooled(unit if self.pooler else f"{unit} {pooling}")

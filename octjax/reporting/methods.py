@@ -114,11 +114,17 @@ def _development(run: RunResults) -> Iterator[str]:
         dealt = "images, whose patients are unknown," if run.unknown_patients else "patients"
         subsets = run.record.subsets
         held_out = "some" if subsets["validation_share"] else f"one in {subsets['folds'] or VALIDATION_FOLDS}"
-        yield (
-            f"{prepared}, and {dealt} were dealt into {folds} folds for cross-validation. Each was tested "
-            "once, by a model that was fitted, tuned and calibrated on the other folds alone, with "
-            f"{held_out} of their patients for validation."
-        )
+        dealing = f"were dealt into {folds} folds for cross-validation. Each was tested once, by a model that"
+        if (flow := run.tasks[0][0].tested.flow) and "train" in flow.splits:
+            yield (
+                f"{prepared}, and {dealt} outside the training split {dealing} was fitted on that split, and "
+                "tuned and calibrated on the other folds."
+            )
+        else:
+            yield (
+                f"{prepared}, and {dealt} {dealing} was fitted, tuned and calibrated on the other folds "
+                f"alone, with {held_out} of their patients for validation."
+            )
         if subsets["seeds"] > 1 and summary.dealt_anew:
             yield f"The folds were dealt {subsets['seeds']} times, once for each seed."
     else:
@@ -198,6 +204,11 @@ def _probes(run: RunResults) -> Iterator[str]:
         and (weight := settings["positive_weight"]) != 1
     ):
         yield f"Of two classes, positive scans were weighted by {weight:g}."
+    if settings.get("self_training") and any(x[0].target.predicts_classes for x in run.tasks):
+        yield (
+            "Where that raised its AUROC on validation, a probe of single scans' classes was averaged with a "
+            "ridge regression on its own guesses at the unlabelled training scans."
+        )
     encoders = [one for one in run.summary.encoders if one.name in set(rows["encoder"])]
     from_files = [one.kind == "features from a file" for one in encoders]
     if (views := record.views.get("count")) and not all(from_files):

@@ -35,7 +35,7 @@ def flow(results: TaskResults) -> FlowDiagram:
     splits = {name: _both(split) for name, split in tested.flow.splits.items()}
     ends = {_SPLITS.get(name, name).capitalize(): both for name, both in splits.items() if name != "all"}
     if folds and not results.is_outside:
-        ends = {f"Tested once each, in {folds} folds": splits["all"]}
+        ends[f"Tested once each, in {folds} folds"] = splits["all"]
     return FlowDiagram(_both(tested.flow.store), left_out, _both(tested.flow.included), ends)
 
 

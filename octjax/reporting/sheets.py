@@ -1,5 +1,6 @@
 """A sheet for a grader to fill in, and a page of its scans."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,16 +10,26 @@ from octjax.common.drawing import inline_png
 from octjax.common.spreadsheets import as_csv
 from octjax.inference.scans import identifying_columns
 from octjax.reporting.rendering import TEMPLATES
+from octjax.storage.roles import source_slices
 from octjax.storage.store import Store
 
 SHEET, PAGE, MOST_SHOWN = "sheet.csv", "index.html", 1_000
+
+
+def adding_command(store: Store, out: Path, *flags: str) -> str:
+    """Returns the command that adds a filled sheet to the store, from any folder."""
+    return shlex.join(
+        ["octjax", "prepare", str(store.path.resolve()), "--labels", str(out.resolve() / SHEET), *flags]
+    )
 
 
 def write_sheet(
     store: Store, table: pd.DataFrame, captions: Mapping[int, str], words: Sequence[str], folder: Path
 ) -> pd.DataFrame:
     """Takes a table by rows of the store, the captions of those to show, and the page's title and lead."""
-    sheet = pd.DataFrame(identifying_columns(store)).loc[table.index].join(table)
+    columns = identifying_columns(store)
+    columns |= {"slice": source_slices(store.scans)} if "slice" in columns else {}  # as `--labels` reads it
+    sheet = pd.DataFrame(columns).loc[table.index].join(table)
     (folder / SHEET).write_bytes(as_csv(sheet))
     pictures = [
         {"picture": f"data:image/png;base64,{inline_png(store.images[row], 384, enlarge=True)}"}

@@ -27,6 +27,10 @@ _DERIVED = ("pixel_hash", "source_hash", "frame", "source_slice")
 NOT_LABELS = (*BASE_ROLES, *_DERIVED, "protocol", "mask_path", "layers_path", *SPACING_ROLES, *VOLUME_ROLES)
 """All the roles that a store may have, in the order of its columns."""
 
+PURPOSE = "purpose"
+"""The label in which the sheet of `select` marks a scan that was chosen as `train`, and a random one as `val`
+or `test`."""
+
 IGNORED = 255
 """How a store's masks hold the pixels that nobody graded."""
 

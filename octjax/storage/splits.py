@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -89,6 +90,30 @@ def assign_splits(
     order = np.lexsort([_hashes(patients.index, seed), *keys.loc[patients.index].to_numpy().T[::-1]])
     dealt = _deal(patients.to_numpy()[order], np.divide(shares, sum(shares)))
     return scans["group_id"].map(pd.Series(np.array(SPLITS)[dealt], patients.index[order]))
+
+
+def with_every_class(scans: pd.DataFrame, labels: Sequence[str], seed: int) -> pd.Series:
+    """Returns the splits after swaps that put each class of these labels in both train and test.
+
+    A swap is of two groups of one site, so the shares stay. A class of one group cannot be in both.
+    """
+    groups = scans.groupby("group_id")[["split", "site"]].first()
+    groups = groups.iloc[np.argsort(_hashes(groups.index, seed))]
+    classes = pd.get_dummies(scans[list(labels)], columns=list(labels)).groupby(scans["group_id"]).any()
+    has = classes.loc[groups.index, classes.sum() > 1].to_numpy(int)
+    splits, sites = groups["split"].to_numpy(copy=True), groups["site"].factorize()[0]
+    for split, code in product(("test", "train"), has.sum(axis=0).argsort(kind="stable")):
+        counts = {name: has[splits == name].sum(axis=0) for name in SPLITS}
+        for giver in () if counts[split][code] else np.flatnonzero(has[:, code]):
+            takers, source = np.flatnonzero((splits == split) & (sites == sites[giver])), splits[giver]
+            moved = has[giver] - has[takers]
+            harmless = (moved[:, counts[split] > 0] > -counts[split][counts[split] > 0]).all(axis=1)
+            if source != "val":
+                harmless &= (moved[:, counts[source] > 0] < counts[source][counts[source] > 0]).all(axis=1)
+            if harmless.any():
+                splits[[giver, takers[harmless.argmax()]]] = split, source
+                break
+    return scans["group_id"].map(pd.Series(splits, groups.index))
 
 
 def deal_newcomers(

@@ -156,6 +156,8 @@ class SavedModel(BaseModel):
     labels: int
     labelled: str = "scan"
     """What `labels` counts."""
+    unlabelled_scans: int = 0
+    """Those that it also learnt from, by self-training."""
     inner_folds: int = 0
     """In a small cohort, the folds that took the place of validation. `labels` then counts both splits."""
     pooling: str = ""

@@ -23,6 +23,8 @@ WEAK_SIGNAL = (
 )
 BY_SHARE = "share"
 """The `goal` of a private run's threshold."""
+MIDWAY, FEW_SCANS = "midway", 30
+"""The `goal` of a threshold, if a class has fewer validation scans than this."""
 ONE_SIDED_95 = 1.645
 _THRESHOLDS = {
     "sensitivity": metrics.threshold_for_sensitivity,
@@ -53,6 +55,8 @@ class Calibration:
     from an earlier release may have one for its pooled logits, such as "eye mean"."""
     shares: list[float] = field(default_factory=list)
     """With over two classes and a slope of 0, each class's share of validation, which is then its risk."""
+    usual_risks: list[float] = field(default_factory=list)
+    """With over two classes, their mean risks. Any are what a scan's risks are set against to decide."""
 
     def risks(self, logits: Logits) -> Float[np.ndarray, "scans outputs"]:
         """It and `decide` take NumPy's arrays, or JAX's when a model's `apply` is traced."""
@@ -62,20 +66,49 @@ class Calibration:
 
     def decide(self, logits: Logits) -> Int[np.ndarray, " scans"]:
         """Returns each scan's class. Where all scans have one risk, all get the likelier class."""
+        if self.usual_risks:
+            return (self.slope * logits.astype(float) - np.log([self.usual_risks])).argmax(axis=1)
         if logits.shape[1] > 1:
             return (logits if self.slope else self.risks(logits)).argmax(axis=1)
         positive = logits[:, 0].astype(float) >= self.threshold if self.slope else self.offset >= 0
         return (np.zeros(len(logits), bool) | positive).astype(int)
 
+    def balanced(self, targets: np.ndarray, logits: Logits, usual: Logits) -> "Calibration":
+        """Makes the decisions allow for rare classes, given these validation scans. Risks stay as they are.
+
+        Of two classes, one may have too few scans to place the best cut, which then does worse on new
+        patients than the middle between the classes. Of more, each risk is divided by its mean over the
+        `usual` scans, if that raises the balanced accuracy. Those need no labels, and say more than the
+        shares of a few chosen ones.
+        """
+        if not self.slope or self.goal:
+            return self
+        if logits.shape[1] == 1:
+            sides = logits[targets > 0], logits[targets == 0]
+            if not 0 < min(map(len, sides)) < FEW_SCANS:
+                return self
+            return replace(self, threshold=float(sides[0].mean() + sides[1].mean()) / 2, goal=MIDWAY)
+        codes = targets.argmax(axis=1)
+        weighed = replace(self, usual_risks=self.risks(usual).mean(axis=0).clip(metrics.NEVER).tolist())
+        gained = (weighed.decide(logits) == codes).astype(int) - (self.decide(logits) == codes)
+        return weighed if gained @ (1 / np.bincount(codes)[codes]) > 1e-9 else self
+
     def describe(self, binary: bool) -> dict[str, Any]:
         """Returns the threshold as a risk, the rule behind it, and any caution."""
         threshold, rule = None, "The predicted class is the one with the highest risk."
+        if self.usual_risks:
+            rule = (
+                "The predicted class is the one whose risk is highest against its mean risk, as that raised "
+                "the balanced accuracy on validation."
+            )
         if binary and self.slope:
             threshold = float(expit(self.slope * self.threshold + self.offset))
             aim = f"a {self.goal}" if self.goal else "the best balanced accuracy"
             rule = f"The threshold was chosen on validation, for {aim}."
             if self.goal == BY_SHARE:
                 rule = "The threshold is the share of positive training patients, for a balanced accuracy."
+            if self.goal == MIDWAY:
+                rule = "The threshold lies midway between the classes' mean scores on validation."
         elif binary:
             threshold, rule = 0.5, "No threshold could be chosen, as validation showed no signal."
         caution = self.caution if self.slope else NO_SIGNAL

@@ -47,6 +47,9 @@ class Labels:
     def codes(self, rows: np.ndarray) -> Int[np.ndarray, " rows"]:
         return self.target.codes(self.targets[rows])
 
+    def can_score(self, rows: np.ndarray) -> bool:
+        return len(rows) > 0 and self.target.can_score(self.codes(rows))
+
     def weighted_scores(self, rows: np.ndarray, outputs: Outputs, weights: Weights) -> Draws:
         """Returns the main metric, in `unit`, under each weighting of these rows."""
         patients = np.arange(len(outputs)) if self.patients is None else self.patients[rows]

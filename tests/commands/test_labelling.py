@@ -1,5 +1,6 @@
 """`select` and `audit`, on features whose classes lie in known clusters."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,9 @@ from causes import refused
 from starts import small_start
 
 import octjax
-from octjax.evaluation.labelling import chances_out_of_fold, choose, doubt_of
+from octjax.evaluation.labelling import audit_folds, chances_out_of_fold, choose, doubt_of
+from octjax.storage.task import Task
+from octjax.targets.kinds import read_labels, resolve
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
 
@@ -27,7 +30,8 @@ def stages(store, monkeypatch):
 def test_the_choice_reaches_a_rare_cluster_and_takes_no_patient_twice():
     rng, cluster = np.random.default_rng(0), np.repeat([0, 1, 2], [200, 100, 4])
     features = 4 * np.eye(3, 6)[cluster] + rng.normal(0, 0.1, (304, 6))
-    assert sorted(cluster[choose(features, np.arange(304), 3, 0)]) == [0, 1, 2]
+    # The centre that is held back goes to the heaviest cluster.
+    assert sorted(cluster[choose(features, np.arange(304), 4, 0)]) == [0, 0, 1, 2]
     assert len(set(choose(features, np.arange(304) % 10, 10, 0) % 10)) == 10
 
 
@@ -55,6 +59,24 @@ def test_a_filled_sheet_joins_the_store_and_the_next_passes_its_patients_over(st
     assert sorted(np.flatnonzero(copy.scans["grade"].notna())) == sorted(rows)
     following = octjax.select(small_start(), copy, tmp_path / "b", count=4, label="grade")
     assert len(following) == 8 and not following["patient_id"].isin(sheet["patient_id"]).any()
+    more = octjax.select(small_start(), copy, tmp_path / "more", count=0, random=2, label="grade")
+    assert sorted(more["purpose"]) == ["test", "test", "val", "val"]
+
+    # The command on the page of `audit` stores a correction, and nothing else.
+    doubts = octjax.audit(small_start(), copy, tmp_path / "doubts", label="stage")
+    doubts.assign(stage=["mended", *[None] * (len(doubts) - 1)]).to_csv(
+        tmp_path / "doubts/sheet.csv", index=False
+    )
+    assert (
+        cli(
+            re.findall("octjax (prepare .*)</p>", (tmp_path / "doubts/index.html").read_text("utf-8"))[0]
+        ).code
+        == 0
+    )
+    mended = copy.scans.assign(
+        stage=copy.scans["stage"].mask(copy.scans["path"] == doubts["path"][0], "mended")
+    )
+    pd.testing.assert_frame_equal(octjax.open_store(copy.path).scans, mended)
     with refused("out-taken"):
         octjax.select(small_start(), store, tmp_path / "a", count=6)
     with refused("few-patients", "--count"):
@@ -77,7 +99,40 @@ def test_planted_errors_of_classes_and_of_measurements_come_first(store, stages,
         octjax.audit(small_start(), store, tmp_path / "time", label="conversion_date@time")
 
 
-def test_a_patients_own_scans_do_not_vouch_for_their_label():
-    patients = np.arange(20).repeat(10)
-    chances = chances_out_of_fold(np.eye(20)[patients], patients % 2, patients, 0)
-    assert chances[np.arange(200), patients % 2].mean() < 0.55
+def test_a_patients_own_scans_do_not_vouch_for_their_label(store):
+    patients, codes = store.scans["group_id"].factorize()[0], store.scans["group_id"].factorize()[0] % 2
+    store = replace(store, scans=store.scans.assign(coin=np.array(["heads", "tails"])[codes]))
+    labels, rows = read_labels(resolve(Task.parse("coin"), store), store), np.arange(len(store))
+    chances = chances_out_of_fold(
+        3 * np.eye(40)[patients], codes, audit_folds(labels, store.scans, rows, 0), patients
+    )
+    assert chances[rows, codes].mean() < 0.55
+
+
+@pytest.mark.parametrize("alike", [True, False])
+def test_an_eyes_other_scans_have_a_say_only_if_its_scans_share_their_class(alike):
+    rng, eyes = np.random.default_rng(0), np.arange(400) // 4
+    classes = eyes % 2 if alike else (np.arange(400) % 4 == eyes % 4).astype(int) ^ (eyes % 2)
+    features = 2.0 * classes[:, None] + rng.normal(0, 1 if alike else 0.5, (400, 1))
+    folds = [(np.flatnonzero(eyes % 5 != k), np.flatnonzero(eyes % 5 == k)) for k in range(5)] * 2
+    pooled, alone = (chances_out_of_fold(features, classes, folds, x) for x in (eyes, np.arange(400)))
+    errors = [(chances.argmax(axis=1) != classes).sum() for chances in (pooled, alone)]
+    assert errors[0] < errors[1] / 2 if alike else errors[0] == errors[1]
+
+
+def test_a_sheet_labels_only_the_slice_that_was_shown(tmp_path, monkeypatch):
+    volumes = np.random.default_rng(0).integers(0, 255, (8, 5, 16, 16), np.uint8)
+    for number, volume in enumerate(volumes):
+        np.save(tmp_path / f"{number}.npy", volume)
+    pd.DataFrame({"path": [f"{n}.npy" for n in range(8)], "patient_id": list("abcdefgh")}).to_csv(
+        tmp_path / "manifest.csv", index=False
+    )
+    store = octjax.prepare(tmp_path / "manifest.csv", tmp_path / "store", (16, 16), slices="all")
+    features = volumes.reshape(40, -1).astype("f")
+    monkeypatch.setattr("octjax.inference.feature_cache.FeatureCache.plain", lambda *_: features)
+    sheet = octjax.select(small_start(), store, tmp_path / "out", count=2).assign(label="fluid")
+    sheet.to_csv(tmp_path / "out/sheet.csv", index=False)
+    labelled = octjax.prepare(store.path, labels=tmp_path / "out/sheet.csv").scans.dropna(subset="label")
+    assert sorted(labelled[["path", "slice"]].values.tolist()) == sorted(
+        sheet[["path", "slice"]].values.tolist()
+    )

@@ -11,6 +11,7 @@ from causes import refused
 
 import octjax
 from octjax.errors import InputError
+from octjax.evaluation import few_labels
 from octjax.evaluation.probes.protocol import plan_folds
 from octjax.inference.feature_cache import FeatureCache
 from octjax.statistics import patient_weights
@@ -92,7 +93,7 @@ def test_a_patient_has_the_worst_grade_or_is_left_out_if_classes_have_no_order(c
 def test_folds_keep_groups_whole_and_share_their_sizes(clinic):
     scans = clinic.store.scans.assign(group_id=np.arange(1000) // 4 % 97)
     labels = read_labels(resolve(Task("ill"), clinic.store), clinic.store)
-    [folds] = plan_folds(labels, scans, Sampling(None, 10_000, 1, 0, 0.0), 5, seed=0)
+    [folds] = plan_folds(labels, scans, Sampling(None, 10_000, 1, 0, 0.0), few_labels.Testing(5), seed=0)
     assert sorted(np.concatenate([fold.test for fold in folds])) == list(range(1000))
     assert len({tuple((subset.labels, subset.repeat) for subset in fold.subsets) for fold in folds}) == 1
     for fold in folds:

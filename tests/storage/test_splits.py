@@ -117,3 +117,23 @@ def test_identical_pixels_join_patients_and_are_reported(clinic, picture, prepar
     assert scans["group_id"][::2].tolist() == ["007", "012", "Zoë", "007"]
     with pytest.raises(InputError, match=r"'007' \(train and test\)"):
         prepare(clinic.assign(split=["train"] * 6 + ["test"] * 2))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_with_few_labels_each_class_of_two_patients_is_in_train_and_test(seed, caplog):
+    names = np.repeat(
+        ["AMD", "normal", "DME", "ERM", "RVO", "VID", "RAO", "lone", ""], [60, 20, 8, 4, 3, 2, 2, 1, 200]
+    )
+    cohort = pd.DataFrame({"path": [f"{n}.png" for n in range(300)], "patient_id": range(300)})
+    cohort = cohort.assign(pixels=cohort["path"], site=["north", "south"] * 150)
+    with caplog.at_level("INFO", "octjax"):
+        plain, scans = table_of(cohort, seed=seed), table_of(cohort.assign(finding=names), seed=seed)
+    lacking = [
+        (pd.crosstab(scans["finding"], x["split"]).drop("lone")[["train", "test"]] == 0).sum().sum()
+        for x in (plain, scans)
+    ]
+    moved = (plain["split"] != scans["split"]).sum()
+    assert lacking[1] == 0 < moved <= 2 * lacking[0] and f"{moved} swapped splits" in caplog.text
+    assert pd.crosstab(scans["site"], scans["split"]).equals(pd.crosstab(plain["site"], plain["split"]))
+    given = table_of(cohort.assign(finding=names, split=plain["split"]))
+    assert given["split"].equals(plain["split"])

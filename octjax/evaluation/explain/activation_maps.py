@@ -74,7 +74,7 @@ def activation_maps(
     weights = np.broadcast_to(probe.weights, (len(images), *probe.weights.shape))
     features, cells, axes = weighted_cells(model, images, weights)
     outputs = features @ probe.weights + probe.bias
-    scans, explained = np.arange(len(images)), outputs.argmax(axis=1)
+    scans, explained = np.arange(len(images)), model.head.leading_output(outputs)
     constant = (probe.bias if statistics is None else statistics.mean @ probe.weights + probe.bias)[explained]
     maps = summing_to(outputs[scans, explained] - constant, cells[scans, :, :, explained])
     return ActivationMaps(maps, constant, outputs[scans, explained], explained, names, features, *axes)

@@ -76,7 +76,7 @@ def explain_slices(model: LabelModel, store: Store) -> tuple[ActivationMaps, Sli
     features = model.backbone.embed_rows(store.images, everything, quiet=False)
     index, positions = group_scans(store.scans, everything, pooler.unit), slice_positions(store.scans)
     outputs = pooler.over(probe, target, features, positions, index)
-    explained = outputs.argmax(axis=1)[index]
+    explained = model.head.leading_output(outputs)[index]
     shares, weights, slopes = np.empty(len(store)), np.empty(len(store)), np.empty_like(features)
     for places in by_size(index):
         chosen, units = explained[places], (features[places], positions[places], np.ones(places.shape, bool))

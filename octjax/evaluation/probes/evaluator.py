@@ -28,13 +28,14 @@ from octjax.evaluation.probes.inputs import (
 from octjax.evaluation.probes.probe_training import Problem
 from octjax.evaluation.probes.protocol import Protocol
 from octjax.evaluation.probes.unit_probes import UnitProbes
+from octjax.evaluation.probes.unlabelled import Fits, Unlabelled
 from octjax.evaluation.scoring.comparison import CENTRAL
 from octjax.evaluation.scoring.scoreboard import Entry, Scoreboard
 from octjax.evaluation.scoring.test_sets import Fitted
 from octjax.inference.encoder import Encoder
 from octjax.inference.feature_cache import FeatureCache
 from octjax.inference.input_check import InputCheck
-from octjax.inference.labels import Head, LabelModel, Probe, synthesise
+from octjax.inference.labels import Head, LabelModel, synthesise
 from octjax.inference.load import best_on_validation
 from octjax.inference.model import preparation
 from octjax.inference.reference import Features, FeatureStatistics
@@ -42,8 +43,7 @@ from octjax.storage.learnt_from import identities
 from octjax.storage.store import Store
 from octjax.storage.summary import COVARIATES, INSIDE, EncoderSummary, OverlapCheck, combined_name
 from octjax.targets.base import OF_OUTPUTS, POOLINGS, Outputs
-from octjax.targets.calibration import Goal
-from octjax.targets.kinds import Labels
+from octjax.targets.calibration import Calibration, Goal
 from octjax.targets.units import Units, is_central
 from octjax.training.config.evaluation_spec import EvaluationSpec
 from octjax.training.tasks.input_fitting import fit_input_check
@@ -67,6 +67,7 @@ def check_evaluation(
     store, folds = stores[INSIDE], [fold for protocol in protocols for fold in protocol.folds]
     rows = np.flatnonzero(store.scans["split"] == "test")
     rows = np.unique(np.concatenate([fold.test for fold in folds])) if folds else rows
+    tests_train = bool(folds) and store.scans["split"].iloc[rows].eq("train").any()
     inside = TestPatients(store, rows, INSIDE, spec.allow_overlap, spec.shared_ids, bool(folds))
     outside = [
         TestPatients(other, np.arange(len(other)), cohort, spec.allow_overlap, spec.shared_ids)
@@ -77,7 +78,7 @@ def check_evaluation(
     checks, encoders = of_probes + [one.check(PROBES, learnt) for one in outside], []
     for one in candidates:
         published = one.source.place.startswith("hf:")
-        caution = _ALL_ARE_TESTED.format(one.name) if folds and not published else ""
+        caution = _ALL_ARE_TESTED.format(one.name) if tests_train and not published else ""
         past = one.name, list(filter(None, [one.source.run])), one.source.has_unknown_past(one.encoder)
         own = [] if one.source.untrained else check_leakage(*past, inside, *outside, if_unlisted=caution)
         grave = [check.caution for check in of_probes + own[:1] if check.status in ("found", "doubt")]
@@ -124,7 +125,12 @@ class Evaluator:
             view = self._caches[INSIDE].augmented(encoder, self._views(encoder.preprocessing), seed)
             views.append(synthesise(encoder, view, synthesis_days))
 
-        inputs = Inputs(features, views)
+        helped = [one for one in self.protocols if len(one.unlabelled)]
+        inputs = Inputs(
+            features,
+            views,
+            {one.name: Unlabelled.of(views[0], one.unlabelled, store.scans) for one in helped},
+        )
         fitted = self._add_probes(Entry(name, candidate.member), inputs, self.protocols)
         for protocol in self.protocols if candidate.member == 0 else ():
             subset = protocol.largest_subset
@@ -297,10 +303,11 @@ class Evaluator:
             ]
         else:
             probes = fit_probes(features, problems, settings, reference, advance)
-            heads = [
-                self._head(probe, one.labels, x.validation, probe(read(x.validation)), x.labels, counts[x])
-                for (one, x), probe in zip(plans, probes, strict=True)
-            ]
+            heads = []
+            for (one, x), probe in zip(plans, probes, strict=True):
+                fits, rows = Fits([probe], [x.train], np.zeros_like(x.validation)), x.validation
+                unlabelled = inputs.unlabelled.get(one.name)
+                heads.append(self._head(fits, one, rows, probe(read(rows)), x.labels, counts[x], unlabelled))
         return {subset: Fitted(head, inputs.read) for (_, subset), head in zip(plans, heads, strict=True)}
 
     def _solve(
@@ -316,16 +323,16 @@ class Evaluator:
             covariates = clinic.fit(sample.train, self._patients) if clinic else ()
             columns = clinic.encode(covariates, INSIDE, sample.rows) if clinic else None
             features = np.stack([view[sample.rows] for view in inputs.views])
-            probe, outputs = self._exact.solve(protocol, sample, features, columns, method)
+            solution, outputs = self._exact.solve(protocol, sample, features, columns, method)
             rows, counts = sample.validation, self._counts(sample.train, sample.validation)
             counts |= {"inner_folds": folds} if (folds := len(sample.folds.learns) - 1) else {}
             if units := self._units:
-                option = units.option(probe, method, sample.train)
+                option = units.option(solution.probe, method, sample.train)
                 head = units.head(option, protocol.labels, rows, outputs, labelled, counts)
             else:
-                head = self._head(
-                    probe, protocol.labels, rows, outputs(np.arange(len(rows))), labelled, counts
-                )
+                held_out, fits = outputs(np.arange(len(rows))), sample.fits(solution)
+                unlabelled = None if clinic else inputs.unlabelled.get(protocol.name)
+                head = self._head(fits, protocol, rows, held_out, labelled, counts, unlabelled)
             read = partial(clinic.joined, covariates, inputs) if clinic else inputs.read
             return Fitted(replace(head, covariates=covariates), read)
 
@@ -341,15 +348,40 @@ class Evaluator:
 
     def _head(
         self,
-        probe: Probe,
-        labels: Labels,
+        fits: Fits,
+        protocol: Protocol,
         rows: Rows,
         outputs: Outputs,
         labelled: int,
         counts: dict[str, int],
+        unlabelled: Unlabelled | None,
     ) -> Head:
         """Calibrates and scores a probe of single scans, by the held-out `outputs` of these rows."""
-        calibration = labels.target.calibrate(labels.targets[rows], outputs, self._patients[rows], self.goal)
+        labels, probe, targets = protocol.labels, fits.probes[-1], protocol.labels.targets[rows]
+
+        def calibrate(among: np.ndarray | slice = slice(None)) -> Calibration | None:
+            return labels.target.calibrate(
+                targets[among], outputs[among], self._patients[rows][among], self.goal
+            )
+
+        calibration = calibrate()
+        if (
+            unlabelled
+            and calibration
+            and (better := unlabelled.improve(fits, labels, rows, outputs, calibration))
+        ):
+            probe, outputs, added = better
+            calibration, counts = calibrate(), counts | {"unlabelled_scans": added}
+        # Chosen scans are typical of their classes, and too many are of rare ones, so they set no threshold.
+        random: Any = slice(None)
+        if calibration and protocol.random is not None and labels.can_score(rows[protocol.random[rows]]):
+            random = protocol.random[rows]
+            calibration = replace(calibrate(random) or calibration, caution=calibration.caution)
+        if calibration and protocol.is_of_classes and self._exact.settings.balanced_decisions:
+            # Whether several classes gain by it is only a choice, for which the chosen rare ones are needed.
+            among = random if labels.target.positive_class else slice(None)
+            usual = unlabelled.logits(probe) if unlabelled and len(unlabelled.rows) > len(rows) else outputs
+            calibration = calibration.balanced(targets[among], outputs[among], usual)
         return Head(probe, calibration, labels.score(rows, outputs).value, labelled, counts)
 
     def _counts(self, train: Rows, validation: Rows) -> dict[str, int]:

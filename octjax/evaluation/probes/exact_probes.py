@@ -10,6 +10,7 @@ import pandas as pd
 from octjax.evaluation.probes.exact import ByView, Folds, Solution, add_image, fit_exact
 from octjax.evaluation.probes.protocol import Protocol
 from octjax.evaluation.probes.unit_probes import pooled_features
+from octjax.evaluation.probes.unlabelled import Fits
 from octjax.inference.labels import Probe
 from octjax.inference.reference import Features
 from octjax.targets.base import Outputs
@@ -41,6 +42,11 @@ class Sample(NamedTuple):
         """With inner folds, these and `train` are both all of the `rows`."""
         return self.rows[self.folds.judge[self.index] >= 0]
 
+    def fits(self, solution: Solution) -> Fits:
+        """Of a sample of single scans."""
+        probes, judge = list(map(Probe, solution.weights, solution.bias)), self.folds.judge
+        return Fits(probes, [self.rows[learns] for learns in self.folds.learns], judge[judge >= 0])
+
     @property
     def key(self) -> tuple[bytes, ...]:
         """Seeds that draw the same labels need only one fit."""
@@ -60,6 +66,7 @@ class ExactProbes:
         rows, unit = np.r_[subset.train, subset.validation], protocol.scoring.unit
         return (
             subset.whole
+            and (unit == "scan" or protocol.random is None)  # or chosen labels would set the units' threshold
             and self.scans["patient_id"].iloc[rows].nunique() <= (self.settings.small_cohort or 0)
             and protocol.labels.head_size <= MOST_OUTPUTS
             and (len(rows) if unit == "scan" else group_scans(self.scans, rows, unit).max()) <= MOST_ROWS
@@ -85,10 +92,10 @@ class ExactProbes:
 
     def solve(
         self, protocol: Protocol, sample: Sample, features: ByView, columns: Features | None, method: str
-    ) -> tuple[Probe, Callable[[Index], Outputs]]:
+    ) -> tuple[Solution, Callable[[Index], Outputs]]:
         """Fits the features of the sample's scans, their encoded clinical columns, or both.
 
-        Returns the probe, and what gives the held-out outputs for any units of the sample's validation scans.
+        Returns the fits, and what gives the held-out outputs for any units of the sample's validation scans.
         """
         targets, judge = sample.targets[: len(features)], sample.folds.judge[sample.index]
         given = protocol.labels.target, sample.folds, self.settings.positive_weight
@@ -109,7 +116,7 @@ class ExactProbes:
             first = np.unique(index, return_index=True)[1]
             return solution.held_out(_pooled(inputs, index, method)[0], judge[first])
 
-        return solution.probe, outputs
+        return solution, outputs
 
 
 def _pooled(features: ByView, index: Index, method: str) -> ByView:

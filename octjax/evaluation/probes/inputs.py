@@ -2,7 +2,7 @@
 
 import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import jax
@@ -13,6 +13,7 @@ from jaxtyping import Float
 from octjax.augment import Views
 from octjax.errors import BadOption, InputError, some
 from octjax.evaluation.probes.protocol import Protocol
+from octjax.evaluation.probes.unlabelled import Unlabelled
 from octjax.inference.covariates import Covariate, as_table, encode, read_column
 from octjax.inference.reference import Features
 from octjax.storage.derived import giving_away
@@ -31,6 +32,8 @@ class Inputs:
     """By cohort."""
     views: Sequence[Features]
     """The inside cohort's features, and then those of each augmented view."""
+    unlabelled: Mapping[str, Unlabelled] = field(default_factory=dict)
+    """By task."""
 
     def stacked(self) -> Float[np.ndarray, "views scans features"]:
         return np.stack(self.views) if len(self.views) > 1 else self.views[0][None]  # which copies nothing

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
 
 from octjax.errors import InputError
+from octjax.evaluation.few_labels import BY_SPLITS, Testing, was_chosen
 from octjax.evaluation.scoring.options import Scoring
 from octjax.evaluation.scoring.renaming import Renames
 from octjax.evaluation.scoring.subgroups import column_of
@@ -24,6 +25,12 @@ from octjax.training.tasks.subsets import Rows, Subset, check_validation, deal_f
 
 VALIDATION_FOLDS = 5
 """Of the patients that a fold does not test, one in so many validates."""
+MOST_UNLABELLED = 5_000
+_CHOSEN = "The training split's labels were chosen, so the random ones set risks and thresholds, if they can."
+_POOR_VALIDATION = (
+    "{}: val has too few labels to validate on, or lacks a class, so training patients validate too, and "
+    "help to set any threshold. `octjax select --count 0 --random N` draws more to label."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +51,11 @@ class Protocol:
     """By cohort."""
     deals: list[list[Fold]]
     """Under cross-validation, the folds of each seed."""
+    unlabelled: Rows = field(default_factory=lambda: np.zeros(0, int))
+    """The training scans whose features any probe may use. None of their patients is tested or validates."""
+    random: np.ndarray | None = None
+    """If `select` chose the training split's labels, it marks the scans outside that split."""
+    note: str = ""
 
     @classmethod
     def plan(
@@ -53,7 +65,7 @@ class Protocol:
         stores: Mapping[str, Store],
         sampling: Sampling,
         scoring: Scoring,
-        fold_count: int = 0,
+        testing: Testing = BY_SPLITS,
         renames: Renames | None = None,
         named: bool = False,
     ) -> "Protocol":
@@ -67,9 +79,25 @@ class Protocol:
                 if not named:
                     everyone.check_order()
                 labels = whole_units(labels, scans, per)
-            rows = np.flatnonzero(labels.known & (scans["split"].eq("test") | bool(fold_count)))
-            deals = plan_folds(labels, scans, sampling, fold_count, seed, per) if fold_count else []
-            scans = _with_validation(labels, scans, rows, seed) if deals else scans
+            random = scans["split"].ne("train").to_numpy() if was_chosen(scans, labels.known) else None
+            if random is not None and not labels.known[random].any():
+                raise InputError(
+                    "All of its labels were chosen, and so they would bias a threshold and a score. Label "
+                    f"random scans too, from `octjax select --count 0 --random 15 --label {task.label}`.",
+                    "no-labels",
+                )
+            testing = testing._replace(keep_train=testing.keep_train or random is not None)
+            rows = np.flatnonzero(labels.known & scans["split"].isin(testing.splits))
+            deals = plan_folds(labels, scans, sampling, testing, seed, per) if testing.folds else []
+            others = np.flatnonzero(labels.known & (scans["split"].ne("test") | bool(deals)))
+            validation, note = others[scans["split"].iloc[others] == "val"], "" if random is None else _CHOSEN
+            if deals:
+                scans = _with_validation(labels, scans, others, seed, testing.keep_train)
+            elif testing.few and labels.can_score(others) and not labels.can_score(validation):
+                scans, note = (
+                    _with_validation(labels, scans, others, seed, False),
+                    _POOR_VALIDATION.format(name),
+                )
             subsets = draw_subsets(labels, scans, sampling, seed, per)
             check_validation(labels, subsets + [x for deal in deals for fold in deal for x in fold.subsets])
             own = TestSet.of(name, INSIDE, store, labels, rows, scoring)
@@ -86,7 +114,23 @@ class Protocol:
                 train = max(subsets, key=lambda subset: subset.labels).train
                 usual = Pooler.for_training(store, per, "mean", group_scans(scans, train, per))
                 test_sets = {cohort: one.met_by(usual) for cohort, one in test_sets.items()}
-        return cls(name, labels, subsets, test_sets, deals)
+        return cls(name, labels, subsets, test_sets, deals, random=random, note=note)
+
+    def with_unlabelled(self) -> "Protocol":
+        """Lets probes of single scans' classes use the training scans, except those of another class."""
+        scans, task = self.test_sets[INSIDE].store.scans, self.task
+        if self.scoring.unit != "scan" or not self.is_of_classes:
+            return self
+        judging = np.concatenate([self.test_sets[INSIDE].rows, *(x.validation for x in self.all_subsets)])
+        groups = scans["group_id"]
+        free = ~groups.isin(groups[scans["split"].ne("train")]) & ~groups.isin(
+            groups.iloc[np.unique(judging)]
+        )
+        rows = np.flatnonzero(
+            free & (self.labels.known | scans.reindex(columns=[task.label])[task.label].isna())
+        )
+        drawn = np.random.default_rng(self.scoring.seed).permutation(rows)[:MOST_UNLABELLED]
+        return replace(self, unlabelled=np.sort(drawn))
 
     def among(self, scans: Mapping[str, np.ndarray]) -> "Protocol":
         """Returns the same protocol on only the marked scans of each cohort. Each unit must keep one."""
@@ -110,6 +154,10 @@ class Protocol:
         return self.labels.task
 
     @property
+    def is_of_classes(self) -> bool:
+        return self.labels.target.predicts_classes and not self.task.is_forecast
+
+    @property
     def scoring(self) -> Scoring:
         return self.test_sets[INSIDE].scoring
 
@@ -123,10 +171,14 @@ class Protocol:
         return max(self.subsets, key=lambda subset: subset.labels)
 
     @property
+    def all_subsets(self) -> list[Subset]:
+        return [*self.subsets, *(subset for fold in self.folds for subset in fold.subsets)]
+
+    @property
     def learnt_from(self) -> Rows:
-        """The rows on which any of its probes trains or validates."""
-        subsets = [*self.subsets, *(subset for fold in self.folds for subset in fold.subsets)]
-        return np.unique(np.concatenate([rows for one in subsets for rows in (one.train, one.validation)]))
+        """The rows on which any of its probes trains or validates, with or without labels."""
+        labelled = [rows for one in self.all_subsets for rows in (one.train, one.validation)]
+        return np.unique(np.concatenate([self.unlabelled, *labelled]))
 
     def models(self, only_largest: bool = False) -> Iterator[tuple[TestSet, tuple[Subset, ...], bool]]:
         """Yields each test to make: its test set, a subset for each fold, and whether it is the saved one."""
@@ -153,16 +205,21 @@ def naming_task(name: str) -> Iterator[None]:
 
 
 def plan_folds(
-    labels: Labels, scans: pd.DataFrame, sampling: Sampling, count: int, seed: int, per: str = "scan"
+    labels: Labels, scans: pd.DataFrame, sampling: Sampling, testing: Testing, seed: int, per: str = "scan"
 ) -> list[list[Fold]]:
-    """Deals all the labelled scans, whatever their splits, into `count` folds of patients for each seed."""
-    rows = np.flatnonzero(labels.known)
-    _check_groups(labels, scans, rows, count)
-    deals = [deal_folds(labels, scans, rows, count, seed + deal) for deal in range(sampling.seeds)]
+    """Deals the labelled scans of the tested splits into folds of patients, for each seed."""
+    rows, count = np.flatnonzero(labels.known), testing.folds
+    tested = scans["split"].iloc[rows].isin(testing.splits).to_numpy()
+    if not testing.few:  # With few labels, a rare class is tested in the folds that have it.
+        _check_groups(labels, scans, rows[tested], count)
+    deals = np.full((sampling.seeds, len(rows)), -1)
+    deals[:, tested] = [deal_folds(labels, scans, rows[tested], count, seed + n) for n in range(len(deals))]
     parts = [
         (rows[fold == k], rows[fold != k], deal) for deal, fold in enumerate(deals) for k in range(count)
     ]
-    tables = [_with_validation(labels, scans, others, seed + deal) for _, others, deal in parts]
+    tables = [
+        _with_validation(labels, scans, others, seed + deal, testing.keep_train) for _, others, deal in parts
+    ]
 
     # Folds differ a little in their number of labels, so a size that some cannot fill is all that each has.
     whole = replace(sampling, sizes=(), seeds=1)
@@ -194,10 +251,17 @@ def _fold_numbers(deals: Sequence[Sequence[Fold]], rows: Rows) -> np.ndarray:
     return np.repeat(by_deal, 1 + max(subset.repeat for subset in deals[0][0].subsets), axis=0)
 
 
-def _with_validation(labels: Labels, scans: pd.DataFrame, rows: Rows, seed: int) -> pd.DataFrame:
-    """Returns a table in which these rows are split anew into train and val, and all others are test."""
-    split = np.full(len(scans), "test", object)
-    split[rows] = np.where(deal_folds(labels, scans, rows, VALIDATION_FOLDS, seed) == 0, "val", "train")
+def _with_validation(
+    labels: Labels, scans: pd.DataFrame, rows: Rows, seed: int, keep_train: bool
+) -> pd.DataFrame:
+    """Returns a table in which these rows are split anew into train and val, and all others are test.
+
+    With `keep_train`, those outside the training split are the ones to validate, if they can be scored.
+    """
+    split, trains = np.full(len(scans), "test", object), scans["split"].iloc[rows].eq("train").to_numpy()
+    if not (keep_train and labels.can_score(rows[~trains])):
+        trains = deal_folds(labels, scans, rows, VALIDATION_FOLDS, seed) > 0
+    split[rows] = np.where(trains, "train", "val")
     return scans.assign(split=split)
 
 

@@ -68,6 +68,9 @@ def _flow(test_set: TestSet, columns: Sequence[str]) -> Flow:
     if test_set.cohort == INSIDE and not test_set.fold_count:
         splits = {name: np.flatnonzero(labels.known & (scans["split"] == name)) for name in SPLITS}
         splits["test"] = test_set.rows
+    elif test_set.cohort == INSIDE and not scans["split"].iloc[test_set.rows].eq("train").any():
+        train = np.flatnonzero(labels.known & scans["split"].eq("train"))  # which is then in no fold
+        splits = {"train": train} | splits if len(train) else splits
     described = [name for name in columns if name in scans and _describable(scans[name], scans["patient_id"])]
     included = Counts(**_counts(scans.iloc[np.concatenate(list(splits.values()))]))
 

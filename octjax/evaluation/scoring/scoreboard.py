@@ -135,6 +135,7 @@ class Scoreboard:
         key = cohort, test_set.name, entry.encoder
         described = self.saved[key] = SavedModel(**model, **_over_folds(decisions), scores=estimates(table))
         head = saved or heads[0]
+        described.unlabelled_scans = head.counts.get("unlabelled_scans", 0)
         described.inner_folds = heads[0].counts.get("inner_folds", 0)
         if described.inner_folds:
             described.labels = counts.get("train_units", counts["train_scans"])

@@ -30,6 +30,8 @@ _STAND_IN = re.compile(
 MAX_CLASSES = 20
 FEW_PATIENTS = 3
 """With fewer patients of a class than this, a split can give no usable score for it."""
+FEW_LABELLED = range(30, 301)
+"""With fewer patients, a test split has no room for every class."""
 
 _CONVERSION = re.compile(r"conver(?:sion|t)")
 _FOLLOW_UP = re.compile(
@@ -81,6 +83,16 @@ def shared_splits(scans: pd.DataFrame) -> str | None:
         "The given splits share patients, or groups joined by group_id or identical pixels: "
         f"{some(examples)}. Test results would be too good. Split anew by patient with --split 70/15/15."
     )
+
+
+def scarce_labels(scans: pd.DataFrame) -> list[str]:
+    """Returns the columns of classes that so few patients have that a split by chance may miss a class."""
+    patients = scans["patient_id"]
+    return [
+        name
+        for name in label_columns(scans)
+        if _has_classes(scans[name], patients) and patients[scans[name].notna()].nunique() in FEW_LABELLED
+    ]
 
 
 def _splits(scans: pd.DataFrame) -> Iterator[str]:

@@ -32,7 +32,8 @@ from octjax.ingest.tables.roles import (
     role_by_content,
     times_no_visit,
 )
-from octjax.storage.roles import label_columns, named_columns, source_slices
+from octjax.storage.roles import PURPOSE, label_columns, named_columns, source_slices
+from octjax.storage.splits import SPLITS
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +56,8 @@ class Records:
     labels: list[str]
     unused: dict[str, str] = field(default_factory=dict)
     """By header, the role that a column seems to hold, where the table gives no eye or no time."""
+    of_single_scans: bool = False
+    """Whether it is a sheet of `select` or `audit`, whose row is of one scan, and not of its whole file."""
 
 
 def read_records(options: Options) -> Records:
@@ -108,7 +111,9 @@ def read_records(options: Options) -> Records:
         if [header] != list(kept.values())
         and (role == "eye" or by_eye[header].nunique().max() > 1 or not times_no_visit(header, role, labels))
     }
-    return Records(table.name, rows, time, list(kept), unused)
+    is_sheet = "suggested" in labels and "doubt" in labels
+    is_sheet |= PURPOSE in labels and bool(table.cells[labels[PURPOSE]].isin(SPLITS).any())
+    return Records(table.name, rows, time, list(kept), unused, is_sheet)
 
 
 def join_labels(
@@ -200,7 +205,8 @@ def _match(scans: pd.DataFrame, time: str | None, records: Records, options: Opt
     steps = {f"no scan has that {by}": "key"}
     # A file may hold many B-scans, and a table a row for each.
     roles = [role for role in ("eye", "slice", "day") if role in rows]
-    roles = [role for role in roles if by == "patient" or rows.groupby("path")[role].nunique().max() > 1]
+    if by == "path" and not records.of_single_scans:
+        roles = [role for role in roles if rows.groupby("path")[role].nunique().max() > 1]
     roles = roles if by == "patient" or "frame" in scans else []
     for role in (role for role in roles if role != "day"):
         steps[f"the {'file' if by == 'path' else by} has no scan of that {role}"] = role

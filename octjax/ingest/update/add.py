@@ -18,7 +18,7 @@ from octjax.common.spreadsheets import as_text
 from octjax.errors import InputError, some, warn
 from octjax.ingest.annotations.colours import MOST_COMPARED, Colours
 from octjax.ingest.annotations.reading import with_mask_labels
-from octjax.ingest.checks.cohort import cohort_warnings, shared_splits
+from octjax.ingest.checks.cohort import cohort_warnings, scarce_labels, shared_splits
 from octjax.ingest.decoding import decode_scans
 from octjax.ingest.options import Options
 from octjax.ingest.staging import staged_folder
@@ -38,7 +38,7 @@ from octjax.storage.roles import (
     source_slices,
     store_columns,
 )
-from octjax.storage.splits import complete_splits, join_groups
+from octjax.storage.splits import complete_splits, join_groups, with_every_class
 from octjax.storage.store import Store, is_store, open_store
 from octjax.storage.store_record import SkippedRow, StoreRecord
 
@@ -142,9 +142,16 @@ def finish_table(scans: pd.DataFrame, options: Options, carried: EarlierStore | 
     scans["group_id"] = join_groups(scans)
     if carried:
         return store_columns(scans.assign(split=carried.dealt_splits(scans, options)))
-    return store_columns(
-        scans.assign(split=complete_splits(scans, options.split, options.stratify, options.seed))
-    )
+    dealt = scans.assign(split=complete_splits(scans, options.split, options.stratify, options.seed))
+    if scans["split"].isna().all() and (labels := scarce_labels(scans)):
+        mended = with_every_class(dealt, labels, options.seed)
+        if "pixel_hash" in scans and (moved := scans["patient_id"][mended != dealt["split"]].nunique()):
+            logger.info(
+                f"Few patients have {some(labels)}, so {moved} swapped splits, to bring more classes into "
+                "both train and test."
+            )
+        dealt["split"] = mended
+    return store_columns(dealt)
 
 
 def _origins(new: pd.DataFrame, listing: Listing) -> pd.DataFrame:

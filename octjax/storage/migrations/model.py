@@ -46,7 +46,7 @@ def as_fingerprinted(settings: Any) -> Any:
         return settings
     later = {
         *_LATER_FIELDS,
-        *(name for name in ("pooler", "privacy", "covariates") if not settings.get(name)),
+        *(name for name in ("pooler", "privacy", "covariates", "usual_risks") if not settings.get(name)),
     }
     return {name: as_fingerprinted(value) for name, value in settings.items() if name not in later}
 

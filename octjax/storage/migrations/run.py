@@ -92,6 +92,9 @@ def _tested(record: dict[str, Any]) -> dict[str, Any]:
     if record["kind"] != "evaluation":
         return record
     defaults = record.get("bundled_defaults", {}).get(ANY_CONFIG, {}) | {"probes.standard.small_cohort": None}
+    defaults |= dict.fromkeys(
+        ["probes.standard.self_training", "probes.standard.balanced_decisions", "fewest_tested"]
+    )
     return _EVALUATION | record | {"bundled_defaults": {ANY_CONFIG: defaults}}
 
 

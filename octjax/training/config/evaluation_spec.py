@@ -82,6 +82,10 @@ class Settings:
     small_cohort: Natural | None = None
     """With at most so many training and validation patients, the probe that has all labels is solved exactly
     on both together, and inner cross-validation takes the place of validation."""
+    self_training: bool | None = None
+    """Whether a probe of classes also learns from unlabelled training scans, if validation shows a gain."""
+    balanced_decisions: bool | None = None
+    """Whether the decisions of a probe of single scans allow for rare classes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +117,8 @@ class EvaluationSpec(Spec):
     """The encoder that the others are set against; by default, the first."""
     with_starts: bool | None = None
     """Whether the encoder that a run started from is scored beside it. If unset, it is for `adapt`."""
+    fewest_tested: Natural | None = None
+    """With fewer labelled test patients, a store whose patients are mostly unlabelled is cross-validated."""
     precision: str = "float32"
     """The encoders' precision. Probes are always fitted in float32."""
     cache: OptionalText = ""

@@ -1,0 +1,98 @@
+"""Decides whom an evaluation tests when few of a store's patients are labelled, or `select` chose them."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from octjax.errors import InputError, some
+from octjax.inference.sources import Source
+from octjax.storage.learnt_from import seen_by
+from octjax.storage.overlap import check_overlap
+from octjax.storage.roles import PURPOSE
+from octjax.storage.splits import SPLITS
+from octjax.storage.store import Store
+from octjax.storage.task import Task
+from octjax.training.config.evaluation_spec import EvaluationSpec
+
+PATIENTS_A_FOLD, MOST_FOLDS = 10, 5
+
+
+class Testing(NamedTuple):
+    folds: int = 0
+    """Of a cross-validation. Without any, the test split is tested."""
+    keep_train: bool = False
+    """Whether the training split only ever trains, so that the folds are of val and test."""
+    few: bool = False
+    """Whether most patients have no label. Rare classes are then put up with, as far as they can be."""
+    note: str = ""
+    """Says why, where the user did not ask for it."""
+
+    @property
+    def splits(self) -> tuple[str, ...]:
+        """Those whose labelled patients are tested."""
+        return SPLITS[self.keep_train :] if self.folds else ("test",)
+
+
+BY_SPLITS = Testing()
+
+
+def was_chosen(scans: pd.DataFrame, labelled: np.ndarray) -> bool:
+    """Whether `select` chose some of the training split's labels, which are then no sample of the cohort."""
+    train = scans["split"].eq("train")
+    marked = scans.reindex(columns=[PURPOSE])[PURPOSE].eq("train")
+    return bool((train & marked & labelled).any() and (train & ~labelled).any())
+
+
+def testing_for(
+    store: Store, tasks: Mapping[str, Task], sources: Sequence[Source], spec: EvaluationSpec
+) -> Testing:
+    """Cross-validates if most patients have no label, and the test split has too few to score.
+
+    It then tests all labelled patients, or only those of val and test, or else leaves the splits as they are.
+    """
+    scans, columns = store.scans, [task.label for task in tasks.values()]
+    if any(task.is_forecast or task.label not in scans for task in tasks.values()):
+        return BY_SPLITS
+    labelled, train = scans[columns].notna().any(axis="columns").to_numpy(), scans["split"].eq("train")
+
+    def patients(marked: np.ndarray | pd.Series) -> int:
+        return scans["group_id"][labelled & marked].nunique()
+
+    if not spec.fewest_tested or 2 * patients(labelled) > scans["group_id"].nunique():
+        return BY_SPLITS
+    usual, chosen = patients(scans["split"].eq("test")), was_chosen(scans, labelled)
+    for keep_train in [] if usual >= spec.fewest_tested else [True] if chosen else [False, True]:
+        tested = labelled & ~(train & keep_train)
+        if (count := patients(tested)) > max(usual, PATIENTS_A_FOLD) and all(
+            _never_saw(source, store, np.flatnonzero(tested), spec) for source in sources
+        ):
+            folds = int(np.clip(count // PATIENTS_A_FOLD, 2, MOST_FOLDS))
+            note = (
+                f"Only {usual} test patients have {some(list(dict.fromkeys(columns)))}, so {count} patients "
+                f"are tested, in {folds} folds, and the saved model learns from them all. "
+            )
+            if keep_train:
+                why = (
+                    "octjax select chose its labels"
+                    if chosen
+                    else "an encoder may have learnt from its scans"
+                )
+                note += f"The training split is not tested, as {why}. "
+            note += "For the test split alone, pass --config.fewest_tested=0."
+            return Testing(folds, keep_train, True, note)
+    return Testing(few=True)
+
+
+def _never_saw(source: Source, store: Store, rows: np.ndarray, spec: EvaluationSpec) -> bool:
+    """An encoder that lists no scans is taken to have learnt from the training split, unless it is public."""
+    if not (run := source.run) or run.at_sites:
+        public = source.untrained or source.place.startswith("hf:")
+        return public or not store.scans["split"].iloc[rows].eq("train").any()
+    try:
+        with warnings.catch_warnings(action="ignore"):  # The evaluation's own check gives them.
+            return check_overlap("", seen_by(run), store, rows, False, spec.shared_ids).status != "doubt"
+    except InputError:
+        return False
