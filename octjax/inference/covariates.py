@@ -17,6 +17,7 @@ from octjax.targets.codes import decoded
 FEWEST_PATIENTS = 5
 """A level that fewer training patients have is not learnt, as it would say little, and might name them."""
 MOST_DEVIATIONS = 10
+BLANK = " is blank"
 Table = Float[np.ndarray, "scans columns"]
 """A number as it is, and text as its place among the `levels`, or −1. NaN is blank."""
 
@@ -46,7 +47,7 @@ class Covariate:
     def terms(self) -> list[str]:
         """The names of the features that `encode` makes of it."""
         own = [self.name] if self.levels is None else [f"{self.name}={level}" for level in self.levels]
-        return [*own, f"{self.name} is blank"]
+        return [*own, self.name + BLANK]
 
     def numbers(self, values: pd.Series) -> Float[np.ndarray, " scans"]:
         if self.levels is None:

@@ -172,7 +172,7 @@ def _exact_fits(run: RunResults) -> Iterator[str]:
             if run.tasks[0][0].task.image_encoder  # which earlier releases did not record
             else f"A clinical baseline was fitted on {columns}, alone and beside each encoder's features."
         )
-        yield "A blank value was marked as missing, and a blank number took the training mean."
+        yield "A blank number took the training mean, and the model could use a mark of each blank."
     if inner := max(one.model.inner_folds for first, *_ in run.tasks for one in first.by_encoder.values()):
         yield (
             "As the cohort is small, a linear model with all labels pooled its training and validation "

@@ -24,13 +24,13 @@ MOST_PARAMETERS = 500
 
 
 def coefficients(
-    covariates: Sequence[Covariate], columns: Features, sample: Sample, target: Target
+    covariates: Sequence[Covariate], columns: pd.DataFrame, sample: Sample, target: Target
 ) -> list[Coefficient]:
     """Fits the columns without a penalty, which would bias them, to the sample's training and validation.
 
     A number's coefficient is for one more of its unit, and a level's is against the commonest.
     """
-    table = pd.DataFrame(columns, columns=[term for one in covariates for term in one.terms], dtype=float)
+    table = columns.astype(float)
     for one in covariates:
         if one.levels:  # The commonest level's column makes way for one of those too rare to have their own.
             table[one.terms[0]] = 1 - table[one.terms].sum(axis=1)

@@ -25,8 +25,8 @@ PATIENCE = 3
 BIAS_PENALTY = 1e-4
 """So that the bias of a class that a fold lacks stays finite."""
 CLEAR_GAIN = ONE_SIDED_95
-"""The standard errors by which an image must lower the clinical model's held-out loss, to be used. Noise does
-so in about one fit in fifty."""
+"""The standard errors by which further inputs must lower the held-out loss, to be used. An image of noise
+does so in about one fit in fifty."""
 
 
 class Folds(NamedTuple):
@@ -150,13 +150,17 @@ def add_image(
     explained = np.linalg.solve(gram, scaled.T @ features[0, learnt]) / spread[:, None]
     left = features - (columns @ explained).astype(np.float32)
     image = fit_exact(left, targets, target, folds, positive_weight, clinical.outputs(columns))
-    judged = folds.judge >= 0
-    patients = np.unique(folds.patients[judged], return_inverse=True)[1]
-    gains = np.bincount(patients, (clinical.losses - image.losses)[judged])
-    if not gains.sum() > CLEAR_GAIN * np.sqrt(len(gains)) * gains.std():
+    if not clearly_better(image, clinical, folds):
         image = Solution(0 * image.weights, 0 * image.bias, clinical.losses)
     weights = np.concatenate([image.weights, clinical.weights - explained @ image.weights], axis=1)
     return Solution(weights, clinical.bias + image.bias, image.losses)
+
+
+def clearly_better(ours: Solution, theirs: Solution, folds: Folds) -> bool:
+    judged = folds.judge >= 0
+    patients = np.unique(folds.patients[judged], return_inverse=True)[1]
+    gains = np.bincount(patients, (theirs.losses - ours.losses)[judged])
+    return bool(gains.sum() > CLEAR_GAIN * np.sqrt(len(gains)) * gains.std())
 
 
 def _each(matrix: np.ndarray, by_fit: np.ndarray) -> np.ndarray:

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from octjax.evaluation.probes.exact import ByView, Folds, Solution, add_image, fit_exact
+from octjax.evaluation.probes.exact import ByView, Folds, Solution, add_image, clearly_better, fit_exact
 from octjax.evaluation.probes.protocol import Protocol
 from octjax.evaluation.probes.unit_probes import pooled_features
 from octjax.evaluation.probes.unlabelled import Fits
+from octjax.inference.covariates import BLANK
 from octjax.inference.labels import Probe
 from octjax.inference.reference import Features
-from octjax.targets.base import Outputs
+from octjax.targets.base import Outputs, Target
 from octjax.targets.units import Index, group_scans
 from octjax.training.config.evaluation_spec import Settings
 from octjax.training.tasks.subsets import Rows, Subset, deal_folds
@@ -59,7 +60,7 @@ class ExactProbes:
     settings: Settings
     targets: dict[str, ByView]
     """By task."""
-    _clinical: dict[Any, Solution] = field(default_factory=dict)
+    _clinical: dict[Any, tuple[Solution, Features]] = field(default_factory=dict)
 
     def is_small(self, protocol: Protocol, subset: Subset) -> bool:
         """Whether its training and validation patients are pooled, for inner cross-validation and a refit."""
@@ -91,7 +92,7 @@ class ExactProbes:
         return Sample(rows, index, targets, Folds.inner(fold, patients))
 
     def solve(
-        self, protocol: Protocol, sample: Sample, features: ByView, columns: Features | None, method: str
+        self, protocol: Protocol, sample: Sample, features: ByView, columns: pd.DataFrame | None, method: str
     ) -> tuple[Solution, Callable[[Index], Outputs]]:
         """Fits the features of the sample's scans, their encoded clinical columns, or both.
 
@@ -103,12 +104,11 @@ class ExactProbes:
         if columns is None:
             solution = fit_exact(pooled, targets, *given)
         else:
-            of_units, key = _pooled(columns[None], sample.index, "mean"), (protocol.name, sample.key)
-            if key not in self._clinical:
-                self._clinical[key] = fit_exact(of_units, targets[:1], *given)
-            solution, inputs = self._clinical[key], np.hstack([inputs, columns])
+            if (key := (protocol.name, sample.key)) not in self._clinical:
+                self._clinical[key] = _fit_columns(columns, sample.index, targets[:1], *given)
+            (solution, of_units), inputs = self._clinical[key], np.hstack([inputs, columns])
             if features.size:
-                solution = add_image(solution, of_units[0], pooled, targets, *given)
+                solution = add_image(solution, of_units, pooled, targets, *given)
                 solution = _interleaved(solution, columns.shape[1]) if method == "features" else solution
         inputs, judge = inputs[None, judge >= 0], judge[judge >= 0]
 
@@ -117,6 +117,20 @@ class ExactProbes:
             return solution.held_out(_pooled(inputs, index, method)[0], judge[first])
 
         return solution, outputs
+
+
+def _fit_columns(
+    columns: pd.DataFrame, index: Index, targets: ByView, target: Target, folds: Folds, positive_weight: float
+) -> tuple[Solution, Features]:
+    """Returns the clinical model, and the units' terms that it uses. Few blanks would only add noise."""
+    marked = _pooled(columns.to_numpy()[None], index, "mean")
+    plain = marked * ~columns.columns.str.endswith(BLANK)
+    solution = fit_exact(plain, targets, target, folds, positive_weight)
+    if (marked != plain).any():
+        with_blanks = fit_exact(marked, targets, target, folds, positive_weight)
+        if clearly_better(with_blanks, solution, folds):
+            return with_blanks, marked[0]
+    return solution, plain[0]
 
 
 def _pooled(features: ByView, index: Index, method: str) -> ByView:

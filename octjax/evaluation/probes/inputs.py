@@ -76,8 +76,9 @@ class Covariates:
         """Takes means and levels from these inside rows alone."""
         return tuple(Covariate.fit(x, patients[rows]) for _, x in self.tables[INSIDE].iloc[rows].items())
 
-    def encode(self, fitted: Sequence[Covariate], cohort: str, rows: np.ndarray) -> Features:
-        return encode(fitted, as_table(fitted, self.tables[cohort].iloc[rows]))
+    def encode(self, fitted: Sequence[Covariate], cohort: str, rows: np.ndarray) -> pd.DataFrame:
+        terms = encode(fitted, as_table(fitted, self.tables[cohort].iloc[rows]))
+        return pd.DataFrame(terms, columns=[term for one in fitted for term in one.terms])
 
     def joined(self, fitted: Sequence[Covariate], inputs: Inputs, cohort: str, rows: np.ndarray) -> Features:
         return np.hstack([inputs.read(cohort, rows), self.encode(fitted, cohort, rows)])
