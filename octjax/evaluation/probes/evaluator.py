@@ -144,7 +144,7 @@ class Evaluator:
                 head=fitted[subset].head,
                 preparation=preparation(store),
                 surfaces=store.surfaces,
-                check=self._check,
+                check=self._check if encoder else None,
                 statistics=FeatureStatistics.fit(views[0][subset.train], views[0][subset.validation]),
             )
             self.models.append(model)
