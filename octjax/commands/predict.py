@@ -1,6 +1,7 @@
 """`octjax predict`: a trained model or fitted probes applied to new scans, as a row or a map per scan."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -25,6 +26,7 @@ def predict(
     encoder: str | None = None,
     overwrite: bool = False,
     precision: str = "float32",
+    skip_input_check: bool = False,
     horizon: float | Sequence[float] = (),
     slice_spacing_um: float | None = None,
     first_slice: str | None = None,
@@ -41,6 +43,7 @@ def predict(
 
     Args:
         out (--out FILE.csv|FOLDER): Where the result goes.
+        skip_input_check (--skip-input-check): Answers for every picture, even one that would be rejected.
         horizon (--horizon DAYS...): A model of `COLUMN@time` also gives the risk by each of these days.
 
     Volumes, for a model of surfaces or masks:
@@ -58,6 +61,7 @@ def predict(
     request = Request(source, options, *asked, write_measurements)
     keep_compilations()
     models = load_models(model, encoder, precision=precision)
+    models = [replace(one, check=None) for one in models] if skip_input_check else models
     models[0].check_flags(
         {"--horizon": request.horizons_days, "--macular-raster": macular_raster, "--first-slice": first_slice}
         | {"--slice-spacing-um": slice_spacing_um, "--volume-slices": volume_slices}

@@ -33,8 +33,8 @@ SPOILT = {
 REASONS = ("", "it is unlike the training scans", "it is another kind of picture", *SPOILT.values())
 """By a finding's number. Each after the first two rejects the scan."""
 NO_CHECK = (
-    "The model has no input check, so it answers for any picture. It is older than the check, had too few "
-    "patients for one, or is private and was given no public scans."
+    "No input is checked, so any picture gets an answer. Unless that was asked for, the model is older than "
+    "the check, had too few patients for one, or is private and was given no public scans."
 )
 SIDE, SCALES, FILTERS, FILTER_SIDE, GREY_LEVELS = 96, 3, 32, 5, 8
 TEXTURES = SCALES * (2 * FILTERS + 1) + GREY_LEVELS
@@ -105,7 +105,9 @@ class Checked(NamedTuple):
     @classmethod
     def unknown(cls, count: int) -> "Checked":
         warn(NO_CHECK, "no-input-check")
-        return cls(np.full(count, None), np.full(count, "the model has no input check", object))
+        return cls(
+            np.full(count, None), np.full(count, "the model has no input check, or it was skipped", object)
+        )
 
     @property
     def rejected(self) -> np.ndarray:

@@ -84,6 +84,8 @@ def test_a_rejected_scan_has_a_reason_and_no_answer_in_a_file_or_in_onnx(supervi
     assert table["input_check_reason"][6] == "it looks like a negative"
     answers = table.filter(like="stage ")
     assert answers[:5].notna().all(axis=None) and answers[5:].isna().all(axis=None)
+    unchecked = octjax.predict(file, tmp_path / "scans", skip_input_check=True)
+    assert unchecked.filter(like="stage ").notna().all(axis=None) and unchecked["input_check"].isna().all()
     found = in_onnx(file, mixed)()
     np.testing.assert_allclose(found["risks"], table.filter(like="risk of"), atol=1e-3)
     assert list(np.array(["ok", "unfamiliar", "rejected"])[found["input_check"]]) == list(
@@ -186,12 +188,17 @@ def test_the_mean_of_checks_leaves_out_sites_that_have_none(model, store):
 
 def test_real_junk_is_rejected_and_another_makers_scans_are_not(real_data, tmp_path):
     def read(name, step):
-        table = pd.read_csv(real_data / name / "manifest.csv")[["path", "patient_id"]][::step]
+        table = pd.read_csv(real_data / name / "manifest.csv")[::step].filter(["path", "patient_id"])
         table.assign(path=str(real_data / name) + "/" + table["path"]).to_csv(tmp_path / "m.csv", index=False)
-        return octjax.prepare(tmp_path / "m.csv", tmp_path / name, size=(208, 256))
+        return octjax.prepare(tmp_path / "m.csv", tmp_path / name, size=(208, 256), patient_per_image=True)
 
     home, other, photographs = read("octdl", 5), read("kermany", 7), read("grape", 12)
     check = fit_input_check(home, rows(home, "train"), rows(home, "val"))
     assert np.mean(check(other.images) > 1) <= 0.03
     for name, junk in (spoilt(np.asarray(other.images)) | {"photographs": photographs.images}).items():
         assert np.mean(check(junk) > 1) >= 0.9, name
+
+    infants = read("hvdropdb", 2)
+    cameras = [np.flatnonzero(infants.scans["path"].str.contains(x, case=False)) for x in ("retcam", "neo")]
+    check = fit_input_check(infants, cameras[0], cameras[0][:0])
+    assert np.mean(check(infants.images[cameras[1]]) > 1) < 0.1 and np.mean(check(other.images) > 1) > 0.9

@@ -426,7 +426,8 @@ class Evaluator:
     def _check(self) -> InputCheck | None:
         """All the saved probes share one, of the scans that they learnt from."""
         subsets = [protocol.largest_subset for protocol in self.protocols]
-        train = np.unique(np.concatenate([subset.train for subset in subsets]))
+        learnt = [subset.train for subset in subsets] + [protocol.unlabelled for protocol in self.protocols]
+        train = np.unique(np.concatenate(learnt))
         held_out = np.setdiff1d(np.concatenate([subset.validation for subset in subsets]), train)
         return fit_input_check(self.stores[INSIDE], train, held_out)
 

@@ -17,7 +17,7 @@ Picture = Float[np.ndarray, "side side"]
 Random = np.random.Generator
 
 FEWEST_PATIENTS = 5
-PATIENTS_PER_DIRECTION, MOST_DIRECTIONS = 20, 16
+PATIENTS_PER_DIRECTION = 20
 """A covariance whose rank is near the number of patients shows who is among them."""
 SCANS, COPIES = 160, 4
 """So many scans are drawn, and each gives so many good pictures, of which the first is unchanged."""
@@ -26,7 +26,7 @@ UNFAMILIAR_SHARE, FALSE_SHARE = 0.02, 0.01
 FAR = 1.4
 """A scan is rejected at so many times the distance within which 95% of the varied copies lie."""
 LEAST_CAUGHT = 0.8
-"""A head that finds less of its kind is switched off. A fundus photograph has no clear way up."""
+"""A head that finds less of its kind is switched off."""
 _DOWN, _ACROSS = np.mgrid[:SIDE, :SIDE].astype(np.float32) / SIDE - 0.5
 
 
@@ -50,7 +50,7 @@ def fit_input_check(
         rows = part["row"].iloc[part.groupby("patient_id").cumcount().argsort(kind="stable")[:SCANS]]
         return np.array([thumbnail(store.images[row]) for row in rows]).tobytes()
 
-    allowed = min(min(patients, SCANS) // PATIENTS_PER_DIRECTION, MOST_DIRECTIONS)
+    allowed = min(patients, SCANS) // PATIENTS_PER_DIRECTION
     return _fit(drawn(learnt), drawn(held_out), allowed if rank is None else rank)
 
 
@@ -86,9 +86,11 @@ def _fit(train: bytes, validation: bytes, rank: int) -> InputCheck:
     (pictures, good), (_, held_out) = with_copies(train, COPIES), with_copies(validation, 2)
     mean, std = good.mean(axis=0), np.sqrt(good.var(axis=0) + 0.01 * good.var(axis=0).mean())
     weights, bias = np.zeros((TEXTURES, len(SPOILT)), np.float32), np.full(len(SPOILT), -1, np.float32)
+    # A fundus photograph has no way up, and another camera's may look like the clouds.
+    not_junk = ["layers"] if _are_layered(np.array(pictures[:SCANS])) else ["upside down", "turned", "clouds"]
     for number, name in enumerate(SPOILT):
-        if name == "layers" and weights[:, list(SPOILT).index("turned")].any():
-            continue  # Scans with a direction may be B-scans themselves.
+        if name in not_junk:
+            continue
         # A steep or swollen retina can look a little turned, so those heads get more copies, and a margin.
         count, margin = (320, 0.5) if name in ("upside down", "turned") else (160, 0)
         copies = (_SPOILERS[name](pictures[x], rng) for x in rng.permutation(len(pictures))[:count])
@@ -112,6 +114,11 @@ def _fit(train: bytes, validation: bytes, rank: int) -> InputCheck:
     unfamiliar = np.quantile(plain, 1 - UNFAMILIAR_SHARE)
     limits = unfamiliar, FAR * max(np.quantile(varied, 0.95), np.quantile(plain, 0.95))
     return replace(check, limits=np.maximum.accumulate(limits).astype(np.float32))
+
+
+def _are_layered(scans: np.ndarray) -> bool:
+    """Whether most vary more down than across. B-scans' usual ratio is over 1.6, and photographs' 1."""
+    return bool(np.mean(scans.var(axis=1).mean(axis=1) > 1.3 * scans.var(axis=2).mean(axis=1)) > 0.5)
 
 
 def _varied(scan: Picture, rng: Random) -> Picture:
