@@ -28,7 +28,7 @@ class Covariate:
 
     name: str
     levels: Sequence[str] | None = None
-    """Those of text, with the commonest first. A number has None."""
+    """Those of text, in sorted order. A number has None."""
     mean: float = 0.0
     reach: float = 0.0
     """A number that lies further from the `mean` is taken for a mistake."""
@@ -37,8 +37,7 @@ class Covariate:
     def fit(cls, values: pd.Series, patients: np.ndarray) -> "Covariate":
         if values.dtype != float:
             counts = pd.Series(patients).groupby(values.to_numpy()).nunique()
-            counts = counts[counts >= FEWEST_PATIENTS].sort_values(ascending=False, kind="stable")
-            return cls(str(values.name), list(counts.index))
+            return cls(str(values.name), list(counts.index[counts >= FEWEST_PATIENTS]))
         reach = np.nan_to_num(max(MOST_DEVIATIONS * values.std(), 2 * (values - values.mean()).abs().max()))
         # Rounded, so that it does not give away the furthest patient's value.
         return cls(str(values.name), None, float(np.nan_to_num(values.mean())), float(f"{reach:.1g}"))

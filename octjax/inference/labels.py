@@ -258,7 +258,7 @@ class LabelModel(Model):
 
     def outputs(self, store: Store, rows: np.ndarray) -> Outputs:
         """Returns the head's outputs for these scans or, in the order of `group_scans`, for their units."""
-        table = self.table(replace(store, scans=store.scans.iloc[rows]))
+        table = None if (table := self.table(store)) is None else table[rows]
         inputs = self.encoder and self.inputs(self.encoder.embed_rows(store.images, rows, quiet=False))
         return self.outputs_of(self.joined(inputs, table), store.scans, rows)
 

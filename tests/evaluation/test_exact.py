@@ -146,6 +146,7 @@ def test_a_cut_off_takes_no_code_for_a_value(clinic):
         ("va", ["change(va)"], ["change(va)"]),
         ("change(va)", ["va"], ["va"]),
         ("change(va)>=15", ["baseline(va)"], []),
+        ("va>=70", ["baseline(va)"], ["baseline(va)"]),
         ("after-before", ["before"], []),
         ("after-before", ["before", "after"], ["before", "after"]),
     ],

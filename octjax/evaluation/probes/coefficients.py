@@ -33,11 +33,11 @@ def coefficients(
     table = columns.astype(float)
     for one in covariates:
         if one.levels:  # The commonest level's column makes way for one of those too rare to have their own.
-            table[one.terms[0]] = 1 - table[one.terms].sum(axis=1)
-            levels = zip(one.terms, ["any other", *one.levels[1:]], strict=False)
-            table = table.rename(
-                columns={term: f"{one.name}: {x}, against {one.levels[0]}" for term, x in levels}
-            )
+            levels = dict(zip(one.terms, one.levels, strict=False))
+            usual = str(table[list(levels)].sum().idxmax())
+            table[usual], against = 1 - table[one.terms].sum(axis=1), levels[usual]
+            named = levels | {usual: "any other"}
+            table = table.rename(columns={x: f"{one.name}: {named[x]}, against {against}" for x in named})
     table, patients = table.groupby(sample.index).mean(), sample.folds.patients
     table = table.loc[:, table.std() > 0]
     size = len(effects := target.effects()) * table.shape[1]

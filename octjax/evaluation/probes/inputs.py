@@ -93,9 +93,7 @@ class Covariates:
                 for name, values in self.tables[cohort].iloc[test_set.rows].items():
                     opening = f"{protocol.name}: of {len(values):,} tested scans{where},"
                     if blank := values.isna().sum():
-                        notes.append(
-                            f"{opening} {blank:,} have no {name}, which the model is told is missing."
-                        )
+                        notes.append(f"{opening} {blank:,} have no {name}, so the models answer without it.")
                     if values.dtype != float and (new := (values.notna() & ~values.isin(learnt[name])).sum()):
                         notes.append(f"{opening} {new:,} have a value of {name} that no training scan has.")
         return notes

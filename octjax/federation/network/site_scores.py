@@ -22,6 +22,7 @@ from octjax.federation.network.rules import Rules
 from octjax.inference.labels import LabelModel
 from octjax.inference.model import Model
 from octjax.inference.segmentation import SegmentationModel
+from octjax.storage.derived import source_columns
 from octjax.storage.learnt_from import seen_by
 from octjax.storage.run import Run
 from octjax.storage.store import Store
@@ -74,7 +75,8 @@ def _scored(model: Model, label: str, store: Store, rules: Rules, aggregator: Ag
 
 @_scored.register
 def _labels(model: LabelModel, label: str, store: Store, rules: Rules, aggregator: Aggregator) -> Scored:
-    rules.check(TEST, [*(task := model.task_in(label)).columns, *model.covariates])
+    clinical = [column for name in model.covariates for column in source_columns(name)]
+    rules.check(TEST, [*(task := model.task_in(label)).columns, *clinical])
     labels, everyone = read_labels(task, store), store.scans["patient_id"].to_numpy()
     check_geometry(labels, model.preparation["size"], model.surfaces, store, "The model")
     if pooler := model.head.pooler:
