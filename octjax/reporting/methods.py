@@ -195,9 +195,11 @@ def _probes(run: RunResults) -> Iterator[str]:
     continuous = {cohorts[0].target.continuous for cohorts in run.tasks}
     if settings["standardise"]:
         yield "Features were standardised."
-    if solved := settings["ridge"] and True in continuous:
+    models = [cohorts[0].image.model for cohorts in run.tasks]
+    exact = all(x.inner_folds for x in models) and rows.groupby("task")["labels"].nunique().max() == 1
+    if solved := settings["ridge"] and True in continuous and not exact:
         yield "Measurements were fitted by ridge regression, with the penalty chosen on validation."
-    if not solved or False in continuous:
+    if (not solved or False in continuous) and not exact:
         yield f"{'Classifiers' if solved else 'Probes'} were fitted {_optimiser(settings)}."
     if (
         any(cohorts[0].positive_class for cohorts in run.tasks)
