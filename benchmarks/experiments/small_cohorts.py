@@ -5,11 +5,12 @@
 One cohort is GRAPE, in a store of 112×112, and the other is the first visits of 120 simulated patients. The
 image is DINOv2-S's features. `evaluate` deals five folds three times, and each score is a mean over the
 deals: of R², or of the folds' AUROCs. `noise` is the clinical model with normal noise for an image, and
-`split` is the fit with a validation split in place of inner folds.
+`split` is the fit with a validation split in place of inner folds. `noise on one split` is how far twenty
+such images each move the clinical model's score on the store's own test patients.
 
 scikit-learn's RidgeCV and LogisticRegressionCV take standardised inputs, and are fitted in two ways: with
 their own inner folds and score, and with folds of patients and the likelihood. Settings were chosen on
-`--seed 1`, without GRAPE.
+`--seed 1`, except that a mark of blanks became optional after a first run on GRAPE.
 """
 
 import argparse
@@ -72,7 +73,7 @@ def simulated(folder: Path, seed: int) -> Store:
 def compare(store: Store, labels: list[str], columns: list[str], folder: Path) -> Iterator[dict[str, Any]]:
     folder.mkdir(parents=True, exist_ok=True)
     image, scans = octjax.load_encoder(ENCODER).embed(store.images), store.scans.set_index("path")
-    noises = {f"noise{n}": np.random.default_rng(n).normal(size=image.shape) for n in range(NOISES)}
+    noises = {f"noise{n}": np.random.default_rng(n).normal(size=image.shape) for n in range(20)}
     for name, features in {"image": image, **noises}.items():
         np.savez(folder / f"{name}.npz", features=features, path=scans.index.to_numpy(str))
 
@@ -82,11 +83,12 @@ def compare(store: Store, labels: list[str], columns: list[str], folder: Path) -
         )
         files = {one: folder / f"{one}.npz" for one in encoders}
         run = octjax.evaluate(
-            config, store, folder / name, encoders=files, label=labels, cross_validate=FOLDS, **more
+            config, store, folder / name, encoders=files, label=labels, **{"cross_validate": FOLDS} | more
         )
         return pd.read_csv(run.path / "predictions.csv", low_memory=False, dtype={"truth": str})
 
-    ours = evaluate("inner", ["image", *noises], {}, covariate=columns)
+    ours = evaluate("inner", ["image", *list(noises)[:NOISES]], {}, covariate=columns)
+    once = evaluate("once", list(noises), {"subsets.seeds": 1}, covariate=columns, cross_validate=0)
     split = evaluate("split", ["image"], {"probes.standard.small_cohort": 0})
     clinical = pd.get_dummies(scans[columns], dtype=float)
     inputs = {"image": pd.DataFrame(image, scans.index), "clinical": clinical}
@@ -105,7 +107,14 @@ def compare(store: Store, labels: list[str], columns: list[str], folder: Path) -
             row[name] = score(of_task[encoder], our_outputs(of_task[encoder], measured))
             for way in "own", "by patient":
                 row[f"{name}, scikit-learn {way}"] = score(tested, peer(inputs[name], tested, measured, way))
-        noisy = [of_task[f"{name} + covariates"] for name in noises]
+        noisy = [of_task[f"{name} + covariates"] for name in list(noises)[:NOISES]]
+        scores = {
+            name: score(x, our_outputs(x, measured))
+            for name, x in once[once["task"] == label].groupby("encoder")
+        }
+        row["noise on one split"] = [
+            round(scores[f"{x} + covariates"] - scores["covariates"], 4) for x in noises
+        ]
         yield row | {"noise": [round(score(one, our_outputs(one, measured)), 4) for one in noisy]}
 
 

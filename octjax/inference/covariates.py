@@ -54,8 +54,8 @@ class Covariate:
         return np.where(values.isna(), np.nan, pd.Index(self.levels).get_indexer(pd.Index(values)))
 
 
-def encode(covariates: Sequence[Covariate], table: Table) -> Any:
-    """Returns their `terms`, in NumPy or JAX. A blank number takes the mean, and each level has a feature."""
+def encode(covariates: Sequence[Covariate], table: Any) -> Any:
+    """Returns a `Table`'s `terms`, in NumPy or JAX. A blank number takes the mean."""
     xp, terms = table.__array_namespace__(), []
     for number, one in enumerate(covariates):
         blank = xp.isnan(values := table[:, number : number + 1])

@@ -259,7 +259,7 @@ class LabelModel(Model):
     def outputs(self, store: Store, rows: np.ndarray) -> Outputs:
         """Returns the head's outputs for these scans or, in the order of `group_scans`, for their units."""
         table = None if (table := self.table(store)) is None else table[rows]
-        inputs = self.encoder and self.inputs(self.encoder.embed_rows(store.images, rows, quiet=False))
+        inputs = self.inputs(x.embed_rows(store.images, rows, quiet=False)) if (x := self.encoder) else None
         return self.outputs_of(self.joined(inputs, table), store.scans, rows)
 
     def outputs_of(
@@ -303,7 +303,8 @@ class LabelModel(Model):
             checked, usable = checked.by_unit(index), checked.usable(index)
         for model in models:
             model._say_how_it_decides()
-            inputs = model.joined(model.encoder and model.inputs(features[model.encoder]), tables[model])
+            of_scans = model.inputs(features[model.encoder]) if model.encoder else None
+            inputs = model.joined(of_scans, tables[model])
             outputs = model.outputs_of(inputs, store.scans, rows, usable)
             answers = model.answers(outputs, request.horizons_days)
             withhold = checked.blanked if checked and model.takes_scans else np.asarray

@@ -110,7 +110,7 @@ def fit_exact(
         return (losses * shares).sum() + (penalties * weights**2).sum() / 2, (gradient * steps).ravel()
 
     weights, path = np.zeros(shape := (fits, x.shape[1], len(start))), list[Solution]()
-    for number, penalty in enumerate(PENALTIES * max(np.count_nonzero(inverse_std), 1)):
+    for number, penalty in enumerate(PENALTIES * max(int(np.count_nonzero(inverse_std)), 1)):
         penalties = np.r_[np.full(len(variances), penalty), BIAS_PENALTY][:, None]
         steps = (curvature * np.r_[variances, 1][:, None] + penalties) ** -0.5
         options = {"maxiter": 200, "ftol": 1e-7, "gtol": 1e-5}
