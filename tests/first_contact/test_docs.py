@@ -263,6 +263,8 @@ def test_a_pages_examples_run(page, reader, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if any("import torch" in example.text for example in page):
         resnet50_as_run()
+    if any(".onnx" in example.text for example in page):
+        pytest.importorskip("onnxruntime", reason="this page's example needs the extra `onnx`")
     for example in page:
         if example.python:
             reader.python(example.text)
