@@ -53,10 +53,10 @@ def choose(
 def _centres(points: Features, weights: np.ndarray, count: int, seed: int) -> Iterator[np.ndarray]:
     """Yields those of k-means, the smallest cluster's first, as it has the fewest patients to choose from.
 
-    Many scans that look alike, as normal ones do, would get only one. So a third of the centres are held
+    Many scans that look alike, as normal ones do, would get only one. So a fifth of the centres are held
     back, and go to the heaviest clusters as seats go to parties by Sainte-Laguë's rule.
     """
-    first = KMeans(count - count // 3, n_init=3, random_state=seed).fit_predict(points, sample_weight=weights)
+    first = KMeans(count - count // 5, n_init=3, random_state=seed).fit_predict(points, sample_weight=weights)
     sizes, mass = np.bincount(first), np.bincount(first, weights)
     seats = np.minimum(sizes, 1)
     while seats.sum() < count:

@@ -28,10 +28,10 @@ def stages(store, monkeypatch):
 
 
 def test_the_choice_reaches_a_rare_cluster_and_takes_no_patient_twice():
-    rng, cluster = np.random.default_rng(0), np.repeat([0, 1, 2], [200, 100, 4])
-    features = 4 * np.eye(3, 6)[cluster] + rng.normal(0, 0.1, (304, 6))
+    rng, cluster = np.random.default_rng(0), np.repeat([0, 1, 2, 3], [200, 60, 40, 4])
+    features = 4 * np.eye(4, 6)[cluster] + rng.normal(0, 0.1, (304, 6))
     # The centre that is held back goes to the heaviest cluster.
-    assert sorted(cluster[choose(features, np.arange(304), 4, 0)]) == [0, 0, 1, 2]
+    assert sorted(cluster[choose(features, np.arange(304), 5, 0)]) == [0, 0, 1, 2, 3]
     assert len(set(choose(features, np.arange(304) % 10, 10, 0) % 10)) == 10
 
 
