@@ -138,11 +138,7 @@ def scores(store: Store, other: Store, features: Path, probe: dict[str, Any], se
     normal = store.scans.query("split != 'test' and disease == 'no'")["group_id"].nunique()
     # One normal scan cannot both train and validate, so `evaluate` refuses such a draw.
     for label, outside in [("label", None), ("disease", other)][: 1 + (normal > 1)]:
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            patch("octjax.commands.evaluate.write_report"),  # Neither of these has a say in a score.
-            patch("octjax.evaluation.probes.evaluator.fit_input_check", return_value=None),
-        ):
+        with tempfile.TemporaryDirectory() as folder, patch("octjax.commands.evaluate.write_report"):
             given = {"encoders": {"adapted": features}, "label": label, "test_store": outside}
             run = octjax.evaluate(config, store, Path(folder) / "run", **given)
             tables.append(pd.read_csv(run.path / "results.csv"))

@@ -18,6 +18,8 @@ from octjax.storage.task import Task
 from octjax.training.config.evaluation_spec import EvaluationSpec
 
 PATIENTS_A_FOLD, MOST_FOLDS = 10, 5
+_CHOSEN = "octjax select chose its labels. "
+_SEEN = "an encoder may have learnt from its scans, which pretrain's --exclude-labelled prevents. "
 
 
 class Testing(NamedTuple):
@@ -75,12 +77,7 @@ def testing_for(
                 f"are tested, in {folds} folds, and the saved model learns from them all. "
             )
             if keep_train:
-                why = (
-                    "octjax select chose its labels"
-                    if chosen
-                    else "an encoder may have learnt from its scans"
-                )
-                note += f"The training split is not tested, as {why}. "
+                note += "The training split is not tested, as " + (_CHOSEN if chosen else _SEEN)
             note += "For the test split alone, pass --config.fewest_tested=0."
             return Testing(folds, keep_train, True, note)
     return Testing(few=True)

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
 from octjax.augment import Preprocessing, Views
 from octjax.common.progress import progress
@@ -346,6 +347,7 @@ class Evaluator:
             fitted[subset] = solved[key]
         return fitted
 
+    @threadpool_limits.wrap(1, "blas")  # Its products are small, and threads would only wait for each other.
     def _head(
         self,
         fits: Fits,
