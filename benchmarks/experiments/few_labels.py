@@ -74,9 +74,9 @@ def main() -> None:
         paths = np.concatenate([one.scans["path"].to_numpy(str) for one in stores])
         np.savez(file := Path(folder) / "features.npz", features=np.vstack(features), path=paths)
         rows = [
-            {"labels": labels, "way": way, "head": head, "draw": n} | scores(*pair, file, HEADS[head], n)
+            {"labels": labels, "way": way, "head": head, "draw": n} | scores(home, away, file, HEADS[head], n)
             for n in draws
-            for labels, way, pair in labellings(*stores, encoder, arguments.split, n)
+            for labels, way, home, away in labellings(stores[0], stores[1], encoder, arguments.split, n)
             for head in arguments.heads
         ]
     by_draw = pd.DataFrame(rows).set_index("draw").groupby(["head", "labels", "way"])
@@ -121,7 +121,7 @@ def labellings(store: Store, other: Store, encoder: Any, split: str, seed: int) 
         labelled = with_labels(store, np.r_[rows, draw("val", len(rows) // 2), tested])
         if way != "random":
             labelled.scans.loc[rows, "purpose"] = "train"  # as the sheet marks them
-        yield len(rows), way, (labelled, other)
+        yield len(rows), way, labelled, other
 
 
 def with_labels(store: Store, rows: np.ndarray) -> Store:
