@@ -25,6 +25,7 @@ UNFAMILIAR_SHARE, FALSE_SHARE = 0.02, 0.01
 """Of the validation scans, those that are unfamiliar, and at most those that one head rejects."""
 FAR = 1.4
 """A scan is rejected at so many times the distance within which 95% of the varied copies lie."""
+PENALTY = 10
 LEAST_CAUGHT = 0.8
 """A head that finds less of its kind is switched off."""
 _DOWN, _ACROSS = np.mgrid[:SIDE, :SIDE].astype(np.float32) / SIDE - 0.5
@@ -86,6 +87,7 @@ def _fit(train: bytes, validation: bytes, rank: int) -> InputCheck:
     (pictures, good), (_, held_out) = with_copies(train, COPIES), with_copies(validation, 2)
     mean, std = good.mean(axis=0), np.sqrt(good.var(axis=0) + 0.01 * good.var(axis=0).mean())
     weights, bias = np.zeros((TEXTURES, len(SPOILT)), np.float32), np.full(len(SPOILT), -1, np.float32)
+    scale = std * PENALTY**0.5  # scikit-learn's own name for the penalty differs between its versions.
     # A fundus photograph has no way up, and another camera's may look like the clouds.
     not_junk = ["layers"] if _are_layered(np.array(pictures[:SCANS])) else ["upside down", "turned", "clouds"]
     for number, name in enumerate(SPOILT):
@@ -95,9 +97,9 @@ def _fit(train: bytes, validation: bytes, rank: int) -> InputCheck:
         count, margin = (320, 0.5) if name in ("upside down", "turned") else (160, 0)
         copies = (_SPOILERS[name](pictures[x], rng) for x in rng.permutation(len(pictures))[:count])
         spoilt = np.concatenate([*batches_of_textures(copies)])
-        head = LogisticRegression(C=0.1, class_weight="balanced", solver="newton-cholesky")
-        head.fit((np.r_[good, spoilt] - mean) / std, np.arange(len(good) + len(spoilt)) >= len(good))
-        own = head.coef_[0] / std
+        head = LogisticRegression(class_weight="balanced", solver="newton-cholesky")
+        head.fit((np.r_[good, spoilt] - mean) / scale, np.arange(len(good) + len(spoilt)) >= len(good))
+        own = head.coef_[0] / scale
         limit = mean @ own - head.intercept_[0] + margin
         if name == "blank" and np.mean(blank := held_out @ own > limit) < 0.25:
             # A clinic's own scans have some blinks, which must not loosen any limit.
