@@ -18,6 +18,8 @@ from octjax.storage.task import Task
 from octjax.training.config.evaluation_spec import EvaluationSpec
 
 PATIENTS_A_FOLD, MOST_FOLDS = 10, 5
+MOST_CHOSEN = 0.2
+"""With no greater share of chosen patients, as in a column that `select` was not run for, none counts."""
 _CHOSEN = "octjax select chose its labels. "
 _SEEN = "an encoder may have learnt from its scans, which pretrain's --exclude-labelled prevents. "
 
@@ -42,10 +44,10 @@ BY_SPLITS = Testing()
 
 
 def was_chosen(scans: pd.DataFrame, labelled: np.ndarray) -> bool:
-    """Whether `select` chose some of the training split's labels, which are then no sample of the cohort."""
-    train = scans["split"].eq("train")
-    marked = scans.reindex(columns=[PURPOSE])[PURPOSE].eq("train")
-    return bool((train & marked & labelled).any() and (train & ~labelled).any())
+    """Whether `select` chose so many of the training split's labels that they are no sample of the cohort."""
+    train = scans.reindex(columns=["group_id", PURPOSE])[scans["split"].eq("train") & labelled]
+    chosen = train["group_id"][train[PURPOSE].eq("train")]
+    return chosen.nunique() > MOST_CHOSEN * train["group_id"].nunique()
 
 
 def testing_for(

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -45,6 +46,7 @@ def test_a_rare_class_is_predicted_only_if_that_raises_the_balanced_accuracy():
     ours, best, likeliest = (balanced_accuracy_score(codes[2_000:], x[2_000:]) for x in decisions)
     assert ours > best - 0.02 > likeliest + 0.1
     np.testing.assert_allclose(fitted.risks(logits).mean(axis=0), shares, atol=0.015)
+    np.testing.assert_array_equal(jax.jit(fitted.decide)(logits[:50]), decisions[0][:50])  # as in an export
     assert not balanced(np.eye(3)[codes], np.eye(3)[codes]).usual_risks
 
 
@@ -148,3 +150,9 @@ def test_a_saved_model_decides_as_it_was_tested_and_finds_more_of_a_rare_class(c
         assert list(np.unique(scans["stage"])[head.leading_output(outputs)]) == list(tested["predicted"])
         found[balance] = (tested["predicted"][tested["truth"] == "mild"] == "mild").mean()
     assert found[True] > found[False] + 0.1
+
+
+def test_a_sheets_marks_do_not_count_for_a_column_that_nearly_everyone_has(clinic):
+    scans = clinic.store.scans.assign(purpose=clinic.store.scans["split"][:120:4])
+    assert few_labels.was_chosen(scans, scans.index < 120)  # whole eyes, as with --unit
+    assert not few_labels.was_chosen(scans, scans.index != 1)

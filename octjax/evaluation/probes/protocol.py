@@ -94,10 +94,8 @@ class Protocol:
             if deals:
                 scans = _with_validation(labels, scans, others, seed, testing.keep_train)
             elif testing.few and labels.can_score(others) and not labels.can_score(validation):
-                scans, note = (
-                    _with_validation(labels, scans, others, seed, False),
-                    _POOR_VALIDATION.format(name),
-                )
+                scans = _with_validation(labels, scans, others, seed, keep_train=False)
+                note = _POOR_VALIDATION.format(name)
             subsets = draw_subsets(labels, scans, sampling, seed, per)
             check_validation(labels, subsets + [x for deal in deals for fold in deal for x in fold.subsets])
             own = TestSet.of(name, INSIDE, store, labels, rows, scoring)
