@@ -28,19 +28,25 @@ class Covariate:
 
     name: str
     levels: Sequence[str] | None = None
-    """Those of text, in sorted order. A number has None."""
+    """Those of text, in sorted order. A number has None, unless too few patients have it to learn from."""
     mean: float = 0.0
     reach: float = 0.0
     """A number that lies further from the `mean` is taken for a mistake."""
+    least: float = 0.0
+    """Of a number that stays far above 0, such as letters or µm. Below it lie logMAR or mm."""
 
     @classmethod
     def fit(cls, values: pd.Series, patients: np.ndarray) -> "Covariate":
         if values.dtype != float:
             counts = pd.Series(patients).groupby(values.to_numpy()).nunique()
             return cls(str(values.name), list(counts.index[counts >= FEWEST_PATIENTS]))
-        reach = np.nan_to_num(max(MOST_DEVIATIONS * values.std(), 2 * (values - values.mean()).abs().max()))
-        # Rounded, so that it does not give away the furthest patient's value.
-        return cls(str(values.name), None, float(np.nan_to_num(values.mean())), float(f"{reach:.1g}"))
+        if len(set(patients[values.notna()])) < FEWEST_PATIENTS:  # whose mean would give their values away
+            return cls(str(values.name), [])
+        mean, low = float(values.mean()), values.quantile(0.1)
+        reach = max(MOST_DEVIATIONS * values.std(), 2 * (values - mean).abs().max())
+        least = low / 5 if low > max(mean / 5, 5) else 0
+        # Rounded, so that they give away no patient's value.
+        return cls(str(values.name), None, mean, float(f"{reach:.1g}"), float(f"{least:.1g}"))
 
     @property
     def terms(self) -> list[str]:
@@ -51,7 +57,26 @@ class Covariate:
     def numbers(self, values: pd.Series) -> Float[np.ndarray, " scans"]:
         if self.levels is None:
             return values.to_numpy(float)
-        return np.where(values.isna(), np.nan, pd.Index(self.levels).get_indexer(pd.Index(values)))
+        # `prepare` joins values that differ only in case, under whichever spelling a table has most.
+        places = {x: n for spell in (str.casefold, str) for n, x in enumerate(map(spell, self.levels))}
+        found = {x: places.get(x, places.get(str(x).casefold(), -1)) for x in values.dropna().unique()}
+        return values.map(found).to_numpy(float)
+
+    def check_scale(self, values: pd.Series, store: Store) -> None:
+        """Refuses new scans' numbers that cannot be on the scale that it learnt."""
+        if self.levels is not None or not self.reach:
+            return
+        far, low = values[abs(values - self.mean) > self.reach], values[values < self.least]
+        # One patient may truly read 2 letters, but not 0.6.
+        if self.least and 2 * len(low) > values.count() and ((low % 1).any() or low.nunique() > 2):
+            far = low
+        if len(far):
+            raise InputError(
+                f"{self.name} was about {self.mean:.3g} in training, so {as_text(far.iloc[0])} in "
+                f"{store.scans['path'][far.index[0]]}'s row is a code, or is in another unit. Correct it, or "
+                "leave it blank.",
+                "bad-covariate",
+            )
 
 
 def encode(covariates: Sequence[Covariate], table: Any) -> Any:
@@ -108,20 +133,13 @@ def read_table(covariates: Sequence[Covariate], store: Store, codes: Sequence[st
                 "alone with --encoder.",
                 "missing-covariate",
             ) from None
-        if one.levels is None and one.reach and len(far := values[abs(values - one.mean) > one.reach]):
-            raise InputError(
-                f"{one.name} was about {one.mean:.3g} in training, so {as_text(far.iloc[0])} in "
-                f"{store.scans['path'][far.index[0]]}'s row is a code, or is in another unit. Correct it, or "
-                "leave it blank.",
-                "bad-covariate",
-            )
-        if one.levels and len(new := values[values.notna() & ~values.isin(one.levels)]):
+        one.check_scale(values, store)
+        if one.levels and len(new := values[one.numbers(values) < 0]):
             text = f"The model knows {one.name} as {some(list(one.levels))}, unlike {some(sorted(set(new)))}."
-            known = {level.casefold() for level in one.levels}
-            if 2 * len(new) > values.count() or new.str.casefold().isin(known).any():
+            if 2 * len(new) > values.count():
                 raise InputError(f"{text} Write it as the model does, or leave it blank.", "bad-covariate")
             warn(f"{text} It ignores that column for those {len(new):,} scans.", "new-level")
-        if blank := values.isna().sum():
+        if one.levels != [] and (blank := values.isna().sum()):
             text = f"{blank:,} of {len(values):,} scans have no {one.name}"
             warn(f"{text}, so the model answers without it for them.", "blank-covariate")
     return as_table(covariates, columns)

@@ -49,16 +49,15 @@ def source_columns(name: str) -> list[str]:
 
 
 def giving_away(covariates: Sequence[str], label: str) -> list[str]:
-    """Returns the covariates from which a label could be worked out, if it can."""
+    """Returns the covariates that read a label's outcome."""
 
     def measured(name: str) -> set[str]:
         # A baseline is itself the outcome at an eye's first visit, which only a change leaves out.
         terms = formula.terms if (formula := Formula.parse(name)) else [name]
         return {_column(x) for x in terms if not (x.startswith("baseline(") and "change(" in label)}
 
-    # Of a plain difference, either column may be the baseline, so only both together are refused.
-    reading = [name for name in covariates if measured(name) & measured(label)]
-    return reading if measured(label) <= {x for name in reading for x in measured(name)} else []
+    # Of a difference, the column that is subtracted is the baseline.
+    return [name for name in covariates if source_columns(label)[0] in measured(name)]
 
 
 def _column(term: str) -> str:

@@ -1,5 +1,6 @@
 """Small cohorts, clinical columns and derived outcomes."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from sklearn.preprocessing import scale
 from octjax.evaluation.probes import exact
 from octjax.evaluation.probes.coefficients import regress
 from octjax.evaluation.probes.exact import Folds, add_image, fit_exact
+from octjax.inference.covariates import Covariate, read_table
 from octjax.inference.files import PREDICTORS, read_models
 from octjax.storage.derived import giving_away
 from octjax.storage.task import Task, label_column
@@ -148,7 +150,8 @@ def test_a_cut_off_takes_no_code_for_a_value(clinic):
         ("change(va)>=15", ["baseline(va)"], []),
         ("va>=70", ["baseline(va)"], ["baseline(va)"]),
         ("after-before", ["before"], []),
-        ("after-before", ["before", "after"], ["before", "after"]),
+        ("after-before", ["before", "after"], ["after"]),
+        ("after-before>=15", ["after"], ["after"]),
     ],
 )
 def test_a_covariate_may_be_the_baseline_but_not_the_outcome(label, covariates, leaking):
@@ -163,3 +166,55 @@ def test_a_blank_counts_only_if_it_tells_of_the_outcome(telling, clinic, evaluat
     run, _ = evaluate_clinic(gappy, config=ALL_LABELS, label="thickness", covariate="age")
     of_age, of_blank = read_models(run.path / PREDICTORS)[-1].head.probe.weights[:, 0]
     assert of_age > 1 and (of_blank > 30 if telling else of_blank == 0)
+
+
+def test_no_formula_brings_a_forecasts_future_in_as_a_covariate(clinic, evaluate_clinic):
+    rng = np.random.default_rng(0)
+    days, end = (np.repeat(rng.uniform(30, 700, 500).round(), 2) for _ in range(2))
+    followed = clinic.changed(event=np.where(days < end, days, np.nan), follow_up_end=end)
+    with refused("bad-option", "follow_up_end>365 lies in the future"):
+        evaluate_clinic(followed, label="event@365", covariate="follow_up_end>365")
+
+
+def test_a_column_that_few_patients_have_gives_none_of_their_values_away(clinic, evaluate_clinic):
+    scans = clinic.store.scans
+    rare = clinic.changed(
+        hba1c=np.where(scans.index < 8, 11.375, np.nan), sex=scans["sex"].mask(scans.index < 16, "X")
+    )
+    run, warned = evaluate_clinic(rare, label="thickness", covariate=["hba1c", "sex"])
+    hba1c, sex = read_models(run.path / PREDICTORS)[-1].head.covariates
+    assert (hba1c, sex) == (Covariate("hba1c", []), Covariate("sex", ["F", "M"]))
+    assert "any value of hba1c, so none is used" in warned and "4 have a value of sex that under 5" in warned
+
+
+@pytest.mark.parametrize("form", ["{} weeks", "20/{}", "<{}"])
+def test_a_measurement_that_was_saved_as_text_is_not_taken_for_classes(form, clinic, evaluate_clinic):
+    worded = clinic.changed(wait=(clinic.store.scans["age"].astype(int) // 2).map(form.format))
+    with refused("bad-covariate", "only numbers", "--codes wait=classes"):
+        evaluate_clinic(worded, label="ill", covariate="wait")
+
+
+@pytest.mark.parametrize(
+    ("learnt", "new", "is_refused"),
+    [
+        (np.arange(10.0, 90), [0.6], True),  # letters, and then logMAR
+        (np.arange(10.0, 90), [0.0, -0.1, 1.0], True),
+        (np.arange(10.0, 90), [2.0], False),
+        (np.arange(10.0, 90), [0.5, 40, 60], False),
+        (np.arange(100.0, 900, 10), [0.25, 0.4], True),  # µm, and then mm
+        (np.geomspace(0.5, 200, 80), [0.1], False),  # A duration may be very short.
+    ],
+)
+def test_a_number_in_a_far_smaller_unit_is_refused(learnt, new, is_refused, clinic):
+    fitted = [Covariate.fit(pd.Series(learnt, name="x"), np.arange(80))]
+    store = replace(clinic.store, scans=clinic.store.scans[: len(new)].assign(x=new))
+    with refused("bad-covariate", "another unit") if is_refused else nullcontext():
+        assert read_table(fitted, store, None)[:, 0].tolist() == new
+
+
+def test_an_outside_cohorts_columns_are_checked_as_new_scans_are(clinic, make_clinic, evaluate_clinic):
+    east = make_clinic("east", 10)
+    for factor in 12, 0.01:
+        with refused("bad-covariate", "east/", "another unit"):
+            other = east.changed(age=east.store.scans["age"] * factor)
+            evaluate_clinic(clinic, [other], label="ill", covariate="age", codes="age=numbers")

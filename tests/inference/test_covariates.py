@@ -116,9 +116,9 @@ def test_columns_that_the_model_cannot_read_are_refused(run, clinic, tmp_path):
         predict(scans.assign(age=scans["age"].mask(first, 999)))
     with refused("bad-covariate", "'old'"):
         predict(scans.assign(age=scans["age"].astype("str").mask(first, "old")))
-    for spelt in scans["sex"].map({"F": "female", "M": "male"}), scans["sex"].mask(first, "m"):
-        with refused("bad-covariate", "F, M"):
-            predict(scans.assign(sex=spelt))
+    with refused("bad-covariate", "F, M"):
+        predict(scans.assign(sex=scans["sex"].map({"F": "female", "M": "male"})))
+    pd.testing.assert_frame_equal(predict(scans.assign(sex=scans["sex"].str.lower())), predict(scans))
     with warned("new-level", "X"):
         predict(scans.assign(sex=scans["sex"].mask(first, "X")))
     with refused("no-map"):

@@ -14,16 +14,19 @@ from octjax.augment import Views
 from octjax.errors import BadOption, InputError, some
 from octjax.evaluation.probes.protocol import Protocol
 from octjax.evaluation.probes.unlabelled import Unlabelled
-from octjax.inference.covariates import Covariate, as_table, encode, read_column
+from octjax.inference.covariates import FEWEST_PATIENTS, Covariate, as_table, encode, read_column
 from octjax.inference.reference import Features
-from octjax.storage.derived import giving_away
+from octjax.storage.derived import giving_away, source_columns
+from octjax.storage.splits import MAX_GRADES
 from octjax.storage.store import Store
 from octjax.storage.summary import INSIDE
 from octjax.storage.task import label_column
 from octjax.targets.base import Target
-from octjax.targets.codes import check_codes, decoded
+from octjax.targets.codes import CLASSES, check_codes, decoded, said_of
 
 MOST_LEVELS = 50
+_MEASURED = r"[<>≤≥~=\s]*[-+−]?[.,]?\d"
+"""The start of a number that was saved as text, such as `12 weeks`, `20/40` or a date."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,22 +58,29 @@ class Covariates:
     ) -> "Covariates":
         for protocol in protocols:
             if given := giving_away(columns, protocol.task.label):
+                hint = " If it is the baseline, subtract it, as in AFTER-BEFORE."
                 raise BadOption(
                     f"--covariate {' '.join(given)} is what {protocol.name} predicts. Leave it out."
+                    + hint * (len(source_columns(protocol.task.label)) > 1)
                 )
-            if protocol.task.is_forecast and (ends := set(protocol.task.outcome_columns) & set(columns)):
+            future = set(protocol.task.outcome_columns if protocol.task.is_forecast else ())
+            if ends := [name for name in columns if future & set(source_columns(name))]:
                 raise BadOption(
                     f"--covariate {min(ends)} lies in the future, and gives the outcome away. Leave it out."
                 )
         codes = protocols[0].task.codes
         stores = {cohort: decoded(store, codes) for cohort, store in stores.items()}
         inside = stores[INSIDE]
-        return cls(
+        read = cls(
             {
                 cohort: pd.DataFrame({name: _read(name, store, inside, codes) for name in columns})
                 for cohort, store in stores.items()
             }
         )
+        for one in (one for protocol in protocols for one in read._as_saved(protocol)):
+            for cohort in stores.keys() - {INSIDE}:
+                one.check_scale(read.tables[cohort][one.name], stores[cohort])
+        return read
 
     def fit(self, rows: np.ndarray, patients: np.ndarray) -> tuple[Covariate, ...]:
         """Takes means and levels from these inside rows alone."""
@@ -85,18 +95,30 @@ class Covariates:
 
     def notes(self, protocols: Sequence[Protocol]) -> list[str]:
         """Counts the tested scans whose value is blank, or is a level that no probe learnt from."""
-        notes = []
+        notes, rare = [], f"under {FEWEST_PATIENTS} training patients"
         for protocol in protocols:
-            learnt = self.tables[INSIDE].iloc[protocol.largest_subset.train]
-            for cohort, test_set in protocol.test_sets.items():
-                where = "" if cohort == INSIDE else f" of the cohort {cohort}"
-                for name, values in self.tables[cohort].iloc[test_set.rows].items():
+            for one in self._as_saved(protocol):
+                if one.levels == []:
+                    notes.append(f"{protocol.name}: {rare} share any value of {one.name}, so none is used.")
+                for cohort, test_set in protocol.test_sets.items() if one.levels != [] else ():
+                    values = one.numbers(self.tables[cohort][one.name].iloc[test_set.rows])
+                    where = "" if cohort == INSIDE else f" of the cohort {cohort}"
                     opening = f"{protocol.name}: of {len(values):,} tested scans{where},"
-                    if blank := values.isna().sum():
-                        notes.append(f"{opening} {blank:,} have no {name}, so the models answer without it.")
-                    if values.dtype != float and (new := (values.notna() & ~values.isin(learnt[name])).sum()):
-                        notes.append(f"{opening} {new:,} have a value of {name} that no training scan has.")
+                    if blank := np.isnan(values).sum():
+                        notes.append(
+                            f"{opening} {blank:,} have no {one.name}, so the models answer without it."
+                        )
+                    if one.levels and (new := (values < 0).sum()):
+                        notes.append(
+                            f"{opening} {new:,} have a value of {one.name} that {rare} have, which the "
+                            "models ignore."
+                        )
         return notes
+
+    def _as_saved(self, protocol: Protocol) -> tuple[Covariate, ...]:
+        """Returns the most that any of its models can know of the columns."""
+        subset, scans = protocol.largest_subset, protocol.test_sets[INSIDE].store.scans
+        return self.fit(np.union1d(subset.train, subset.validation), scans["patient_id"].to_numpy())
 
 
 def central_name(encoder: str) -> str:
@@ -118,6 +140,15 @@ def _read(name: str, store: Store, inside: Store, codes: Sequence[str] | None) -
             f"{MOST_LEVELS} is the most. If it is a measurement, leave only numbers and blanks in it.",
             "bad-covariate",
         )
+    if not numeric and CLASSES not in said_of(name, codes):
+        measured = (values := column.dropna().astype("str"))[values.str.match(_MEASURED)]
+        if measured.nunique() > MAX_GRADES and 2 * len(measured) > len(values):
+            raise InputError(
+                f"--covariate {name}: in {store.path} it is text, such as {measured.iloc[0]!r}, so each of "
+                f"its {values.nunique()} values would be a class with no order. If it is a measurement, "
+                f"leave only numbers and blanks in it. If they are classes, pass --codes {name}={CLASSES}.",
+                "bad-covariate",
+            )
     return read_column(store, name, numeric)
 
 
