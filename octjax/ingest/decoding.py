@@ -206,8 +206,7 @@ def _preprocess(pixels: np.ndarray, row: Row, options: Options, drawn: Annotatio
         return str(error)
 
     image = resizing.image(remove_white_borders(pixels) if options.remove_white_borders else pixels)
-    if image.ndim == 3 and (options.channels == 1 or _is_grey(image)):
-        image = np.asarray(Image.fromarray(image).convert("L"))
+    image = grey_if_nearly(image, always=options.channels == 1)
     spacing_um = options.spacing_um or (source_um[n] * shape[n] / image.shape[n] for n in (0, 1))
     # The first is taken before grey is widened, so that a scan has one hash in grey and in colour stores.
     # The second is of the pixels as the file has them, so that it is recognised in a store of any size.
@@ -248,6 +247,13 @@ def scaled_uncropped(pixels: np.ndarray, spacing_um: tuple[float, float], option
     scaled = resizing_for(size, spacing_um, options).scaled
     pixels = remove_white_borders(pixels) if options.remove_white_borders else pixels
     return np.atleast_3d(Resizing(size, scaled, scaled).image(pixels))
+
+
+def grey_if_nearly(image: np.ndarray, always: bool = False) -> np.ndarray:
+    """Drops the channels of a scan that has next to no colour."""
+    if image.ndim == 3 and (always or _is_grey(image)):
+        return np.asarray(Image.fromarray(image).convert("L"))
+    return image
 
 
 def _is_grey(image: np.ndarray) -> bool:

@@ -92,6 +92,26 @@ def test_risks_and_decisions_are_predicts_at_any_size(kind, tmp_path):
     assert list(decided) == list(table[f"{model.task_name} predicted"]) and len(set(decided)) == 2
 
 
+def test_tall_scans_and_coloured_markers_are_prepared_as_for_predict(tmp_path):
+    """Pillow may resize either axis first, and `prepare` takes a scan with a small marker for grey."""
+    model, rng = load_model(FIXTURES / "release_v1/federated"), np.random.default_rng(0)
+    size = np.array(model.preparation["size"])
+    encoder = octjax.load_encoder("random:vit_tiny").at_size((24, 32))
+    variables = encoder.network.resize_variables(encoder.variables["encoder"], (24, 32))
+    encoder = replace(encoder, variables={"encoder": variables})
+    (tmp_path / "scans").mkdir()
+    scans = []
+    for number, more in enumerate([(41, 20), (40, 20), (90, 3), (5, -9), (-5, -9), (9, 70)] * 2):
+        scans.append(rng.integers(256, size=(*size + more, 1), dtype=np.uint8).repeat(3, axis=2))
+        scans[-1][:3, : 3 if number < 6 else None] = 255, 0, 0
+        Image.fromarray(scans[-1]).save(tmp_path / "scans" / f"{number:02}.png")
+    store = octjax.prepare(tmp_path / "scans", tmp_path / "store", size.tolist(), patient_per_image=True)
+    octjax.export(file := with_head(model, encoder, store.images, tmp_path), tmp_path / "m.onnx", model=True)
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    found = [session.run(["risk"], {"scans": scan[None]})[0][0] for scan in scans]
+    np.testing.assert_allclose(found, octjax.predict(file, store)[f"{model.task_name} risk"], atol=1e-4)
+
+
 @pytest.mark.parametrize("method", ["attention", "features", "max"])
 def test_a_model_of_volumes_takes_any_number_of_slices(method, tmp_path):
     run, store = fixture("release_v1/federated")

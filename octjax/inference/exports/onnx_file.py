@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import onnx
 import onnxruntime
@@ -16,6 +17,8 @@ from octjax.common.files import write_whole
 from octjax.errors import InputError
 from octjax.inference.exports.onnx_graph import IR_VERSION, OPSET, Graph, describe, integers
 from octjax.inference.model import Model, Portable
+from octjax.ingest.decoding import GREY_WITHIN, grey_if_nearly
+from octjax.ingest.resizing import Resizing
 
 PRODUCER, INPUT, COVARIATES = "octjax", "scans", "covariates"
 TOLERANCE, LEAST_AGREEMENT = 1e-3, 0.999
@@ -47,7 +50,7 @@ def _translate(portable: Portable) -> onnx.ModelProto:
     graph, inputs, rows, sources = Graph(), [], {}, {}
     if portable.size:
         (height, width), sides = portable.size, ("height", "width") if portable.resizes else portable.size
-        scans = _resized(graph, _resized(graph, INPUT, 2, width), 1, height) if portable.resizes else INPUT
+        scans = _resized(graph, height, width) if portable.resizes else INPUT
         sources[INPUT] = graph("Expand", scans, integers([1, 1, 1, CHANNELS]))
         rows[INPUT] = jax.ShapeDtypeStruct((height, width, CHANNELS), np.uint8)
         inputs.append(describe(INPUT, np.uint8, ("batch", *sides, "channels")))
@@ -57,6 +60,7 @@ def _translate(portable: Portable) -> onnx.ModelProto:
 
     def of_one(*row: jax.Array) -> dict[str, jax.Array]:
         batch = {name: x[None] for name, x in zip(rows, row, strict=True)}
+        batch |= {INPUT: _grey_if_nearly(batch[INPUT])} if portable.resizes else {}
         return jax.tree.map(lambda x: x[0], portable.each(**batch))
 
     traced, shapes = jax.make_jaxpr(of_one, return_shape=True)(*rows.values())
@@ -65,8 +69,11 @@ def _translate(portable: Portable) -> onnx.ModelProto:
     if portable.together:
         # A unit's slices are padded to a fixed number, and the pooling is told how many are real.
         slices, padded = graph("Shape", inputs[0].name, end=1), []
+        # Pad would silently drop any further slices. This step fails instead, and the error has its name.
+        limit = f"A unit may have at most {MOST_SLICES} slices"
+        room = graph("ConstantOfShape", graph("Sub", integers([MOST_SLICES]), slices), name=limit)
         for values, name in zip(found, sorted(shapes), strict=True):
-            rank, missing = shapes[name].ndim, graph("Sub", integers([MOST_SLICES]), slices)
+            rank, missing = shapes[name].ndim, graph("Shape", room)
             ends = graph("Concat", integers([0] * (rank + 1)), missing, integers([0] * rank), axis=0)
             padded.append(graph("Pad", values, ends))
         given = {name: np.zeros((MOST_SLICES, *x.shape), x.dtype) for name, x in shapes.items()}
@@ -85,8 +92,44 @@ def _translate(portable: Portable) -> onnx.ModelProto:
     return model
 
 
-def _resized(graph: Graph, scans: str, axis: int, length: int) -> str:
-    """Resizes one axis as Pillow does for `prepare`. ONNX's own rounding would move a risk by up to 0.01."""
+def _grey_if_nearly(scan: jax.Array) -> jax.Array:
+    """Does what `prepare` does, with Pillow's weights. Float32 holds these sums exactly."""
+    red, green, blue = (scan[..., n : n + 1].astype(jnp.float32) for n in range(CHANNELS))
+    grey = jnp.floor((19_595 * red + 38_470 * green + 7_471 * blue) / 2**16 + 0.5).astype(jnp.uint8)
+    nearly = (abs(red - green) + abs(green - blue) + abs(blue - red)).mean() / 2 <= GREY_WITHIN
+    return jnp.where(nearly, grey, scan)
+
+
+def _resized(graph: Graph, height: int, width: int) -> str:
+    """Resizes the input as Pillow does. That rounds after each axis, so their order matters."""
+
+    def in_turn(graph: Graph, *axes: int) -> str:
+        scans = INPUT
+        for axis in axes:
+            scans = _resized_along(graph, scans, axis, (height, width)[axis - 1])
+        return scans
+
+    def branch(*axes: int) -> onnx.GraphProto:
+        inner, form = replace(graph, nodes=[]), ("batch", height, width, "channels")
+        return inner.finish([], [(in_turn(inner, *axes), describe(graph.fresh(), np.uint8, form))])
+
+    def resized(pixels: np.ndarray, *size: Any) -> np.ndarray:
+        return Resizing(size, size, size).image(pixels)
+
+    tall = np.random.default_rng(0).integers(256, size=(40, 9), dtype=np.uint8)
+    if np.array_equal(resized(tall, 8, 8), resized(resized(tall, 40, 8), 8, 8)):
+        return in_turn(graph, 2, 1)
+    # Newer Pillow starts with the height, if that shrinks by over twice as many pixels as the width does.
+    rows, columns = (
+        graph("Sub", graph("Shape", INPUT, start=axis, end=axis + 1), integers([length]))
+        for axis, length in ((1, height), (2, width))
+    )
+    is_tall = graph("Greater", rows, graph("Max", graph("Add", columns, columns), integers([0])))
+    return graph("If", is_tall, then_branch=branch(1, 2), else_branch=branch(2, 1))
+
+
+def _resized_along(graph: Graph, scans: str, axis: int, length: int) -> str:
+    """Resizes one axis. ONNX's own rounding would move a risk by up to 0.01."""
     zero, half, one, unit = map(np.array, (0.0, 0.5, 1.0, 2.0**22))
     given = graph.reshape(graph.cast(graph("Shape", scans, start=axis, end=axis + 1), float), [])
     scale, sources = (
@@ -106,12 +149,21 @@ def _resized(graph: Graph, scans: str, axis: int, length: int) -> str:
 
 def _compare(portable: Portable, content: bytes) -> None:
     given = {} if portable.covariates is None else {COVARIATES: portable.covariates}
-    if portable.size:
-        noise = np.random.default_rng(0).normal(size=(3, *portable.size, CHANNELS))
+    prepared = dict(given)
+    size: Any = portable.size
+    if size:
+        shape = (2 * size[0] + 9, size[1] + 3) if portable.resizes else size
+        noise = np.random.default_rng(0).normal(size=(3, *shape, CHANNELS))
         blotches = gaussian_filter(noise, (0, 2, 8, 0))
-        given[INPUT] = (90 + 50 * blotches / blotches.std() + 10 * noise).clip(0, 255).astype(np.uint8)
+        scans = (90 + 50 * blotches / blotches.std() + 10 * noise).clip(0, 255).astype(np.uint8)
+        scans[0, ..., 1:] = scans[0, ..., :1]
+        scans[0, 0, :, 0] = 255  # a grey scan with a red line
+        given[INPUT] = prepared[INPUT] = scans
+        if portable.resizes:
+            each = (np.atleast_3d(grey_if_nearly(Resizing(shape, size, size).image(x))) for x in scans)
+            prepared[INPUT] = np.array([np.broadcast_to(scan, (*size, CHANNELS)) for scan in each])
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    expected = jax.device_get(portable.reference(**given))
+    expected = jax.device_get(portable.reference(**prepared))
     for output, found in zip(session.get_outputs(), session.run(None, given), strict=True):
         wanted = expected[output.name].astype(float)
         bound = TOLERANCE * max(np.nan_to_num(abs(wanted)).mean(), 1)
