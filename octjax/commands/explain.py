@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from octjax.common.files import Location, local_path, tidy_on_sigterm
@@ -22,6 +23,7 @@ from octjax.runtime.compilations import keep_compilations
 from octjax.storage.derived import source_columns
 from octjax.storage.outputs import check_output_folder
 from octjax.storage.store import Store, open_store
+from octjax.targets.units import group_scans
 
 
 @tidy_on_sigterm()
@@ -66,9 +68,14 @@ def explain(
     ):
         labelled = label or renames or set(source_columns(wanted.label)) <= set(store.scans)
         truth = LabelledScans.read(wanted, store, renames, fixed.per) if labelled else None
-        maps, slices = (
-            explain_slices(fixed, store) if pooler else (activation_maps(fixed, store.images), None)
-        )
+        checked = Checked.by(fixed.check, store.images)
+        if pooler:
+            index = group_scans(store.scans, np.arange(len(store)), pooler.unit)
+            maps, slices = explain_slices(fixed, store, checked.usable(index))
+            checked = checked.by_unit(index)
+        else:
+            maps, slices = activation_maps(fixed, store.images), None
+        checked.warn_of_rejected(fixed.per)
         rows, similar = slices.deciding[:, 0] if slices else slice(None), None
         sought = store.scans.iloc[rows], maps.features[rows]
         if among:
@@ -77,9 +84,8 @@ def explain(
             similar = truth.search(*sought, maps.features)
         found = Explanations(fixed, store, maps, truth, similar, slices)
         names = unit_columns(store, pooler) if pooler else identifying_columns(store)
-        checked = Checked.by(fixed.check, store.images)
-        checks = (checked.by_unit(slices.index) if slices else checked).columns()
-        return write_explanations(found, pd.DataFrame(names).join(found.table()).assign(**checks), folder)
+        table = pd.DataFrame(names).join(found.table(checked)).assign(**checked.columns())
+        return write_explanations(found, table, folder)
 
 
 def run_explain(out: Location, **arguments: Any) -> None:

@@ -108,7 +108,9 @@ def _plan_for_labels(
 
     def write(run: Run, leakage: list[OverlapCheck], preparation: str) -> list[Overlay]:
         warn_of_new_labels(run, {OUTSIDE: store})
-        _score(model, test_set, table, run, leakage, preparation)
+        usable = np.zeros(len(store), bool)
+        usable[test_set.rows] = model.usable(store, test_set.rows, test_set.units.index)
+        _score(model, test_set.among(usable), table, run, leakage, preparation)
         save_labels(run, {OUTSIDE: store}, {name: task}, renames)
         return []
 
@@ -164,7 +166,11 @@ def add_input_checks(model: Model, store: Store, rows: np.ndarray, run: Run) -> 
     if count := checked.rejected.sum():
         warn(
             f"The input check rejects {count:,} of the {len(rows):,} scans, which input_checks.csv lists. "
-            "They are scored like any other, though `predict` would give them no answer.",
+            + (
+                "As in `predict`, a unit is scored on its other slices, if it has any."
+                if isinstance(model, LabelModel) and model.head.pooler
+                else "They are scored like any other, though `predict` would give them no answer."
+            ),
             "rejected-scans",
         )
 

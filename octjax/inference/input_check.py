@@ -24,9 +24,10 @@ from octjax.storage.checked_rows import release
 OK, UNFAMILIAR, REJECTED = STATUSES = "ok", "unfamiliar", "rejected"
 SPOILT = {
     "blank": "it is blank or shows only noise",
-    "upside down": "it looks upside down",
-    "turned": "it looks turned on its side",
-    "negative": "it looks like a negative",
+    # Photographs and documents set these heads off too, and turning them would not help.
+    "upside down": "it is upside down, or another kind of picture",
+    "turned": "it is not upright, or is another kind of picture",
+    "negative": "it is a negative, or another kind of picture",
     **dict.fromkeys(("clouds", "shapes", "layers"), "it is another kind of picture"),
 }
 """Each has a head, which tells the training scans from such pictures."""
@@ -125,8 +126,8 @@ class Checked(NamedTuple):
         return found
 
     def usable(self, index: np.ndarray) -> np.ndarray:
-        """Returns the rows of the slices by which units are judged. A unit that has none keeps them all."""
-        return np.flatnonzero(~self.rejected | (np.bincount(index, ~self.rejected) == 0)[index])
+        """Marks the slices by which units are judged. A unit that has none keeps them all."""
+        return ~self.rejected | (np.bincount(index, ~self.rejected) == 0)[index]
 
     def blanked(self, answers: np.ndarray) -> pd.Series:
         return pd.Series(answers).mask(self.rejected)

@@ -260,15 +260,24 @@ class LabelModel(Model):
         """Returns the head's outputs for these scans or, in the order of `group_scans`, for their units."""
         table = None if (table := self.table(store)) is None else table[rows]
         inputs = self.inputs(x.embed_rows(store.images, rows, quiet=False)) if (x := self.encoder) else None
-        return self.outputs_of(self.joined(inputs, table), store.scans, rows)
+        usable = (
+            self.usable(store, rows, group_scans(store.scans, rows, self.per)) if self.head.pooler else None
+        )
+        return self.outputs_of(self.joined(inputs, table), store.scans, rows, usable)
+
+    def usable(self, store: Store, rows: np.ndarray, index: np.ndarray) -> np.ndarray:
+        """Marks the scans that count, given each one's unit. A model of units leaves out rejected slices."""
+        if not (self.check and self.head.pooler):
+            return np.ones(len(rows), bool)
+        return Checked.by(self.check, store.images, rows).usable(index)
 
     def outputs_of(
         self, inputs: Features, scans: pd.DataFrame, rows: np.ndarray, usable: np.ndarray | None = None
     ) -> Outputs:
-        """Does the same, given the head's `inputs` for these rows. Units pool only any `usable` places."""
+        """Does the same, given the head's `inputs` for these rows. Units pool only those marked `usable`."""
         if not (pooler := self.head.pooler):
             return self.head.probe(inputs)
-        kept = np.arange(len(rows)) if usable is None else usable
+        kept = np.arange(len(rows)) if usable is None else np.flatnonzero(usable)
         index, positions = group_scans(scans, rows, pooler.unit), slice_positions(scans)[rows[kept]]
         return pooler.over(self.head.probe, self.target, lambda x: inputs[kept[x]], positions, index[kept])
 

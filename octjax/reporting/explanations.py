@@ -15,6 +15,7 @@ from octjax.common.spreadsheets import as_csv
 from octjax.evaluation.explain.activation_maps import ActivationMaps
 from octjax.evaluation.explain.explanations import Explanations, worst_errors
 from octjax.evaluation.explain.slices import Slices
+from octjax.inference.input_check import REJECTED
 from octjax.inference.scans import identifying_columns
 from octjax.reporting.rendering import TEMPLATES
 from octjax.storage.store import Store
@@ -122,7 +123,8 @@ def _write_pages(found: Explanations, table: pd.DataFrame, limit: float, folder:
     pages = [scans[start : start + SCANS_PER_PAGE] for start in scans[::SCANS_PER_PAGE]]
     errors = int(table["error_rank"].count()) if found.truth else 0
     shared = {"found": found, "limit": limit, "errors": errors, "pages": pages, "picture": _picture}
-    shared["labelled"] = int(table["truth"].count()) if found.truth else 0
+    shared["labelled"] = len(table.dropna(subset=["truth", "predicted"])) if found.truth else 0
+    shared["rejected"] = int(table["input_check"].eq(REJECTED).sum())
     shown: list[Iterable[int]] = [worst_errors(table, bool(found.model.target.class_names)), *pages]
     for number, rows in enumerate(shown):
         cards = [(row, table.iloc[row].dropna().to_dict(), _similar(found, row)) for row in rows]

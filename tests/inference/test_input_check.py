@@ -81,7 +81,7 @@ def test_a_rejected_scan_has_a_reason_and_no_answer_in_a_file_or_in_onnx(supervi
     with warned("rejected-scans"):
         table = octjax.predict(file, as_files(mixed, tmp_path / "scans"))
     assert list(table["input_check"] == "rejected") == [False] * 5 + [True] * 2
-    assert table["input_check_reason"][6] == "it looks like a negative"
+    assert table["input_check_reason"][6] == "it is a negative, or another kind of picture"
     answers = table.filter(like="stage ")
     assert answers[:5].notna().all(axis=None) and answers[5:].isna().all(axis=None)
     unchecked = octjax.predict(file, tmp_path / "scans", skip_input_check=True)
@@ -92,6 +92,10 @@ def test_a_rejected_scan_has_a_reason_and_no_answer_in_a_file_or_in_onnx(supervi
         table["input_check"]
     )
     assert list(found["predicted"][5:]) == [-1, -1]
+    assert "2 for a rejected picture" in (tmp_path / "model.onnx.md").read_text("utf-8")
+    explained = octjax.explain(file, tmp_path / "scans", tmp_path / "pages")
+    assert list(explained.filter(regex="^predicted|^risk").isna().all(axis=1)) == [False] * 5 + [True] * 2
+    assert (tmp_path / "pages/page-1.html").read_text("utf-8").count("No answer") == 2
     assert list(octjax.predict(file, as_files(0 * mixed[:1], tmp_path / "black"))["input_check"]) == [
         "rejected"
     ]
@@ -113,6 +117,34 @@ def test_a_volume_is_judged_on_its_usable_slices(model, mixed, tmp_path):
     assert table["input_check_reason"][1].startswith("2 of its 7 scans were rejected")
     answer = in_onnx(file, mixed)
     np.testing.assert_allclose(np.r_[answer()["risks"], answer(slice(4, 7))["risks"]], risks[1:], atol=1e-3)
+    with pytest.raises(Exception, match="at most 2048 slices"):
+        answer(np.zeros(2_049, int))
+
+
+@pytest.mark.parametrize("method", ["mean", "max"])
+def test_validate_and_explain_leave_out_the_slices_that_predict_does(method, model, mixed, tmp_path):
+    head = replace(model.head, pooler=Pooler("visit", method))
+    save_models([replace(model, head=head)], file := tmp_path / "model.safetensors")
+    for name, part in {"a": mixed[:3], "b": mixed[2:], "c": mixed[5:]}.items():
+        np.save(tmp_path / f"{name}.npy", part[..., 0])
+    listed = {"path": ["a.npy", "b.npy", "c.npy"], "patient_id": list("abc")}
+    pd.DataFrame(listed | {"stage": model.target.class_names[:3]}).to_csv(tmp_path / "m.csv", index=False)
+    store = octjax.prepare(tmp_path / "m.csv", tmp_path / "store", size=(32, 40), slices="all")
+    risks = octjax.predict(file, store).filter(like="risk of").to_numpy()
+
+    explained = octjax.explain(file, store, tmp_path / "pages")
+    np.testing.assert_allclose(explained.filter(like="risk of"), risks, atol=1e-5)
+    assert np.isnan(explained["error_rank"].astype(float)[2]) and explained["deciding 1 slice"][1] < 3
+    assert list(pd.read_csv(tmp_path / "pages/slices.csv")["adds"][6:8]) == [0, 0]
+
+    run = octjax.validate(file, store, tmp_path / "run", resamples=20)
+    scored = run.table("predictions").drop_duplicates("unit_id").filter(like="unit_risk").to_numpy()
+    np.testing.assert_allclose(scored[:2], risks[:2], atol=1e-5)
+    assert np.isfinite(scored[2]).all() and run.table("input_checks")["input_check"].eq("rejected").sum() == 4
+    assert "scored on its other slices" in (run.path / "report.html").read_text("utf-8")
+    np.testing.assert_allclose(
+        head.calibration.risks(load_model(file).outputs(store, np.arange(len(store)))), scored, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("run", ["second_release/surfaces", "release_v1/unet"])

@@ -13,6 +13,7 @@ from octjax.errors import InputError, warn
 from octjax.evaluation.explain.activation_maps import ActivationMaps
 from octjax.evaluation.explain.slices import Slices
 from octjax.evaluation.scoring.renaming import renamed, renames_by_task, their_classes, unmatched_warning
+from octjax.inference.input_check import Checked
 from octjax.inference.labels import LabelModel
 from octjax.inference.reference import Features
 from octjax.storage.store import Store
@@ -122,11 +123,12 @@ class Explanations:
     """For a model of a unit, the scans like the slice that decided most."""
     slices: Slices | None = None
 
-    def table(self) -> pd.DataFrame:
+    def table(self, checked: Checked) -> pd.DataFrame:
         """Returns a row for each scan or unit. `error_rank` is 1 for the worst error, and blank for none."""
         maps, slices = self.maps, self.slices
         rows, index = (slices.deciding[:, 0], slices.index) if slices else (np.arange(len(self.store)),) * 2
-        columns = self.model.answers(slices.outputs if slices else self.model.head.probe(maps.features))
+        answers = self.model.answers(slices.outputs if slices else self.model.head.probe(maps.features))
+        columns = {name: checked.blanked(x) for name, x in answers.items()}
         table = pd.DataFrame({"predicted": next(iter(columns.values()))} | columns)
         if self.truth:
             table = table.assign(truth=self.truth.values.array[rows], label=self.truth.labels.array[rows])
@@ -140,7 +142,7 @@ class Explanations:
 
     def _errors(self, table: pd.DataFrame) -> pd.Series:
         """Returns the size of each error: the risk given to the wrong classes, or the absolute difference."""
-        wrong = table[table["truth"].notna() & table["truth"].ne(table["predicted"])]
+        wrong = table[table["truth"].ne(table["predicted"])].dropna(subset=["truth", "predicted"])
         if not (names := self.model.target.class_names):
             return (wrong["truth"] - wrong["predicted"]).abs()
         if positive := self.model.target.positive_class:

@@ -61,10 +61,13 @@ class Slices:
         return Volume(rows[np.argsort(self.positions[rows], kind="stable")], is_raster, float(aspect))
 
 
-def explain_slices(model: LabelModel, store: Store) -> tuple[ActivationMaps, Slices]:
+def explain_slices(
+    model: LabelModel, store: Store, usable: np.ndarray | None = None
+) -> tuple[ActivationMaps, Slices]:
     """Returns a map of each slice. Those of a unit, and their constants, add up to the unit's output.
 
-    A slice's constant is its part of the output for a unit of average training slices.
+    A slice's constant is its part of the output for a unit of average training slices. Any that is not
+    marked `usable` adds nothing.
     """
     pooler, probe, target, everything = (
         model.head.pooler,
@@ -75,11 +78,12 @@ def explain_slices(model: LabelModel, store: Store) -> tuple[ActivationMaps, Sli
     assert pooler is not None
     features = model.backbone.embed_rows(store.images, everything, quiet=False)
     index, positions = group_scans(store.scans, everything, pooler.unit), slice_positions(store.scans)
-    outputs = pooler.over(probe, target, features, positions, index)
+    usable = np.ones(len(store), bool) if usable is None else usable
+    outputs = model.outputs_of(features, store.scans, everything, usable)
     explained = model.head.leading_output(outputs)[index]
     shares, weights, slopes = np.empty(len(store)), np.empty(len(store)), np.empty_like(features)
     for places in by_size(index):
-        chosen, units = explained[places], (features[places], positions[places], np.ones(places.shape, bool))
+        chosen, units = explained[places], (features[places], positions[places], usable[places])
         shares[places] = _of(pooler.shares(probe, target, *units), chosen)
         weights[places], slopes[places] = _slopes(model, pooler, units, chosen)
 
@@ -95,7 +99,8 @@ def explain_slices(model: LabelModel, store: Store) -> tuple[ActivationMaps, Sli
     if pooler.method == "features" and target.positive_class and model.head.calibration:
         towards = 2 * model.head.calibration.decide(outputs) - 1
     volumes = volume_codes(store.scans).reindex(everything, fill_value=-1).to_numpy()
-    slices = Slices(index, positions, volumes, adds, outputs, _deciding(index, towards[index] * adds))
+    deciding = _deciding(index, np.where(usable, towards[index] * adds, -np.inf))
+    slices = Slices(index, positions, volumes, adds, outputs, deciding)
     return ActivationMaps(maps, constant, shares, explained, model.output_names, features, *axes), slices
 
 
@@ -109,7 +114,7 @@ def _slopes(
         weights = _of(pooler.weights(probe, model.target, *units), chosen)
         return weights, weights[..., None] * columns
     parts = zip(statistic_weights(features, mask), np.split(columns, 3, axis=2), strict=True)
-    return mask / mask.shape[1], np.sum([factor * part for factor, part in parts], axis=0)
+    return mask / mask.sum(axis=1, keepdims=True), np.sum([factor * part for factor, part in parts], axis=0)
 
 
 def _of(values: Float[np.ndarray, "units slices outputs"], chosen: np.ndarray) -> np.ndarray:
