@@ -24,6 +24,7 @@ from octjax.inference.load import load_encoder
 from octjax.ingest.staging import staged_folder
 from octjax.reporting.sheets import PAGE, adding_command, write_sheet
 from octjax.runtime.compilations import keep_compilations
+from octjax.storage.derived import Formula
 from octjax.storage.outputs import check_output_folder
 from octjax.storage.store import Store, open_store
 from octjax.storage.task import Task
@@ -66,6 +67,11 @@ def audit(
         raise BadOption(f"--seed takes a whole number, 0 or more, not {seed!r}.")
     check_output_folder(out := local_path(out), [encoder, store])
     [task] = resolve_tasks({label: Task.parse(label)}, store := open_store(store), (), codes).values()
+    if Formula.parse(task.label):
+        raise InputError(
+            f"{label} is worked out, so it cannot be corrected. Audit {' and then '.join(task.columns)}.",
+            "no-audit",
+        )
     labels = read_labels(task, decoded(store, task.codes))
     target, rows = labels.target, np.flatnonzero(labels.known)
     if task.is_forecast or not (target.class_names or labels.targets.shape[1] == 1):

@@ -17,7 +17,7 @@ from octjax.reporting.sheets import PAGE, adding_command, write_sheet
 from octjax.runtime.compilations import keep_compilations
 from octjax.storage.outputs import check_output_folder
 from octjax.storage.roles import NOT_LABELS, PURPOSE, column_name
-from octjax.storage.splits import is_measurement
+from octjax.storage.splits import SPLITS, is_measurement
 from octjax.storage.store import Store, open_store
 
 MOST_VALUES = 20
@@ -69,7 +69,9 @@ def select(
     scans = (store := open_store(store)).scans
     patients, given = pd.factorize(scans["group_id"])[0], scans.reindex(columns=[label])[label]
     fresh = ~np.isin(patients, patients[given.notna()])
-    pools = {name: np.flatnonzero(fresh & scans["split"].eq(name)) for name in ("train", "val", "test")}
+    if label in scans and PURPOSE in scans:  # or a scan that the grader left blank would come again
+        fresh &= ~scans[PURPOSE].isin(SPLITS).to_numpy()
+    pools = {name: np.flatnonzero(fresh & scans["split"].eq(name)) for name in SPLITS}
     if (left := len(set(patients[pools["train"]]))) < count:
         raise InputError(
             f"Only {left:,} training patients have no {label} yet. Lower --count, or name a new column with "

@@ -14,12 +14,14 @@ from octjax.storage.overlap import check_overlap
 from octjax.storage.roles import PURPOSE
 from octjax.storage.splits import SPLITS
 from octjax.storage.store import Store
-from octjax.storage.task import Task
+from octjax.storage.task import Task, label_column
+from octjax.targets.codes import decoded
 from octjax.training.config.evaluation_spec import EvaluationSpec
 
 PATIENTS_A_FOLD, MOST_FOLDS = 10, 5
 MOST_CHOSEN = 0.2
-"""With no greater share of chosen patients, as in a column that `select` was not run for, none counts."""
+"""A column's labels count as chosen if over this share of its training patients were chosen, and over this
+share of the training scans lack it. A column that everyone has is none that `select` was run for."""
 _CHOSEN = "octjax select chose its labels. "
 _SEEN = "an encoder may have learnt from its scans, which pretrain's --exclude-labelled prevents. "
 
@@ -45,9 +47,11 @@ BY_SPLITS = Testing()
 
 def was_chosen(scans: pd.DataFrame, labelled: np.ndarray) -> bool:
     """Whether `select` chose so many of the training split's labels that they are no sample of the cohort."""
-    train = scans.reindex(columns=["group_id", PURPOSE])[scans["split"].eq("train") & labelled]
+    trains = scans["split"].eq("train")
+    train = scans.reindex(columns=["group_id", PURPOSE])[trains & labelled]
     chosen = train["group_id"][train[PURPOSE].eq("train")]
-    return chosen.nunique() > MOST_CHOSEN * train["group_id"].nunique()
+    lacking = trains.sum() - len(train) > MOST_CHOSEN * trains.sum()
+    return bool(lacking) and chosen.nunique() > MOST_CHOSEN * train["group_id"].nunique()
 
 
 def testing_for(
@@ -58,9 +62,10 @@ def testing_for(
     It then tests all labelled patients, or only those of val and test, or else leaves the splits as they are.
     """
     scans, columns = store.scans, [task.label for task in tasks.values()]
-    if any(task.is_forecast or task.label not in scans for task in tasks.values()):
+    if any(task.is_forecast or not set(task.columns) <= set(scans) for task in tasks.values()):
         return BY_SPLITS
-    labelled, train = scans[columns].notna().any(axis="columns").to_numpy(), scans["split"].eq("train")
+    given = [label_column(decoded(store, task.codes), task.label).notna() for task in tasks.values()]
+    labelled, train = np.any(given, axis=0), scans["split"].eq("train")
 
     def patients(marked: np.ndarray | pd.Series) -> int:
         return scans["group_id"][labelled & marked].nunique()

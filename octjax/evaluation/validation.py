@@ -29,7 +29,7 @@ from octjax.statistics import estimate, share
 from octjax.storage.run import Run
 from octjax.storage.store import Store
 from octjax.storage.summary import OUTSIDE, EncoderSummary, FeatureShift, OverlapCheck, Summary, Validation
-from octjax.storage.task import label_column
+from octjax.storage.task import label_column, names_sides
 from octjax.targets.base import OF_OUTPUTS
 from octjax.targets.codes import NUMBERS, as_codes, decoded
 from octjax.targets.segmentation.base import Overlay
@@ -99,7 +99,7 @@ def _plan_for_labels(
         renames = renames_by_task({name: task}, [read := decoded(store, task.codes)], truth.renames)
         test_set = TestSet.outside(name, OUTSIDE, read, task, scoring, renames[name], whole=bool(pooler))
         test_set = test_set.met_by(pooler) if pooler else test_set
-        if "=" not in name:  # with which the user chose its sides
+        if not names_sides(name):
             test_set.check_order()
     check_geometry(test_set.labels, model.preparation["size"], model.surfaces, store, "The model")
     table = model.table(store, task.codes)

@@ -185,6 +185,11 @@ class Task:
         return [self.label, *self.outcome_columns, *filter(None, [self.at_risk_label, origin])]
 
 
+def names_sides(label: str) -> bool:
+    """Whether a `--label` chooses the classes of its two sides, unlike `va>=70`."""
+    return "=" in label and not Formula.parse(label)
+
+
 def checked_horizons(days: Any) -> tuple[float, ...]:
     """Returns one horizon or several, in order."""
     given = np.ravel(days)

@@ -97,6 +97,16 @@ def test_planted_errors_of_classes_and_of_measurements_come_first(store, stages,
     assert set(sheet["path"][: len(wrong)]) == set(store.scans["path"][wrong])
     with refused("no-audit"):
         octjax.audit(small_start(), store, tmp_path / "time", label="conversion_date@time")
+    with refused("no-audit", "Audit age."):
+        octjax.audit(small_start(), store, tmp_path / "cut", label="age>=70")
+
+
+def test_a_scan_that_the_grader_left_blank_does_not_come_again(store, stages, tmp_path):
+    first = octjax.select(small_start(), store, tmp_path / "a", count=4, label="grade")
+    marks = store.scans["path"].map(first.set_index("path")["purpose"])
+    store = replace(store, scans=store.scans.assign(purpose=marks, grade=np.nan))
+    again = octjax.select(small_start(), store, tmp_path / "b", count=4, label="grade")
+    assert len(again) == 8 and not again["path"].isin(first["path"]).any()
 
 
 def test_a_patients_own_scans_do_not_vouch_for_their_label(store):

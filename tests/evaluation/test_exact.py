@@ -218,3 +218,10 @@ def test_an_outside_cohorts_columns_are_checked_as_new_scans_are(clinic, make_cl
         with refused("bad-covariate", "east/", "another unit"):
             other = east.changed(age=east.store.scans["age"] * factor)
             evaluate_clinic(clinic, [other], label="ill", covariate="age", codes="age=numbers")
+
+
+def test_a_cut_off_does_not_say_which_of_a_patients_eyes_is_the_worse(clinic, evaluate_clinic):
+    with refused("grade-order", "--grades"):
+        evaluate_clinic(clinic, label="thickness>=250", unit="patient")
+    with refused("bad-classes", "another cut-off."):
+        evaluate_clinic(clinic, label="thickness>=2500")

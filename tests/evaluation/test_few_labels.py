@@ -156,3 +156,13 @@ def test_a_sheets_marks_do_not_count_for_a_column_that_nearly_everyone_has(clini
     scans = clinic.store.scans.assign(purpose=clinic.store.scans["split"][:120:4])
     assert few_labels.was_chosen(scans, scans.index < 120)  # whole eyes, as with --unit
     assert not few_labels.was_chosen(scans, scans.index != 1)
+    half = scans.assign(purpose=scans["split"][:500:4])
+    assert not few_labels.was_chosen(half, scans.index != 1)
+
+
+def test_a_cut_off_or_a_coded_column_is_tested_as_a_plain_one_is(clinic, tmp_path):
+    spec, scans = spec_for(tmp_path, "label_efficiency:smoke", "evaluate"), clinic.store.scans
+    kept = scans.index < 240
+    store = clinic.changed(va=scans["age"].where(kept), coded=scans["age"].where(kept, 999)).store
+    for task in Task("va"), Task("va>=70"), Task("coded", codes=("coded=999",)):
+        assert few_labels.testing_for(store, {"": task}, [Source("random:resnet18")], spec).folds == 5

@@ -18,6 +18,7 @@ from octjax.common.spreadsheets import as_text
 from octjax.errors import InputError, some
 from octjax.metrics import Metric, Score, Weights
 from octjax.statistics import Draws, share, with_a_guess
+from octjax.storage.derived import Formula
 from octjax.storage.store import Store
 from octjax.storage.task import Task, classes_present, label_column
 from octjax.targets.base import UNITS, Fit, Outputs, Pooling, Predictions, Target, Targets, by_unit
@@ -48,10 +49,10 @@ class Classification(Target):
         classes_present(store, task.label, tuple(x for x in sides + task.classes if x not in listed))
         classes = task.classes or present
         if not sides and not 2 <= len(classes) <= (2 if cls is Binary else MOST_CLASSES):
+            other = f"column, or the positive classes with --label {task.label}=CLASS,CLASS"
             raise InputError(
                 f'{store.path}, column "{task.label}": its {len(classes):,} classes ({some(list(classes))}) '
-                "make no task. Choose another column, or the positive classes with "
-                f"--label {task.label}=CLASS,CLASS.",
+                f"make no task. Choose another {'cut-off' if Formula.parse(task.label) else other}.",
                 "bad-classes",
             )
         _check_names(task, store, present)
@@ -184,6 +185,7 @@ class Binary(Classification):
         normal = [is_normal(side, task.label) for side in (task.negative, task.positive)]
         # The code of the class that a unit has if any of its scans has, or None if the task does not say.
         worse = 1 if task.is_forecast else normal.index(False) if sum(normal) == 1 else None
+        worse = None if Formula.parse(task.label) else worse  # To reach a cut-off may be good or bad.
         worse = int(task.grades[-1] in task.positive) if task.grades else worse
         worst, extreme, side = ("min", "lowest", "negative") if worse == 0 else ("max", "highest", "positive")
         how, score = ("mean", "mean") if how == "mean" else (worst, extreme)

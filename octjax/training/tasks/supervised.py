@@ -24,7 +24,7 @@ from octjax.inference.reference import Features, FeatureStatistics, internal_res
 from octjax.statistics import estimate, patient_weights
 from octjax.storage.run import Run
 from octjax.storage.store import Store
-from octjax.storage.task import Task
+from octjax.storage.task import Task, names_sides
 from octjax.targets.base import Outputs, Predictions, Target, Targets, mean_loss
 from octjax.targets.kinds import Labels, read_labels, target_class
 from octjax.targets.units import Units, group_scans, slice_positions
@@ -135,7 +135,7 @@ class SupervisedTask(TrainingTask):
             Labels(target, np.array(terms.sums)[:0]) if store is None else read_labels(terms.label, store)
         )
         if store is not None and spec.unit != "scan":
-            sides_chosen = "=" in label or bool(spec.task.positive + spec.task.negative)
+            sides_chosen = names_sides(label) or bool(spec.task.positive + spec.task.negative)
             labels = labels_to_learn(labels, store, spec.unit, spec.pooling, sides_chosen)
         if target.positive_class:
             logger.info(f"{name}: the positive class is {target.positive_class!r}.")
