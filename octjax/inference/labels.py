@@ -233,7 +233,8 @@ class LabelModel(Model):
                 jax.jit(self.apply)(self.variables, scans, None, covariates)
             ),
             tuple(self.preparation["size"]) * self.takes_scans,
-            not (self.preparation["spacing_um"] or self.preparation["remove_white_borders"]),
+            self.takes_scans
+            and not (self.preparation["spacing_um"] or self.preparation["remove_white_borders"]),
             about,
             (lambda slices, count: named(self._answer(slices, count))) if self.head.pooler else None,
             example_table(self.head.covariates) if self.covariates else None,
