@@ -166,3 +166,21 @@ def test_a_cut_off_or_a_coded_column_is_tested_as_a_plain_one_is(clinic, tmp_pat
     store = clinic.changed(va=scans["age"].where(kept), coded=scans["age"].where(kept, 999)).store
     for task in Task("va"), Task("va>=70"), Task("coded", codes=("coded=999",)):
         assert few_labels.testing_for(store, {"": task}, [Source("random:resnet18")], spec).folds == 5
+
+
+@pytest.mark.parametrize("more", [{}, {"cross_validate": 2}, {"unit": "eye", "sensitivity": 0.8}])
+def test_a_tested_patients_scans_and_columns_move_no_risk_or_decision_in_their_fold(
+    more, clinic, evaluate_clinic
+):
+    scans = clinic.store.scans
+    few, theirs = clinic.changed(ill=scans["ill"].where(scans.index < 400)), scans["patient_id"] == "north3"
+    other = few.changed(age=scans["age"].mask(theirs, 61), sex=scans["sex"].mask(theirs))
+    other = replace(other, features=clinic.features + 3 * theirs.to_numpy()[:, None])
+    asked = {"config": ONCE, "label": "ill", "covariate": ["age", "sex"]} | more
+    before, after = (
+        pd.read_csv(evaluate_clinic(x, **asked)[0].path / "predictions.csv") for x in (few, other)
+    )
+    own, fold = before["patient_id"] == "north3", before.reindex(columns=["fold"])["fold"].fillna(0)
+    beside = ~own & fold.isin(fold[own])
+    assert beside.sum() > 400 and (before["risk"] != after["risk"])[own].all()
+    pd.testing.assert_frame_equal(before[beside], after[beside], atol=1e-6)
