@@ -77,7 +77,8 @@ class InputCheck:
         """Returns the `findings` as a pure function, which JAX can trace."""
         with full_precision():
             grey = scans.astype(jnp.float32).mean(axis=3) / 255
-            return self.findings(textures(jax.image.resize(grey, (len(scans), SIDE, SIDE), "bilinear")))
+            down, across = (jax.vmap(_resampling)(grey.max(axis) > 0) for axis in (2, 1))
+            return self.findings(textures(down @ grey @ across.swapaxes(1, 2)))
 
     def __call__(self, scans: Iterable[np.ndarray]) -> Findings:
         """Returns the `findings` for uint8 scans of any sizes, a batch at a time."""
@@ -164,8 +165,10 @@ def withheld(answers: dict[str, Any], findings: Any) -> dict[str, Array]:
 
 
 def thumbnail(scan: UInt8[np.ndarray, "height width channels"]) -> Float[np.ndarray, "side side"]:
+    """Leaves out any padding, whose edges would outweigh the picture's own textures."""
     channels = np.moveaxis(np.atleast_3d(scan), 2, 0)
-    grey = Image.fromarray(sum(channels[1:], channels[0].astype(np.float32)))
+    total = sum(channels[1:], channels[0].astype(np.float32))
+    grey = Image.fromarray(total[tuple(slice(*_unpadded(total.max(axis) > 0)) for axis in (1, 0))])
     return np.asarray(grey.resize((SIDE, SIDE), Image.Resampling.BILINEAR)) / (255 * len(channels))
 
 
@@ -198,6 +201,22 @@ def textures(thumbnails: Any) -> Any:
         parts.append(jnp.log(contrast.mean((1, 2)) + 3e-3))
         images = images.reshape(len(images), half := images.shape[1] // 2, 2, half, 2, 1).mean((2, 4))
     return jnp.concatenate(parts, axis=1)
+
+
+def _unpadded(lit: Any) -> tuple[Any, Any]:
+    """Returns where a picture starts and ends along an axis. `prepare` pads both sides alike, with black."""
+    xp, before, after = lit.__array_namespace__(), (1 * lit).argmax(), (1 * lit)[::-1].argmax()
+    return xp.minimum(before, after + (after > 0)), len(lit) - xp.minimum(after, before)
+
+
+def _resampling(lit: Array) -> Float[Array, "side length"]:
+    """Returns the weights by which `thumbnail` crops and resizes one axis."""
+    (start, end), sources = _unpadded(lit), np.arange(len(lit), dtype=np.float32)[None] + 0.5
+    step = (end - start) / SIDE
+    centres = start + step * (np.arange(SIDE, dtype=np.float32)[:, None] + 0.5)
+    weights = jax.nn.relu(1 - abs(sources - centres) / jnp.maximum(step, 1))
+    weights = jnp.where((sources > start) & (sources < end), weights, 0)
+    return weights / weights.sum(axis=1, keepdims=True)
 
 
 def _read(images: np.ndarray, rows: np.ndarray) -> Iterable[np.ndarray]:

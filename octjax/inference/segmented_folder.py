@@ -38,6 +38,7 @@ from octjax.inference.model import Request
 from octjax.ingest.decoding import scaled_uncropped
 from octjax.ingest.new_scans import THREADS, NewScans
 from octjax.ingest.options import Options
+from octjax.ingest.resizing import Resizing
 from octjax.ingest.staging import staged_folder
 from octjax.storage.outputs import check_output_folder
 from octjax.storage.roles import (
@@ -150,7 +151,7 @@ def _segment_each(
     def read(row: int, pixels: np.ndarray, spacing_um: tuple[float, float]) -> tuple[int, Any, Any]:
         scaled, size = scaled_uncropped(pixels, spacing_um, settings), pixels.shape[:2]
         if check:
-            findings[row] = check.one(scaled)
+            findings[row] = _finding(check, scaled, settings.size)
         if findings.get(row, 0) > 1 or not (write := begin(row, names[row], pixels)):
             return row, None, None
         return row, scaled, lambda found: (row, write(target.finish(found, scaled.shape[:2], size)))
@@ -176,6 +177,16 @@ def _segment_each(
     if blank:
         warn(f"Left out {len(blank):,} blank scans: {some(list(dict.fromkeys(blank)))}.", "blank-scans")
     return written, findings
+
+
+def _finding(check: InputCheck, scaled: np.ndarray, size: tuple[int, int]) -> int:
+    """The check learnt from scans that were cropped to `size`, but the U-Net sees the whole scan.
+
+    So a scan is cropped alike, and gets a second look if the crop may have missed its retina.
+    """
+    pixels, shape = scaled[..., 0] if scaled.shape[2] == 1 else scaled, (len(scaled), scaled.shape[1])
+    found = check.one(Resizing(shape, shape, size).image(pixels))
+    return 1 if found > 1 and check.one(scaled) < 2 else found
 
 
 def _map_writer(folder: Path) -> _Begin:

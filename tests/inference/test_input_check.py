@@ -76,6 +76,20 @@ def test_spoilt_scans_are_rejected_and_mirrored_ones_are_not(model, store):
     np.testing.assert_array_equal(jax.jit(model.check.apply)(both), model.check(both))
 
 
+def test_a_late_blink_is_rejected_and_a_deep_scan_is_not(model, store):
+    scans = store.images[rows(store, "test")]
+    blinks = np.where(np.arange(40)[:, None] < 6, scans, np.quantile(scans, 0.2).astype(np.uint8))
+    deep = np.pad(scans, [(0, 0), (32, 32), (0, 0), (0, 0)], "edge")
+    assert np.mean(model.check(blinks) > 1) > 0.9 and np.mean(model.check(deep) > 1) < 0.05
+
+
+def test_padding_changes_no_finding(model, mixed):
+    """A store at a spacing pads small scans, and junk too."""
+    padded = np.pad(mixed, [(0, 0), (17, 16), (30, 30), (0, 0)])
+    np.testing.assert_array_equal(thumbnail(padded[0]), thumbnail(mixed[0]))
+    np.testing.assert_array_equal(jax.jit(model.check.apply)(padded), model.check(mixed))
+
+
 def test_a_rejected_scan_has_a_reason_and_no_answer_in_a_file_or_in_onnx(supervised_run, mixed, tmp_path):
     octjax.export(supervised_run.path, file := tmp_path / "model.safetensors", model=True)
     with warned("rejected-scans"):
@@ -164,6 +178,20 @@ def test_a_segmentation_draws_and_measures_nothing_on_junk(run, model, mixed, tm
     for _ in range(2):
         only_junk = octjax.predict(file, tmp_path / "scans" / "06.png", out, overwrite=True)
         assert list(only_junk["input_check"]) == ["rejected"]
+
+
+def test_a_segmentation_at_a_spacing_checks_the_centre_and_then_the_whole_scan(model, store, tmp_path):
+    older, scans = load_model(FIXTURES / "second_release/surfaces"), store.images[rows(store, "test")[:3]]
+    very_deep, off_centre = (
+        np.pad(scans, [(0, 0), x, (0, 0), (0, 0)], "edge") for x in [(160, 160), (0, 64)]
+    )
+    folder = as_files([*very_deep, *off_centre, 255 - off_centre[0]], tmp_path / "scans")
+    preparation = older.preparation | {"size": [32, 40], "spacing_um": [10, 10]}
+    save_models(
+        [replace(older, check=model.check, preparation=preparation)], file := folder / "m.safetensors"
+    )
+    table = octjax.predict(file, folder, tmp_path / "out", source_spacing_um=(10, 10))
+    assert list(table["input_check"] == "rejected") == [False] * 6 + [True]
 
 
 def test_validate_counts_rejected_scans_and_still_scores_them(supervised_run, store, tmp_path):

@@ -125,7 +125,7 @@ def _are_layered(scans: np.ndarray) -> bool:
 
 def _varied(scan: Picture, rng: Random) -> Picture:
     """Returns the scan as another device might show it: zoomed, tilted, mirrored, or with a white border."""
-    down, across = np.exp(-rng.uniform([-0.5, -0.3], [0.8, 0.3])) * [1, rng.choice([-1, 1])]
+    down, across = np.exp(-rng.uniform([-1.1, -0.3], [0.8, 0.3])) * [1, rng.choice([-1, 1])]
     signal = (scan - scan.min()).mean(axis=1) ** 2 + 1e-9
     matrix = np.array([[across, 0], [down * rng.normal(0, 0.15), down]])
     centre = SIDE * (0.5 + rng.uniform(-1, 1, 2) * [0.05, 0.25])
@@ -143,7 +143,13 @@ def _varied(scan: Picture, rng: Random) -> Picture:
 
 
 def _blank(scan: Picture, rng: Random) -> Picture:
+    """Returns a dim trace of the scan under noise or, as after a late blink, a narrow strip of it."""
     trace, level, noise = rng.random(3) ** 2
+    if rng.random() < 0.3:
+        kept = abs(_ACROSS - rng.uniform(-0.5, 0.5)) < rng.uniform(0.03, 0.15)
+        return np.where(kept, scan, np.sort(scan, None)[scan.size // 5] + _noise(rng, 0.02 * noise)).clip(
+            0, 1
+        )
     return (0.1 * trace * scan + level + _noise(rng, 0.2 * noise)).clip(0, 1)
 
 
