@@ -108,14 +108,22 @@ def _plan_for_labels(
 
     def write(run: Run, leakage: list[OverlapCheck], preparation: str) -> list[Overlay]:
         warn_of_new_labels(run, {OUTSIDE: store})
-        usable = np.zeros(len(store), bool)
-        usable[test_set.rows] = model.usable(store, test_set.rows, test_set.units.index)
-        _score(model, test_set.among(usable), table, run, leakage, preparation)
+        _score(model, _of_usable_slices(model, test_set), table, run, leakage, preparation)
         save_labels(run, {OUTSIDE: store}, {name: task}, renames)
         return []
 
     record = {"tasks": {name: asdict(task)}, "rename_class": truth.renames, **asdict(scoring)}
     return PlannedTest(OUTSIDE, test_set.rows, record, write)
+
+
+def _of_usable_slices(model: LabelModel, test_set: TestSet) -> TestSet:
+    """Leaves out the slices that `predict` would, and counts them. Every unit stays."""
+    usable = model.usable(test_set.store, test_set.rows, test_set.units.index)
+    if usable.all():
+        return test_set
+    excluded = test_set.units.excluded | {"rejected by the input check": int((~usable).sum())}
+    units = replace(test_set.units.among(usable), excluded=excluded)
+    return replace(test_set, units=units, folds=test_set.folds[:, usable])
 
 
 def _score(

@@ -155,7 +155,8 @@ def test_validate_and_explain_leave_out_the_slices_that_predict_does(method, mod
     scored = run.table("predictions").drop_duplicates("unit_id").filter(like="unit_risk").to_numpy()
     np.testing.assert_allclose(scored[:2], risks[:2], atol=1e-5)
     assert np.isfinite(scored[2]).all() and run.table("input_checks")["input_check"].eq("rejected").sum() == 4
-    assert "scored on its other slices" in (run.path / "report.html").read_text("utf-8")
+    page = (run.path / "report.html").read_text("utf-8")
+    assert "scored on its other slices" in page and "rejected by the input check" in page
     np.testing.assert_allclose(
         head.calibration.risks(load_model(file).outputs(store, np.arange(len(store)))), scored, atol=1e-5
     )
