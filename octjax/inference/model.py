@@ -72,6 +72,10 @@ class Portable(NamedTuple):
     covariates: Any = None
     """If it takes clinical columns, three rows of them to test with."""
 
+    @property
+    def grey(self) -> bool:
+        return self.about["preparation"].get("channels") == 1
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Model:
@@ -181,6 +185,7 @@ class Model:
         """Warns if the store's scans were prepared unlike the training scans. Returns the warning or ""."""
         learnt, given = self.preparation, preparation(store)
         differing = [f"{name} {learnt[name]}" for name, value in given.items() if value != learnt[name]]
+        differing += ["channels 1"] * (learnt.get("channels", 3) < store.images.shape[3])
         if not differing:
             return ""
         text = f"The model learnt from scans prepared with {', '.join(differing)}, unlike these."
@@ -193,3 +198,8 @@ def preparation(store: Store) -> dict[str, Any]:
     names = "size", "spacing_um", "pixel_range", "remove_white_borders"
     values = {name: getattr(store.recorded.options, name) for name in names}
     return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+def for_channels(prepared: dict[str, Any], channels: int) -> dict[str, Any]:
+    """Has new scans made grey if the training scans were, as a pretrained encoder would see their colours."""
+    return prepared | ({"channels": 1} if channels == 1 else {})

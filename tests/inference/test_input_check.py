@@ -13,10 +13,13 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 import octjax
-from octjax.inference.files import save_models
+from octjax.augment import Preprocessing
+from octjax.inference.encoder import Encoder
+from octjax.inference.files import save_encoder, save_models
 from octjax.inference.input_check import batches_of_textures, thumbnail
 from octjax.inference.load import load_model
 from octjax.inference.pooling import Pooler
+from octjax.networks.architectures import build_network
 from octjax.training.tasks.input_fitting import as_sums, fit_input_check, from_sums
 
 pytestmark = pytest.mark.filterwarnings("ignore::octjax.errors.OctjaxWarning")
@@ -263,3 +266,19 @@ def test_real_junk_is_rejected_and_another_makers_scans_are_not(real_data, tmp_p
     cameras = [np.flatnonzero(infants.scans["path"].str.contains(x, case=False)) for x in ("retcam", "neo")]
     check = fit_input_check(infants, cameras[0], cameras[0][:0])
     assert np.mean(check(infants.images[cameras[1]]) > 1) < 0.1 and np.mean(check(other.images) > 1) > 0.9
+
+
+def test_a_model_of_grey_scans_sees_no_colour(store, mixed, tmp_path):
+    network = build_network("vit_tiny")
+    variables = {"encoder": jax.jit(network.init)(jax.random.key(0), np.zeros((1, 16, 16, 3)))}
+    save_encoder(
+        Encoder(network, Preprocessing((16, 16)), 3, variables), colour := tmp_path / "e.safetensors", 1, 1
+    )
+    config = octjax.load_config("label_efficiency:smoke", {"subsets.sizes": (), "subsets.seeds": 1})
+    run = octjax.evaluate(config, store, tmp_path / "run", label="age", encoders={"colour": colour})
+    octjax.export(run.path, file := tmp_path / "model.safetensors", model=True)
+    tinted = (mixed[:1] * [1, 0.9, 0.3]).astype(np.uint8)
+    (picture := Image.fromarray(tinted[0])).save(tmp_path / "tinted.png")
+    picture.convert("L").save(tmp_path / "grey.png")
+    ages = [octjax.predict(file, tmp_path / f"{x}.png")["age predicted"][0] for x in ("tinted", "grey")]
+    assert ages[0] == ages[1] and in_onnx(file, tinted)()["predicted"] == pytest.approx(ages[:1], rel=1e-3)

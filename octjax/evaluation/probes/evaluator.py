@@ -38,7 +38,7 @@ from octjax.inference.feature_cache import FeatureCache
 from octjax.inference.input_check import InputCheck
 from octjax.inference.labels import Head, LabelModel, synthesise
 from octjax.inference.load import best_on_validation
-from octjax.inference.model import preparation
+from octjax.inference.model import for_channels, preparation
 from octjax.inference.reference import Features, FeatureStatistics
 from octjax.storage.learnt_from import identities
 from octjax.storage.store import Store
@@ -143,7 +143,7 @@ class Evaluator:
                 task_name=protocol.name,
                 task=protocol.task,
                 head=fitted[subset].head,
-                preparation=preparation(store),
+                preparation=for_channels(preparation(store), store.images.shape[3]),
                 surfaces=store.surfaces,
                 check=self._check if encoder else None,
                 statistics=FeatureStatistics.fit(views[0][subset.train], views[0][subset.validation]),

@@ -60,7 +60,7 @@ def _translate(portable: Portable) -> onnx.ModelProto:
 
     def of_one(*row: jax.Array) -> dict[str, jax.Array]:
         batch = {name: x[None] for name, x in zip(rows, row, strict=True)}
-        batch |= {INPUT: _grey_if_nearly(batch[INPUT])} if portable.resizes else {}
+        batch |= {INPUT: _grey_if_nearly(batch[INPUT], portable.grey)} if portable.resizes else {}
         return jax.tree.map(lambda x: x[0], portable.each(**batch))
 
     traced, shapes = jax.make_jaxpr(of_one, return_shape=True)(*rows.values())
@@ -92,12 +92,12 @@ def _translate(portable: Portable) -> onnx.ModelProto:
     return model
 
 
-def _grey_if_nearly(scan: jax.Array) -> jax.Array:
+def _grey_if_nearly(scan: jax.Array, always: bool) -> jax.Array:
     """Does what `prepare` does, with Pillow's weights. Float32 holds these sums exactly."""
     red, green, blue = (scan[..., n : n + 1].astype(jnp.float32) for n in range(CHANNELS))
     grey = jnp.floor((19_595 * red + 38_470 * green + 7_471 * blue) / 2**16 + 0.5).astype(jnp.uint8)
     nearly = (abs(red - green) + abs(green - blue) + abs(blue - red)).mean() / 2 <= GREY_WITHIN
-    return jnp.where(nearly, grey, scan)
+    return jnp.where(nearly | always, grey, scan)
 
 
 def _resized(graph: Graph, height: int, width: int) -> str:
@@ -160,7 +160,10 @@ def _compare(portable: Portable, content: bytes) -> None:
         scans[0, 0, :, 0] = 255  # a grey scan with a red line
         given[INPUT] = prepared[INPUT] = scans
         if portable.resizes:
-            each = (np.atleast_3d(grey_if_nearly(Resizing(shape, size, size).image(x))) for x in scans)
+            each = (
+                np.atleast_3d(grey_if_nearly(Resizing(shape, size, size).image(x), portable.grey))
+                for x in scans
+            )
             prepared[INPUT] = np.array([np.broadcast_to(scan, (*size, CHANNELS)) for scan in each])
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     expected = jax.device_get(portable.reference(**prepared))

@@ -19,6 +19,7 @@ from octjax.errors import InputError, warn
 from octjax.inference.files import PREDICTORS, read_models, save_encoder, save_models
 from octjax.inference.labels import Head, LabelModel, Probe
 from octjax.inference.load import load_encoder
+from octjax.inference.model import for_channels
 from octjax.inference.pooling import Pooler, has_only_centres
 from octjax.inference.reference import Features, FeatureStatistics, internal_results
 from octjax.statistics import estimate, patient_weights
@@ -339,7 +340,7 @@ class SupervisedTask(TrainingTask):
             head = as_paid_for(head, target, jax.device_get(weights.frozen[SCALING]), at.guarantee)
         encoder, terms = self.as_encoder(weights, self.crop), self.terms
         scans: dict[str, Any] = {
-            "preparation": terms.preparation,
+            "preparation": for_channels(terms.preparation, terms.channels),
             "surfaces": terms.surfaces,
             "check": at.check,
         }
