@@ -113,4 +113,4 @@ def measure(
         return Segmented(np.array([top, top + bright.sum(axis=0)]) - 0.5, np.ones((2, len(top))))
 
     request = Request(source, options, out, True, (), raster, draw)
-    return write_folder(target, {"size": size}, lambda images: map(read, images), request)
+    return write_folder(target, {"size": size}, lambda images: map(read, images), None, request)

@@ -185,7 +185,7 @@ class Model:
         """Warns if the store's scans were prepared unlike the training scans. Returns the warning or ""."""
         learnt, given = self.preparation, preparation(store)
         differing = [f"{name} {learnt[name]}" for name, value in given.items() if value != learnt[name]]
-        differing += ["channels 1"] * (learnt.get("channels", 3) < store.images.shape[3])
+        differing += ["channels 1"] * (learnt.get("channels", 3) < store.images.shape[-1])
         if not differing:
             return ""
         text = f"The model learnt from scans prepared with {', '.join(differing)}, unlike these."

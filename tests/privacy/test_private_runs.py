@@ -230,7 +230,7 @@ def test_public_scans_give_the_reduction_unless_they_are_these_patients(store, t
 
 
 def test_a_private_model_checks_its_inputs_by_public_scans_or_not_at_all(store, run, tmp_path):
-    manifest = octjax.simulate("oct", tmp_path / "scans", patients=8, size=(32, 40), seed=5)
+    manifest = octjax.simulate("oct", tmp_path / "scans", patients=12, size=(32, 40), seed=5)
     public = octjax.prepare(manifest, tmp_path / "public", size=(32, 40))
     changes = {"privacy.public_data": str(public.path), "privacy.components": 3}
     check = load_model(octjax.train(config(changes), store, tmp_path / "run", label=LATE)).check

@@ -143,7 +143,7 @@ class Evaluator:
                 task_name=protocol.name,
                 task=protocol.task,
                 head=fitted[subset].head,
-                preparation=for_channels(preparation(store), store.images.shape[3]),
+                preparation=for_channels(preparation(store), store.images.shape[-1]),
                 surfaces=store.surfaces,
                 check=self._check if encoder else None,
                 statistics=FeatureStatistics.fit(views[0][subset.train], views[0][subset.validation]),

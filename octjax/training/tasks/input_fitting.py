@@ -17,6 +17,7 @@ Picture = Float[np.ndarray, "side side"]
 Random = np.random.Generator
 
 FEWEST_PATIENTS = 5
+"""To learn from, or to set the limits. With under twice as many in all, good scans would be rejected."""
 PATIENTS_PER_DIRECTION = 20
 """A covariance whose rank is near the number of patients shows who is among them."""
 SCANS, COPIES = 160, 4
@@ -40,9 +41,10 @@ def fit_input_check(
     """
     scans = store.scans[["patient_id", "pixel_hash"]].assign(row=np.arange(len(store)))
     learnt, held_out = (scans.iloc[rows].sort_values("pixel_hash") for rows in (train, validation))
-    if (patients := learnt["patient_id"].nunique()) < FEWEST_PATIENTS:
+    patients, others = (part["patient_id"].nunique() for part in (learnt, held_out))
+    if patients < FEWEST_PATIENTS or patients + others < 2 * FEWEST_PATIENTS:
         return None
-    if held_out["patient_id"].nunique() < FEWEST_PATIENTS:
+    if others < FEWEST_PATIENTS:
         aside = learnt["patient_id"].factorize()[0] % 4 == 0
         learnt, held_out = learnt[~aside], pd.concat([held_out, learnt[aside]])
 
