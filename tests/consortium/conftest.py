@@ -53,7 +53,7 @@ def difference():
     def largest(one, other):
         ours, theirs = (load_file(run.path / run.ENCODER) for run in (one, other))
         assert ours.keys() == theirs.keys()
-        return max(abs(ours[name] - theirs[name]).max() for name in ours)
+        return max(abs(ours[name] - theirs[name]).max(initial=0) for name in ours)
 
     return largest
 

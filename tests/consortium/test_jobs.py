@@ -104,6 +104,7 @@ def test_nothing_reaches_a_transport_except_through_the_aggregator(threads, hosp
         "description",
         "update",
         "validation",
+        "sums",
         "acceptance",
     }
 
@@ -465,7 +466,8 @@ def test_surfaces_are_learnt_as_in_simulation_where_the_sites_allow_it(
     assert threads.state == "refused" and "does not allow the label 'layers'" in threads.notes
     for site in SITES:
         threads.allow(site, labels=["layers"])
-    run, simulated = threads.run(config), octjax.federate(config, hospitals["pooled"], tmp_path / "one")
+    alike = octjax.load_config("layer_surfaces:smoke", {"rounds": 1, "federation.min_patients": 2})
+    run, simulated = threads.run(config), octjax.federate(alike, hospitals["pooled"], tmp_path / "one")
     assert threads.state == "finished" and difference(run, simulated) < 1e-5
     ours, theirs = load_model(run), load_model(simulated)
     assert (ours.counts, ours.target) == (theirs.counts, theirs.target)
