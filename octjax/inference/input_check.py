@@ -21,7 +21,8 @@ from octjax.errors import warn
 from octjax.runtime.compiler import full_precision
 from octjax.storage.checked_rows import release
 
-OK, UNFAMILIAR, REJECTED = STATUSES = "ok", "unfamiliar", "rejected"
+REJECTED = "rejected"
+STATUSES = "ok", "unfamiliar", REJECTED
 SPOILT = {
     "blank": "it is blank or shows only noise",
     # Photographs and documents set these heads off too, and turning them would not help.
@@ -43,7 +44,6 @@ FAINT = 0.02
 """A contrast, as a share of white, below which a patch counts for little."""
 BATCH = 64
 
-Thumbnails = Float[np.ndarray, "scans side side"]
 Textures = Float[np.ndarray, "scans textures"]
 Findings = Int[np.ndarray, " scans"]
 

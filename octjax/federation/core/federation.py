@@ -115,8 +115,10 @@ class Federation(Server):
     def save(self, run: Run, weights: Weights, step: int, found: Validation | None) -> None:
         """Writes the model as a central run would. Passing what `validate` `found` for saving saves work."""
         found = (found or self.validate(weights, saving=True)) if self.task.label_target else None
-        check = self._input_check() if step == self.steps_before[-1] and self.task.answers else None
-        if step == self.steps_before[-1]:  # A store may have changed since its site was last asked anything.
+        check = None
+        if step == self.steps_before[-1]:
+            check = self._input_check() if self.task.answers else None
+            # A store may have changed since its site was last asked anything.
             everyone = dict.fromkeys(self.transport.sites, AcceptIns())
             self.transport.ask(everyone, "the last check for withdrawals", "none")
         sites = self.transport.sites.values()
